@@ -1,0 +1,1 @@
+//! The runtime that shoal's controllers run on.

@@ -1,0 +1,1 @@
+//! The Kubernetes controllers built into shoal.

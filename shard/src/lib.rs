@@ -1,0 +1,1 @@
+//! Decides which shoal replica may act on a key.
