@@ -1,1 +1,41 @@
 //! A real local Kubernetes control plane with simulated nodes.
+//!
+//! A [`Sandbox`] runs etcd, kube-apiserver and kube-scheduler on loopback, and stock kube-controller-manager
+//! on request. Only the kubelets are simulated; [`annotations`] steer what they do with a pod. Nothing
+//! outlives the sandbox, even when the process that owns it is killed.
+//!
+//! ```no_run
+//! # async fn example() -> shoal_sandbox::Result<()> {
+//! use shoal_sandbox::{Manifest, Sandbox};
+//!
+//! let sandbox = Sandbox::builder().nodes(2).start().await?;
+//! let _kcm = sandbox.start_kcm(&["--leader-elect=false"]).await?;
+//! sandbox.apply(&Manifest::read("app.yaml")?, "default").await?;
+//! println!("{}", sandbox.kubectl(&["get", "pods"]).await?);
+//! # Ok(())
+//! # }
+//! ```
+
+pub mod annotations;
+mod audit;
+mod binaries;
+mod control_plane;
+mod error;
+mod guardian;
+mod manifest;
+mod nodes;
+mod pki;
+mod port;
+mod process;
+mod sandbox;
+mod wait;
+
+pub use audit::{AuditEvent, AuditObject};
+pub use error::{Error, Result};
+pub use manifest::Manifest;
+pub use nodes::{Nodes, SimulatedNode};
+pub use pki::User;
+pub use port::{Port, free_port};
+pub use process::{Output, Process, Signal, Usage};
+pub use sandbox::{Builder, Sandbox};
+pub use wait::eventually;

@@ -1,0 +1,159 @@
+//! Simulated kubelets: they keep their Nodes alive and run pods, on a thread of their own.
+
+mod heartbeat;
+mod plan;
+mod pod;
+mod pods;
+
+use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc, thread, time::Duration};
+
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
+use kube::{Api, Client, api::DeleteParams};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+use crate::{Error, Result, User, error::During};
+
+/// A node to [add](Nodes::add).
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct SimulatedNode {
+    name: String,
+    labels: BTreeMap<String, String>,
+}
+
+impl SimulatedNode {
+    /// A Linux node with the labels that a kubelet sets, and room for any test.
+    pub fn new(name: impl Into<String>) -> Self {
+        let name = name.into();
+        Self { name: name.clone(), labels: BTreeMap::new() }
+            .label("kubernetes.io/hostname", name)
+            .label("kubernetes.io/os", "linux")
+            .label("kubernetes.io/arch", "amd64")
+    }
+
+    /// Sets a label.
+    pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.labels.insert(key.into(), value.into());
+        self
+    }
+
+    /// Sets the label `topology.kubernetes.io/zone`.
+    pub fn zone(self, zone: impl Into<String>) -> Self {
+        self.label("topology.kubernetes.io/zone", zone)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Settings {
+    /// There is no scheduler, so the nodes bind pods.
+    pub(crate) bind: bool,
+    pub(crate) heartbeat: Duration,
+    pub(crate) lift_not_ready_taint: bool,
+}
+
+#[derive(Clone)]
+struct Kubelet {
+    labels: BTreeMap<String, String>,
+    ip: Ipv4Addr,
+    alive: bool,
+}
+
+/// What the handle shares with the simulation's thread.
+#[derive(Default)]
+struct Fleet {
+    kubelets: Mutex<BTreeMap<String, Kubelet>>,
+    /// A node came or revived, so pods that waited for it need another look.
+    grew: Notify,
+}
+
+/// The simulated nodes of a sandbox.
+pub struct Nodes {
+    fleet: Arc<Fleet>,
+    client: Client,
+    settings: Settings,
+    addresses: Mutex<std::ops::RangeFrom<u32>>,
+    _stop: oneshot::Sender<()>,
+}
+
+impl Nodes {
+    /// The user as whom all nodes write, as the audit log shows it.
+    pub const USER: &str = "sandbox:nodes";
+
+    pub(crate) fn start(user: &User, settings: Settings) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.during("start the nodes' runtime")?;
+        let client = {
+            let _context = runtime.enter();
+            user.client()?
+        };
+        let fleet = Arc::<Fleet>::default();
+        let (stop, stopped) = oneshot::channel();
+        runtime.spawn(heartbeat::run(client.clone(), fleet.clone(), settings.heartbeat));
+        runtime.spawn(pods::run(client.clone(), fleet.clone(), settings.bind));
+        let thread = thread::Builder::new().name("sandbox-nodes".into());
+        thread.spawn(move || runtime.block_on(stopped)).during("start the nodes' thread")?;
+        // 198.18.0.0/15 is set aside for benchmarks, so it names no real host.
+        let addresses = Mutex::new(Ipv4Addr::new(198, 18, 0, 1).to_bits()..);
+        Ok(Self { fleet, client, settings, addresses, _stop: stop })
+    }
+
+    /// The nodes' names, sorted.
+    pub fn names(&self) -> Vec<String> {
+        self.fleet.kubelets.lock().keys().cloned().collect()
+    }
+
+    /// Registers a node, and returns once it is ready for pods.
+    pub async fn add(&self, node: SimulatedNode) -> Result<()> {
+        let ip = Ipv4Addr::from_bits(self.addresses.lock().next().unwrap_or_default());
+        let kubelet = Kubelet { labels: node.labels, ip, alive: true };
+        let registered =
+            heartbeat::register(&self.client, &node.name, &kubelet, self.settings.lift_not_ready_taint);
+        registered.await.during(format_args!("register node {}", node.name))?;
+        self.fleet.kubelets.lock().insert(node.name, kubelet);
+        self.fleet.grew.notify_one();
+        Ok(())
+    }
+
+    /// Stops a node's kubelet and deletes its Node and Lease. Its pods are left to the controllers.
+    pub async fn remove(&self, name: &str) -> Result<()> {
+        self.fleet.kubelets.lock().remove(name).ok_or_else(|| unknown(name))?;
+        let params = DeleteParams::default();
+        let nodes = Api::<Node>::all(self.client.clone());
+        let leases = Api::<Lease>::namespaced(self.client.clone(), heartbeat::LEASE_NAMESPACE);
+        for deleted in
+            [nodes.delete(name, &params).await.map(drop), leases.delete(name, &params).await.map(drop)]
+        {
+            if !matches!(&deleted, Err(kube::Error::Api(status)) if status.is_not_found()) {
+                deleted.during(format_args!("delete node {name}"))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a node fall silent, as if it had lost power: it sends no heartbeats and leaves its pods as they are.
+    pub fn stop_heartbeats(&self, name: &str) -> Result<()> {
+        self.set_alive(name, false)
+    }
+
+    /// Brings a silent node back. Its next heartbeat reports it ready.
+    pub fn resume_heartbeats(&self, name: &str) -> Result<()> {
+        self.set_alive(name, true)?;
+        self.fleet.grew.notify_one();
+        Ok(())
+    }
+
+    fn set_alive(&self, name: &str, alive: bool) -> Result<()> {
+        self.fleet.kubelets.lock().get_mut(name).ok_or_else(|| unknown(name))?.alive = alive;
+        Ok(())
+    }
+}
+
+fn unknown(name: &str) -> Error {
+    Error::Misuse(format!("the sandbox has no node named {name:?}"))
+}
+
+/// Now, at the precision of the API's `Time`.
+fn timestamp() -> String {
+    format!("{:.0}", jiff::Timestamp::now())
+}

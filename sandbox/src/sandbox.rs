@@ -1,0 +1,310 @@
+//! Assembles a sandbox and hands out its parts.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use kube::api::DynamicObject;
+use parking_lot::Mutex;
+
+use crate::{
+    AuditEvent, Error, Manifest, Nodes, Output, Port, Process, Result, SimulatedNode, User, audit, binaries,
+    control_plane::{AUDIT_LOG, AUDIT_POLICY, Launcher},
+    error::During,
+    free_port,
+    guardian::Scratch,
+    nodes,
+    pki::{self, Pki},
+};
+
+/// The settings of a [`Sandbox`].
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Builder {
+    nodes: usize,
+    zones: Vec<String>,
+    scheduler: bool,
+    audit: bool,
+    heartbeat: Duration,
+    lift_not_ready_taint: bool,
+    api_server_args: Vec<String>,
+}
+
+impl Builder {
+    /// How many nodes to start with, named `node-0` and up. The default is 3.
+    pub fn nodes(self, nodes: usize) -> Self {
+        Self { nodes, ..self }
+    }
+
+    /// Zones over which those nodes are dealt in turn. By default they have none.
+    pub fn zones(self, zones: &[&str]) -> Self {
+        Self { zones: zones.iter().map(|&zone| zone.to_owned()).collect(), ..self }
+    }
+
+    /// Whether kube-scheduler runs, as it does by default. Without it the nodes bind pods themselves.
+    pub fn scheduler(self, scheduler: bool) -> Self {
+        Self { scheduler, ..self }
+    }
+
+    /// Whether writes are recorded for [`Sandbox::audit`]. Off by default.
+    pub fn audit(self, audit: bool) -> Self {
+        Self { audit, ..self }
+    }
+
+    /// The time between a node's heartbeats. The default is the kubelet's, 10 s.
+    pub fn heartbeat(self, heartbeat: Duration) -> Self {
+        Self { heartbeat, ..self }
+    }
+
+    /// Whether new nodes lift their own `not-ready` taint (the default), or leave it to a node controller.
+    pub fn lift_not_ready_taint(self, lift_not_ready_taint: bool) -> Self {
+        Self { lift_not_ready_taint, ..self }
+    }
+
+    /// Adds a flag to kube-apiserver's command line, after the sandbox's own.
+    pub fn api_server_arg(mut self, arg: impl Into<String>) -> Self {
+        self.api_server_args.push(arg.into());
+        self
+    }
+
+    /// Returns once the built-in roles, the system namespaces and the nodes exist.
+    pub async fn start(self) -> Result<Sandbox> {
+        let mut retries = 0..4;
+        loop {
+            match self.try_start().await {
+                // A program that knows nothing of `free_port` can still take a reserved port.
+                Err(Error::Startup { log, .. })
+                    if log.contains("address already in use") && retries.next().is_some() => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn try_start(&self) -> Result<Sandbox> {
+        let (dir, data) = (Scratch::new()?, Scratch::in_memory()?);
+        let (etcd_port, peer_port, api_port) = (free_port()?, free_port()?, free_port()?);
+        let url = format!("https://{api_port}").parse().expect("a socket address is a valid authority");
+        let pki = Pki::create(dir.path())?;
+        let admin = pki.user(&url, "admin", Some("system:masters"))?;
+        let client = admin.client()?;
+
+        let mut api_server_args = Vec::new();
+        if self.audit {
+            pki::write(&dir.path().join(AUDIT_POLICY), audit::POLICY)?;
+            api_server_args.extend([
+                format!("--audit-policy-file={AUDIT_POLICY}"),
+                format!("--audit-log-path={AUDIT_LOG}"),
+                // In megabytes: rotation would hide events from the reader.
+                "--audit-log-maxsize=1000000".to_owned(),
+            ]);
+        }
+        api_server_args.extend_from_slice(&self.api_server_args);
+
+        let launcher = Launcher::new(dir.path());
+        let etcd = launcher.etcd(data.path(), &etcd_port, &peer_port).await?;
+        let api_server = launcher.api_server(&etcd_port, &api_port, &api_server_args, &client).await?;
+
+        let settings = nodes::Settings {
+            bind: !self.scheduler,
+            heartbeat: self.heartbeat,
+            lift_not_ready_taint: self.lift_not_ready_taint,
+        };
+        let nodes = Nodes::start(&pki.user(&url, Nodes::USER, Some("system:masters"))?, settings)?;
+        for index in 0..self.nodes {
+            let node = SimulatedNode::new(format!("node-{index}"));
+            let zone = index.checked_rem(self.zones.len()).map(|zone| &self.zones[zone]);
+            nodes.add(zone.into_iter().fold(node, SimulatedNode::zone)).await?;
+        }
+        let scheduler = match self.scheduler {
+            true => Some(launcher.scheduler(&pki.user(&url, "system:kube-scheduler", None)?).await?),
+            false => None,
+        };
+        Ok(Sandbox {
+            nodes,
+            scheduler,
+            api_server: Mutex::new(Some(Arc::new(api_server))),
+            etcd,
+            controller_manager: pki.user(&url, "system:kube-controller-manager", None)?,
+            admin,
+            client,
+            url,
+            pki,
+            launcher,
+            api_server_args,
+            audit: self.audit,
+            etcd_port,
+            api_port,
+            _peer_port: peer_port,
+            _data: data,
+            dir,
+        })
+    }
+}
+
+/// A running control plane. Dropping it stops everything and deletes its files.
+pub struct Sandbox {
+    // Fields drop in order: clients before their servers, and processes before their files.
+    nodes: Nodes,
+    scheduler: Option<Process>,
+    api_server: Mutex<Option<Arc<Process>>>,
+    etcd: Process,
+    controller_manager: User,
+    admin: User,
+    client: kube::Client,
+    url: http::Uri,
+    pki: Pki,
+    launcher: Launcher,
+    api_server_args: Vec<String>,
+    audit: bool,
+    etcd_port: Port,
+    api_port: Port,
+    _peer_port: Port,
+    _data: Scratch,
+    dir: Scratch,
+}
+
+impl Sandbox {
+    /// The default settings: three nodes, a scheduler, no audit log.
+    pub fn builder() -> Builder {
+        Builder {
+            nodes: 3,
+            zones: Vec::new(),
+            scheduler: true,
+            audit: false,
+            heartbeat: Duration::from_secs(10),
+            lift_not_ready_taint: true,
+            api_server_args: Vec::new(),
+        }
+    }
+
+    /// The administrator's client. It lives on the Tokio runtime that started the sandbox.
+    pub fn client(&self) -> kube::Client {
+        self.client.clone()
+    }
+
+    /// The user `admin`, in `system:masters`.
+    pub fn admin(&self) -> &User {
+        &self.admin
+    }
+
+    /// The user `system:kube-controller-manager`, with only its built-in roles.
+    pub fn controller_manager(&self) -> &User {
+        &self.controller_manager
+    }
+
+    /// Issues credentials for any user name, optionally in a group.
+    pub fn user(&self, name: &str, group: Option<&str>) -> Result<User> {
+        self.pki.user(&self.url, name, group)
+    }
+
+    /// The directory with the keys, kubeconfigs and logs. Callers may put files of their own there.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    /// The cluster CA's certificate, for `--root-ca-file`.
+    pub fn ca_file(&self) -> PathBuf {
+        self.dir().join(pki::CA_CERT)
+    }
+
+    /// The cluster CA's key, for `--cluster-signing-key-file`.
+    pub fn ca_key_file(&self) -> PathBuf {
+        self.dir().join(pki::CA_KEY)
+    }
+
+    /// The key that signs tokens, for `--service-account-private-key-file`.
+    pub fn service_account_key_file(&self) -> PathBuf {
+        self.dir().join(pki::SERVICE_ACCOUNT_KEY)
+    }
+
+    /// The simulated nodes.
+    pub fn nodes(&self) -> &Nodes {
+        &self.nodes
+    }
+
+    /// The etcd process.
+    pub fn etcd(&self) -> &Process {
+        &self.etcd
+    }
+
+    /// The kube-scheduler process, unless it was turned off.
+    pub fn scheduler(&self) -> Option<&Process> {
+        self.scheduler.as_ref()
+    }
+
+    /// The kube-apiserver process, unless it is stopped.
+    pub fn api_server(&self) -> Option<Arc<Process>> {
+        self.api_server.lock().clone()
+    }
+
+    /// Kills the API server. etcd keeps the data.
+    pub async fn stop_api_server(&self) -> Result<()> {
+        let server = self.api_server.lock().take();
+        if let Some(server) = server {
+            server.stop(crate::Signal::Kill).await?;
+        }
+        Ok(())
+    }
+
+    /// Starts the API server on its old port, after killing it if it still runs, and waits until it is ready.
+    pub async fn restart_api_server(&self) -> Result<()> {
+        self.stop_api_server().await?;
+        let server =
+            self.launcher.api_server(&self.etcd_port, &self.api_port, &self.api_server_args, &self.client);
+        let server = server.await?;
+        *self.api_server.lock() = Some(Arc::new(server));
+        Ok(())
+    }
+
+    /// Starts a stock kube-controller-manager, which runs until the result is dropped or signalled.
+    ///
+    /// `args` follow the sandbox's own flags. Leader election is on unless they say `--leader-elect=false`.
+    /// Returns once KCM has accepted its flags, which is before its controllers run.
+    pub async fn start_kcm(&self, args: &[&str]) -> Result<Process> {
+        self.launcher.kcm(&self.controller_manager, args).await
+    }
+
+    /// The writes so far, in order of completion. One may appear a moment after its response.
+    pub fn audit(&self) -> Result<Vec<AuditEvent>> {
+        if !self.audit {
+            return Err(Error::Misuse("there is no audit log; build the sandbox with `.audit(true)`".into()));
+        }
+        audit::read(&self.dir().join(AUDIT_LOG))
+    }
+
+    /// Applies a manifest server-side as the administrator, and returns the objects as stored.
+    ///
+    /// Namespaced objects that name no namespace go into `namespace`, which must exist.
+    pub async fn apply(&self, manifest: &Manifest, namespace: &str) -> Result<Vec<DynamicObject>> {
+        manifest.apply(&self.client, namespace).await
+    }
+
+    /// Parses `yaml`, then does what [`apply`](Self::apply) does.
+    pub async fn apply_yaml(&self, yaml: &str, namespace: &str) -> Result<Vec<DynamicObject>> {
+        self.apply(&Manifest::parse(yaml)?, namespace).await
+    }
+
+    /// Runs kubectl as the administrator and returns its standard output.
+    pub async fn kubectl(&self, args: &[&str]) -> Result<String> {
+        let mut command = self.launcher.command(binaries::KUBECTL).await?;
+        let (stdout, stderr) = (self.launcher.log_file("kubectl-out"), self.launcher.log_file("kubectl-err"));
+        let create = |path| File::create(path).during("create a file for kubectl's output");
+        command.env("KUBECONFIG", self.admin.kubeconfig()).args(args);
+        command.stdout(create(&stdout)?).stderr(create(&stderr)?);
+        let status = Process::spawn(command, Output::Inherit)?.wait().await?;
+        let read = |path| -> Result<String> {
+            Ok(String::from_utf8_lossy(&fs::read(path).during("read kubectl's output")?).into_owned())
+        };
+        if !status.success() {
+            return Err(Error::Kubectl {
+                args: args.join(" "),
+                status,
+                stderr: read(&stderr)?.trim().to_owned(),
+            });
+        }
+        read(&stdout)
+    }
+}
