@@ -74,7 +74,7 @@ impl Process {
         // The guardian comes first and the child joins its group, so the child is never unguarded.
         let guardian = Guardian::spawn("kill -s KILL 0", program.as_os_str())?;
         command.stdin(Stdio::null()).process_group(guardian.group().as_raw_nonzero().get());
-        let child = command.spawn().during(format_args!("start {}", program.display()))?;
+        let child = spawn_when_idle(&mut command).during(format_args!("start {}", program.display()))?;
         let name = program.file_name().unwrap_or_default().to_string_lossy().into_owned();
         Ok(Self { name, child: Mutex::new(child), log, _guardian: guardian })
     }
@@ -154,6 +154,20 @@ impl Process {
             usage.ok_or_else(|| io::Error::other("it has exited"))
         };
         usage().during(format_args!("measure {}", self.name))
+    }
+}
+
+/// A program that was only just downloaded is "busy" while a child that another thread is starting still
+/// holds the download's file descriptor.
+fn spawn_when_idle(command: &mut Command) -> io::Result<Child> {
+    let mut retries = 0..100;
+    loop {
+        match command.spawn() {
+            Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy && retries.next().is_some() => {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            outcome => return outcome,
+        }
     }
 }
 
