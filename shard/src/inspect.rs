@@ -1,0 +1,138 @@
+//! Reads a ring from outside.
+
+use std::{collections::BTreeSet, net::SocketAddr};
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::{
+    ControllerName, Epoch, Identity, Incarnation, MeshError, PARTITIONS, Partition, RingId,
+    api::Leases,
+    record::{KcmLease, LeaseKey, Record, Stored},
+};
+
+/// A ring at one moment. It serializes to the output of `shoal shards -o json`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct RingView {
+    /// Which ring.
+    pub ring: RingId,
+    /// How many partitions it has.
+    pub partitions: usize,
+    /// Its members, by identity. One that died is listed until another revokes it.
+    pub members: Vec<MemberView>,
+    /// The partitions that no member owns.
+    pub unowned: Vec<Partition>,
+    /// The controllers served: those that all members run.
+    pub controllers: BTreeSet<ControllerName>,
+    /// Who holds KCM's Lease.
+    pub kcm: KcmHolder,
+    #[serde(skip)]
+    epochs: Vec<Epoch>,
+}
+
+/// One member of a ring.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct MemberView {
+    /// Its name.
+    pub identity: Identity,
+    /// Its incarnation.
+    pub incarnation: Incarnation,
+    /// Where it serves peers.
+    pub address: SocketAddr,
+    /// Its caches are synced.
+    pub ready: bool,
+    /// It takes partitions: it is ready, not leaving and not waiting for KCM.
+    pub active: bool,
+    /// It acts only while the mesh holds KCM's Lease.
+    pub leader_elect: bool,
+    /// What it owns.
+    pub partitions: Vec<Partition>,
+    /// The controllers that it can run.
+    pub controllers: BTreeSet<ControllerName>,
+    /// The controllers that KCM runs by default and it does not.
+    pub unserved: BTreeSet<ControllerName>,
+    /// Its last renewal, by its own clock.
+    pub renewed: Option<Timestamp>,
+}
+
+/// Who holds KCM's Lease.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase", tag = "heldBy", content = "holder")]
+pub enum KcmHolder {
+    /// It is free, or does not exist.
+    Nobody,
+    /// This ring.
+    Mesh,
+    /// A stock KCM or another ring, by the name in the Lease.
+    Other(String),
+    /// The caller may not read it.
+    Unknown,
+}
+
+/// The owner of a partition.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Owner<'a> {
+    /// The member.
+    pub member: &'a MemberView,
+    /// The epoch in which it got the partition.
+    pub epoch: Epoch,
+}
+
+impl RingView {
+    /// Who owns `partition`, if anyone does.
+    pub fn owner(&self, partition: Partition) -> Option<Owner<'_>> {
+        let member = self.members.iter().find(|member| member.partitions.contains(&partition))?;
+        Some(Owner { member, epoch: *self.epochs.get(partition.index())? })
+    }
+}
+
+/// Reads a ring's Leases once.
+pub async fn inspect(client: kube::Client, ring: &RingId) -> Result<RingView, MeshError> {
+    let leases = Leases::new(client, ring.clone());
+    let (snapshot, kcm) = tokio::join!(leases.list(), leases.get(LeaseKey::Kcm));
+    let snapshot = snapshot?;
+    if let Some(settings) = snapshot.other_settings() {
+        return Err(settings.refusal(ring));
+    }
+    let table = snapshot.table().ok_or_else(|| MeshError::NoRing(ring.clone()))?;
+    let view = |stored: &Stored| {
+        let slot = stored.slot()?;
+        let (incarnation, member) = (slot.seat.incarnation, slot.member.clone()?);
+        let owned = Partition::all().zip(table.owners()).filter(|(_, owner)| *owner == Some(incarnation));
+        Some(MemberView {
+            identity: member.identity,
+            incarnation,
+            address: member.address,
+            ready: member.ready,
+            active: member.active,
+            leader_elect: member.leader_elect,
+            partitions: owned.map(|(partition, _)| partition).collect(),
+            controllers: member.controllers,
+            unserved: member.unserved,
+            renewed: stored.lease.spec.as_ref().and_then(|spec| Some(spec.renew_time.as_ref()?.0)),
+        })
+    };
+    let mut members: Vec<_> = snapshot.leases.values().filter_map(view).collect();
+    members.sort_by(|a, b| a.identity.cmp(&b.identity));
+    let kcm = match kcm.map(|stored| stored.map(|stored| stored.record)) {
+        Ok(Some(Record::Kcm(KcmLease::Ours(_)))) => KcmHolder::Mesh,
+        Ok(Some(Record::Kcm(KcmLease::Other { holder, .. }))) => KcmHolder::Other(holder),
+        Ok(_) => KcmHolder::Nobody,
+        Err(MeshError::Forbidden { .. }) => KcmHolder::Unknown,
+        Err(error) => return Err(error),
+    };
+    let owned = |partition: &Partition| members.iter().any(|member| member.partitions.contains(partition));
+    Ok(RingView {
+        ring: ring.clone(),
+        partitions: PARTITIONS,
+        unowned: Partition::all().filter(|partition| !owned(partition)).collect(),
+        members,
+        controllers: snapshot.common_controllers().unwrap_or_else(|| table.controllers.clone()),
+        kcm,
+        epochs: table.entries.iter().map(|entry| entry.epoch).collect(),
+    })
+}

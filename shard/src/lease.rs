@@ -1,0 +1,128 @@
+//! Converts between records and Lease objects. Each record is JSON in one annotation.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
+use kube::ResourceExt;
+use serde::de::DeserializeOwned;
+
+use crate::{
+    Revision, RingId,
+    machine::KCM_DURATION,
+    record::{KcmLease, LeaseKey, Record, Slot, Stored, Tenure},
+    table::{Settings, Table},
+};
+
+const RECORD: &str = "shoal.dev/record";
+const RING_LABEL: &str = "shoal.dev/ring";
+
+impl LeaseKey {
+    pub fn namespace(self, ring: &RingId) -> &str {
+        if self == Self::Kcm { "kube-system" } else { ring.namespace() }
+    }
+
+    pub fn name(self, ring: &RingId) -> String {
+        match self {
+            Self::Table => format!("{}-ring", ring.name()),
+            Self::Slot(number) => format!("{}-member-{number}", ring.name()),
+            Self::Kcm => "kube-controller-manager".into(),
+        }
+    }
+
+    /// The table or slot that a Lease in the ring's namespace is, if any.
+    pub fn of(ring: &RingId, lease: &Lease) -> Option<Self> {
+        let name = lease.metadata.name.as_deref()?;
+        let key = name.rsplit('-').next()?.parse().map_or(Self::Table, Self::Slot);
+        (key.name(ring) == name).then_some(key)
+    }
+}
+
+/// The holder that the mesh writes in KCM's Lease.
+fn mesh_holder(ring: &RingId) -> String {
+    format!("shoal:{ring}")
+}
+
+fn parse<T: DeserializeOwned>(lease: &Lease) -> Option<T> {
+    serde_json::from_str(lease.annotations().get(RECORD)?).ok()
+}
+
+pub(crate) fn decode(ring: &RingId, key: LeaseKey, lease: Lease, revision: Revision) -> Stored {
+    let record = match key {
+        LeaseKey::Table => match parse::<Settings>(&lease) {
+            Some(settings) if settings != Settings::OURS => Some(Record::OtherSettings(settings)),
+            _ => parse(&lease).filter(Table::is_sound).map(|table| Record::Table(Arc::new(table))),
+        },
+        LeaseKey::Slot(number) => parse::<Slot>(&lease)
+            .filter(|slot| slot.seat.slot == number)
+            .map(|slot| Record::Slot(slot.into())),
+        LeaseKey::Kcm => Some(Record::Kcm(decode_kcm(ring, &lease))),
+    };
+    Stored { revision, record: record.unwrap_or(Record::Unreadable), lease: Arc::new(lease) }
+}
+
+fn decode_kcm(ring: &RingId, lease: &Lease) -> KcmLease {
+    let spec = lease.spec.clone().unwrap_or_default();
+    match spec.holder_identity.filter(|holder| !holder.is_empty()) {
+        None => KcmLease::Free,
+        Some(holder) if holder == mesh_holder(ring) => {
+            KcmLease::Ours(parse(lease).unwrap_or(Tenure { id: None, tenants: Vec::new() }))
+        }
+        Some(holder) => {
+            let seconds = spec.lease_duration_seconds.and_then(|seconds| u64::try_from(seconds).ok());
+            KcmLease::Other { holder, duration: seconds.map_or(KCM_DURATION, Duration::from_secs) }
+        }
+    }
+}
+
+/// `base` rewritten to say `record`. It keeps the base's UID and resourceVersion, which make the write a
+/// compare-and-swap that cannot recreate a deleted Lease.
+pub(crate) fn encode(
+    ring: &RingId,
+    key: LeaseKey,
+    base: Option<&Lease>,
+    record: &Record,
+    mut now: Timestamp,
+) -> serde_json::Result<Lease> {
+    let (json, holder) = match record {
+        Record::Table(table) => (Some(serde_json::to_string(table)?), None),
+        Record::Slot(slot) => {
+            let holder =
+                slot.member.as_ref().map(|member| (member.identity.to_string(), slot.seat.duration()));
+            (Some(serde_json::to_string(slot)?), holder)
+        }
+        Record::Kcm(KcmLease::Ours(tenure)) => {
+            (Some(serde_json::to_string(tenure)?), Some((mesh_holder(ring), KCM_DURATION)))
+        }
+        Record::Kcm(_) | Record::OtherSettings(_) | Record::Unreadable => (None, None),
+    };
+    let mut lease = base.cloned().unwrap_or_default();
+    lease.metadata.name = Some(key.name(ring));
+    lease.metadata.namespace = Some(key.namespace(ring).into());
+    match json {
+        Some(json) => lease.annotations_mut().insert(RECORD.into(), json),
+        None => lease.annotations_mut().remove(RECORD),
+    };
+    if key != LeaseKey::Kcm {
+        lease.labels_mut().insert(RING_LABEL.into(), ring.name().into());
+    }
+    let spec = lease.spec.get_or_insert_default();
+    // KCM compares renewal times in whole seconds, and would take a second one for no renewal at all.
+    if key == LeaseKey::Kcm
+        && spec.renew_time.as_ref().is_some_and(|last| last.0.as_second() == now.as_second())
+    {
+        now = now.checked_add(SignedDuration::from_secs(1)).unwrap_or(now);
+    }
+    spec.renew_time = Some(MicroTime(now));
+    let Some((holder, duration)) = holder else {
+        spec.holder_identity = None;
+        return Ok(lease);
+    };
+    if spec.holder_identity.as_ref() != Some(&holder) {
+        spec.acquire_time = Some(MicroTime(now));
+        spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
+    }
+    spec.holder_identity = Some(holder);
+    spec.lease_duration_seconds = i32::try_from(duration.as_millis().div_ceil(1000)).ok();
+    Ok(lease)
+}

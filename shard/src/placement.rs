@@ -1,0 +1,140 @@
+//! Maps keys to partitions, and partitions to members.
+//!
+//! Replicas of different versions must agree on both, so any change here needs a new [`HASH_VERSION`].
+
+use std::{
+    cmp::Reverse,
+    fmt,
+    hash::{Hash, Hasher},
+};
+
+use consistent_hash::{Node, RingHash, StaticHashRing};
+use serde::Serialize;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::{Identity, Incarnation};
+
+/// How many partitions a ring has.
+pub const PARTITIONS: usize = 256;
+pub(crate) const HASH_VERSION: u32 = 1;
+const VIRTUAL_NODES: usize = 100;
+
+/// A share of all keys: the unit of ownership.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct Partition(u8);
+
+impl Partition {
+    /// The partition of a key. `group` is empty for the core group, and `namespace` if there is none.
+    pub fn of(group: &str, kind: &str, namespace: &str, name: &str) -> Self {
+        let key = [group, kind, namespace, name].join("/");
+        Self(xxh3_64(key.as_bytes()).to_le_bytes()[0])
+    }
+
+    /// Its number, below [`PARTITIONS`].
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+
+    /// Every partition, in order.
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..=u8::MAX).map(Self)
+    }
+}
+
+impl fmt::Display for Partition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Hashes values that consist of one `u64`, alike on every platform and Rust version.
+struct Xxh3;
+
+impl RingHash for Xxh3 {
+    fn hash_item<T: Hash>(&self, item: &T) -> u64 {
+        let mut word = Word(0);
+        item.hash(&mut word);
+        word.finish()
+    }
+
+    fn hash_vnode<K: Hash>(&self, key: &K, sequence: usize) -> u64 {
+        xxh3_64_with_seed(&(sequence as u64).to_le_bytes(), self.hash_item(key))
+    }
+}
+
+struct Word(u64);
+
+impl Hasher for Word {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = xxh3_64_with_seed(bytes, self.0);
+    }
+
+    fn write_u64(&mut self, word: u64) {
+        self.write(&word.to_le_bytes());
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+/// Each partition's order of candidates among the members that can take partitions.
+#[derive(Debug, Default)]
+pub(crate) struct Placement {
+    members: Vec<Incarnation>,
+    /// Per partition, indexes into `members`.
+    candidates: Vec<Vec<usize>>,
+}
+
+impl Placement {
+    pub fn new(members: &[(Incarnation, &Identity)]) -> Self {
+        let nodes = members.iter().enumerate().map(|(index, (_, identity))| {
+            // A restarted replica shares its identity with its last incarnation until that one expires.
+            let twins = members[..index].iter().filter(|(_, other)| other == identity).count();
+            let key = xxh3_64_with_seed(identity.as_str().as_bytes(), twins as u64);
+            Node::new(key).value(index).quantity(VIRTUAL_NODES)
+        });
+        let ring = StaticHashRing::new(Xxh3, nodes);
+        let order = |partition| ring.calc_candidates(&partition).map(|node| node.value).collect();
+        Self {
+            members: members.iter().map(|(incarnation, _)| *incarnation).collect(),
+            candidates: (0..PARTITIONS as u64).map(order).collect(),
+        }
+    }
+
+    pub fn members(&self) -> &[Incarnation] {
+        &self.members
+    }
+
+    /// Who should own each partition, given who does. Owners keep all but their excess over the cap.
+    ///
+    /// Carrying out any part of the answer leaves the answer unchanged, so nothing moves twice.
+    pub fn targets(&self, owners: impl Iterator<Item = Option<Incarnation>>) -> Vec<Option<Incarnation>> {
+        let mut targets = vec![None; PARTITIONS];
+        if self.members.is_empty() {
+            return targets;
+        }
+        let cap = PARTITIONS.div_ceil(self.members.len());
+        let mut held = vec![Vec::new(); self.members.len()];
+        for (partition, owner) in owners.enumerate() {
+            if let Some(member) = self.members.iter().position(|member| Some(*member) == owner) {
+                held[member].push(partition);
+            }
+        }
+        for (member, held) in held.iter_mut().enumerate() {
+            let rank = |partition: usize| self.candidates[partition].iter().position(|m| *m == member);
+            held.sort_by_cached_key(|&partition| (rank(partition), Reverse(partition)));
+            held.truncate(cap);
+            for &partition in held.iter() {
+                targets[partition] = Some(self.members[member]);
+            }
+        }
+        for (partition, target) in targets.iter_mut().enumerate().filter(|(_, target)| target.is_none()) {
+            if let Some(&member) = self.candidates[partition].iter().find(|&&m| held[m].len() < cap) {
+                held[member].push(partition);
+                *target = Some(self.members[member]);
+            }
+        }
+        targets
+    }
+}

@@ -1,0 +1,161 @@
+//! Mutual TLS between peers. Each process makes up a certificate, and publishes its fingerprint in its
+//! member Lease; so whoever may write the ring's Leases decides who is a peer, and there is no CA.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use parking_lot::RwLock;
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
+    SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
+    server::danger::{ClientCertVerified, ClientCertVerifier},
+    version::TLS13,
+};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::MeshError;
+
+pub(crate) const SERVER_NAME: &str = "shoal-peer";
+
+#[expect(deprecated, reason = "it is the provider that the Kubernetes client is built with")]
+fn provider() -> CryptoProvider {
+    crypto::ring::default_provider()
+}
+
+/// The SHA-256 of a certificate, in hex.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Fingerprint(String);
+
+impl Fingerprint {
+    pub fn of(certificate: &[u8]) -> Self {
+        Self(hex::encode(Sha256::digest(certificate)))
+    }
+}
+
+/// This process's certificate and key. The key never leaves memory.
+pub(crate) struct Credentials {
+    certificate: CertificateDer<'static>,
+    key: PrivateKeyDer<'static>,
+}
+
+impl Credentials {
+    pub fn generate() -> Result<Self, MeshError> {
+        let made = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])
+            .map_err(|error| MeshError::local("make a certificate for peers", error))?;
+        let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der()).into();
+        Ok(Self { certificate: made.cert.der().clone(), key })
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        Fingerprint::of(&self.certificate)
+    }
+
+    pub fn server(&self, clients: Arc<Pins>) -> Result<ServerConfig, Error> {
+        let mut config = ServerConfig::builder_with_provider(provider().into())
+            .with_protocol_versions(&[&TLS13])?
+            .with_client_cert_verifier(clients)
+            .with_single_cert(vec![self.certificate.clone()], self.key.clone_key())?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        // A resumed session would skip the check of the pins.
+        config.send_tls13_tickets = 0;
+        Ok(config)
+    }
+
+    pub fn client(&self, server: Fingerprint) -> Result<ClientConfig, Error> {
+        let pins = Pins::default();
+        pins.set([server].into());
+        let mut config = ClientConfig::builder_with_provider(provider().into())
+            .with_protocol_versions(&[&TLS13])?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(pins))
+            .with_client_auth_cert(vec![self.certificate.clone()], self.key.clone_key())?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        Ok(config)
+    }
+}
+
+/// Accepts exactly the listed certificates, from a party that proves it has the key.
+#[derive(Debug)]
+pub(crate) struct Pins {
+    allowed: RwLock<BTreeSet<Fingerprint>>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl Default for Pins {
+    fn default() -> Self {
+        Self { allowed: RwLock::default(), algorithms: provider().signature_verification_algorithms }
+    }
+}
+
+impl Pins {
+    pub fn set(&self, allowed: BTreeSet<Fingerprint>) {
+        *self.allowed.write() = allowed;
+    }
+
+    pub fn check(&self, certificate: &CertificateDer<'_>) -> Result<(), Error> {
+        let pinned = self.allowed.read().contains(&Fingerprint::of(certificate));
+        pinned.then_some(()).ok_or(CertificateError::ApplicationVerificationFailure.into())
+    }
+}
+
+/// The methods that both verifier traits have.
+macro_rules! verify_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            self.algorithms.supported_schemes()
+        }
+    };
+}
+
+impl ServerCertVerifier for Pins {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        _intermediates: &[CertificateDer<'_>],
+        _name: &ServerName<'_>,
+        _ocsp: &[u8],
+        _now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        self.check(certificate).map(|()| ServerCertVerified::assertion())
+    }
+
+    verify_signatures!();
+}
+
+impl ClientCertVerifier for Pins {
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        _intermediates: &[CertificateDer<'_>],
+        _now: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        self.check(certificate).map(|()| ClientCertVerified::assertion())
+    }
+
+    verify_signatures!();
+}
