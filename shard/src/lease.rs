@@ -14,7 +14,7 @@ use crate::{
     table::{Settings, Table},
 };
 
-const RECORD: &str = "shoal.dev/record";
+pub(crate) const RECORD: &str = "shoal.dev/record";
 const RING_LABEL: &str = "shoal.dev/ring";
 
 impl LeaseKey {
@@ -125,4 +125,92 @@ pub(crate) fn encode(
     spec.holder_identity = Some(holder);
     spec.lease_duration_seconds = i32::try_from(duration.as_millis().div_ceil(1000)).ok();
     Ok(lease)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::Partition;
+
+    /// Leases in format 1. Every later version must open them.
+    fn golden() -> [(LeaseKey, Lease); 4] {
+        let [table, member, free, kcm] =
+            serde_json::from_str::<[Lease; 4]>(include_str!("../tests/golden/leases.json")).unwrap();
+        [
+            (LeaseKey::Table, table),
+            (LeaseKey::Slot(0), member),
+            (LeaseKey::Slot(1), free),
+            (LeaseKey::Kcm, kcm),
+        ]
+    }
+
+    fn open(key: LeaseKey, lease: &Lease) -> Record {
+        decode(&RingId::default(), key, lease.clone(), Revision(1)).record
+    }
+
+    fn edited(mut lease: Lease, edit: impl FnOnce(&mut Value)) -> Lease {
+        let mut record = parse(&lease).unwrap();
+        edit(&mut record);
+        lease.annotations_mut().insert(RECORD.into(), record.to_string());
+        lease
+    }
+
+    #[test]
+    fn golden_leases_open_and_are_written_back_alike() {
+        let ring = RingId::default();
+        for (key, lease) in golden() {
+            assert_eq!(LeaseKey::of(&ring, &lease), Some(key).filter(|key| *key != LeaseKey::Kcm));
+            let written = encode(&ring, key, None, &open(key, &lease), Timestamp::UNIX_EPOCH).unwrap();
+            assert_eq!(written, lease);
+        }
+    }
+
+    #[test]
+    fn a_rewrite_keeps_unknown_fields_and_the_uid() {
+        let [(key, lease), ..] = golden();
+        let places = ["", "/seats/0", "/entries/0"];
+        let mut lease = edited(lease, |table| {
+            places.iter().for_each(|at| table.pointer_mut(at).unwrap()["new"] = json!([1]))
+        });
+        lease.metadata.uid = Some("uid".into());
+        let Record::Table(mut table) = open(key, &lease) else { panic!("not a table") };
+        Arc::make_mut(&mut table).release(Partition::all().next().unwrap(), true);
+        let written =
+            encode(&RingId::default(), key, Some(&lease), &Record::Table(table), Timestamp::UNIX_EPOCH)
+                .unwrap();
+        let record: Value = parse(&written).unwrap();
+        assert!(places.iter().all(|at| record.pointer(at).unwrap()["new"] == json!([1])));
+        assert_eq!(written.metadata.uid, lease.metadata.uid);
+    }
+
+    #[test]
+    fn damaged_records_are_unreadable() {
+        let [(key, table), (_, member), ..] = golden();
+        let damages: [fn(&mut Value); 4] = [
+            |table| table["entries"] = json!([]),
+            |table| table["seats"] = json!([]),
+            |table| table["id"] = json!("not hex"),
+            |table| *table = json!(7),
+        ];
+        for damage in damages {
+            assert_eq!(open(key, &edited(table.clone(), damage)), Record::Unreadable);
+        }
+        assert_eq!(open(LeaseKey::Slot(5), &member), Record::Unreadable);
+        let resized = edited(table, |table| table["partitions"] = json!(512));
+        assert_eq!(
+            open(key, &resized),
+            Record::OtherSettings(Settings { partitions: 512, ..Settings::OURS })
+        );
+    }
+
+    #[test]
+    fn other_leases_are_not_the_rings() {
+        for name in ["shoal", "shoal-member-01", "shoal-member-", "shoal-2-ring", "shoal-member-1-member-0"] {
+            let mut lease = Lease::default();
+            lease.metadata.name = Some(name.into());
+            assert_eq!(LeaseKey::of(&RingId::default(), &lease), None, "{name}");
+        }
+    }
 }

@@ -18,6 +18,8 @@ mod names;
 mod peers;
 mod placement;
 mod record;
+#[cfg(test)]
+mod sim;
 mod table;
 mod tls;
 

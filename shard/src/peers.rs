@@ -132,3 +132,30 @@ impl Mesh for Service {
         Ok(Response::new(NudgeResponse {}))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_pinned_certificates_are_accepted_in_either_direction() {
+        let [server, member, stranger] = [(); 3].map(|()| Credentials::generate().unwrap());
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let (address, pin) = (listener.local_addr().unwrap(), server.fingerprint());
+        let (inputs, mut received) = tokio::sync::mpsc::unbounded_channel();
+        let peers = Peers::serve(server, listener, inputs).unwrap();
+        peers.pins.set([member.fingerprint()].into());
+        let nudge =
+            async |client: &mut MeshClient<Channel>, revision| client.nudge(NudgeRequest { revision }).await;
+
+        assert!(nudge(&mut client(&stranger, address, pin.clone()).unwrap(), 1).await.is_err());
+        assert!(nudge(&mut client(&member, address, stranger.fingerprint()).unwrap(), 2).await.is_err());
+        let mut connected = client(&member, address, pin).unwrap();
+        nudge(&mut connected, 3).await.unwrap();
+        peers.pins.set([].into());
+        assert_eq!(nudge(&mut connected, 4).await.unwrap_err().code(), tonic::Code::PermissionDenied);
+
+        assert!(matches!(received.try_recv(), Ok(Input::Nudged(Revision(3)))));
+        assert!(received.is_empty());
+    }
+}

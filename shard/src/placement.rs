@@ -138,3 +138,60 @@ impl Placement {
         targets
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+    use super::*;
+
+    fn placement(size: usize) -> Placement {
+        let identities: Vec<Identity> = (0..size).map(|n| format!("shoal-{n}").parse().unwrap()).collect();
+        let incarnations = (0..size).map(|n| format!("{n:x}").try_into().unwrap());
+        Placement::new(&incarnations.zip(&identities).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn keys_hash_as_in_hash_version_1() {
+        let keys = [
+            ("apps", "Deployment", "default", "web"),
+            ("apps", "ReplicaSet", "default", "web"),
+            ("", "Namespace", "", "default"),
+            ("", "Pod", "kube-system", "etcd-0"),
+        ];
+        assert_eq!(
+            keys.map(|(group, kind, space, name)| Partition::of(group, kind, space, name).index()),
+            [23, 238, 55, 179]
+        );
+    }
+
+    #[test]
+    fn partitions_are_placed_as_in_hash_version_1() {
+        let targets = placement(3).targets(std::iter::empty());
+        let digits: String = targets.iter().filter_map(|owner| owner.unwrap().to_string().pop()).collect();
+        assert_eq!(digits, include_str!("../tests/golden/placement.txt").trim());
+    }
+
+    #[test]
+    fn targets_respect_the_cap_and_survive_partial_progress() {
+        let mut rng = StdRng::seed_from_u64(0);
+        let mut owners = vec![None; PARTITIONS];
+        for _ in 0..30 {
+            let placement = placement(rng.random_range(1..12));
+            let targets = placement.targets(owners.iter().copied());
+            for _ in 0..3 {
+                for (owner, target) in
+                    owners.iter_mut().zip(&targets).filter(|(owner, target)| *owner != *target)
+                {
+                    *owner = [*owner, None, *target][rng.random_range(0..3)];
+                }
+                assert_eq!(placement.targets(owners.iter().copied()), targets);
+            }
+            let share = |member| targets.iter().filter(|target| **target == Some(member)).count();
+            let shares: Vec<_> = placement.members().iter().copied().map(share).collect();
+            assert_eq!(shares.iter().sum::<usize>(), PARTITIONS);
+            assert!(shares.iter().all(|&share| share <= PARTITIONS.div_ceil(shares.len())));
+            owners = targets;
+        }
+    }
+}

@@ -43,7 +43,7 @@ pub(super) struct Standing<'a> {
     pub table: &'a Table,
     pub targets: &'a [Option<Incarnation>],
     pub active: bool,
-    pub gate_open: bool,
+    pub may_grant: bool,
     pub tenure: Option<Incarnation>,
 }
 
@@ -122,7 +122,7 @@ impl Holdings {
             let clean = *phase == Phase::Assigned && entry.clean && table.tenure == standing.tenure;
             *phase = match *phase {
                 Phase::Assigned | Phase::Lapsed if !wanted => Phase::Released { clean },
-                Phase::Assigned | Phase::Lapsed if standing.gate_open => {
+                Phase::Assigned | Phase::Lapsed if standing.may_grant => {
                     let grant = Grant { partition, epoch: entry.epoch, incarnation: me, term: self.terms };
                     if clean { &mut marked } else { &mut unknown }.push(grant);
                     Phase::Granted(grant)

@@ -399,7 +399,8 @@ impl Machine {
             events.push(MeshEvent::Controllers(self.serving.insert(common).clone()));
         }
         let (me, active) = (session.seat.incarnation, self.member.active);
-        let standing = Standing { me, table, targets: self.steward.targets(), active, gate_open, tenure };
+        let may_grant = gate_open && session.is_recent(published);
+        let standing = Standing { me, table, targets: self.steward.targets(), active, may_grant, tenure };
         events.extend(self.holdings.align(now, &standing));
 
         // Until the snapshot shows whether we take partitions, its placement would move some twice.

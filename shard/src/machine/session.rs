@@ -46,6 +46,8 @@ struct Ack {
     sent: Instant,
     /// Since when our renewals have succeeded without a gap.
     steady_since: Instant,
+    /// The first renewal after that gap.
+    steady_from: u64,
 }
 
 impl Session {
@@ -92,6 +94,12 @@ impl Session {
         (now.duration_since(ack.sent) < self.timing.gap()).then_some(ack.steady_since)
     }
 
+    /// Whether a snapshot that shows us as `published` is from after our last gap. During a gap etcd may
+    /// have been restored, to a table that gives our partitions to others.
+    pub fn is_recent(&self, published: &Member) -> bool {
+        self.acknowledged.is_some_and(|ack| published.renewal >= ack.steady_from)
+    }
+
     pub fn is_news(&self, revision: Revision) -> bool {
         self.base.as_ref().is_none_or(|base| revision >= base.revision)
     }
@@ -125,8 +133,9 @@ impl Session {
             }
         }
         if let Some(&sent) = self.sent.get(&member.renewal) {
-            let steady_since = self.steady_since(now).unwrap_or(now);
-            self.acknowledged = Some(Ack { renewal: member.renewal, sent, steady_since });
+            let first = Ack { renewal: member.renewal, sent, steady_since: now, steady_from: member.renewal };
+            let run = self.acknowledged.filter(|_| self.steady_since(now).is_some()).unwrap_or(first);
+            self.acknowledged = Some(Ack { renewal: member.renewal, sent, ..run });
         }
         if !unchanged {
             // All other renewals in flight name the old base and must fail, so the next need not wait.
