@@ -1,0 +1,100 @@
+//! HTTP to the API server: requests, their errors, credentials and flow control.
+
+mod credentials;
+mod error;
+mod flow;
+mod request;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::HeaderValue;
+use http::header::RETRY_AFTER;
+use kube::client::Body;
+use tokio::time::timeout;
+
+pub(crate) use self::credentials::Credentials;
+pub use self::error::{Failure, RequestError};
+pub(crate) use self::flow::Flow;
+pub use self::flow::RateLimit;
+pub(crate) use self::request::{PAGE, Page, Request};
+use crate::metrics::Metrics;
+
+/// Long, because admission webhooks can be slow.
+const DEADLINE: Duration = Duration::from_secs(30);
+
+/// A connection pool that sends each request once.
+#[derive(Clone)]
+pub(crate) struct Api {
+    client: kube::Client,
+    host: Arc<str>,
+    agent: HeaderValue,
+    pub metrics: Arc<Metrics>,
+}
+
+impl Api {
+    pub fn new(
+        mut config: kube::Config,
+        agent: HeaderValue,
+        metrics: Arc<Metrics>,
+    ) -> Result<Self, kube::Error> {
+        // kube would resend a write without asking the gate.
+        config.default_retry = false;
+        config.connect_timeout = Some(Duration::from_secs(5));
+        let host = config.cluster_url.authority().map_or("", |authority| authority.as_str());
+        let host = host.rsplit('@').next().unwrap_or_default().into();
+        Ok(Self { client: config.try_into()?, host, agent, metrics })
+    }
+
+    /// The API server's host and port.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    pub async fn call(&self, request: &Request) -> Result<Bytes, RequestError> {
+        within_deadline(request, async { collect(request, self.send(request).await?).await }).await
+    }
+
+    /// For an answer that keeps coming.
+    pub async fn open(&self, request: &Request) -> Result<Body, RequestError> {
+        within_deadline(request, self.send(request)).await
+    }
+
+    async fn send(&self, request: &Request) -> Result<Body, RequestError> {
+        let answer = self.client.send(request.to_http(&self.agent)?).await;
+        self.metrics.count_request(&self.host, &request.method, answer.as_ref().ok().map(|it| it.status()));
+        let (head, body) = answer.map_err(|error| unanswered(request, &error))?.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let mut error =
+            RequestError::from_answer(request.action(), head.status, &collect(request, body).await?);
+        let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        error.retry_after = seconds.map(|seconds| Duration::from_secs(seconds).min(DEADLINE));
+        Err(error)
+    }
+}
+
+async fn collect(request: &Request, body: Body) -> Result<Bytes, RequestError> {
+    body.collect_bytes().await.map_err(|error| unanswered(request, &error))
+}
+
+async fn within_deadline<T>(
+    request: &Request,
+    answer: impl Future<Output = Result<T, RequestError>>,
+) -> Result<T, RequestError> {
+    let late = |_| request.error(Failure::Unanswered, format_args!("no answer within {DEADLINE:?}"));
+    timeout(DEADLINE, answer).await.map_err(late)?
+}
+
+/// The outer errors of the HTTP stack say little; the innermost names the cause.
+fn unanswered(request: &Request, error: &kube::Error) -> RequestError {
+    let chain = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    request.error(Failure::Unanswered, chain.last().unwrap_or(error))
+}
+
+/// serde's own message quotes the offending value, which could be a secret.
+pub(crate) fn describe(error: &serde_json::Error) -> String {
+    format!("unexpected JSON ({:?}) at byte {}", error.classify(), error.column())
+}

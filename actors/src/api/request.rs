@@ -1,0 +1,204 @@
+//! One request to the API server, as data.
+
+use std::fmt::{Display, Write as _};
+
+use bytes::Bytes;
+use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
+use http::{HeaderValue, Method};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::{Failure, RequestError};
+use crate::{Meta, Name, Namespace, Resource};
+
+/// Objects per page of a list.
+pub(crate) const PAGE: usize = 500;
+pub(crate) const JSON: &str = "application/json";
+
+/// Names of some kinds may hold `?`, `#` or spaces, and an owner reference may hold anything.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+
+#[derive(Deserialize)]
+pub(crate) struct Page<'a> {
+    pub metadata: PageMeta,
+    #[serde(borrow)]
+    pub items: Option<Vec<&'a RawValue>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct PageMeta {
+    pub resource_version: String,
+    #[serde(rename = "continue")]
+    pub next: String,
+}
+
+#[derive(Clone)]
+pub(crate) struct Request {
+    pub method: Method,
+    verb: &'static str,
+    /// What the request is about, in words.
+    subject: String,
+    uri: String,
+    body: Bytes,
+    content_type: &'static str,
+    pub accept: &'static str,
+    pub user_agent: Option<HeaderValue>,
+    pub authorization: Option<HeaderValue>,
+}
+
+impl Request {
+    /// A GET of a path outside any resource.
+    pub fn path(path: &str) -> Self {
+        Self {
+            method: Method::GET,
+            verb: "get",
+            subject: path.to_owned(),
+            uri: path.to_owned(),
+            body: Bytes::new(),
+            content_type: JSON,
+            accept: JSON,
+            user_agent: None,
+            authorization: None,
+        }
+    }
+
+    /// A list in one namespace, or in all if `namespace` is empty.
+    pub fn list(resource: &Resource, namespace: &Namespace) -> Self {
+        let root = if resource.group().is_empty() { "api" } else { "apis" };
+        let mut request = Self::path(&format!("/{root}/{}", resource.api_version()));
+        request.verb = "list";
+        request.subject = resource.to_string();
+        if resource.is_namespaced() && !namespace.is_empty() {
+            request.push("namespaces");
+            request.push(namespace);
+            let _ = write!(request.subject, " in {namespace}");
+        }
+        request.push(resource.plural());
+        request
+    }
+
+    pub fn get(resource: &Resource, namespace: &Namespace, name: &Name) -> Self {
+        let mut request = Self::list(resource, namespace);
+        request.push(name);
+        request.verb = "get";
+        request.subject = crate::Key::new(resource, namespace, name).to_string();
+        request
+    }
+
+    pub fn about(object: &Meta) -> Self {
+        Self::get(&object.resource, &object.namespace, &object.name)
+    }
+
+    /// Must come before any query parameter.
+    pub fn subresource(mut self, subresource: Option<&str>) -> Self {
+        if let Some(subresource) = subresource {
+            self.push(subresource);
+            self.subject = format!("the {subresource} of {}", self.subject);
+        }
+        self
+    }
+
+    pub fn query(mut self, name: &str, value: impl Display) -> Self {
+        let separator = if self.uri.contains('?') { '&' } else { '?' };
+        let _ = write!(self.uri, "{separator}{name}={}", utf8_percent_encode(&value.to_string(), ESCAPED));
+        self
+    }
+
+    pub fn page(self, limit: usize, next: &str) -> Self {
+        let request = self.query("limit", limit);
+        if next.is_empty() { request } else { request.query("continue", next) }
+    }
+
+    pub fn watch(mut self, from: &str, seconds: u32) -> Self {
+        self.verb = "watch";
+        self.query("watch", true)
+            .query("allowWatchBookmarks", true)
+            .query("resourceVersion", from)
+            .query("timeoutSeconds", seconds)
+    }
+
+    pub fn create(self, body: &Value) -> Self {
+        self.with_body(Method::POST, "create", JSON, body)
+    }
+
+    pub fn update(self, body: &Value) -> Self {
+        self.with_body(Method::PUT, "update", JSON, body)
+    }
+
+    pub fn patch(self, content_type: &'static str, body: &Value) -> Self {
+        self.with_body(Method::PATCH, "patch", content_type, body)
+    }
+
+    pub fn delete(self, options: &Value) -> Self {
+        self.with_body(Method::DELETE, "delete", JSON, options)
+    }
+
+    fn with_body(self, method: Method, verb: &'static str, content_type: &'static str, body: &Value) -> Self {
+        Self { method, verb, content_type, body: body.to_string().into(), ..self }
+    }
+
+    fn push(&mut self, segment: &str) {
+        let _ = write!(self.uri, "/{}", utf8_percent_encode(segment, ESCAPED));
+    }
+
+    pub(super) fn action(&self) -> String {
+        format!("{} {}", self.verb, self.subject)
+    }
+
+    pub fn error(&self, failure: Failure, message: impl Display) -> RequestError {
+        RequestError::new(failure, self.action(), message.to_string())
+    }
+
+    pub fn parse<'a, T: Deserialize<'a>>(&self, answer: &'a [u8]) -> Result<T, RequestError> {
+        self.decode(answer, serde_json::from_str)
+    }
+
+    pub fn decode<'a, T>(
+        &self,
+        answer: &'a [u8],
+        decode: impl FnOnce(&'a str) -> serde_json::Result<T>,
+    ) -> Result<T, RequestError> {
+        let text = str::from_utf8(answer).map_err(|error| self.error(Failure::Malformed, error))?;
+        decode(text).map_err(|error| self.malformed(&error))
+    }
+
+    pub fn malformed(&self, error: &serde_json::Error) -> RequestError {
+        self.error(Failure::Malformed, super::describe(error))
+    }
+
+    pub(super) fn to_http(
+        &self,
+        agent: &HeaderValue,
+    ) -> Result<http::Request<kube::client::Body>, RequestError> {
+        let mut builder = http::Request::builder()
+            .method(&self.method)
+            .uri(&self.uri)
+            .header(ACCEPT, self.accept)
+            .header(USER_AGENT, self.user_agent.as_ref().unwrap_or(agent));
+        if !self.body.is_empty() {
+            builder = builder.header(CONTENT_TYPE, self.content_type);
+        }
+        if let Some(authorization) = &self.authorization {
+            builder = builder.header(AUTHORIZATION, authorization);
+        }
+        builder.body(self.body.clone().into()).map_err(|error| self.error(Failure::Malformed, error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::{core::v1::Pod, rbac::v1::ClusterRole};
+
+    use super::*;
+
+    #[test]
+    fn names_stay_inside_their_path_segment() {
+        let role = Request::get(&Resource::of::<ClusterRole>(), &"ignored".into(), &"a?b=c#/../é".into());
+        assert_eq!(role.uri, "/apis/rbac.authorization.k8s.io/v1/clusterroles/a%3Fb%3Dc%23%2F..%2F%C3%A9");
+        let pods = Request::list(&Resource::of::<Pod>(), &"shop".into()).page(2, "a&b");
+        assert_eq!(pods.uri, "/api/v1/namespaces/shop/pods?limit=2&continue=a%26b");
+    }
+}

@@ -1,0 +1,80 @@
+//! How new a cache is known to be, and how new someone needs it to be.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures::future::join_all;
+use shoal_shard::{Freshness, Revision};
+
+use super::Feed;
+
+/// What is known of one cache's age.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Progress {
+    /// The cache shows every change up to this revision.
+    pub current: Revision,
+    /// Its content has not changed since this revision. Handing over this mark, rather than
+    /// `current`, spares a successor the relist of a quiet resource.
+    pub changed: Revision,
+    /// The cache shows every change made before this moment. Unset until the first list.
+    pub as_of: Option<Instant>,
+}
+
+/// A demand that a cache show certain changes, all made before `since`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Need {
+    /// The revision of the last of them, if known.
+    pub revision: Option<Revision>,
+    pub since: Instant,
+}
+
+impl Need {
+    /// Everything that has happened so far.
+    pub fn everything() -> Self {
+        Self { revision: None, since: Instant::now() }
+    }
+
+    /// A consistent read meets any earlier need, so a revision that will never come blocks nobody.
+    pub fn is_met(&self, progress: &Progress) -> bool {
+        progress.as_of.is_some_and(|as_of| {
+            as_of >= self.since || self.revision.is_some_and(|revision| progress.current >= revision)
+        })
+    }
+
+    /// A need that is met only when both are.
+    pub fn and(self, other: Self) -> Self {
+        let revision = self.revision.zip(other.revision).map(|(a, b)| a.max(b));
+        Self { revision, since: self.since.max(other.since) }
+    }
+}
+
+/// What a partition's new owner must see before it acts: all that its predecessor saw or did.
+#[derive(Debug)]
+pub(crate) struct Barrier {
+    freshness: Freshness,
+    raised: Instant,
+}
+
+impl Barrier {
+    pub fn new(freshness: Freshness) -> Self {
+        Self { freshness, raised: Instant::now() }
+    }
+
+    pub fn need(&self, feed: &Feed) -> Need {
+        let revision = match &self.freshness {
+            Freshness::Marks(marks) => Some(marks.get(&feed.resource.name()).copied().unwrap_or_default()),
+            Freshness::Unknown => None,
+        };
+        Need { revision, since: self.raised }
+    }
+
+    pub async fn pass(&self, feeds: &[Arc<Feed>]) {
+        join_all(feeds.iter().map(|feed| feed.reach(self.need(feed)))).await;
+    }
+
+    /// Whether the marks of `feeds` cover what the predecessor knew. Its own marks stay in the table.
+    pub fn is_covered_by(&self, feeds: &[Arc<Feed>]) -> bool {
+        matches!(self.freshness, Freshness::Marks(_))
+            || feeds.iter().all(|feed| self.need(feed).is_met(&feed.progress()))
+    }
+}

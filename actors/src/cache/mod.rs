@@ -1,0 +1,140 @@
+//! One watch and one indexed store per resource, shared by all controllers.
+
+mod feed;
+mod feeds;
+mod freshness;
+mod index;
+mod store;
+#[cfg(test)]
+mod tests;
+mod watch;
+
+use std::any::Any;
+use std::hash::Hash;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+
+pub(crate) use self::feed::{Batch, Feed};
+pub(crate) use self::feeds::Feeds;
+pub(crate) use self::freshness::{Barrier, Need};
+use self::index::Term;
+pub use self::index::{Index, Terms};
+pub(crate) use self::store::{Entry, RawChange, Store};
+pub(crate) use self::watch::keep_current;
+use crate::{Key, Kind, Labels, Meta, Name, Namespace, Object, Resource, Selector};
+
+/// Read access to the cached objects of one kind. A controller gets it from [`Setup`](crate::Setup).
+///
+/// Queries return a snapshot and hold no lock. Lists come sorted by namespace and name, so every
+/// replica plans from the same order.
+pub struct Cache<K> {
+    resource: Resource,
+    store: Arc<RwLock<Store>>,
+    kind: PhantomData<fn() -> K>,
+}
+
+impl<K> Clone for Cache<K> {
+    fn clone(&self) -> Self {
+        Self { resource: self.resource.clone(), store: self.store.clone(), kind: PhantomData }
+    }
+}
+
+impl<K: Kind> Cache<K> {
+    pub(crate) fn new(store: Arc<RwLock<Store>>) -> Self {
+        Self { resource: K::resource(), store, kind: PhantomData }
+    }
+
+    /// The resource that it holds.
+    pub fn resource(&self) -> &Resource {
+        &self.resource
+    }
+
+    /// The object of that name. `namespace` is ignored for a cluster-scoped kind.
+    pub fn get(&self, namespace: &Namespace, name: &Name) -> Option<Arc<Object<K>>> {
+        let store = self.store.read();
+        if self.resource.is_namespaced() {
+            typed(store.get(namespace, name)?)
+        } else {
+            typed(store.get(&Namespace::default(), name)?)
+        }
+    }
+
+    /// The object with the namespace and name of `key`.
+    pub fn at(&self, key: &Key) -> Option<Arc<Object<K>>> {
+        self.get(&key.namespace, &key.name)
+    }
+
+    /// Every object. This is a scan: prefer an index.
+    pub fn all(&self) -> Vec<Arc<Object<K>>> {
+        sorted(self.store.read().all(), |_| true)
+    }
+
+    /// The objects of one namespace.
+    pub fn in_namespace(&self, namespace: &Namespace) -> Vec<Arc<Object<K>>> {
+        sorted(self.store.read().in_namespace(namespace), |_| true)
+    }
+
+    /// The objects that `owner` manages.
+    pub fn controlled_by(&self, owner: &Meta) -> Vec<Arc<Object<K>>> {
+        sorted(self.store.read().find(Term::owner(&owner.uid)), |it| it.meta.is_controlled_by(owner))
+    }
+
+    /// The objects of `namespace` whose labels match `selector`.
+    pub fn select(&self, namespace: &Namespace, selector: &Selector) -> Vec<Arc<Object<K>>> {
+        let terms: Vec<_> = selector.required().map(|pair| Term::label(namespace, pair)).collect();
+        let matches = |object: &Object<K>| selector.matches(&object.meta.labels);
+        let store = self.store.read();
+        match store.rarest(&terms) {
+            Some(term) => sorted(store.find(term), matches),
+            None => sorted(store.in_namespace(namespace), matches),
+        }
+    }
+
+    /// The objects of `namespace` whose own [`Kind::selector`] matches `labels`.
+    pub fn selecting(&self, namespace: &Namespace, labels: &Labels) -> Vec<Arc<Object<K>>> {
+        let store = self.store.read();
+        let pairs = labels.iter().map(Some).chain([None]);
+        let candidates = pairs.flat_map(|pair| store.find(Term::selector(namespace, pair)));
+        sorted(candidates, |object: &Object<K>| {
+            object.selector().is_some_and(|selector| selector.matches(labels))
+        })
+    }
+
+    /// The objects that [`Kind::index`] filed under `value`.
+    pub fn find<T: Hash + ?Sized>(&self, index: &Index<T>, value: &T) -> Vec<Arc<Object<K>>> {
+        sorted(self.store.read().find(index.term(value)), |_| true)
+    }
+}
+
+/// A cache with fixed content, for testing a plan without a cluster.
+impl<K: Kind, O: Into<Arc<Object<K>>>> FromIterator<O> for Cache<K> {
+    fn from_iter<I: IntoIterator<Item = O>>(objects: I) -> Self {
+        let mut store = Store::default();
+        for object in objects {
+            store.put(object.into(), &mut Vec::new());
+        }
+        Self::new(Arc::new(RwLock::new(store)))
+    }
+}
+
+impl<K: Kind> Default for Cache<K> {
+    fn default() -> Self {
+        Self::new(Arc::default())
+    }
+}
+
+fn typed<K: Kind>(entry: &Entry) -> Option<Arc<Object<K>>> {
+    (entry.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
+}
+
+fn sorted<'a, K: Kind>(
+    entries: impl Iterator<Item = &'a Entry>,
+    wanted: impl Fn(&Object<K>) -> bool,
+) -> Vec<Arc<Object<K>>> {
+    let mut objects: Vec<_> = entries.filter_map(typed).filter(|object| wanted(object)).collect();
+    objects
+        .sort_unstable_by(|a, b| (&a.meta.namespace, &a.meta.name).cmp(&(&b.meta.namespace, &b.meta.name)));
+    objects
+}

@@ -1,0 +1,107 @@
+//! The objects of one resource, with their indexes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::index::{Term, Terms};
+use crate::object::Stored;
+use crate::{Name, Namespace};
+
+pub(crate) type Entry = Arc<dyn Stored>;
+
+/// One object's change, with its kind erased. Both sides, when present, have the same UID.
+pub(crate) struct RawChange {
+    pub old: Option<Entry>,
+    pub new: Option<Entry>,
+}
+
+type Slot = u32;
+
+#[derive(Default)]
+pub(crate) struct Store {
+    slots: Vec<Option<Entry>>,
+    free: Vec<Slot>,
+    names: BTreeMap<Namespace, BTreeMap<Name, Slot>>,
+    postings: BTreeSet<(Term, Slot)>,
+}
+
+impl Store {
+    pub fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    pub fn get(&self, namespace: &Namespace, name: &Name) -> Option<&Entry> {
+        self.at(*self.names.get(namespace)?.get(name)?)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Entry> {
+        self.slots.iter().flatten()
+    }
+
+    pub fn in_namespace(&self, namespace: &Namespace) -> impl Iterator<Item = &Entry> {
+        self.names.get(namespace).into_iter().flat_map(BTreeMap::values).filter_map(|slot| self.at(*slot))
+    }
+
+    pub fn find(&self, term: Term) -> impl Iterator<Item = &Entry> {
+        self.postings.range((term, 0)..=(term, Slot::MAX)).filter_map(|(_, slot)| self.at(*slot))
+    }
+
+    /// The term with the fewest objects, found in time proportional to that number.
+    pub fn rarest(&self, terms: &[Term]) -> Option<Term> {
+        if let [] | [_] = terms {
+            return terms.first().copied();
+        }
+        let mut cursors: Vec<_> = terms.iter().map(|term| self.find(*term)).collect();
+        loop {
+            if let Some(at) = cursors.iter_mut().position(|cursor| cursor.next().is_none()) {
+                return Some(terms[at]);
+            }
+        }
+    }
+
+    /// Adds or replaces an object. A new object under an old name is a removal and an addition.
+    pub fn put(&mut self, new: Entry, changes: &mut Vec<RawChange>) {
+        let meta = new.meta();
+        if self.get(&meta.namespace, &meta.name).is_some_and(|old| old.meta().uid != meta.uid) {
+            self.remove(&meta.namespace, &meta.name, changes);
+        }
+        let names = self.names.entry(meta.namespace.clone()).or_default();
+        let slot = *names.entry(meta.name.clone()).or_insert_with(|| {
+            self.free.pop().unwrap_or_else(|| {
+                self.slots.push(None);
+                (self.slots.len() - 1) as Slot
+            })
+        });
+        let old = self.slots[slot as usize].replace(new.clone());
+        let (before, after) = (old.as_deref().map(Terms::of).unwrap_or_default(), Terms::of(&*new));
+        if before != after {
+            self.unfile(&before, slot);
+            let chosen = self.rarest(&after.any);
+            self.postings.extend(after.all.into_iter().chain(chosen).map(|term| (term, slot)));
+        }
+        changes.push(RawChange { old, new: Some(new) });
+    }
+
+    pub fn remove(&mut self, namespace: &Namespace, name: &Name, changes: &mut Vec<RawChange>) {
+        let Some(names) = self.names.get_mut(namespace) else { return };
+        let Some(slot) = names.remove(name) else { return };
+        if names.is_empty() {
+            self.names.remove(namespace);
+        }
+        self.free.push(slot);
+        if let Some(old) = self.slots[slot as usize].take() {
+            self.unfile(&Terms::of(&*old), slot);
+            changes.push(RawChange { old: Some(old), new: None });
+        }
+    }
+
+    fn at(&self, slot: Slot) -> Option<&Entry> {
+        self.slots.get(slot as usize)?.as_ref()
+    }
+
+    fn unfile(&mut self, terms: &Terms, slot: Slot) {
+        for term in terms.all.iter().chain(&terms.any) {
+            self.postings.remove(&(*term, slot));
+        }
+    }
+}

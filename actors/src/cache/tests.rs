@@ -1,0 +1,142 @@
+use std::collections::{BTreeMap, HashSet};
+use std::time::Instant;
+
+use futures::FutureExt;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use shoal_shard::{Freshness, Revision};
+
+use super::feed::{Listing, Update};
+use super::*;
+use crate::object::tests::{BY_NODE, Pod, Set};
+
+fn pod(name: &str, uid: &str, revision: u64) -> Entry {
+    let metadata = json!({"name": name, "uid": uid, "resourceVersion": revision.to_string()});
+    Arc::new(Object::<Pod>::from_json(&json!({"metadata": metadata})).unwrap())
+}
+
+fn list(feed: &Feed, revision: u64, objects: &[Entry]) {
+    feed.replace(Listing {
+        began: Instant::now(),
+        revision: Revision(revision),
+        changed: objects.iter().filter(|entry| !feed.has(entry.meta())).cloned().collect(),
+        names: objects
+            .iter()
+            .map(|entry| (Namespace::default(), entry.meta().name.clone()))
+            .collect::<HashSet<_>>(),
+        from_scratch: feed.progress().as_of.is_none(),
+    });
+}
+
+fn passes(barrier: &Barrier, feed: &Arc<Feed>) -> bool {
+    barrier.pass(std::slice::from_ref(feed)).now_or_never().is_some()
+}
+
+fn marked(revision: u64) -> Barrier {
+    Barrier::new(Freshness::Marks([("pods".into(), Revision(revision))].into()))
+}
+
+#[test]
+fn a_barrier_holds_until_the_cache_reaches_the_mark() {
+    let feed = Arc::new(Feed::of::<Pod>());
+    assert!(!passes(&marked(0), &feed), "an empty cache is not a synced one");
+    list(&feed, 10, &[]);
+    let barrier = marked(12);
+    feed.apply(vec![Update::Put(pod("a", "1", 11))], Revision(11));
+    assert!(!passes(&barrier, &feed));
+    feed.apply(vec![], Revision(12));
+    assert!(passes(&barrier, &feed));
+}
+
+#[test]
+fn without_a_reachable_mark_only_a_later_list_passes() {
+    for raise in [|| Barrier::new(Freshness::Unknown), || marked(u64::MAX)] {
+        let feed = Arc::new(Feed::of::<Pod>());
+        list(&feed, 10, &[]);
+        let barrier = raise();
+        feed.apply(vec![Update::Put(pod("a", "1", 99))], Revision(99));
+        assert!(!passes(&barrier, &feed));
+        list(&feed, 100, &[]);
+        assert!(passes(&barrier, &feed));
+    }
+}
+
+#[test]
+fn the_mark_covers_every_change_seen_and_no_more() {
+    let feed = Feed::of::<Pod>();
+    list(&feed, 10, &[pod("a", "1", 5)]);
+    assert_eq!(feed.mark(), Revision(10), "the first list may hide a deletion");
+    feed.apply(vec![], Revision(20));
+    list(&feed, 30, &[pod("a", "1", 5)]);
+    assert_eq!(feed.mark(), Revision(10), "nothing changed");
+    list(&feed, 40, &[pod("a", "1", 35)]);
+    assert_eq!(feed.mark(), Revision(35));
+    list(&feed, 50, &[]);
+    assert_eq!(feed.mark(), Revision(50), "a deletion has no date of its own");
+}
+
+#[test]
+fn a_relist_reports_what_the_watch_missed() {
+    let feed = Feed::of::<Pod>();
+    list(&feed, 10, &[pod("same", "s", 1), pod("gone", "g", 2), pod("reborn", "r1", 3)]);
+    let (sender, seen) = std::sync::mpsc::channel();
+    feed.listen(move |batch| {
+        let uid =
+            |side: &Option<Entry>| side.as_ref().map_or("-".into(), |entry| entry.meta().uid.to_string());
+        batch.iter().for_each(|it| sender.send(format!("{}>{}", uid(&it.old), uid(&it.new))).unwrap());
+    });
+    list(&feed, 20, &[pod("same", "s", 1), pod("reborn", "r2", 15)]);
+    assert_eq!(seen.try_iter().collect::<Vec<_>>(), ["g>-", "r1>-", "->r2"]);
+}
+
+fn random_labels(random: &mut StdRng) -> Value {
+    let pairs = ["a", "b", "c"].into_iter().filter_map(|key| {
+        let value = random.random_range(0..3);
+        (value > 0).then(|| (key.to_owned(), json!(value.to_string())))
+    });
+    Value::Object(pairs.collect())
+}
+
+#[test]
+fn indexes_agree_with_a_scan() {
+    fn names<K: Kind>(objects: impl IntoIterator<Item = Arc<Object<K>>>) -> Vec<Key> {
+        objects.into_iter().map(|object| object.meta.key()).collect()
+    }
+    for seed in 0..20 {
+        let mut random = StdRng::seed_from_u64(seed);
+        let (pods, sets) = (Cache::<Pod>::default(), Cache::<Set>::default());
+        let mut model = BTreeMap::new();
+        for _ in 0..150 {
+            let [namespace, name, uid, node] =
+                [2, 8, 2, 3].map(|count| random.random_range(0..count).to_string());
+            let json = json!({
+                "metadata": {"namespace": namespace, "name": name, "uid": uid, "labels": random_labels(&mut random)},
+                "spec": {"nodeName": node, "selector": {"matchLabels": random_labels(&mut random)}},
+            });
+            let pod = Arc::new(Object::<Pod>::from_json(&json).unwrap());
+            let set = Arc::new(Object::<Set>::from_json(&json).unwrap());
+            let Meta { namespace, name, labels, .. } = pod.meta.clone();
+            if random.random_ratio(1, 4) {
+                [&pods.store, &sets.store]
+                    .iter()
+                    .for_each(|it| it.write().remove(&namespace, &name, &mut vec![]));
+                model.remove(&pod.meta.key());
+            } else {
+                pods.store.write().put(pod.clone(), &mut vec![]);
+                sets.store.write().put(set.clone(), &mut vec![]);
+                model.insert(pod.meta.key(), (pod, set));
+            }
+
+            let near = || model.values().filter(|(pod, _)| pod.meta.namespace == namespace).cloned();
+            let selector = Selector::deserialize(&json["spec"]["selector"]).unwrap();
+            let selected = near().map(|it| it.0).filter(|pod| selector.matches(&pod.meta.labels));
+            assert_eq!(names(pods.select(&namespace, &selector)), names(selected), "seed {seed}");
+            let selecting = near().map(|it| it.1).filter(|set| set.selector().unwrap().matches(&labels));
+            assert_eq!(names(sets.selecting(&namespace, &labels)), names(selecting), "seed {seed}");
+            let on_node = model.values().map(|it| it.0.clone()).filter(|pod| pod.spec.node_name == *node);
+            assert_eq!(names(pods.find(&BY_NODE, &node.as_str().into())), names(on_node), "seed {seed}");
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! Keeps a feed current: list, watch, and list again when the watch cannot meet someone's need.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http_body_util::BodyExt;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use shoal_shard::Revision;
+use tokio::time::{sleep, sleep_until, timeout};
+use tracing::{debug, info, warn};
+
+use super::feed::{Listing, Update};
+use super::{Entry, Feed, Need};
+use crate::api::{Api, Failure, PAGE, Page, Request, RequestError, describe};
+use crate::backoff::Backoff;
+use crate::metrics::DecodeTimer;
+use crate::object::decode::{self, parse_revision};
+
+/// A watch that is silent this long is taken to have nothing more to deliver.
+const QUIET: Duration = Duration::from_millis(100);
+/// A watch that keeps delivering gets this long to catch up.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Bookmarks come every minute, so a longer silence may be a dead connection.
+const SILENCE: Duration = Duration::from_secs(150);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
+/// For a resource that stays broken while the API server answers, such as one with a dead webhook.
+const SLOW_RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
+
+/// Runs until it is dropped.
+pub(crate) async fn keep_current(feed: Arc<Feed>, api: Api) {
+    let watcher = Watcher { feed, api };
+    let mut failures = 0;
+    loop {
+        let (began, first) = (Instant::now(), watcher.feed.progress().as_of.is_none());
+        let cursor = match watcher.list().await {
+            Ok(cursor) => cursor,
+            Err(error) => {
+                watcher.pause(&mut failures, &error).await;
+                continue;
+            }
+        };
+        watcher.recovered(&mut failures);
+        // However often it is asked for, listing takes at most a quarter of the time.
+        let rest = if first { Duration::ZERO } else { (began.elapsed() * 3).min(PATIENCE) };
+        tokio::select! {
+            () = watcher.follow(cursor) => {}
+            () = watcher.falls_short(Instant::now() + rest) => {}
+        }
+    }
+}
+
+struct Watcher {
+    feed: Arc<Feed>,
+    api: Api,
+}
+
+/// Where a watch resumes. It stays text, as an aggregated API may use more than numbers.
+struct Cursor(String);
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    #[serde(rename = "type")]
+    action: Action,
+    #[serde(borrow)]
+    object: &'a RawValue,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+enum Action {
+    Added,
+    Modified,
+    Deleted,
+    Bookmark,
+    Error,
+}
+
+impl Watcher {
+    fn request(&self) -> Request {
+        Request::list(&self.feed.resource, &Default::default())
+    }
+
+    fn is_rewound(&self) -> bool {
+        let rewound = self.feed.demand.borrow().rewound;
+        rewound > self.feed.progress().as_of
+    }
+
+    async fn list(&self) -> Result<Cursor, RequestError> {
+        let mut listing = Listing {
+            began: Instant::now(),
+            revision: Revision(0),
+            changed: Vec::new(),
+            names: HashSet::new(),
+            from_scratch: self.feed.progress().as_of.is_none() || self.is_rewound(),
+        };
+        let mut next = String::new();
+        loop {
+            let request = self.request().page(PAGE, &next);
+            let body = self.api.call(&request).await?;
+            let _timer = DecodeTimer::start(&self.api.metrics);
+            let page: Page = request.parse(&body)?;
+            for item in page.items.unwrap_or_default() {
+                if let Some(entry) = self.decode(item) {
+                    let meta = entry.meta();
+                    listing.names.insert((meta.namespace.clone(), meta.name.clone()));
+                    if listing.from_scratch || !self.feed.has(meta) {
+                        listing.changed.push(entry);
+                    }
+                } else if let Ok(meta) = decode::meta(&self.feed.resource, item.get()) {
+                    // It still exists, so its last good version stays.
+                    listing.names.insert((meta.namespace, meta.name));
+                }
+            }
+            next = page.metadata.next;
+            if next.is_empty() {
+                listing.revision = parse_revision(&page.metadata.resource_version);
+                self.feed.replace(listing);
+                return Ok(Cursor(page.metadata.resource_version));
+            }
+        }
+    }
+
+    /// Watches until the cursor is of no more use.
+    async fn follow(&self, mut cursor: Cursor) {
+        let mut failures = 0;
+        loop {
+            let pace = Instant::now() + Duration::from_secs(1);
+            match self.watch(&mut cursor, &mut failures).await {
+                Ok(()) => sleep_until(pace.into()).await,
+                Err(error) if error.is(Failure::Expired) => {
+                    debug!(resource = %self.feed.resource, %error, "the watch cannot resume; listing again");
+                    return sleep_until(pace.into()).await;
+                }
+                Err(error) => self.pause(&mut failures, &error).await,
+            }
+        }
+    }
+
+    async fn watch(&self, cursor: &mut Cursor, failures: &mut u32) -> Result<(), RequestError> {
+        let request = self.request().watch(&cursor.0, rand::random_range(300..600));
+        let mut body = self.api.open(&request).await?;
+        self.recovered(failures);
+        let mut buffer = Vec::new();
+        // A broken stream is resumed like one that ended; if the server is gone, that fails and says so.
+        while let Ok(Some(Ok(frame))) = timeout(SILENCE, body.frame()).await {
+            let Ok(data) = frame.into_data() else { continue };
+            let complete = memchr::memrchr(b'\n', &data).map(|at| buffer.len() + at);
+            buffer.extend_from_slice(&data);
+            if let Some(end) = complete {
+                self.consume(&buffer[..end], cursor).map_err(|why| request.error(Failure::Expired, why))?;
+                buffer.drain(..=end);
+                buffer.shrink_to(16 << 10);
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies whole events. An error means that the stream cannot be trusted from here on.
+    fn consume(&self, events: &[u8], cursor: &mut Cursor) -> Result<(), String> {
+        let _timer = DecodeTimer::start(&self.api.metrics);
+        let mut updates = Vec::new();
+        let mut last = None;
+        for event in serde_json::Deserializer::from_slice(events).into_iter::<Event>() {
+            let Event { action, object } = event.map_err(|error| describe(&error))?;
+            let mut revision = Revision(0);
+            match action {
+                Action::Added | Action::Modified => {
+                    let entry = self.decode(object).inspect(|entry| revision = entry.meta().revision);
+                    updates.extend(entry.map(Update::Put));
+                }
+                Action::Deleted => {
+                    let meta =
+                        decode::meta(&self.feed.resource, object.get()).map_err(|error| describe(&error))?;
+                    revision = meta.revision;
+                    updates.push(Update::Remove(meta.namespace, meta.name));
+                }
+                Action::Bookmark => {}
+                Action::Error => return Err(object.get().to_owned()),
+            }
+            last = Some((object, revision));
+        }
+        match last {
+            Some((object, Revision(0))) => {
+                let page: Page = serde_json::from_str(object.get()).map_err(|error| describe(&error))?;
+                cursor.0 = page.metadata.resource_version;
+            }
+            Some((_, revision)) => cursor.0 = revision.0.to_string(),
+            None => return Ok(()),
+        }
+        self.feed.apply(updates, parse_revision(&cursor.0));
+        Ok(())
+    }
+
+    fn decode(&self, json: &RawValue) -> Option<Entry> {
+        let resource = &self.feed.resource;
+        let report = |error: &serde_json::Error| {
+            let object = decode::meta(resource, json.get()).map(|meta| meta.key()).ok();
+            warn!(%resource, ?object, cause = describe(error), "skipping an object that cannot be decoded");
+            self.api.metrics.undecodable.inc();
+        };
+        (self.feed.decode)(resource, json.get()).inspect_err(report).ok()
+    }
+
+    /// Returns when only a relist can give waiters what they need, but not before `earliest`.
+    async fn falls_short(&self, earliest: Instant) {
+        let mut demand = self.feed.demand.subscribe();
+        loop {
+            let need = demand.borrow_and_update().need;
+            if self.is_rewound() {
+                return;
+            }
+            match need.filter(|need| !need.is_met(&self.feed.progress())) {
+                Some(need) if self.catches_up(need, earliest).await => {}
+                Some(_) => return,
+                None => drop(demand.changed().await),
+            }
+        }
+    }
+
+    async fn catches_up(&self, need: Need, earliest: Instant) -> bool {
+        let began = Instant::now();
+        let target = match need.revision {
+            Some(revision) => Some(revision),
+            // For one page, a list costs little more than asking for the revision.
+            None if self.feed.store.read().len() <= PAGE => None,
+            None => self.latest_revision().await,
+        };
+        let Some(target) = target else {
+            sleep_until(earliest.into()).await;
+            return false;
+        };
+        let mut progress = self.feed.progress.subscribe();
+        while progress.borrow_and_update().current < target {
+            let quiet = QUIET.max(earliest.saturating_duration_since(Instant::now()));
+            if began.elapsed() > PATIENCE || timeout(quiet, progress.changed()).await.is_err() {
+                return false;
+            }
+        }
+        if need.revision.is_none() && !self.is_rewound() {
+            self.feed.progress.send_modify(|progress| progress.as_of = Some(began));
+        }
+        true
+    }
+
+    async fn latest_revision(&self) -> Option<Revision> {
+        let request = self.request().page(1, "");
+        let body = self.api.call(&request).await.ok()?;
+        let page: Page = request.parse(&body).ok()?;
+        page.metadata.resource_version.parse().ok().map(Revision)
+    }
+
+    async fn pause(&self, failures: &mut u32, error: &RequestError) {
+        if *failures == 0 {
+            warn!(resource = %self.feed.resource, %error, "cannot keep a cache current; retrying");
+        }
+        *failures = failures.saturating_add(1);
+        let retry = if error.is(Failure::Unanswered) { RETRY } else { SLOW_RETRY };
+        sleep(retry.jittered(*failures)).await;
+    }
+
+    fn recovered(&self, failures: &mut u32) {
+        if std::mem::take(failures) > 0 {
+            info!(resource = %self.feed.resource, "the cache is current again");
+        }
+    }
+}

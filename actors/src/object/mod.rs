@@ -1,0 +1,209 @@
+//! Objects as controllers see them: full metadata, and only the fields that some plan reads.
+
+pub(crate) mod decode;
+mod key;
+mod labels;
+mod meta;
+mod resource;
+#[cfg(test)]
+pub(crate) mod tests;
+mod text;
+
+use std::any::Any;
+use std::fmt::{self, Debug};
+use std::ops::Deref;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+pub use self::key::Key;
+pub use self::labels::{Labels, Selector};
+pub use self::meta::{Meta, Owner};
+pub use self::resource::{Resource, Scope};
+pub use self::text::{Name, Namespace, Shareable, Shared, SharedList, Text, Uid};
+use crate::cache::Terms;
+
+/// A view of one resource: a struct with the top-level fields (`spec`, `status`) that plans read.
+///
+/// `metadata` is decoded by the runtime into [`Object::meta`]. All controllers of a process share one
+/// view per resource. Make fields lenient (`#[serde(default)]`, `#[serde(other)]`): an object that does
+/// not decode is skipped.
+pub trait Kind: DeserializeOwned + Debug + Send + Sync + 'static {
+    /// [`Whole`] if objects of this kind are written by PUT, else [`Slim`].
+    type Keep: Keep;
+
+    /// The annotations that a [`Slim`] object keeps.
+    const ANNOTATIONS: &'static [&'static str] = &[];
+
+    /// The resource that this is a view of; usually [`Resource::of`].
+    fn resource() -> Resource;
+
+    /// The selector by which [`Cache::selecting`](crate::Cache::selecting) finds this object.
+    fn selector(&self) -> Option<&Selector> {
+        None
+    }
+
+    /// Files the object under terms of its own, for [`Cache::find`](crate::Cache::find).
+    /// Namespace, owners and labels are always indexed.
+    fn index(_object: &Object<Self>, _terms: &mut Terms) {}
+}
+
+/// A kind whose status is written by [`Writer::update_status`](crate::Writer::update_status).
+pub trait HasStatus: Kind<Keep = Whole> {
+    /// The status fields that the controller manages. Others survive its writes.
+    type Status: Serialize + PartialEq;
+
+    /// The status as it was read.
+    fn status(&self) -> &Self::Status;
+}
+
+/// How much of an object the cache keeps beside its view: [`Slim`] or [`Whole`].
+pub trait Keep: sealed::Keep + Send + Sync + 'static {}
+
+/// Keeps only the view. Such an object can be patched and deleted, but a PUT of it does not compile.
+///
+/// ```compile_fail,E0271
+/// # use shoal_actors::*;
+/// async fn lossy<K: Kind<Keep = Slim>>(writer: &Writer, object: &Object<K>) {
+///     writer.update(object, |_| {}).await;
+/// }
+/// ```
+pub struct Slim(());
+
+/// Also keeps the object's JSON, less `managedFields`, so that a PUT loses nothing.
+pub struct Whole(Box<str>);
+
+impl Keep for Slim {}
+impl Keep for Whole {}
+
+mod sealed {
+    pub trait Keep {
+        const WHOLE: bool;
+        fn keep(json: impl FnOnce() -> Box<str>) -> Self;
+    }
+
+    impl Keep for super::Slim {
+        const WHOLE: bool = false;
+        fn keep(_: impl FnOnce() -> Box<str>) -> Self {
+            Self(())
+        }
+    }
+
+    impl Keep for super::Whole {
+        const WHOLE: bool = true;
+        fn keep(json: impl FnOnce() -> Box<str>) -> Self {
+            Self(json())
+        }
+    }
+}
+
+/// One object: its metadata, and through `Deref` its view.
+pub struct Object<K: Kind> {
+    /// Its metadata.
+    pub meta: Meta,
+    view: K,
+    kept: K::Keep,
+}
+
+impl<K: Kind> Object<K> {
+    /// Decodes an object as the cache would. Only `metadata.name` is required, which keeps tests short.
+    pub fn from_json(json: &Value) -> serde_json::Result<Self> {
+        decode::object(&K::resource(), &json.to_string())
+    }
+}
+
+impl<K: Kind<Keep = Whole>> Object<K> {
+    /// The object as the API server sent it, less `managedFields`.
+    ///
+    /// This parses it anew, and fails only if it is nested more than 128 levels deep.
+    pub fn json(&self) -> serde_json::Result<Value> {
+        let mut json: Value = serde_json::from_str(&self.kept.0)?;
+        if let Some(metadata) = json["metadata"].as_object_mut() {
+            metadata.remove("managedFields");
+        }
+        set_type(&mut json, &self.meta.resource);
+        Ok(json)
+    }
+}
+
+impl<K: HasStatus> Object<K> {
+    /// Puts `status` into `json`, which came from [`Object::json`], leaving alone the fields that it does
+    /// not change or does not know.
+    pub fn write_status(&self, json: &mut Value, status: &K::Status) -> serde_json::Result<()> {
+        let (old, new) = (serde_json::to_value(self.status())?, serde_json::to_value(status)?);
+        if let Some(object) = json.as_object_mut() {
+            carry_over(object.entry("status").or_insert(Value::Null), old, new);
+        }
+        Ok(())
+    }
+}
+
+/// Applies to `stored` the difference between `old` and `new`.
+fn carry_over(stored: &mut Value, old: Value, new: Value) {
+    match (stored, old, new) {
+        (_, old, new) if old == new => {}
+        (Value::Object(stored), Value::Object(mut old), Value::Object(new)) => {
+            stored.retain(|field, _| new.contains_key(field) || !old.contains_key(field));
+            for (field, value) in new {
+                let before = old.remove(&field).unwrap_or_default();
+                if value.is_null() {
+                    stored.remove(&field);
+                } else {
+                    // A field that the view defaulted may be absent, and yet required.
+                    carry_over(stored.entry(field).or_insert_with(|| value.clone()), before, value);
+                }
+            }
+        }
+        (stored, _, new) => *stored = new,
+    }
+}
+
+/// Items of a list come without `apiVersion` and `kind`.
+pub(crate) fn set_type(json: &mut Value, resource: &Resource) {
+    if let Some(object) = json.as_object_mut() {
+        object.insert("apiVersion".into(), resource.api_version().as_str().into());
+        object.insert("kind".into(), resource.kind().as_str().into());
+    }
+}
+
+impl<K: Kind> Deref for Object<K> {
+    type Target = K;
+    fn deref(&self) -> &K {
+        &self.view
+    }
+}
+
+/// Shows which object it is and not its content, as plans are logged and objects may hold secrets.
+impl<K: Kind> Debug for Object<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.meta.key())
+    }
+}
+
+/// Two reads are equal if they saw one version of one object.
+impl<K: Kind> PartialEq for Object<K> {
+    fn eq(&self, other: &Self) -> bool {
+        self.meta == other.meta
+    }
+}
+
+/// An object of any kind, as stores hold it.
+pub(crate) trait Stored: Any + Send + Sync {
+    fn meta(&self) -> &Meta;
+    fn index(&self, terms: &mut Terms);
+}
+
+impl<K: Kind> Stored for Object<K> {
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+
+    fn index(&self, terms: &mut Terms) {
+        terms.add_labels(&self.meta);
+        if let Some(selector) = self.selector() {
+            terms.add_selector(&self.meta.namespace, selector);
+        }
+        K::index(self, terms);
+    }
+}

@@ -1,0 +1,114 @@
+//! Checks, before the replica joins, that it reaches the API server and may do its work.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
+use serde_json::json;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::{RuntimeError, Site};
+use crate::api::{Api, Failure, Request, RequestError};
+use crate::backoff::Backoff;
+use crate::cache::Feed;
+use crate::setup::Permission;
+use crate::{Namespace, Resource};
+
+const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
+const REMINDER: Duration = Duration::from_secs(30);
+/// An API server that has just started refuses everyone until it has loaded its roles.
+const REFUSALS_TOLERATED: u32 = 4;
+
+/// Waits out an unreachable API server, and fails on what no retry would mend.
+pub(super) async fn check(api: &Api, feeds: &[Arc<Feed>], sites: &[Arc<Site>]) -> Result<(), RuntimeError> {
+    let (mut failures, mut refusals) = (0_u32, 0);
+    let mut reported: Option<Instant> = None;
+    loop {
+        let error = match check_once(api, feeds, sites).await {
+            Ok(()) => break,
+            Err(error) => error,
+        };
+        match &error {
+            RuntimeError::Refused(cause)
+                if cause.message().contains("certificate") && cause.may_have_applied() =>
+            {
+                return Err(RuntimeError::Untrusted {
+                    host: api.host().into(),
+                    cause: cause.message().into(),
+                });
+            }
+            RuntimeError::Refused(cause) if cause.may_have_applied() || cause.is(Failure::Throttled) => {
+                if reported.is_none_or(|at| at.elapsed() > REMINDER) {
+                    warn!(
+                        server = api.host(),
+                        cause = cause.message(),
+                        "cannot reach the API server; retrying"
+                    );
+                    reported = Some(Instant::now());
+                }
+            }
+            _ if refusals == REFUSALS_TOLERATED => return Err(error),
+            _ => refusals += 1,
+        }
+        failures = failures.saturating_add(1);
+        sleep(RETRY.jittered(failures)).await;
+    }
+    if reported.is_some() {
+        info!(server = api.host(), "reached the API server");
+    }
+    Ok(())
+}
+
+async fn check_once(api: &Api, feeds: &[Arc<Feed>], sites: &[Arc<Site>]) -> Result<(), RuntimeError> {
+    api.call(&Request::path("/version")).await?;
+    let reads: Vec<_> = feeds
+        .iter()
+        .flat_map(|feed| {
+            ["list", "watch"].map(|verb| Permission {
+                verb,
+                resource: feed.resource.clone(),
+                subresource: "",
+            })
+        })
+        .collect();
+    let mut missing = denied(reads.iter().map(|permission| (None, permission)), api).await?;
+    if !missing.is_empty() {
+        missing.sort();
+        let cure = "bind a ClusterRole with these verbs to the kubeconfig's user";
+        return Err(RuntimeError::MissingPermissions { missing, cure });
+    }
+    let writes = sites.iter().flat_map(|site| site.setup.permissions.iter().map(|it| (Some(&**site), it)));
+    let missing = denied(writes, api).await?;
+    let cure = if sites.iter().any(|site| site.channel.credentials.is_some()) {
+        "grant these verbs to each controller's ServiceAccount in kube-system"
+    } else {
+        "pass --use-service-account-credentials, or bind a ClusterRole with these verbs to the kubeconfig's user"
+    };
+    if missing.is_empty() { Ok(()) } else { Err(RuntimeError::MissingPermissions { missing, cure }) }
+}
+
+/// Asks about each permission, as its controller if it has one, and names those that are denied.
+async fn denied<'a>(
+    permissions: impl Iterator<Item = (Option<&'a Site>, &'a Permission)>,
+    api: &Api,
+) -> Result<Vec<String>, RequestError> {
+    let reviews = stream::iter(permissions).map(async |(site, Permission { verb, resource, subresource })| {
+        let attributes =
+            json!({"verb": verb, "group": resource.group(), "resource": resource.plural(), "subresource": subresource});
+        let mut request = Request::list(&Resource::of::<SelfSubjectAccessReview>(), &Namespace::default())
+            .create(&json!({"spec": {"resourceAttributes": attributes}}));
+        let mut api = api;
+        if let Some(site) = site {
+            site.channel.authorize(&mut request).await?;
+            api = &site.channel.api;
+        }
+        let review: SelfSubjectAccessReview = request.parse(&api.call(&request).await?)?;
+        let slash = if subresource.is_empty() { "" } else { "/" };
+        let whose = site.map(|site| format!(" ({})", site.name)).unwrap_or_default();
+        let allowed = review.status.is_some_and(|status| status.allowed);
+        Ok((!allowed).then(|| format!("{verb} {resource}{slash}{subresource}{whose}")))
+    });
+    reviews.buffered(4).try_filter_map(async |denied| Ok(denied)).try_collect().await
+}

@@ -1,0 +1,180 @@
+//! How a controller declares its names, what it watches and what it writes.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::cache::{Feed, Feeds, RawChange};
+use crate::object::Stored;
+use crate::run::Reconcile;
+use crate::{Cache, Controller, Key, Kind, Object, Resource};
+
+type Build = Box<dyn FnOnce(&mut Setup) -> Arc<dyn Reconcile> + Send>;
+
+/// A controller that has not been started: its name, and how to build it.
+pub struct Definition {
+    name: &'static str,
+    pub(crate) account: &'static str,
+    pub(crate) event_source: &'static str,
+    pub(crate) build: Build,
+}
+
+impl Definition {
+    /// A controller called `name`, which is also its ServiceAccount and the source of its Events.
+    pub fn new<C: Controller>(
+        name: &'static str,
+        build: impl FnOnce(&mut Setup) -> C + Send + 'static,
+    ) -> Self {
+        let build: Build = Box::new(|setup| Arc::new(build(setup)));
+        Self { name, account: name, event_source: name, build }
+    }
+
+    /// Names the account in `kube-system` that it writes as, when each controller has its own.
+    pub fn account(self, account: &'static str) -> Self {
+        Self { account, ..self }
+    }
+
+    /// Names the component that its Events come from.
+    pub fn event_source(self, event_source: &'static str) -> Self {
+        Self { event_source, ..self }
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+}
+
+/// One object before and after a change. Both sides, when present, have the same UID.
+///
+/// When a replica takes keys over, and at each resync, every cached object is replayed as new.
+#[non_exhaustive]
+pub struct Change<'a, T> {
+    /// `None` if the object is new.
+    pub old: Option<&'a T>,
+    /// `None` if the object is gone.
+    pub new: Option<&'a T>,
+}
+
+impl<'a, T> Change<'a, T> {
+    /// The one or two versions.
+    pub fn sides(&self) -> impl Iterator<Item = &'a T> + use<'a, T> {
+        self.old.into_iter().chain(self.new)
+    }
+
+    /// Whether the object came, went, or differs in `part`.
+    pub fn alters<P: PartialEq>(&self, part: impl Fn(&'a T) -> P) -> bool {
+        self.old.map(&part) != self.new.map(&part)
+    }
+}
+
+pub(crate) type Mapper = Box<dyn Fn(&RawChange, &mut Vec<Key>) + Send + Sync>;
+
+pub(crate) struct Watch {
+    pub feed: Arc<Feed>,
+    pub map: Mapper,
+}
+
+/// A verb that a controller needs on a resource or one of its subresources.
+pub(crate) struct Permission {
+    pub verb: &'static str,
+    pub resource: Resource,
+    pub subresource: &'static str,
+}
+
+/// Collects a controller's declarations, and gives it its caches in return.
+pub struct Setup {
+    feeds: Arc<Feeds>,
+    pub(crate) reads: Vec<Arc<Feed>>,
+    pub(crate) watches: Vec<Watch>,
+    pub(crate) permissions: Vec<Permission>,
+    pub(crate) workers: usize,
+    pub(crate) resync: Duration,
+    /// A resource for which it asked for a second view.
+    pub(crate) clash: Option<Resource>,
+}
+
+impl Setup {
+    pub(crate) fn new(feeds: Arc<Feeds>) -> Self {
+        let (reads, watches, permissions) = Default::default();
+        Self {
+            feeds,
+            reads,
+            watches,
+            permissions,
+            workers: 16,
+            resync: Duration::from_hours(12),
+            clash: None,
+        }
+    }
+
+    /// A cache to plan from, whose changes trigger nothing.
+    pub fn reads<K: Kind>(&mut self) -> Cache<K> {
+        Cache::new(self.feed::<K>().store.clone())
+    }
+
+    /// A cache whose every object is a key.
+    pub fn reconciles<K: Kind>(&mut self) -> Cache<K> {
+        self.watches::<K>(|change, keys| keys.extend(change.sides().take(1).map(|object| object.meta.key())))
+    }
+
+    /// A cache whose objects trigger the `Owner` that manages them.
+    pub fn owns<Owner: Kind, K: Kind>(&mut self) -> Cache<K> {
+        let owners = Owner::resource();
+        self.watches::<K>(move |change, keys| {
+            keys.extend(change.sides().filter_map(|object| object.meta.controller_key(&owners)));
+        })
+    }
+
+    /// A cache whose changes trigger the keys that `map` adds.
+    ///
+    /// `map` runs on every replica for every change, so it must be quick. It may read other caches.
+    pub fn watches<K: Kind>(
+        &mut self,
+        map: impl Fn(Change<'_, Object<K>>, &mut Vec<Key>) + Send + Sync + 'static,
+    ) -> Cache<K> {
+        fn typed<K: Kind>(side: Option<&dyn Stored>) -> Option<&Object<K>> {
+            (side? as &dyn Any).downcast_ref()
+        }
+        let map: Mapper = Box::new(move |change, keys| {
+            map(Change { old: typed(change.old.as_deref()), new: typed(change.new.as_deref()) }, keys);
+        });
+        let feed = self.feed::<K>();
+        self.watches.push(Watch { feed, map });
+        self.reads()
+    }
+
+    /// Declares verbs that it needs on `K`, such as `"create"`, or `"update status"` for a subresource.
+    /// A replica that lacks one refuses to start, and says which.
+    pub fn needs<K: Kind>(&mut self, verbs: &[&'static str]) {
+        self.permissions.extend(verbs.iter().map(|verb| {
+            let (verb, subresource) = verb.split_once(' ').unwrap_or((verb, ""));
+            Permission { verb, resource: K::resource(), subresource }
+        }));
+    }
+
+    /// How many of its keys may reconcile at once in one replica; 16 unless set.
+    pub fn workers(&mut self, workers: usize) {
+        self.workers = workers.max(1);
+    }
+
+    /// How often every key runs without a trigger; 12 hours unless set.
+    pub fn resync(&mut self, period: Duration) {
+        self.resync = period.clamp(Duration::from_millis(100), Duration::from_hours(24 * 365));
+    }
+
+    pub(crate) fn feed_of(&self, resource: &Resource) -> Option<Arc<Feed>> {
+        self.feeds.get(resource).filter(|feed| self.reads.iter().any(|read| Arc::ptr_eq(read, feed)))
+    }
+
+    fn feed<K: Kind>(&mut self) -> Arc<Feed> {
+        let feed = self.feeds.of::<K>().unwrap_or_else(|| {
+            self.clash = Some(K::resource());
+            Arc::new(Feed::of::<K>())
+        });
+        if !self.reads.iter().any(|read| Arc::ptr_eq(read, &feed)) {
+            self.reads.push(feed.clone());
+        }
+        feed
+    }
+}

@@ -1,0 +1,83 @@
+//! The shapes of patches and deletions.
+
+use serde_json::{Value, json};
+
+use crate::Meta;
+
+/// A change to some fields of an object. It applies only to the object with the UID that was read.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Patch {
+    pub(super) content_type: &'static str,
+    pub(super) subresource: Option<&'static str>,
+    body: Value,
+    if_unchanged: bool,
+}
+
+impl Patch {
+    /// A JSON merge patch. It replaces lists whole, so add [`Patch::if_unchanged`] when it holds one.
+    pub fn merge(body: Value) -> Self {
+        Self { content_type: "application/merge-patch+json", subresource: None, body, if_unchanged: false }
+    }
+
+    /// A strategic merge patch, which only built-in kinds take.
+    pub fn strategic(body: Value) -> Self {
+        Self { content_type: "application/strategic-merge-patch+json", ..Self::merge(body) }
+    }
+
+    /// Fails with a conflict if the object changed after it was read.
+    pub fn if_unchanged(self) -> Self {
+        Self { if_unchanged: true, ..self }
+    }
+
+    /// Sends it to the `status` subresource.
+    pub fn of_status(self) -> Self {
+        Self { subresource: Some("status"), ..self }
+    }
+
+    pub(super) fn body_for(mut self, object: &Meta) -> Value {
+        let metadata = self.body.as_object_mut().map(|body| body.entry("metadata").or_insert(json!({})));
+        if let Some(Value::Object(metadata)) = metadata {
+            metadata.extend(preconditions(object, self.if_unchanged));
+        }
+        self.body
+    }
+}
+
+/// What becomes of the dependents of a deleted object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+pub enum Propagation {
+    /// They are collected after it is gone.
+    Background,
+    /// They are collected before it goes.
+    Foreground,
+    /// They stay.
+    Orphan,
+}
+
+/// How to delete. A deletion applies only to the object with the UID that was read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Deletion {
+    propagation: Option<Propagation>,
+    if_unchanged: bool,
+}
+
+impl Deletion {
+    /// Overrides the kind's default treatment of dependents.
+    pub fn propagate(self, propagation: Propagation) -> Self {
+        Self { propagation: Some(propagation), ..self }
+    }
+
+    /// Fails with a conflict if the object changed after it was read.
+    pub fn if_unchanged(self) -> Self {
+        Self { if_unchanged: true, ..self }
+    }
+
+    pub(super) fn body_for(self, object: &Meta) -> Value {
+        json!({"propagationPolicy": self.propagation, "preconditions": preconditions(object, self.if_unchanged)})
+    }
+}
+
+fn preconditions(object: &Meta, if_unchanged: bool) -> serde_json::Map<String, Value> {
+    let revision = if_unchanged.then(|| ("resourceVersion".into(), object.revision.0.to_string().into()));
+    [("uid".into(), object.uid.as_str().into())].into_iter().chain(revision).collect()
+}
