@@ -1,0 +1,210 @@
+//! kube-controller-manager's names for its controllers, and the meaning of `--controllers`.
+
+use shoal_actors::Definition;
+
+use self::Runs::*;
+
+/// When kube-controller-manager 1.34 runs a controller.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Runs {
+    /// Unless it is switched off.
+    Always,
+    /// If another flag gives it something to do.
+    Flagged,
+    /// Only if `--controllers` names it.
+    Named,
+    /// Only with this feature gate, which is off by default.
+    Gated(&'static str),
+}
+
+/// Name, older alias, and when it runs.
+const KCM: &[(&str, Option<&str>, Runs)] = &[
+    ("bootstrap-signer-controller", Some("bootstrapsigner"), Named),
+    ("certificatesigningrequest-approving-controller", Some("csrapproving"), Always),
+    ("certificatesigningrequest-cleaner-controller", Some("csrcleaner"), Always),
+    ("certificatesigningrequest-signing-controller", Some("csrsigning"), Flagged),
+    ("cloud-node-lifecycle-controller", Some("cloud-node-lifecycle"), Flagged),
+    ("clusterrole-aggregation-controller", Some("clusterrole-aggregation"), Always),
+    ("cronjob-controller", Some("cronjob"), Always),
+    ("daemonset-controller", Some("daemonset"), Always),
+    ("deployment-controller", Some("deployment"), Always),
+    ("device-taint-eviction-controller", None, Gated("DRADeviceTaints")),
+    ("disruption-controller", Some("disruption"), Always),
+    ("endpoints-controller", Some("endpoint"), Always),
+    ("endpointslice-controller", Some("endpointslice"), Always),
+    ("endpointslice-mirroring-controller", Some("endpointslicemirroring"), Always),
+    ("ephemeral-volume-controller", Some("ephemeral-volume"), Always),
+    ("garbage-collector-controller", Some("garbagecollector"), Always),
+    ("horizontal-pod-autoscaler-controller", Some("horizontalpodautoscaling"), Always),
+    ("job-controller", Some("job"), Always),
+    ("kube-apiserver-serving-clustertrustbundle-publisher-controller", None, Gated("ClusterTrustBundle")),
+    ("legacy-serviceaccount-token-cleaner-controller", Some("legacy-service-account-token-cleaner"), Always),
+    ("namespace-controller", Some("namespace"), Always),
+    ("node-ipam-controller", Some("nodeipam"), Flagged),
+    ("node-lifecycle-controller", Some("nodelifecycle"), Always),
+    ("node-route-controller", Some("route"), Flagged),
+    ("persistentvolume-attach-detach-controller", Some("attachdetach"), Always),
+    ("persistentvolume-binder-controller", Some("persistentvolume-binder"), Always),
+    ("persistentvolume-expander-controller", Some("persistentvolume-expander"), Always),
+    ("persistentvolume-protection-controller", Some("pv-protection"), Always),
+    ("persistentvolumeclaim-protection-controller", Some("pvc-protection"), Always),
+    ("pod-garbage-collector-controller", Some("podgc"), Always),
+    ("podcertificaterequest-cleaner-controller", None, Gated("PodCertificateRequest")),
+    ("replicaset-controller", Some("replicaset"), Always),
+    ("replicationcontroller-controller", Some("replicationcontroller"), Always),
+    ("resourceclaim-controller", Some("resource-claim-controller"), Always),
+    ("resourcequota-controller", Some("resourcequota"), Always),
+    ("root-ca-certificate-publisher-controller", Some("root-ca-cert-publisher"), Always),
+    ("selinux-warning-controller", None, Named),
+    ("service-cidr-controller", None, Always),
+    ("service-lb-controller", Some("service"), Flagged),
+    ("serviceaccount-controller", Some("serviceaccount"), Always),
+    ("serviceaccount-token-controller", Some("serviceaccount-token"), Flagged),
+    ("statefulset-controller", Some("statefulset"), Always),
+    ("storage-version-migrator-controller", Some("svm"), Gated("StorageVersionMigrator")),
+    ("storageversion-garbage-collector-controller", Some("storage-version-gc"), Gated("StorageVersionAPI")),
+    ("taint-eviction-controller", None, Always),
+    ("token-cleaner-controller", Some("tokencleaner"), Named),
+    ("ttl-after-finished-controller", Some("ttl-after-finished"), Always),
+    ("ttl-controller", Some("ttl"), Always),
+    ("validatingadmissionpolicy-status-controller", None, Always),
+    ("volumeattributesclass-protection-controller", None, Always),
+];
+
+/// The controllers that a `--controllers` list asks for.
+#[non_exhaustive]
+pub struct Selection {
+    /// Those to run.
+    pub controllers: Vec<Definition>,
+    /// Those that kube-controller-manager runs by default, and that shoal lacks or was told to leave off.
+    pub unserved: Vec<&'static str>,
+}
+
+/// Why a `--controllers` list cannot be honoured.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SelectionError {
+    /// No controller has that name.
+    #[error("there is no controller {name:?}; choose from {}", known.join(", "))]
+    Unknown {
+        /// The name.
+        name: String,
+        /// The names that would work.
+        known: Vec<&'static str>,
+    },
+    /// kube-controller-manager has it, and shoal does not.
+    #[error("shoal cannot run {0}; take it out of --controllers, and run it in kube-controller-manager")]
+    Unavailable(&'static str),
+    /// It is behind a feature gate that is off by default.
+    #[error("shoal does not have {name}, which needs the feature gate {gate}; take it out of --controllers")]
+    Gated {
+        /// The controller.
+        name: &'static str,
+        /// Its gate.
+        gate: &'static str,
+    },
+    /// Nothing would run.
+    #[error("--controllers selects nothing; name a controller, or add `*`")]
+    Empty,
+}
+
+/// Picks from `available` as kube-controller-manager does: `*` is all that are on by default, `name` adds
+/// one and `-name` removes one. Of two entries for one controller, the first counts.
+pub fn select(available: Vec<Definition>, list: &[impl AsRef<str>]) -> Result<Selection, SelectionError> {
+    let known: Vec<_> = available.iter().map(Definition::name).collect();
+    let (mut star, mut named) = (false, Vec::new());
+    for entry in list.iter().map(|entry| entry.as_ref().trim()).filter(|entry| !entry.is_empty()) {
+        if entry == "*" {
+            star = true;
+            continue;
+        }
+        let (wanted, on) = entry.strip_prefix('-').map_or((entry, true), |rest| (rest, false));
+        let Some(&(name, _, runs)) =
+            KCM.iter().find(|(name, alias, _)| *name == wanted || *alias == Some(wanted))
+        else {
+            return Err(SelectionError::Unknown { name: wanted.into(), known });
+        };
+        match runs {
+            Gated(gate) if on => return Err(SelectionError::Gated { name, gate }),
+            _ if on && !known.contains(&name) => return Err(SelectionError::Unavailable(name)),
+            _ => named.push((name, on)),
+        }
+    }
+    let is_on = |name: &str| match named.iter().find(|(candidate, _)| *candidate == name) {
+        Some((_, on)) => *on,
+        None => star && !KCM.iter().any(|(candidate, _, runs)| *candidate == name && *runs == Named),
+    };
+    let controllers: Vec<_> = available.into_iter().filter(|definition| is_on(definition.name())).collect();
+    if controllers.is_empty() {
+        return Err(SelectionError::Empty);
+    }
+    let by_default = KCM.iter().filter(|(.., runs)| *runs == Always).map(|(name, ..)| *name);
+    let unserved = by_default.filter(|name| !(known.contains(name) && is_on(name))).collect();
+    Ok(Selection { controllers, unserved })
+}
+
+#[cfg(test)]
+mod tests {
+    use shoal_actors::{Controller, Error, Pass, Writer};
+
+    use super::*;
+
+    struct Idle;
+
+    impl Controller for Idle {
+        type Facts = ();
+        type Plan = ();
+
+        fn plan(&self, _: &Pass, (): ()) -> Result<(), Error> {
+            Ok(())
+        }
+
+        async fn execute(&self, (): (), _: &Writer) -> Result<(), Error> {
+            Ok(())
+        }
+    }
+
+    fn choose(list: &str) -> Result<Selection, SelectionError> {
+        let names = ["job-controller", "ttl-controller", "token-cleaner-controller"];
+        select(names.map(|name| Definition::new(name, |_| Idle)).into(), &list.split(',').collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn lists_mean_what_they_mean_to_kcm() {
+        let cases = [
+            ("*", "job ttl"),
+            ("*,tokencleaner", "job ttl token-cleaner"),
+            ("-job, *", "ttl"),
+            ("ttl-controller", "ttl"),
+            ("*,-ttl,ttl", "job"),
+            ("*,-cronjob,-svm,", "job ttl"),
+        ];
+        for (list, expected) in cases {
+            let chosen = choose(list).unwrap().controllers;
+            let names: Vec<_> = chosen.iter().map(|it| it.name().trim_end_matches("-controller")).collect();
+            assert_eq!(names.join(" "), expected, "{list}");
+        }
+    }
+
+    #[test]
+    fn what_cannot_run_is_refused_by_name() {
+        let cases = [
+            ("*,jobs", "there is no controller \"jobs\"; choose from job-controller"),
+            ("*,-jobs", "there is no controller \"jobs\""),
+            ("cronjob", "shoal cannot run cronjob-controller"),
+            ("svm", "feature gate StorageVersionMigrator"),
+            ("-job", "selects nothing"),
+        ];
+        for (list, expected) in cases {
+            let message = choose(list).err().unwrap().to_string();
+            assert!(message.contains(expected), "{list}: {message}");
+        }
+    }
+
+    #[test]
+    fn unserved_names_what_is_missing_or_off() {
+        let unserved = choose("*,-job").unwrap().unserved;
+        assert_eq!(unserved.len(), 35);
+        assert!(unserved.contains(&"job-controller") && !unserved.contains(&"ttl-controller"));
+    }
+}

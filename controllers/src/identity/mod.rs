@@ -1,0 +1,3 @@
+//! Accounts, credentials and roles.
+
+pub mod service_account;

@@ -1,0 +1,17 @@
+//! Shorthands for the table tests of plans.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde_json::Value;
+use shoal_actors::{Kind, Object};
+
+/// A cached object, from JSON that needs only `metadata.name`.
+pub fn object<K: Kind>(json: Value) -> Arc<Object<K>> {
+    Arc::new(Object::from_json(&json).unwrap())
+}
+
+/// That many seconds after the start of 2030.
+pub fn time(seconds: i64) -> Timestamp {
+    Timestamp::from_second(1_893_456_000 + seconds).unwrap()
+}

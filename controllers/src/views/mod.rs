@@ -1,0 +1,39 @@
+//! The views that controllers of several areas share. A process has one view per resource.
+//!
+//! A field is here only because some plan reads it.
+
+pub mod namespace;
+pub mod node;
+pub mod pod;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+use shoal_actors::Text;
+
+/// The `status` of a condition.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, Deserialize)]
+pub enum Truth {
+    /// It holds.
+    True,
+    /// It does not hold.
+    False,
+    /// Nobody can tell.
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+/// A condition that plans read and do not write back.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SeenCondition {
+    /// Its `type`.
+    #[serde(rename = "type")]
+    pub kind: Text,
+    /// Whether it holds.
+    pub status: Truth,
+    /// Why.
+    pub reason: Option<Text>,
+    /// When `status` last changed.
+    pub last_transition_time: Option<Timestamp>,
+}

@@ -1,0 +1,119 @@
+//! Pods. They outnumber everything else, so what pods of one template have in common is interned.
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
+use serde::Deserialize;
+use shoal_actors::{Kind, Resource, SharedList, Slim, Text};
+
+use super::{SeenCondition, Truth};
+
+/// A pod.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    /// Its spec.
+    pub spec: PodSpec,
+    /// Its status.
+    pub status: PodStatus,
+}
+
+/// A pod's spec.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodSpec {
+    /// Unset until it is scheduled.
+    pub node_name: Option<Text>,
+    /// Its containers.
+    pub containers: SharedList<Container>,
+    /// Its init containers, sidecars among them.
+    pub init_containers: SharedList<Container>,
+}
+
+/// A container's spec.
+#[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Container {
+    /// Its name.
+    pub name: Text,
+    /// `Always` makes an init container a sidecar.
+    pub restart_policy: Option<Text>,
+}
+
+/// A pod's status.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodStatus {
+    /// Its phase.
+    pub phase: Phase,
+    /// Its conditions.
+    pub conditions: Box<[SeenCondition]>,
+    /// Its containers' states.
+    pub container_statuses: SharedList<ContainerStatus>,
+    /// Its init containers' states.
+    pub init_container_statuses: SharedList<ContainerStatus>,
+}
+
+/// A container's state.
+#[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerStatus {
+    /// The container's name.
+    pub name: Text,
+    /// How often it was restarted.
+    pub restart_count: i32,
+}
+
+/// Where a pod is in its life.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum Phase {
+    /// Not all containers have started.
+    #[default]
+    Pending,
+    /// It runs.
+    Running,
+    /// All containers ended well.
+    Succeeded,
+    /// It ended, and not well.
+    Failed,
+    /// Its node is silent, or the phase is newer than this code.
+    #[serde(other)]
+    Unknown,
+}
+
+impl Kind for Pod {
+    type Keep = Slim;
+    const ANNOTATIONS: &[&str] = &[];
+
+    fn resource() -> Resource {
+        Resource::of::<core::Pod>()
+    }
+}
+
+impl Container {
+    /// Whether this init container keeps running beside the others.
+    pub fn is_sidecar(&self) -> bool {
+        self.restart_policy.as_deref() == Some("Always")
+    }
+}
+
+impl Pod {
+    /// Whether it has ended for good.
+    pub fn is_finished(&self) -> bool {
+        matches!(self.status.phase, Phase::Succeeded | Phase::Failed)
+    }
+
+    /// Its condition of that type.
+    pub fn condition(&self, kind: &str) -> Option<&SeenCondition> {
+        self.status.conditions.iter().find(|condition| condition.kind == kind)
+    }
+
+    /// Whether its `Ready` condition holds.
+    pub fn is_ready(&self) -> bool {
+        self.condition("Ready").is_some_and(|ready| ready.status == Truth::True)
+    }
+
+    /// When it became ready, if it is and says when.
+    pub fn ready_since(&self) -> Option<Timestamp> {
+        self.condition("Ready").filter(|ready| ready.status == Truth::True)?.last_transition_time
+    }
+}

@@ -1,0 +1,6 @@
+//! One module per subcommand.
+
+pub mod dev;
+pub mod locate;
+pub mod run;
+pub mod shards;

@@ -1,0 +1,45 @@
+//! How the inspection commands print.
+
+use std::io::{ErrorKind, Write};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use comfy_table::Table;
+use serde::Serialize;
+
+/// The value of `-o`.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+}
+
+impl Format {
+    pub fn print<T: Serialize>(self, value: &T, as_text: impl FnOnce(&T) -> String) -> Result<()> {
+        let text = match self {
+            Self::Table => as_text(value),
+            Self::Json => serde_json::to_string(value)?,
+        };
+        match writeln!(std::io::stdout(), "{text}") {
+            // `| head` has seen enough.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+            written => Ok(written?),
+        }
+    }
+}
+
+/// Columns in kubectl's manner.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
+    table.trim_fmt()
+}
+
+/// Text from the cluster, made unable to steer a terminal.
+pub fn plain(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}

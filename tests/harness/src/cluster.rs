@@ -1,0 +1,158 @@
+//! A sandbox and the replicas that run on it.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::ServiceAccount;
+use parking_lot::Mutex;
+use shoal_sandbox::{AuditEvent, Builder, Output, Process, Sandbox, Signal, free_port};
+use shoal_shard::{PARTITIONS, Partition, RingId, RingView};
+
+use crate::{Replica, Writer, shoal, until};
+
+/// A sandbox, to which it dereferences, with shoal as user `system:kube-controller-manager`.
+///
+/// On drop it prints the end of each replica's log, and fails the test if one panicked or was denied a
+/// request by RBAC.
+pub struct Cluster {
+    // Replicas are dropped before the sandbox.
+    replicas: Mutex<Vec<Arc<Replica>>>,
+    sandbox: Sandbox,
+}
+
+impl Deref for Cluster {
+    type Target = Sandbox;
+    fn deref(&self) -> &Sandbox {
+        &self.sandbox
+    }
+}
+
+impl Cluster {
+    /// The usual sandbox: audited, with three nodes that bind pods themselves.
+    pub fn sandbox() -> Builder {
+        Sandbox::builder().scheduler(false).audit(true)
+    }
+
+    /// A cluster with no controller manager yet.
+    pub async fn bare(sandbox: Builder) -> Result<Self> {
+        Ok(Self { replicas: Mutex::default(), sandbox: sandbox.start().await? })
+    }
+
+    /// The usual sandbox with three replicas.
+    pub async fn start() -> Result<Self> {
+        let cluster = Self::bare(Self::sandbox()).await?;
+        cluster.start_mesh(3, &[]).await?;
+        Ok(cluster)
+    }
+
+    /// Starts `shoal-0`, `shoal-1` and so on, and waits until they share the ring and work.
+    pub async fn start_mesh(&self, replicas: usize, args: &[&str]) -> Result<()> {
+        for index in 0..replicas {
+            self.start_replica(&format!("shoal-{index}"), args)?;
+        }
+        self.balanced().await?;
+        self.wait_for::<ServiceAccount>("default", "default", "/metadata/name", "default").await.map(drop)
+    }
+
+    /// Starts one replica, and does not wait for it. `args` override the usual flags.
+    pub fn start_replica(&self, identity: &str, args: &[&str]) -> Result<Arc<Replica>> {
+        let http = free_port()?;
+        let mut command = shoal();
+        command.args(["run", "--identity", identity, "--use-service-account-credentials"]);
+        command.args(["--grpc-bind", "127.0.0.1:0", "--http-bind", &http.to_string()]);
+        command.arg("--kubeconfig").arg(self.controller_manager().kubeconfig()).args(args);
+        let mut replicas = self.replicas.lock();
+        let log = self.dir().join(format!("{identity}.{}.log", replicas.len()));
+        let process = Process::spawn(command, Output::Log(log))?;
+        let replica = Arc::new(Replica { identity: identity.into(), process, http });
+        replicas.push(replica.clone());
+        Ok(replica)
+    }
+
+    /// The replicas that have not exited, oldest first.
+    pub fn replicas(&self) -> Vec<Arc<Replica>> {
+        let running = |replica: &&Arc<Replica>| matches!(replica.exit_status(), Ok(None));
+        self.replicas.lock().iter().filter(running).cloned().collect()
+    }
+
+    /// Sends SIGTERM to every replica, and waits for each to exit with success.
+    pub async fn stop_mesh(&self) -> Result<()> {
+        let replicas = self.replicas();
+        replicas.iter().try_for_each(|replica| replica.signal(Signal::Term))?;
+        for replica in replicas {
+            let status = replica.wait().await?;
+            ensure!(status.success(), "{} ended with {status}", replica.identity);
+        }
+        Ok(())
+    }
+
+    /// The ring as it is now.
+    pub async fn ring(&self) -> Result<RingView> {
+        Ok(shoal_shard::inspect(self.client(), &RingId::default()).await?)
+    }
+
+    /// Waits until exactly the running replicas hold all partitions, and none more than its share.
+    pub async fn balanced(&self) -> Result<RingView> {
+        until("the ring to balance", async || {
+            let (ring, replicas) = (self.ring().await?, self.replicas());
+            let shares: Vec<_> =
+                ring.members.iter().map(|it| (it.identity.to_string(), it.partitions.len())).collect();
+            let most = PARTITIONS.div_ceil(replicas.len().max(1));
+            let serves = |replica: &Arc<Replica>| {
+                shares
+                    .iter()
+                    .any(|(identity, share)| *identity == replica.identity && (1..=most).contains(share))
+            };
+            let whole = ring.unowned.is_empty() && shares.len() == replicas.len();
+            ensure!(whole && replicas.iter().all(serves), "{shares:?}");
+            Ok(ring)
+        })
+        .await
+    }
+
+    /// The running replica that holds the key of an object.
+    pub async fn owner(&self, group: &str, kind: &str, namespace: &str, name: &str) -> Result<Arc<Replica>> {
+        until("the key to have an owner", async || {
+            let ring = self.ring().await?;
+            let owner = ring
+                .owner(Partition::of(group, kind, namespace, name))
+                .map(|it| it.member.identity.to_string());
+            let replica =
+                self.replicas().into_iter().find(|replica| Some(&replica.identity) == owner.as_ref());
+            replica.ok_or_else(|| anyhow::anyhow!("{owner:?}"))
+        })
+        .await
+    }
+
+    /// The writes that shoal's controllers made, failed ones included, oldest first.
+    pub fn writes(&self) -> Result<Vec<(Writer, AuditEvent)>> {
+        Ok(self.audit()?.into_iter().filter_map(|event| Some((Writer::of(&event)?, event))).collect())
+    }
+
+    /// How many objects of a resource, such as `pods`, anyone ever created in a namespace.
+    pub fn created(&self, resource: &str, namespace: &str) -> Result<usize> {
+        let counts = |event: &&AuditEvent| {
+            let object = &event.object;
+            let here =
+                object.resource == resource && object.subresource.is_empty() && object.namespace == namespace;
+            here && event.verb == "create" && event.succeeded()
+        };
+        Ok(self.audit()?.iter().filter(counts).count())
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let mut faults = Vec::new();
+        for replica in self.replicas.lock().iter() {
+            // The test runner shows this only if the test fails.
+            eprintln!("--- {} ---\n{}", replica.identity, replica.log_tail(25));
+            let log = replica.log();
+            let faulty =
+                log.lines().filter(|line| line.contains("panicked") || line.contains("grant that verb"));
+            faults.extend(faulty.take(3).map(str::to_owned));
+        }
+        assert!(faults.is_empty() || std::thread::panicking(), "{faults:#?}");
+    }
+}

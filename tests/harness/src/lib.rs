@@ -1,0 +1,18 @@
+//! Runs shoal replicas on a sandbox, for the integration tests and benchmarks.
+
+mod cluster;
+mod fixtures;
+mod objects;
+mod replica;
+
+use std::time::Duration;
+
+pub use crate::cluster::Cluster;
+pub use crate::fixtures::{deployment, pod_template, replica_set};
+pub use crate::objects::{Kind, name};
+pub use crate::replica::{Replica, Writer, shoal};
+
+/// Waits until `check` succeeds. The limit is generous, as it bounds only a failure.
+pub async fn until<T>(what: &str, check: impl AsyncFnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    Ok(shoal_sandbox::eventually(what, Duration::from_secs(90), check).await?)
+}

@@ -1,0 +1,80 @@
+//! One `shoal run` process.
+
+use std::ops::Deref;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use shoal_sandbox::{AuditEvent, Port, Process};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+/// The `shoal` program that cargo built for this run, cut off from the user's own clusters.
+pub fn shoal() -> Command {
+    let program =
+        std::env::var_os("CARGO_BIN_EXE_shoal").expect("run this through `cargo test` or `cargo bench`");
+    let mut command = Command::new(program);
+    command.env("KUBECONFIG", "/nonexistent/kubeconfig").env_remove("KUBERNETES_SERVICE_HOST");
+    command
+}
+
+/// A replica. It dereferences to its process, and is killed when its cluster is dropped.
+pub struct Replica {
+    /// Its `--identity`.
+    pub identity: String,
+    pub(crate) process: Process,
+    pub(crate) http: Port,
+}
+
+impl Deref for Replica {
+    type Target = Process;
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl Replica {
+    /// The status and body of a GET on its HTTP address.
+    pub async fn http(&self, path: &str) -> Result<(u16, String)> {
+        let mut stream = TcpStream::connect(self.http.addr()).await?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).await?;
+        let (head, body) = answer.split_once("\r\n\r\n").context("no HTTP answer")?;
+        Ok((head.split(' ').nth(1).context("no HTTP status")?.parse()?, body.to_owned()))
+    }
+
+    /// The sum of the series whose lines start with `prefix`, of which there must be one at least.
+    pub async fn metric(&self, prefix: &str) -> Result<f64> {
+        let (_, text) = self.http("/metrics").await?;
+        let series = text.lines().filter(|line| line.starts_with(prefix));
+        let values = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
+        values.reduce(|a, b| a + b).with_context(|| format!("no metric {prefix}"))
+    }
+}
+
+/// Who made a write for a key, from its User-Agent.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Writer {
+    /// The replica's identity.
+    pub replica: String,
+    /// Its incarnation.
+    pub incarnation: String,
+    /// The key's partition.
+    pub partition: usize,
+    /// That partition's epoch.
+    pub epoch: u64,
+}
+
+impl Writer {
+    /// `None` unless a shoal controller made the request.
+    pub fn of(event: &AuditEvent) -> Option<Self> {
+        let details = event.user_agent.strip_prefix("shoal/")?.split_once('(')?.1.strip_suffix(')')?;
+        let field = |name| details.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+        Some(Self {
+            replica: field("replica")?.into(),
+            incarnation: field("incarnation")?.into(),
+            partition: field("partition")?.parse().ok()?,
+            epoch: field("epoch")?.parse().ok()?,
+        })
+    }
+}

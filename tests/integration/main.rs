@@ -1,0 +1,3 @@
+//! shoal's replicas, as processes, on a real etcd and kube-apiserver. One module per area.
+
+mod identity;
