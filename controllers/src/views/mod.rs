@@ -2,9 +2,11 @@
 //!
 //! A field is here only because some plan reads it.
 
+pub mod address;
 pub mod namespace;
 pub mod node;
 pub mod pod;
+pub mod quantity;
 
 use jiff::Timestamp;
 use serde::Deserialize;

@@ -4,7 +4,8 @@ use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
 use shoal_actors::{Kind, Resource, Slim};
 
-use super::SeenCondition;
+use super::quantity::Quantity;
+use super::{SeenCondition, Truth};
 
 /// A node.
 #[derive(Debug, Default, Deserialize)]
@@ -20,6 +21,23 @@ pub struct Node {
 pub struct NodeStatus {
     /// Its conditions.
     pub conditions: Box<[SeenCondition]>,
+    /// What pods may use.
+    pub allocatable: Allocatable,
+}
+
+/// What the pods of a node may use.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Allocatable {
+    /// Cores.
+    pub cpu: Quantity,
+}
+
+impl Node {
+    /// Whether its `Ready` condition holds.
+    pub fn is_ready(&self) -> bool {
+        self.status.conditions.iter().any(|it| it.kind == "Ready" && it.status == Truth::True)
+    }
 }
 
 impl Kind for Node {

@@ -5,6 +5,7 @@ use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
 use shoal_actors::{Kind, Resource, SharedList, Slim, Text};
 
+use super::address::PodIps;
 use super::{SeenCondition, Truth};
 
 /// A pod.
@@ -23,6 +24,10 @@ pub struct Pod {
 pub struct PodSpec {
     /// Unset until it is scheduled.
     pub node_name: Option<Text>,
+    /// Its host name, if not the pod's name.
+    pub hostname: Option<Text>,
+    /// The Service under whose DNS name `hostname` is published.
+    pub subdomain: Option<Text>,
     /// Its containers.
     pub containers: SharedList<Container>,
     /// Its init containers, sidecars among them.
@@ -37,6 +42,20 @@ pub struct Container {
     pub name: Text,
     /// `Always` makes an init container a sidecar.
     pub restart_policy: Option<Text>,
+    /// The ports that it declares.
+    pub ports: SharedList<ContainerPort>,
+}
+
+/// A port that a container declares.
+#[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerPort {
+    /// The name by which a Service may target it.
+    pub name: Option<Text>,
+    /// Its number.
+    pub container_port: i32,
+    /// `TCP`, `UDP` or `SCTP`.
+    pub protocol: Text,
 }
 
 /// A pod's status.
@@ -45,6 +64,9 @@ pub struct Container {
 pub struct PodStatus {
     /// Its phase.
     pub phase: Phase,
+    /// Its addresses.
+    #[serde(rename = "podIPs")]
+    pub ips: PodIps,
     /// Its conditions.
     pub conditions: Box<[SeenCondition]>,
     /// Its containers' states.

@@ -1,0 +1,99 @@
+//! IP addresses and their families.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use serde::{Deserialize, Serialize};
+
+/// A family of addresses, as in a Service's `ipFamilies` and an EndpointSlice's `addressType`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Family {
+    /// IPv4.
+    IPv4,
+    /// IPv6.
+    IPv6,
+    /// Anything else, such as `FQDN`.
+    #[default]
+    #[serde(other)]
+    Other,
+}
+
+impl Family {
+    /// The family of `ip`.
+    pub fn of(ip: IpAddr) -> Self {
+        if ip.is_ipv4() { Self::IPv4 } else { Self::IPv6 }
+    }
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// Parses an address as the API server does: leading zeros are decimal, and `::ffff:1.2.3.4` is IPv4.
+pub fn parse_ip(text: &str) -> Option<IpAddr> {
+    let padded = || {
+        let octets: Option<Vec<u8>> = text.split('.').map(|octet| octet.parse().ok()).collect();
+        Some(IpAddr::from(<[u8; 4]>::try_from(octets?).ok()?))
+    };
+    text.parse().ok().or_else(padded).map(|ip: IpAddr| ip.to_canonical())
+}
+
+/// A pod's addresses: at most one of each family.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(from = "Option<Vec<Entry>>")]
+pub struct PodIps(Option<Ipv4Addr>, Option<Ipv6Addr>);
+
+#[derive(Deserialize)]
+struct Entry {
+    #[serde(default)]
+    ip: String,
+}
+
+impl From<Option<Vec<Entry>>> for PodIps {
+    fn from(entries: Option<Vec<Entry>>) -> Self {
+        let ips = entries.into_iter().flatten().filter_map(|entry| parse_ip(&entry.ip));
+        ips.fold(Self::default(), |Self(v4, v6), ip| match ip {
+            IpAddr::V4(ip) => Self(v4.or(Some(ip)), v6),
+            IpAddr::V6(ip) => Self(v4, v6.or(Some(ip))),
+        })
+    }
+}
+
+impl PodIps {
+    /// The address of that family.
+    pub fn of(&self, family: Family) -> Option<IpAddr> {
+        match family {
+            Family::IPv4 => self.0.map(Into::into),
+            Family::IPv6 => self.1.map(Into::into),
+            Family::Other => None,
+        }
+    }
+
+    /// Whether the pod has no address.
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn irregular_addresses_are_made_canonical() {
+        let cases = [
+            ("10.0.0.1", Some("10.0.0.1")),
+            ("010.000.0.01", Some("10.0.0.1")),
+            ("::ffff:10.0.0.1", Some("10.0.0.1")),
+            ("FD00:0::1", Some("fd00::1")),
+            ("10.0.0", None),
+            ("10.0.0.256", None),
+            ("", None),
+        ];
+        for (text, expected) in cases {
+            assert_eq!(parse_ip(text).map(|ip| ip.to_string()).as_deref(), expected, "{text}");
+        }
+    }
+}
