@@ -3,8 +3,11 @@
 //! Each is a [`Controller`](shoal_actors::Controller) that uses only the public API of `shoal-actors`.
 //! Adding one takes a module and a line in [`all`].
 
+mod apps;
 mod catalog;
+pub mod condition;
 mod identity;
+mod pods;
 #[cfg(test)]
 mod testing;
 pub mod views;
@@ -21,6 +24,9 @@ pub struct Settings {}
 /// Every built-in controller.
 pub fn all(_settings: &Settings) -> Vec<Definition> {
     vec![
+        // Apps.
+        apps::replica_set::definition(),
+        apps::replica_set::replication_controller_definition(),
         // Identity.
         identity::service_account::definition(),
     ]

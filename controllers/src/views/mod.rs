@@ -3,10 +3,14 @@
 //! A field is here only because some plan reads it.
 
 pub mod address;
+pub mod int_or_percent;
 pub mod namespace;
 pub mod node;
 pub mod pod;
 pub mod quantity;
+pub mod quota;
+pub mod replica_set;
+pub mod template;
 
 use jiff::Timestamp;
 use serde::Deserialize;

@@ -8,6 +8,9 @@ use shoal_actors::{Kind, Resource, SharedList, Slim, Text};
 use super::address::PodIps;
 use super::{SeenCondition, Truth};
 
+/// The annotation by which a pod asks to be deleted before or after its peers.
+pub(crate) const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
+
 /// A pod.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
@@ -104,7 +107,7 @@ pub enum Phase {
 
 impl Kind for Pod {
     type Keep = Slim;
-    const ANNOTATIONS: &[&str] = &[];
+    const ANNOTATIONS: &[&str] = &[DELETION_COST];
 
     fn resource() -> Resource {
         Resource::of::<core::Pod>()

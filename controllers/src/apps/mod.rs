@@ -1,0 +1,3 @@
+//! Workloads that keep pods running.
+
+pub mod replica_set;

@@ -1,0 +1,133 @@
+//! Keeps the number of pods that a ReplicaSet or a ReplicationController asks for.
+//!
+//! The counterpart of KCM's `replicaset-controller` and `replicationcontroller-controller`. It differs on
+//! purpose in three ways:
+//!
+//! - Pods that end soon after they were made are replaced with back-off.
+//! - A set whose pods are refused tries again as soon as a quota or its namespace changes, and at least
+//!   once a minute.
+//! - A status that the same pass makes out of date is not written, and under backlog one that only shows
+//!   progress is written late.
+
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::iter::repeat_n;
+use std::time::Duration;
+
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Failure, Key, Namespace, Pass, RequestError, Setup, Writer,
+};
+
+use self::plan::{Plan, Scaling, Step};
+use crate::condition::Condition;
+use crate::pods::claim::claimants;
+use crate::pods::control::{create_pods, delete_pods};
+use crate::pods::template::Template;
+use crate::views::namespace::NamespaceView;
+use crate::views::pod::Pod;
+use crate::views::quota::ResourceQuota;
+use crate::views::replica_set::{FAILING, PodSet, REPLICA_FAILURE, ReplicaSet, ReplicationController};
+
+/// No watch shows the end of some refusals, such as a webhook's.
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+pub fn definition() -> Definition {
+    Definition::new("replicaset-controller", Sets::<ReplicaSet>::new)
+}
+
+pub fn replication_controller_definition() -> Definition {
+    Definition::new("replicationcontroller-controller", Sets::<ReplicationController>::new)
+        .account("replication-controller")
+        .event_source("replication-controller")
+}
+
+struct Sets<K> {
+    sets: Cache<K>,
+    pods: Cache<Pod>,
+}
+
+impl<K: PodSet> Sets<K> {
+    fn new(setup: &mut Setup) -> Self {
+        setup.needs::<K>(&["get", "update status"]);
+        setup.needs::<Pod>(&["create", "delete", "patch"]);
+        let sets = setup.reconciles::<K>();
+
+        let owners = sets.clone();
+        let pods = setup.watches::<Pod>(move |change, keys| {
+            if change.alters(|pod| (&pod.meta.labels, &pod.meta.owners, pod.meta.is_terminating()))
+                || change.alters(|pod| (pod.is_finished(), pod.is_ready(), pod.ready_since()))
+            {
+                claimants(&owners, &change, keys);
+            }
+        });
+        let failing = sets.clone();
+        setup.watches::<ResourceQuota>(move |change, keys| {
+            change.old.into_iter().for_each(|quota| retry(&failing, &quota.meta.namespace, keys));
+        });
+        // A namespace's labels set its Pod Security level, and choose its webhooks.
+        let failing = sets.clone();
+        setup.watches::<NamespaceView>(move |change, keys| {
+            change.old.into_iter().for_each(|it| retry(&failing, &it.meta.name.as_str().into(), keys));
+        });
+        Self { sets, pods }
+    }
+}
+
+fn retry<K: PodSet>(sets: &Cache<K>, namespace: &Namespace, keys: &mut Vec<Key>) {
+    keys.extend(sets.find(&FAILING, namespace).iter().map(|set| set.meta.key()));
+}
+
+impl<K: PodSet> Controller for Sets<K> {
+    type Facts = ();
+    type Plan = Option<Plan<K>>;
+
+    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
+        Ok(self.sets.at(&pass.key).map(|set| plan::plan(set, &self.sets, &self.pods, pass.now)))
+    }
+
+    async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
+        match plan {
+            None => Ok(()),
+            Some(Plan::Claim(claims)) => Ok(claims.execute(writer).await?),
+            Some(Plan::Scale(scaling)) => scale(scaling, writer).await,
+        }
+    }
+}
+
+async fn scale<K: PodSet>(scaling: Scaling<K>, writer: &Writer) -> Result<(), Error> {
+    let Scaling { set, step, mut status, is_last_step, may_defer, wake, now } = scaling;
+    if let Some(time) = wake {
+        writer.requeue_at(time);
+    }
+    let (outcome, reason) = match &step {
+        None => (Ok(()), ""),
+        Some(Step::Create(count)) => {
+            let pod = Template::of(&set)?.pod(&set.meta);
+            (create_pods(writer, &set.meta, repeat_n(pod, *count)).await, "FailedCreate")
+        }
+        Some(Step::Delete(pods)) => {
+            (delete_pods(writer, &set.meta, pods.iter().map(|pod| &pod.meta)).await, "FailedDelete")
+        }
+    };
+    let failure: Option<RequestError> = match outcome {
+        Err(error) if error.is(Failure::NamespaceTerminating) => None,
+        Err(error) if error.is_routine() => return Err(error.into()),
+        Err(error) => Some(error),
+        // The pods' own changes bring the next pass, which reports the result.
+        Ok(()) if step.is_some() && is_last_step => return Ok(()),
+        Ok(()) => None,
+    };
+    match &failure {
+        Some(error) => {
+            status.conditions.set(Condition::new(REPLICA_FAILURE, true, reason, error.message(), now))
+        }
+        None => status.conditions.remove(REPLICA_FAILURE),
+    }
+    let may_defer = may_defer && status.conditions == set.status().conditions;
+    if status != *set.status() && !(may_defer && writer.defer()) {
+        writer.update_status(&set, &status).await?;
+    }
+    failure.map_or(Ok(()), |error| Err(Error::from(error).retry_within(LONGEST_RETRY)))
+}

@@ -1,0 +1,123 @@
+//! Decides what a set does next.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use shoal_actors::{Cache, Object};
+
+use crate::pods::availability::Availability;
+use crate::pods::claim::{Claims, Interest, claim};
+use crate::pods::ranking::sort_for_deletion;
+use crate::pods::{PodRef, count, is_active};
+use crate::views::pod::Pod;
+use crate::views::replica_set::{PodSet, SetStatus};
+
+/// The most pods that one pass creates or deletes.
+const BURST: usize = 500;
+/// A pod that was made longer ago than this says nothing about the next one.
+const FAILURE_WINDOW: SignedDuration = SignedDuration::from_mins(10);
+/// The back-off after failed pods doubles from one second up to 2 to this power.
+const MOST_DOUBLINGS: usize = 6;
+
+#[derive(Debug)]
+pub enum Plan<K: PodSet> {
+    Claim(Claims),
+    Scale(Scaling<K>),
+}
+
+#[derive(Debug)]
+pub struct Scaling<K: PodSet> {
+    pub set: Arc<Object<K>>,
+    pub step: Option<Step>,
+    /// Whether the step brings the set to its size.
+    pub is_last_step: bool,
+    /// The status before the step.
+    pub status: SetStatus,
+    /// Whether nothing waits for that status.
+    pub may_defer: bool,
+    pub wake: Option<Timestamp>,
+    pub now: Timestamp,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Create(usize),
+    Delete(Vec<PodRef>),
+}
+
+pub fn plan<K: PodSet>(set: Arc<Object<K>>, sets: &Cache<K>, pods: &Cache<Pod>, now: Timestamp) -> Plan<K> {
+    let interest = |pod: &Object<Pod>| if is_active(pod) { Interest::Member } else { Interest::Bystander };
+    let (owned, claims) = claim(&set, pods, interest);
+    if let Some(claims) = claims {
+        return Plan::Claim(claims);
+    }
+    let (mut active, inactive): (Vec<_>, Vec<_>) = owned.into_iter().partition(|pod| is_active(pod));
+    let spec = set.spec();
+    let mut availability = Availability::new(spec.min_ready_seconds, now);
+    let labels = &spec.template.metadata.labels;
+    let is_labeled =
+        |pod: &&PodRef| labels.iter().all(|(key, value)| pod.meta.labels.get(key) == Some(value));
+    let status = SetStatus {
+        replicas: count(&active),
+        fully_labeled_replicas: count(active.iter().filter(is_labeled)),
+        ready_replicas: count(active.iter().filter(|pod| pod.is_ready())),
+        available_replicas: count(active.iter().filter(|pod| availability.check(pod))),
+        observed_generation: set.meta.generation,
+        conditions: set.status().conditions.clone(),
+    };
+
+    let mut wake = availability.next_change;
+    let wanted = usize::try_from(spec.replicas).unwrap_or(0);
+    let gap = wanted.abs_diff(active.len());
+    let mut size = gap.min(BURST);
+    let step = if gap == 0 || set.meta.is_terminating() {
+        None
+    } else if wanted > active.len() {
+        if let Some((held, until)) = back_off(&active, &inactive, now) {
+            size = gap.saturating_sub(held).min(BURST);
+            wake = Some(wake.map_or(until, |other| other.min(until)));
+        }
+        (size > 0).then_some(Step::Create(size))
+    } else {
+        if size < active.len() {
+            let family = family(&set, sets);
+            let related = family.iter().flat_map(|set| pods.controlled_by(&set.meta));
+            sort_for_deletion(&mut active, &Vec::from_iter(related.filter(|pod| is_active(pod))), now);
+        }
+        active.truncate(size);
+        Some(Step::Delete(active))
+    };
+
+    // A rollout goes on when a pod becomes available, and must stop when one ceases to be.
+    let (before, after) = (set.status().available_replicas, status.available_replicas);
+    let is_alone = || family(&set, sets).iter().all(|it| *it == set || it.spec().replicas == 0);
+    let may_defer = after < spec.replicas && (after == before || after > before && is_alone());
+    Plan::Scale(Scaling { set, step, is_last_step: size == gap, status, may_defer, wake, now })
+}
+
+/// The sets that share this one's controller, itself among them.
+fn family<K: PodSet>(set: &Object<K>, sets: &Cache<K>) -> Vec<Arc<Object<K>>> {
+    let Some(owner) = set.meta.controller() else { return Vec::new() };
+    let mut parent = set.meta.clone();
+    parent.uid = owner.uid.clone();
+    sets.controlled_by(&parent)
+}
+
+/// How many replacements wait, and until when, because the latest pods ended by themselves.
+///
+/// The ended pods are the record, so the back-off outlives a restart. It counts from their creation, so
+/// a pod that ran for a while is replaced at once.
+fn back_off(active: &[PodRef], inactive: &[PodRef], now: Timestamp) -> Option<(usize, Timestamp)> {
+    let last_success = active.iter().filter(|pod| pod.is_ready()).map(|pod| pod.meta.created).max();
+    let ended = inactive.iter().filter(|pod| !pod.meta.is_terminating()).map(|pod| pod.meta.created);
+    let streak: Vec<_> = ended
+        .filter(|made| Some(*made) >= last_success && now.duration_since(*made) < FAILURE_WINDOW)
+        .collect();
+    // Pods that were made in one second are one try.
+    let tries = BTreeSet::from_iter(&streak);
+    let latest = **tries.last()?;
+    let delay = SignedDuration::from_secs(1 << (tries.len() - 1).min(MOST_DOUBLINGS));
+    let until = latest.checked_add(delay).ok()?;
+    (until > now).then_some((streak.len(), until))
+}

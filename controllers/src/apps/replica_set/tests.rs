@@ -1,0 +1,158 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::pods::PodRef;
+use crate::testing::{object, time};
+
+const NOW: i64 = 1000;
+
+fn set(replicas: i32) -> Value {
+    json!({
+        "metadata": {"name": "web", "uid": "web", "generation": 4},
+        "spec": {
+            "replicas": replicas,
+            "selector": {"matchLabels": {"app": "web"}},
+            "template": {"metadata": {"labels": {"app": "web"}}},
+        },
+    })
+}
+
+fn owner(uid: &str) -> Value {
+    json!([{"uid": uid, "controller": true}])
+}
+
+/// A pod of the set, made `age` seconds ago and changed by the words in `traits`.
+fn pod(name: &str, age: i64, traits: &str) -> PodRef {
+    let mut pod = json!({"metadata": {
+        "name": name, "uid": name, "labels": {"app": "web"}, "ownerReferences": owner("web"),
+        "creationTimestamp": time(NOW - age),
+    }});
+    for word in traits.split_whitespace() {
+        match word {
+            "ready" => {
+                let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": time(NOW - age)});
+                pod["status"]["conditions"] = json!([ready]);
+            }
+            "Failed" | "Succeeded" => pod["status"]["phase"] = word.into(),
+            "deleted" => pod["metadata"]["deletionTimestamp"] = json!(time(NOW)),
+            "orphan" => pod["metadata"]["ownerReferences"] = json!([]),
+            "sibling's" => pod["metadata"]["ownerReferences"] = owner("sibling"),
+            "relabeled" => pod["metadata"]["labels"] = json!({}),
+            node => pod["spec"]["nodeName"] = node.strip_prefix('@').unwrap().into(),
+        }
+    }
+    object(pod)
+}
+
+fn planned(sets: &[Value], pods: &[PodRef]) -> Plan<ReplicaSet> {
+    let cache = sets.iter().cloned().map(object).collect();
+    plan::plan(object(sets[0].clone()), &cache, &pods.iter().cloned().collect(), time(NOW))
+}
+
+fn scaling(sets: &[Value], pods: &[PodRef]) -> Scaling<ReplicaSet> {
+    let Plan::Scale(scaling) = planned(sets, pods) else { panic!("claims are due") };
+    scaling
+}
+
+fn summary(plan: Plan<ReplicaSet>) -> String {
+    let names = |metas: &[shoal_actors::Meta]| metas.iter().map(|it| it.name.as_str()).collect::<String>();
+    match plan {
+        Plan::Claim(claims) => {
+            format!("adopt [{}] release [{}]", names(&claims.adopt), names(&claims.release))
+        }
+        Plan::Scale(Scaling { step: Some(Step::Create(count)), .. }) => format!("create {count}"),
+        Plan::Scale(Scaling { step: Some(Step::Delete(pods)), .. }) => {
+            format!("delete {}", pods.iter().map(|it| it.meta.name.as_str()).collect::<String>())
+        }
+        Plan::Scale(Scaling { wake: Some(at), .. }) => {
+            format!("wait {}", at.duration_since(time(NOW)).as_secs())
+        }
+        Plan::Scale(_) => "rest".into(),
+    }
+}
+
+#[test]
+fn a_set_moves_towards_its_size() {
+    let failures = |ages: &[i64]| ages.iter().map(|age| pod(&age.to_string(), *age, "Failed")).collect();
+    let cases: Vec<(i32, Vec<PodRef>, &str)> = vec![
+        (1, vec![pod("a", 9, "ready")], "rest"),
+        (3, vec![pod("a", 9, "")], "create 2"),
+        (i32::MAX, vec![], "create 500"),
+        (1, vec![pod("a", 9, "deleted")], "create 1"),
+        (1, vec![pod("a", 9, "ready"), pod("b", 9, "")], "delete b"),
+        (1, vec![pod("a", 9, "orphan"), pod("b", 9, "relabeled")], "adopt [a] release [b]"),
+        (1, vec![pod("a", 9, "sibling's"), pod("b", 9, "orphan relabeled")], "create 1"),
+        (1, vec![pod("a", 9, "orphan deleted"), pod("b", 9, "orphan Failed")], "create 1"),
+        (1, vec![pod("a", 9, "relabeled Failed")], "create 1"),
+        // Back-off.
+        (1, failures(&[9]), "create 1"),
+        (1, failures(&[0]), "wait 1"),
+        (1, vec![pod("a", 0, "Succeeded")], "wait 1"),
+        (1, vec![pod("a", 0, "Failed deleted")], "create 1"),
+        (1, failures(&[1, 3, 4]), "wait 3"),
+        (1, failures(&[4, 6, 7]), "create 1"),
+        (1, failures(&Vec::from_iter(0..200)), "wait 64"),
+        (1, failures(&[1, 700, 800]), "create 1"),
+        (5, failures(&[0]), "create 4"),
+        (2, vec![pod("a", 1, "Failed"), pod("b", 2, "ready"), pod("c", 3, "Failed")], "create 1"),
+    ];
+    for (replicas, pods, expected) in cases {
+        assert_eq!(summary(planned(&[set(replicas)], &pods)), expected, "{replicas} {pods:?}");
+    }
+}
+
+#[test]
+fn a_deleted_set_only_reports() {
+    let mut set = set(3);
+    set["metadata"]["deletionTimestamp"] = json!(time(0));
+    let scaling = scaling(&[set], &[pod("a", 9, "orphan"), pod("b", 9, "relabeled"), pod("c", 9, "")]);
+    assert_eq!((scaling.step, scaling.status.replicas), (None, 1));
+}
+
+#[test]
+fn the_status_counts_pods_and_wakes_for_the_next_available_one() {
+    let mut set = set(4);
+    set["spec"]["minReadySeconds"] = 10.into();
+    set["spec"]["template"]["metadata"]["labels"]["new"] = "label".into();
+    let pods = [pod("a", 10, "ready"), pod("b", 7, "ready"), pod("c", 2, "ready"), pod("d", 50, "")];
+    let Scaling { status, wake, .. } = scaling(&[set], &pods);
+    let expected = json!({
+        "replicas": 4, "fullyLabeledReplicas": 0, "readyReplicas": 3, "availableReplicas": 1,
+        "observedGeneration": 4, "conditions": [],
+    });
+    assert_eq!((json!(status), wake), (expected, Some(time(NOW + 3))));
+}
+
+fn siblings(replicas: i32, others: i32) -> [Value; 2] {
+    let mut sets = [set(replicas), set(others)];
+    sets[1]["metadata"] = json!({"name": "sibling", "uid": "sibling"});
+    sets.iter_mut().for_each(|set| set["metadata"]["ownerReferences"] = owner("deployment"));
+    sets
+}
+
+#[test]
+fn pods_go_first_from_nodes_that_siblings_share() {
+    let pods = [pod("a", 9, "@one"), pod("b", 9, "@two"), pod("c", 9, "@two sibling's")];
+    assert_eq!(summary(planned(&siblings(1, 1), &pods)), "delete b");
+}
+
+#[test]
+fn only_a_status_that_nothing_waits_for_may_be_late() {
+    // The sibling's size, the available pods before and now, and whether the write may wait.
+    let cases = [(0, 0, 0, true), (0, 0, 1, true), (0, 1, 2, false), (0, 2, 1, false), (1, 0, 1, false)];
+    for (others, before, after, expected) in cases {
+        let mut sets = siblings(2, others);
+        sets[0]["status"] = json!({"availableReplicas": before});
+        let pods = [0, 1].map(|at| pod(&at.to_string(), 9, if at < after { "ready" } else { "" }));
+        assert_eq!(scaling(&sets, &pods).may_defer, expected, "{others} {before} {after}");
+    }
+}
+
+#[test]
+fn a_replication_controller_selects_by_a_plain_map() {
+    let mut json = set(1);
+    json["spec"]["selector"] = json!({"app": "web"});
+    let pods = Cache::from_iter([pod("a", 9, "orphan"), pod("b", 9, "orphan relabeled")]);
+    let plan = plan::plan::<ReplicationController>(object(json), &Cache::default(), &pods, time(NOW));
+    assert!(matches!(plan, Plan::Claim(claims) if claims.adopt.len() == 1));
+}

@@ -1,0 +1,105 @@
+//! Adoption and release: which pods, ReplicaSets or ControllerRevisions belong to an owner.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use shoal_actors::{Cache, Change, Failure, Key, Kind, Meta, Object, Patch, RequestError, Writer};
+
+use super::control::in_parallel;
+
+/// The changes of ownership that an owner makes before it counts what it has.
+#[derive(Debug, PartialEq)]
+pub struct Claims {
+    pub owner: Meta,
+    pub adopt: Vec<Meta>,
+    pub release: Vec<Meta>,
+    /// A finalizer that comes with adoption and goes with release.
+    pub finalizer: Option<&'static str>,
+}
+
+/// What an owner makes of an object that it manages or that its selector matches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interest {
+    /// It belongs to the owner as long as the selector matches.
+    Member,
+    /// It is neither adopted nor released. If it is the owner's and matches, it is still listed.
+    Bystander,
+    /// It does not belong, whatever its labels say.
+    Stranger,
+}
+
+/// The objects in `cache` that are `owner`'s and stay so, by name, and the claims that are due, if any.
+///
+/// When there are claims, carry them out and end the pass: the next one starts from settled ownership.
+/// The owner's view must have a [`Kind::selector`]; an empty one adopts nothing.
+pub fn claim<O: Kind, K: Kind>(
+    owner: &Object<O>,
+    cache: &Cache<K>,
+    interest: impl Fn(&Object<K>) -> Interest,
+) -> (Vec<Arc<Object<K>>>, Option<Claims>) {
+    let selector = owner.selector();
+    let (owned, mut strays): (Vec<_>, Vec<_>) =
+        cache.controlled_by(&owner.meta).into_iter().partition(|it| {
+            selector.is_none_or(|selector| selector.matches(&it.meta.labels))
+                && interest(it) != Interest::Stranger
+        });
+    if owner.meta.is_terminating() {
+        return (owned, None);
+    }
+    strays.retain(|it| interest(it) != Interest::Bystander);
+    let selected = selector.filter(|it| !it.is_empty()).map(|it| cache.select(&owner.meta.namespace, it));
+    let orphans = selected.iter().flatten().filter(|it| {
+        it.meta.controller().is_none() && !it.meta.is_terminating() && interest(it) == Interest::Member
+    });
+    let adopt: Vec<_> = orphans.map(|it| it.meta.clone()).collect();
+    let release: Vec<_> = strays.iter().map(|it| it.meta.clone()).collect();
+    let due = !adopt.is_empty() || !release.is_empty();
+    (owned, due.then(|| Claims { owner: owner.meta.clone(), adopt, release, finalizer: None }))
+}
+
+/// Adds the keys of the `owners` that a change concerns: the object's own, or all that might adopt it.
+pub fn claimants<O: Kind, K: Kind>(owners: &Cache<O>, change: &Change<'_, Object<K>>, keys: &mut Vec<Key>) {
+    for meta in change.sides().map(|it| &it.meta) {
+        if meta.controller().is_some() {
+            keys.extend(meta.controller_key(owners.resource()));
+        } else {
+            keys.extend(owners.selecting(&meta.namespace, &meta.labels).iter().map(|it| it.meta.key()));
+        }
+    }
+}
+
+impl Claims {
+    /// Carries the claims out, and has the key run again. It needs `get` on the owner, which the built-in
+    /// role of every workload controller has, and `patch` on the objects.
+    pub async fn execute(&self, writer: &Writer) -> Result<(), RequestError> {
+        let owner = &self.owner;
+        if !self.adopt.is_empty() {
+            // An orphaning deletion strips the references first. Our cache may not show that deletion
+            // yet, and adopting the objects back would have them collected.
+            let live = writer.live().meta(&owner.resource, &owner.namespace, &owner.name).await?;
+            if live.is_none_or(|live| live.uid != owner.uid || live.is_terminating()) {
+                return Ok(());
+            }
+        }
+        let mut adoption = json!({"ownerReferences": [owner.as_controller()]});
+        let mut release = json!({"ownerReferences": [{"$patch": "delete", "uid": owner.uid}]});
+        if let Some(finalizer) = self.finalizer {
+            adoption["finalizers"] = json!([finalizer]);
+            release["$deleteFromPrimitiveList/finalizers"] = json!([finalizer]);
+        }
+        let changes = self.adopt.iter().map(|it| (it, &adoption));
+        let changes = changes.chain(self.release.iter().map(|it| (it, &release)));
+        in_parallel(changes.map(|(object, metadata)| async move {
+            // Its labels or owners may have changed since, and with them the verdict.
+            let patch = Patch::strategic(json!({"metadata": metadata})).if_unchanged();
+            match writer.patch(object, patch).await {
+                Err(error) if !error.is(Failure::NotFound) => Err(error),
+                _ => Ok(()),
+            }
+        }))
+        .await?;
+        writer.requeue_after(Duration::ZERO);
+        Ok(())
+    }
+}

@@ -1,0 +1,79 @@
+//! Creates and deletes many pods at a time, with KCM's Events.
+
+use futures::StreamExt;
+use futures::stream;
+use serde_json::Value;
+use shoal_actors::{Deletion, Event, Failure, Meta, RequestError, Writer};
+
+use crate::views::pod::Pod;
+
+/// The most requests that one pass has in flight.
+const PARALLEL: usize = 32;
+
+/// Creates a pod from each body, in batches of 1, 2, 4 and so on, and stops after a batch with a failure.
+/// So a template that a quota or a webhook refuses costs one request and not hundreds.
+///
+/// Bodies are drawn only as they are sent. Start from [`Template::pod`](super::template::Template::pod).
+pub async fn create_pods(
+    writer: &Writer,
+    owner: &Meta,
+    bodies: impl IntoIterator<Item = Value>,
+) -> Result<(), RequestError> {
+    let mut bodies = bodies.into_iter().peekable();
+    let mut size = 1_usize;
+    while bodies.peek().is_some() {
+        in_parallel(bodies.by_ref().take(size).map(|body| create_pod(writer, owner, body))).await?;
+        size = size.saturating_mul(2);
+    }
+    Ok(())
+}
+
+/// Deletes all of `pods`, even if some fail.
+pub async fn delete_pods<'a>(
+    writer: &Writer,
+    owner: &Meta,
+    pods: impl IntoIterator<Item = &'a Meta>,
+) -> Result<(), RequestError> {
+    in_parallel(pods.into_iter().map(|pod| delete_pod(writer, owner, pod))).await
+}
+
+/// Runs all `writes`, a bounded number at a time. Of their failures it returns one that is not routine,
+/// if there is such.
+pub async fn in_parallel(
+    writes: impl IntoIterator<Item: Future<Output = Result<(), RequestError>>>,
+) -> Result<(), RequestError> {
+    let mut results = stream::iter(writes).buffer_unordered(PARALLEL);
+    let mut worst: Option<RequestError> = None;
+    while let Some(result) = results.next().await {
+        if worst.as_ref().is_none_or(RequestError::is_routine) {
+            worst = result.err().or(worst);
+        }
+    }
+    worst.map_or(Ok(()), Err)
+}
+
+/// Creates one pod, and tells its owner how that went.
+pub async fn create_pod(writer: &Writer, owner: &Meta, body: Value) -> Result<(), RequestError> {
+    let pod = writer.create::<Pod>(&owner.namespace, body).await.inspect_err(|error| {
+        if !error.is(Failure::NamespaceTerminating) && !error.is(Failure::NotOwner) {
+            let message = format!("Error creating: {}", error.message());
+            writer.record(owner, Event::warning("FailedCreate", message));
+        }
+    })?;
+    writer.record(owner, Event::normal("SuccessfulCreate", format!("Created pod: {}", pod.meta.name)));
+    Ok(())
+}
+
+/// Deletes one pod, and tells its owner how that went. One that is gone already is no failure.
+pub async fn delete_pod(writer: &Writer, owner: &Meta, pod: &Meta) -> Result<(), RequestError> {
+    let existed = writer.delete(pod, Deletion::default()).await.inspect_err(|error| {
+        if !error.is_routine() {
+            let message = format!("Error deleting: {}", error.message());
+            writer.record(owner, Event::warning("FailedDelete", message));
+        }
+    })?;
+    if existed {
+        writer.record(owner, Event::normal("SuccessfulDelete", format!("Deleted pod: {}", pod.name)));
+    }
+    Ok(())
+}
