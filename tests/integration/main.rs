@@ -1,3 +1,4 @@
 //! shoal's replicas, as processes, on a real etcd and kube-apiserver. One module per area.
 
+mod differential;
 mod identity;

@@ -1,0 +1,87 @@
+//! The tables of `docs/compatibility.md`, which alone can excuse a difference.
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+use super::compare::Difference;
+use super::matches;
+use super::normalise::text;
+
+const DIFFERENCES: [&str; 5] = ["Object", "Field", "KCM", "shoal", "Why"];
+const RACES: [&str; 4] = ["Object", "Event", "Message", "Race"];
+
+#[derive(Default)]
+pub struct Document {
+    differences: Vec<[String; 5]>,
+    races: Vec<[String; 4]>,
+}
+
+impl Document {
+    pub fn read() -> Result<Self> {
+        // Read at run time, so that a new row needs no new build.
+        Self::parse(&std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/compatibility.md"))?)
+    }
+
+    pub fn parse(markdown: &str) -> Result<Self> {
+        Ok(Self { differences: rows(markdown, DIFFERENCES)?, races: rows(markdown, RACES)? })
+    }
+
+    pub fn allows(&self, difference: &Difference) -> bool {
+        self.differences.iter().any(|[object, field, kcm, shoal, _]| {
+            let kind = difference.object.split(' ').next().unwrap_or_default();
+            (matches(object, kind) || matches(object, &difference.object))
+                && matches(field, &difference.field)
+                && matches(kcm, &difference.kcm)
+                && matches(shoal, &difference.shoal)
+        })
+    }
+
+    /// Whether an Event only tells of a lost race, which any run may or may not have.
+    pub fn is_race(&self, event: &Value) -> bool {
+        self.races.iter().any(|[kind, reason, message, _]| {
+            matches(kind, text(&event["involvedObject"]["kind"]))
+                && matches(reason, text(&event["reason"]))
+                && matches(message, text(&event["message"]))
+        })
+    }
+}
+
+/// The rows of all tables with that header.
+fn rows<const N: usize>(markdown: &str, header: [&str; N]) -> Result<Vec<[String; N]>> {
+    let (mut rows, mut inside) = (Vec::new(), false);
+    for line in markdown.lines().map(str::trim) {
+        let cells = line.trim_matches('|').split('|').map(|cell| cell.trim().trim_matches('`').to_owned());
+        let cells: Vec<_> = cells.collect();
+        if !line.starts_with('|') || cells == header {
+            inside = cells == header;
+        } else if inside && !cells[0].starts_with("---") {
+            let whole = cells.len() == N && cells.iter().all(|cell| !cell.is_empty());
+            ensure!(whole, "docs/compatibility.md: this row must fill in {header:?}: {line}");
+            rows.extend(<[String; N]>::try_from(cells));
+        }
+    }
+    Ok(rows)
+}
+
+#[test]
+fn a_row_excuses_only_what_it_names() -> Result<()> {
+    let header = "| Object | Field | KCM | shoal | Why |\n| --- | --- | --- | --- | --- |\n";
+    let document = Document::parse(&format!(
+        "{header}| Job | `status.*` | `1` | absent | A reason. |\n| `Pod a/*` | `spec` | `*` | `*` | Another. |\n\n\
+         | Some | other | table | of | five |\n| * | * | * | * | * |"
+    ))?;
+    let cases = [
+        (["Job a/b", "status.ready", "1", "absent"], true),
+        (["Job a/b", "status.ready", "absent", "1"], false),
+        (["Job a/b", "spec.ready", "1", "absent"], false),
+        (["CronJob a/b", "status.ready", "1", "absent"], false),
+        (["Pod a/b", "spec", "1", "2"], true),
+        (["Pod c/b", "spec", "1", "2"], false),
+    ];
+    for (cells, expected) in cases {
+        let [object, field, kcm, shoal] = cells.map(String::from);
+        assert_eq!(document.allows(&Difference { object, field, kcm, shoal }), expected, "{cells:?}");
+    }
+    assert!(Document::parse(&format!("{header}| Job | spec | 1 | 2 | |")).is_err(), "a row needs a reason");
+    Document::read().map(drop)
+}

@@ -1,0 +1,81 @@
+//! Runs each scenario under stock kube-controller-manager (KCM) and under shoal, and compares what they leave.
+//!
+//! `docs/compatibility.md` says what is compared, and lists the only differences that pass.
+
+mod compare;
+mod document;
+mod normalise;
+mod pair;
+mod scenario;
+mod scenarios;
+mod snapshot;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, stream};
+
+use self::pair::Pair;
+pub use self::pair::Stage;
+pub use self::scenario::{Scenario, Side};
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn scenarios_on_the_shared_pair() -> Result<()> {
+    run(chosen()?.into_iter().filter(|scenario| scenario.stage.is_none())).await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn scenarios_on_stages_of_their_own() -> Result<()> {
+    run(chosen()?.into_iter().filter(|scenario| scenario.stage.is_some())).await
+}
+
+/// All scenarios, or those that `SHOAL_SCENARIOS` names.
+fn chosen() -> Result<Vec<Scenario>> {
+    let mut all = scenarios::all();
+    let mut names: Vec<_> = all.iter().map(|scenario| scenario.name.clone()).collect();
+    names.sort();
+    ensure!(names.is_sorted_by(|a, b| a < b), "two scenarios share a name: {names:?}");
+    if let Some(list) = setting::<String>("SHOAL_SCENARIOS")? {
+        for pattern in list.split(',') {
+            let known = names.iter().any(|name| matches(pattern, name));
+            ensure!(known, "SHOAL_SCENARIOS: there is no {pattern:?}; choose from {}", names.join(", "));
+        }
+        all.retain(|scenario| list.split(',').any(|pattern| matches(pattern, &scenario.name)));
+    }
+    Ok(all)
+}
+
+/// Starts a pair for each stage, plays its scenarios, and reports every failure.
+async fn run(scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
+    let mut stages = BTreeMap::<_, Vec<Scenario>>::new();
+    for scenario in scenarios {
+        stages.entry(scenario.stage.as_ref().map(|stage| stage.name)).or_default().push(scenario);
+    }
+    let runs = stream::iter(stages).map(async |(name, scenarios)| {
+        let stage = scenarios[0].stage.clone().unwrap_or_else(|| Stage::new("shared"));
+        let pair = match Pair::start(&stage).await {
+            Ok(pair) => pair,
+            Err(error) => return vec![format!("cannot start stage {}: {error:#}", name.unwrap_or("shared"))],
+        };
+        let plays = stream::iter(&scenarios).map(|scenario| scenario.play(&pair)).buffer_unordered(8);
+        plays.filter_map(async |outcome| outcome.err().map(|error| format!("{error:#}"))).collect().await
+    });
+    let failures = runs.buffer_unordered(2).concat().await;
+    ensure!(failures.is_empty(), "{} failed\n\n{}", failures.len(), failures.join("\n\n"));
+    Ok(())
+}
+
+/// The value of an environment variable, if it is set.
+fn setting<T: std::str::FromStr<Err: std::error::Error + Send + Sync + 'static>>(
+    name: &str,
+) -> Result<Option<T>> {
+    let parse = |text: String| text.parse().with_context(|| format!("cannot read {name}={text}"));
+    std::env::var(name).ok().map(parse).transpose()
+}
+
+/// Whether `text` fits `pattern`, in which `*` stands for anything.
+fn matches(pattern: &str, text: &str) -> bool {
+    let Some((head, tail)) = pattern.split_once('*') else { return pattern == text };
+    text.strip_prefix(head)
+        .is_some_and(|rest| (0..=rest.len()).filter_map(|at| rest.get(at..)).any(|rest| matches(tail, rest)))
+}

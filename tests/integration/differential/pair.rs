@@ -1,0 +1,83 @@
+//! Two sandboxes that differ only in their controller manager.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use shoal_harness::{Cluster, shoal};
+use shoal_sandbox::{Builder, Process};
+
+use super::document::Document;
+use super::setting;
+
+/// How to set up a pair for scenarios that would disturb others, or that need flags. Scenarios whose stages
+/// have the same name share a pair.
+#[derive(Clone)]
+pub struct Stage {
+    pub name: &'static str,
+    pub sandbox: Builder,
+    /// For both managers. `{dir}` stands for the sandbox's directory.
+    pub flags: &'static [&'static str],
+}
+
+impl Stage {
+    /// The usual settings, as in `Stage { flags: &["--x=1"], ..Stage::new("nodes") }`.
+    pub fn new(name: &'static str) -> Self {
+        Self { name, sandbox: Cluster::sandbox(), flags: &[] }
+    }
+
+    fn flags(&self, cluster: &Cluster) -> impl Iterator<Item = String> {
+        self.flags.iter().map(|flag| flag.replace("{dir}", &cluster.dir().to_string_lossy()))
+    }
+}
+
+pub struct Pair {
+    _manager: Process,
+    pub kcm: Cluster,
+    pub shoal: Cluster,
+    pub document: Document,
+    /// How long both sides may rest in disagreement before that is a failure.
+    pub patience: Duration,
+}
+
+impl Pair {
+    /// Three replicas on one side, and on the other a KCM with the controllers that they serve.
+    pub async fn start(stage: &Stage) -> Result<Self> {
+        let start_shoal = async {
+            let cluster = Cluster::bare(stage.sandbox.clone()).await?;
+            let flags: Vec<_> = key_flags(&cluster)?.into_iter().chain(stage.flags(&cluster)).collect();
+            cluster.start_mesh(3, &Vec::from_iter(flags.iter().map(String::as_str))).await?;
+            Ok(cluster)
+        };
+        let (kcm, shoal) = tokio::try_join!(Cluster::bare(stage.sandbox.clone()), start_shoal)?;
+        let served = shoal.ring().await?.controllers;
+        Self::against(stage, kcm, shoal, &Vec::from_iter(served.iter().map(|name| name.as_str()))).await
+    }
+
+    /// Starts KCM with `controllers`, to compare it with whatever runs on `shoal`.
+    pub async fn against(stage: &Stage, kcm: Cluster, shoal: Cluster, controllers: &[&str]) -> Result<Self> {
+        let mut flags: Vec<_> =
+            stage.flags(&kcm).filter(|flag| !flag.starts_with("--controllers=")).collect();
+        flags.push(format!("--controllers={}", controllers.join(",")));
+        let mut args = vec!["--leader-elect=false", "--kube-api-qps=5000", "--kube-api-burst=10000"];
+        args.extend(flags.iter().map(String::as_str));
+        let manager = kcm.start_kcm(&args).await?;
+        kcm.wait_for::<ServiceAccount>("default", "default", "/metadata/name", "default").await?;
+        // KCM takes up to 30 s to notice a new resource.
+        let patience = Duration::from_secs(setting("SHOAL_PATIENCE")?.unwrap_or(60));
+        Ok(Self { _manager: manager, kcm, shoal, document: Document::read()?, patience })
+    }
+}
+
+/// The keys that the sandbox always gives to KCM, as far as shoal has flags for them.
+fn key_flags(cluster: &Cluster) -> Result<Vec<String>> {
+    let help = String::from_utf8(shoal().args(["run", "--help"]).output()?.stdout)?;
+    let files = [
+        ("--root-ca-file", cluster.ca_file()),
+        ("--service-account-private-key-file", cluster.service_account_key_file()),
+        ("--cluster-signing-cert-file", cluster.ca_file()),
+        ("--cluster-signing-key-file", cluster.ca_key_file()),
+    ];
+    let known = files.into_iter().filter(|(flag, _)| help.contains(flag));
+    Ok(known.map(|(flag, file)| format!("{flag}={}", file.display())).collect())
+}

@@ -1,0 +1,13 @@
+//! The scenarios, a file for each controller. A module that is left out of [`all`] fails the lint.
+
+mod service_account;
+
+use super::Scenario;
+
+pub fn all() -> Vec<Scenario> {
+    let files = [
+        // In the order of the modules.
+        service_account::scenarios(),
+    ];
+    files.into_iter().flatten().collect()
+}
