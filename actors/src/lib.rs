@@ -54,6 +54,7 @@ mod api;
 mod backoff;
 mod cache;
 mod controller;
+mod discovery;
 mod metrics;
 mod object;
 mod run;
@@ -66,10 +67,11 @@ pub use crate::api::{Failure, RateLimit, RequestError};
 pub use crate::backoff::Backoff;
 pub use crate::cache::{Cache, Index, Terms};
 pub use crate::controller::{Controller, Error, Pass};
+pub use crate::discovery::{Discovery, Everything, Served};
 pub use crate::object::{
     HasStatus, Keep, Key, Kind, Labels, Meta, Name, Namespace, Object, Owner, Resource, Scope, Selector,
     Shareable, Shared, SharedList, Slim, Text, Uid, Whole,
 };
 pub use crate::run::{Monitor, Options, Runtime, RuntimeError};
 pub use crate::setup::{Change, Definition, Setup};
-pub use crate::write::{Deletion, Event, Patch, Propagation, Reader, Writer};
+pub use crate::write::{CatchUp, Deletion, Event, Patch, Propagation, Reader, Writer};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::cache::{Feed, Feeds, RawChange};
 use crate::object::Stored;
 use crate::run::Reconcile;
-use crate::{Cache, Controller, Key, Kind, Object, Resource};
+use crate::{Cache, Controller, Everything, Key, Kind, Meta, Object, Resource};
 
 type Build = Box<dyn FnOnce(&mut Setup) -> Arc<dyn Reconcile> + Send>;
 
@@ -71,7 +71,8 @@ impl<'a, T> Change<'a, T> {
 pub(crate) type Mapper = Box<dyn Fn(&RawChange, &mut Vec<Key>) + Send + Sync>;
 
 pub(crate) struct Watch {
-    pub feed: Arc<Feed>,
+    /// `None` for every feed, present and future.
+    pub feed: Option<Arc<Feed>>,
     pub map: Mapper,
 }
 
@@ -84,7 +85,7 @@ pub(crate) struct Permission {
 
 /// Collects a controller's declarations, and gives it its caches in return.
 pub struct Setup {
-    feeds: Arc<Feeds>,
+    pub(crate) feeds: Arc<Feeds>,
     pub(crate) reads: Vec<Arc<Feed>>,
     pub(crate) watches: Vec<Watch>,
     pub(crate) permissions: Vec<Permission>,
@@ -139,9 +140,27 @@ impl Setup {
         let map: Mapper = Box::new(move |change, keys| {
             map(Change { old: typed(change.old.as_deref()), new: typed(change.new.as_deref()) }, keys);
         });
-        let feed = self.feed::<K>();
+        let feed = Some(self.feed::<K>());
         self.watches.push(Watch { feed, map });
         self.reads()
+    }
+
+    /// The metadata of all objects of all kinds, whose changes trigger the keys that `map` adds.
+    ///
+    /// Kinds that have a view share its cache, and the others are watched for their metadata alone.
+    pub fn watches_everything(
+        &mut self,
+        map: impl Fn(Change<'_, Meta>, &Everything, &mut Vec<Key>) + Send + Sync + 'static,
+    ) -> Everything {
+        self.feeds.want_everything();
+        let everything = Everything(self.feeds.clone());
+        let cache = everything.clone();
+        let map: Mapper = Box::new(move |change, keys| {
+            let [old, new] = [&change.old, &change.new].map(|side| side.as_deref().map(Stored::meta));
+            map(Change { old, new }, &cache, keys);
+        });
+        self.watches.push(Watch { feed: None, map });
+        everything
     }
 
     /// Declares verbs that it needs on `K`, such as `"create"`, or `"update status"` for a subresource.
@@ -164,7 +183,10 @@ impl Setup {
     }
 
     pub(crate) fn feed_of(&self, resource: &Resource) -> Option<Arc<Feed>> {
-        self.feeds.get(resource).filter(|feed| self.reads.iter().any(|read| Arc::ptr_eq(read, feed)))
+        let reads_all = self.watches.iter().any(|watch| watch.feed.is_none());
+        self.feeds
+            .get(resource)
+            .filter(|feed| reads_all || self.reads.iter().any(|read| Arc::ptr_eq(read, feed)))
     }
 
     fn feed<K: Kind>(&mut self) -> Arc<Feed> {

@@ -16,8 +16,10 @@ pub enum Failure {
     Conflict,
     /// An object of that name exists.
     AlreadyExists,
-    /// The object, its namespace or its resource does not exist.
+    /// The object, or its namespace, does not exist.
     NotFound,
+    /// The API server does not serve that resource, which says nothing of the object.
+    NotServed,
     /// The namespace is being deleted and takes no new objects.
     NamespaceTerminating,
     /// Validation failed.
@@ -64,7 +66,10 @@ impl RequestError {
             401 => Failure::Unauthenticated,
             403 if caused_by("NamespaceTerminating") => Failure::NamespaceTerminating,
             403 if status.message.contains("forbidden: User \"") => Failure::NotAllowed,
-            404 => Failure::NotFound,
+            404 if status.details.as_ref().is_some_and(|details| !details.name.is_empty()) => {
+                Failure::NotFound
+            }
+            404 => Failure::NotServed,
             405 => Failure::Unsupported,
             409 if status.reason == "AlreadyExists" => Failure::AlreadyExists,
             409 => Failure::Conflict,
@@ -139,6 +144,8 @@ mod tests {
             ),
             (403, json!({"message": "pods \"a\" is forbidden: exceeded quota: q"}), Failure::Refused),
             (403, cause("metadata.namespace", "NamespaceTerminating"), Failure::NamespaceTerminating),
+            (404, json!({"details": {"name": "a", "kind": "pods"}}), Failure::NotFound),
+            (404, json!({"message": "the server could not find the requested resource"}), Failure::NotServed),
             (409, json!({"reason": "AlreadyExists"}), Failure::AlreadyExists),
             (409, json!({"reason": "Conflict"}), Failure::Conflict),
             (422, cause("metadata.uid", "FieldValueInvalid"), Failure::Conflict),

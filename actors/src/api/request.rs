@@ -15,7 +15,11 @@ use crate::{Meta, Name, Namespace, Resource};
 
 /// Objects per page of a list.
 pub(crate) const PAGE: usize = 500;
-pub(crate) const JSON: &str = "application/json";
+const JSON: &str = "application/json";
+// An aggregated API may not know the short forms, so each falls back on the whole object.
+const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+const METADATA_LIST: &str =
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
 /// Names of some kinds may hold `?`, `#` or spaces, and an owner reference may hold anything.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
@@ -42,6 +46,8 @@ pub(crate) struct Request {
     /// What the request is about, in words.
     subject: String,
     uri: String,
+    /// A name in the path would lead somewhere else, such as to a `proxy` subresource.
+    astray: bool,
     body: Bytes,
     content_type: &'static str,
     pub accept: &'static str,
@@ -57,6 +63,7 @@ impl Request {
             verb: "get",
             subject: path.to_owned(),
             uri: path.to_owned(),
+            astray: false,
             body: Bytes::new(),
             content_type: JSON,
             accept: JSON,
@@ -107,6 +114,11 @@ impl Request {
         self
     }
 
+    /// Asks for no more than metadata.
+    pub fn metadata_only(self) -> Self {
+        Self { accept: if self.verb == "list" { METADATA_LIST } else { METADATA }, ..self }
+    }
+
     pub fn page(self, limit: usize, next: &str) -> Self {
         let request = self.query("limit", limit);
         if next.is_empty() { request } else { request.query("continue", next) }
@@ -114,6 +126,9 @@ impl Request {
 
     pub fn watch(mut self, from: &str, seconds: u32) -> Self {
         self.verb = "watch";
+        if self.accept == METADATA_LIST {
+            self.accept = METADATA;
+        }
         self.query("watch", true)
             .query("allowWatchBookmarks", true)
             .query("resourceVersion", from)
@@ -141,6 +156,7 @@ impl Request {
     }
 
     fn push(&mut self, segment: &str) {
+        self.astray |= matches!(segment, "" | "." | "..") || segment.contains(['/', '%']);
         let _ = write!(self.uri, "/{}", utf8_percent_encode(segment, ESCAPED));
     }
 
@@ -173,6 +189,9 @@ impl Request {
         &self,
         agent: &HeaderValue,
     ) -> Result<http::Request<kube::client::Body>, RequestError> {
+        if self.astray {
+            return Err(self.error(Failure::Invalid, "no object can have that name"));
+        }
         let mut builder = http::Request::builder()
             .method(&self.method)
             .uri(&self.uri)
@@ -196,9 +215,13 @@ mod tests {
 
     #[test]
     fn names_stay_inside_their_path_segment() {
-        let role = Request::get(&Resource::of::<ClusterRole>(), &"ignored".into(), &"a?b=c#/../é".into());
-        assert_eq!(role.uri, "/apis/rbac.authorization.k8s.io/v1/clusterroles/a%3Fb%3Dc%23%2F..%2F%C3%A9");
+        let role = Request::get(&Resource::of::<ClusterRole>(), &"ignored".into(), &"a?b=c#é".into());
+        assert_eq!(role.uri, "/apis/rbac.authorization.k8s.io/v1/clusterroles/a%3Fb%3Dc%23%C3%A9");
         let pods = Request::list(&Resource::of::<Pod>(), &"shop".into()).page(2, "a&b");
         assert_eq!(pods.uri, "/api/v1/namespaces/shop/pods?limit=2&continue=a%26b");
+        for name in ["", "..", "web/proxy", "web%2Fproxy"] {
+            let request = Request::get(&Resource::of::<Pod>(), &"shop".into(), &name.into());
+            assert!(request.to_http(&HeaderValue::from_static("test")).is_err(), "{name}");
+        }
     }
 }

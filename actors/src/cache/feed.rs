@@ -17,7 +17,7 @@ use crate::{Kind, Meta, Name, Namespace, Resource};
 /// Changes that were applied together.
 pub(crate) type Batch = Arc<[RawChange]>;
 
-type Listener = Box<dyn Fn(&Batch) + Send + Sync>;
+pub(super) type Listener = Arc<dyn Fn(&Batch) + Send + Sync>;
 
 /// What a watch reports.
 pub(super) enum Update {
@@ -46,7 +46,8 @@ pub(super) struct Demand {
 pub(crate) struct Feed {
     pub resource: Resource,
     pub store: Arc<RwLock<Store>>,
-    pub(super) view: TypeId,
+    /// The type of its views; `None` for a discovered resource, of which it holds only metadata.
+    pub(super) view: Option<TypeId>,
     pub(super) decode: fn(&Resource, &str) -> serde_json::Result<Entry>,
     pub(super) progress: watch::Sender<Progress>,
     pub(super) demand: watch::Sender<Demand>,
@@ -56,28 +57,36 @@ pub(crate) struct Feed {
 impl Feed {
     pub fn of<K: Kind>() -> Self {
         Self {
-            resource: K::resource(),
-            store: Arc::default(),
-            view: TypeId::of::<K>(),
+            view: Some(TypeId::of::<K>()),
             decode: |resource, json| Ok(Arc::new(decode::object::<K>(resource, json)?)),
+            ..Self::discovered(K::resource())
+        }
+    }
+
+    pub fn discovered(resource: Resource) -> Self {
+        Self {
+            resource,
+            store: Arc::default(),
+            view: None,
+            decode: |resource, json| Ok(Arc::new(decode::meta(resource, json)?)),
             progress: watch::Sender::default(),
             demand: watch::Sender::default(),
             listeners: Mutex::default(),
         }
     }
 
-    pub fn listen(&self, listener: impl Fn(&Batch) + Send + Sync + 'static) {
-        self.listeners.lock().push(Box::new(listener));
+    pub fn listen(&self, listener: Listener) {
+        self.listeners.lock().push(listener);
     }
 
     pub fn progress(&self) -> Progress {
         *self.progress.borrow()
     }
 
-    /// Waits until `holds` is true, trying it after each change of the cache.
-    pub async fn until(&self, holds: impl FnMut(&Progress) -> bool) {
+    /// Waits until `holds` is true, trying it after each change of the cache, or until the feed is given up.
+    pub async fn until(&self, mut holds: impl FnMut(&Progress) -> bool) {
         // The sender is `self`, so the channel cannot close.
-        let _ = self.progress.subscribe().wait_for(holds).await;
+        let _ = self.progress.subscribe().wait_for(|progress| progress.given_up || holds(progress)).await;
     }
 
     /// Waits until the cache meets `need`, which the watch loop brings about by a relist if it must.
@@ -96,6 +105,22 @@ impl Feed {
     /// Declares every revision seen so far void, which only a new list mends.
     pub fn rewind(&self) {
         self.demand.send_modify(|demand| demand.rewound = Some(Instant::now()));
+    }
+
+    /// Empties the feed of a resource that is no longer served, and lets its waiters go.
+    pub(super) fn retire(&self) {
+        let mut store = self.store.write();
+        let gone = std::mem::take(&mut *store)
+            .all()
+            .map(|old| RawChange { old: Some(old.clone()), new: None })
+            .collect();
+        self.publish(store, gone, |progress| progress.given_up = true);
+    }
+
+    /// Adds an object to a feed that no watch fills.
+    pub fn seed(&self, entry: Entry) {
+        self.apply(vec![Update::Put(entry)], Revision(0));
+        self.progress.send_modify(|progress| progress.as_of = Some(Instant::now()));
     }
 
     /// Whether the store holds exactly this version.
@@ -142,6 +167,7 @@ impl Feed {
             progress.changed = if dated { progress.changed.max(newest) } else { listing.revision };
             progress.current = listing.revision;
             progress.as_of = Some(listing.began);
+            progress.given_up = false;
         });
     }
 

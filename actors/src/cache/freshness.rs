@@ -18,6 +18,8 @@ pub(crate) struct Progress {
     pub changed: Revision,
     /// The cache shows every change made before this moment. Unset until the first list.
     pub as_of: Option<Instant>,
+    /// Nobody waits for it: its resource was discovered, and is gone or cannot be listed.
+    pub given_up: bool,
 }
 
 /// A demand that a cache show certain changes, all made before `since`.

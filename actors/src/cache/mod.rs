@@ -19,7 +19,7 @@ use parking_lot::RwLock;
 pub(crate) use self::feed::{Batch, Feed};
 pub(crate) use self::feeds::Feeds;
 pub(crate) use self::freshness::{Barrier, Need};
-use self::index::Term;
+pub(crate) use self::index::Term;
 pub use self::index::{Index, Terms};
 pub(crate) use self::store::{Entry, RawChange, Store};
 pub(crate) use self::watch::keep_current;

@@ -42,6 +42,14 @@ impl Store {
         self.names.get(namespace).into_iter().flat_map(BTreeMap::values).filter_map(|slot| self.at(*slot))
     }
 
+    pub fn count(&self, namespace: &Namespace) -> usize {
+        self.names.get(namespace).map_or(0, BTreeMap::len)
+    }
+
+    pub fn namesakes(&self, name: &Name) -> impl Iterator<Item = &Entry> {
+        self.names.values().filter_map(|names| self.at(*names.get(name)?))
+    }
+
     pub fn find(&self, term: Term) -> impl Iterator<Item = &Entry> {
         self.postings.range((term, 0)..=(term, Slot::MAX)).filter_map(|(_, slot)| self.at(*slot))
     }

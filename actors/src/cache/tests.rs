@@ -82,11 +82,11 @@ fn a_relist_reports_what_the_watch_missed() {
     let feed = Feed::of::<Pod>();
     list(&feed, 10, &[pod("same", "s", 1), pod("gone", "g", 2), pod("reborn", "r1", 3)]);
     let (sender, seen) = std::sync::mpsc::channel();
-    feed.listen(move |batch| {
+    feed.listen(Arc::new(move |batch: &Batch| {
         let uid =
             |side: &Option<Entry>| side.as_ref().map_or("-".into(), |entry| entry.meta().uid.to_string());
         batch.iter().for_each(|it| sender.send(format!("{}>{}", uid(&it.old), uid(&it.new))).unwrap());
-    });
+    }));
     list(&feed, 20, &[pod("same", "s", 1), pod("reborn", "r2", 15)]);
     assert_eq!(seen.try_iter().collect::<Vec<_>>(), ["g>-", "r1>-", "->r2"]);
 }

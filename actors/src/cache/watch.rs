@@ -24,6 +24,8 @@ const QUIET: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Bookmarks come every minute, so a longer silence may be a dead connection.
 const SILENCE: Duration = Duration::from_secs(150);
+/// A discovered resource whose lists fail for this long holds nobody up any more.
+const GIVE_UP: Duration = Duration::from_secs(2);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
 /// For a resource that stays broken while the API server answers, such as one with a dead webhook.
 const SLOW_RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
@@ -32,15 +34,24 @@ const SLOW_RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::f
 pub(crate) async fn keep_current(feed: Arc<Feed>, api: Api) {
     let watcher = Watcher { feed, api };
     let mut failures = 0;
+    let mut refused_since = None;
     loop {
         let (began, first) = (Instant::now(), watcher.feed.progress().as_of.is_none());
         let cursor = match watcher.list().await {
             Ok(cursor) => cursor,
             Err(error) => {
+                // A quick failure with no answer is an outage, and says nothing of this resource.
+                let refused = !error.is(Failure::Unanswered) || began.elapsed() > PATIENCE;
+                refused_since = refused.then(|| refused_since.unwrap_or(began));
+                if watcher.feed.view.is_none() && refused_since.is_some_and(|since| since.elapsed() > GIVE_UP)
+                {
+                    watcher.feed.progress.send_modify(|progress| progress.given_up = true);
+                }
                 watcher.pause(&mut failures, &error).await;
                 continue;
             }
         };
+        refused_since = None;
         watcher.recovered(&mut failures);
         // However often it is asked for, listing takes at most a quarter of the time.
         let rest = if first { Duration::ZERO } else { (began.elapsed() * 3).min(PATIENCE) };
@@ -79,7 +90,8 @@ enum Action {
 
 impl Watcher {
     fn request(&self) -> Request {
-        Request::list(&self.feed.resource, &Default::default())
+        let request = Request::list(&self.feed.resource, &Default::default());
+        if self.feed.view.is_some() { request } else { request.metadata_only() }
     }
 
     fn is_rewound(&self) -> bool {
@@ -252,7 +264,9 @@ impl Watcher {
     }
 
     async fn pause(&self, failures: &mut u32, error: &RequestError) {
-        if *failures == 0 {
+        // A CRD's watch fails just before discovery tells that it is gone.
+        let vanished = self.feed.view.is_none() && error.is(Failure::NotServed);
+        if *failures == 0 && !vanished {
             warn!(resource = %self.feed.resource, %error, "cannot keep a cache current; retrying");
         }
         *failures = failures.saturating_add(1);

@@ -207,3 +207,11 @@ impl<K: Kind> Stored for Object<K> {
         K::index(self, terms);
     }
 }
+
+impl Stored for Meta {
+    fn meta(&self) -> &Meta {
+        self
+    }
+
+    fn index(&self, _: &mut Terms) {}
+}

@@ -66,7 +66,11 @@ impl Actor for ControllerActor {
     fn started(&mut self, ctx: &mut Context<Self>) {
         for (watch, declared) in self.site.setup.watches.iter().enumerate() {
             let address = ctx.address();
-            declared.feed.listen(move |batch| address.do_send(Changed { watch, batch: batch.clone() }));
+            let listener = move |batch: &Batch| address.do_send(Changed { watch, batch: batch.clone() });
+            match &declared.feed {
+                Some(feed) => feed.listen(Arc::new(listener)),
+                None => self.site.setup.feeds.listen(listener),
+            }
         }
         ctx.run_interval(self.site.setup.resync, |actor, ctx| {
             actor.sweep(actor.open.keys().copied().collect(), ctx)
@@ -100,8 +104,8 @@ impl ControllerActor {
         let search = tokio::task::spawn_blocking(move || {
             let mut found = HashSet::new();
             for watch in &site.setup.watches {
-                let objects: Vec<_> = watch.feed.store.read().all().cloned().collect();
-                for object in objects {
+                let feeds = watch.feed.clone().map_or_else(|| site.setup.feeds.all(), |feed| vec![feed]);
+                for object in feeds.iter().flat_map(|feed| Vec::from_iter(feed.store.read().all().cloned())) {
                     let keys = map(&site, &watch.map, &[RawChange { old: None, new: Some(object) }]);
                     found.extend(keys.into_iter().filter(|key| partitions.contains(&key.partition())));
                 }

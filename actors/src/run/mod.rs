@@ -23,11 +23,12 @@ use tracing::info;
 
 use self::controller_actor::ControllerActor;
 use self::host::Host;
-use self::site::{Arbiters, Load};
-pub(crate) use self::site::{Reconcile, Site};
+use self::site::Load;
+pub(crate) use self::site::{Arbiters, Reconcile, Site};
 pub(crate) use self::tenure::{Tenure, Work, WorkKind};
 use crate::api::{Api, Credentials, Flow};
 use crate::cache::{Feed, Feeds, keep_current};
+use crate::discovery::Explorer;
 use crate::metrics::Metrics;
 use crate::write::{Channel, Outbox, deliver_events};
 use crate::{Definition, RateLimit, RequestError, Resource, Setup};
@@ -192,7 +193,8 @@ impl Runtime {
         let mut shutdown = pin!(shutdown);
         let arbiters = Arc::new(Arbiters::start());
         let api = connect(&options, options.kube.clone(), &monitor)?;
-        let sites = build_sites(&options, controllers, &api, &monitor)?;
+        let explorer = Arc::new(Explorer::new(api.clone(), monitor.feeds.clone(), arbiters.clone()));
+        let sites = build_sites(&options, controllers, &api, &explorer, &monitor)?;
         let required = monitor.feeds.all();
         tokio::select! {
             checked = preflight::check(&api, &required, &sites) => checked?,
@@ -206,6 +208,9 @@ impl Runtime {
         let controllers: Vec<(ControllerName, _)> = sites.into_iter().map(start).collect();
         for feed in &required {
             arbiters.next().spawn(keep_current(feed.clone(), api.clone()));
+        }
+        if monitor.feeds.wants_everything() {
+            spawn_local(explorer.keep_exploring());
         }
         let (mesh, mut events) = Mesh::start(MeshConfig {
             kube: options.kube,
@@ -247,6 +252,7 @@ fn build_sites(
     options: &Options,
     controllers: Vec<Definition>,
     api: &Api,
+    explorer: &Arc<Explorer>,
     monitor: &Monitor,
 ) -> Result<Vec<Arc<Site>>, RuntimeError> {
     let mut writes = api.clone();
@@ -270,7 +276,18 @@ fn build_sites(
         let (outbox, letters) = Outbox::new(monitor.metrics.dropped_events.clone());
         let (event_source, load, metrics) =
             (definition.event_source, load.clone(), monitor.metrics.controller(name));
-        let site = Arc::new(Site { name, event_source, controller, setup, channel, outbox, load, metrics });
+        let explorer = explorer.clone();
+        let site = Arc::new(Site {
+            name,
+            event_source,
+            controller,
+            setup,
+            channel,
+            outbox,
+            explorer,
+            load,
+            metrics,
+        });
         spawn_local(deliver_events(site.clone(), letters));
         Ok(site)
     };

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use tracing::{Span, debug};
 
 use crate::cache::Feed;
+use crate::discovery::Explorer;
 use crate::metrics::ControllerMetrics;
 use crate::setup::Setup;
 use crate::write::{Channel, Outbox};
@@ -25,6 +26,7 @@ pub(crate) struct Site {
     pub setup: Setup,
     pub channel: Channel,
     pub outbox: Outbox,
+    pub explorer: Arc<Explorer>,
     pub load: Arc<Load>,
     pub metrics: ControllerMetrics,
 }

@@ -21,7 +21,7 @@ pub use self::events::Event;
 pub(crate) use self::events::{Outbox, deliver_events};
 use self::expect::{Expect, Expectations};
 pub use self::options::{Deletion, Patch, Propagation};
-pub use self::reader::Reader;
+pub use self::reader::{CatchUp, Reader};
 use crate::api::{Failure, Request, RequestError};
 use crate::backoff::Backoff;
 use crate::controller::Memory;

@@ -1,15 +1,26 @@
 //! Reads that go to the API server and not to a cache.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures::future::join_all;
 
-use crate::api::{Failure, Request, RequestError};
+use crate::api::{Failure, PAGE, Page, Request, RequestError};
+use crate::cache::Need;
 use crate::object::decode;
 use crate::run::{Site, Tenure};
-use crate::{Kind, Meta, Name, Namespace, Object, Resource};
+use crate::{Discovery, Kind, Meta, Name, Namespace, Object, Resource};
 
-const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+/// How fresh [`Reader::catch_up`] makes the caches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CatchUp {
+    /// They show all that the key's last owner saw. This is free, except just after the key moved.
+    Predecessor,
+    /// They show all that has happened so far. This can cost a list of every resource.
+    Now,
+}
 
 /// Live, consistent reads under the controller's own credentials. Each costs a request, so use one only
 /// where a stale answer would do harm.
@@ -36,9 +47,46 @@ impl Reader {
         namespace: &Namespace,
         name: &Name,
     ) -> Result<Option<Meta>, RequestError> {
-        let mut request = Request::get(resource, namespace, name);
-        request.accept = METADATA;
-        self.find(request, |json| decode::meta(resource, json)).await
+        self.find(Request::get(resource, namespace, name).metadata_only(), |json| {
+            decode::meta(resource, json)
+        })
+        .await
+    }
+
+    /// The metadata of all objects of a resource in one namespace, as they are now and without annotations.
+    pub async fn list(&self, resource: &Resource, namespace: &Namespace) -> Result<Vec<Meta>, RequestError> {
+        let (mut found, mut next) = (Vec::new(), String::new());
+        loop {
+            let request = Request::list(resource, namespace).metadata_only().page(PAGE, &next);
+            let answer = self.send(&request).await?;
+            let page: Page = request.parse(&answer)?;
+            for item in page.items.unwrap_or_default() {
+                found.push(decode::meta(resource, item.get()).map_err(|error| request.malformed(&error))?);
+            }
+            next = page.metadata.next;
+            if next.is_empty() {
+                return Ok(found);
+            }
+        }
+    }
+
+    /// What the API server served at most `max_age` ago. Callers share the requests.
+    pub async fn discover(&self, max_age: Duration) -> Result<Arc<Discovery>, RequestError> {
+        let now = Instant::now();
+        self.site.explorer.since(now.checked_sub(max_age).unwrap_or(now)).await
+    }
+
+    /// Waits until the caches of [`Everything`](crate::Everything) are fresh enough. It does not wait for
+    /// a resource that no controller has a view of and that cannot be listed.
+    pub async fn catch_up(&self, with: CatchUp) -> Result<(), RequestError> {
+        let everything = Need::everything();
+        self.discover(if with == CatchUp::Now { Duration::ZERO } else { Duration::from_secs(60) }).await?;
+        let feeds = self.site.setup.feeds.all();
+        match with {
+            CatchUp::Predecessor => self.tenure.barrier.pass(&feeds).await,
+            CatchUp::Now => drop(join_all(feeds.iter().map(|feed| feed.reach(everything))).await),
+        }
+        Ok(())
     }
 
     async fn find<T>(
