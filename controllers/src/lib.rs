@@ -25,6 +25,7 @@ pub struct Settings {}
 pub fn all(_settings: &Settings) -> Vec<Definition> {
     vec![
         // Apps.
+        apps::deployment::definition(),
         apps::replica_set::definition(),
         apps::replica_set::replication_controller_definition(),
         // Identity.

@@ -1,3 +1,5 @@
 //! Workloads that keep pods running.
 
+pub mod deployment;
+mod refusals;
 pub mod replica_set;

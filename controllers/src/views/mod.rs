@@ -3,6 +3,7 @@
 //! A field is here only because some plan reads it.
 
 pub mod address;
+pub mod deployment;
 pub mod int_or_percent;
 pub mod namespace;
 pub mod node;

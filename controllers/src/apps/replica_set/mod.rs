@@ -14,24 +14,17 @@ mod plan;
 mod tests;
 
 use std::iter::repeat_n;
-use std::time::Duration;
 
-use shoal_actors::{
-    Cache, Controller, Definition, Error, Failure, Key, Namespace, Pass, RequestError, Setup, Writer,
-};
+use shoal_actors::{Cache, Controller, Definition, Error, Failure, Pass, RequestError, Setup, Writer};
 
 use self::plan::{Plan, Scaling, Step};
+use super::refusals;
 use crate::condition::Condition;
 use crate::pods::claim::claimants;
 use crate::pods::control::{create_pods, delete_pods};
 use crate::pods::template::Template;
-use crate::views::namespace::NamespaceView;
 use crate::views::pod::Pod;
-use crate::views::quota::ResourceQuota;
-use crate::views::replica_set::{FAILING, PodSet, REPLICA_FAILURE, ReplicaSet, ReplicationController};
-
-/// No watch shows the end of some refusals, such as a webhook's.
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
+use crate::views::replica_set::{PodSet, REPLICA_FAILURE, ReplicaSet, ReplicationController};
 
 pub fn definition() -> Definition {
     Definition::new("replicaset-controller", Sets::<ReplicaSet>::new)
@@ -62,21 +55,9 @@ impl<K: PodSet> Sets<K> {
                 claimants(&owners, &change, keys);
             }
         });
-        let failing = sets.clone();
-        setup.watches::<ResourceQuota>(move |change, keys| {
-            change.old.into_iter().for_each(|quota| retry(&failing, &quota.meta.namespace, keys));
-        });
-        // A namespace's labels set its Pod Security level, and choose its webhooks.
-        let failing = sets.clone();
-        setup.watches::<NamespaceView>(move |change, keys| {
-            change.old.into_iter().for_each(|it| retry(&failing, &it.meta.name.as_str().into(), keys));
-        });
+        refusals::watch(setup, &sets);
         Self { sets, pods }
     }
-}
-
-fn retry<K: PodSet>(sets: &Cache<K>, namespace: &Namespace, keys: &mut Vec<Key>) {
-    keys.extend(sets.find(&FAILING, namespace).iter().map(|set| set.meta.key()));
 }
 
 impl<K: PodSet> Controller for Sets<K> {
@@ -129,5 +110,5 @@ async fn scale<K: PodSet>(scaling: Scaling<K>, writer: &Writer) -> Result<(), Er
     if status != *set.status() && !(may_defer && writer.defer()) {
         writer.update_status(&set, &status).await?;
     }
-    failure.map_or(Ok(()), |error| Err(Error::from(error).retry_within(LONGEST_RETRY)))
+    failure.map_or(Ok(()), |error| Err(refusals::retry(error)))
 }

@@ -1,0 +1,184 @@
+//! A Deployment's revisions: which ReplicaSet is which, and what each carries.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use shoal_actors::{Meta, Name, Object};
+
+use super::SetRef;
+use crate::pods::template::Template;
+use crate::views::deployment::Deployment;
+use crate::views::template::TEMPLATE_HASH;
+
+pub const REVISION: &str = "deployment.kubernetes.io/revision";
+/// The numbers that a ReplicaSet had before it was returned to.
+pub const REVISION_HISTORY: &str = "deployment.kubernetes.io/revision-history";
+/// The Deployment's size when the ReplicaSet was last scaled.
+pub const DESIRED_REPLICAS: &str = "deployment.kubernetes.io/desired-replicas";
+/// That size and the surge together.
+pub const MAX_REPLICAS: &str = "deployment.kubernetes.io/max-replicas";
+pub const ROLLBACK_TO: &str = "deprecated.deployment.rollback.to";
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+const LONGEST_HISTORY: usize = 2000;
+const LONGEST_NAME: usize = 253;
+/// How many collisions back a ReplicaSet is still known by its name.
+const SALTS: i32 = 32;
+
+/// Annotations to set.
+#[derive(Default, Serialize)]
+pub struct Annotations(pub BTreeMap<String, String>);
+
+impl Annotations {
+    pub fn set(&mut self, key: &str, value: impl ToString) {
+        self.0.insert(key.into(), value.to_string());
+    }
+}
+
+/// Shows no values, as plans are logged and these are users' text.
+impl fmt::Debug for Annotations {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
+}
+
+/// Whether an annotation belongs to a revision, and so passes between a Deployment and its ReplicaSet.
+pub fn travels(key: &str) -> bool {
+    ![REVISION, REVISION_HISTORY, DESIRED_REPLICAS, MAX_REPLICAS, ROLLBACK_TO, LAST_APPLIED].contains(&key)
+}
+
+/// The annotation under `key`, if it is a number.
+pub fn number(meta: &Meta, key: &str) -> Option<i64> {
+    meta.annotations.get(key)?.parse().ok()
+}
+
+pub fn revision(set: &SetRef) -> i64 {
+    number(&set.meta, REVISION).unwrap_or(0)
+}
+
+/// A Deployment's ReplicaSets.
+pub struct History {
+    /// The one for its present template.
+    pub current: Option<SetRef>,
+    /// The others, oldest first.
+    pub old: Vec<SetRef>,
+}
+
+impl History {
+    pub fn new(deployment: &Object<Deployment>, mut sets: Vec<SetRef>) -> Self {
+        // Creation times have whole seconds; within one, the revision knows better than the name.
+        sets.sort_by_key(|set| (set.meta.created, revision(set)));
+        let wanted = deployment.spec.template.fingerprint;
+        // Of equal templates KCM takes the oldest, then the first by name, and so must we.
+        let equal = sets.iter().enumerate().filter(|(_, set)| set.spec.template.fingerprint == wanted);
+        let equal = equal.min_by_key(|(_, set)| (set.meta.created, &set.meta.name)).map(|(at, _)| at);
+        let current = equal.or_else(|| {
+            let latest = deployment.status.collision_count.unwrap_or(0);
+            let mut names =
+                (latest.saturating_sub(SALTS).max(0)..=latest).rev().map(|it| name(deployment, it));
+            names.find_map(|name| sets.iter().position(|set| set.meta.name == name))
+        });
+        Self { current: current.map(|at| sets.remove(at)), old: sets }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &SetRef> + Clone {
+        self.old.iter().chain(&self.current)
+    }
+
+    /// The number that the present template has, or is due.
+    pub fn current_revision(&self) -> i64 {
+        let next = self.old.iter().map(revision).fold(0, i64::max).saturating_add(1);
+        next.max(self.current.as_ref().map_or(0, revision))
+    }
+
+    /// The annotations that the current ReplicaSet lacks; all of them, if it has yet to be made.
+    pub fn missing_annotations(&self, deployment: &Meta) -> Annotations {
+        let has = |key: &str| self.current.as_ref().and_then(|set| set.meta.annotations.get(key));
+        let mut missing = Annotations::default();
+        for (key, value) in deployment.annotations.iter() {
+            if travels(key) && has(key) != Some(value) {
+                missing.set(key, value);
+            }
+        }
+        let (before, due) = (self.current.as_ref().map_or(0, revision), self.current_revision());
+        if before < due {
+            missing.set(REVISION, due);
+        }
+        if (1..due).contains(&before) {
+            let whole = format!("{},{before}", has(REVISION_HISTORY).unwrap_or_default());
+            let mut kept = whole.trim_start_matches(',');
+            while kept.len() > LONGEST_HISTORY {
+                kept = kept.split_once(',').map_or("", |(_, rest)| rest);
+            }
+            missing.set(REVISION_HISTORY, kept);
+        }
+        missing
+    }
+
+    /// The old ReplicaSets beyond `limit` that surely have no pods.
+    pub fn expired(&self, limit: Option<i32>) -> Vec<SetRef> {
+        let limit = limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
+        let mut kept: Vec<_> = self.old.iter().filter(|set| !set.meta.is_terminating()).collect();
+        kept.sort_by_key(|set| revision(set));
+        kept.truncate(kept.len().saturating_sub(limit));
+        kept.into_iter().filter(|set| is_drained(set)).cloned().collect()
+    }
+}
+
+/// Whether a set wants no pods, and its controller has confirmed that it has no active one.
+pub fn is_drained(set: &SetRef) -> bool {
+    set.spec.replicas == 0
+        && set.status.replicas == 0
+        && set.status.observed_generation >= set.meta.generation
+}
+
+/// The name of the ReplicaSet for the present template, after that many collisions.
+pub fn name(deployment: &Object<Deployment>, collisions: i32) -> Name {
+    let hash = deployment.spec.template.fingerprint.spell(collisions);
+    let stem: String = deployment.meta.name.chars().take(LONGEST_NAME - 1 - hash.len()).collect();
+    // A cut may end on a dot, which no dash may follow.
+    format!("{}-{hash}", stem.trim_end_matches('.')).into()
+}
+
+/// A ReplicaSet to make for the present template.
+#[derive(Debug)]
+pub struct NewSet {
+    pub name: Name,
+    pub size: i64,
+    pub annotations: Annotations,
+}
+
+impl NewSet {
+    pub fn body(&self, deployment: &Object<Deployment>) -> serde_json::Result<Value> {
+        let hash = deployment.spec.template.fingerprint.spell(deployment.status.collision_count.unwrap_or(0));
+        let mut spec = deployment.json()?["spec"].take();
+        let (mut selector, mut template) = (spec["selector"].take(), spec["template"].take());
+        selector["matchLabels"][TEMPLATE_HASH] = hash.as_str().into();
+        template["metadata"]["labels"][TEMPLATE_HASH] = hash.into();
+        Ok(json!({
+            "metadata": {
+                "name": self.name,
+                "labels": template["metadata"]["labels"],
+                "annotations": self.annotations,
+                "ownerReferences": [deployment.meta.as_controller()],
+            },
+            "spec": {
+                "replicas": self.size,
+                "minReadySeconds": deployment.spec.min_ready_seconds,
+                "selector": selector,
+                "template": template,
+            },
+        }))
+    }
+}
+
+/// A ReplicaSet's template as its Deployment would have it.
+pub fn template_of(set: &SetRef) -> serde_json::Result<Value> {
+    let Template(mut template) = Template::of(set)?;
+    if let Some(Value::Object(labels)) = template.pointer_mut("/metadata/labels") {
+        labels.remove(TEMPLATE_HASH);
+    }
+    Ok(template)
+}

@@ -1,0 +1,159 @@
+//! Rolls a Deployment's template out through ReplicaSets, one for each revision.
+//!
+//! The counterpart of KCM's `deployment-controller`. It differs on purpose in these ways:
+//!
+//! - A ReplicaSet that is named after the present template is the current one, even if a webhook or a
+//!   user rewrote its own template. KCM calls that a collision, and makes another.
+//! - The hash in that name is not KCM's. Neither controller needs the other's to know a ReplicaSet.
+//! - `Recreate` goes on as soon as the last old pod has ended, whatever ended pods remain, and starts no
+//!   new pod before then, not even while paused.
+//! - A change of size never stalls a rollout, and a return to an old revision restarts the deadline.
+//! - A refused ReplicaSet is tried again as soon as a quota or the namespace changes.
+//! - One pass writes the status once at most; under backlog, late if it only shows progress.
+
+mod history;
+mod plan;
+mod rollback;
+mod sizes;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use serde_json::json;
+use shoal_actors::{
+    Cache, Controller, Definition, Deletion, Error, Event, Meta, Object, Pass, Patch, RequestError, Setup,
+    Writer,
+};
+
+use self::history::{NewSet, REVISION};
+use self::plan::{Edit, Plan, Rollout};
+use super::refusals;
+use crate::pods::claim::claimants;
+use crate::views::deployment::{CREATE_ERROR, Deployment};
+use crate::views::pod::Pod;
+use crate::views::replica_set::ReplicaSet;
+
+type SetRef = Arc<Object<ReplicaSet>>;
+
+pub fn definition() -> Definition {
+    Definition::new("deployment-controller", Deployments::new)
+}
+
+struct Deployments {
+    deployments: Cache<Deployment>,
+    sets: Cache<ReplicaSet>,
+    pods: Cache<Pod>,
+}
+
+impl Deployments {
+    fn new(setup: &mut Setup) -> Self {
+        setup.needs::<Deployment>(&["get", "update", "update status"]);
+        setup.needs::<ReplicaSet>(&["create", "patch", "delete"]);
+        let deployments = setup.reconciles::<Deployment>();
+        refusals::watch(setup, &deployments);
+
+        let owners = deployments.clone();
+        let sets = setup.watches::<ReplicaSet>(move |change, keys| claimants(&owners, &change, keys));
+
+        // Only Recreate looks at pods, and only for their end.
+        let (owners, parents) = (deployments.clone(), sets.clone());
+        let pods = setup.watches::<Pod>(move |change, keys| {
+            let ended = change.old.filter(|_| change.alters(|pod| (pod.is_finished(), &pod.meta.owners)));
+            let set = ended.and_then(|pod| parents.at(&pod.meta.controller_key(parents.resource())?));
+            let key = set.and_then(|set| set.meta.controller_key(owners.resource()));
+            keys.extend(key.filter(|key| owners.at(key).is_some_and(|it| it.spec.strategy.is_recreate())));
+        });
+        Self { deployments, sets, pods }
+    }
+}
+
+impl Controller for Deployments {
+    type Facts = ();
+    type Plan = Option<Plan>;
+
+    fn plan(&self, pass: &Pass, (): ()) -> Result<Option<Plan>, Error> {
+        Ok(self.deployments.at(&pass.key).map(|it| plan::plan(it, &self.sets, &self.pods, pass.now)))
+    }
+
+    async fn execute(&self, plan: Option<Plan>, writer: &Writer) -> Result<(), Error> {
+        match plan {
+            None => Ok(()),
+            Some(Plan::Claim(claims)) => Ok(claims.execute(writer).await?),
+            Some(Plan::RollBack(rollback)) => rollback.execute(writer).await,
+            Some(Plan::Collide(deployment)) => {
+                let mut status = deployment.status.clone();
+                status.collision_count = Some(status.collision_count.unwrap_or(0).saturating_add(1));
+                Ok(writer.update_status(&deployment, &status).await.map(drop)?)
+            }
+            Some(Plan::Roll(rollout)) => roll(&rollout, writer).await,
+        }
+    }
+}
+
+async fn roll(rollout: &Rollout, writer: &Writer) -> Result<(), Error> {
+    let Rollout { deployment, create, edits, prune, report } = rollout;
+    if let Some(time) = report.wake {
+        writer.requeue_at(time);
+    }
+    if let Some(set) = create {
+        match writer.create::<ReplicaSet>(&deployment.meta.namespace, set.body(deployment)?).await {
+            Ok(_) => record_scaling(writer, &deployment.meta, &set.name, 0, set.size),
+            Err(error) if error.is_routine() => return Err(error.into()),
+            Err(error) => return Err(refused(rollout, set, error, writer).await),
+        }
+    }
+    for edit in edits {
+        apply(edit, &deployment.meta, writer).await?;
+    }
+    let is_due = report.revision.is_some() || report.status != deployment.status;
+    if is_due && !(report.may_defer && writer.defer()) {
+        // A Deployment's status endpoint takes annotations too, and does not count them as a generation.
+        let write = writer.update_subresource(deployment, "status", |json| {
+            if let Some(revision) = report.revision {
+                json["metadata"]["annotations"][REVISION] = revision.to_string().into();
+            }
+            deployment.write_status(json, &report.status)
+        });
+        write.await?;
+    }
+    for set in prune {
+        writer.delete(&set.meta, Deletion::default().if_unchanged()).await?;
+    }
+    Ok(())
+}
+
+/// A patch, as a PUT would keep colliding with the ReplicaSet's status writes.
+async fn apply(edit: &Edit, deployment: &Meta, writer: &Writer) -> Result<(), RequestError> {
+    let mut patch = json!({"metadata": {"annotations": edit.annotations}});
+    if let Some(size) = edit.size {
+        patch["spec"]["replicas"] = size.into();
+    }
+    if let Some(seconds) = edit.min_ready_seconds {
+        patch["spec"]["minReadySeconds"] = seconds.into();
+    }
+    writer.patch(&edit.set.meta, Patch::merge(patch)).await?;
+    let from = edit.set.spec.replicas.into();
+    record_scaling(writer, deployment, &edit.set.meta.name, from, edit.size.unwrap_or(from));
+    Ok(())
+}
+
+async fn refused(rollout: &Rollout, set: &NewSet, error: RequestError, writer: &Writer) -> Error {
+    let deployment = &rollout.deployment;
+    let message = format!("Failed to create new replica set \"{}\": {}", set.name, error.message());
+    let status = status::after_refusal(deployment, &message, rollout.report.now);
+    writer.record(&deployment.meta, Event::warning(CREATE_ERROR, message));
+    match writer.update_status(deployment, &status).await {
+        Ok(_) => refusals::retry(error),
+        Err(other) => other.into(),
+    }
+}
+
+fn record_scaling(writer: &Writer, deployment: &Meta, set: &str, from: i64, to: i64) {
+    if from != to {
+        let way = if to > from { "up" } else { "down" };
+        let message = format!("Scaled {way} replica set {set} from {from} to {to}");
+        writer.record(deployment, Event::normal("ScalingReplicaSet", message));
+    }
+}

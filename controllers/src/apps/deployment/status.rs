@@ -1,0 +1,215 @@
+//! What a Deployment tells of itself.
+
+use jiff::{SignedDuration, Timestamp};
+use shoal_actors::{Name, Object};
+
+use super::history::{History, REVISION, REVISION_HISTORY, number};
+use super::sizes::Bounds;
+use crate::condition::{Condition, Conditions};
+use crate::views::deployment::{CREATE_ERROR, Deployment, DeploymentStatus, PROGRESSING};
+use crate::views::replica_set::{REPLICA_FAILURE, SetStatus};
+
+const AVAILABLE: &str = "Available";
+const COMPLETE: &str = "NewReplicaSetAvailable";
+const TIMED_OUT: &str = "ProgressDeadlineExceeded";
+const PAUSED: &str = "DeploymentPaused";
+
+#[derive(Debug)]
+pub struct Report {
+    pub status: DeploymentStatus,
+    /// The revision to note on the Deployment, if it notes another.
+    pub revision: Option<i64>,
+    /// Whether it has exactly its pods, all current and available.
+    pub is_complete: bool,
+    /// Whether nothing waits for this report.
+    pub may_defer: bool,
+    /// When the rollout runs out of time.
+    pub wake: Option<Timestamp>,
+    pub now: Timestamp,
+}
+
+/// The report once a pass has made the set named `created`, and left all sets wanting `wanted` pods.
+pub fn report(
+    deployment: &Object<Deployment>,
+    history: &History,
+    created: Option<&Name>,
+    wanted: i64,
+    now: Timestamp,
+) -> Report {
+    let (before, bounds) = (&deployment.status, Bounds::of(&deployment.spec));
+    let sum =
+        |part: fn(&SetStatus) -> i32| history.all().map(|set| part(&set.status)).fold(0, i32::saturating_add);
+    let available = sum(|it| it.available_replicas);
+    let mut status = DeploymentStatus {
+        observed_generation: deployment.meta.generation,
+        replicas: sum(|it| it.replicas),
+        updated_replicas: history.current.as_ref().map_or(0, |set| set.status.replicas),
+        ready_replicas: sum(|it| it.ready_replicas),
+        available_replicas: available,
+        unavailable_replicas: (wanted - i64::from(available)).max(0).try_into().unwrap_or(i32::MAX),
+        ..before.clone()
+    };
+    status.conditions.set(if i64::from(available) >= bounds.fewest {
+        condition(AVAILABLE, true, "MinimumReplicasAvailable", "Deployment has minimum availability.", now)
+    } else {
+        let message = "Deployment does not have minimum availability.";
+        condition(AVAILABLE, false, "MinimumReplicasUnavailable", message, now)
+    });
+
+    let current = created.or(history.current.as_ref().map(|set| &set.meta.name));
+    let is_live = !deployment.meta.is_terminating();
+    let revision = (is_live && current.is_some()).then(|| history.current_revision());
+    let revision = revision.filter(|due| number(&deployment.meta, REVISION) != Some(*due));
+    let is_complete = [status.replicas, status.updated_replicas, available] == [deployment.spec.replicas; 3];
+    let mut wake = None;
+    match deadline(deployment) {
+        _ if !is_live => {}
+        None => status.conditions.remove(PROGRESSING),
+        Some(deadline) => {
+            note_pause(&mut status.conditions, deployment.spec.paused, now);
+            if !deployment.spec.paused {
+                let begins = created.is_some() || revision.is_some();
+                let progress = Progress { deployment, history, current, begins, is_complete, deadline, now };
+                wake = progress.note(&mut status);
+            }
+        }
+    }
+    if is_live && !deployment.spec.paused {
+        copy_failure(&mut status.conditions, history);
+    }
+
+    let (old, new) = (&before.conditions, &status.conditions);
+    let may_defer = !is_complete
+        && old.holds(AVAILABLE) == new.holds(AVAILABLE)
+        && old.get(REPLICA_FAILURE) == new.get(REPLICA_FAILURE)
+        && new.get(PROGRESSING).is_none_or(Condition::holds);
+    Report { status, revision, is_complete, may_defer, wake, now }
+}
+
+/// The status of a Deployment whose new ReplicaSet was refused.
+pub fn after_refusal(deployment: &Deployment, message: &str, now: Timestamp) -> DeploymentStatus {
+    let mut status = deployment.status.clone();
+    if deadline(deployment).is_some() {
+        status.conditions.set(condition(PROGRESSING, false, CREATE_ERROR, message, now));
+    }
+    status
+}
+
+fn deadline(deployment: &Deployment) -> Option<SignedDuration> {
+    let seconds = deployment.spec.progress_deadline_seconds.filter(|seconds| *seconds != i32::MAX)?;
+    Some(SignedDuration::from_secs(seconds.into()))
+}
+
+fn condition(kind: &str, holds: bool, reason: &str, message: &str, now: Timestamp) -> Condition {
+    let condition = Condition::new(kind, holds, reason, message, now);
+    Condition { last_update_time: condition.last_transition_time, ..condition }
+}
+
+/// The time of a pause must not count against the deadline.
+fn note_pause(conditions: &mut Conditions, is_paused: bool, now: Timestamp) {
+    let says = |reason| conditions.get(PROGRESSING).is_some_and(|it| it.because(reason));
+    if says(TIMED_OUT) || says(PAUSED) == is_paused {
+        return;
+    }
+    let (reason, message) = if is_paused {
+        (PAUSED, "Deployment is paused")
+    } else {
+        ("DeploymentResumed", "Deployment is resumed")
+    };
+    conditions
+        .set(Condition { status: "Unknown".into(), ..condition(PROGRESSING, false, reason, message, now) });
+}
+
+fn copy_failure(conditions: &mut Conditions, history: &History) {
+    match history
+        .current
+        .iter()
+        .chain(&history.old)
+        .find_map(|set| set.status.conditions.get(REPLICA_FAILURE))
+    {
+        Some(it) => conditions.set(Condition { last_update_time: it.last_transition_time, ..it.clone() }),
+        None => conditions.remove(REPLICA_FAILURE),
+    }
+}
+
+struct Progress<'a> {
+    deployment: &'a Object<Deployment>,
+    history: &'a History,
+    current: Option<&'a Name>,
+    /// Whether this is the first report on the current set.
+    begins: bool,
+    is_complete: bool,
+    deadline: SignedDuration,
+    now: Timestamp,
+}
+
+impl Progress<'_> {
+    /// Brings the `Progressing` condition up to date, and returns when it will time out.
+    fn note(&self, status: &mut DeploymentStatus) -> Option<Timestamp> {
+        let has_advanced = has_advanced(&self.deployment.status, status);
+        let is_uniform = status.replicas == status.updated_replicas;
+        let conditions = &mut status.conditions;
+        if let Some(opening) = self.opening(conditions) {
+            conditions.renew(opening);
+        }
+        let says = |conditions: &Conditions, reason| {
+            conditions.get(PROGRESSING).is_some_and(|it| it.because(reason))
+        };
+        // After a rollout, pods that come and go are not its concern.
+        if is_uniform && says(conditions, COMPLETE) {
+            return None;
+        }
+        if self.is_complete {
+            conditions.set(self.verdict(true, COMPLETE, "has successfully progressed"));
+        } else if has_advanced {
+            conditions.renew(self.advancing());
+        }
+        if says(conditions, COMPLETE) || says(conditions, TIMED_OUT) {
+            return None;
+        }
+        // The stored time lacks its fraction, so the deadline may end up to a second later.
+        let since = conditions.get(PROGRESSING)?.last_update_time?;
+        let end = since.checked_add(self.deadline + SignedDuration::from_secs(1)).ok()?;
+        if end > self.now {
+            return Some(end);
+        }
+        conditions.set(self.verdict(false, TIMED_OUT, "has timed out progressing"));
+        None
+    }
+
+    /// The condition that starts a rollout's clock. It is told from the objects, as the pass that made the
+    /// set may not have reported it.
+    fn opening(&self, conditions: &Conditions) -> Option<Condition> {
+        let name = self.current?;
+        let is_fresh = self.history.current.as_ref().is_none_or(|set| {
+            set.meta.created >= self.deployment.meta.created
+                && set.meta.annotations.get(REVISION_HISTORY).is_none()
+        });
+        let (reason, verb) = match conditions.get(PROGRESSING) {
+            _ if self.begins && is_fresh => ("NewReplicaSetCreated", "Created"),
+            None => ("FoundNewReplicaSet", "Found"),
+            Some(_) => return self.begins.then(|| self.advancing()),
+        };
+        Some(condition(PROGRESSING, true, reason, &format!("{verb} new replica set \"{name}\""), self.now))
+    }
+
+    fn advancing(&self) -> Condition {
+        self.verdict(true, "ReplicaSetUpdated", "is progressing")
+    }
+
+    fn verdict(&self, holds: bool, reason: &str, what: &str) -> Condition {
+        let message = match self.current {
+            Some(set) => format!("ReplicaSet \"{set}\" {what}."),
+            None => format!("Deployment \"{}\" {what}.", self.deployment.meta.name),
+        };
+        condition(PROGRESSING, holds, reason, &message, self.now)
+    }
+}
+
+fn has_advanced(before: &DeploymentStatus, after: &DeploymentStatus) -> bool {
+    let outdated = |status: &DeploymentStatus| status.replicas.saturating_sub(status.updated_replicas);
+    after.updated_replicas > before.updated_replicas
+        || after.ready_replicas > before.ready_replicas
+        || after.available_replicas > before.available_replicas
+        || outdated(after) < outdated(before)
+}

@@ -1,0 +1,358 @@
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use serde_json::Value;
+
+use super::history::{DESIRED_REPLICAS, MAX_REPLICAS, REVISION_HISTORY, ROLLBACK_TO};
+use super::sizes::Bounds;
+use super::*;
+use crate::testing::{object, time};
+use crate::views::deployment::PROGRESSING;
+
+const NOW: i64 = 1000;
+
+fn template(image: &str) -> Value {
+    json!({"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [{"image": image}]}})
+}
+
+/// A Deployment whose template has the image `new`, with its ReplicaSets and pods.
+#[derive(Clone)]
+struct World {
+    deployment: Value,
+    sets: Vec<Value>,
+    pods: Vec<Value>,
+}
+
+fn rolling(replicas: i32, surge: impl Into<Value>, unavailable: impl Into<Value>) -> World {
+    let bounds = json!({"maxSurge": surge.into(), "maxUnavailable": unavailable.into()});
+    let deployment = json!({
+        "metadata": {"name": "web", "uid": "web", "generation": 2},
+        "spec": {
+            "replicas": replicas, "selector": {"matchLabels": {"app": "web"}}, "template": template("new"),
+            "strategy": {"type": "RollingUpdate", "rollingUpdate": bounds}, "progressDeadlineSeconds": 60,
+        },
+    });
+    World { deployment, sets: Vec::new(), pods: Vec::new() }
+}
+
+fn recreate(replicas: i32) -> World {
+    rolling(replicas, 0, 0).spec("strategy", json!({"type": "Recreate"}))
+}
+
+impl World {
+    fn spec(mut self, field: &str, value: impl Into<Value>) -> Self {
+        self.deployment["spec"][field] = value.into();
+        self
+    }
+
+    fn annotated(mut self, key: &str, value: &str) -> Self {
+        self.deployment["metadata"]["annotations"][key] = value.into();
+        self
+    }
+
+    fn bounds(&self) -> Bounds {
+        Bounds::of(&object::<Deployment>(self.deployment.clone()).spec)
+    }
+
+    /// Adds the next revision, named after its image and scaled for the Deployment's size so far.
+    fn set(mut self, image: &str, size: i32, available: i32) -> Self {
+        let (bounds, revision) = (self.bounds(), self.sets.len() + 1);
+        self.sets.push(json!({
+            "metadata": {
+                "name": image, "uid": image, "labels": {"app": "web"}, "creationTimestamp": time(revision as i64),
+                "ownerReferences": [{"uid": "web", "controller": true}],
+                "annotations": {
+                    REVISION: revision.to_string(),
+                    DESIRED_REPLICAS: bounds.desired.to_string(),
+                    MAX_REPLICAS: bounds.most.to_string(),
+                },
+            },
+            "spec": {"replicas": size, "template": template(image)},
+            "status": {"replicas": size, "readyReplicas": available, "availableReplicas": available},
+        }));
+        self.annotated(REVISION, &revision.to_string())
+    }
+
+    /// Changes the set that was added last.
+    fn with(mut self, part: &str, field: &str, value: impl Into<Value>) -> Self {
+        self.sets.last_mut().unwrap()[part][field] = value.into();
+        self
+    }
+
+    fn pod(mut self, set: &str, phase: &str) -> Self {
+        let owners = json!([{"uid": set, "controller": true}]);
+        let metadata = json!({"name": phase, "deletionTimestamp": time(0), "ownerReferences": owners});
+        self.pods.push(json!({"metadata": metadata, "status": {"phase": phase}}));
+        self
+    }
+
+    /// Gives the Deployment the status that it is due, with a `Progressing` condition of that age.
+    fn reported(mut self, reason: &str, age: i64) -> Self {
+        self.deployment["status"] = json!(self.rollout().report.status);
+        self.deployment["status"]["conditions"][1] = json!({"type": PROGRESSING, "status": "True", "reason": reason, "lastUpdateTime": time(NOW - age)});
+        self
+    }
+
+    fn set_name(&self, collisions: i32) -> String {
+        history::name(&object(self.deployment.clone()), collisions).to_string()
+    }
+
+    fn plan(&self) -> Plan {
+        let sets = self.sets.iter().cloned().map(object).collect();
+        let pods = self.pods.iter().cloned().map(object).collect();
+        plan::plan(object(self.deployment.clone()), &sets, &pods, time(NOW))
+    }
+
+    fn rollout(&self) -> Rollout {
+        match self.plan() {
+            Plan::Roll(rollout) => rollout,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn summary(&self) -> String {
+        let rollout = match self.plan() {
+            Plan::Roll(rollout) => rollout,
+            Plan::Claim(claims) => {
+                return format!("adopt {} release {}", claims.adopt.len(), claims.release.len());
+            }
+            Plan::Collide(_) => return "collide".into(),
+            Plan::RollBack(it) => {
+                return it
+                    .target
+                    .map_or(it.event.reason().into(), |set| format!("back to {}", set.meta.name));
+            }
+        };
+        let create = rollout.create.iter().map(|set| format!("create {}", set.size));
+        let edits = rollout.edits.iter().map(|edit| match edit.size {
+            Some(size) => format!("{}={size}", edit.set.meta.name),
+            None => format!("note {}", edit.set.meta.name),
+        });
+        let prune = rollout.prune.iter().map(|set| format!("delete {}", set.meta.name));
+        create.chain(edits).chain(prune).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Carries one pass out, and returns whether it wrote to a set.
+    fn advance(&mut self) -> bool {
+        let Rollout { deployment, create, edits, report, .. } = self.rollout();
+        self.deployment["status"] = json!(report.status);
+        if let Some(set) = &create {
+            self.sets.push(set.body(&deployment).unwrap());
+        }
+        for edit in &edits {
+            let set =
+                self.sets.iter_mut().find(|set| set["metadata"]["name"] == *edit.set.meta.name).unwrap();
+            edit.size.into_iter().for_each(|size| set["spec"]["replicas"] = size.into());
+            for (key, value) in &edit.annotations.0 {
+                set["metadata"]["annotations"][key] = value.as_str().into();
+            }
+        }
+        create.is_some() || !edits.is_empty()
+    }
+}
+
+fn check<const N: usize>(cases: [(World, &str); N]) {
+    for (at, (world, expected)) in cases.iter().enumerate() {
+        assert_eq!(world.summary(), *expected, "case {at}");
+    }
+}
+
+#[test]
+fn a_rolling_update_stays_within_its_bounds() {
+    let ten = || rolling(10, "25%", "25%");
+    check([
+        (ten(), "create 10"),
+        (ten().set("new", 10, 10), ""),
+        (ten().set("old", 10, 10), "create 3, old=8"),
+        (ten().set("old", 8, 8).set("new", 3, 0), "new=5"),
+        (ten().set("old", 8, 8).set("new", 5, 0), ""),
+        (ten().set("old", 8, 8).set("new", 5, 2), "old=6"),
+        // The status of `old` has yet to show its last cut.
+        (ten().set("old", 6, 8).set("new", 7, 2), ""),
+        (ten().set("good", 8, 8).set("bad", 5, 0), "create 0, bad=0"),
+        (rolling(3, 0, "10%").set("old", 3, 3), "create 0, old=2"),
+        (rolling(i32::MAX, "100%", 0).set("old", i32::MAX, 0), "create 0"),
+        (ten().set("old", 10, 10).spec("paused", true), ""),
+        (ten().spec("paused", true), ""),
+    ]);
+}
+
+#[test]
+fn recreate_waits_for_exactly_the_pods_that_run() {
+    let drained = || recreate(2).set("old", 0, 0);
+    check([
+        (recreate(2).set("old", 2, 2), "old=0"),
+        (recreate(2).set("old", 2, 2).spec("replicas", 9), "old=0"),
+        (recreate(2).set("new", 2, 2).spec("replicas", 9), "new=9"),
+        (drained().with("status", "replicas", 1), ""),
+        (drained().with("metadata", "generation", 2), ""),
+        (drained().pod("old", "Failed").pod("old", "Running"), ""),
+        (drained().pod("old", "Unknown"), ""),
+        (drained().pod("old", "Failed").pod("old", "Succeeded"), "create 2"),
+        (drained().set("new", 0, 0), "new=2"),
+        (drained().set("new", 0, 0).pod("old", "Running").spec("paused", true), ""),
+    ]);
+}
+
+#[test]
+fn a_new_size_is_shared_in_proportion() {
+    let stuck = || rolling(10, 3, 2).set("old", 8, 8).set("new", 5, 0);
+    let even = || rolling(4, 2, 0).set("old", 3, 3).set("new", 3, 0);
+    check([
+        (stuck().spec("replicas", 15), "new=7, old=11"),
+        (stuck().spec("replicas", 5), "new=3, old=5"),
+        (stuck().spec("replicas", 0), "new=0, old=0"),
+        (even().spec("replicas", 5), "new=4, note old"),
+        (even().spec("replicas", 3), "note new, old=2"),
+        (rolling(1, 1, 0).set("old", 1, 1).spec("replicas", 3), "old=3"),
+        (rolling(1, 1, 0).set("old", 3, 3).spec("replicas", 3), "note old"),
+        (rolling(2, 1, 0).set("a", 0, 0).set("b", 0, 0).spec("paused", true), "b=2"),
+        (rolling(2, 1, 0).set("old", 1, 1).set("new", 2, 2).spec("paused", true), "old=0"),
+    ]);
+}
+
+#[test]
+fn a_set_is_known_by_its_template_or_its_name() {
+    let one = || rolling(1, 1, 0);
+    let named =
+        |collisions| one().set("rewritten", 1, 1).with("metadata", "name", one().set_name(collisions));
+    let collided = |mut world: World| {
+        world.deployment["status"]["collisionCount"] = 1.into();
+        world
+    };
+    let foreign =
+        || named(0).with("metadata", "ownerReferences", json!([{"uid": "other", "controller": true}]));
+    check([
+        (named(0), ""),
+        (collided(named(0)), ""),
+        (collided(named(1)), ""),
+        (named(0).spec("template", template("rewritten")), ""),
+        (named(0).spec("template", template("newer")), "create 1"),
+        (foreign(), "collide"),
+        (collided(foreign()), "create 1"),
+        (one().set("new", 1, 1).with("metadata", "ownerReferences", json!([])), "adopt 1 release 0"),
+        (one().set("new", 1, 1).with("metadata", "labels", json!({})), "adopt 0 release 1"),
+    ]);
+    let mut long = one();
+    long.deployment["metadata"]["name"] = "a.".repeat(126).into();
+    assert!(long.set_name(0).len() <= 253 && !long.set_name(0).contains(".-"));
+}
+
+#[test]
+fn history_is_pruned_only_at_rest_and_only_where_no_pod_is() {
+    let history = || rolling(1, 1, 0).spec("revisionHistoryLimit", 1).set("a", 0, 0);
+    check([
+        (history().set("b", 0, 0).set("c", 0, 0).set("new", 1, 1), "delete a, delete b"),
+        (history().set("b", 0, 0).set("new", 1, 0), ""),
+        (history().set("b", 0, 0).set("new", 1, 0).spec("paused", true), "delete a"),
+        (history().with("metadata", "generation", 2).set("b", 0, 0).set("new", 1, 1), ""),
+    ]);
+}
+
+#[test]
+fn the_rollback_annotation_names_a_revision() {
+    let to = |revision| {
+        rolling(1, 1, 0).set("a", 0, 0).set("b", 0, 0).set("new", 1, 1).annotated(ROLLBACK_TO, revision)
+    };
+    check([
+        (to("0"), "back to b"),
+        (to("1"), "back to a"),
+        (to("3"), "DeploymentRollbackTemplateUnchanged"),
+        (to("7"), "DeploymentRollbackRevisionNotFound"),
+        (to("soon"), ""),
+        (to("1").spec("paused", true), ""),
+    ]);
+}
+
+#[test]
+fn a_set_that_is_returned_to_gets_the_next_revision_and_the_annotations() {
+    let long = "9,".repeat(999) + "9";
+    for (history, expected) in
+        [("", "1".to_owned()), ("7", "7,1".into()), (&long, format!("{},1", &long[2..]))]
+    {
+        let mut world = rolling(1, 1, 0).set("new", 1, 1).set("b", 0, 0).annotated("cause", "undo");
+        world = world
+            .annotated("kubectl.kubernetes.io/last-applied-configuration", "{}")
+            .spec("minReadySeconds", 5);
+        world.sets[0]["metadata"]["annotations"][REVISION_HISTORY] = history.into();
+        let Rollout { edits, report, .. } = world.rollout();
+        assert_eq!(
+            json!(edits[0].annotations),
+            json!({REVISION: "3", REVISION_HISTORY: expected, "cause": "undo"})
+        );
+        assert_eq!((edits[0].min_ready_seconds, report.revision), (Some(5), Some(3)));
+    }
+}
+
+#[test]
+fn progress_is_reported_and_timed() {
+    let (updated, complete) = ("ReplicaSetUpdated", "NewReplicaSetAvailable");
+    let stuck = || rolling(2, 1, 0).set("old", 2, 2).set("new", 1, 0);
+    let done = || rolling(2, 1, 0).set("new", 2, 2);
+    let cases = [
+        // The reason, the seconds until the next look, and whether the report may be late.
+        (rolling(2, 1, 0), Some("NewReplicaSetCreated"), Some(61), true),
+        (done(), Some(complete), None, false),
+        (stuck().reported(updated, 50), Some(updated), Some(11), true),
+        (stuck().reported(updated, 61), Some("ProgressDeadlineExceeded"), None, false),
+        (stuck().reported(updated, 61).with("status", "readyReplicas", 1), Some(updated), Some(61), true),
+        (stuck().reported(updated, 61).spec("paused", true), Some("DeploymentPaused"), None, false),
+        (stuck().reported("DeploymentPaused", 999), Some("DeploymentResumed"), Some(61), false),
+        (stuck().reported(updated, 61).spec("progressDeadlineSeconds", i32::MAX), None, None, true),
+        (
+            stuck().reported(complete, 99).annotated(REVISION, "1"),
+            Some("NewReplicaSetCreated"),
+            Some(61),
+            true,
+        ),
+        (done().reported(complete, 999).with("status", "availableReplicas", 0), Some(complete), None, false),
+    ];
+    for (at, (world, reason, wake, may_defer)) in cases.into_iter().enumerate() {
+        let report = world.rollout().report;
+        let found = report.status.conditions.get(PROGRESSING).and_then(|it| it.reason.as_deref());
+        let expected = (reason, wake.map(|after| time(NOW + after)), may_defer);
+        assert_eq!((found, report.wake, report.may_defer), expected, "case {at}");
+    }
+}
+
+#[test]
+fn a_deleted_deployment_only_reports() {
+    let mut world = rolling(2, 1, 0).set("old", 1, 1);
+    world.deployment["metadata"]["deletionTimestamp"] = json!(time(0));
+    assert_eq!((world.summary().as_str(), world.rollout().report.status.replicas), ("", 1));
+}
+
+#[test]
+fn any_rollout_keeps_its_bounds_and_ends() {
+    let count = |set: &Value, path: &str| set.pointer(path).and_then(Value::as_i64).unwrap_or(0);
+    for seed in 0..60 {
+        let mut random = StdRng::seed_from_u64(seed);
+        let replicas = random.random_range(1..9);
+        let mut world = rolling(replicas, random.random_range(0..4), random.random_range(0..4));
+        world = world.set("old", replicas, replicas);
+        let mut resized = false;
+        for step in 0..300 {
+            if step < 20 && random.random_ratio(1, 8) {
+                world = world.spec("template", template(["old", "new", "newer"][random.random_range(0..3)]));
+            } else if step < 20 && seed % 2 == 0 && random.random_ratio(1, 8) {
+                (world, resized) = (world.spec("replicas", random.random_range(0..12)), true);
+            }
+            let (wrote, bounds) = (world.advance(), world.bounds());
+            let (mut wanted, mut serving) = (0, 0);
+            for set in &mut world.sets {
+                let size = count(set, "/spec/replicas");
+                let available =
+                    (count(set, "/status/availableReplicas") + random.random_range(0..2)).min(size);
+                set["status"] = json!({"replicas": size, "availableReplicas": available});
+                (wanted, serving) = (wanted + size, serving + available);
+            }
+            assert!(
+                wanted <= bounds.most && (resized || serving >= bounds.fewest),
+                "seed {seed}, step {step}"
+            );
+            if step >= 20 && !wrote && world.rollout().report.is_complete {
+                break;
+            }
+        }
+        assert!(world.rollout().report.is_complete && world.sets.len() <= 3, "seed {seed}");
+    }
+}
