@@ -57,6 +57,11 @@ pub struct Change<'a, T> {
 }
 
 impl<'a, T> Change<'a, T> {
+    /// A change, for testing a mapping.
+    pub fn new(old: Option<&'a T>, new: Option<&'a T>) -> Self {
+        Self { old, new }
+    }
+
     /// The one or two versions.
     pub fn sides(&self) -> impl Iterator<Item = &'a T> + use<'a, T> {
         self.old.into_iter().chain(self.new)

@@ -7,6 +7,7 @@ mod apps;
 mod catalog;
 pub mod condition;
 mod identity;
+mod lifecycle;
 mod pods;
 #[cfg(test)]
 mod testing;
@@ -28,6 +29,9 @@ pub fn all(_settings: &Settings) -> Vec<Definition> {
         apps::deployment::definition(),
         apps::replica_set::definition(),
         apps::replica_set::replication_controller_definition(),
+        // Lifecycle.
+        lifecycle::garbage::definition(),
+        lifecycle::namespace::definition(),
         // Identity.
         identity::service_account::definition(),
     ]

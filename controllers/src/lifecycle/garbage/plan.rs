@@ -1,0 +1,207 @@
+//! What to do about one object, as a dependent or as an owner that is being deleted.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use shoal_actors::{Event, Everything, Meta, Owner, Propagation, Text};
+
+use crate::lifecycle::BATCH;
+
+/// No watch tells of a kind that starts to be served and has no objects.
+const UNKNOWN_KIND_RETRY: Duration = Duration::from_secs(30);
+
+/// Why a terminating object waits for the collector.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Wait {
+    Orphan,
+    Foreground,
+}
+
+impl Wait {
+    pub fn of(object: &Meta) -> Option<Self> {
+        Self::asked_by(object).filter(|_| object.is_terminating())
+    }
+
+    fn asked_by(object: &Meta) -> Option<Self> {
+        [Self::Orphan, Self::Foreground].into_iter().find(|wait| object.has_finalizer(wait.finalizer()))
+    }
+
+    fn finalizer(self) -> &'static str {
+        match self {
+            Self::Orphan => "orphan",
+            Self::Foreground => "foregroundDeletion",
+        }
+    }
+}
+
+/// What a live read showed of one owner.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Standing {
+    Alive,
+    /// It waits for its dependents to go.
+    Waiting,
+    /// It was seen to go.
+    Gone,
+    /// It is not where the reference points. It is gone, or in another namespace.
+    NotHere,
+    /// Its kind is not served, so nobody can tell.
+    Unknown,
+    /// It is namespaced and the dependent is not, so the reference names nothing.
+    OutOfScope,
+}
+
+impl Standing {
+    pub fn of(owner: &Meta) -> Self {
+        if Wait::of(owner) == Some(Wait::Foreground) { Self::Waiting } else { Self::Alive }
+    }
+}
+
+#[derive(Default)]
+pub enum Facts {
+    #[default]
+    Nothing,
+    /// The dependent and each of its owners, in order, as read live.
+    Suspect { dependent: Meta, owners: Vec<Standing> },
+    /// `owner` is as it was before the caches caught up, if they did.
+    Waiting { owner: Meta, wait: Wait, caught_up: bool },
+}
+
+/// Each write holds only if the object is still as it was read.
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Delete(Meta, Propagation),
+    SetOwners(Meta, Vec<Owner>),
+    SetFinalizers(Meta, Vec<Text>),
+    Warn(Meta, Event),
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub steps: Vec<Step>,
+    pub again: Option<Duration>,
+}
+
+pub fn cached_owner(cache: &Everything, dependent: &Meta, owner: &Owner) -> Option<Meta> {
+    cache
+        .get(owner.group(), &owner.kind, &dependent.namespace, &owner.name)
+        .filter(|found| found.uid == owner.uid)
+}
+
+/// Whether the caches fail to show that all owners of an object live.
+pub fn is_suspect(object: &Meta, cache: &Everything) -> bool {
+    let lives =
+        |owner| cached_owner(cache, object, owner).is_some_and(|it| Standing::of(&it) == Standing::Alive);
+    !object.is_terminating() && !object.owners.iter().all(lives)
+}
+
+/// The dependents that keep an owner's finalizer in place.
+pub fn waits_for(owner: &Meta, wait: Wait, cache: &Everything) -> Vec<Meta> {
+    let mut dependents = cache.dependents(owner);
+    if wait == Wait::Foreground {
+        dependents.retain(|dependent| dependent.owners.iter().any(|it| it.uid == owner.uid && blocks(it)));
+        if dependents.iter().any(|dependent| Wait::of(dependent) == Some(Wait::Foreground)) {
+            let cycle = waiting_above(owner, cache);
+            dependents.retain(|dependent| !cycle.contains(&dependent.uid));
+        }
+    }
+    dependents
+}
+
+fn blocks(owner: &Owner) -> bool {
+    owner.block_owner_deletion == Some(true)
+}
+
+/// The objects that wait for this one, directly or through others. To wait for them in turn would never end.
+fn waiting_above(object: &Meta, cache: &Everything) -> HashSet<shoal_actors::Uid> {
+    let (mut found, mut open) = (HashSet::new(), vec![object.clone()]);
+    while let Some(below) = open.pop() {
+        let blocked =
+            below.owners.iter().filter(|it| blocks(it)).filter_map(|it| cached_owner(cache, &below, it));
+        open.extend(
+            blocked.filter(|it| Standing::of(it) == Standing::Waiting && found.insert(it.uid.clone())),
+        );
+    }
+    found
+}
+
+pub fn plan(facts: Facts, cache: &Everything) -> Plan {
+    match facts {
+        Facts::Nothing => Plan::default(),
+        Facts::Suspect { dependent, owners } => collect(dependent, &owners, cache),
+        Facts::Waiting { owner, wait, caught_up } => release(owner, wait, caught_up, cache),
+    }
+}
+
+fn collect(dependent: Meta, standings: &[Standing], cache: &Everything) -> Plan {
+    let owners = || dependent.owners.iter().zip(standings);
+    let elsewhere = |owner: &Owner| {
+        cache
+            .namesakes(owner.group(), &owner.kind, &owner.name)
+            .iter()
+            .any(|it| it.uid == owner.uid && it.namespace != dependent.namespace)
+    };
+    let misplaced = owners().filter(|(owner, standing)| match standing {
+        Standing::OutOfScope => true,
+        Standing::NotHere => elsewhere(owner),
+        _ => false,
+    });
+    let mut plan = Plan::default();
+    plan.steps.extend(
+        misplaced.map(|(owner, _)| Step::Warn(dependent.clone(), misplaced_event(&dependent, owner))),
+    );
+
+    let alive: Vec<_> =
+        owners().filter(|(_, it)| **it == Standing::Alive).map(|(owner, _)| owner.clone()).collect();
+    if standings.contains(&Standing::Unknown) {
+        plan.again = Some(UNKNOWN_KIND_RETRY);
+    } else if alive.len() == standings.len() || standings.contains(&Standing::OutOfScope) {
+        // Not garbage, or never to be shown to be.
+    } else if !alive.is_empty() {
+        // This also frees an owner that waits for it.
+        plan.steps.push(Step::SetOwners(dependent, alive));
+    } else {
+        let passes_on = standings.contains(&Standing::Waiting) && !cache.dependents(&dependent).is_empty();
+        let propagation = match Wait::asked_by(&dependent) {
+            // An owner's foreground deletion overrides even a wish to orphan, as in KCM.
+            _ if passes_on => Propagation::Foreground,
+            Some(Wait::Orphan) => Propagation::Orphan,
+            Some(Wait::Foreground) => Propagation::Foreground,
+            None => Propagation::Background,
+        };
+        plan.steps.push(Step::Delete(dependent, propagation));
+    }
+    plan
+}
+
+fn misplaced_event(dependent: &Meta, owner: &Owner) -> Event {
+    let (Owner { api_version, kind, name, uid, .. }, namespace) = (owner, &dependent.namespace);
+    let reference = format!("[{api_version}/{kind}, namespace: {namespace}, name: {name}, uid: {uid}]");
+    Event::warning(
+        "OwnerRefInvalidNamespace",
+        format!("ownerRef {reference} does not exist in namespace {namespace:?}"),
+    )
+}
+
+fn release(owner: Meta, wait: Wait, caught_up: bool, cache: &Everything) -> Plan {
+    let dependents = waits_for(&owner, wait, cache);
+    let steps = match wait {
+        // The last dependent went between the look and the plan.
+        _ if dependents.is_empty() && !caught_up => {
+            return Plan { steps: Vec::new(), again: Some(Duration::ZERO) };
+        }
+        _ if dependents.is_empty() => {
+            let rest = owner.finalizers.iter().filter(|it| *it != wait.finalizer()).cloned().collect();
+            vec![Step::SetFinalizers(owner, rest)]
+        }
+        // Each dependent's own key deletes it.
+        Wait::Foreground => Vec::new(),
+        Wait::Orphan => {
+            let disown = |dependent: Meta| {
+                let rest = dependent.owners.iter().filter(|it| it.uid != owner.uid).cloned().collect();
+                Step::SetOwners(dependent, rest)
+            };
+            dependents.into_iter().take(BATCH).map(disown).collect()
+        }
+    };
+    Plan { steps, again: None }
+}

@@ -1,0 +1,121 @@
+use serde_json::Value;
+
+use super::plan::Standing::*;
+use super::*;
+use crate::testing::{object, time};
+use crate::views::pod::Pod;
+
+/// `NAME`, then any of: `<OWNER`, `<!OWNER` for a blocking reference, `+FINALIZER`, `@NAMESPACE`, and
+/// `dying`. An object's UID is its name.
+fn meta(text: &str) -> Meta {
+    let words: Vec<_> = text.split(' ').collect();
+    let marked = |mark| words.iter().filter_map(move |word| word.strip_prefix(mark));
+    let owner = |word: &str| {
+        let name = word.trim_start_matches('!');
+        json!({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": name, "blockOwnerDeletion": name != word})
+    };
+    let finalizer = |word| if word == "fg" { "foregroundDeletion" } else { word };
+    let metadata = json!({
+        "name": words[0], "uid": words[0], "namespace": marked('@').next().unwrap_or("a"),
+        "ownerReferences": marked('<').map(owner).collect::<Value>(),
+        "finalizers": marked('+').map(finalizer).collect::<Value>(),
+        "deletionTimestamp": words.contains(&"dying").then(|| time(0)),
+    });
+    object::<Pod>(json!({"metadata": metadata})).meta.clone()
+}
+
+fn cache(objects: &[&str]) -> Everything {
+    objects.iter().map(|text| meta(text)).collect()
+}
+
+fn describe(plan: Plan) -> String {
+    let steps = plan.steps.iter().map(|step| match step {
+        Step::Delete(object, how) => format!("delete {} {how:?}", object.name),
+        Step::SetOwners(object, owners) => {
+            format!("{} owned by {:?}", object.name, owners.iter().map(|it| &it.name).collect::<Vec<_>>())
+        }
+        Step::SetFinalizers(object, finalizers) => format!("{} held by {finalizers:?}", object.name),
+        Step::Warn(object, _) => format!("warn {}", object.name),
+    });
+    steps.chain(plan.again.map(|_| "again".into())).collect::<Vec<_>>().join("; ").replace('"', "")
+}
+
+#[test]
+fn a_dependent_is_deleted_only_when_no_owner_can_be_alive() {
+    let cases: &[(&str, &[Standing], &[&str], &str)] = &[
+        // The dependent, its owners as read live, other cached objects, and the plan.
+        ("d <o", &[Gone], &[], "delete d Background"),
+        ("d <o", &[NotHere], &[], "delete d Background"),
+        ("d <o", &[Alive], &[], ""),
+        ("d", &[], &[], ""),
+        ("d <o <p", &[Gone, Alive], &[], "d owned by [p]"),
+        ("d <!o <p", &[Waiting, Alive], &[], "d owned by [p]"),
+        ("d <o <p", &[Gone, Unknown], &[], "again"),
+        ("d <o <p", &[Gone, OutOfScope], &[], "warn d"),
+        ("d <o", &[NotHere], &["o @b"], "warn d; delete d Background"),
+        ("d <o", &[NotHere], &["o"], "delete d Background"),
+        ("d <!o", &[Waiting], &[], "delete d Background"),
+        ("d <!o", &[Waiting], &["child <d"], "delete d Foreground"),
+        ("d <o", &[Gone], &["child <d"], "delete d Background"),
+        ("d <o +orphan", &[Gone], &["child <d"], "delete d Orphan"),
+        ("d <o +fg", &[Gone], &[], "delete d Foreground"),
+    ];
+    for (dependent, owners, others, expected) in cases {
+        let facts = Facts::Suspect { dependent: meta(dependent), owners: owners.to_vec() };
+        assert_eq!(
+            describe(plan::plan(facts, &cache(others))),
+            *expected,
+            "{dependent} {owners:?} {others:?}"
+        );
+    }
+}
+
+#[test]
+fn a_finalizer_is_lifted_only_when_caught_up_caches_show_no_reason_to_wait() {
+    let cases: &[(&[&str], bool, &str)] = &[
+        // The owner and other objects, whether the caches caught up, and the plan.
+        (&["o dying +orphan +mine"], true, "o held by [mine]"),
+        (&["o dying +orphan"], false, "again"),
+        (&["o dying +orphan", "late <o <p"], true, "late owned by [p]"),
+        (&["o dying +orphan", "d <o dying"], false, "d owned by []"),
+        (&["o dying +orphan", "stranger <o @b"], true, "o held by []"),
+        (&["o dying +fg", "d <!o dying"], true, ""),
+        (&["o dying +fg", "d <o"], true, "o held by []"),
+        (&["o dying +fg", "d <!o dying +fg", "e <!d"], true, ""),
+        (&["o <!o dying +fg"], true, "o held by []"),
+        (&["o <!e dying +fg", "d <!o dying +fg", "e <!d dying +fg"], true, "o held by []"),
+        (&["o <e dying +fg", "d <!o dying +fg", "e <!d dying +fg"], true, ""),
+        (&["o <!d dying +fg", "d <!o dying +fg", "outsider <!o"], true, ""),
+    ];
+    for (objects, caught_up, expected) in cases {
+        let owner = meta(objects[0]);
+        let facts = Facts::Waiting { wait: Wait::of(&owner).unwrap(), owner, caught_up: *caught_up };
+        assert_eq!(describe(plan::plan(facts, &cache(objects))), *expected, "{objects:?}");
+    }
+}
+
+#[test]
+fn only_changes_that_can_matter_trigger_keys() {
+    let cases: &[(&str, &str, &[&str], &str)] = &[
+        // An object before and after, the other objects, and the keys triggered.
+        ("", "d <o", &["o"], ""),
+        ("", "d <o", &[], "d"),
+        ("", "d <o", &["o @b"], "d"),
+        ("", "d <o", &["o dying +fg"], "d"),
+        ("", "o dying +orphan", &[], "o"),
+        ("d <o", "d <o +mine", &[], ""),
+        ("o", "", &["d <o", "stranger <o @b"], "d"),
+        ("o", "o dying +mine", &["d <o"], ""),
+        ("o", "o dying +fg", &["d <o"], "o d"),
+        ("d <!o", "", &["o dying +fg"], "o"),
+        ("d <!o", "d", &["o dying +orphan"], "o"),
+        ("d <!o", "", &["o"], ""),
+    ];
+    for (old, new, others, expected) in cases {
+        let [before, after] = [old, new].map(|text| (!text.is_empty()).then(|| meta(text)));
+        let mut keys = Vec::new();
+        triggers(&Change::new(before.as_ref(), after.as_ref()), &cache(others), &mut keys);
+        let names: Vec<_> = keys.iter().map(|key| key.name.as_str()).collect();
+        assert_eq!(names.join(" "), *expected, "{old} -> {new} {others:?}");
+    }
+}

@@ -1,0 +1,110 @@
+//! Empties a terminating namespace, reports what blocks that, and then lets it go.
+//!
+//! The counterpart of KCM's `namespace-controller`. Everything is read live, as an object that a cache
+//! missed would stay in etcd and reappear in the next namespace of that name.
+//!
+//! Deliberate differences:
+//! - Objects are deleted one by one, by UID. A `deletecollection` has no precondition, so one that landed
+//!   late could empty a new namespace of the same name.
+//! - Deletion starts at once; only the namespace's end waits out KCM's five seconds.
+//! - While pods hold up the rest, the conditions say so. KCM reports no remaining content then.
+
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use serde_json::json;
+use shoal_actors::{
+    Cache, Controller, Definition, Deletion, Error, Failure, Kind, Namespace, Pass, Propagation, Reader,
+    Resource, Writer,
+};
+
+use self::plan::{FINALIZER, Plan, Seen, Survey};
+use super::PARALLEL;
+use crate::views::namespace::NamespaceView;
+use crate::views::pod::Pod;
+
+pub fn definition() -> Definition {
+    Definition::new("namespace-controller", |setup| {
+        setup.needs::<NamespaceView>(&["update status", "update finalize"]);
+        Emptier { namespaces: setup.reconciles() }
+    })
+}
+
+struct Emptier {
+    namespaces: Cache<NamespaceView>,
+}
+
+impl Controller for Emptier {
+    type Facts = Option<Survey>;
+    type Plan = Option<Plan>;
+
+    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Option<Survey>, Error> {
+        let Some(namespace) = self.namespaces.at(&pass.key) else { return Ok(None) };
+        if !namespace.meta.is_terminating() || !namespace.spec.finalizers.iter().any(|it| it == FINALIZER) {
+            return Ok(None);
+        }
+        let (name, pods) = (Namespace::from(pass.key.name.as_str()), Pod::resource());
+        let discovery = live.discover(Duration::ZERO).await?;
+        let mut survey = Survey::new(namespace, pass.now, discovery.failed().to_vec());
+        // Pods go first, so that none runs on without its NetworkPolicies.
+        survey.add(live.list(&pods, &name).await.map_err(|error| error.to_string()));
+        if survey.objects.is_empty() && survey.failures.is_empty() {
+            let rest =
+                discovery.resources().filter(|it| it.supports(&["list", "delete"])).map(|it| &it.resource);
+            let rest = rest.filter(|it| it.is_namespaced() && **it != pods && !is_alias(it));
+            let mut lists = stream::iter(rest).map(|resource| live.list(resource, &name)).buffer_unordered(4);
+            while let Some(list) = lists.next().await {
+                match list {
+                    Err(error) if error.is(Failure::NotServed) || error.is(Failure::Unsupported) => {}
+                    list => survey.add(list.map_err(|error| error.to_string())),
+                }
+            }
+        }
+        // Read last: if it is still the same namespace now, all that was listed is its own.
+        let meta = &survey.namespace.meta;
+        let current = live.meta(&meta.resource, &meta.namespace, &meta.name).await?;
+        Ok(current.is_some_and(|it| it.uid == meta.uid && it.is_terminating()).then_some(survey))
+    }
+
+    fn plan(&self, pass: &Pass, survey: Option<Survey>) -> Result<Option<Plan>, Error> {
+        Ok(survey.map(|survey| plan::plan(survey, pass.memory::<Seen>(), pass.now)))
+    }
+
+    async fn execute(&self, plan: Option<Plan>, writer: &Writer) -> Result<(), Error> {
+        let Some(mut plan) = plan else { return Ok(()) };
+        writer.remember(plan.seen.clone());
+        let how = Deletion::default().propagate(Propagation::Background);
+        let results =
+            stream::iter(&plan.delete).map(|object| writer.delete(object, how)).buffer_unordered(PARALLEL);
+        let results: Vec<_> = results.collect().await;
+        let progressed = results.iter().any(Result::is_ok);
+        writer.requeue_after(if progressed { Duration::ZERO } else { plan.again });
+        if progressed {
+            return Ok(());
+        }
+        let refusals = results.into_iter().filter_map(Result::err).filter(|error| !error.is_routine());
+        plan.report.failures.extend(refusals.take(1).map(|error| error.to_string()));
+
+        let updated =
+            writer.update_status(&plan.namespace, &plan.report.status(&plan.namespace, plan.now)).await?;
+        if plan.finalize {
+            let namespace = updated.as_ref().unwrap_or(&plan.namespace);
+            let rest: Vec<_> = namespace.spec.finalizers.iter().filter(|it| *it != FINALIZER).collect();
+            let lift = |json: &mut serde_json::Value| {
+                json["spec"]["finalizers"] = json!(rest);
+                Ok(())
+            };
+            writer.update_subresource(namespace, "finalize", lift).await?;
+        }
+        Ok(())
+    }
+}
+
+/// `events.k8s.io` shows the core group's Events a second time.
+fn is_alias(resource: &Resource) -> bool {
+    *resource.group() == "events.k8s.io"
+}

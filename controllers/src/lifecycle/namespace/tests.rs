@@ -1,0 +1,70 @@
+use serde_json::Value;
+
+use super::*;
+use crate::testing::{object, time};
+
+fn survey(at: i64, undiscovered: &[&str], list: Result<Value, &str>) -> Survey {
+    let namespace = object(json!({
+        "metadata": {"name": "shop", "uid": "u", "deletionTimestamp": time(-1000)},
+        "status": {"conditions": [{"type": "Theirs", "status": "True"}]},
+    }));
+    let mut survey = Survey::new(namespace, time(at), undiscovered.iter().map(|it| (*it).into()).collect());
+    let pod = |metadata: &Value| object::<Pod>(json!({"metadata": metadata})).meta.clone();
+    survey.add(list.map(|pods| pods.as_array().unwrap().iter().map(pod).collect()).map_err(str::to_owned));
+    survey
+}
+
+/// The plan for a survey, when the deletion was first seen at time 0.
+fn planned(survey_now: Survey) -> Plan {
+    let first = plan::plan(survey(0, &[], Ok(json!([]))), None, time(0));
+    plan::plan(survey_now, Some(&first.seen), time(100))
+}
+
+fn troubles(plan: &Plan) -> Vec<String> {
+    let conditions = plan.report.status(&plan.namespace, plan.now).conditions;
+    assert_eq!((conditions.len(), conditions[0].type_.as_str()), (6, "Theirs"));
+    conditions.into_iter().skip(1).filter(|it| it.status == "True").filter_map(|it| it.message).collect()
+}
+
+#[test]
+fn a_namespace_goes_only_when_a_late_and_whole_survey_finds_nothing() {
+    let cases = [
+        ("empty", survey(5, &[], Ok(json!([]))), true),
+        ("surveyed too early", survey(4, &[], Ok(json!([]))), false),
+        ("not empty", survey(9, &[], Ok(json!([{"name": "a", "deletionTimestamp": time(0)}]))), false),
+        ("a list failed", survey(9, &[], Err("down")), false),
+        ("an API is down", survey(9, &["x.example/v1"], Ok(json!([]))), false),
+    ];
+    for (name, survey, expected) in cases {
+        assert_eq!(planned(survey).finalize, expected, "{name}");
+    }
+    let after_a_move = plan::plan(survey(60, &[], Ok(json!([]))), None, time(60));
+    assert_eq!((after_a_move.finalize, after_a_move.again), (false, Duration::from_secs(5)));
+}
+
+#[test]
+fn what_remains_is_deleted_once_and_reported() {
+    let pods = json!([
+        {"name": "held", "deletionTimestamp": time(0), "finalizers": ["x.example/hold"]},
+        {"name": "owned", "ownerReferences": [{"uid": "o"}]},
+        {"name": "bare"},
+    ]);
+    let plan = planned(survey(3600, &[], Ok(pods)));
+    assert_eq!(plan.delete.iter().map(|it| it.name.as_str()).collect::<Vec<_>>(), ["bare", "owned"]);
+    assert_eq!(plan.again, Duration::from_secs(10));
+    let expected = [
+        "Some resources are remaining: pods. has 3 resource instances",
+        "Some content in the namespace has finalizers remaining: x.example/hold in 1 resource instances",
+    ];
+    assert_eq!(troubles(&plan), expected);
+}
+
+#[test]
+fn failures_are_named() {
+    let expected = [
+        "Discovery failed for some groups, 1 failing: unable to retrieve the complete list of server APIs: \
+         x.example/v1: stale GroupVersion discovery: x.example/v1",
+        "Failed to delete all resource types, 1 remaining: the webhook is down",
+    ];
+    assert_eq!(troubles(&planned(survey(9, &["x.example/v1"], Err("the webhook is down")))), expected);
+}
