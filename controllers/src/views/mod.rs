@@ -3,6 +3,8 @@
 //! A field is here only because some plan reads it.
 
 pub mod address;
+pub mod affinity;
+pub mod claim;
 pub mod deployment;
 pub mod int_or_percent;
 pub mod namespace;
@@ -11,6 +13,7 @@ pub mod pod;
 pub mod quantity;
 pub mod quota;
 pub mod replica_set;
+pub mod taint;
 pub mod template;
 
 use jiff::Timestamp;

@@ -2,17 +2,28 @@
 
 use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
-use shoal_actors::{Kind, Resource, Slim};
+use shoal_actors::{Kind, Resource, SharedList, Slim};
 
 use super::quantity::Quantity;
+use super::taint::Taint;
 use super::{SeenCondition, Truth};
 
 /// A node.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Node {
+    /// Its spec.
+    pub spec: NodeSpec,
     /// Its status.
     pub status: NodeStatus,
+}
+
+/// A node's spec.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    /// Its taints.
+    pub taints: SharedList<Taint>,
 }
 
 /// A node's status.

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use shoal_actors::{Kind, Resource, SharedList, Slim, Text};
 
 use super::address::PodIps;
+use super::affinity::Affinity;
 use super::{SeenCondition, Truth};
 
 /// The annotation by which a pod asks to be deleted before or after its peers.
@@ -27,6 +28,8 @@ pub struct Pod {
 pub struct PodSpec {
     /// Unset until it is scheduled.
     pub node_name: Option<Text>,
+    /// The nodes that it may be put on.
+    pub affinity: Affinity,
     /// Its host name, if not the pod's name.
     pub hostname: Option<Text>,
     /// The Service under whose DNS name `hostname` is published.

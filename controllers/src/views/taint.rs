@@ -1,0 +1,98 @@
+//! The taints of nodes, and the tolerations of pods.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use shoal_actors::Text;
+
+/// The node's `Ready` condition is false.
+pub const NOT_READY: &str = "node.kubernetes.io/not-ready";
+/// The node is silent.
+pub const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
+/// The node is cordoned.
+pub const UNSCHEDULABLE: &str = "node.kubernetes.io/unschedulable";
+/// The node is short of memory.
+pub const MEMORY_PRESSURE: &str = "node.kubernetes.io/memory-pressure";
+/// The node is short of disk space.
+pub const DISK_PRESSURE: &str = "node.kubernetes.io/disk-pressure";
+/// The node is short of process IDs.
+pub const PID_PRESSURE: &str = "node.kubernetes.io/pid-pressure";
+/// The node's pod network is not set up.
+pub const NETWORK_UNAVAILABLE: &str = "node.kubernetes.io/network-unavailable";
+
+/// The effect that keeps new pods off a node.
+pub const NO_SCHEDULE: &str = "NoSchedule";
+/// The effect that also evicts the pods that are there.
+pub const NO_EXECUTE: &str = "NoExecute";
+
+/// One of a node's taints. It holds every field, so a list of them can be written back.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Taint {
+    /// Its key.
+    pub key: Text,
+    /// Its value, often empty.
+    #[serde(skip_serializing_if = "str::is_empty")]
+    pub value: Text,
+    /// What it does to pods that do not tolerate it.
+    pub effect: Text,
+    /// When it was added.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_added: Option<Timestamp>,
+}
+
+/// One of a pod's tolerations.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Toleration {
+    /// The taint's key; empty for any.
+    pub key: Text,
+    /// `Exists`, or `Equal`, which is also what empty means.
+    pub operator: Text,
+    /// The value that `Equal` asks for.
+    pub value: Text,
+    /// The taint's effect; empty for any.
+    pub effect: Text,
+    /// How long it holds off eviction; for ever if unset.
+    pub toleration_seconds: Option<i64>,
+}
+
+impl Toleration {
+    /// Whether it covers `taint`, for however short a time.
+    pub fn tolerates(&self, taint: &Taint) -> bool {
+        let fits = |wanted: &Text, found: &Text| wanted.is_empty() || wanted == found;
+        let value_fits = match self.operator.as_str() {
+            "" | "Equal" => self.value == taint.value,
+            operator => operator == "Exists",
+        };
+        value_fits && fits(&self.key, &taint.key) && fits(&self.effect, &taint.effect)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn tolerations_match_as_the_api_defines() {
+        let taint =
+            Taint { key: "gpu".into(), value: "a".into(), effect: NO_EXECUTE.into(), time_added: None };
+        let cases = [
+            (json!({"operator": "Exists"}), true),
+            (json!({"key": "gpu", "operator": "Exists", "effect": NO_EXECUTE}), true),
+            (json!({"key": "gpu", "operator": "Exists", "effect": NO_SCHEDULE}), false),
+            (json!({"key": "ssd", "operator": "Exists"}), false),
+            (json!({"key": "gpu", "value": "a", "tolerationSeconds": 0}), true),
+            (json!({"key": "gpu", "operator": "Equal"}), false),
+            (json!({"key": "gpu", "operator": "Resembles", "value": "a"}), false),
+        ];
+        for (toleration, expected) in cases {
+            assert_eq!(
+                Toleration::deserialize(&toleration).unwrap().tolerates(&taint),
+                expected,
+                "{toleration}"
+            );
+        }
+    }
+}
