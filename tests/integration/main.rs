@@ -3,3 +3,4 @@
 mod differential;
 mod identity;
 mod lifecycle;
+mod mesh;

@@ -4,6 +4,8 @@ use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize};
 use shoal_actors::{HasStatus, Kind, Resource, SharedList, Text, Whole};
 
+use crate::condition::Conditions;
+
 /// A Namespace object, as opposed to its name.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
@@ -27,7 +29,7 @@ pub struct NamespaceSpec {
 #[serde(default)]
 pub struct NamespaceStatus {
     /// What holds up its deletion.
-    pub conditions: Vec<core::NamespaceCondition>,
+    pub conditions: Conditions,
 }
 
 impl Kind for NamespaceView {

@@ -2,7 +2,6 @@
 
 use anyhow::ensure;
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::core::v1::Namespace;
 use shoal_sandbox::Signal;
 
 use super::*;

@@ -1,23 +1,10 @@
 use anyhow::ensure;
-use k8s_openapi::api::core::v1::{Namespace, Pod, Service};
+use k8s_openapi::api::core::v1::{Pod, Service};
 use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
 use shoal_harness::pod_template;
 use shoal_sandbox::{annotations, free_port};
 
 use super::*;
-
-/// Waits until a condition of the namespace holds, with a message that contains `text`.
-async fn blocked_by(cluster: &Cluster, ns: &str, condition: &str, text: &str) -> Result<()> {
-    until(condition, async || {
-        let conditions = cluster.get::<Namespace>("", ns).await?["status"]["conditions"].take();
-        let found = conditions.as_array().into_iter().flatten().find(|it| it["type"] == condition);
-        let holds =
-            found.is_some_and(|it| it["status"] == "True" && it["message"].to_string().contains(text));
-        ensure!(holds, "{conditions}");
-        Ok(())
-    })
-    .await
-}
 
 #[tokio::test]
 async fn a_namespace_is_emptied_and_says_what_holds_it_up() -> Result<()> {

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::NamespaceCondition;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use shoal_actors::{Meta, Object, Text, Uid};
 
+use crate::condition::Condition;
 use crate::lifecycle::BATCH;
 use crate::views::namespace::{NamespaceStatus, NamespaceView};
 
@@ -93,17 +92,8 @@ impl Report {
     pub fn status(&self, namespace: &NamespaceView, now: Timestamp) -> NamespaceStatus {
         let mut conditions = namespace.status.conditions.clone();
         for (kind, clear, trouble) in self.findings() {
-            let status = if trouble.is_some() { "True" } else { "False" };
-            let (reason, message) = trouble.unwrap_or((clear.0, clear.1.into()));
-            let at = conditions.iter().position(|it| it.type_ == kind).unwrap_or_else(|| {
-                conditions.push(NamespaceCondition { type_: kind.into(), ..Default::default() });
-                conditions.len() - 1
-            });
-            let condition = &mut conditions[at];
-            if condition.status != status {
-                (condition.status, condition.last_transition_time) = (status.into(), Some(Time(now)));
-            }
-            (condition.reason, condition.message) = (Some(reason.into()), Some(message));
+            let (reason, message) = trouble.as_ref().map_or(clear, |(reason, message)| (reason, message));
+            conditions.renew(Condition::new(kind, trouble.is_some(), reason, message, now));
         }
         NamespaceStatus { conditions }
     }

@@ -22,8 +22,12 @@ fn planned(survey_now: Survey) -> Plan {
 
 fn troubles(plan: &Plan) -> Vec<String> {
     let conditions = plan.report.status(&plan.namespace, plan.now).conditions;
-    assert_eq!((conditions.len(), conditions[0].type_.as_str()), (6, "Theirs"));
-    conditions.into_iter().skip(1).filter(|it| it.status == "True").filter_map(|it| it.message).collect()
+    assert_eq!((conditions.iter().count(), conditions.holds("Theirs")), (6, true));
+    conditions
+        .iter()
+        .filter(|it| it.holds())
+        .filter_map(|it| Some(it.message.as_deref()?.to_owned()))
+        .collect()
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The scenarios, a file for each controller. A module that is left out of [`all`] fails the lint.
 
+mod deletion;
 mod service_account;
 
 use super::Scenario;
@@ -7,6 +8,7 @@ use super::Scenario;
 pub fn all() -> Vec<Scenario> {
     let files = [
         // In the order of the modules.
+        deletion::scenarios(),
         service_account::scenarios(),
     ];
     files.into_iter().flatten().collect()

@@ -1,0 +1,67 @@
+use futures::future::try_join_all;
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use serde_json::json;
+use shoal_harness::{replica_set, until};
+use shoal_sandbox::Signal;
+
+use super::*;
+
+const SETS: usize = 30;
+const NS: &str = "default";
+
+fn names() -> impl Iterator<Item = String> {
+    (0..SETS).map(|n| format!("set-{n}"))
+}
+
+async fn scale(cluster: &Cluster, replicas: usize) -> Result<()> {
+    let patch = json!({"spec": {"replicas": replicas}});
+    try_join_all(names().map(async |name| cluster.patch::<ReplicaSet>(NS, &name, &patch).await))
+        .await
+        .map(drop)
+}
+
+/// Waits until every set has its pods, and checks that no other pod ever existed.
+async fn settled(cluster: &Cluster, replicas: usize) -> Result<()> {
+    for name in names() {
+        cluster.wait_for::<ReplicaSet>(NS, &name, "/status/availableReplicas", replicas).await?;
+    }
+    let created = cluster.created("pods", NS)?;
+    ensure!(created == SETS * replicas, "{created} pods were created for {SETS} sets of {replicas}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn keys_move_without_a_pod_too_many() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    try_join_all(names().map(async |name| cluster.create::<ReplicaSet>(NS, &replica_set(&name, 1)).await))
+        .await?;
+    settled(&cluster, 1).await?;
+
+    // Each signal lands while pods are being created.
+    for (replicas, signal) in [(3, Signal::Term), (5, Signal::Kill)] {
+        let victim = cluster.replicas().remove(0);
+        scale(&cluster, replicas).await?;
+        victim.stop(signal).await?;
+        settled(&cluster, replicas).await?;
+        cluster.start_replica(&victim.identity, &[])?;
+        cluster.balanced().await?;
+    }
+
+    // A replica that wakes after its keys have moved sees old triggers, and must not act on them.
+    let frozen = cluster.replicas().remove(0);
+    let before =
+        cluster.ring().await?.members.into_iter().map(|member| member.incarnation).collect::<Vec<_>>();
+    frozen.signal(Signal::Stop)?;
+    scale(&cluster, 6).await?;
+    settled(&cluster, 6).await?;
+    frozen.signal(Signal::Cont)?;
+    let ring = cluster.balanced().await?;
+    let woken = ring.members.iter().find(|member| member.identity.as_str() == frozen.identity);
+    assert!(woken.is_some_and(|member| !before.contains(&member.incarnation)));
+
+    cluster.restart_api_server().await?;
+    until("the API server to take writes", async || scale(&cluster, 7).await).await?;
+    settled(&cluster, 7).await?;
+    assert_eq!(cluster.replicas().len(), 3, "a replica exited");
+    Ok(())
+}
