@@ -6,6 +6,7 @@ mod compare;
 mod document;
 mod normalise;
 mod pair;
+mod sabotage;
 mod scenario;
 mod scenarios;
 mod snapshot;

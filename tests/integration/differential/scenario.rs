@@ -140,7 +140,7 @@ async fn referee(
     while let (Some(kcm), Some(shoal)) = tokio::join!(kcm.recv(), shoal.recv()) {
         ensure!(kcm.label == shoal.label, "KCM is at {:?}, and shoal at {:?}", kcm.label, shoal.label);
         let settled = settle(pair, &mut cameras, [&kcm.scope, &shoal.scope]).await;
-        settled.with_context(|| format!("at checkpoint {:?}", kcm.label))?;
+        settled.with_context(|| format!("at the checkpoint \"{}\"", kcm.label))?;
         let _ = (kcm.resume.send(()), shoal.resume.send(()));
     }
     Ok(())
