@@ -1,0 +1,195 @@
+//! How long keys go unserved after a manager is stopped or killed: three shoal replicas, and two stock KCMs.
+
+mod common;
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, value_parser};
+use futures::FutureExt;
+use futures::future::try_join_all;
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::Pod;
+use serde::Deserialize;
+use serde_json::json;
+use shoal_harness::{Cluster, replica_set, until};
+use shoal_sandbox::{Process, Sandbox, Signal};
+
+use self::common::{Change, Summary, Watch, print_table, start_kcm};
+
+const NAMESPACE: &str = "default";
+const SIGNALS: [(&str, Signal); 2] = [("SIGTERM", Signal::Term), ("SIGKILL", Signal::Kill)];
+
+/// Signals a manager that is at work, adds a pod to every ReplicaSet at once, and times the last new pod.
+#[derive(Parser)]
+struct Args {
+    /// How many ReplicaSets
+    #[arg(long, default_value_t = 30, value_parser = value_parser!(u32).range(1..))]
+    replica_sets: u32,
+    /// Times that each signal is sent to each kind of manager
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// `cargo bench` passes this.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let args = Args::parse();
+    let shoal = under_shoal(&args).await.context("under shoal")?;
+    let kcm = under_kcm(&args).await.context("under KCM")?;
+    let rows = ["No signal"].into_iter().chain(SIGNALS.map(|(name, _)| name)).map(|label| {
+        let [kcm, shoal] = [&kcm, &shoal].map(|times| Summary::of(times[label].iter().copied()));
+        [label.to_owned(), kcm.show(2), shoal.show(2), shoal.over(&kcm)]
+    });
+    println!("{} ReplicaSets; rounds: {}; median (best to worst)", args.replica_sets, args.rounds);
+    print_table("Seconds until every key is served", rows);
+    println!("\nNeither created a pod too many.");
+    Ok(())
+}
+
+/// Seconds, by what came before.
+type Times = HashMap<&'static str, Vec<f64>>;
+
+async fn under_shoal(args: &Args) -> Result<Times> {
+    let cluster = Cluster::bare(Sandbox::builder().scheduler(false)).await?;
+    cluster.start_mesh(3, &[]).await?;
+    let mut load = Load::create(&cluster, args).await?;
+    for round in 0..args.rounds {
+        load.grow("No signal", Instant::now()).await?;
+        for (label, signal) in SIGNALS {
+            // A replica that holds none of the keys would prove nothing.
+            let victim =
+                cluster.owner("apps", "ReplicaSet", NAMESPACE, &set_name(round % args.replica_sets)).await?;
+            load.fail_over(&victim, label, signal).await?;
+            cluster.start_replica(&victim.identity, &[])?;
+            cluster.balanced().await?;
+            load.verify().await?;
+        }
+    }
+    Ok(load.times)
+}
+
+async fn under_kcm(args: &Args) -> Result<Times> {
+    let cluster = Cluster::bare(Sandbox::builder().scheduler(false)).await?;
+    let start = async |sign: &str| {
+        let kcm = start_kcm(&cluster).await?;
+        until(sign, async || kcm.log().to_lowercase().find(sign).context("not in KCM's log")).await?;
+        anyhow::Ok(kcm)
+    };
+    let start_standby = async || start("attempting to acquire leader lease").await;
+    // The leader is at the front.
+    let mut managers = VecDeque::from([start("successfully acquired lease").await?, start_standby().await?]);
+    let mut load = Load::create(&cluster, args).await?;
+    for _ in 0..args.rounds {
+        load.grow("No signal", Instant::now()).await?;
+        for (label, signal) in SIGNALS {
+            load.fail_over(&managers.pop_front().context("no leader")?, label, signal).await?;
+            managers.push_back(start_standby().await?);
+            load.verify().await?;
+        }
+    }
+    Ok(load.times)
+}
+
+fn set_name(index: u32) -> String {
+    format!("set-{index}")
+}
+
+#[derive(Deserialize)]
+struct SeenPod {
+    metadata: Metadata,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Metadata {
+    generate_name: String,
+}
+
+/// The ReplicaSets, and every pod that they ever had.
+struct Load<'a> {
+    cluster: &'a Cluster,
+    names: Vec<String>,
+    /// Of each ReplicaSet.
+    replicas: usize,
+    pods: Watch<SeenPod>,
+    created: HashMap<String, usize>,
+    times: Times,
+}
+
+impl<'a> Load<'a> {
+    async fn create(cluster: &'a Cluster, args: &Args) -> Result<Self> {
+        let names: Vec<_> = (0..args.replica_sets).map(set_name).collect();
+        let pods = Watch::start(cluster, "/api/v1/pods").await?;
+        for name in &names {
+            cluster.create::<ReplicaSet>(NAMESPACE, &replica_set(name, 1)).await?;
+        }
+        let mut load =
+            Self { cluster, names, replicas: 1, pods, created: HashMap::new(), times: Times::new() };
+        load.last_pod().await?;
+        load.verify().await?;
+        Ok(load)
+    }
+
+    async fn fail_over(&mut self, victim: &Process, label: &'static str, signal: Signal) -> Result<()> {
+        let sent = Instant::now();
+        victim.signal(signal)?;
+        self.grow(label, sent).await?;
+        until("the manager to exit", async || victim.exit_status()?.context("it runs")).await.map(drop)
+    }
+
+    /// Adds a pod to every ReplicaSet, and notes how long after `since` the last one was created.
+    async fn grow(&mut self, label: &'static str, since: Instant) -> Result<()> {
+        self.replicas += 1;
+        let patch = json!({"spec": {"replicas": self.replicas}});
+        try_join_all(self.names.iter().map(|name| self.cluster.patch::<ReplicaSet>(NAMESPACE, name, &patch)))
+            .await?;
+        let seconds = (self.last_pod().await? - since).as_secs_f64();
+        eprintln!("{label}: {seconds:.2} s");
+        self.times.entry(label).or_default().push(seconds);
+        self.verify().await
+    }
+
+    async fn last_pod(&mut self) -> Result<Instant> {
+        loop {
+            let change = self.pods.next().await?;
+            let seen = change.seen;
+            self.count(change)?;
+            if self.created.values().sum::<usize>() == self.replicas * self.names.len() {
+                return Ok(seen);
+            }
+        }
+    }
+
+    fn count(&mut self, change: Change<SeenPod>) -> Result<()> {
+        let prefix = change.object.metadata.generate_name;
+        ensure!(change.kind != "DELETED", "a pod {prefix}* was deleted");
+        let created = self.created.entry(prefix.clone()).or_default();
+        *created += usize::from(change.kind == "ADDED");
+        ensure!(
+            *created <= self.replicas,
+            "{created} pods {prefix}* were created, for {} replicas",
+            self.replicas
+        );
+        Ok(())
+    }
+
+    /// Waits until all pods are ready, and checks that there never were more.
+    async fn verify(&mut self) -> Result<()> {
+        for name in &self.names {
+            self.cluster
+                .wait_for::<ReplicaSet>(NAMESPACE, name, "/status/readyReplicas", self.replicas)
+                .await?;
+        }
+        let (found, wanted) =
+            (self.cluster.list::<Pod>(NAMESPACE, "").await?.len(), self.replicas * self.names.len());
+        ensure!(found == wanted, "there are {found} pods, not {wanted}");
+        while let Some(change) = tokio::task::unconstrained(self.pods.next()).now_or_never() {
+            self.count(change?)?;
+        }
+        Ok(())
+    }
+}
