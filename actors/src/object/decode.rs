@@ -72,12 +72,13 @@ impl WireMeta<'_> {
 
 pub(crate) fn object<K: Kind>(resource: &Resource, json: &str) -> serde_json::Result<Object<K>> {
     let (wire, view) = split::<K>(json)?;
+    let whole = K::Keep::WHOLE && K::keeps_whole(&wire.namespace, &wire.name);
     let annotations = match wire.annotations {
-        Some(raw) if K::Keep::WHOLE => serde_json::from_str(raw.get())?,
+        Some(raw) if whole => serde_json::from_str(raw.get())?,
         Some(raw) if !K::ANNOTATIONS.is_empty() => pick(raw, K::ANNOTATIONS)?,
         _ => Labels::default(),
     };
-    let kept = K::Keep::keep(|| without(json, wire.managed_fields));
+    let kept = K::Keep::keep(|| if whole { without(json, wire.managed_fields) } else { Box::default() });
     Ok(Object { meta: wire.into_meta(resource, annotations), view, kept })
 }
 

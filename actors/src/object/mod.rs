@@ -39,6 +39,12 @@ pub trait Kind: DeserializeOwned + Debug + Send + Sync + 'static {
     /// The resource that this is a view of; usually [`Resource::of`].
     fn resource() -> Resource;
 
+    /// Whether this object of a [`Whole`] kind is kept whole. One that is not is kept as if it were
+    /// [`Slim`], and reading its JSON or updating it fails.
+    fn keeps_whole(_namespace: &Namespace, _name: &Name) -> bool {
+        true
+    }
+
     /// The selector by which [`Cache::selecting`](crate::Cache::selecting) finds this object.
     fn selector(&self) -> Option<&Selector> {
         None
@@ -116,8 +122,12 @@ impl<K: Kind> Object<K> {
 impl<K: Kind<Keep = Whole>> Object<K> {
     /// The object as the API server sent it, less `managedFields`.
     ///
-    /// This parses it anew, and fails only if it is nested more than 128 levels deep.
+    /// This parses it anew, and fails only if it is nested more than 128 levels deep, or if
+    /// [`Kind::keeps_whole`] left it out.
     pub fn json(&self) -> serde_json::Result<Value> {
+        if self.kept.0.is_empty() {
+            return Err(serde::de::Error::custom("the cache does not keep this object whole"));
+        }
         let mut json: Value = serde_json::from_str(&self.kept.0)?;
         if let Some(metadata) = json["metadata"].as_object_mut() {
             metadata.remove("managedFields");

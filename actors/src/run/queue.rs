@@ -11,8 +11,6 @@ use crate::controller::Memory;
 use crate::{Key, Namespace};
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_secs(300));
-/// The longest that a key may put off reporting progress.
-const LONGEST_DEFERRAL: Duration = Duration::from_secs(5);
 /// One turn in this many goes to a sweep, so that a stream of changes cannot starve a takeover.
 const SWEEP_SHARE: u32 = 8;
 
@@ -46,7 +44,7 @@ pub(crate) struct Outcome {
     pub verdict: Verdict,
     pub requeue: Option<Instant>,
     pub memory: Option<Memory>,
-    pub deferred: bool,
+    pub deferred: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -196,8 +194,10 @@ impl Queue {
             Verdict::Retry(longest) => Some(now + RETRY.after(entry.failures).min(longest)),
             Verdict::Done | Verdict::Stuck => None,
         };
-        entry.defer_until = outcome.deferred.then(|| entry.defer_until.unwrap_or(now + LONGEST_DEFERRAL));
-        if outcome.deferred {
+        entry.defer_until = outcome
+            .deferred
+            .map(|longest| entry.defer_until.map_or(now + longest, |at| at.min(now + longest)));
+        if outcome.deferred.is_some() {
             self.deferred.insert(key.clone());
         }
         entry.timer = [outcome.requeue, retry, entry.defer_until].into_iter().flatten().min();

@@ -29,6 +29,7 @@ use crate::object::{decode, set_type};
 use crate::run::{Site, Tenure};
 use crate::{HasStatus, Kind, Meta, Namespace, Object, Resource, Whole};
 
+const USUAL_DEFERRAL: Duration = Duration::from_secs(5);
 const CREATE_TRIES: u32 = 3;
 const CREATE_RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(1));
 
@@ -48,7 +49,8 @@ pub(crate) struct Effects {
     pub expectations: Expectations,
     pub requeue: Option<Instant>,
     pub memory: Option<Memory>,
-    pub deferred: bool,
+    /// How long a write that it skipped may wait.
+    pub deferred: Option<Duration>,
 }
 
 impl Writer {
@@ -192,8 +194,16 @@ impl Writer {
     /// True while the replica has a backlog. The key then runs again when the backlog ends, or after a
     /// few seconds, and that time the answer is false. So intermediate states coalesce.
     pub fn defer(&self) -> bool {
+        self.defer_up_to(USUAL_DEFERRAL)
+    }
+
+    /// Like [`Writer::defer`], for a write that can wait for `longest`, up to an hour.
+    pub fn defer_up_to(&self, longest: Duration) -> bool {
         let defer = self.may_defer && self.live.site.load.is_backlog();
-        self.effects.borrow_mut().deferred |= defer;
+        if defer {
+            let deferred = &mut self.effects.borrow_mut().deferred;
+            *deferred = Some(longest.min(deferred.unwrap_or(Duration::from_hours(1))));
+        }
         defer
     }
 

@@ -84,8 +84,12 @@ fn memory_outlives_a_failure_but_not_a_pass_that_drops_it() {
 
 #[test]
 fn deferral_ends_with_the_backlog_or_at_its_limit() {
-    let deferred = || Outcome { deferred: true, ..Outcome::default() };
+    const LONGEST_DEFERRAL: Duration = Duration::from_secs(5);
+    let deferred = || Outcome { deferred: Some(LONGEST_DEFERRAL), ..Outcome::default() };
     let (mut queue, now) = (Queue::default(), Instant::now());
+    // Of several limits, the one that ends first holds.
+    let patient = Outcome { deferred: Some(LONGEST_DEFERRAL * 10), ..Outcome::default() };
+    assert!(run(&mut queue, now, patient).may_defer);
     assert!(run(&mut queue, now, deferred()).may_defer);
     assert!(run(&mut queue, now + SECOND, deferred()).may_defer);
     queue.fire_timers(now + LONGEST_DEFERRAL);
