@@ -8,6 +8,7 @@ mod catalog;
 pub mod condition;
 mod identity;
 mod lifecycle;
+mod network;
 mod pods;
 #[cfg(test)]
 mod testing;
@@ -16,14 +17,20 @@ pub mod views;
 use shoal_actors::Definition;
 
 pub use crate::catalog::{Selection, SelectionError, select};
+pub use crate::network::SliceLimits;
 
 /// What the operator can tune in the built-in controllers. The defaults are kube-controller-manager's.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct Settings {}
+pub struct Settings {
+    /// The sizes of EndpointSlices.
+    pub slice_limits: SliceLimits,
+    /// The PEM bundle that pods verify the API server with, if one is known.
+    pub root_ca: Option<String>,
+}
 
 /// Every built-in controller.
-pub fn all(_settings: &Settings) -> Vec<Definition> {
+pub fn all(settings: &Settings) -> Vec<Definition> {
     vec![
         // Apps.
         apps::deployment::definition(),
@@ -33,6 +40,11 @@ pub fn all(_settings: &Settings) -> Vec<Definition> {
         lifecycle::garbage::definition(),
         lifecycle::namespace::definition(),
         // Identity.
+        identity::root_ca::definition(settings),
         identity::service_account::definition(),
+        // Network.
+        network::endpoint_slice::definition(settings),
+        network::endpoints::definition(),
+        network::mirror::definition(settings),
     ]
 }

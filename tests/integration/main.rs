@@ -4,3 +4,4 @@ mod differential;
 mod identity;
 mod lifecycle;
 mod mesh;
+mod network;

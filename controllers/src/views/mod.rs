@@ -5,6 +5,7 @@
 pub mod address;
 pub mod affinity;
 pub mod claim;
+pub mod config_map;
 pub mod deployment;
 pub mod int_or_percent;
 pub mod namespace;
@@ -13,6 +14,7 @@ pub mod pod;
 pub mod quantity;
 pub mod quota;
 pub mod replica_set;
+pub mod service;
 pub mod taint;
 pub mod template;
 

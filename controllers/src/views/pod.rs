@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
-use shoal_actors::{Kind, Resource, SharedList, Slim, Text};
+use shoal_actors::{Index, Kind, Object, Resource, SharedList, Slim, Terms, Text};
 
 use super::address::PodIps;
 use super::affinity::Affinity;
@@ -11,6 +11,9 @@ use super::{SeenCondition, Truth};
 
 /// The annotation by which a pod asks to be deleted before or after its peers.
 pub(crate) const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
+
+/// Finds the pods that are bound to the node of that name.
+pub const ON_NODE: Index<str> = Index::new("node");
 
 /// A pod.
 #[derive(Debug, Default, Deserialize)]
@@ -114,6 +117,12 @@ impl Kind for Pod {
 
     fn resource() -> Resource {
         Resource::of::<core::Pod>()
+    }
+
+    fn index(pod: &Object<Self>, terms: &mut Terms) {
+        if let Some(node) = &pod.spec.node_name {
+            terms.add(&ON_NODE, node);
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod probes;
+mod root_ca;
 mod settings;
 
 use std::net::SocketAddr;
@@ -63,9 +64,11 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let stop = signals::stop_requested()?;
     logging::init()?;
-    let available = shoal_controllers::all(&args.settings.resolve()?);
+    // A fault in the flags is reported before one in the kubeconfig.
+    let kube = args.target.config().await;
+    let available = shoal_controllers::all(&args.settings.resolve(kube.as_ref().ok())?);
     let selection = shoal_controllers::select(available, &args.controllers)?;
-    let (rate_limit, ring, kube) = (args.rate_limit()?, args.target.ring()?, args.target.config().await?);
+    let (rate_limit, ring, kube) = (args.rate_limit()?, args.target.ring()?, kube?);
     let identity = args.identity.map_or_else(host_name, Ok)?;
     let grpc = addresses::listen(args.grpc_bind, "--grpc-bind")?;
     let http = addresses::listen(args.http_bind, "--http-bind")?;

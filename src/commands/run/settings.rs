@@ -1,18 +1,40 @@
 //! The flags that tune controllers. Their names and defaults are kube-controller-manager's.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use shoal_controllers::Settings;
+use shoal_controllers::{Settings, SliceLimits};
+
+use super::root_ca;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Controllers")]
-pub struct Flags {}
+pub struct Flags {
+    /// The most endpoints that go into one EndpointSlice
+    #[arg(long, value_name = "COUNT", default_value_t = SliceLimits::default().per_slice)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=1000))]
+    max_endpoints_per_slice: u16,
+    /// The most addresses of one Endpoints subset that are mirrored to EndpointSlices
+    #[arg(long, value_name = "COUNT", default_value_t = SliceLimits::default().per_mirrored_subset)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=1000))]
+    mirroring_max_endpoints_per_subset: u16,
+    /// The PEM bundle that pods verify the API server with [default: the kubeconfig's]
+    #[arg(long, value_name = "FILE")]
+    root_ca_file: Option<PathBuf>,
+}
 
 impl Flags {
     /// Reads the files that the flags name, and checks the values against each other.
-    pub fn resolve(&self) -> Result<Settings> {
-        Ok(Settings::default())
+    pub fn resolve(&self, kube: Option<&kube::Config>) -> Result<Settings> {
+        let mut settings = Settings::default();
+        settings.slice_limits.per_slice = self.max_endpoints_per_slice;
+        settings.slice_limits.per_mirrored_subset = self.mirroring_max_endpoints_per_subset;
+        settings.root_ca = match &self.root_ca_file {
+            Some(file) => Some(root_ca::read(file)?),
+            None => kube.and_then(root_ca::of_kubeconfig),
+        };
+        Ok(settings)
     }
 }
 

@@ -1,1 +1,2 @@
+mod root_ca;
 mod service_account;

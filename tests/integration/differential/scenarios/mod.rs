@@ -1,6 +1,8 @@
 //! The scenarios, a file for each controller. A module that is left out of [`all`] fails the lint.
 
 mod deletion;
+mod network;
+mod root_ca;
 mod service_account;
 
 use super::Scenario;
@@ -9,6 +11,8 @@ pub fn all() -> Vec<Scenario> {
     let files = [
         // In the order of the modules.
         deletion::scenarios(),
+        network::scenarios(),
+        root_ca::scenarios(),
         service_account::scenarios(),
     ];
     files.into_iter().flatten().collect()

@@ -1,0 +1,203 @@
+//! Lists the pods of each Service that has a selector in the Endpoints object of the same name.
+//!
+//! The counterpart of KCM's `endpoints-controller`. The deliberate differences:
+//!
+//! - Under backlog, an empty object and additions wait for the pods that are still starting.
+//! - An edit of the object is undone at once, not at the Service's next change.
+//! - Over capacity, the addresses that are listed stay listed. KCM lists the lowest.
+//! - Endpoints without a Service are deleted only if they are labelled as this controller's. KCM also
+//!   deletes users' own, each time that it starts.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use shoal_actors::{
+    Cache, Controller, Definition, Deletion, Error, Event, Key, Kind, Labels, Meta, Object, Pass,
+    RequestError, Writer,
+};
+
+use super::members::{Members, Urgency, watch_pods};
+use super::memo::Memo;
+use super::objects::{Endpoints, Subset, annotate, stamp};
+use super::subsets::{self, routes};
+use crate::views::pod::Pod;
+use crate::views::service::Service;
+
+const MANAGED_BY: (&str, &str) = ("endpoints.kubernetes.io/managed-by", "endpoint-controller");
+const OVER_CAPACITY: &str = "endpoints.kubernetes.io/over-capacity";
+/// Marks an Endpoints object that serves as a lock.
+pub(super) const LEADER: &str = "control-plane.alpha.kubernetes.io/leader";
+
+pub fn definition() -> Definition {
+    Definition::new("endpoints-controller", |setup| {
+        setup.needs::<Endpoints>(&["create", "update", "delete"]);
+        let services = setup.reconciles::<Service>();
+        let resource = Service::resource();
+        let endpoints = setup.watches::<Endpoints>(move |change, keys| {
+            keys.extend(
+                change.sides().take(1).map(|it| Key::new(&resource, &it.meta.namespace, &it.meta.name)),
+            );
+        });
+        Lister { pods: watch_pods(setup, services.clone()), services, endpoints }
+    })
+    .account("endpoint-controller")
+    .event_source("endpoint-controller")
+}
+
+pub(super) struct Lister {
+    pub services: Cache<Service>,
+    pub pods: Cache<Pod>,
+    pub endpoints: Cache<Endpoints>,
+}
+
+#[derive(Debug)]
+pub(super) enum Step {
+    /// It outlived its Service.
+    Delete(Meta),
+    Write(Write),
+}
+
+#[derive(Debug)]
+pub(super) struct Write {
+    pub service: Arc<Object<Service>>,
+    pub current: Option<Arc<Object<Endpoints>>>,
+    pub listing: Listing,
+    pub cause: Option<Timestamp>,
+    pub urgency: Urgency,
+    memo: Memo,
+}
+
+/// What an Endpoints object should say.
+#[derive(Debug, Hash)]
+pub(super) struct Listing {
+    pub labels: Labels,
+    pub subsets: Vec<Subset>,
+    pub truncated: bool,
+}
+
+impl Listing {
+    fn of(members: &Members, listed: &[Subset]) -> Self {
+        let (spec, primary) = (&members.service.spec, members.service.families().first());
+        let publish = spec.publish_not_ready_addresses;
+        // Only a Service without ports lists pods that serve none.
+        let portless = spec.ports.iter().flatten().next().is_none();
+        let groups = members.by_ports().into_iter().filter(|(ports, _)| portless || !ports.is_empty());
+        let groups = groups.map(|(ports, pods)| {
+            let mut subset = Subset { ports, ..Subset::default() };
+            for pod in pods.into_iter().filter(|pod| publish || !pod.meta.is_terminating()) {
+                if let Some(address) = primary.and_then(|family| members.address(pod, *family)) {
+                    subset.add(address, publish || pod.is_ready());
+                }
+            }
+            subset
+        });
+        let mut subsets = subsets::regroup(groups.collect());
+        let truncated = subsets::cap(&mut subsets, listed);
+        Self { labels: members.labels(&[MANAGED_BY]), subsets, truncated }
+    }
+
+    fn heads(&self, meta: &Meta) -> bool {
+        meta.labels == self.labels
+            && meta.annotations.get(OVER_CAPACITY) == self.truncated.then_some("truncated")
+    }
+
+    fn is_in(&self, endpoints: &Object<Endpoints>) -> bool {
+        self.heads(&endpoints.meta) && routes(&endpoints.subsets) == routes(&self.subsets)
+    }
+
+    pub fn put_in(&self, json: &mut Value) {
+        json["metadata"]["labels"] = json!(self.labels);
+        json["subsets"] = json!(self.subsets);
+        annotate(json, OVER_CAPACITY, self.truncated.then(|| "truncated".into()));
+    }
+}
+
+impl Controller for Lister {
+    type Facts = ();
+    type Plan = Option<Step>;
+
+    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
+        let current = self.endpoints.at(&pass.key);
+        let Some(service) = self.services.at(&pass.key) else {
+            let is_leftover = |meta: &Meta| {
+                let ours = meta.labels.get(MANAGED_BY.0) == Some(MANAGED_BY.1);
+                ours && meta.annotations.get(LEADER).is_none() && !meta.is_terminating()
+            };
+            return Ok(current.filter(|it| is_leftover(&it.meta)).map(|it| Step::Delete(it.meta.clone())));
+        };
+        let Some(members) = Members::of(service, &self.pods) else { return Ok(None) };
+        let listed = current.as_ref().map_or(&[][..], |endpoints| &endpoints.subsets);
+        let mut listing = Listing::of(&members, listed);
+
+        let (before, after) = (routes(listed), routes(&listing.subsets));
+        let headed = current.as_ref().map(|endpoints| listing.heads(&endpoints.meta));
+        if headed == Some(true) && before == after {
+            return Ok(None);
+        }
+        let only_adds = headed != Some(false)
+            && before.difference(&after).all(|&(port, address, _)| after.contains(&(port, address, true)));
+        let urgency = if only_adds { members.urgency_of_additions(pass.now) } else { Urgency::Now };
+        let cause = if current.is_some() {
+            members
+                .earliest_transition(&after.difference(&before).filter_map(|it| it.1.identity().1).collect())
+        } else {
+            Some(members.service.meta.created)
+        };
+        subsets::sort(&mut listing.subsets);
+        let (service, memo) = (members.service, Memo::of(pass));
+        Ok(Some(Step::Write(Write { service, current, listing, cause, urgency, memo })))
+    }
+
+    async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
+        match plan {
+            // A restore may create both at once, and the Service's watch may be the slower.
+            Some(Step::Delete(leftover)) => {
+                let Meta { namespace, name, .. } = &leftover;
+                if writer.live().meta(self.services.resource(), namespace, name).await?.is_none() {
+                    writer.delete(&leftover, Deletion::default().if_unchanged()).await?;
+                }
+            }
+            Some(Step::Write(write)) if write.urgency.defers(writer) => write.memo.carry_over(writer),
+            Some(Step::Write(write)) => {
+                write.send(writer).await.inspect_err(|error| write.report(error, writer))?;
+                write.memo.save(writer);
+            }
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+impl Write {
+    async fn send(&self, writer: &Writer) -> Result<(), RequestError> {
+        let Self { listing, service, .. } = self;
+        let fill = |json: &mut Value| {
+            listing.put_in(json);
+            stamp(json, self.cause);
+        };
+        let Some(current) = &self.current else {
+            let mut json = json!({"metadata": {"name": service.meta.name}});
+            fill(&mut json);
+            return writer.create::<Endpoints>(&service.meta.namespace, json).await.map(drop);
+        };
+        self.memo.update(writer, current, listing, fill, |stored| listing.is_in(stored)).await
+    }
+
+    fn report(&self, error: &RequestError, writer: &Writer) {
+        if error.is_routine() {
+            return;
+        }
+        let Meta { namespace, name, .. } = &self.service.meta;
+        let cause = error.message();
+        if let Some(current) = &self.current {
+            let message = format!("Failed to update endpoint {namespace}/{name}: {cause}");
+            writer.record(&current.meta, Event::warning("FailedToUpdateEndpoint", message));
+        } else {
+            let mut unborn = self.service.meta.clone();
+            (unborn.resource, unborn.uid) = (Endpoints::resource(), Default::default());
+            let message = format!("Failed to create endpoint for service {namespace}/{name}: {cause}");
+            writer.record(&unborn, Event::warning("FailedToCreateEndpoint", message));
+        }
+    }
+}

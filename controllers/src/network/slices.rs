@@ -1,0 +1,162 @@
+//! Finding and writing the EndpointSlices that a controller keeps for one Service.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use shoal_actors::{Cache, Deletion, Key, Labels, Meta, Object, RequestError, Resource, Setup, Writer};
+
+use super::memo::Memo;
+use super::objects::{Endpoint, EndpointSlice, Ports, stamp};
+use crate::views::address::Family;
+
+const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
+const SERVICE_NAME: &str = "kubernetes.io/service-name";
+/// Writes in flight for one Service.
+const PARALLEL: usize = 8;
+
+pub type Slice = Arc<Object<EndpointSlice>>;
+
+/// The value of `managed-by` by which a controller knows its slices.
+#[derive(Clone, Copy)]
+pub struct Manager(pub &'static str);
+
+impl Manager {
+    /// The slice cache. This manager's slices trigger the object of `keyed_by` that has their Service's name.
+    pub fn watch(self, setup: &mut Setup, keyed_by: Resource) -> Cache<EndpointSlice> {
+        setup.needs::<EndpointSlice>(&["create", "update", "delete"]);
+        setup.watches::<EndpointSlice>(move |change, keys| {
+            let ours = change.sides().filter(|slice| slice.meta.labels.get(MANAGED_BY) == Some(self.0));
+            keys.extend(ours.filter_map(|slice| {
+                let service = slice.meta.labels.get(SERVICE_NAME)?;
+                Some(Key::new(&keyed_by, &slice.meta.namespace, &service.into()))
+            }));
+        })
+    }
+
+    /// The labels that mark a slice as this manager's, for that Service.
+    pub fn marks(self, key: &Key) -> [(&str, &str); 2] {
+        [(MANAGED_BY, self.0), (SERVICE_NAME, &key.name)]
+    }
+
+    /// Its slices for that Service, less those that are on their way out.
+    pub fn slices(self, cache: &Cache<EndpointSlice>, key: &Key) -> Vec<Slice> {
+        let mut slices = cache.select(&key.namespace, &Labels::from_iter(self.marks(key)).into());
+        slices.retain(|slice| !slice.meta.is_terminating());
+        slices
+    }
+}
+
+/// The metadata that all slices of one Service have.
+#[derive(Debug)]
+pub struct Header {
+    pub owner: Meta,
+    pub labels: Labels,
+    pub annotations: Annotations,
+}
+
+#[derive(Debug)]
+pub enum Annotations {
+    /// These and no others.
+    Exactly(Labels),
+    /// Whatever the slice has, with this trigger time if it is written.
+    Stamped(Option<Timestamp>),
+}
+
+impl Header {
+    pub fn owns(&self, slice: &Meta) -> bool {
+        slice.owners.iter().any(|owner| owner.uid == self.owner.uid)
+    }
+
+    pub fn is_on(&self, slice: &Meta) -> bool {
+        let annotated = match &self.annotations {
+            Annotations::Exactly(annotations) => slice.annotations == *annotations,
+            Annotations::Stamped(_) => true,
+        };
+        annotated && slice.labels == self.labels && self.owns(slice)
+    }
+
+    fn put_on(&self, slice: &mut Value) {
+        slice["metadata"]["labels"] = json!(self.labels);
+        match &self.annotations {
+            Annotations::Exactly(annotations) => slice["metadata"]["annotations"] = json!(annotations),
+            Annotations::Stamped(cause) => stamp(slice, *cause),
+        }
+    }
+}
+
+/// Endpoints of one family that have the same ports: the content of one slice, or of several.
+#[derive(Debug, PartialEq, Hash)]
+pub struct Content {
+    pub family: Family,
+    pub ports: Ports,
+    pub endpoints: Vec<Endpoint>,
+}
+
+impl Content {
+    pub fn is_in(&self, slice: &EndpointSlice) -> bool {
+        self.ports == slice.ports && self.endpoints == slice.endpoints
+    }
+
+    /// Writes it into the JSON of `slice`, or of a new one.
+    pub fn put_in(&self, json: &mut Value, header: &Header, slice: Option<&Slice>) {
+        header.put_on(json);
+        if slice.is_none_or(|slice| !header.owns(&slice.meta)) {
+            json["metadata"]["ownerReferences"] = json!([header.owner.as_controller()]);
+        }
+        json["ports"] = json!(self.ports);
+        json["endpoints"] = json!(self.endpoints);
+    }
+}
+
+/// The writes that bring a Service's slices up to date.
+#[derive(Debug, Default)]
+pub struct Changes {
+    /// Each content, and the slice that it goes into unless it gets a new one.
+    pub writes: Vec<(Option<Slice>, Content)>,
+    pub deletions: Vec<Slice>,
+}
+
+impl Changes {
+    pub fn is_empty(&self) -> bool {
+        self.writes.is_empty() && self.deletions.is_empty()
+    }
+
+    /// Makes every write, even if one fails, so that a refused slice keeps no dead endpoint in another.
+    /// Deletes only after all succeeded, so that an endpoint which moves is never missing.
+    pub async fn apply(&self, header: &Header, memo: &Memo, writer: &Writer) -> Result<(), RequestError> {
+        let writes =
+            self.writes.iter().map(|(slice, content)| write(slice.as_ref(), content, header, memo, writer));
+        let results: Vec<_> = stream::iter(writes).buffer_unordered(PARALLEL).collect().await;
+        results.into_iter().collect::<Result<(), _>>()?;
+        delete(&self.deletions, writer).await
+    }
+}
+
+/// Deletes slices, unless they changed: one may just have been orphaned or given to another manager.
+pub async fn delete(slices: &[Slice], writer: &Writer) -> Result<(), RequestError> {
+    for slice in slices {
+        writer.delete(&slice.meta, Deletion::default().if_unchanged()).await?;
+    }
+    Ok(())
+}
+
+async fn write(
+    slice: Option<&Slice>,
+    content: &Content,
+    header: &Header,
+    memo: &Memo,
+    writer: &Writer,
+) -> Result<(), RequestError> {
+    let fill = |json: &mut Value| content.put_in(json, header, slice);
+    let Some(slice) = slice else {
+        let prefix = format!("{}-", header.owner.name);
+        let mut json = json!({"metadata": {"generateName": prefix}, "addressType": content.family});
+        fill(&mut json);
+        return writer.create::<EndpointSlice>(&header.owner.namespace, json).await.map(drop);
+    };
+    let wanted = (content, &header.labels, header.owner.revision);
+    memo.update(writer, slice, &wanted, fill, |stored| header.is_on(&stored.meta) && content.is_in(stored))
+        .await
+}

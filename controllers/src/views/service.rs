@@ -1,0 +1,107 @@
+//! Services.
+
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use serde::{Deserialize, Deserializer};
+use shoal_actors::{Index, Kind, Labels, Object, Resource, Selector, SharedList, Slim, Terms, Text};
+
+use super::address::{Family, parse_ip};
+
+/// Finds the Services for which [`wants_auto_hints`] holds.
+pub const WITH_AUTO_HINTS: Index<()> = Index::new("auto-hints");
+
+/// A Service.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Service {
+    /// Its spec.
+    pub spec: ServiceSpec,
+}
+
+/// A Service's spec.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ServiceSpec {
+    /// Its `type`.
+    #[serde(rename = "type")]
+    pub kind: Text,
+    /// Its selector, unless that is empty.
+    #[serde(deserialize_with = "selector")]
+    pub selector: Option<Selector>,
+    /// Its ports.
+    pub ports: Option<Box<[ServicePort]>>,
+    /// Its first address, or `None` in words.
+    #[serde(rename = "clusterIP")]
+    pub cluster_ip: Box<str>,
+    /// Its families, the primary first.
+    pub ip_families: SharedList<Family>,
+    /// Whether pods count as ready whatever they report.
+    pub publish_not_ready_addresses: bool,
+    /// Which endpoints its clients prefer.
+    pub traffic_distribution: Option<Text>,
+}
+
+/// A port of a Service.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ServicePort {
+    /// Its name, which a sole port may lack.
+    pub name: Text,
+    /// `TCP`, `UDP` or `SCTP`.
+    pub protocol: Text,
+    /// What is spoken on it.
+    pub app_protocol: Option<Text>,
+    /// The number or name of the pods' port.
+    pub target_port: IntOrString,
+}
+
+fn selector<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Selector>, D::Error> {
+    Ok(Some(Labels::deserialize(deserializer)?).filter(|labels| !labels.is_empty()).map(Selector::from))
+}
+
+impl Kind for Service {
+    type Keep = Slim;
+    // In order of precedence.
+    const ANNOTATIONS: &[&str] =
+        &["service.kubernetes.io/topology-aware-hints", "service.kubernetes.io/topology-mode"];
+
+    fn resource() -> Resource {
+        Resource::of::<core::Service>()
+    }
+
+    /// An ExternalName Service selects nothing, whatever its spec says.
+    fn selector(&self) -> Option<&Selector> {
+        self.spec.selector.as_ref().filter(|_| self.spec.kind != "ExternalName")
+    }
+
+    fn index(service: &Object<Self>, terms: &mut Terms) {
+        if wants_auto_hints(service) {
+            terms.add(&WITH_AUTO_HINTS, &());
+        }
+    }
+}
+
+impl Service {
+    /// Whether it has no address of its own.
+    pub fn is_headless(&self) -> bool {
+        matches!(&*self.spec.cluster_ip, "" | "None")
+    }
+
+    /// The families that it serves, the primary first.
+    pub fn families(&self) -> &[Family] {
+        if !self.spec.ip_families.is_empty() {
+            return &self.spec.ip_families;
+        }
+        match parse_ip(&self.spec.cluster_ip).map(Family::of) {
+            Some(Family::IPv6) => &[Family::IPv6],
+            Some(_) => &[Family::IPv4],
+            None => &[Family::IPv4, Family::IPv6],
+        }
+    }
+}
+
+/// Whether its annotation asks for endpoints to be shared among zones by their CPU.
+pub fn wants_auto_hints(service: &Object<Service>) -> bool {
+    let mode = Service::ANNOTATIONS.iter().find_map(|key| service.meta.annotations.get(key));
+    matches!(mode, Some("Auto" | "auto"))
+}
