@@ -1,7 +1,9 @@
 //! The scenarios, a file for each controller. A module that is left out of [`all`] fails the lint.
 
 mod deletion;
+mod deployment;
 mod network;
+mod replica_set;
 mod root_ca;
 mod service_account;
 
@@ -11,7 +13,9 @@ pub fn all() -> Vec<Scenario> {
     let files = [
         // In the order of the modules.
         deletion::scenarios(),
+        deployment::scenarios(),
         network::scenarios(),
+        replica_set::scenarios(),
         root_ca::scenarios(),
         service_account::scenarios(),
     ];

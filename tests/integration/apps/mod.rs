@@ -1,0 +1,4 @@
+mod deployment;
+mod replica_set;
+pub mod rollouts;
+mod webhook;

@@ -1,0 +1,99 @@
+use anyhow::{Context, Result, ensure};
+use jiff::SignedDuration;
+use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
+use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
+use serde_json::{Value, json};
+use shoal_harness::{Cluster, deployment, pod_template, replica_set, until};
+use shoal_sandbox::AuditEvent;
+use shoal_sandbox::annotations::{EXIT_AFTER, EXIT_CODE};
+
+use super::rollouts::{reports, rolled_out};
+
+#[tokio::test]
+async fn failures() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let _quotas = cluster.start_kcm(&["--leader-elect=false", "--controllers=resourcequota"]).await?;
+    tokio::try_join!(
+        pods_that_fail_at_once_are_replaced_with_back_off(&cluster),
+        a_freed_quota_ends_the_back_off(&cluster),
+        a_refused_replica_set_is_reported_and_retried(&cluster),
+    )
+    .map(drop)
+}
+
+/// shoal's requests to create pods in a namespace.
+fn creates(cluster: &Cluster, namespace: &str) -> Result<Vec<AuditEvent>> {
+    let events = cluster.writes()?.into_iter().map(|(_, event)| event).filter(|event| event.verb == "create");
+    Ok(events
+        .filter(|event| event.object.resource == "pods" && event.object.namespace == namespace)
+        .collect())
+}
+
+async fn limit(cluster: &Cluster, namespace: &str, hard: Value) -> Result<()> {
+    cluster.namespace(namespace).await?;
+    let quota = json!({"metadata": {"name": "limit"}, "spec": {"hard": hard}});
+    cluster.create::<ResourceQuota>(namespace, &quota).await?;
+    cluster.wait_for::<ResourceQuota>(namespace, "limit", "/status/hard", hard).await.map(drop)
+}
+
+async fn pods_that_fail_at_once_are_replaced_with_back_off(cluster: &Cluster) -> Result<()> {
+    let ns = "failing";
+    cluster.namespace(ns).await?;
+    let mut set = replica_set("web", 1);
+    set["spec"]["template"]["metadata"]["annotations"] = json!({EXIT_CODE: "1", EXIT_AFTER: "1ms"});
+    cluster.create::<ReplicaSet>(ns, &set).await?;
+    let (first, fifth) = until("five tries", async || {
+        let tries = creates(cluster, ns)?;
+        Ok((tries.first().context("none")?.received, tries.get(4).context("fewer")?.received))
+    })
+    .await?;
+    // Waits of 1, 2, 4 and 8 s, each from a time that lacks its fraction. A busy machine only adds to them.
+    ensure!(fifth.duration_since(first) >= SignedDuration::from_secs(11), "from {first} to {fifth}");
+    Ok(())
+}
+
+async fn a_freed_quota_ends_the_back_off(cluster: &Cluster) -> Result<()> {
+    let ns = "quota";
+    limit(cluster, ns, json!({"pods": "1"})).await?;
+    let mut squatter = pod_template("squatter");
+    squatter["metadata"]["name"] = "squatter".into();
+    cluster.create::<Pod>(ns, &squatter).await?;
+    cluster.create::<ReplicaSet>(ns, &replica_set("web", 1)).await?;
+    cluster.wait_for::<ReplicaSet>(ns, "web", "/status/conditions/0/reason", "FailedCreate").await?;
+    ensure!(cluster.wait_for_event(ns, "web", "FailedCreate").await?.contains("exceeded quota"));
+    // Each edit brings a try forward. After twenty refusals the next is a minute away.
+    until("twenty refusals", async || {
+        let refusals = creates(cluster, ns)?.len();
+        let poke = json!({"metadata": {"annotations": {"poke": refusals.to_string()}}});
+        cluster.patch::<ReplicaSet>(ns, "web", &poke).await?;
+        ensure!(refusals >= 20, "{refusals}");
+        Ok(())
+    })
+    .await?;
+
+    cluster.delete::<Pod>(ns, "squatter").await?;
+    let set = cluster.wait_for::<ReplicaSet>(ns, "web", "/status/availableReplicas", 1).await?;
+    ensure!(set["status"]["conditions"].is_null(), "{}", set["status"]);
+    let made = creates(cluster, ns)?.into_iter().find(AuditEvent::succeeded).context("no pod")?.received;
+    let audit = cluster.audit()?;
+    let mut earlier = audit.iter().filter(|event| event.object.namespace == ns && event.received < made);
+    let freed = earlier.rfind(|event| event.object.resource == "resourcequotas").context("no quota write")?;
+    ensure!(made.duration_since(freed.completed) < SignedDuration::from_secs(10), "{freed:?}, then {made}");
+    Ok(())
+}
+
+async fn a_refused_replica_set_is_reported_and_retried(cluster: &Cluster) -> Result<()> {
+    let ns = "no-sets";
+    limit(cluster, ns, json!({"count/replicasets.apps": "0", "pods": "0"})).await?;
+    cluster.create::<Deployment>(ns, &deployment("web", 40)).await?;
+    reports(cluster, ns, "web", "ReplicaSetCreateError").await?;
+    let raise = json!({"spec": {"hard": {"count/replicasets.apps": "1"}}});
+    cluster.patch::<ResourceQuota>(ns, "limit", &raise).await?;
+    reports(cluster, ns, "web", "FailedCreate").await?;
+    // Slow start: a refused try is one request, and not one for each missing pod.
+    let tries = creates(cluster, ns)?;
+    ensure!(tries.len() < 40, "{} requests", tries.len());
+    cluster.patch::<Deployment>(ns, "web", &json!({"spec": {"replicas": 2}})).await?;
+    cluster.delete::<ResourceQuota>(ns, "limit").await?;
+    rolled_out(cluster, ns, "web", 1).await
+}
