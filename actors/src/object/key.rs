@@ -31,6 +31,16 @@ impl Key {
         }
     }
 
+    /// The key of a decision that spans objects, and so must be made in one place.
+    pub fn synthetic(kind: &str, name: &str) -> Self {
+        Self {
+            group: "shoal.dev".into(),
+            kind: kind.into(),
+            namespace: Namespace::default(),
+            name: name.into(),
+        }
+    }
+
     pub(crate) fn partition(&self) -> Partition {
         Partition::of(&self.group, &self.kind, &self.namespace, &self.name)
     }

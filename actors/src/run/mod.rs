@@ -30,7 +30,7 @@ use crate::api::{Api, Credentials, Flow};
 use crate::cache::{Feed, Feeds, keep_current};
 use crate::discovery::Explorer;
 use crate::metrics::Metrics;
-use crate::write::{Channel, Outbox, deliver_events};
+use crate::write::{Channel, Outbox, Shelf, deliver_events};
 use crate::{Definition, RateLimit, RequestError, Resource, Setup};
 
 /// How a replica reaches the cluster and its peers.
@@ -263,6 +263,8 @@ fn build_sites(
         writes = connect(options, anonymous, monitor)?;
     }
     let load = Arc::new(Load::default());
+    let channel = Channel { api: api.clone(), credentials: None, flow: Flow::new(None) };
+    let shelf = Arc::new(Shelf { ring: options.ring.clone(), channel });
     let build = |definition: Definition| {
         let name = definition.name();
         let mut setup = Setup::new(monitor.feeds.clone());
@@ -274,19 +276,17 @@ fn build_sites(
         let credentials = options.service_account_credentials.then(own_account);
         let channel = Channel { api: writes.clone(), credentials, flow: Flow::new(options.rate_limit) };
         let (outbox, letters) = Outbox::new(monitor.metrics.dropped_events.clone());
-        let (event_source, load, metrics) =
-            (definition.event_source, load.clone(), monitor.metrics.controller(name));
-        let explorer = explorer.clone();
         let site = Arc::new(Site {
             name,
-            event_source,
+            event_source: definition.event_source,
             controller,
             setup,
             channel,
             outbox,
-            explorer,
-            load,
-            metrics,
+            explorer: explorer.clone(),
+            shelf: shelf.clone(),
+            load: load.clone(),
+            metrics: monitor.metrics.controller(name),
         });
         spawn_local(deliver_events(site.clone(), letters));
         Ok(site)

@@ -12,7 +12,7 @@ use crate::cache::Feed;
 use crate::discovery::Explorer;
 use crate::metrics::ControllerMetrics;
 use crate::setup::Setup;
-use crate::write::{Channel, Outbox};
+use crate::write::{Channel, Outbox, Shelf};
 use crate::{Controller, Error, Pass, Resource, Writer};
 
 /// More keys than this waiting for a worker, in all controllers together, make a backlog.
@@ -27,6 +27,7 @@ pub(crate) struct Site {
     pub channel: Channel,
     pub outbox: Outbox,
     pub explorer: Arc<Explorer>,
+    pub shelf: Arc<Shelf>,
     pub load: Arc<Load>,
     pub metrics: ControllerMetrics,
 }

@@ -5,6 +5,7 @@ mod events;
 mod expect;
 mod options;
 mod reader;
+mod record;
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -22,6 +23,8 @@ pub(crate) use self::events::{Outbox, deliver_events};
 use self::expect::{Expect, Expectations};
 pub use self::options::{Deletion, Patch, Propagation};
 pub use self::reader::{CatchUp, Reader};
+pub use self::record::Record;
+pub(crate) use self::record::Shelf;
 use crate::api::{Failure, Request, RequestError};
 use crate::backoff::Backoff;
 use crate::controller::Memory;

@@ -1,0 +1,84 @@
+//! Small records that a controller keeps in Leases, beside the ring's own.
+
+use k8s_openapi::api::coordination::v1::Lease;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use shoal_shard::RingId;
+
+use super::{Channel, Reader, Writer};
+use crate::api::{Failure, Request, RequestError};
+use crate::{Name, Namespace, Resource};
+
+const ANNOTATION: &str = "shoal.dev/record";
+
+/// A value as it was stored at one moment, for state that must outlive a key's owner, such as a
+/// reservation. Its JSON may have up to 250 KiB, and later versions of the controller must be able to read it.
+#[derive(Debug)]
+pub struct Record<T> {
+    /// The value; its default if none was ever stored.
+    pub value: T,
+    name: &'static str,
+    lease: Option<Value>,
+}
+
+impl<T> Record<T> {
+    /// A record that is not stored yet, for testing a plan.
+    pub fn new(name: &'static str, value: T) -> Self {
+        Self { value, name, lease: None }
+    }
+}
+
+/// Where records are kept. It uses the replica's own credentials, as the controllers' roles have no Leases.
+pub(crate) struct Shelf {
+    pub ring: RingId,
+    pub channel: Channel,
+}
+
+impl Shelf {
+    fn place(&self, name: &str) -> (Resource, Namespace, Name) {
+        (
+            Resource::of::<Lease>(),
+            self.ring.namespace().into(),
+            format!("{}-record-{name}", self.ring.name()).into(),
+        )
+    }
+}
+
+impl Reader {
+    /// The record of that name, as it is now. One that cannot be read is an error, never the default.
+    pub async fn record<T: DeserializeOwned + Default>(
+        &self,
+        name: &'static str,
+    ) -> Result<Record<T>, RequestError> {
+        let shelf = &self.site.shelf;
+        let (leases, namespace, lease_name) = shelf.place(name);
+        let request = Request::get(&leases, &namespace, &lease_name);
+        let lease: Value = match shelf.channel.send(&self.tenure, &request).await {
+            Err(error) if error.is(Failure::NotFound) => return Ok(Record::new(name, T::default())),
+            answer => request.parse(&answer?)?,
+        };
+        let text = lease["metadata"]["annotations"][ANNOTATION].as_str().unwrap_or_default();
+        Ok(Record { value: request.parse(text.as_bytes())?, name, lease: Some(lease) })
+    }
+}
+
+impl Writer {
+    /// Replaces a record's value by compare-and-swap: it fails if anyone stored another since `read`.
+    pub async fn store<T: Serialize>(&self, read: &Record<T>, value: T) -> Result<Record<T>, RequestError> {
+        let shelf = &self.live.site.shelf;
+        let (leases, namespace, name) = shelf.place(read.name);
+        let one = Request::get(&leases, &namespace, &name);
+        let text = serde_json::to_string(&value).map_err(|error| one.malformed(&error))?;
+        // The UID in a Lease that was read keeps the PUT from recreating it.
+        let mut lease = read.lease.clone().unwrap_or_else(|| json!({"metadata": {"name": name}}));
+        lease["metadata"]["annotations"][ANNOTATION] = text.into();
+        let request = if read.lease.is_some() {
+            one.update(&lease)
+        } else {
+            Request::list(&leases, &namespace).create(&lease)
+        };
+        let lease = request.parse(&shelf.channel.send(&self.live.tenure, &request).await?)?;
+        Ok(Record { value, name: read.name, lease: Some(lease) })
+    }
+}
