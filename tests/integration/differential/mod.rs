@@ -4,6 +4,7 @@
 
 mod compare;
 mod document;
+mod generator;
 mod normalise;
 mod pair;
 mod sabotage;

@@ -1,0 +1,134 @@
+//! Draws a user's actions from a seed, and knows what each should lead to.
+
+use std::collections::BTreeMap;
+
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+const MOST_REPLICAS: u32 = 4;
+
+/// To add a kind, list it in [`Kind::ALL`] and give it a path and a manifest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Deployment,
+    ReplicaSet,
+    ReplicationController,
+    Service,
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] =
+        [Self::Deployment, Self::ReplicaSet, Self::ReplicationController, Self::Service];
+}
+
+/// Each kind has two names, so that a new object often meets what an earlier one left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Id(pub Kind, pub u32);
+
+impl Id {
+    pub fn name(self) -> String {
+        format!("{:?}-{}", self.0, self.1).to_lowercase()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cascade {
+    Background,
+    Foreground,
+    Orphan,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    Create,
+    Scale,
+    Edit,
+    Delete(Cascade),
+    FailPod,
+    DeletePod,
+}
+
+/// What the user wants of one object.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Wish {
+    pub replicas: u32,
+    /// Picks the image, or a Service's selector and port. Few, so that an edit often goes back.
+    pub version: u32,
+    /// Picks a Deployment's strategy, or makes a Service headless.
+    pub variant: bool,
+    /// The object is deleted, and its pods live on.
+    pub orphaned: bool,
+    /// Its pods differ from each other, so that it would matter which of them a scale-down happens to take.
+    mixed: bool,
+}
+
+pub type Wishes = BTreeMap<Id, Wish>;
+
+pub struct Step {
+    pub action: Action,
+    pub id: Id,
+    /// All that should exist afterwards.
+    pub after: Wishes,
+}
+
+impl std::fmt::Display for Step {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?} {}", self.action, self.id.name())?;
+        self.after.get(&self.id).map_or(Ok(()), |Wish { replicas, version, variant, .. }| {
+            write!(f, " (replicas {replicas}, version {version}, variant {variant})")
+        })
+    }
+}
+
+pub fn steps(seed: u64) -> impl Iterator<Item = Step> {
+    let (mut rng, mut wishes) = (StdRng::seed_from_u64(seed), Wishes::new());
+    std::iter::repeat_with(move || {
+        let known: Vec<_> = wishes.keys().copied().collect();
+        let any = Id(Kind::ALL[rng.random_range(0..Kind::ALL.len())], rng.random_range(0..2));
+        let id = known
+            .choose(&mut rng)
+            .copied()
+            .filter(|_| known.len() > 1 && rng.random_bool(0.7))
+            .unwrap_or(any);
+        let action = draw(&mut rng, id, &mut wishes);
+        Step { action, id, after: wishes.clone() }
+    })
+}
+
+fn draw(rng: &mut StdRng, id: Id, wishes: &mut Wishes) -> Action {
+    let Some(wish) = wishes.get_mut(&id) else {
+        let replicas = if id.0 == Kind::Service { 0 } else { rng.random_range(1..=MOST_REPLICAS) };
+        wishes.insert(id, Wish { replicas, variant: rng.random(), ..Wish::default() });
+        return Action::Create;
+    };
+    if std::mem::take(&mut wish.orphaned) {
+        return Action::Create;
+    }
+    let mut actions = vec![Action::Edit; 3];
+    actions.extend([Cascade::Background, Cascade::Foreground].map(Action::Delete));
+    // Whether an orphaned Service's slices survive is a race, in KCM too.
+    if id.0 != Kind::Service {
+        actions.extend([Action::Scale, Action::Scale, Action::Scale, Action::Delete(Cascade::Orphan)]);
+    }
+    if wish.replicas > 0 {
+        actions.extend([Action::FailPod, Action::DeletePod]);
+    }
+    let action = actions[rng.random_range(0..actions.len())];
+    match action {
+        Action::Scale => {
+            let fits = |n: &u32| *n != wish.replicas && (!wish.mixed || *n == 0 || *n > wish.replicas);
+            let counts: Vec<_> = (0..=MOST_REPLICAS).filter(fits).collect();
+            wish.replicas = counts[rng.random_range(0..counts.len())];
+            wish.mixed &= wish.replicas > 0;
+        }
+        Action::Edit => {
+            wish.version = (wish.version + rng.random_range(1..3)) % 3;
+            wish.mixed = id.0 != Kind::Deployment && wish.replicas > 0;
+        }
+        Action::Delete(Cascade::Orphan) => wish.orphaned = true,
+        Action::Delete(_) => drop(wishes.remove(&id)),
+        Action::Create | Action::FailPod | Action::DeletePod => {}
+    }
+    action
+}
