@@ -91,7 +91,7 @@ fn report(args: &Args, kcm: &[Round], shoal: &[Round]) {
     let kinds: BTreeSet<_> = kcm.iter().chain(shoal).flat_map(|it| it.quiet.writes.kinds()).collect();
     for kind in kinds {
         let figure = |it: &Round| each(it.quiet.writes.count(|other, _| other == kind));
-        // The rest is start-up: accounts, tokens and access reviews.
+        // The rest is start-up, such as the controllers' accounts.
         if kcm.iter().chain(shoal).any(|it| figure(it) >= 0.25) {
             rows.push(row(&format!("- {kind}"), 1, &figure));
         }
@@ -99,5 +99,5 @@ fn report(args: &Args, kcm: &[Round], shoal: &[Round]) {
     print_table("Until all is quiet", rows);
     let share = Summary::of(shoal.iter().map(|it| 100.0 * it.decoding / it.quiet.manager_cpu));
     println!("\nShare of shoal's CPU spent decoding watch events, %: {}", share.show(1));
-    println!("Writes include refused ones, and leave out Leases.");
+    println!("Writes include refused ones, and leave out Leases, tokens and access reviews.");
 }

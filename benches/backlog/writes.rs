@@ -5,8 +5,15 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use shoal_harness::Cluster;
 
-/// What the simulated nodes write. Leases are left out for the managers too, as they follow time, not work.
-const NOT_COUNTED: [&str; 4] = ["pods/binding", "pods/status", "nodes/status", "leases"];
+/// What the simulated nodes write; Leases, which follow time and not work; and POSTs that store nothing.
+const NOT_COUNTED: &[&str] = &[
+    "pods/binding",
+    "pods/status",
+    "nodes/status",
+    "leases",
+    "selfsubjectaccessreviews",
+    "serviceaccounts/token",
+];
 
 /// Requests by what they did, such as `PUT deployments/status`, and by whether they succeeded.
 #[derive(Clone, Default, PartialEq)]
