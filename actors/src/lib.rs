@@ -74,4 +74,4 @@ pub use crate::object::{
 };
 pub use crate::run::{Monitor, Options, Runtime, RuntimeError};
 pub use crate::setup::{Change, Definition, Setup};
-pub use crate::write::{CatchUp, Deletion, Event, Patch, Propagation, Reader, Record, Writer};
+pub use crate::write::{CatchUp, Deletion, Event, Patch, Propagation, Reader, Record, Scale, Writer};

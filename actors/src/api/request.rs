@@ -72,6 +72,14 @@ impl Request {
         }
     }
 
+    /// A GET of the path that has these segments.
+    pub fn segments(segments: &[&str]) -> Self {
+        let mut request = Self::path("");
+        segments.iter().for_each(|segment| request.push(segment));
+        request.subject.clone_from(&request.uri);
+        request
+    }
+
     /// A list in one namespace, or in all if `namespace` is empty.
     pub fn list(resource: &Resource, namespace: &Namespace) -> Self {
         let root = if resource.group().is_empty() { "api" } else { "apis" };

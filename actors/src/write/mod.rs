@@ -6,6 +6,7 @@ mod expect;
 mod options;
 mod reader;
 mod record;
+mod scale;
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -25,6 +26,7 @@ pub use self::options::{Deletion, Patch, Propagation};
 pub use self::reader::{CatchUp, Reader};
 pub use self::record::Record;
 pub(crate) use self::record::Shelf;
+pub use self::scale::Scale;
 use crate::api::{Failure, Request, RequestError};
 use crate::backoff::Backoff;
 use crate::controller::Memory;

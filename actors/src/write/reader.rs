@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::future::join_all;
+use serde::de::DeserializeOwned;
 
+use super::expect::{Expect, Expectations};
 use crate::api::{Failure, PAGE, Page, Request, RequestError};
 use crate::cache::Need;
 use crate::object::decode;
@@ -55,10 +57,47 @@ impl Reader {
 
     /// The metadata of all objects of a resource in one namespace, as they are now and without annotations.
     pub async fn list(&self, resource: &Resource, namespace: &Namespace) -> Result<Vec<Meta>, RequestError> {
+        Self::list_through(async |request| self.send(request).await, resource, namespace).await
+    }
+
+    /// Decodes the answer to a GET of any path, given as its segments, for APIs that serve no objects.
+    /// A parameter with an empty value is left out.
+    pub async fn read<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        query: &[(&str, &str)],
+    ) -> Result<T, RequestError> {
+        let query = query.iter().filter(|(_, value)| !value.is_empty());
+        let request =
+            query.fold(Request::segments(path), |request, (name, value)| request.query(name, value));
+        request.parse(&self.send(&request).await?)
+    }
+
+    /// Waits until the cache of `resource` has seen every object that `namespace` holds now.
+    ///
+    /// It costs a list of that namespace alone, made with the caches' credentials. The cache may still show
+    /// objects that are gone.
+    pub async fn catch_up_in(&self, resource: &Resource, namespace: &Namespace) -> Result<(), RequestError> {
+        let Some(feed) = self.site.feed(resource) else { return Ok(()) };
+        let api = &self.site.channel.api;
+        let objects =
+            Self::list_through(async |request| api.call(request).await, resource, namespace).await?;
+        let newest = objects.iter().map(|object| object.revision).max().unwrap_or_default();
+        let mut expectations = Expectations::default();
+        expectations.add(feed, Expect::Revision(newest));
+        expectations.settle().await;
+        Ok(())
+    }
+
+    async fn list_through(
+        send: impl AsyncFn(&Request) -> Result<Bytes, RequestError>,
+        resource: &Resource,
+        namespace: &Namespace,
+    ) -> Result<Vec<Meta>, RequestError> {
         let (mut found, mut next) = (Vec::new(), String::new());
         loop {
             let request = Request::list(resource, namespace).metadata_only().page(PAGE, &next);
-            let answer = self.send(&request).await?;
+            let answer = send(&request).await?;
             let page: Page = request.parse(&answer)?;
             for item in page.items.unwrap_or_default() {
                 found.push(decode::meta(resource, item.get()).map_err(|error| request.malformed(&error))?);
