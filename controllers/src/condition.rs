@@ -94,6 +94,15 @@ impl Conditions {
         self.0.push(new);
     }
 
+    /// Like [`Conditions::renew`], but a condition keeps its place in the list.
+    pub fn put(&mut self, new: Condition) {
+        let place = self.0.iter().position(|it| it.kind == new.kind);
+        self.renew(new);
+        if let Some(tail) = place.and_then(|place| self.0.get_mut(place..)) {
+            tail.rotate_right(1);
+        }
+    }
+
     /// Drops the condition of that type.
     pub fn remove(&mut self, kind: &str) {
         self.0.retain(|it| it.kind != kind);

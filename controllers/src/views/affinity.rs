@@ -1,15 +1,45 @@
 //! The rules by which an object chooses nodes.
 
-use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
 use shoal_actors::{Meta, SharedList, Text};
 
 const NAME_FIELD: &str = "metadata.name";
 
-/// A pod's `affinity`, as far as it binds the pod to certain nodes.
+/// A pod's `affinity`, as far as it binds the pod to certain nodes or looks into other namespaces.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Affinity {
     node_affinity: NodeAffinity,
+    #[serde(deserialize_with = "names_namespaces")]
+    pod_affinity: bool,
+    #[serde(deserialize_with = "names_namespaces")]
+    pod_anti_affinity: bool,
+}
+
+fn names_namespaces<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Rules {
+        #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+        required: Vec<Rule>,
+        #[serde(rename = "preferredDuringSchedulingIgnoredDuringExecution")]
+        preferred: Vec<Weighted>,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default, rename_all = "camelCase")]
+    struct Weighted {
+        pod_affinity_term: Rule,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default, rename_all = "camelCase")]
+    struct Rule {
+        namespaces: Vec<IgnoredAny>,
+        namespace_selector: Option<IgnoredAny>,
+    }
+    let Rules { required, preferred } = Option::deserialize(deserializer)?.unwrap_or_default();
+    let mut rules = required.iter().chain(preferred.iter().map(|it| &it.pod_affinity_term));
+    Ok(rules.any(|rule| !rule.namespaces.is_empty() || rule.namespace_selector.is_some()))
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -54,6 +84,11 @@ impl Affinity {
             [node] => Some(node),
             _ => None,
         }
+    }
+
+    /// Whether it seeks or shuns pods in namespaces that it names or selects.
+    pub fn crosses_namespaces(&self) -> bool {
+        self.pod_affinity || self.pod_anti_affinity
     }
 
     fn terms(&self) -> &[Term] {

@@ -14,6 +14,7 @@ pub mod pod;
 pub mod quantity;
 pub mod quota;
 pub mod replica_set;
+pub mod resources;
 pub mod service;
 pub mod taint;
 pub mod template;

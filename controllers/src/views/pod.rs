@@ -3,10 +3,12 @@
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
-use shoal_actors::{Index, Kind, Object, Resource, SharedList, Slim, Terms, Text};
+use shoal_actors::{Index, Kind, Object, Resource, Shared, SharedList, Slim, Terms, Text};
 
 use super::address::PodIps;
 use super::affinity::Affinity;
+use super::quantity::Amounts;
+use super::resources::Resources;
 use super::{SeenCondition, Truth};
 
 /// The annotation by which a pod asks to be deleted before or after its peers.
@@ -41,6 +43,14 @@ pub struct PodSpec {
     pub containers: SharedList<Container>,
     /// Its init containers, sidecars among them.
     pub init_containers: SharedList<Container>,
+    /// What it asks for as a whole, in place of its containers' sum.
+    pub resources: Option<Shared<Resources>>,
+    /// What its runtime takes beside the containers.
+    pub overhead: Amounts,
+    /// Its PriorityClass.
+    pub priority_class_name: Option<Text>,
+    /// How long it may run.
+    pub active_deadline_seconds: Option<i64>,
 }
 
 /// A container's spec.
@@ -53,6 +63,8 @@ pub struct Container {
     pub restart_policy: Option<Text>,
     /// The ports that it declares.
     pub ports: SharedList<ContainerPort>,
+    /// What it asks for.
+    pub resources: Resources,
 }
 
 /// A port that a container declares.
@@ -73,6 +85,8 @@ pub struct ContainerPort {
 pub struct PodStatus {
     /// Its phase.
     pub phase: Phase,
+    /// When its node took it on.
+    pub start_time: Option<Timestamp>,
     /// Its addresses.
     #[serde(rename = "podIPs")]
     pub ips: PodIps,
@@ -92,6 +106,10 @@ pub struct ContainerStatus {
     pub name: Text,
     /// How often it was restarted.
     pub restart_count: i32,
+    /// What it runs with, which differs from its spec during a resize.
+    pub resources: Option<Resources>,
+    /// The requests that its node has granted.
+    pub allocated_resources: Amounts,
 }
 
 /// Where a pod is in its life.

@@ -39,6 +39,8 @@ pub struct ServiceSpec {
     pub publish_not_ready_addresses: bool,
     /// Which endpoints its clients prefer.
     pub traffic_distribution: Option<Text>,
+    /// Whether a load balancer gets node ports that it does not name; unset means that it does.
+    pub allocate_load_balancer_node_ports: Option<bool>,
 }
 
 /// A port of a Service.
@@ -53,6 +55,8 @@ pub struct ServicePort {
     pub app_protocol: Option<Text>,
     /// The number or name of the pods' port.
     pub target_port: IntOrString,
+    /// Its port on every node; zero if it has none.
+    pub node_port: i32,
 }
 
 fn selector<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Selector>, D::Error> {

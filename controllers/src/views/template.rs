@@ -145,7 +145,9 @@ impl<'de> Visitor<'de> for Place {
 
     fn visit_str<E>(self, text: &str) -> Result<Self::Value, E> {
         Ok(Some(match self {
-            Self::Amount => Fingerprint::of(b'q', &Quantity::from(text.to_owned()).millis().to_le_bytes()),
+            Self::Amount => {
+                Fingerprint::of(b'q', &Quantity::parse(text).unwrap_or_default().millis().to_le_bytes())
+            }
             _ => Fingerprint::of(b's', text.as_bytes()),
         }))
     }
