@@ -1,9 +1,10 @@
 //! Pods. They outnumber everything else, so what pods of one template have in common is interned.
 
 use jiff::Timestamp;
+use k8s_openapi::api::batch::v1 as batch;
 use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
-use shoal_actors::{Index, Kind, Object, Resource, Shared, SharedList, Slim, Terms, Text};
+use shoal_actors::{Index, Key, Kind, Object, Resource, Shared, SharedList, Slim, Terms, Text};
 
 use super::address::PodIps;
 use super::affinity::Affinity;
@@ -16,6 +17,18 @@ pub(crate) const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-co
 
 /// Finds the pods that are bound to the node of that name.
 pub const ON_NODE: Index<str> = Index::new("node");
+
+/// The finalizer that keeps a pod until its Job has counted it.
+pub(crate) const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
+/// The annotation, and label, with a pod's index in its Job.
+pub(crate) const COMPLETION_INDEX: &str = "batch.kubernetes.io/job-completion-index";
+/// The annotation that counts the earlier failures of that index.
+pub(crate) const INDEX_FAILURES: &str = "batch.kubernetes.io/job-index-failure-count";
+/// The same for failures that the Job's policy ignores.
+pub(crate) const INDEX_IGNORED_FAILURES: &str = "batch.kubernetes.io/job-index-ignored-failure-count";
+
+/// The pods with that finalizer, by the key of the Job that manages them. That Job may be gone.
+pub(crate) const TRACKED_FOR: Index<Key> = Index::new("tracked for");
 
 /// A pod.
 #[derive(Debug, Default, Deserialize)]
@@ -110,6 +123,26 @@ pub struct ContainerStatus {
     pub resources: Option<Resources>,
     /// The requests that its node has granted.
     pub allocated_resources: Amounts,
+    /// What it does now.
+    pub state: ContainerState,
+}
+
+/// What a container does now.
+#[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default)]
+pub struct ContainerState {
+    /// Set once it has ended.
+    pub terminated: Option<Termination>,
+}
+
+/// How a container ended.
+#[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Termination {
+    /// Its exit code.
+    pub exit_code: i32,
+    /// When.
+    pub finished_at: Option<Timestamp>,
 }
 
 /// Where a pod is in its life.
@@ -131,7 +164,7 @@ pub enum Phase {
 
 impl Kind for Pod {
     type Keep = Slim;
-    const ANNOTATIONS: &[&str] = &[DELETION_COST];
+    const ANNOTATIONS: &[&str] = &[DELETION_COST, COMPLETION_INDEX, INDEX_FAILURES, INDEX_IGNORED_FAILURES];
 
     fn resource() -> Resource {
         Resource::of::<core::Pod>()
@@ -140,6 +173,11 @@ impl Kind for Pod {
     fn index(pod: &Object<Self>, terms: &mut Terms) {
         if let Some(node) = &pod.spec.node_name {
             terms.add(&ON_NODE, node);
+        }
+        if pod.meta.has_finalizer(JOB_TRACKING)
+            && let Some(job) = pod.meta.controller_key(&Resource::of::<batch::Job>())
+        {
+            terms.add(&TRACKED_FOR, &job);
         }
     }
 }
@@ -155,6 +193,11 @@ impl Pod {
     /// Whether it has ended for good.
     pub fn is_finished(&self) -> bool {
         matches!(self.status.phase, Phase::Succeeded | Phase::Failed)
+    }
+
+    /// The states of its containers, then those of its init containers.
+    pub fn container_statuses(&self) -> impl Iterator<Item = &ContainerStatus> {
+        self.status.container_statuses.iter().chain(self.status.init_container_statuses.iter())
     }
 
     /// Its condition of that type.
