@@ -116,3 +116,35 @@ spec:
   selector: {app: storefront}
   ports:
     - {name: http, port: 80, targetPort: http}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: import-catalog
+spec:
+  completionMode: Indexed
+  completions: 4
+  parallelism: 2
+  template:
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: app
+          image: shop.example/import-catalog:1.0
+---
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  name: sales-report
+spec:
+  schedule: "* * * * *"
+  timeZone: Europe/Berlin
+  concurrencyPolicy: Forbid
+  jobTemplate:
+    spec:
+      template:
+        spec:
+          restartPolicy: Never
+          containers:
+            - name: app
+              image: shop.example/sales-report:1.0

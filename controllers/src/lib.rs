@@ -4,6 +4,7 @@
 //! Adding one takes a module and a line in [`all`].
 
 mod apps;
+mod batch;
 mod catalog;
 pub mod condition;
 mod identity;
@@ -36,6 +37,10 @@ pub fn all(settings: &Settings) -> Vec<Definition> {
         apps::deployment::definition(),
         apps::replica_set::definition(),
         apps::replica_set::replication_controller_definition(),
+        // Batch.
+        batch::cron_job::definition(),
+        batch::job::definition(),
+        batch::ttl_after_finished::definition(),
         // Lifecycle.
         lifecycle::garbage::definition(),
         lifecycle::namespace::definition(),

@@ -1,6 +1,7 @@
 //! shoal's replicas, as processes, on a real etcd and kube-apiserver. One module per area.
 
 mod apps;
+mod batch;
 mod differential;
 mod identity;
 mod lifecycle;

@@ -1,7 +1,9 @@
 //! The scenarios, a file for each controller. A module that is left out of [`all`] fails the lint.
 
+mod cron_job;
 mod deletion;
 mod deployment;
+mod job;
 mod network;
 mod replica_set;
 mod root_ca;
@@ -12,8 +14,10 @@ use super::Scenario;
 pub fn all() -> Vec<Scenario> {
     let files = [
         // In the order of the modules.
+        cron_job::scenarios(),
         deletion::scenarios(),
         deployment::scenarios(),
+        job::scenarios(),
         network::scenarios(),
         replica_set::scenarios(),
         root_ca::scenarios(),

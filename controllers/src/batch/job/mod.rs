@@ -1,0 +1,196 @@
+//! Runs a Job's pods until enough have succeeded or too many have failed.
+//!
+//! The counterpart of KCM's `job-controller`. It differs on purpose in these ways:
+//!
+//! - The back-off after failures is rebuilt from the pods, so it outlasts a restart.
+//! - A verdict is stored before any pod is deleted for it.
+//! - A resumed Job's deadline counts from the resumption, however long it was suspended.
+//! - A pod that the Job itself gave up cannot match its failure policy, and one that ends just as it is
+//!   given up is still counted.
+//! - An index that has failed stays failed, even if a pod of it succeeds after all.
+//! - A Job whose pods are refused tries again as soon as a quota changes, and at least once a minute.
+//! - Under backlog, a status that only shows progress is written late.
+
+mod backoff;
+mod indexes;
+mod plan;
+mod pod;
+mod policy;
+mod tally;
+#[cfg(test)]
+mod tests;
+mod verdict;
+pub(super) mod view;
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use serde_json::json;
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Failure, Key, Meta, Pass, Patch, RequestError, Setup, Writer,
+};
+
+use self::plan::Progress;
+use self::pod::is_tracked;
+use self::view::{Job, SHORT_OF_PODS};
+use crate::pods::claim::{Claims, Interest, claim, claimants};
+use crate::pods::control::{create_pods, delete_pod, in_parallel};
+use crate::pods::template::Template;
+use crate::pods::{PodRef, count};
+use crate::views::pod::{JOB_TRACKING, Pod, TRACKED_FOR};
+use crate::views::quota::ResourceQuota;
+
+/// The most pods that one pass creates, deletes or puts on record. It keeps the status small, too.
+const BURST: usize = 500;
+/// No watch shows the end of some refusals, such as a webhook's.
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+pub fn definition() -> Definition {
+    Definition::new("job-controller", Jobs::new)
+}
+
+/// A key is a Job's, which may be gone, or that of a pod that has the finalizer and no owner.
+struct Jobs {
+    jobs: Cache<Job>,
+    pods: Cache<Pod>,
+}
+
+#[derive(Debug)]
+enum Plan {
+    Rest,
+    /// Takes the finalizer from pods that nothing will count any more.
+    Release(Vec<PodRef>),
+    /// The same for the pods of a Job that the cache lacks, unless that Job turns out to exist.
+    ReleaseOrphans(Key, Vec<PodRef>),
+    Claim(Claims),
+    Advance(Box<Progress>),
+}
+
+impl Jobs {
+    fn new(setup: &mut Setup) -> Self {
+        setup.needs::<Job>(&["get", "update status"]);
+        setup.needs::<Pod>(&["create", "delete", "patch"]);
+        let jobs = setup.reconciles::<Job>();
+
+        let owners = jobs.clone();
+        let pods = setup.watches::<Pod>(move |change, keys| {
+            let ownerless = change.new.filter(|pod| pod.meta.controller().is_none() && is_tracked(pod));
+            keys.extend(ownerless.map(|pod| pod.meta.key()));
+            if change.alters(|pod| (&pod.meta.labels, &pod.meta.owners, &pod.meta.annotations))
+                || change.alters(|pod| (is_tracked(pod), pod.meta.is_terminating()))
+                || change.alters(|pod| (pod.is_finished(), pod.is_ready()))
+                || change.alters(|pod| {
+                    pod.container_statuses().map(|it| it.restart_count).fold(0, i32::saturating_add)
+                })
+            {
+                claimants(&owners, &change, keys);
+            }
+        });
+        let waiting = jobs.clone();
+        setup.watches::<ResourceQuota>(move |change, keys| {
+            let short = change.old.map(|quota| waiting.find(&SHORT_OF_PODS, &quota.meta.namespace));
+            keys.extend(short.iter().flatten().map(|job| job.meta.key()));
+        });
+        Self { jobs, pods }
+    }
+}
+
+impl Controller for Jobs {
+    type Facts = ();
+    type Plan = Plan;
+
+    fn plan(&self, pass: &Pass, (): ()) -> Result<Plan, Error> {
+        if pass.key.kind == *self.pods.resource().kind() {
+            let pod =
+                self.pods.at(&pass.key).filter(|pod| pod.meta.controller().is_none() && is_tracked(pod));
+            return Ok(pod.map_or(Plan::Rest, |pod| Plan::Release(vec![pod])));
+        }
+        let job = self.jobs.at(&pass.key);
+        let (mut own, mut orphans): (Vec<_>, Vec<_>) = (self.pods.find(&TRACKED_FOR, &pass.key).into_iter())
+            .partition(|pod| job.as_ref().is_some_and(|job| pod.meta.is_controlled_by(&job.meta)));
+        if !orphans.is_empty() {
+            orphans.truncate(BURST);
+            return Ok(Plan::ReleaseOrphans(pass.key.clone(), orphans));
+        }
+        let Some(job) = job.filter(|job| !job.spec.is_delegated()) else { return Ok(Plan::Rest) };
+        if job.ending().is_some() {
+            own.truncate(BURST);
+            return Ok(Plan::Release(own));
+        }
+        let pods = match claim(&job, &self.pods, |_| Interest::Member) {
+            (_, Some(claims)) => return Ok(Plan::Claim(Claims { finalizer: Some(JOB_TRACKING), ..claims })),
+            // It no longer releases pods that stopped matching, and their finalizers would hold it up.
+            _ if job.meta.is_terminating() => self.pods.controlled_by(&job.meta),
+            (pods, None) => pods,
+        };
+        Ok(Plan::Advance(Box::new(plan::plan(&job, &pods, pass.memory(), pass.now))))
+    }
+
+    async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
+        let pods = match plan {
+            Plan::Rest => return Ok(()),
+            Plan::Claim(claims) => return Ok(claims.execute(writer).await?),
+            Plan::Advance(progress) => return advance(*progress, writer).await,
+            Plan::Release(pods) => pods,
+            Plan::ReleaseOrphans(key, mut pods) => {
+                // The cache of pods may be ahead of the cache of Jobs.
+                let live = writer.live().meta(self.jobs.resource(), &key.namespace, &key.name).await?;
+                pods.retain(|pod| live.as_ref().is_none_or(|job| !pod.meta.is_controlled_by(job)));
+                pods
+            }
+        };
+        // A pod that changed may have been adopted.
+        Ok(in_parallel(pods.iter().map(|pod| untrack(writer, &pod.meta, removal().if_unchanged()))).await?)
+    }
+}
+
+async fn advance(progress: Progress, writer: &Writer) -> Result<(), Error> {
+    let may_defer = progress.may_defer();
+    let Progress { job, create, mut status, events, release, stop, wake, streak } = progress;
+    if let Some(time) = wake {
+        writer.requeue_at(time);
+    }
+    if streak.retry_time().is_some() && status.completion_time.is_none() {
+        writer.remember(streak);
+    }
+
+    // Pods that are refused must not keep the others from being counted.
+    let mut refusal = None;
+    if !create.is_empty() {
+        let template = Template::of(&job)?.pod(&job.meta);
+        let bodies = create.iter().map(|pod| pod.body(&job.meta, template.clone()));
+        match create_pods(writer, &job.meta, bodies).await {
+            Ok(()) => status.active = status.active.saturating_add(count(&create)),
+            Err(error) if error.is(Failure::NamespaceTerminating) => {}
+            Err(error) => refusal = Some(error),
+        }
+    }
+
+    if status != job.status && !(may_defer && writer.defer()) {
+        writer.update_status(&job, &status).await?;
+        events.into_iter().for_each(|event| writer.record(&job.meta, event));
+    }
+    let released = in_parallel(release.iter().map(|pod| untrack(writer, &pod.meta, removal()))).await;
+
+    let on_record: HashSet<_> = release.iter().map(|pod| &pod.meta.uid).collect();
+    let stopped = in_parallel(stop.iter().map(async |pod| {
+        if is_tracked(pod) && !on_record.contains(&pod.meta.uid) {
+            // If it has just ended, its end must be counted.
+            untrack(writer, &pod.meta, removal().if_unchanged()).await?;
+        }
+        delete_pod(writer, &job.meta, &pod.meta).await
+    }))
+    .await;
+    refusal.map_or(released.and(stopped), Err).map_err(|error| Error::from(error).retry_within(LONGEST_RETRY))
+}
+
+fn removal() -> Patch {
+    Patch::strategic(json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [JOB_TRACKING]}}))
+}
+
+async fn untrack(writer: &Writer, pod: &Meta, removal: Patch) -> Result<(), RequestError> {
+    match writer.patch(pod, removal).await {
+        Err(error) if !error.is(Failure::NotFound) => Err(error),
+        _ => Ok(()),
+    }
+}

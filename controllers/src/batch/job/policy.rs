@@ -1,0 +1,98 @@
+//! A Job's pod failure policy and success policy.
+
+use serde::Deserialize;
+use shoal_actors::{Object, Text};
+
+use super::indexes::Indexes;
+use super::view::{JobSpec, Rules};
+use crate::views::SeenCondition;
+use crate::views::pod::Pod;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct FailureRule {
+    action: Action,
+    on_exit_codes: Option<ExitCodes>,
+    on_pod_conditions: Option<Box<[SeenCondition]>>,
+}
+
+/// What a pod's failure means.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub enum Action {
+    Count,
+    Ignore,
+    FailIndex,
+    FailJob,
+    /// Newer than this code. The API asks that such a rule be skipped.
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ExitCodes {
+    container_name: Option<Text>,
+    operator: Text,
+    values: Box<[i32]>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SuccessRule {
+    succeeded_indexes: Option<Box<str>>,
+    succeeded_count: Option<i32>,
+}
+
+impl FailureRule {
+    /// What about `pod` matches, in words.
+    fn finding(&self, pod: &Object<Pod>) -> Option<String> {
+        let (namespace, name) = (&pod.meta.namespace, &pod.meta.name);
+        let Some(codes) = &self.on_exit_codes else {
+            let mut patterns = self.on_pod_conditions.iter().flatten();
+            let found =
+                patterns.find(|it| pod.condition(&it.kind).is_some_and(|has| has.status == it.status))?;
+            return Some(format!("Pod {namespace}/{name} has condition {}", found.kind));
+        };
+        pod.container_statuses().find_map(|container| {
+            let code = container.state.terminated.as_ref()?.exit_code;
+            let matches = match codes.operator.as_str() {
+                "In" => codes.values.contains(&code),
+                "NotIn" => !codes.values.contains(&code),
+                _ => false,
+            };
+            let container = &container.name;
+            (matches && code != 0 && codes.container_name.as_ref().is_none_or(|only| only == container)).then(
+                || format!("Container {container} for pod {namespace}/{name} failed with exit code {code}"),
+            )
+        })
+    }
+}
+
+/// The action of the first rule that a failed pod matches, and why it does.
+pub fn first_match(spec: &JobSpec, pod: &Object<Pod>) -> Option<(Action, String)> {
+    Rules::of(&spec.pod_failure_policy).filter(|(_, rule)| rule.action != Action::Unknown).find_map(
+        |(at, rule)| {
+            let finding = rule.finding(pod)?;
+            Some((rule.action, format!("{finding} matching {:?} rule at index {at}", rule.action)))
+        },
+    )
+}
+
+/// What the failure of `pod` means.
+pub fn action(spec: &JobSpec, pod: &Object<Pod>) -> Action {
+    first_match(spec, pod).map_or(Action::Count, |(action, _)| action)
+}
+
+/// The position of the first success rule that these indexes meet.
+pub fn met_success_rule(spec: &JobSpec, succeeded: &Indexes) -> Option<usize> {
+    let limit = spec.indexes().filter(|_| succeeded.count() > 0)?;
+    let is_met =
+        |rule: &SuccessRule| match rule.succeeded_indexes.as_ref().map(|it| Indexes::parse(it, limit)) {
+            Some(named) => {
+                named.count() > 0 && named.common(succeeded) >= rule.succeeded_count.unwrap_or(named.count())
+            }
+            None => rule.succeeded_count.is_some_and(|count| succeeded.count() >= count),
+        };
+    Rules::of(&spec.success_policy).find_map(|(at, rule)| is_met(rule).then_some(at))
+}

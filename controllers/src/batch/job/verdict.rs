@@ -1,0 +1,100 @@
+//! Whether a Job has succeeded or failed. It finishes later, when its last pod has stopped.
+
+use jiff::Timestamp;
+use shoal_actors::Event;
+
+use super::policy::{Action, first_match, met_success_rule};
+use super::tally::Tally;
+use super::view::{COMPLETE, FAILED, FAILURE_TARGET, JobSpec, JobStatus, SUCCESS_CRITERIA_MET};
+use crate::condition::Condition;
+use crate::views::pod::Phase;
+
+const POD_FAILURE_POLICY: &str = "PodFailurePolicy";
+const BACKOFF_LIMIT_EXCEEDED: &str = "BackoffLimitExceeded";
+const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
+const MAX_FAILED_INDEXES_EXCEEDED: &str = "MaxFailedIndexesExceeded";
+const FAILED_INDEXES: &str = "FailedIndexes";
+
+/// A condition as Jobs have them, with a probe time.
+pub fn condition(kind: &str, holds: bool, reason: &str, message: &str, now: Timestamp) -> Condition {
+    let condition = Condition::new(kind, holds, reason, message, now);
+    Condition { last_probe_time: condition.last_transition_time, ..condition }
+}
+
+/// The verdict that `status` has on record. It is final.
+pub fn recorded(status: &JobStatus) -> Option<&Condition> {
+    [SUCCESS_CRITERIA_MET, FAILURE_TARGET]
+        .iter()
+        .find_map(|kind| status.conditions.get(kind).filter(|it| it.holds()))
+}
+
+/// The verdict that is due, if any. Failure outranks success.
+pub fn judge(
+    spec: &JobSpec,
+    tally: &Tally,
+    deadline: Option<Timestamp>,
+    now: Timestamp,
+) -> Option<Condition> {
+    let failure = |reason, message: &str| Some(condition(FAILURE_TARGET, true, reason, message, now));
+    let success = |reason, message: &str| Some(condition(SUCCESS_CRITERIA_MET, true, reason, message, now));
+    let mut matches = tally.newly_failed.iter().filter_map(|pod| first_match(spec, pod));
+    let failed_indexes = tally.failed_indexes.count();
+    let completions = spec.completions.unwrap_or(1);
+
+    if let Some((_, why)) = matches.find(|(action, _)| *action == Action::FailJob) {
+        failure(POD_FAILURE_POLICY, &why)
+    } else if tally.failed > spec.backoff_limit || restarts_too_often(spec, tally) {
+        failure(BACKOFF_LIMIT_EXCEEDED, "Job has reached the specified backoff limit")
+    } else if deadline.is_some_and(|deadline| deadline <= now) {
+        failure(DEADLINE_EXCEEDED, "Job was active longer than specified deadline")
+    } else if spec.max_failed_indexes.is_some_and(|most| failed_indexes > most) {
+        failure(
+            MAX_FAILED_INDEXES_EXCEEDED,
+            "Job has exceeded the specified maximal number of failed indexes",
+        )
+    } else if failed_indexes > 0 && failed_indexes.saturating_add(tally.succeeded) >= completions {
+        failure(FAILED_INDEXES, "Job has failed indexes")
+    } else if let Some(rule) = met_success_rule(spec, &tally.completed_indexes) {
+        success("SuccessPolicy", &format!("Matched rules at index {rule}"))
+    } else if tally.succeeded >= completions && tally.active.is_empty() {
+        success("CompletionsReached", "Reached expected number of succeeded pods")
+    } else {
+        None
+    }
+}
+
+fn restarts_too_often(spec: &JobSpec, tally: &Tally) -> bool {
+    let live = tally.active.iter().chain(&tally.terminating).filter(|pod| pod.status.phase != Phase::Unknown);
+    let restarts = live.flat_map(|pod| pod.container_statuses()).map(|it| i64::from(it.restart_count));
+    spec.restarts_in_place() && restarts.sum::<i64>() >= spec.backoff_limit.max(1).into()
+}
+
+/// Makes `status` final, and returns the Events that say so.
+pub fn finish(spec: &JobSpec, status: &mut JobStatus, verdict: &Condition, now: Timestamp) -> Vec<Event> {
+    let reason = verdict.reason.as_deref().unwrap_or_default();
+    let message = verdict.message.as_deref().unwrap_or_default();
+    let kind = if verdict.kind == FAILURE_TARGET { FAILED } else { COMPLETE };
+    let ending = condition(kind, true, reason, message, now);
+    // The API server wants a start, and no completion before it, whichever replica's clock set it.
+    status.start_time = status.start_time.or(ending.last_transition_time);
+    status.completion_time = ending.last_transition_time.max(status.start_time).filter(|_| kind == COMPLETE);
+    status.conditions.renew(ending);
+
+    if kind == FAILED {
+        let known = [
+            POD_FAILURE_POLICY,
+            BACKOFF_LIMIT_EXCEEDED,
+            DEADLINE_EXCEEDED,
+            MAX_FAILED_INDEXES_EXCEEDED,
+            FAILED_INDEXES,
+        ];
+        return vec![Event::warning(known.into_iter().find(|it| *it == reason).unwrap_or(FAILED), message)];
+    }
+    let excess = spec.completions.is_some_and(|wanted| status.succeeded > wanted).then(|| {
+        Event::warning(
+            "TooManySucceededPods",
+            "Too many succeeded pods running after completion count reached",
+        )
+    });
+    excess.into_iter().chain([Event::normal("Completed", "Job completed")]).collect()
+}

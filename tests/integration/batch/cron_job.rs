@@ -1,0 +1,69 @@
+use anyhow::Result;
+use jiff::Timestamp;
+use jiff::tz::Offset;
+use k8s_openapi::api::batch::v1::{CronJob, Job};
+use serde_json::json;
+use shoal_harness::{Cluster, name};
+
+use super::{back_date, cron_job, daily, hours_before};
+
+#[tokio::test]
+async fn cron_jobs_in_trouble() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    tokio::try_join!(
+        three_hundred_missed_starts_make_one_job(&cluster, "missed"),
+        a_start_whose_record_is_lost_is_not_repeated(&cluster, "lost"),
+        what_cannot_start_says_why(&cluster, "never"),
+        the_timer_starts_a_job(&cluster, "timer"),
+    )?;
+    Ok(())
+}
+
+async fn three_hundred_missed_starts_make_one_job(cluster: &Cluster, ns: &str) -> Result<()> {
+    cluster.namespace(ns).await?;
+    let start = hours_before(Timestamp::now(), 1);
+    cluster
+        .create::<CronJob>(ns, &cron_job("late", json!({"schedule": daily(start, Offset::UTC)}), &[]))
+        .await?;
+    back_date(cluster, ns, "late", hours_before(start, 300 * 24)).await?;
+    cluster.wait_for_event(ns, "late", "TooManyMissedTimes").await?;
+    cluster.wait_for_event(ns, "late", "SawCompletedJob").await?;
+    let jobs = cluster.list::<Job>(ns, "").await?;
+    assert_eq!(jobs.iter().map(name).collect::<Vec<_>>(), [format!("late-{}", start.as_second() / 60)]);
+    Ok(())
+}
+
+/// As if its maker had died before it wrote the status, and the Job had gone before the key moved.
+async fn a_start_whose_record_is_lost_is_not_repeated(cluster: &Cluster, ns: &str) -> Result<()> {
+    cluster.namespace(ns).await?;
+    let start = hours_before(Timestamp::now(), 1);
+    let spec = json!({"schedule": daily(start, Offset::UTC), "successfulJobsHistoryLimit": 0});
+    cluster.create::<CronJob>(ns, &cron_job("once", spec, &[])).await?;
+    for _ in 0..2 {
+        back_date(cluster, ns, "once", hours_before(start, 1)).await?;
+        cluster.wait_for::<CronJob>(ns, "once", "/status/lastScheduleTime", start.to_string()).await?;
+        cluster.wait_gone::<Job>(ns, &format!("once-{}", start.as_second() / 60)).await?;
+    }
+    cluster.wait_for_event(ns, "once", "SuccessfulDelete").await?;
+    assert_eq!(cluster.created("jobs", ns)?, 1);
+    Ok(())
+}
+
+async fn what_cannot_start_says_why(cluster: &Cluster, ns: &str) -> Result<()> {
+    cluster.namespace(ns).await?;
+    cluster.create::<CronJob>(ns, &cron_job("february", json!({"schedule": "0 0 30 2 *"}), &[])).await?;
+    let start = hours_before(Timestamp::now(), 1);
+    let spec = json!({"schedule": daily(start, Offset::UTC), "startingDeadlineSeconds": 60});
+    cluster.create::<CronJob>(ns, &cron_job("strict", spec, &[])).await?;
+    back_date(cluster, ns, "strict", hours_before(start, 1)).await?;
+    cluster.wait_for_event(ns, "february", "InvalidSchedule").await?;
+    cluster.wait_for_event(ns, "strict", "MissSchedule").await?;
+    assert_eq!(cluster.created("jobs", ns)?, 0);
+    Ok(())
+}
+
+async fn the_timer_starts_a_job(cluster: &Cluster, ns: &str) -> Result<()> {
+    cluster.namespace(ns).await?;
+    cluster.create::<CronJob>(ns, &cron_job("soon", json!({"schedule": "@every 3s"}), &[])).await?;
+    cluster.wait_for_event(ns, "soon", "SawCompletedJob").await.map(drop)
+}
