@@ -5,6 +5,8 @@
 //! - A start at a local time that happens twice runs once.
 //! - A Job that the status does not show yet is recognised by its name and annotation, so the concurrency
 //!   policy covers it, and its start is not run again if it is deleted first.
+//! - An edited schedule does not start a Job for a time before the edit, unless the key moves first. KCM
+//!   starts one at its next pass, whatever causes that.
 //! - `@every` counts from the last start even when there is a starting deadline.
 //! - A start that is past its deadline, or whose name another Job has, is told in a Warning Event.
 //! - `TooManyMissedTimes` goes by a count and not an estimate, and only if there is no starting deadline.
@@ -50,8 +52,23 @@ struct CronJobs {
     local: TimeZone,
 }
 
-/// The notices that the last pass found.
-struct Told(Uid, Vec<Event>);
+/// What a pass knew.
+#[derive(Debug)]
+struct Memory {
+    cron: Arc<Object<CronJob>>,
+    notices: Vec<Event>,
+    /// See [`World::edited`].
+    edited: Option<Timestamp>,
+}
+
+impl Memory {
+    fn edited(&self, cron: &CronJob, now: Timestamp) -> Option<Timestamp> {
+        let (old, new) = (&self.cron.spec, &cron.spec);
+        let is_same = (&old.schedule, &old.time_zone) == (&new.schedule, &new.time_zone);
+        let edited = if is_same { self.edited } else { Some(now) };
+        edited.filter(|_| self.cron.status.last_schedule_time == cron.status.last_schedule_time)
+    }
+}
 
 impl CronJobs {
     fn new(setup: &mut Setup) -> Self {
@@ -94,32 +111,29 @@ fn local_zone() -> TimeZone {
 
 impl Controller for CronJobs {
     type Facts = ();
-    /// With the notices that have not been told yet.
-    type Plan = Option<(Plan, Vec<Event>)>;
+    type Plan = Option<(Plan, Memory)>;
 
     fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        Ok(self.crons.at(&pass.key).map(|cron| {
-            let witnessed = self.witnessed.lock().get(&cron.meta.uid).copied();
-            let plan =
-                plan::plan(&cron, &World { jobs: &self.jobs, witnessed, local: &self.local, now: pass.now });
-            let told = pass.memory::<Told>().filter(|told| told.0 == cron.meta.uid);
-            let news = plan.notices.iter().filter(|it| told.is_none_or(|told| !told.1.contains(it)));
-            let news = news.cloned().collect();
-            (plan, news)
-        }))
+        let Some(cron) = self.crons.at(&pass.key) else { return Ok(None) };
+        let memory = pass.memory::<Memory>().filter(|memory| memory.cron.meta.uid == cron.meta.uid);
+        let edited = memory.and_then(|memory| memory.edited(&cron, pass.now));
+        let witnessed = self.witnessed.lock().get(&cron.meta.uid).copied();
+        let world = World { jobs: &self.jobs, witnessed, edited, local: &self.local, now: pass.now };
+        let mut plan = plan::plan(&cron, &world);
+        let notices = plan.notices.clone();
+        plan.notices.retain(|notice| memory.is_none_or(|memory| !memory.notices.contains(notice)));
+        Ok(Some((plan, Memory { cron, notices, edited })))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        let Some((plan, news)) = plan else { return Ok(()) };
+        let Some((plan, memory)) = plan else { return Ok(()) };
         let Plan { cron, notices, start, mut status, events, expired, wake } = plan;
         if let Some(time) = wake {
             writer.requeue_at(time);
             writer.requeue_after(LONGEST_WAIT);
         }
-        news.into_iter().for_each(|notice| writer.record(&cron.meta, notice));
-        if !notices.is_empty() {
-            writer.remember(Told(cron.meta.uid.clone(), notices));
-        }
+        notices.into_iter().for_each(|notice| writer.record(&cron.meta, notice));
+        writer.remember(memory);
 
         // Old Jobs are cleared even if the new one is refused: they may be what fills the quota.
         let started = match start {

@@ -46,6 +46,8 @@ pub struct World<'a> {
     pub jobs: &'a Cache<Job>,
     /// The latest start for which this replica has seen a Job, which may be gone.
     pub witnessed: Option<Timestamp>,
+    /// When the schedule was edited, if that was after the last start. It does not apply to earlier times.
+    pub edited: Option<Timestamp>,
     /// The zone of a schedule that names none.
     pub local: &'a TimeZone,
     pub now: Timestamp,
@@ -164,7 +166,8 @@ impl Plan {
         self.wake = Some(schedule.next(last, now).ok_or_else(|| {
             Event::warning("InvalidSchedule", format!("invalid schedule: {text} : no such time ever comes"))
         })?);
-        let Some(due) = schedule.starts(last, now) else { return Ok(()) };
+        let due = schedule.starts(last, now).filter(|due| Some(due.latest) > world.edited);
+        let Some(due) = due else { return Ok(()) };
         let time = due.latest;
         let name = job_name(&cron.meta.name, time);
         if let Some(holder) = world.jobs.get(&cron.meta.namespace, &name) {

@@ -43,7 +43,7 @@ fn planned(cron: Value, jobs: &[Value], witnessed: Option<i64>, now: Timestamp) 
     let jobs = jobs.iter().cloned().map(object).collect();
     plan::plan(
         &object(cron),
-        &World { jobs: &jobs, witnessed: witnessed.map(minute), local: &TimeZone::UTC, now },
+        &World { jobs: &jobs, witnessed: witnessed.map(minute), edited: None, local: &TimeZone::UTC, now },
     )
 }
 
@@ -168,4 +168,26 @@ fn the_oldest_finished_jobs_expire() {
     let mut deleted = cron(limits(0, 0), Some(5), &[5]);
     deleted["metadata"]["deletionTimestamp"] = json!(minute(8));
     assert_eq!(summary(&planned(deleted, &jobs, None, minute(90))), "success=5 active=5");
+}
+
+#[test]
+fn an_edit_does_not_reach_back_and_a_notice_is_told_once() {
+    let passes = [
+        // schedule, now, expected
+        ("0 0 31 4 *", 40, "InvalidSchedule"),
+        ("0 0 31 4 *", 41, ""),
+        ("30 * * * *", 42, "wake=90"),
+        ("30 * * * *", 52, "wake=90"),
+        ("30 * * * *", 90, "start=90 wake=150"),
+    ];
+    let mut memory: Option<Memory> = None;
+    for (schedule, now, expected) in passes {
+        let cron = object::<CronJob>(cron(json!({"schedule": schedule}), None, &[]));
+        let pass = memory.into_iter().fold(Pass::new(cron.meta.key(), minute(now)), Pass::remembering);
+        let (crons, jobs) = (Cache::from_iter([cron]), Cache::default());
+        let controller = CronJobs { crons, jobs, witnessed: Arc::default(), local: TimeZone::UTC };
+        let (plan, next) = controller.plan(&pass, ()).unwrap().unwrap();
+        assert_eq!(summary(&plan), expected, "at {now}");
+        memory = Some(next);
+    }
 }

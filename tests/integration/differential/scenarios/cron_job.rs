@@ -1,6 +1,6 @@
 use anyhow::Result;
-use jiff::Timestamp;
 use jiff::tz::Offset;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::batch::v1::{CronJob, Job};
 use serde_json::json;
 use shoal_harness::name;
@@ -18,11 +18,10 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-/// Brings on a start at `time`, which is in the past.
+/// Brings on a start at `time`, which is in the past. An edit of the schedule alone starts nothing.
 async fn reschedule(side: &Side<'_>, cron: &str, time: Timestamp) -> Result<()> {
-    side.patch::<CronJob>(side.ns, cron, &json!({"spec": {"schedule": daily(time, Offset::UTC)}}))
-        .await
-        .map(drop)
+    side.patch::<CronJob>(side.ns, cron, &json!({"spec": {"schedule": daily(time, Offset::UTC)}})).await?;
+    back_date(side, side.ns, cron, time - SignedDuration::from_mins(1)).await
 }
 
 async fn started(side: &Side<'_>, cron: &str, time: Timestamp) -> Result<String> {
@@ -57,7 +56,6 @@ async fn history(side: &Side<'_>, now: Timestamp) -> Result<()> {
         "successfulJobsHistoryLimit": 1, "failedJobsHistoryLimit": 0,
     });
     side.create::<CronJob>(side.ns, &cron_job("report", spec, &[ENDLESS])).await?;
-    back_date(side, side.ns, "report", hours_before(now, 5)).await?;
     let mut jobs = Vec::new();
     for (hours, code) in [(4, 0), (3, 1), (2, 0)] {
         reschedule(side, "report", hours_before(now, hours)).await?;
