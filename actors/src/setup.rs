@@ -1,10 +1,13 @@
 //! How a controller declares its names, what it watches and what it writes.
 
 use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::cache::{Feed, Feeds, RawChange};
+use tracing::warn;
+
+use crate::cache::{Batch, Feed, Feeds, RawChange};
 use crate::object::Stored;
 use crate::run::Reconcile;
 use crate::{Cache, Controller, Everything, Key, Kind, Meta, Object, Resource};
@@ -73,6 +76,11 @@ impl<'a, T> Change<'a, T> {
     }
 }
 
+fn typed<K: Kind>(change: &RawChange) -> Change<'_, Object<K>> {
+    let [old, new] = [&change.old, &change.new].map(|side| (side.as_deref()? as &dyn Any).downcast_ref());
+    Change { old, new }
+}
+
 pub(crate) type Mapper = Box<dyn Fn(&RawChange, &mut Vec<Key>) + Send + Sync>;
 
 pub(crate) struct Watch {
@@ -139,15 +147,25 @@ impl Setup {
         &mut self,
         map: impl Fn(Change<'_, Object<K>>, &mut Vec<Key>) + Send + Sync + 'static,
     ) -> Cache<K> {
-        fn typed<K: Kind>(side: Option<&dyn Stored>) -> Option<&Object<K>> {
-            (side? as &dyn Any).downcast_ref()
-        }
-        let map: Mapper = Box::new(move |change, keys| {
-            map(Change { old: typed(change.old.as_deref()), new: typed(change.new.as_deref()) }, keys);
-        });
+        let map: Mapper = Box::new(move |change, keys| map(typed(change), keys));
         let feed = Some(self.feed::<K>());
         self.watches.push(Watch { feed, map });
         self.reads()
+    }
+
+    /// Shows `note` each change of a cache once, in order, and before it triggers any key.
+    ///
+    /// Unlike a mapping, it runs whether or not the replica holds keys, and nothing is replayed. So it suits
+    /// facts that must outlive a move, such as when something was first seen. It holds up the watch, so it
+    /// must be quick, and must not read a cache.
+    pub fn tracks<K: Kind>(&mut self, note: impl Fn(Change<'_, Object<K>>) + Send + Sync + 'static) {
+        self.feed::<K>().listen(Arc::new(move |batch: &Batch| {
+            for change in batch.iter() {
+                if catch_unwind(AssertUnwindSafe(|| note(typed(change)))).is_err() {
+                    warn!(resource = %K::resource(), "a controller panicked while tracking a change");
+                }
+            }
+        }));
     }
 
     /// The metadata of all objects of all kinds, whose changes trigger the keys that `map` adds.

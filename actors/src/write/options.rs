@@ -58,6 +58,7 @@ pub enum Propagation {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Deletion {
     propagation: Option<Propagation>,
+    at_once: bool,
     if_unchanged: bool,
 }
 
@@ -67,13 +68,22 @@ impl Deletion {
         Self { propagation: Some(propagation), ..self }
     }
 
+    /// Gives no grace period, so a pod goes without waiting for its kubelet.
+    pub fn at_once(self) -> Self {
+        Self { at_once: true, ..self }
+    }
+
     /// Fails with a conflict if the object changed after it was read.
     pub fn if_unchanged(self) -> Self {
         Self { if_unchanged: true, ..self }
     }
 
     pub(super) fn body_for(self, object: &Meta) -> Value {
-        json!({"propagationPolicy": self.propagation, "preconditions": preconditions(object, self.if_unchanged)})
+        json!({
+            "propagationPolicy": self.propagation,
+            "gracePeriodSeconds": self.at_once.then_some(0),
+            "preconditions": preconditions(object, self.if_unchanged),
+        })
     }
 }
 
