@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 /// A family of addresses, as in a Service's `ipFamilies` and an EndpointSlice's `addressType`.
@@ -38,6 +39,12 @@ pub fn parse_ip(text: &str) -> Option<IpAddr> {
         Some(IpAddr::from(<[u8; 4]>::try_from(octets?).ok()?))
     };
     text.parse().ok().or_else(padded).map(|ip: IpAddr| ip.to_canonical())
+}
+
+/// Parses a range such as `10.0.0.0/24`, and drops the bits past its prefix.
+pub fn parse_range(text: &str) -> Option<IpNet> {
+    let (ip, prefix) = text.split_once('/')?;
+    Some(IpNet::new(parse_ip(ip)?, prefix.parse().ok()?).ok()?.trunc())
 }
 
 /// A pod's addresses: at most one of each family.

@@ -10,6 +10,7 @@ use super::address::PodIps;
 use super::affinity::Affinity;
 use super::quantity::Amounts;
 use super::resources::Resources;
+use super::taint::Toleration;
 use super::{SeenCondition, Truth};
 
 /// The annotation by which a pod asks to be deleted before or after its peers.
@@ -30,6 +31,9 @@ pub(crate) const INDEX_IGNORED_FAILURES: &str = "batch.kubernetes.io/job-index-i
 /// The pods with that finalizer, by the key of the Job that manages them. That Job may be gone.
 pub(crate) const TRACKED_FOR: Index<Key> = Index::new("tracked for");
 
+/// Finds the pods that have ended for good.
+pub const FINISHED: Index<()> = Index::new("finished");
+
 /// A pod.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
@@ -48,6 +52,8 @@ pub struct PodSpec {
     pub node_name: Option<Text>,
     /// The nodes that it may be put on.
     pub affinity: Affinity,
+    /// The taints that it puts up with.
+    pub tolerations: SharedList<Toleration>,
     /// Its host name, if not the pod's name.
     pub hostname: Option<Text>,
     /// The Service under whose DNS name `hostname` is published.
@@ -100,6 +106,8 @@ pub struct PodStatus {
     pub phase: Phase,
     /// When its node took it on.
     pub start_time: Option<Timestamp>,
+    /// Why it is in its phase, such as `Evicted`.
+    pub reason: Option<Text>,
     /// Its addresses.
     #[serde(rename = "podIPs")]
     pub ips: PodIps,
@@ -171,6 +179,9 @@ impl Kind for Pod {
     }
 
     fn index(pod: &Object<Self>, terms: &mut Terms) {
+        if pod.is_finished() {
+            terms.add(&FINISHED, &());
+        }
         if let Some(node) = &pod.spec.node_name {
             terms.add(&ON_NODE, node);
         }

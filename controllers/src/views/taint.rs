@@ -18,6 +18,8 @@ pub const DISK_PRESSURE: &str = "node.kubernetes.io/disk-pressure";
 pub const PID_PRESSURE: &str = "node.kubernetes.io/pid-pressure";
 /// The node's pod network is not set up.
 pub const NETWORK_UNAVAILABLE: &str = "node.kubernetes.io/network-unavailable";
+/// An operator vouches that the node is shut down.
+pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 /// The effect that keeps new pods off a node.
 pub const NO_SCHEDULE: &str = "NoSchedule";
@@ -38,6 +40,13 @@ pub struct Taint {
     /// When it was added.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_added: Option<Timestamp>,
+}
+
+impl Taint {
+    /// Whether it evicts because the node is unready or silent.
+    pub fn evicts_for_health(&self) -> bool {
+        self.effect == NO_EXECUTE && (self.key == NOT_READY || self.key == UNREACHABLE)
+    }
 }
 
 /// One of a pod's tolerations.
