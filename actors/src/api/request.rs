@@ -143,7 +143,7 @@ impl Request {
             .query("timeoutSeconds", seconds)
     }
 
-    pub fn create(self, body: &Value) -> Self {
+    pub fn create(self, body: &dyn Display) -> Self {
         self.with_body(Method::POST, "create", JSON, body)
     }
 
@@ -159,7 +159,13 @@ impl Request {
         self.with_body(Method::DELETE, "delete", JSON, options)
     }
 
-    fn with_body(self, method: Method, verb: &'static str, content_type: &'static str, body: &Value) -> Self {
+    fn with_body(
+        self,
+        method: Method,
+        verb: &'static str,
+        content_type: &'static str,
+        body: &dyn Display,
+    ) -> Self {
         Self { method, verb, content_type, body: body.to_string().into(), ..self }
     }
 

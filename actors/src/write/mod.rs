@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use jiff::Timestamp;
 use serde_json::Value;
+use serde_json::value::RawValue;
 use tokio::time::sleep;
 
 pub(crate) use self::channel::Channel;
@@ -109,6 +110,19 @@ impl Writer {
                 return Err(error);
             }
         }
+    }
+
+    /// Creates an object from exactly these bytes, for a kind that stores part of them as sent.
+    /// `body` must have its `apiVersion`, `kind` and name.
+    pub async fn create_verbatim<K: Kind>(
+        &self,
+        namespace: &Namespace,
+        body: &RawValue,
+    ) -> Result<Object<K>, RequestError> {
+        let resource = K::resource();
+        let request = Request::list(&resource, namespace).create(&body);
+        let answer = self.send(&resource, None, &request).await?;
+        self.written(&resource, None, &request, &answer)
     }
 
     /// Replaces an object by an edited copy of its JSON, unless it changed after it was read.
