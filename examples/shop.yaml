@@ -148,3 +148,47 @@ spec:
           containers:
             - name: app
               image: shop.example/sales-report:1.0
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: sessions
+spec:
+  serviceName: sessions
+  replicas: 3
+  selector:
+    matchLabels: {app: sessions}
+  template:
+    metadata:
+      labels: {app: sessions}
+    spec:
+      containers:
+        - name: app
+          image: shop.example/sessions:1.0
+          ports:
+            - {name: store, containerPort: 6379}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: sessions
+spec:
+  clusterIP: None
+  selector: {app: sessions}
+  ports:
+    - {name: store, port: 6379, targetPort: store}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: log-shipper
+spec:
+  selector:
+    matchLabels: {app: log-shipper}
+  template:
+    metadata:
+      labels: {app: log-shipper}
+    spec:
+      containers:
+        - name: app
+          image: shop.example/log-shipper:1.0

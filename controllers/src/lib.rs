@@ -34,9 +34,11 @@ pub struct Settings {
 pub fn all(settings: &Settings) -> Vec<Definition> {
     vec![
         // Apps.
+        apps::daemon_set::definition(),
         apps::deployment::definition(),
         apps::replica_set::definition(),
         apps::replica_set::replication_controller_definition(),
+        apps::stateful_set::definition(),
         // Batch.
         batch::cron_job::definition(),
         batch::job::definition(),

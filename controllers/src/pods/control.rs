@@ -19,10 +19,17 @@ pub async fn create_pods(
     owner: &Meta,
     bodies: impl IntoIterator<Item = Value>,
 ) -> Result<(), RequestError> {
-    let mut bodies = bodies.into_iter().peekable();
+    slow_start(bodies.into_iter().map(|body| create_pod(writer, owner, body))).await
+}
+
+/// Runs `writes` in batches that double, until one has a failure.
+pub async fn slow_start(
+    writes: impl IntoIterator<Item: Future<Output = Result<(), RequestError>>>,
+) -> Result<(), RequestError> {
+    let mut writes = writes.into_iter().peekable();
     let mut size = 1_usize;
-    while bodies.peek().is_some() {
-        in_parallel(bodies.by_ref().take(size).map(|body| create_pod(writer, owner, body))).await?;
+    while writes.peek().is_some() {
+        in_parallel(writes.by_ref().take(size)).await?;
         size = size.saturating_mul(2);
     }
     Ok(())

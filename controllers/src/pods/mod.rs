@@ -4,6 +4,7 @@ pub mod availability;
 pub mod claim;
 pub mod control;
 pub mod ranking;
+pub mod strikes;
 pub mod template;
 
 use std::sync::Arc;

@@ -6,6 +6,7 @@ pub mod address;
 pub mod affinity;
 pub mod claim;
 pub mod config_map;
+pub mod daemon_set;
 pub mod deployment;
 pub mod int_or_percent;
 pub mod namespace;
@@ -15,7 +16,9 @@ pub mod quantity;
 pub mod quota;
 pub mod replica_set;
 pub mod resources;
+pub mod revision;
 pub mod service;
+pub mod stateful_set;
 pub mod taint;
 pub mod template;
 

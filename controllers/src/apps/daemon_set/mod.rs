@@ -1,0 +1,116 @@
+//! Keeps one pod of a DaemonSet on every node that it fits.
+//!
+//! The counterpart of KCM's `daemonset-controller`. Beyond what [`revision`] lists, it differs on purpose:
+//!
+//! - The back-off for failed pods also holds for pods that succeed, and when `maxSurge` is set.
+//! - A rollout goes through the nodes in the order of their names, and pods on deleted nodes do not hold
+//!   it up.
+//! - Of two revisions with the same bytes, only the pods of the older are relabelled.
+//! - Refused creations are retried as [`refusals`] says.
+
+mod placement;
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use shoal_actors::{Cache, Change, Controller, Definition, Error, Key, Object, Pass, Setup, Writer};
+
+use self::plan::Work;
+use super::refusals;
+use super::revision::{self, Plan};
+use crate::pods::claim::claimants;
+use crate::pods::control::{create_pods, delete_pods};
+use crate::pods::template::Template;
+use crate::views::daemon_set::DaemonSet;
+use crate::views::node::Node;
+use crate::views::pod::Pod;
+use crate::views::revision::ControllerRevision;
+
+pub fn definition() -> Definition {
+    Definition::new("daemonset-controller", DaemonSets::new).account("daemon-set-controller")
+}
+
+#[derive(Default)]
+struct DaemonSets {
+    sets: Cache<DaemonSet>,
+    pods: Cache<Pod>,
+    nodes: Cache<Node>,
+    revisions: Cache<ControllerRevision>,
+}
+
+impl DaemonSets {
+    fn new(setup: &mut Setup) -> Self {
+        setup.needs::<DaemonSet>(&["get", "update status"]);
+        setup.needs::<Pod>(&["create", "delete", "patch"]);
+        let sets = setup.reconciles::<DaemonSet>();
+        refusals::watch(setup, &sets);
+
+        let owners = sets.clone();
+        let pods = setup.watches::<Pod>(move |change, keys| {
+            if change.alters(|pod| (&pod.meta.labels, &pod.meta.owners, pod.meta.is_terminating()))
+                || change.alters(|pod| (pod.is_finished(), pod.is_ready(), pod.ready_since()))
+            {
+                claimants(&owners, &change, keys);
+            }
+        });
+        let concerned = sets.clone();
+        let nodes = setup.watches::<Node>(move |change, keys| on_node(&concerned, &change, keys));
+        Self { revisions: revision::watch(setup, &sets), sets, pods, nodes }
+    }
+}
+
+/// A node concerns all sets when it comes or goes, and otherwise those that it now fits differently.
+fn on_node(sets: &Cache<DaemonSet>, change: &Change<'_, Object<Node>>, keys: &mut Vec<Key>) {
+    if change.alters(|node| (&node.meta.labels, &node.spec.taints)) {
+        let sets = sets.all().into_iter();
+        let moved = sets.filter(|set| change.alters(|node| placement::fit(&set.spec.template.spec, node)));
+        keys.extend(moved.map(|set| set.meta.key()));
+    }
+}
+
+impl Controller for DaemonSets {
+    type Facts = ();
+    type Plan = Option<Plan<DaemonSet, Work>>;
+
+    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
+        // The revisions of a terminating set may be gone before its pods, so even its status is unknown.
+        let set = self.sets.at(&pass.key).filter(|set| !set.meta.is_terminating());
+        set.map(|set| plan::plan(self, &set, pass)).transpose()
+    }
+
+    async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
+        match plan {
+            None => Ok(()),
+            Some(Plan::Claim(claims)) => Ok(claims.execute(writer).await?),
+            Some(Plan::Record(draft)) => draft.execute(writer).await,
+            Some(Plan::Work(work)) => execute(*work, writer).await,
+        }
+    }
+}
+
+async fn execute(work: Work, writer: &Writer) -> Result<(), Error> {
+    let Work { set, hash, events, chores, create, delete, replace, status, strikes, wake } = work;
+    strikes.keep(writer);
+    if let Some(time) = wake {
+        writer.requeue_at(time);
+    }
+    events.into_iter().for_each(|event| writer.record(&set.meta, event));
+    let chores = revision::do_chores(writer, &chores).await;
+    let mut created = Ok(());
+    if !create.is_empty() {
+        let pod = placement::pod(&set, &Template::of(&set)?, &hash);
+        created = create_pods(writer, &set.meta, create.iter().map(|node| placement::pin(&pod, node))).await;
+    }
+    // While pods are refused, a rollout would only take away more.
+    let doomed = delete.iter().chain(replace.iter().filter(|_| created.is_ok()));
+    let deleted = delete_pods(writer, &set.meta, doomed.map(|pod| &pod.meta)).await;
+
+    let old = &set.status;
+    let is_midway = status.observed_generation == old.observed_generation
+        && status.number_unavailable > 0
+        && status.number_ready >= old.number_ready;
+    if status != *old && !(is_midway && created.is_ok() && writer.defer()) {
+        writer.update_status(&set, &status).await?;
+    }
+    created.and(deleted).and(chores).map_err(refusals::retry)
+}

@@ -1,0 +1,95 @@
+//! Keeps a StatefulSet's numbered pods, and their claims.
+//!
+//! The counterpart of KCM's `statefulset-controller`. Beyond what [`revision`] lists, it differs on purpose:
+//!
+//! - A Warning names the pod on which an ordered rollout is stuck, and any pod that has taken a name.
+//! - A pod that keeps ending is replaced with back-off.
+//! - A set larger than any cluster gets a Warning, and grows by one pod at a time whatever its policy.
+//! - A `Parallel` rollout waits while a pod is missing.
+//! - A pod that lacks a volume of the templates is left as it is, since no update could give it one.
+//! - New claims have their owner from the start, and the claims of pods that are not ready are kept in line
+//!   with the retention policy too.
+//! - Refused creations are retried as [`refusals`] says.
+
+mod execute;
+mod identity;
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use shoal_actors::{Cache, Controller, Definition, Error, Pass, Setup, Writer};
+
+use self::plan::Work;
+use super::refusals;
+use super::revision::{self, Plan};
+use crate::pods::claim::claimants;
+use crate::views::claim::PersistentVolumeClaim;
+use crate::views::pod::Pod;
+use crate::views::revision::ControllerRevision;
+use crate::views::stateful_set::{CLAIM_PREFIX, StatefulSet};
+
+pub fn definition() -> Definition {
+    Definition::new("statefulset-controller", StatefulSets::new)
+}
+
+#[derive(Default)]
+struct StatefulSets {
+    sets: Cache<StatefulSet>,
+    pods: Cache<Pod>,
+    claims: Cache<PersistentVolumeClaim>,
+    revisions: Cache<ControllerRevision>,
+}
+
+impl StatefulSets {
+    fn new(setup: &mut Setup) -> Self {
+        setup.needs::<StatefulSet>(&["get", "update status"]);
+        setup.needs::<Pod>(&["create", "delete", "patch"]);
+        setup.needs::<PersistentVolumeClaim>(&["create", "update"]);
+        let sets = setup.reconciles::<StatefulSet>();
+        refusals::watch(setup, &sets);
+
+        let owners = sets.clone();
+        let pods = setup.watches::<Pod>(move |change, keys| {
+            if change.alters(|pod| (&pod.meta.labels, &pod.meta.owners, pod.meta.is_terminating()))
+                || change.alters(|pod| (pod.status.phase, pod.is_ready(), pod.ready_since()))
+            {
+                claimants(&owners, &change, keys);
+            }
+            // A stranger's pod may have held a name that a set needs.
+            if let (Some(pod), None) = (change.old, change.new)
+                && let Some((name, _)) = identity::split(&pod.meta.name)
+            {
+                keys.extend(owners.get(&pod.meta.namespace, &name.into()).map(|set| set.meta.key()));
+            }
+        });
+        let owners = sets.clone();
+        let claims = setup.watches::<PersistentVolumeClaim>(move |change, keys| {
+            if change.alters(|claim| (&claim.meta.owners, claim.meta.is_terminating()))
+                && let Some(meta) = change.sides().next().map(|claim| &claim.meta)
+                && let Some((prefix, _)) = identity::split(&meta.name)
+            {
+                let sets = owners.find(&CLAIM_PREFIX, &format!("{}/{prefix}", meta.namespace));
+                keys.extend(sets.iter().map(|set| set.meta.key()));
+            }
+        });
+        Self { revisions: revision::watch(setup, &sets), sets, pods, claims }
+    }
+}
+
+impl Controller for StatefulSets {
+    type Facts = ();
+    type Plan = Option<Plan<StatefulSet, Work>>;
+
+    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
+        self.sets.at(&pass.key).map(|set| plan::plan(self, &set, pass)).transpose()
+    }
+
+    async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
+        match plan {
+            None => Ok(()),
+            Some(Plan::Claim(claims)) => Ok(claims.execute(writer).await?),
+            Some(Plan::Record(draft)) => draft.execute(writer).await,
+            Some(Plan::Work(work)) => execute::execute(*work, writer).await,
+        }
+    }
+}
