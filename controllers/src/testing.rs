@@ -15,3 +15,16 @@ pub fn object<K: Kind>(json: Value) -> Arc<Object<K>> {
 pub fn time(seconds: i64) -> Timestamp {
     Timestamp::from_second(1_893_456_000 + seconds).unwrap()
 }
+
+/// `base` after a JSON merge patch.
+pub fn merged(base: Value, patch: Value) -> Value {
+    let Value::Object(patch) = patch else { return patch };
+    let mut fields = base.as_object().cloned().unwrap_or_default();
+    for (field, value) in patch {
+        let old = fields.remove(&field).unwrap_or_default();
+        if !value.is_null() {
+            fields.insert(field, merged(old, value));
+        }
+    }
+    fields.into()
+}

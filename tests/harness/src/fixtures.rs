@@ -24,3 +24,19 @@ pub fn deployment(name: &str, replicas: u32) -> Value {
     deployment["kind"] = "Deployment".into();
     deployment
 }
+
+/// A StatefulSet with no claims.
+pub fn stateful_set(name: &str, replicas: u32) -> Value {
+    let mut set = replica_set(name, replicas);
+    set["kind"] = "StatefulSet".into();
+    set["spec"]["serviceName"] = name.into();
+    set
+}
+
+/// A DaemonSet.
+pub fn daemon_set(name: &str) -> Value {
+    json!({
+        "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": name},
+        "spec": {"selector": {"matchLabels": {"app": name}}, "template": pod_template(name)},
+    })
+}

@@ -8,7 +8,7 @@ mod replica;
 use std::time::Duration;
 
 pub use crate::cluster::Cluster;
-pub use crate::fixtures::{deployment, pod_template, replica_set};
+pub use crate::fixtures::{daemon_set, deployment, pod_template, replica_set, stateful_set};
 pub use crate::objects::{Kind, name};
 pub use crate::replica::{Replica, Writer, shoal};
 

@@ -1,1 +1,247 @@
+use serde_json::{Value, json};
 
+use super::placement::{Fit, GENERATION_ANNOTATION, GENERATION_LABEL};
+use super::*;
+use crate::apps::revision::tests::{child, revision, workload};
+use crate::apps::revision::{Chore, POD_LABEL};
+use crate::testing::{merged, object, time};
+use crate::views::taint::{NETWORK_UNAVAILABLE, NOT_READY, UNSCHEDULABLE};
+
+fn set(spec: Value) -> Value {
+    merged(workload(), json!({"metadata": {"annotations": {GENERATION_ANNOTATION: "2"}}, "spec": spec}))
+}
+
+fn rolling(unavailable: Value, surge: Value) -> Value {
+    let bounds = json!({"maxUnavailable": unavailable, "maxSurge": surge});
+    json!({"minReadySeconds": 10, "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": bounds}})
+}
+
+/// `NAME`, and then the effect of a taint, if any.
+fn node(sketch: &str) -> Value {
+    let mut words = sketch.split(' ');
+    let name = words.next();
+    json!({"metadata": {"name": name}, "spec": {"taints": Vec::from_iter(words.map(|it| json!({"key": "k", "effect": it})))}})
+}
+
+/// `NODE REVISION`, and then any of `unready`, `fresh`, `leaving`, `unbound`, `numbered` or a phase.
+/// It is named after its node and its position, and earlier ones are older.
+fn pod(position: usize, sketch: &str) -> Value {
+    let words: Vec<_> = sketch.split(' ').collect();
+    let ready = |since| json!([{"type": "Ready", "status": "True", "lastTransitionTime": time(since)}]);
+    let usual = json!({
+        "metadata": {"labels": {POD_LABEL: words[1]}, "creationTimestamp": time(position as i64)},
+        "spec": {"nodeName": words[0]}, "status": {"phase": "Running", "conditions": ready(0)},
+    });
+    words[2..].iter().fold(
+        merged(child("DaemonSet", &format!("{}{position}", words[0])), usual),
+        |pod, word| {
+            merged(
+                pod,
+                match *word {
+                    "unready" => json!({"status": {"conditions": []}}),
+                    "fresh" => json!({"status": {"conditions": ready(95)}}),
+                    "leaving" => json!({"metadata": {"deletionTimestamp": time(200)}}),
+                    "numbered" => json!({"metadata": {"labels": {GENERATION_LABEL: "2"}}}),
+                    "unbound" => placement::pin(&json!({"spec": {"nodeName": null}}), &words[0].into()),
+                    phase => json!({"status": {"phase": phase, "conditions": []}}),
+                },
+            )
+        },
+    )
+}
+
+fn controller(spec: Value, nodes: &[&str], pods: &[&str]) -> DaemonSets {
+    DaemonSets {
+        sets: Cache::from_iter([object(set(spec))]),
+        pods: pods.iter().enumerate().map(|(at, it)| object(pod(at, it))).collect(),
+        nodes: nodes.iter().map(|it| object(node(it))).collect(),
+        revisions: [revision("old", 1, "old"), revision("new", 3, "new")].into_iter().map(object).collect(),
+    }
+}
+
+fn work(controller: &DaemonSets, earlier: Option<Work>) -> Work {
+    let pass = Pass::new(controller.sets.all()[0].meta.key(), time(100));
+    let pass = earlier.into_iter().fold(pass, |pass, it| pass.remembering(it.strikes));
+    match controller.plan(&pass, ()).unwrap() {
+        Some(Plan::Work(work)) => *work,
+        other => panic!("{other:?}"),
+    }
+}
+
+fn told(work: &Work) -> String {
+    let deletes = work.delete.iter().chain(&work.replace).map(|pod| format!("-{}", pod.meta.name));
+    let events = work.events.iter().map(|it| it.reason().to_owned());
+    Vec::from_iter(work.create.iter().map(|node| format!("+{node}")).chain(deletes).chain(events)).join(" ")
+}
+
+fn check(spec: Value, nodes: &[&str], cases: &[(&[&str], &str)]) {
+    for (pods, expected) in cases {
+        assert_eq!(
+            told(&work(&controller(spec.clone(), nodes, pods), None)),
+            *expected,
+            "{pods:?} under {spec}"
+        );
+    }
+}
+
+#[test]
+fn a_node_fits_by_labels_name_and_taints() {
+    let cases = [
+        (json!({"nodeSelector": {"disk": "ssd"}}), "k", "PreferNoSchedule", Fit::Wanted),
+        (json!({"nodeSelector": {"disk": "hdd"}}), "k", "PreferNoSchedule", Fit::Barred),
+        (json!({"nodeName": "b"}), "k", "PreferNoSchedule", Fit::Barred),
+        (placement::pin(&json!({}), &"b".into())["spec"].take(), "k", "PreferNoSchedule", Fit::Barred),
+        (json!({}), "k", "NoSchedule", Fit::Tolerated),
+        (json!({}), "k", "NoExecute", Fit::Barred),
+        (json!({"tolerations": [{"operator": "Exists"}]}), "k", "NoExecute", Fit::Wanted),
+        (json!({}), UNSCHEDULABLE, "NoSchedule", Fit::Wanted),
+        (json!({}), NOT_READY, "NoExecute", Fit::Wanted),
+        (json!({}), NOT_READY, "NoSchedule", Fit::Tolerated),
+        (json!({}), NETWORK_UNAVAILABLE, "NoSchedule", Fit::Tolerated),
+        (json!({"hostNetwork": true}), NETWORK_UNAVAILABLE, "NoSchedule", Fit::Wanted),
+    ];
+    for (spec, key, effect, expected) in cases {
+        let taints = json!([{"key": key, "effect": effect}]);
+        let node =
+            object(json!({"metadata": {"name": "a", "labels": {"disk": "ssd"}}, "spec": {"taints": taints}}));
+        assert_eq!(
+            placement::fit(&serde_json::from_value(spec.clone()).unwrap(), &node),
+            expected,
+            "{spec} {taints}"
+        );
+    }
+}
+
+#[test]
+fn a_node_triggers_only_when_its_fit_changes() {
+    let sets = controller(json!({}), &[], &[]).sets;
+    let triggers = |old: Option<Value>, new: Option<Value>| {
+        let (old, new, mut keys) = (old.map(object::<Node>), new.map(object::<Node>), Vec::new());
+        on_node(&sets, &Change::new(old.as_deref(), new.as_deref()), &mut keys);
+        !keys.is_empty()
+    };
+    let changed = |patch| triggers(Some(node("a")), Some(merged(node("a"), patch)));
+    let heartbeat = json!([{"type": "Ready", "status": "True", "lastHeartbeatTime": time(5)}]);
+    assert!(!changed(json!({"metadata": {"resourceVersion": "9"}, "status": {"conditions": heartbeat}})));
+    assert!(!changed(json!({"metadata": {"labels": {"unrelated": "label"}}})));
+    assert!(changed(node("a NoSchedule")));
+    assert!(triggers(None, Some(node("a"))) && triggers(Some(node("a")), None));
+}
+
+#[test]
+fn each_node_is_brought_to_one_pod() {
+    check(
+        json!({"updateStrategy": {"type": "OnDelete"}}),
+        &["a", "b NoSchedule", "c NoExecute"],
+        &[
+            (&[], "+a"),
+            (&["a old", "b old", "c old"], "-c2"),
+            (&["a new unbound"], ""),
+            (&["a new", "a new"], "-a1"),
+            (&["a new unbound", "a new"], "-a0"),
+            (&["a new leaving"], ""),
+            (&["a new Failed leaving"], "+a"),
+            (&["a new Failed"], "-a0 FailedDaemonPod"),
+            (&["a new Succeeded"], "-a0 SucceededDaemonPod"),
+            (&["a new", "gone new", "gone new unbound"], "-gone2"),
+        ],
+    );
+}
+
+#[test]
+fn a_rollout_keeps_within_max_unavailable() {
+    let nodes = ["a", "b", "c"];
+    check(
+        rolling(json!(1), json!(0)),
+        &nodes,
+        &[
+            (&["a old", "b old", "c old"], "-a0"),
+            (&["a new", "b old", "c old"], "-b1"),
+            (&["a new fresh", "b old", "c old"], ""),
+            (&["a old leaving", "b old", "c old"], ""),
+            (&["b old", "c old"], "+a"),
+            (&["a old", "b old unready", "c old unready"], "-b1 -c2"),
+            (&["a old", "b old", "c old Failed"], "-c2 FailedDaemonPod"),
+            (&["a old numbered", "b new", "c new"], ""),
+            (&["a old", "b new", "c new", "gone new unready"], "-a0"),
+        ],
+    );
+    check(rolling(json!("34%"), json!(0)), &nodes, &[(&["a old", "b old", "c old"], "-a0 -b1")]);
+    check(rolling(json!(0), json!("0%")), &nodes, &[(&["a old", "b old", "c old"], "-a0")]);
+    check(rolling(json!(i32::MAX), json!(0)), &nodes, &[(&["a old", "b old", "c old"], "-a0 -b1 -c2")]);
+}
+
+#[test]
+fn a_surge_keeps_the_old_pod_until_the_new_one_is_available() {
+    let spec = rolling(json!(0), json!(1));
+    check(
+        spec.clone(),
+        &["a", "b"],
+        &[
+            (&["a old", "b old"], "+a"),
+            (&["a old", "b old", "a new fresh"], ""),
+            (&["a old", "b old", "a new"], "-a0"),
+            (&["a old leaving", "b old", "a new"], "+b"),
+            (&["a old unready", "b old", "a new unready"], "-a0"),
+            (&["a old", "b old unready"], "+a +b"),
+            (&["a old", "b old", "a new Failed"], "-a2 FailedDaemonPod"),
+            (&["a new leaving", "b new"], "+a"),
+        ],
+    );
+    check(spec, &["a NoSchedule", "b"], &[(&["a old", "b new fresh"], ""), (&["a old", "b new"], "-a0")]);
+}
+
+#[test]
+fn ended_pods_back_off_by_node_until_the_spec_changes() {
+    for (spec, pod) in
+        [(rolling(json!(1), json!(0)), "a new Succeeded"), (rolling(json!(0), json!(1)), "a new Failed")]
+    {
+        let first = work(&controller(spec.clone(), &["a"], &[pod]), None);
+        let mut later = controller(spec.clone(), &["a", "b"], &[pod, "b new Failed"]);
+        let second = work(&later, Some(first));
+        assert_eq!((told(&second).as_str(), second.strikes.due), ("-b1 FailedDaemonPod", Some(time(101))));
+        later.sets = Cache::from_iter([object(merged(set(spec), json!({"metadata": {"generation": 3}})))]);
+        assert_eq!(work(&later, Some(second)).delete.len(), 2);
+    }
+}
+
+#[test]
+fn status_counts_nodes_by_their_oldest_pod() {
+    let pods = ["a old", "a new unready", "b new fresh", "d old"];
+    let work = work(&controller(rolling(json!(0), json!(1)), &["a", "b", "c", "d NoSchedule"], &pods), None);
+    let expected = json!({
+        "observedGeneration": 2, "desiredNumberScheduled": 3, "currentNumberScheduled": 2, "numberReady": 2,
+        "updatedNumberScheduled": 1, "numberAvailable": 1, "numberUnavailable": 2, "numberMisscheduled": 1,
+    });
+    assert_eq!((json!(work.status), work.wake), (expected, Some(time(105))));
+}
+
+#[test]
+fn revisions_go_once_no_pod_names_them() {
+    let chores = |pods: &[&str]| {
+        let spec = merged(rolling(json!(1), json!(0)), json!({"revisionHistoryLimit": 0}));
+        let mut controller = controller(spec, &["a"], pods);
+        let twin = object(revision("twin", 2, "new"));
+        controller.revisions = controller.revisions.all().into_iter().chain([twin]).collect();
+        let work = work(&controller, None);
+        let chores = work.chores.iter().map(|chore| match chore {
+            Chore::Relabel(pod, hash) => format!("{}={hash}", pod.meta.name),
+            Chore::Delete(it) | Chore::Renumber(it, _) => it.meta.name.to_string(),
+        });
+        (Vec::from_iter(chores).join(" "), work.replace.len())
+    };
+    assert_eq!(chores(&["a new"]), ("twin old".into(), 0));
+    assert_eq!(chores(&["a old"]), ("twin".into(), 1));
+    assert_eq!(chores(&["a twin"]), ("old a0=new".into(), 0));
+}
+
+#[test]
+fn a_thousand_nodes_are_served_in_bursts() {
+    let nodes: Vec<_> = (0..1000).map(|at| format!("n{at}-")).collect();
+    let pods: Vec<_> = nodes.iter().map(|node| format!("{node} old")).collect();
+    let [nodes, pods] = [&nodes, &pods].map(|all| Vec::from_iter(all.iter().map(String::as_str)));
+    let work = |pods| work(&controller(rolling(json!("10%"), json!(0)), &nodes, pods), None);
+    assert_eq!(work(&[]).create.len(), plan::BURST);
+    let rollout = work(&pods[40..]);
+    assert_eq!((rollout.create.len(), rollout.replace.len(), rollout.status.number_ready), (40, 60, 960));
+}

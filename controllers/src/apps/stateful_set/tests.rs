@@ -1,1 +1,290 @@
+use serde_json::{Value, json};
 
+use super::plan::Mend;
+use super::*;
+use crate::apps::revision::tests::{child, revision, workload};
+use crate::apps::revision::{Chore, POD_LABEL};
+use crate::pods::template::Template;
+use crate::testing::{merged, object, time};
+
+fn set(spec: Value) -> Value {
+    let usual = json!({"replicas": 3, "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {}}});
+    merged(workload(), json!({"spec": merged(usual, spec), "status": {"currentRevision": "old"}}))
+}
+
+/// `ORDINAL REVISION`, and then any of `unready`, `fresh`, `leaving`, `foreign` or a phase.
+fn pod(sketch: &str) -> Value {
+    let words: Vec<_> = sketch.split(' ').collect();
+    let name = format!("db-{}", words[0]);
+    let ready = |since| json!([{"type": "Ready", "status": "True", "lastTransitionTime": time(since)}]);
+    let usual = json!({
+        "metadata": {"labels": {POD_LABEL: words[1], identity::NAME_LABEL: name}},
+        "status": {"phase": "Running", "conditions": ready(0)},
+    });
+    words[2..].iter().fold(merged(child("StatefulSet", &name), usual), |pod, word| {
+        merged(
+            pod,
+            match *word {
+                "unready" => json!({"status": {"conditions": []}}),
+                "fresh" => json!({"status": {"conditions": ready(95)}}),
+                "leaving" => json!({"metadata": {"deletionTimestamp": time(200)}}),
+                "unlabelled" => json!({"metadata": {"labels": {identity::NAME_LABEL: ""}}}),
+                "foreign" => json!({"metadata": {"ownerReferences": [{"uid": "other", "controller": true}]}}),
+                phase => json!({"status": {"phase": phase, "conditions": []}}),
+            },
+        )
+    })
+}
+
+fn controller(set: Value, pods: &[&str], claims: Vec<Value>) -> StatefulSets {
+    let revisions = [revision("older", 1, "older"), revision("old", 2, "old"), revision("new", 3, "new")];
+    StatefulSets {
+        sets: Cache::from_iter([object(set)]),
+        pods: pods.iter().map(|it| object(pod(it))).collect(),
+        claims: claims.into_iter().map(object).collect(),
+        revisions: revisions.into_iter().map(object).collect(),
+    }
+}
+
+fn pass(controller: &StatefulSets, second: i64) -> Pass {
+    Pass::new(controller.sets.all()[0].meta.key(), time(second))
+}
+
+fn work_in(controller: &StatefulSets, pass: &Pass) -> Work {
+    match controller.plan(pass, ()).unwrap() {
+        Some(Plan::Work(work)) => *work,
+        other => panic!("{other:?}"),
+    }
+}
+
+fn work(set: Value, pods: &[&str], claims: Vec<Value>) -> Work {
+    let controller = controller(set, pods, claims);
+    work_in(&controller, &pass(&controller, 100))
+}
+
+fn told(Work { steps, .. }: &Work) -> String {
+    let mut words: Vec<_> = steps.warnings.iter().map(|it| it.reason().to_owned()).collect();
+    words.extend(steps.mends.iter().map(|mend| match mend {
+        Mend::Labels(ordinal, _) => format!("label {ordinal}"),
+        Mend::Claim(_, claim) => format!("claim {}", claim.name),
+        Mend::Owners { owners, .. } => {
+            format!("owners {:?}", Vec::from_iter(owners.iter().map(|it| &it.uid))).replace('"', "")
+        }
+    }));
+    for birth in &steps.create {
+        words.extend(birth.claims.iter().map(|it| format!("claim {}", it.name)));
+        words.push(format!("create {} {}", birth.ordinal, birth.revision.meta.name));
+    }
+    words.extend(steps.ended.iter().chain(&steps.delete).map(|pod| format!("delete {}", pod.meta.name)));
+    words.join(", ")
+}
+
+fn check(spec: Value, cases: &[(&[&str], &str)]) {
+    for (pods, expected) in cases {
+        assert_eq!(told(&work(set(spec.clone()), pods, vec![])), *expected, "{pods:?} under {spec}");
+    }
+}
+
+#[test]
+fn an_ordered_set_takes_one_step_when_all_before_are_available() {
+    check(
+        json!({"minReadySeconds": 10}),
+        &[
+            (&[], "create 0 new"),
+            (&["0 new", "2 new"], "create 1 new"),
+            (&["0 new unready"], ""),
+            (&["0 new fresh"], ""),
+            (&["0 new leaving"], ""),
+            (&["0 new Failed", "1 new Failed"], "delete db-0"),
+            (&["0 new", "1 new Succeeded", "2 new"], "delete db-1"),
+            (&["0 new Failed leaving"], ""),
+            (&["0 new foreign"], "PodNameTaken"),
+            (&["0 new foreign leaving"], ""),
+            (&["0 new unlabelled", "1 new", "2 new"], "label 0"),
+        ],
+    );
+    check(
+        json!({"replicas": 1}),
+        &[
+            (&["0 old", "9 old", "10 old"], "delete db-10"),
+            (&["0 new unready", "1 new"], ""),
+            (&["0 new", "1 new", "2 new leaving"], ""),
+            (&["0 new", "1 new unready", "2 new"], "delete db-2"),
+            (&["0 new", "1 new", "2 new unready"], "delete db-2"),
+            (&["0 new", "1 new unready", "2 new unready"], ""),
+        ],
+    );
+    check(
+        json!({"replicas": 1, "ordinals": {"start": 5}}),
+        &[(&["0 new"], "create 5 new"), (&["0 new", "5 new"], "delete db-0")],
+    );
+}
+
+#[test]
+fn a_parallel_set_waits_only_in_a_rollout() {
+    check(
+        json!({"podManagementPolicy": "Parallel"}),
+        &[
+            (&["1 new unready"], "create 0 new, create 2 new"),
+            (
+                &["0 new Failed", "1 new", "3 new", "4 new unready"],
+                "create 2 new, delete db-0, delete db-4, delete db-3",
+            ),
+            (&["0 old", "1 old", "2 old unready"], "delete db-2"),
+            (&["0 old", "1 old", "2 new unready"], ""),
+            (&["0 old", "1 old", "2 old leaving"], ""),
+            (&["1 old", "2 old"], "create 0 new"),
+        ],
+    );
+}
+
+#[test]
+fn a_rollout_goes_down_from_the_top_to_the_partition() {
+    check(
+        json!({}),
+        &[
+            (&["0 old", "1 old", "2 old"], "delete db-2"),
+            (&["0 old", "1 old", "2 new"], "delete db-1"),
+            (&["0 old", "1 old", "2 new unready"], ""),
+            (&["0 new", "1 new", "2 new"], ""),
+        ],
+    );
+    let partition =
+        |at: i32| json!({"ordinals": {"start": 4}, "updateStrategy": {"rollingUpdate": {"partition": at}}});
+    check(
+        partition(2),
+        &[
+            (&["4 old", "5 old", "6 old"], "delete db-6"),
+            (&["4 old", "5 old", "6 new"], ""),
+            (&["4 old", "6 new"], "create 5 old"),
+            (&["4 old", "5 old"], "create 6 new"),
+        ],
+    );
+    check(partition(i32::MAX), &[(&["4 old", "5 old", "6 old"], "")]);
+    check(
+        json!({"updateStrategy": {"rollingUpdate": null}}),
+        &[(&["0 old", "1 old"], "create 2 new"), (&["1 old", "2 new"], "create 0 old")],
+    );
+    check(
+        json!({"updateStrategy": {"type": "OnDelete", "rollingUpdate": null}}),
+        &[(&["0 old", "1 old", "2 old unready"], ""), (&["1 old", "2 old"], "create 0 new")],
+    );
+}
+
+#[test]
+fn a_pod_of_a_reverted_template_is_kept_and_named() {
+    let work = work(set(json!({})), &["0 new", "1 new", "2 bad unready"], vec![]);
+    assert_eq!(told(&work), "RolloutBlocked");
+    assert!(work.steps.warnings[0].message().contains("delete pod db-2"));
+}
+
+#[test]
+fn absurd_counts_cost_a_bounded_pass() {
+    let parallel = |replicas: i32| json!({"replicas": replicas, "podManagementPolicy": "Parallel", "ordinals": {"start": i32::MAX}});
+    check(parallel(i32::MAX), &[(&["2147483647 new"], "TooManyReplicas, create 2147483648 new")]);
+    assert_eq!(work(set(parallel(100_000)), &[], vec![]).steps.create.len(), 500);
+}
+
+#[test]
+fn a_pod_that_keeps_ending_is_replaced_ever_later() {
+    let controller = controller(set(json!({})), &["0 new Failed"], vec![]);
+    let mut strikes = work_in(&controller, &pass(&controller, 0)).strikes;
+    let mut replaced = Vec::new();
+    for second in 0..100 {
+        let work = work_in(&controller, &pass(&controller, second).remembering(strikes));
+        assert_eq!(work.strikes.due.is_some(), work.steps.ended.is_empty());
+        replaced.extend(work.steps.ended.iter().map(|_| second));
+        strikes = work.strikes;
+    }
+    assert_eq!(replaced, [1, 3, 7, 15, 31, 61, 91]);
+}
+
+#[test]
+fn claims_follow_the_retention_policy() {
+    let owner = |kind: &str, name: &str, uid: &str| {
+        let version = if kind == "Pod" { "v1" } else { "apps/v1" };
+        json!({"ownerReferences": [{"apiVersion": version, "kind": kind, "name": name, "uid": uid, "controller": true}]})
+    };
+    let (by_set, by_pod, nobody) =
+        (owner("StatefulSet", "db", "set"), owner("Pod", "db-0", "db-0"), json!({}));
+    let (keep, on_delete, on_scale, both) =
+        (["Retain"; 2], ["Delete", "Retain"], ["Retain", "Delete"], ["Delete"; 2]);
+    let cases: [(_, _, &[&str], _, _); _] = [
+        (keep, 1, &[], None, "claim data-db-0, create 0 new"),
+        (keep, 1, &[], Some(nobody.clone()), "create 0 new"),
+        (keep, 1, &[], Some(json!({"deletionTimestamp": time(0)})), "FailedCreate"),
+        (keep, 1, &["0 new Pending"], None, "claim data-db-0"),
+        (keep, 1, &["0 new"], None, ""),
+        (keep, 1, &["0 new"], Some(by_set.clone()), "owners []"),
+        (keep, 0, &["0 new"], Some(nobody.clone()), "delete db-0"),
+        (on_delete, 1, &["0 new"], Some(nobody.clone()), "owners [set]"),
+        (on_delete, 0, &["0 new"], Some(by_set.clone()), "delete db-0"),
+        (on_delete, 1, &["0 new"], Some(owner("StatefulSet", "db", "earlier")), ""),
+        (on_delete, 1, &[], Some(owner("Backup", "x", "x")), "ConflictingController, create 0 new"),
+        (on_scale, 0, &["0 new"], Some(owner("Backup", "x", "x")), "delete db-0"),
+        (on_scale, 0, &["0 new"], Some(nobody.clone()), "owners [db-0], delete db-0"),
+        (on_scale, 1, &["0 old"], Some(nobody), "delete db-0"),
+        (on_scale, 1, &["0 new leaving"], Some(by_pod.clone()), "owners []"),
+        (on_scale, 1, &[], Some(by_pod.clone()), ""),
+        (both, 0, &["0 new"], Some(by_set), "owners [db-0], delete db-0"),
+        (both, 1, &["0 new Failed"], Some(by_pod), "owners [set], delete db-0"),
+    ];
+    for (policy, replicas, pods, claim, expected) in cases {
+        let spec = json!({
+            "replicas": replicas, "volumeClaimTemplates": [{"metadata": {"name": "data"}}],
+            "persistentVolumeClaimRetentionPolicy": {"whenDeleted": policy[0], "whenScaled": policy[1]},
+        });
+        let claims =
+            claim.iter().map(|it| json!({"metadata": merged(json!({"name": "data-db-0"}), it.clone())}));
+        assert_eq!(told(&work(set(spec), pods, claims.collect())), expected, "{policy:?} {pods:?} {claim:?}");
+    }
+}
+
+#[test]
+fn status_counts_pods_and_completes_a_rollout() {
+    let midway =
+        work(set(json!({"minReadySeconds": 10})), &["0 old", "1 old leaving", "2 new fresh"], vec![]);
+    let status = &midway.status;
+    assert_eq!([status.replicas, status.ready_replicas, status.available_replicas], [3, 3, 2]);
+    assert_eq!((status.current_replicas, status.updated_replicas, &*status.current_revision), (1, 1, "old"));
+    assert_eq!(midway.wake, Some(time(105)));
+    let done = work(set(json!({})), &["0 new", "1 new", "2 new"], vec![]).status;
+    assert_eq!((done.current_replicas, &*done.current_revision), (3, "new"));
+}
+
+#[test]
+fn only_unused_revisions_are_pruned() {
+    for (limit, pod, expected) in
+        [(0, "0 new", Some("older")), (0, "0 older", None), (1, "0 new", None), (-1, "0 new", None)]
+    {
+        let chores = work(set(json!({"revisionHistoryLimit": limit})), &[pod], vec![]).steps.chores;
+        let pruned = expected.map(|name| Chore::Delete(object(revision(name, 1, name))));
+        assert_eq!(chores, Vec::from_iter(pruned), "{limit} {pod}");
+    }
+}
+
+#[test]
+fn a_terminating_set_only_reports() {
+    let set = merged(set(json!({})), json!({"metadata": {"deletionTimestamp": time(0)}}));
+    let work = work(set, &["0 old", "7 old"], vec![]);
+    assert_eq!((told(&work).as_str(), work.status.replicas), ("", 2));
+}
+
+#[test]
+fn a_pod_with_another_name_is_released() {
+    for sketch in ["01 new", "x new", "a-0 new"] {
+        let controller = controller(set(json!({})), &[sketch], vec![]);
+        let plan = controller.plan(&pass(&controller, 0), ()).unwrap();
+        assert!(matches!(plan, Some(Plan::Claim(claims)) if claims.release.len() == 1), "{sketch}");
+    }
+}
+
+#[test]
+fn a_claim_displaces_the_volume_of_its_name() {
+    let set = object(set(json!({"volumeClaimTemplates": [{"metadata": {"name": "data"}}]})));
+    let template =
+        Template(json!({"spec": {"volumes": [{"name": "tmp"}, {"name": "data", "emptyDir": {}}]}}));
+    let expected =
+        json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data-db-4"}}, {"name": "tmp"}]);
+    assert_eq!(identity::pod(&set, 4, &template, &"new".into())["spec"]["volumes"], expected);
+}

@@ -1,6 +1,7 @@
 //! The scenarios, a file for each controller. A module that is left out of [`all`] fails the lint.
 
 mod cron_job;
+mod daemon_set;
 mod deletion;
 mod deployment;
 mod job;
@@ -8,6 +9,7 @@ mod network;
 mod replica_set;
 mod root_ca;
 mod service_account;
+mod stateful_set;
 
 use super::Scenario;
 
@@ -15,6 +17,7 @@ pub fn all() -> Vec<Scenario> {
     let files = [
         // In the order of the modules.
         cron_job::scenarios(),
+        daemon_set::scenarios(),
         deletion::scenarios(),
         deployment::scenarios(),
         job::scenarios(),
@@ -22,6 +25,7 @@ pub fn all() -> Vec<Scenario> {
         replica_set::scenarios(),
         root_ca::scenarios(),
         service_account::scenarios(),
+        stateful_set::scenarios(),
     ];
     files.into_iter().flatten().collect()
 }
