@@ -20,6 +20,7 @@ pub mod annotations;
 mod audit;
 mod binaries;
 mod control_plane;
+mod csi;
 mod error;
 mod guardian;
 mod manifest;
@@ -31,6 +32,7 @@ mod sandbox;
 mod wait;
 
 pub use audit::{AuditEvent, AuditObject};
+pub use csi::CSI_DRIVER;
 pub use error::{Error, Result};
 pub use manifest::Manifest;
 pub use nodes::{Nodes, SimulatedNode};

@@ -5,7 +5,13 @@ mod plan;
 mod pod;
 mod pods;
 
-use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc, thread, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::Ipv4Addr,
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
 use kube::{Api, Client, api::DeleteParams};
@@ -48,6 +54,7 @@ impl SimulatedNode {
 pub(crate) struct Settings {
     /// There is no scheduler, so the nodes bind pods.
     pub(crate) bind: bool,
+    pub(crate) csi: bool,
     pub(crate) heartbeat: Duration,
     pub(crate) lift_not_ready_taint: bool,
 }
@@ -61,10 +68,24 @@ struct Kubelet {
 
 /// What the handle shares with the simulation's thread.
 #[derive(Default)]
-struct Fleet {
+pub(crate) struct Fleet {
     kubelets: Mutex<BTreeMap<String, Kubelet>>,
     /// A node came or revived, so pods that waited for it need another look.
     grew: Notify,
+    /// The UIDs of the pods whose claims are mounted; `None` if storage is not simulated.
+    mounted: Mutex<Option<BTreeSet<String>>>,
+}
+
+impl Fleet {
+    pub(crate) fn is_alive(&self, node: &str) -> bool {
+        self.kubelets.lock().get(node).is_some_and(|kubelet| kubelet.alive)
+    }
+
+    pub(crate) fn set_mounted(&self, pods: BTreeSet<String>) {
+        if self.mounted.lock().replace(pods.clone()) != Some(pods) {
+            self.grew.notify_one();
+        }
+    }
 }
 
 /// The simulated nodes of a sandbox.
@@ -91,6 +112,10 @@ impl Nodes {
         let (stop, stopped) = oneshot::channel();
         runtime.spawn(heartbeat::run(client.clone(), fleet.clone(), settings.heartbeat));
         runtime.spawn(pods::run(client.clone(), fleet.clone(), settings.bind));
+        if settings.csi {
+            fleet.set_mounted(BTreeSet::new());
+            runtime.spawn(crate::csi::run(client.clone(), fleet.clone()));
+        }
         let thread = thread::Builder::new().name("sandbox-nodes".into());
         thread.spawn(move || runtime.block_on(stopped)).during("start the nodes' thread")?;
         // 198.18.0.0/15 is set aside for benchmarks, so it names no real host.

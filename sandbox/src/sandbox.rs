@@ -27,6 +27,7 @@ pub struct Builder {
     nodes: usize,
     zones: Vec<String>,
     scheduler: bool,
+    csi: bool,
     audit: bool,
     heartbeat: Duration,
     lift_not_ready_taint: bool,
@@ -47,6 +48,11 @@ impl Builder {
     /// Whether kube-scheduler runs, as it does by default. Without it the nodes bind pods themselves.
     pub fn scheduler(self, scheduler: bool) -> Self {
         Self { scheduler, ..self }
+    }
+
+    /// Whether a simulated CSI driver provisions and attaches volumes, and pods wait for theirs. Off by default.
+    pub fn csi(self, csi: bool) -> Self {
+        Self { csi, ..self }
     }
 
     /// Whether writes are recorded for [`Sandbox::audit`]. Off by default.
@@ -109,6 +115,7 @@ impl Builder {
 
         let settings = nodes::Settings {
             bind: !self.scheduler,
+            csi: self.csi,
             heartbeat: self.heartbeat,
             lift_not_ready_taint: self.lift_not_ready_taint,
         };
@@ -173,6 +180,7 @@ impl Sandbox {
             nodes: 3,
             zones: Vec::new(),
             scheduler: true,
+            csi: false,
             audit: false,
             heartbeat: Duration::from_secs(10),
             lift_not_ready_taint: true,

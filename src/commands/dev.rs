@@ -44,7 +44,7 @@ pub async fn run(args: Args) -> Result<()> {
 
 async fn host(manifests: &[Manifest], exit_when_ready: bool) -> Result<()> {
     println!("Starting etcd, kube-apiserver, kube-scheduler and simulated nodes...");
-    let sandbox = Sandbox::builder().zones(&["a", "b", "c"]).start().await?;
+    let sandbox = Sandbox::builder().zones(&["a", "b", "c"]).csi(true).start().await?;
     println!("Starting {REPLICAS} shoal replicas...");
     let replicas = (0..REPLICAS).map(|index| start_replica(&sandbox, index)).collect::<Result<Vec<_>>>()?;
     let first_exit = select_all(replicas.iter().map(|replica| Box::pin(replica.wait())));

@@ -27,7 +27,11 @@ pub(super) async fn register(
 ) -> kube::Result<()> {
     let capacity = json!({"cpu": "10000", "memory": "100Ti", "ephemeral-storage": "100Ti", "pods": "100000"});
     let node = json!({
-        "metadata": {"name": name, "labels": kubelet.labels},
+        "metadata": {
+            "name": name,
+            "labels": kubelet.labels,
+            "annotations": {"volumes.kubernetes.io/controller-managed-attach-detach": "true"},
+        },
         "status": {
             "capacity": capacity,
             "allocatable": capacity,

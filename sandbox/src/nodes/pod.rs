@@ -35,6 +35,7 @@ pub(super) struct Spec {
     pub(super) containers: Vec<Container>,
     pub(super) init_containers: Vec<Container>,
     pub(super) readiness_gates: Vec<ReadinessGate>,
+    volumes: Vec<Volume>,
     scheduling_gates: Vec<serde::de::IgnoredAny>,
     node_selector: BTreeMap<String, String>,
     affinity: Affinity,
@@ -46,6 +47,13 @@ pub(super) struct Container {
     pub(super) name: String,
     pub(super) image: String,
     pub(super) restart_policy: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Volume {
+    persistent_volume_claim: Option<serde::de::IgnoredAny>,
+    ephemeral: Option<serde::de::IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -94,6 +102,13 @@ pub(super) struct ContainerStatus {
 }
 
 impl Pod {
+    /// Whether it cannot start before its claims are mounted.
+    pub(super) fn needs_mounts(&self) -> bool {
+        self.status.phase == "Pending"
+            && self.spec.volumes.iter().any(|it| it.persistent_volume_claim.or(it.ephemeral).is_some())
+            && self.metadata.deletion_grace_period_seconds.is_none()
+    }
+
     pub(super) fn is_finished(&self) -> bool {
         matches!(&*self.status.phase, "Succeeded" | "Failed")
     }

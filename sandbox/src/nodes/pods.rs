@@ -145,6 +145,11 @@ impl Simulation {
             request(Method::POST, pod, "/binding", &binding)
         } else {
             let host: Ipv4Addr = kubelets.get(&pod.spec.node_name).filter(|node| node.alive)?.ip;
+            if pod.needs_mounts()
+                && self.fleet.mounted.lock().iter().any(|it| !it.contains(&pod.metadata.uid))
+            {
+                return None;
+            }
             match plan(pod, entry.running_since.map_or(Duration::ZERO, |since| since.elapsed())) {
                 Step::Wait(age) => {
                     let since = entry.running_since?;
