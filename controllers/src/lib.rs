@@ -11,6 +11,7 @@ mod identity;
 mod lifecycle;
 mod network;
 mod pods;
+mod storage;
 #[cfg(test)]
 mod testing;
 pub mod views;
@@ -19,6 +20,7 @@ use shoal_actors::Definition;
 
 pub use crate::catalog::{Selection, SelectionError, select};
 pub use crate::network::SliceLimits;
+pub use crate::storage::StorageSettings;
 
 /// What the operator can tune in the built-in controllers. The defaults are kube-controller-manager's.
 #[derive(Clone, Debug, Default)]
@@ -26,6 +28,8 @@ pub use crate::network::SliceLimits;
 pub struct Settings {
     /// The sizes of EndpointSlices.
     pub slice_limits: SliceLimits,
+    /// Binding and attaching volumes.
+    pub storage: StorageSettings,
     /// The PEM bundle that pods verify the API server with, if one is known.
     pub root_ca: Option<String>,
 }
@@ -46,6 +50,15 @@ pub fn all(settings: &Settings) -> Vec<Definition> {
         // Lifecycle.
         lifecycle::garbage::definition(),
         lifecycle::namespace::definition(),
+        // Storage.
+        storage::attach::definition(settings),
+        storage::binder::definition(settings),
+        storage::device_claim::definition(),
+        storage::ephemeral::definition(),
+        storage::expand::definition(),
+        storage::protection::claim_definition(),
+        storage::protection::class_definition(),
+        storage::protection::volume_definition(),
         // Identity.
         identity::root_ca::definition(settings),
         identity::service_account::definition(),

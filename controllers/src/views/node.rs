@@ -2,15 +2,19 @@
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
-use serde::Deserialize;
-use shoal_actors::{Kind, Resource, SharedList, Slim, Text};
+use serde::{Deserialize, Serialize};
+use shoal_actors::{Kind, Name, Object, Resource, SharedList, Slim, Terms, Text};
 
 use super::Truth;
+use super::disk::BY_DISK;
 use super::quantity::Quantity;
 use super::taint::Taint;
 
 /// The annotation that says for how many seconds a kubelet may cache Secrets and ConfigMaps.
 pub(crate) const TTL: &str = "node.alpha.kubernetes.io/ttl";
+
+/// The annotation by which a kubelet leaves attaching volumes to a controller.
+pub(crate) const CONTROLLER_ATTACHES: &str = "volumes.kubernetes.io/controller-managed-attach-detach";
 
 /// A node.
 #[derive(Debug, Default, Deserialize)]
@@ -37,12 +41,16 @@ pub struct NodeSpec {
 
 /// A node's status.
 #[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct NodeStatus {
     /// Its conditions.
     pub conditions: Box<[NodeCondition]>,
     /// What pods may use.
     pub allocatable: Allocatable,
+    /// The disks that its kubelet may mount.
+    pub volumes_attached: SharedList<AttachedVolume>,
+    /// The disks that its kubelet has mounted, or is about to.
+    pub volumes_in_use: SharedList<Name>,
 }
 
 /// One of a node's conditions.
@@ -68,6 +76,16 @@ pub struct Allocatable {
     pub cpu: Quantity,
 }
 
+/// An entry of `volumesAttached`. It holds every field, so a list of them can be written back.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AttachedVolume {
+    /// The disk's name.
+    pub name: Name,
+    /// Where the node finds it; empty for a CSI volume.
+    pub device_path: Text,
+}
+
 impl Node {
     /// Its condition of that type.
     pub fn condition(&self, kind: &str) -> Option<&NodeCondition> {
@@ -87,9 +105,13 @@ impl Node {
 
 impl Kind for Node {
     type Keep = Slim;
-    const ANNOTATIONS: &[&str] = &[TTL];
+    const ANNOTATIONS: &[&str] = &[TTL, CONTROLLER_ATTACHES];
 
     fn resource() -> Resource {
         Resource::of::<core::Node>()
+    }
+
+    fn index(node: &Object<Self>, terms: &mut Terms) {
+        node.status.volumes_attached.iter().for_each(|volume| terms.add(&BY_DISK, &volume.name));
     }
 }

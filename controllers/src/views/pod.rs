@@ -8,6 +8,7 @@ use shoal_actors::{Index, Key, Kind, Object, Resource, Shared, SharedList, Slim,
 
 use super::address::PodIps;
 use super::affinity::Affinity;
+use super::pod_claims::{self, DeviceClaim, Volumes};
 use super::quantity::Amounts;
 use super::resources::Resources;
 use super::taint::Toleration;
@@ -58,6 +59,10 @@ pub struct PodSpec {
     pub hostname: Option<Text>,
     /// The Service under whose DNS name `hostname` is published.
     pub subdomain: Option<Text>,
+    /// Its claims to storage, and the disks that it names itself.
+    pub volumes: Volumes,
+    /// Its claims to devices.
+    pub resource_claims: SharedList<DeviceClaim>,
     /// Its containers.
     pub containers: SharedList<Container>,
     /// Its init containers, sidecars among them.
@@ -111,6 +116,8 @@ pub struct PodStatus {
     /// Its addresses.
     #[serde(rename = "podIPs")]
     pub ips: PodIps,
+    /// The ResourceClaims that were made for it.
+    pub resource_claim_statuses: SharedList<DeviceClaim>,
     /// Its conditions.
     pub conditions: Box<[SeenCondition]>,
     /// Its containers' states.
@@ -182,6 +189,7 @@ impl Kind for Pod {
         if pod.is_finished() {
             terms.add(&FINISHED, &());
         }
+        pod_claims::index(pod, terms);
         if let Some(node) = &pod.spec.node_name {
             terms.add(&ON_NODE, node);
         }

@@ -4,6 +4,7 @@ mod addresses;
 mod probes;
 mod root_ca;
 mod settings;
+mod storage;
 
 use std::net::SocketAddr;
 

@@ -22,12 +22,15 @@ pub struct Flags {
     /// The PEM bundle that pods verify the API server with [default: the kubeconfig's]
     #[arg(long, value_name = "FILE")]
     root_ca_file: Option<PathBuf>,
+    #[command(flatten)]
+    storage: super::storage::StorageFlags,
 }
 
 impl Flags {
     /// Reads the files that the flags name, and checks the values against each other.
     pub fn resolve(&self, kube: Option<&kube::Config>) -> Result<Settings> {
         let mut settings = Settings::default();
+        settings.storage = self.storage.resolve()?;
         settings.slice_limits.per_slice = self.max_endpoints_per_slice;
         settings.slice_limits.per_mirrored_subset = self.mirroring_max_endpoints_per_subset;
         settings.root_ca = match &self.root_ca_file {

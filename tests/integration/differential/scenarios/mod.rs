@@ -10,6 +10,7 @@ mod replica_set;
 mod root_ca;
 mod service_account;
 mod stateful_set;
+mod storage;
 
 use super::Scenario;
 
@@ -26,6 +27,7 @@ pub fn all() -> Vec<Scenario> {
         root_ca::scenarios(),
         service_account::scenarios(),
         stateful_set::scenarios(),
+        storage::scenarios(),
     ];
     files.into_iter().flatten().collect()
 }

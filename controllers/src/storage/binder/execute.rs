@@ -1,0 +1,150 @@
+//! The writes of each step.
+
+use serde_json::{Value, json};
+use shoal_actors::{Event, Kind, Object, RequestError, Whole, Writer};
+
+use super::upkeep::is_bound_by_controller;
+use super::{BOUND_BY_CONTROLLER, IN_TREE_FINALIZER, MIGRATED_TO, PROVISIONER, Step};
+use crate::storage::{Claim, PRE_RESIZE_CAPACITY, Volume, annotate, set_field, set_finalizer};
+use crate::views::claim::BIND_COMPLETED;
+use crate::views::quantity::Quantity;
+use crate::views::volume::{PersistentVolume, VolumePhase};
+
+const CURRENT_ATTRIBUTES: &str = "currentVolumeAttributesClassName";
+
+impl Step {
+    pub(super) async fn execute(self, writer: &Writer) -> Result<(), RequestError> {
+        match self {
+            Self::Bind(claim, volume) => bind(writer, &claim, &volume).await?,
+            Self::MarkBound(claim, volume) => {
+                edit_status(writer, &claim, |status| bound_status(status, &claim, &volume)).await?;
+            }
+            Self::MarkClaim(claim, phase, why) => {
+                edit_status(writer, &claim, |status| {
+                    status["phase"] = json!(phase);
+                    ["accessModes", "capacity", CURRENT_ATTRIBUTES]
+                        .iter()
+                        .for_each(|it| set_field(status, it, None));
+                })
+                .await?;
+                why.into_iter().for_each(|why| writer.record(&claim.meta, why));
+            }
+            Self::SetClass(claim, class) => {
+                writer
+                    .update(&claim, |json| json["spec"]["storageClassName"] = json!(class.meta.name))
+                    .await?;
+            }
+            Self::HandOff(claim, name) => {
+                writer
+                    .update(&claim, |json| {
+                        PROVISIONER.iter().for_each(|key| annotate(json, key, Some(&name)))
+                    })
+                    .await?;
+                let message = format!(
+                    "Waiting for a volume to be created either by the external provisioner '{name}' or manually by \
+                     the system administrator. If volume creation is delayed, please verify that the provisioner is \
+                     running and correctly registered."
+                );
+                writer.record(&claim.meta, Event::normal("ExternalProvisioning", message));
+            }
+            Self::MigrateClaim(claim, driver) => {
+                writer.update(&claim, |json| annotate(json, MIGRATED_TO, driver)).await?;
+            }
+            Self::MigrateVolume(volume, driver, lift) => {
+                let edit = |json: &mut Value| {
+                    annotate(json, MIGRATED_TO, driver);
+                    if lift {
+                        set_finalizer(json, &volume.meta, IN_TREE_FINALIZER, false);
+                    }
+                };
+                writer.update(&volume, edit).await?;
+            }
+            Self::MarkVolume(volume, phase, why) => {
+                set_phase(writer, &volume, phase, why.as_ref().map(Event::message)).await?;
+                why.into_iter().for_each(|why| writer.record(&volume.meta, why));
+            }
+            Self::Unbind(volume) => {
+                // A user's reservation stays.
+                let edit = |json: &mut Value| match is_bound_by_controller(&volume.meta) {
+                    true => {
+                        set_field(&mut json["spec"], "claimRef", None);
+                        annotate(json, BOUND_BY_CONTROLLER, None);
+                    }
+                    false => set_field(&mut json["spec"]["claimRef"], "uid", None),
+                };
+                writer.update(&volume, edit).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn bind(writer: &Writer, claim: &Claim, volume: &Volume) -> Result<(), RequestError> {
+    let meta = &claim.meta;
+    let point_at_claim = |json: &mut Value| {
+        if volume.spec.claim_ref.is_none() {
+            annotate(json, BOUND_BY_CONTROLLER, Some("yes"));
+        }
+        if !volume.is_bound_to(meta) {
+            json["spec"]["claimRef"] = json!({
+                "apiVersion": "v1", "kind": meta.resource.kind(), "namespace": meta.namespace, "name": meta.name,
+                "uid": meta.uid, "resourceVersion": meta.revision.0.to_string(),
+            });
+        }
+    };
+    let written = writer.update(volume, point_at_claim).await?;
+    set_phase(writer, written.as_ref().unwrap_or(volume), VolumePhase::Bound, None).await?;
+    let point_at_volume = |json: &mut Value| {
+        if claim.volume_name().is_none() {
+            json["spec"]["volumeName"] = json!(volume.meta.name);
+            annotate(json, BOUND_BY_CONTROLLER, Some("yes"));
+        }
+        annotate(json, BIND_COMPLETED, meta.annotations.get(BIND_COMPLETED).or(Some("yes")));
+    };
+    writer.update(claim, point_at_volume).await.map(drop)
+}
+
+pub(super) fn bound_status(status: &mut Value, claim: &Claim, volume: &Volume) {
+    status["phase"] = json!(VolumePhase::Bound);
+    status["accessModes"] = json!(volume.spec.access_modes);
+    // Once it is bound, its size and attributes are the resizer's to report.
+    if claim.status.phase != VolumePhase::Bound {
+        let before_resize = volume.meta.annotations.get(PRE_RESIZE_CAPACITY).and_then(Quantity::parse);
+        status["capacity"] = json!({"storage": before_resize.unwrap_or(volume.size())});
+    }
+    if claim.status.phase == VolumePhase::Pending {
+        set_field(
+            status,
+            CURRENT_ATTRIBUTES,
+            volume.spec.volume_attributes_class_name.as_ref().map(|it| json!(it)),
+        );
+    }
+}
+
+async fn set_phase(
+    writer: &Writer,
+    volume: &Object<PersistentVolume>,
+    phase: VolumePhase,
+    message: Option<&str>,
+) -> Result<(), RequestError> {
+    if volume.status.phase == phase {
+        return Ok(());
+    }
+    edit_status(writer, volume, |status| {
+        status["phase"] = json!(phase);
+        set_field(status, "message", message.map(Value::from));
+    })
+    .await
+}
+
+async fn edit_status<K: Kind<Keep = Whole>>(
+    writer: &Writer,
+    object: &Object<K>,
+    edit: impl FnOnce(&mut Value),
+) -> Result<(), RequestError> {
+    let edit = |json: &mut Value| {
+        edit(&mut json["status"]);
+        Ok(())
+    };
+    writer.update_subresource(object, "status", edit).await.map(drop)
+}

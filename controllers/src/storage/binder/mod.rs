@@ -1,0 +1,212 @@
+//! Binds claims to volumes, hands claims to provisioners, and releases volumes whose claim is gone.
+//!
+//! The counterpart of KCM's `persistentvolume-binder-controller`. It has three kinds of key. One for each
+//! StorageClass chooses volumes for all unbound claims of the class, so that no two choices cross. A bound
+//! claim and a volume are each a key too, for their own upkeep. Every write is a compare-and-swap, the volume
+//! before the claim, and nothing is released or declared lost without a live read of the other half.
+//!
+//! Unlike KCM, it runs no in-tree plugin: it never recycles, provisions or deletes storage itself, and says so
+//! on the object. A volume that is kept for a claim always beats a free one. An Event is recorded once for each
+//! cause, and not every 15 s.
+
+mod classes;
+mod execute;
+mod matching;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+
+use std::sync::Arc;
+
+use futures::{StreamExt, stream};
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Event, Key, Namespace, Object, Pass, Reader, Setup, Writer,
+};
+
+use self::classes::StorageClass;
+use super::notices::Notices;
+use super::{Claim, StorageSettings, Volume, key_of};
+use crate::Settings;
+use crate::views::claim::{self, ON_VOLUME, PersistentVolumeClaim, is_bound};
+use crate::views::pod::Pod;
+use crate::views::volume::{self, CLAIMED_BY, PersistentVolume, VolumePhase};
+
+const CLASS_KEY: &str = "UnboundClaims";
+/// How many claims of a class are written at once.
+const CONCURRENCY: usize = 16;
+
+const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
+const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+const MIGRATED_TO: &str = "pv.kubernetes.io/migrated-to";
+const PROVISIONER: [&str; 2] =
+    ["volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner"];
+/// Holds a volume until an in-tree plugin has deleted its storage.
+const IN_TREE_FINALIZER: &str = "kubernetes.io/pv-controller";
+const IN_TREE_PREFIX: &str = "kubernetes.io/";
+
+pub fn definition(settings: &Settings) -> Definition {
+    let settings = settings.storage.clone();
+    Definition::new("persistentvolume-binder-controller", |setup| {
+        setup.needs::<PersistentVolume>(&["get", "update", "update status"]);
+        setup.needs::<PersistentVolumeClaim>(&["get", "update", "update status"]);
+        let binder = Binder {
+            claims: setup.reads(),
+            volumes: setup.reads(),
+            classes: setup.reads(),
+            pods: setup.reads(),
+            settings,
+        };
+        binder.watch(setup);
+        binder
+    })
+    .account("persistent-volume-binder")
+    .event_source("persistentvolume-controller")
+}
+
+#[derive(Default)]
+struct Binder {
+    claims: Cache<PersistentVolumeClaim>,
+    volumes: Cache<PersistentVolume>,
+    classes: Cache<StorageClass>,
+    pods: Cache<Pod>,
+    settings: StorageSettings,
+}
+
+#[derive(Debug)]
+enum Step {
+    /// Points the two at each other, and marks the volume bound.
+    Bind(Claim, Volume),
+    /// Gives a claim the status that follows from its volume.
+    MarkBound(Claim, Volume),
+    /// Gives a claim a phase in which it has no volume.
+    MarkClaim(Claim, VolumePhase, Option<Event>),
+    SetClass(Claim, Arc<Object<StorageClass>>),
+    /// Names the provisioner that is to make a claim's volume.
+    HandOff(Claim, String),
+    MigrateClaim(Claim, Option<&'static str>),
+    /// Sets the driver that a volume is migrated to, and drops the in-tree finalizer if that is `true`.
+    MigrateVolume(Volume, Option<&'static str>, bool),
+    MarkVolume(Volume, VolumePhase, Option<Event>),
+    /// Frees a volume whose claim took another.
+    Unbind(Volume),
+}
+
+#[derive(Debug, Default)]
+struct Plan {
+    /// No two concern the same object.
+    steps: Vec<Step>,
+    notices: Notices,
+}
+
+/// The other half of a binding as it is now, where the cache's word would release or lose something.
+///
+/// It holds the key's own object too: the answer says nothing of a version that came after the question.
+#[derive(Default)]
+enum Live {
+    #[default]
+    Unread,
+    Claim(Volume, Option<Claim>),
+    Volume(Claim, Option<Volume>),
+}
+
+fn class_key(class: &str) -> Key {
+    Key::synthetic(CLASS_KEY, class)
+}
+
+fn claim_key(claim: &Object<PersistentVolumeClaim>) -> Key {
+    if is_bound(claim) { claim.meta.key() } else { class_key(claim::storage_class(claim)) }
+}
+
+impl Binder {
+    fn watch(&self, setup: &mut Setup) {
+        let volumes = self.volumes.clone();
+        setup.watches::<PersistentVolumeClaim>(move |change, keys| {
+            for claim in change.sides() {
+                keys.push(claim_key(claim));
+                let kept =
+                    volumes.find(&CLAIMED_BY, &(claim.meta.namespace.clone(), claim.meta.name.clone()));
+                keys.extend(kept.iter().map(|volume| volume.meta.key()));
+            }
+        });
+        let claims = self.claims.clone();
+        setup.watches::<PersistentVolume>(move |change, keys| {
+            for volume in change.sides() {
+                keys.push(volume.meta.key());
+                keys.extend(claims.find(&ON_VOLUME, &volume.meta.name).iter().map(|claim| claim_key(claim)));
+                keys.extend(match &volume.spec.claim_ref {
+                    Some(it) => claims.get(&it.namespace, &it.name).map(|claim| claim_key(&claim)),
+                    None => Some(class_key(volume::storage_class(volume))),
+                });
+            }
+        });
+        // Any class may be the default for the claims that have none.
+        setup.watches::<StorageClass>(|change, keys| {
+            keys.extend(change.sides().map(|class| class_key(&class.meta.name)).chain([class_key("")]));
+        });
+        // A claim that waits for its first consumer says which pods those are.
+        let claims = self.claims.clone();
+        setup.watches::<Pod>(move |change, keys| {
+            let Some(pod) = change.new.filter(|pod| change.old.is_none() && pod.spec.node_name.is_none())
+            else {
+                return;
+            };
+            let used = pod.spec.volumes.iter();
+            let used = used.filter_map(|it| claims.get(&pod.meta.namespace, &it.claim_name(&pod.meta)?));
+            keys.extend(used.filter(|claim| !is_bound(claim)).map(|claim| claim_key(&claim)));
+        });
+    }
+
+    fn volume_at(&self, key: &Key) -> Option<Volume> {
+        self.volumes.at(key).filter(|_| *key == key_of::<PersistentVolume>(&key.namespace, &key.name))
+    }
+
+    fn bound_claim_at(&self, key: &Key) -> Option<Claim> {
+        self.claims.at(key).filter(|claim| is_bound(claim))
+    }
+}
+
+impl Controller for Binder {
+    type Facts = Live;
+    type Plan = Plan;
+
+    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Live, Error> {
+        let retry = |error| Error::from(error).retry_within(self.settings.binder_retry);
+        if let Some(volume) = self.volume_at(&pass.key)
+            && let Some(claim) = self.doubted_claim(&volume)
+        {
+            let claim = live.get(&claim.namespace, &claim.name).await.map_err(retry)?;
+            return Ok(Live::Claim(volume, claim.map(Arc::new)));
+        }
+        if let Some(claim) = self.bound_claim_at(&pass.key)
+            && let Some(volume) = self.doubted_volume(&claim)
+        {
+            let volume = live.get(&Namespace::default(), volume).await.map_err(retry)?;
+            return Ok(Live::Volume(claim, volume.map(Arc::new)));
+        }
+        Ok(Live::Unread)
+    }
+
+    fn plan(&self, pass: &Pass, live: Live) -> Result<Plan, Error> {
+        if pass.key.kind == CLASS_KEY {
+            return Ok(self.plan_class(&pass.key.name, pass.memory()));
+        }
+        let mut plan = Plan::default();
+        let step = match (self.volume_at(&pass.key), self.bound_claim_at(&pass.key)) {
+            (Some(volume), _) => self.plan_volume(volume, live, &mut |about, event| {
+                plan.notices.add(pass.memory(), about, event);
+            }),
+            (_, Some(claim)) => self.plan_bound_claim(claim, live),
+            _ => None,
+        };
+        plan.steps.extend(step);
+        Ok(plan)
+    }
+
+    async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
+        plan.notices.record_and_remember(writer);
+        let steps = stream::iter(plan.steps).map(|step| step.execute(writer)).buffer_unordered(CONCURRENCY);
+        // One claim's failure does not stop the others.
+        let outcome: Result<(), _> = steps.collect::<Vec<_>>().await.into_iter().collect();
+        outcome.map_err(|error| Error::from(error).retry_within(self.settings.binder_retry))
+    }
+}

@@ -1,0 +1,211 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::storage::fixtures::*;
+use crate::testing::{object, time};
+
+fn binder(claims: &[Value], volumes: &[Value], classes: &[Value]) -> Binder {
+    let (claims, volumes, classes) =
+        (cache(claims.to_vec()), cache(volumes.to_vec()), cache(classes.to_vec()));
+    Binder { claims, volumes, classes, ..Binder::default() }
+}
+
+fn summary(plan: &Plan) -> String {
+    let reason = |why: &Option<Event>| why.as_ref().map(|it| format!(" {}", it.reason())).unwrap_or_default();
+    let steps = plan.steps.iter().map(|step| match step {
+        Step::Bind(claim, volume) => format!("{}={}", claim.meta.name, volume.meta.name),
+        Step::MarkBound(..) => "claim Bound".into(),
+        Step::MarkClaim(_, phase, why) => format!("claim {phase:?}{}", reason(why)),
+        Step::SetClass(_, class) => format!("class {}", class.meta.name),
+        Step::HandOff(_, name) => format!("ask {name}"),
+        Step::MigrateClaim(_, driver) => format!("migrate {driver:?}"),
+        Step::MigrateVolume(_, driver, lift) => format!("migrate {driver:?} {lift}"),
+        Step::MarkVolume(_, phase, why) => format!("{phase:?}{}", reason(why)),
+        Step::Unbind(_) => "unbind".into(),
+    });
+    Vec::from_iter(steps.chain(plan.notices.fresh.iter().map(|(_, it)| it.reason().into()))).join(", ")
+}
+
+fn run(binder: &Binder, key: Key, live: Live) -> String {
+    summary(&binder.plan(&Pass::new(key, time(0)), live).unwrap())
+}
+
+fn kept(volume: Value, claim: &str, uid: &str) -> Value {
+    spec(volume, json!({"claimRef": {"namespace": "shop", "name": claim, "uid": uid}}))
+}
+
+fn class(name: &str, provisioner: &str) -> Value {
+    json!({"metadata": {"name": name}, "provisioner": provisioner})
+}
+
+#[test]
+fn a_claim_gets_the_best_volume_that_fits() {
+    let (c, v) = (|| claim("c", "2Gi"), || volume("v", "2Gi"));
+    let big = || volume("big", "9Gi");
+    let asks = |claim| spec(claim, json!({"volumeName": "v"}));
+    let cases = [
+        (vec![c()], vec![big(), volume("small", "1Gi"), v()], "c=v"),
+        (
+            vec![c()],
+            vec![big(), spec(v(), json!({"accessModes": ["ReadWriteOnce", "ReadOnlyMany"]}))],
+            "c=big",
+        ),
+        (vec![c()], vec![spec(v(), json!({"accessModes": ["ReadOnlyMany"]}))], "FailedBinding"),
+        (vec![c()], vec![spec(v(), json!({"volumeMode": "Block"}))], "FailedBinding"),
+        (vec![c()], vec![spec(v(), json!({"storageClassName": "gold"}))], "FailedBinding"),
+        (vec![c()], vec![spec(v(), json!({"volumeAttributesClassName": "gold"}))], "FailedBinding"),
+        (vec![c()], vec![deleted(v()), phase(big(), "Pending")], "FailedBinding"),
+        (vec![spec(c(), json!({"selector": {"matchLabels": {"a": "b"}}}))], vec![v()], "FailedBinding"),
+        (vec![c(), claim("d", "1Gi"), claim("e", "1Gi")], vec![v(), big()], "c=v, d=big, FailedBinding"),
+        // Volumes that are kept for a claim.
+        (vec![c()], vec![v(), spec(kept(big(), "c", ""), json!({"storageClassName": "gold"}))], "c=big"),
+        (vec![c()], vec![kept(big(), "c", ""), kept(v(), "c", "c")], "c=v"),
+        (vec![c()], vec![kept(v(), "c", "earlier"), kept(big(), "d", "")], "FailedBinding"),
+        // Claims that ask for a volume.
+        (vec![claim("a", "1Gi"), asks(c())], vec![v(), big()], "c=v, a=big"),
+        (vec![asks(c()), asks(claim("d", "1Gi"))], vec![v()], "c=v"),
+        (vec![asks(c())], vec![big()], ""),
+        (vec![asks(c())], vec![volume("v", "1Gi")], "VolumeMismatch"),
+        (vec![asks(c())], vec![kept(v(), "c", "earlier")], "FailedBinding"),
+        (vec![asks(c())], vec![kept(volume("v", "1Gi"), "c", "")], "c=v"),
+    ];
+    for (claims, volumes, expected) in cases {
+        let found = run(&binder(&claims, &volumes, &[]), class_key(""), Live::Unread);
+        assert_eq!(found, expected, "{}", json!([claims, volumes]));
+    }
+}
+
+#[test]
+fn a_claim_without_a_volume_goes_to_its_provisioner() {
+    let gold = |object| spec(object, json!({"storageClassName": "gold"}));
+    let c = || gold(claim("c", "1Gi"));
+    let (csi, free) = (|| class("gold", "x.io"), || gold(volume("v", "1Gi")));
+    let late = || with(csi(), json!({"volumeBindingMode": "WaitForFirstConsumer"}));
+    let cases = [
+        (c(), None, csi(), "ask x.io"),
+        (annotated(c(), PROVISIONER[0], "x.io"), None, csi(), ""),
+        (c(), Some(free()), csi(), "c=v"),
+        (c(), None, class("other", "x.io"), "ProvisioningFailed"),
+        (c(), None, class("gold", "kubernetes.io/no-provisioner"), "ProvisioningFailed"),
+        (c(), None, class("gold", "kubernetes.io/aws-ebs"), "ask ebs.csi.aws.com"),
+        (
+            annotated(c(), PROVISIONER[1], "kubernetes.io/aws-ebs"),
+            None,
+            csi(),
+            "migrate Some(\"ebs.csi.aws.com\")",
+        ),
+        (c(), Some(free()), late(), "WaitForFirstConsumer"),
+        (c(), Some(kept(free(), "c", "c")), late(), "c=v"),
+        (annotated(c(), "volume.kubernetes.io/selected-node", "a"), Some(free()), late(), "ask x.io"),
+    ];
+    for (claim, volume, class, expected) in cases {
+        let about = json!([claim, volume, class]);
+        let binder = binder(&[claim], volume.as_slice(), &[class]);
+        assert_eq!(run(&binder, class_key("gold"), Live::Unread), expected, "{about}");
+    }
+
+    let mut off = binder(&[c()], &[], &[csi()]);
+    off.settings.dynamic_provisioning = false;
+    assert_eq!(run(&off, class_key("gold"), Live::Unread), "");
+
+    let waiting = Binder { pods: cache([pod("p", None)]), ..binder(&[c()], &[], &[late()]) };
+    let first = waiting.plan_class("gold", None);
+    assert_eq!(summary(&first), "WaitForPodScheduled");
+    assert_eq!(summary(&waiting.plan_class("gold", Some(&first.notices))), "");
+}
+
+#[test]
+fn a_claim_that_names_no_class_gets_the_newest_default() {
+    let default = |name, age| {
+        let class = annotated(class(name, "x.io"), "storageclass.kubernetes.io/is-default-class", "true");
+        with(class, json!({"metadata": {"creationTimestamp": time(age)}}))
+    };
+    let classes = [default("a", 0), default("b", 1), default("c", 1), class("d", "x.io")];
+    for (name, expected) in [(json!(null), "class b"), (json!(""), "FailedBinding")] {
+        let claim = spec(claim("c", "1Gi"), json!({"storageClassName": name}));
+        assert_eq!(run(&binder(&[claim], &[], &classes), class_key(""), Live::Unread), expected);
+    }
+}
+
+#[test]
+fn a_claim_is_lost_only_on_a_live_read() {
+    let live = |volume: Option<Value>| Live::Volume(object(bound_claim()), volume.map(object));
+    let stolen = || kept(bound_volume(), "d", "d");
+    let cases = [
+        (bound_claim(), Some(bound_volume()), Live::Unread, ""),
+        (phase(bound_claim(), "Pending"), Some(bound_volume()), Live::Unread, "claim Bound"),
+        (phase(bound_claim(), "Lost"), Some(volume("v", "1Gi")), Live::Unread, "c=v"),
+        (bound_claim(), None, Live::Unread, ""),
+        (bound_claim(), None, live(Some(bound_volume())), ""),
+        (bound_claim(), None, live(None), "claim Lost ClaimLost"),
+        (bound_claim(), Some(stolen()), Live::Unread, ""),
+        (bound_claim(), Some(stolen()), live(Some(stolen())), "claim Lost ClaimMisbound"),
+    ];
+    for (index, (claim, volume, live, expected)) in cases.into_iter().enumerate() {
+        let key = key_of::<PersistentVolumeClaim>(&"shop".into(), "c");
+        assert_eq!(run(&binder(&[claim], volume.as_slice(), &[]), key, live), expected, "{index}");
+    }
+}
+
+#[test]
+fn a_volume_is_released_only_on_a_live_read() {
+    let live = |claim: Option<Value>| Live::Claim(object(bound_volume()), claim.map(object));
+    let namesake = || with(bound_claim(), json!({"metadata": {"uid": "later"}}));
+    let elsewhere = || Some(spec(bound_claim(), json!({"volumeName": "w"})));
+    let policy = |volume, policy| spec(volume, json!({"persistentVolumeReclaimPolicy": policy}));
+    let released = |name| policy(phase(bound_volume(), "Released"), name);
+    let made_by = |volume, name| annotated(volume, PROVISIONED_BY, name);
+    let nfs = |volume| spec(volume, json!({"csi": null, "nfs": {}}));
+    let held = |volume| with(volume, json!({"metadata": {"finalizers": [IN_TREE_FINALIZER]}}));
+    let cases = [
+        (phase(volume("v", "1"), "Pending"), None, Live::Unread, "Available"),
+        (kept(bound_volume(), "c", ""), None, Live::Unread, "Available"),
+        (bound_volume(), Some(bound_claim()), Live::Unread, ""),
+        (phase(bound_volume(), "Released"), Some(bound_claim()), Live::Unread, "Bound"),
+        (bound_volume(), None, Live::Unread, ""),
+        (bound_volume(), Some(namesake()), Live::Unread, ""),
+        (bound_volume(), Some(namesake()), live(Some(bound_claim())), ""),
+        (bound_volume(), None, live(Some(namesake())), "Released"),
+        (bound_volume(), None, live(None), "Released"),
+        (with(bound_volume(), json!({"metadata": {"resourceVersion": "2"}})), None, live(None), ""),
+        (bound_volume(), elsewhere(), Live::Unread, "unbind"),
+        (made_by(policy(bound_volume(), "Delete"), "x.io"), elsewhere(), Live::Unread, "Released"),
+        (released("Retain"), None, Live::Unread, ""),
+        (released("Delete"), None, Live::Unread, ""),
+        (made_by(nfs(released("Delete")), "x.io/nfs"), None, Live::Unread, ""),
+        (nfs(released("Delete")), None, Live::Unread, "Failed VolumeFailedDelete"),
+        (nfs(released("Recycle")), None, Live::Unread, "Failed VolumeFailedRecycle"),
+        (phase(nfs(released("Recycle")), "Failed"), None, Live::Unread, ""),
+        (
+            held(made_by(released("Delete"), "kubernetes.io/aws-ebs")),
+            None,
+            Live::Unread,
+            "migrate Some(\"ebs.csi.aws.com\") true",
+        ),
+        (
+            spec(bound_volume(), json!({"volumeMode": "Block"})),
+            Some(claim("c", "1")),
+            Live::Unread,
+            "VolumeMismatch, VolumeMismatch",
+        ),
+    ];
+    for (index, (volume, claim, live, expected)) in cases.into_iter().enumerate() {
+        let key = key_of::<PersistentVolume>(&Namespace::default(), "v");
+        assert_eq!(run(&binder(claim.as_slice(), &[volume], &[]), key, live), expected, "{index}");
+    }
+}
+
+#[test]
+fn a_claim_takes_its_size_only_as_it_becomes_bound() {
+    let grown = || spec(bound_volume(), json!({"capacity": {"storage": "3Gi"}}));
+    let cases = [
+        ("Pending", grown(), "3Gi"),
+        ("Pending", annotated(grown(), crate::storage::PRE_RESIZE_CAPACITY, "2Gi"), "2Gi"),
+        ("Bound", grown(), "1Gi"),
+    ];
+    for (was, volume, expected) in cases {
+        let mut status = bound_claim()["status"].take();
+        execute::bound_status(&mut status, &object(phase(bound_claim(), was)), &object(volume));
+        assert_eq!(status["capacity"]["storage"], expected);
+    }
+}

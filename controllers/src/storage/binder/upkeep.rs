@@ -1,0 +1,181 @@
+//! Keeps a bound claim, and any volume, true to the other half of its binding.
+
+use shoal_actors::{Event, Meta, Name};
+
+use super::matching::modes_differ;
+use super::{
+    BOUND_BY_CONTROLLER, Binder, IN_TREE_FINALIZER, IN_TREE_PREFIX, Live, MIGRATED_TO, PROVISIONED_BY,
+    PROVISIONER, Step,
+};
+use crate::storage::{Claim, Volume, named};
+use crate::views::disk::{Medium, Migrated};
+use crate::views::volume::VolumePhase::{Available, Bound, Failed, Lost, Released};
+use crate::views::volume::{ClaimRef, VolumePhase};
+
+impl Binder {
+    /// The name of the claim's volume, if by the cache the claim would become lost.
+    pub(super) fn doubted_volume<'a>(&self, claim: &'a Claim) -> Option<&'a Name> {
+        let name = claim.volume_name().filter(|_| claim.status.phase != Lost)?;
+        named(&self.volumes, name).is_none_or(|volume| is_anothers(&volume, claim)).then_some(name)
+    }
+
+    /// The volume's claim, if by the cache the volume would be released or given up.
+    pub(super) fn doubted_claim<'a>(&self, volume: &'a Volume) -> Option<&'a ClaimRef> {
+        let reference =
+            volume.spec.claim_ref.as_ref().filter(|it| !it.uid.is_empty() && !it.name.is_empty())?;
+        let cached = self.claims.get(&reference.namespace, &reference.name);
+        let missing = cached.is_none_or(|claim| claim.meta.uid != reference.uid);
+        (missing && !is_released(volume) && !reference.namespace.is_empty()).then_some(reference)
+    }
+
+    pub(super) fn plan_bound_claim(&self, claim: Claim, live: Live) -> Option<Step> {
+        if let Some(step) = migrate_claim(&claim) {
+            return Some(step);
+        }
+        let lose = |reason, message| mark_claim(claim.clone(), Lost, Some(Event::warning(reason, message)));
+        let Some(name) = claim.volume_name() else {
+            return lose(
+                "ClaimLost",
+                "Bound claim has lost reference to PersistentVolume. Data on the volume is lost!",
+            );
+        };
+        let volume = match live {
+            Live::Volume(asked, volume) if asked == claim => volume,
+            // If the cache changed after `observe`, that change brings another pass.
+            _ => Some(named(&self.volumes, name).filter(|volume| !is_anothers(volume, &claim))?),
+        };
+        match volume {
+            None => {
+                lose("ClaimLost", "Bound claim has lost its PersistentVolume. Data on the volume is lost!")
+            }
+            Some(volume) if is_anothers(&volume, &claim) => lose(
+                "ClaimMisbound",
+                "Two claims are bound to the same volume, this one is bound incorrectly",
+            ),
+            Some(volume) if volume.spec.claim_ref.is_none() => Some(Step::Bind(claim, volume)),
+            Some(volume)
+                if claim.status.phase != Bound || claim.status.access_modes != volume.spec.access_modes =>
+            {
+                Some(Step::MarkBound(claim, volume))
+            }
+            Some(_) => None,
+        }
+    }
+
+    pub(super) fn plan_volume(
+        &self,
+        volume: Volume,
+        live: Live,
+        tell: &mut dyn FnMut(&Meta, Event),
+    ) -> Option<Step> {
+        if let Some(step) = migrate_volume(&volume) {
+            return Some(step);
+        }
+        let Some(reference) = volume.spec.claim_ref.as_ref().filter(|it| !it.uid.is_empty()) else {
+            return mark_volume(volume, Available, None);
+        };
+        let cached = self.claims.get(&reference.namespace, &reference.name);
+        let claim = match (cached.filter(|claim| claim.meta.uid == reference.uid), live) {
+            (Some(claim), _) => Some(claim),
+            (None, Live::Claim(asked, claim)) if asked == volume => {
+                claim.filter(|claim| claim.meta.uid == reference.uid)
+            }
+            (None, _) if self.doubted_claim(&volume).is_some() => return None,
+            (None, _) => None,
+        };
+        let Some(claim) = claim else { return release(volume) };
+        let annotations = &volume.meta.annotations;
+        match claim.volume_name() {
+            None if modes_differ(&claim, &volume) => {
+                let mismatch = |volume: &str, claim: &str| {
+                    let message = format!(
+                        "Cannot bind PersistentVolume{volume} to requested PersistentVolumeClaim{claim} due to \
+                         incompatible volumeMode."
+                    );
+                    Event::warning("VolumeMismatch", message)
+                };
+                tell(&volume.meta, mismatch("", &format!(" {:?}", claim.meta.name)));
+                tell(&claim.meta, mismatch(&format!(" {:?}", volume.meta.name), ""));
+                None
+            }
+            None => None,
+            Some(name) if *name == volume.meta.name => mark_volume(volume, Bound, None),
+            // A claim's volume cannot change, so even an old view of it is proof that it took another.
+            Some(_)
+                if annotations.get(PROVISIONED_BY).is_some() && volume.spec.reclaim_policy == "Delete" =>
+            {
+                release(volume)
+            }
+            Some(_) => Some(Step::Unbind(volume)),
+        }
+    }
+}
+
+fn is_anothers(volume: &Volume, claim: &Claim) -> bool {
+    volume.spec.claim_ref.as_ref().is_some_and(|it| it.uid != claim.meta.uid)
+}
+
+fn is_released(volume: &Volume) -> bool {
+    matches!(volume.status.phase, Released | Failed)
+}
+
+/// Releases a volume, which is the sign for its provisioner to delete it, and then fails it if none will.
+fn release(volume: Volume) -> Option<Step> {
+    if !is_released(&volume) {
+        return mark_volume(volume, Released, None);
+    }
+    let annotations = &volume.meta.annotations;
+    let provisioner = annotations.get(PROVISIONED_BY).filter(|name| !name.is_empty());
+    let external = provisioner
+        .map_or(matches!(volume.spec.medium, Medium::Csi(_)), |it| !it.starts_with(IN_TREE_PREFIX));
+    let failure = match volume.spec.reclaim_policy.as_str() {
+        _ if annotations.get(MIGRATED_TO).is_some() => return None,
+        "Retain" => return None,
+        "Delete" if external => return None,
+        "Delete" => Event::warning(
+            "VolumeFailedDelete",
+            format!(
+                "error getting deleter volume plugin for volume {:?}: no deletable volume plugin matched",
+                volume.meta.name
+            ),
+        ),
+        "Recycle" => Event::warning(
+            "VolumeFailedRecycle",
+            "No recycler plugin found for the volume! shoal does not recycle: empty the volume and remove its claimRef",
+        ),
+        _ => Event::warning(
+            "VolumeUnknownReclaimPolicy",
+            "Volume has unrecognized PersistentVolumeReclaimPolicy",
+        ),
+    };
+    mark_volume(volume, Failed, Some(failure))
+}
+
+fn mark_volume(volume: Volume, phase: VolumePhase, why: Option<Event>) -> Option<Step> {
+    (volume.status.phase != phase).then_some(Step::MarkVolume(volume, phase, why))
+}
+
+pub(super) fn mark_claim(claim: Claim, phase: VolumePhase, why: Option<Event>) -> Option<Step> {
+    (claim.status.phase != phase).then_some(Step::MarkClaim(claim, phase, why))
+}
+
+pub(super) fn migrate_claim(claim: &Claim) -> Option<Step> {
+    let annotations = &claim.meta.annotations;
+    let driver = Migrated::of(PROVISIONER.iter().find_map(|key| annotations.get(key))?).map(|it| it.driver);
+    (annotations.get(MIGRATED_TO) != driver).then(|| Step::MigrateClaim(claim.clone(), driver))
+}
+
+fn migrate_volume(volume: &Volume) -> Option<Step> {
+    let annotations = &volume.meta.annotations;
+    let driver = Migrated::of(annotations.get(PROVISIONED_BY)?).map(|it| it.driver);
+    // While an in-tree plugin has storage to delete, its finalizer stays.
+    let lift = volume.meta.has_finalizer(IN_TREE_FINALIZER)
+        && (driver.is_some() || volume.spec.reclaim_policy != "Delete");
+    (lift || annotations.get(MIGRATED_TO) != driver)
+        .then(|| Step::MigrateVolume(volume.clone(), driver, lift))
+}
+
+/// Whether the binder, and not a user, pointed this at its other half.
+pub(super) fn is_bound_by_controller(object: &Meta) -> bool {
+    object.annotations.get(BOUND_BY_CONTROLLER).is_some()
+}

@@ -1,0 +1,169 @@
+//! Makes ResourceClaims for pods from templates, and frees their devices when the pods are done.
+//!
+//! The counterpart of KCM's `resourceclaim-controller`. Pods and claims are both keys. Unlike KCM, it reads a pod
+//! live before it takes any reservation from it on the ground that it is gone, and a reservation for something
+//! other than a pod does not stop it from clearing those of pods.
+
+mod objects;
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashSet;
+
+use serde_json::{Value, json};
+use shoal_actors::{
+    Cache, Controller, Definition, Deletion, Error, Event, Key, Kind, Meta, Pass, Patch, Reader,
+    RequestError, Setup, Text, Uid, Writer,
+};
+
+use self::objects::{RESERVED_FOR, ResourceClaim, Template};
+use self::plan::{FINALIZER, Step, is_done};
+use super::{LONGEST_RETRY, set_field, set_finalizer};
+use crate::views::pod::Pod;
+use crate::views::pod_claims::{USING_DEVICES, USING_TEMPLATE};
+
+pub fn definition() -> Definition {
+    Definition::new("resourceclaim-controller", |setup| {
+        setup.needs::<ResourceClaim>(&["create", "delete", "update", "update status"]);
+        setup.needs::<Pod>(&["get", "patch status"]);
+        let devices = Devices { pods: setup.reads(), claims: setup.reads(), templates: setup.reads() };
+        devices.watch(setup);
+        devices
+    })
+    .account("resource-claim-controller")
+    .event_source("resource_claim")
+}
+
+struct Devices {
+    pods: Cache<Pod>,
+    claims: Cache<ResourceClaim>,
+    templates: Cache<Template>,
+}
+
+impl Devices {
+    fn watch(&self, setup: &mut Setup) {
+        let claims = self.claims.clone();
+        setup.watches::<Pod>(move |change, keys| {
+            let Some(pod) = change.new.or(change.old) else { return };
+            if !pod.spec.resource_claims.is_empty() {
+                keys.push(pod.meta.key());
+            }
+            if change.new.is_none_or(is_done) {
+                let held = claims
+                    .find(&RESERVED_FOR, &pod.meta.uid)
+                    .into_iter()
+                    .chain(claims.controlled_by(&pod.meta));
+                keys.extend(held.map(|claim| claim.meta.key()));
+            }
+        });
+        let here = |object: &Meta| (object.namespace.clone(), object.name.clone());
+        let pods = self.pods.clone();
+        setup.watches::<ResourceClaim>(move |change, keys| {
+            if let Some(claim) = change.new.or(change.old) {
+                keys.push(claim.meta.key());
+                keys.extend(pods.find(&USING_DEVICES, &here(&claim.meta)).iter().map(|pod| pod.meta.key()));
+            }
+        });
+        let pods = self.pods.clone();
+        setup.watches::<Template>(move |change, keys| {
+            let users =
+                change.new.iter().flat_map(|template| pods.find(&USING_TEMPLATE, &here(&template.meta)));
+            keys.extend(users.map(|pod| pod.meta.key()));
+        });
+    }
+}
+
+fn is_pod(key: &Key) -> bool {
+    key.kind == *Pod::resource().kind()
+}
+
+impl Controller for Devices {
+    /// The consumers of the claim that a live read found gone or done.
+    type Facts = HashSet<Uid>;
+    type Plan = Vec<Step>;
+
+    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
+        let mut gone = HashSet::new();
+        let Some(claim) = self.claims.at(&pass.key).filter(|_| !is_pod(&pass.key)) else { return Ok(gone) };
+        let namespace = &pass.key.namespace;
+        for consumer in claim.status.reserved_for.iter().filter(|it| it.is_pod()) {
+            if self.pods.get(namespace, &consumer.name).is_none_or(|pod| pod.meta.uid != consumer.uid) {
+                let pod = live.get::<Pod>(namespace, &consumer.name).await?;
+                if pod.is_none_or(|pod| pod.meta.uid != consumer.uid || is_done(&pod)) {
+                    gone.insert(consumer.uid.clone());
+                }
+            }
+        }
+        Ok(gone)
+    }
+
+    fn plan(&self, pass: &Pass, gone: Self::Facts) -> Result<Vec<Step>, Error> {
+        Ok(match is_pod(&pass.key) {
+            true => self.pods.at(&pass.key).map(|pod| self.plan_pod(&pod)).unwrap_or_default(),
+            false => {
+                Vec::from_iter(self.claims.at(&pass.key).and_then(|claim| self.plan_claim(claim, &gone)))
+            }
+        })
+    }
+
+    async fn execute(&self, plan: Vec<Step>, writer: &Writer) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        for step in plan {
+            outcome = outcome.and(execute(step, writer).await);
+        }
+        outcome.map_err(|error| Error::from(error).retry_within(LONGEST_RETRY))
+    }
+}
+
+fn failure(entry: &str, cause: &str) -> Event {
+    Event::warning("FailedResourceClaimCreation", format!("PodResourceClaim {entry}: {cause}"))
+}
+
+/// Notes in a pod's status which claim was made for one of its entries.
+async fn announce(writer: &Writer, pod: &Meta, entry: &Text, claim: &str) -> Result<(), RequestError> {
+    let statuses = json!([{"name": entry, "resourceClaimName": claim}]);
+    let patch = Patch::strategic(json!({"status": {"resourceClaimStatuses": statuses}}));
+    writer.patch(pod, patch.of_status()).await.map(drop)
+}
+
+async fn execute(step: Step, writer: &Writer) -> Result<(), RequestError> {
+    match step {
+        Step::Create { pod, entry, body } => {
+            let created = writer.create::<ResourceClaim>(&pod.namespace, body).await;
+            if let Some(error) = created.as_ref().err().filter(|error| !error.is_routine()) {
+                writer.record(&pod, failure(&entry, &format!("create ResourceClaim: {}", error.message())));
+            }
+            announce(writer, &pod, &entry, &created?.meta.name).await?;
+        }
+        Step::Announce { pod, entry, claim } => announce(writer, &pod, &entry, &claim).await?,
+        Step::AwaitTemplate { pod, entry, template } => {
+            let cause = format!(
+                "resource claim template {template:?}: resourceclaimtemplate.resource.k8s.io {template:?} not found"
+            );
+            writer.record(&pod, failure(&entry, &cause));
+        }
+        Step::Reserve { claim, consumers, free } => {
+            let edit = |json: &mut Value| {
+                set_field(
+                    &mut json["status"],
+                    "reservedFor",
+                    (!consumers.is_empty()).then(|| json!(consumers)),
+                );
+                if free {
+                    ["allocation", "devices"]
+                        .iter()
+                        .for_each(|field| set_field(&mut json["status"], field, None));
+                }
+                Ok(())
+            };
+            let written = writer.update_subresource(&claim, "status", edit).await?;
+            if free {
+                let claim = written.as_ref().unwrap_or(&claim);
+                writer.update(claim, |json| set_finalizer(json, &claim.meta, FINALIZER, false)).await?;
+            }
+        }
+        Step::Delete(claim) => drop(writer.delete(&claim, Deletion::default().if_unchanged()).await?),
+    }
+    Ok(())
+}

@@ -1,0 +1,134 @@
+//! What a pod's entries lack, and what a claim no longer needs.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use serde_json::Value;
+use shoal_actors::{Kind, Meta, Name, Object, Text, Uid};
+
+use super::Devices;
+use super::objects::{Consumer, ResourceClaim};
+use crate::storage::{annotate, claim_from};
+use crate::views::pod::Pod;
+use crate::views::pod_claims::DeviceClaim;
+
+/// The scheduler adds this with an allocation.
+pub const FINALIZER: &str = "resource.kubernetes.io/delete-protection";
+/// Names the pod's entry that a claim was made for.
+pub const ENTRY: &str = "resource.kubernetes.io/pod-claim-name";
+const MOST_CONSUMERS: usize = 256;
+
+type Claim = Arc<Object<ResourceClaim>>;
+
+#[derive(Debug)]
+pub enum Step {
+    Create {
+        pod: Meta,
+        entry: Text,
+        body: Value,
+    },
+    /// Names in the pod's status a claim that was made already.
+    Announce {
+        pod: Meta,
+        entry: Text,
+        claim: Name,
+    },
+    AwaitTemplate {
+        pod: Meta,
+        entry: Text,
+        template: Name,
+    },
+    /// Sets who a claim is reserved for. With `free` it also gives up its devices, and then its finalizer.
+    Reserve {
+        claim: Claim,
+        consumers: Vec<Consumer>,
+        free: bool,
+    },
+    Delete(Meta),
+}
+
+/// Whether it will never run again.
+pub fn is_done(pod: &Object<Pod>) -> bool {
+    pod.is_finished() || (pod.meta.is_terminating() && pod.spec.node_name.is_none())
+}
+
+impl Devices {
+    pub(super) fn plan_pod(&self, pod: &Object<Pod>) -> Vec<Step> {
+        let entries =
+            pod.spec.resource_claims.iter().filter(|_| !pod.meta.is_terminating() && !pod.is_finished());
+        entries.filter_map(|entry| self.plan_entry(pod, entry)).collect()
+    }
+
+    fn plan_entry(&self, pod: &Object<Pod>, wanted: &DeviceClaim) -> Option<Step> {
+        let find = |name: &Name| self.claims.get(&pod.meta.namespace, name);
+        let Some(template) = wanted.resource_claim_template_name.clone() else {
+            return reserve(find(wanted.resource_claim_name.as_ref()?)?, pod);
+        };
+        if let Some(status) = pod.status.resource_claim_statuses.iter().find(|it| it.name == wanted.name) {
+            // A status without a name says that no claim is needed.
+            let claim = find(status.resource_claim_name.as_ref()?);
+            if let Some(claim) = claim.filter(|claim| claim.meta.is_controlled_by(&pod.meta)) {
+                return reserve(claim, pod);
+            }
+        }
+        let (entry, pod) = (wanted.name.clone(), pod.meta.clone());
+        let mut made = self.claims.controlled_by(&pod).into_iter();
+        if let Some(claim) = made.find(|claim| claim.meta.annotations.get(ENTRY) == Some(&entry)) {
+            return Some(Step::Announce { pod, entry, claim: claim.meta.name.clone() });
+        }
+        let Some(template) = self.templates.get(&pod.namespace, &template) else {
+            return Some(Step::AwaitTemplate { pod, entry, template });
+        };
+        let mut body = claim_from(&template.spec, &pod);
+        annotate(&mut body, ENTRY, Some(&entry));
+        body["metadata"]["generateName"] = name_prefix(&pod.name, &entry).into();
+        Some(Step::Create { pod, entry, body })
+    }
+
+    pub(super) fn plan_claim(&self, claim: Claim, gone: &HashSet<Uid>) -> Option<Step> {
+        let done = |name: &Name, uid: &Uid| {
+            self.pods
+                .get(&claim.meta.namespace, name)
+                .is_some_and(|pod| pod.meta.uid == *uid && is_done(&pod))
+        };
+        let mut consumers = claim.status.reserved_for.clone();
+        consumers.retain(|it| !(it.is_pod() && (gone.contains(&it.uid) || done(&it.name, &it.uid))));
+        let shrinks = consumers.len() < claim.status.reserved_for.len();
+        // An allocation that nobody has reserved yet is about to be used, unless the claim is deleted.
+        let free = consumers.is_empty()
+            && claim.meta.has_finalizer(FINALIZER)
+            && (shrinks || claim.meta.is_terminating());
+        if shrinks || free {
+            return Some(Step::Reserve { claim, consumers, free });
+        }
+        let owner = claim.meta.controller().filter(|owner| owner.is(&Pod::resource()))?;
+        let spent = consumers.is_empty() && !claim.meta.is_terminating() && done(&owner.name, &owner.uid);
+        spent.then(|| Step::Delete(claim.meta.clone()))
+    }
+}
+
+/// The scheduler reserves claims, so this is for a pod that came with its node.
+fn reserve(claim: Claim, pod: &Object<Pod>) -> Option<Step> {
+    let reserved = &claim.status.reserved_for;
+    let lacking = reserved.len() < MOST_CONSUMERS && reserved.iter().all(|it| it.uid != pod.meta.uid);
+    if !lacking
+        || pod.spec.node_name.is_none()
+        || claim.status.allocation.is_none()
+        || claim.meta.is_terminating()
+    {
+        return None;
+    }
+    let (name, uid) = (pod.meta.name.clone(), pod.meta.uid.clone());
+    let consumer = Consumer { api_group: Text::default(), resource: "pods".into(), name, uid };
+    let consumers = reserved.iter().cloned().chain([consumer]).collect();
+    Some(Step::Reserve { claim, consumers, free: false })
+}
+
+/// Both names, each cut by the same share if they leave no room for the random part.
+pub fn name_prefix(pod: &str, entry: &str) -> String {
+    const ROOM: usize = 57;
+    let whole = format!("{pod}-{entry}-");
+    let cut = |name: &str| String::from_iter(name.chars().take(name.len() * ROOM / whole.len()));
+    // A dot may not come before a hyphen.
+    if whole.len() <= ROOM { whole } else { format!("{}-{}", cut(pod).trim_end_matches('.'), cut(entry)) }
+}

@@ -1,0 +1,109 @@
+//! The volumes and devices that a pod lays claim to.
+
+use serde::Deserialize;
+use shoal_actors::{Index, Labels, Meta, Name, Namespace, Object, SharedList, Terms, Text};
+
+use super::disk::{BY_DISK, Disk, Medium, Source};
+use super::pod::Pod;
+
+/// Finds the pods that use the PersistentVolumeClaim of that name.
+pub const USING_CLAIM: Index<(Namespace, Name)> = Index::new("volume claim");
+/// Finds the pods that use the ResourceClaim of that name.
+pub const USING_DEVICES: Index<(Namespace, Name)> = Index::new("resource claim");
+/// Finds the pods that use the ResourceClaimTemplate of that name.
+pub const USING_TEMPLATE: Index<(Namespace, Name)> = Index::new("resource claim template");
+
+/// Those of a pod's volumes that a controller has to do with.
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(from = "Option<Vec<Source>>")]
+pub struct Volumes(SharedList<Volume>);
+
+/// One of [`Volumes`].
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub enum Volume {
+    /// The claim of that name.
+    Claim(Name),
+    /// A claim that is made for the pod.
+    Ephemeral {
+        /// The volume's name.
+        name: Name,
+        /// The claim's template, as JSON.
+        template: Text,
+    },
+    /// A disk that the pod names itself.
+    Inline(Disk),
+}
+
+impl From<Option<Vec<Source>>> for Volumes {
+    fn from(sources: Option<Vec<Source>>) -> Self {
+        let volume =
+            |mut source: Source| match (source.persistent_volume_claim.take(), source.ephemeral.take()) {
+                (Some(claim), _) => claim.id.map(Volume::Claim),
+                (_, Some(it)) => Some(Volume::Ephemeral {
+                    name: source.name,
+                    template: it.volume_claim_template.to_string().into(),
+                }),
+                _ => Medium::from(source).disk(&Labels::default()).map(Volume::Inline),
+            };
+        Self(Vec::from_iter(sources.into_iter().flatten().filter_map(volume)).into())
+    }
+}
+
+impl std::ops::Deref for Volumes {
+    type Target = [Volume];
+    fn deref(&self) -> &[Volume] {
+        &self.0
+    }
+}
+
+impl Volume {
+    /// The name of its claim, when it is a volume of `pod`.
+    pub fn claim_name(&self, pod: &Meta) -> Option<Name> {
+        match self {
+            Self::Claim(name) => Some(name.clone()),
+            Self::Ephemeral { name, .. } => Some(format!("{}-{name}", pod.name).into()),
+            Self::Inline(_) => None,
+        }
+    }
+
+    /// Whether `pod` uses `claim` through it. An ephemeral volume takes only a claim that was made for it.
+    pub fn uses(&self, pod: &Meta, claim: &Meta) -> bool {
+        self.claim_name(pod).as_ref() == Some(&claim.name)
+            && (matches!(self, Self::Claim(_)) || claim.is_controlled_by(pod))
+    }
+}
+
+/// An entry of a pod's `resourceClaims` or `resourceClaimStatuses`.
+#[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DeviceClaim {
+    /// Its name within the pod.
+    pub name: Text,
+    /// Its ResourceClaim.
+    pub resource_claim_name: Option<Name>,
+    /// The template to make a ResourceClaim from.
+    pub resource_claim_template_name: Option<Name>,
+}
+
+impl Pod {
+    /// The ResourceClaims that it names, and those that were made for it.
+    pub fn device_claims(&self) -> impl Iterator<Item = &Name> {
+        let entries = self.spec.resource_claims.iter().chain(self.status.resource_claim_statuses.iter());
+        entries.flat_map(|it| &it.resource_claim_name)
+    }
+}
+
+pub(super) fn index(pod: &Object<Pod>, terms: &mut Terms) {
+    let here = |name: &Name| (pod.meta.namespace.clone(), name.clone());
+    for volume in pod.spec.volumes.iter() {
+        if let Some(claim) = volume.claim_name(&pod.meta) {
+            terms.add(&USING_CLAIM, &here(&claim));
+        } else if let Volume::Inline(disk) = volume {
+            terms.add(&BY_DISK, disk.name());
+        }
+    }
+    pod.device_claims().for_each(|claim| terms.add(&USING_DEVICES, &here(claim)));
+    for template in pod.spec.resource_claims.iter().flat_map(|it| &it.resource_claim_template_name) {
+        terms.add(&USING_TEMPLATE, &here(template));
+    }
+}

@@ -1,0 +1,199 @@
+use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume as Volume, PersistentVolumeClaim as Claim, Pod};
+use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimTemplate};
+use k8s_openapi::api::storage::v1::{StorageClass, VolumeAttachment, VolumeAttributesClass};
+use serde_json::{Value, json};
+use shoal_harness::{Cluster, name, pod_template, until};
+use shoal_sandbox::CSI_DRIVER;
+use shoal_sandbox::annotations::EXIT_CODE;
+
+use crate::differential::{Scenario, Side, Stage};
+
+const PHASE: &str = "/status/phase";
+
+pub fn scenarios() -> Vec<Scenario> {
+    let stage = Stage { sandbox: Cluster::sandbox().csi(true), ..Stage::new("storage") };
+    let all = [
+        Scenario::new("storage-binding", binding),
+        Scenario::new("storage-provisioning", provisioning),
+        Scenario::new("storage-attaching", attaching),
+        Scenario::new("storage-devices", devices),
+    ];
+    all.map(|scenario| scenario.on(stage.clone())).into()
+}
+
+fn with_spec(name: &str, mut spec: Value, more: Value) -> Value {
+    more.as_object().into_iter().flatten().for_each(|(field, value)| spec[field] = value.clone());
+    json!({"metadata": {"name": name}, "spec": spec})
+}
+
+/// Creates a volume in the class that is named after the scenario, and waits until it is available.
+async fn volume(side: &Side<'_>, name: &str, size: &str, more: Value) -> Result<()> {
+    let spec = json!({
+        "storageClassName": side.ns, "accessModes": ["ReadWriteOnce"], "capacity": {"storage": size},
+        "csi": {"driver": CSI_DRIVER, "volumeHandle": name},
+    });
+    side.include::<Volume>("", name);
+    side.create::<Volume>("", &with_spec(name, spec, more)).await?;
+    side.wait_for::<Volume>("", name, PHASE, "Available").await.map(drop)
+}
+
+fn claim_spec(class: &str) -> Value {
+    json!({"storageClassName": class, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "2Gi"}}})
+}
+
+async fn claim(side: &Side<'_>, name: &str, more: Value) -> Result<()> {
+    side.create::<Claim>(side.ns, &with_spec(name, claim_spec(side.ns), more)).await.map(drop)
+}
+
+async fn pod(side: &Side<'_>, name: &str, more: Value) -> Result<()> {
+    side.create::<Pod>(side.ns, &with_spec(name, pod_template(name)["spec"].take(), more)).await.map(drop)
+}
+
+fn using(claim: &str, node: &str) -> Value {
+    json!({"nodeName": node, "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]})
+}
+
+async fn binding(side: &Side<'_>) -> Result<()> {
+    let ns = side.ns;
+    let nfs = json!({"csi": null, "nfs": {"server": "nfs.example", "path": "/"}, "persistentVolumeReclaimPolicy": "Delete"});
+    volume(side, "small", "1Gi", json!({})).await?;
+    volume(side, "snug", "3Gi", nfs).await?;
+    volume(side, "large", "9Gi", json!({})).await?;
+    volume(side, "kept", "8Gi", json!({"claimRef": {"namespace": ns, "name": "expected"}})).await?;
+    for (name, more) in
+        [("best", json!({})), ("expected", json!({})), ("picky", json!({"volumeName": "large"}))]
+    {
+        claim(side, name, more).await?;
+        side.wait_for::<Claim>(ns, name, PHASE, "Bound").await?;
+    }
+    for (name, more, reason) in [
+        ("greedy", json!({"volumeName": "small"}), "VolumeMismatch"),
+        ("late", json!({"volumeName": "large"}), "FailedBinding"),
+        ("classless", json!({"storageClassName": ""}), "FailedBinding"),
+        ("unserved", json!({}), "ProvisioningFailed"),
+    ] {
+        claim(side, name, more).await?;
+        side.wait_for_event(ns, name, reason).await?;
+    }
+    side.delete::<Volume>("", "kept").await?;
+    side.checkpoint("bound").await?;
+
+    side.delete::<Claim>(ns, "best").await?;
+    side.delete::<Claim>(ns, "picky").await?;
+    side.patch::<Volume>("", "kept", &json!({"metadata": {"finalizers": null}})).await?;
+    side.wait_for::<Volume>("", "snug", PHASE, "Failed").await?;
+    side.wait_for::<Volume>("", "large", PHASE, "Released").await?;
+    side.wait_for::<Claim>(ns, "expected", PHASE, "Lost").await.map(drop)
+}
+
+async fn provisioning(side: &Side<'_>) -> Result<()> {
+    let ns = side.ns;
+    side.include::<Volume>("", "pvc-*");
+    side.include::<VolumeAttributesClass>("", "gold");
+    let gold = json!({"metadata": {"name": "gold"}, "driverName": CSI_DRIVER, "parameters": {"iops": "9"}});
+    side.create::<VolumeAttributesClass>("", &gold).await?;
+    claim(side, "data", json!({"storageClassName": null, "volumeAttributesClassName": "gold"})).await?;
+    side.wait_for_event(ns, "data", "FailedBinding").await?;
+    let late = json!({"metadata": {"name": "late"}, "provisioner": CSI_DRIVER, "volumeBindingMode": "WaitForFirstConsumer"});
+    side.create::<StorageClass>("", &late).await?;
+    let default = json!({"storageclass.kubernetes.io/is-default-class": "true"});
+    let class = json!({
+        "metadata": {"name": ns, "annotations": default},
+        "provisioner": "kubernetes.io/aws-ebs", "allowVolumeExpansion": true,
+    });
+    side.create::<StorageClass>("", &class).await?;
+    side.wait_for::<Claim>(ns, "data", PHASE, "Bound").await?;
+    claim(side, "patient", json!({"storageClassName": "late"})).await?;
+    side.wait_for_event(ns, "patient", "WaitForFirstConsumer").await?;
+
+    let mut spec = using("data", "node-2");
+    let template = json!({"metadata": {"labels": {"use": "scratch"}}, "spec": claim_spec(ns)});
+    spec["volumes"] =
+        json!([spec["volumes"][0], {"name": "scratch", "ephemeral": {"volumeClaimTemplate": template}}]);
+    pod(side, "app", spec).await?;
+    side.wait_for::<Pod>(ns, "app", PHASE, "Running").await?;
+    side.patch::<Claim>(ns, "data", &json!({"spec": {"resources": {"requests": {"storage": "4Gi"}}}}))
+        .await?;
+    side.wait_for_event(ns, "data", "ExternalExpanding").await?;
+    side.delete::<Claim>(ns, "data").await?;
+    side.delete::<VolumeAttributesClass>("", "gold").await?;
+    side.checkpoint("held by a pod").await?;
+
+    side.delete::<Pod>(ns, "app").await?;
+    side.wait_gone::<VolumeAttributesClass>("", "gold").await?;
+    side.wait_gone::<Claim>(ns, "app-scratch").await
+}
+
+async fn attaching(side: &Side<'_>) -> Result<()> {
+    let ns = side.ns;
+    volume(side, "disk", "2Gi", json!({})).await?;
+    let iscsi = json!({"targetPortal": "san.example:3260", "iqn": "iqn.2030-01.example:a", "lun": 1});
+    let in_tree = [
+        ("lun", json!({"csi": null, "iscsi": iscsi})),
+        ("ebs", json!({"csi": null, "awsElasticBlockStore": {"volumeID": "aws://zone-a/vol-1"}})),
+    ];
+    for (name, source) in in_tree {
+        volume(side, name, "2Gi", source).await?;
+    }
+    for name in ["disk", "lun", "ebs"] {
+        claim(side, name, json!({"volumeName": name})).await?;
+        side.wait_for::<Claim>(ns, name, PHASE, "Bound").await?;
+        pod(side, name, using(name, "node-0")).await?;
+    }
+    side.wait_for::<Pod>(ns, "disk", PHASE, "Running").await?;
+    pod(side, "rival", using("disk", "node-1")).await?;
+    side.note("refusal", side.wait_for_event(ns, "rival", "FailedAttachVolume").await?);
+    note_attachments(side, 2, [2, 0]).await?;
+    side.checkpoint("attached").await?;
+
+    side.delete::<Pod>(ns, "disk").await?;
+    side.delete::<Pod>(ns, "lun").await?;
+    side.wait_for::<Pod>(ns, "rival", PHASE, "Running").await?;
+    note_attachments(side, 2, [0, 1]).await
+}
+
+/// Waits for that many attachments to the first two nodes, and entries in each one's status, and notes them.
+async fn note_attachments(side: &Side<'_>, attachments: usize, entries: [usize; 2]) -> Result<()> {
+    until("the attachments to settle", async || {
+        let mut found = side.list::<VolumeAttachment>("", "").await?;
+        found.retain(|it| it["spec"]["nodeName"] != "node-2");
+        ensure!(found.len() == attachments, "{found:?}");
+        side.note("attachments", Value::from_iter(found.iter().map(|it| json!([name(it), it["spec"]]))));
+        for (node, count) in ["node-0", "node-1"].into_iter().zip(entries) {
+            let attached = side.get::<Node>("", node).await?["status"]["volumesAttached"].take();
+            ensure!(attached.as_array().map_or(0, Vec::len) == count, "{node} has {attached}");
+            side.note(node, json!({"volumesAttached": attached}));
+        }
+        Ok(())
+    })
+    .await
+}
+
+async fn devices(side: &Side<'_>) -> Result<()> {
+    let ns = side.ns;
+    let spec = json!({"devices": {"requests": [{"name": "gpu", "exactly": {"deviceClassName": "gpu"}}]}});
+    let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": spec});
+    side.create::<ResourceClaimTemplate>(ns, &json!({"metadata": {"name": "gpu"}, "spec": template})).await?;
+    let metadata = json!({"name": "shared", "finalizers": ["resource.kubernetes.io/delete-protection"]});
+    side.create::<ResourceClaim>(ns, &json!({"metadata": metadata, "spec": spec})).await?;
+    let results = json!([{"request": "gpu", "driver": "gpu.example", "pool": "p", "device": "d"}]);
+    let allocated = json!({"status": {"allocation": {"devices": {"results": results}}}});
+    side.patch::<ResourceClaim>(ns, "shared/status", &allocated).await?;
+    let entries = json!([{"name": "own", "resourceClaimTemplateName": "gpu"}, {"name": "common", "resourceClaimName": "shared"}]);
+    pod(side, "app", json!({"nodeName": "node-0", "resourceClaims": entries})).await?;
+    side.wait_for::<ResourceClaim>(ns, "shared", "/status/reservedFor/0/name", "app").await?;
+    side.wait_for::<Pod>(ns, "app", "/status/resourceClaimStatuses/0/name", "own").await?;
+    side.checkpoint("reserved").await?;
+
+    side.patch::<Pod>(ns, "app", &json!({"metadata": {"annotations": {EXIT_CODE: "0"}}})).await?;
+    side.wait_for::<ResourceClaim>(ns, "shared", "/metadata/finalizers", Value::Null).await?;
+    until("the pod's own claim to go", async || {
+        ensure!(side.list::<ResourceClaim>(ns, "").await?.len() == 1);
+        Ok(())
+    })
+    .await?;
+    // Its status keeps a generated name that nothing explains any more.
+    side.delete::<Pod>(ns, "app").await?;
+    side.wait_gone::<Pod>(ns, "app").await
+}
