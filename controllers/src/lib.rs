@@ -11,6 +11,7 @@ mod identity;
 mod lifecycle;
 mod network;
 mod pods;
+mod policy;
 mod storage;
 #[cfg(test)]
 mod testing;
@@ -20,12 +21,18 @@ use shoal_actors::Definition;
 
 pub use crate::catalog::{Selection, SelectionError, select};
 pub use crate::network::SliceLimits;
+pub use crate::policy::autoscaler::AutoscalerSettings;
+pub use crate::policy::quota::QuotaSettings;
 pub use crate::storage::StorageSettings;
 
 /// What the operator can tune in the built-in controllers. The defaults are kube-controller-manager's.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Settings {
+    /// The pace and tolerance of autoscaling.
+    pub autoscaler: AutoscalerSettings,
+    /// The pace of quota counts.
+    pub quota: QuotaSettings,
     /// The sizes of EndpointSlices.
     pub slice_limits: SliceLimits,
     /// Binding and attaching volumes.
@@ -59,6 +66,10 @@ pub fn all(settings: &Settings) -> Vec<Definition> {
         storage::protection::claim_definition(),
         storage::protection::class_definition(),
         storage::protection::volume_definition(),
+        // Policy.
+        policy::autoscaler::definition(&settings.autoscaler),
+        policy::disruption::definition(),
+        policy::quota::definition(&settings.quota),
         // Identity.
         identity::root_ca::definition(settings),
         identity::service_account::definition(),

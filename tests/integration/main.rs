@@ -7,3 +7,4 @@ mod identity;
 mod lifecycle;
 mod mesh;
 mod network;
+mod policy;

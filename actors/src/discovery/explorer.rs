@@ -23,7 +23,8 @@ const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGrou
 const INTERVAL: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
 
 pub(crate) struct Explorer {
-    api: Api,
+    /// The connection of the caches, with the process's own credentials.
+    pub api: Api,
     feeds: Arc<Feeds>,
     arbiters: Arc<Arbiters>,
     latest: parking_lot::Mutex<Option<(Instant, Arc<Discovery>)>>,

@@ -95,7 +95,7 @@ impl Reader {
     /// objects that are gone.
     pub async fn catch_up_in(&self, resource: &Resource, namespace: &Namespace) -> Result<(), RequestError> {
         let Some(feed) = self.site.feed(resource) else { return Ok(()) };
-        let api = &self.site.channel.api;
+        let api = &self.site.explorer.api;
         let objects =
             Self::list_through(async |request| api.call(request).await, resource, namespace).await?;
         let newest = objects.iter().map(|object| object.revision).max().unwrap_or_default();

@@ -85,6 +85,11 @@ impl Quantity {
         Self { nanos: self.units_of(ONE).saturating_mul(ONE), ..self }
     }
 
+    /// The same amount, spelled in powers of 1024 where that is exact.
+    pub fn in_binary(self) -> Self {
+        Self { notation: Notation::Binary, ..self }
+    }
+
     fn units_of(self, unit: i128) -> i128 {
         self.nanos / unit + (self.nanos % unit).signum()
     }

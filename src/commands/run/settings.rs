@@ -11,6 +11,24 @@ use super::root_ca;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Controllers")]
 pub struct Flags {
+    /// How often each autoscaler reads its metrics
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = period)]
+    horizontal_pod_autoscaler_sync_period: Duration,
+    /// How long a higher demand keeps a workload from being scaled down
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    horizontal_pod_autoscaler_downscale_stabilization: Duration,
+    /// The share by which a metric may miss its target without a change of scale
+    #[arg(long, value_name = "SHARE", default_value = "0.1", value_parser = share)]
+    horizontal_pod_autoscaler_tolerance: f64,
+    /// How long after a pod's start only CPU figures from after it became ready count
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    horizontal_pod_autoscaler_cpu_initialization_period: Duration,
+    /// A pod that last became unready this soon after its start is taken never to have been ready
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration)]
+    horizontal_pod_autoscaler_initial_readiness_delay: Duration,
+    /// How often every quota is counted again, whether or not anything changed
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    resource_quota_sync_period: Duration,
     /// The most endpoints that go into one EndpointSlice
     #[arg(long, value_name = "COUNT", default_value_t = SliceLimits::default().per_slice)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=1000))]
@@ -31,6 +49,13 @@ impl Flags {
     pub fn resolve(&self, kube: Option<&kube::Config>) -> Result<Settings> {
         let mut settings = Settings::default();
         settings.storage = self.storage.resolve()?;
+        let autoscaler = &mut settings.autoscaler;
+        autoscaler.sync_period = self.horizontal_pod_autoscaler_sync_period;
+        autoscaler.downscale_stabilization = self.horizontal_pod_autoscaler_downscale_stabilization;
+        autoscaler.tolerance = self.horizontal_pod_autoscaler_tolerance;
+        autoscaler.cpu_initialization_period = self.horizontal_pod_autoscaler_cpu_initialization_period;
+        autoscaler.initial_readiness_delay = self.horizontal_pod_autoscaler_initial_readiness_delay;
+        settings.quota.sync_period = self.resource_quota_sync_period;
         settings.slice_limits.per_slice = self.max_endpoints_per_slice;
         settings.slice_limits.per_mirrored_subset = self.mirroring_max_endpoints_per_subset;
         settings.root_ca = match &self.root_ca_file {
@@ -64,9 +89,25 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+/// Parses the time between two runs of something, which must not be zero.
+fn period(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|it| !it.is_zero()).ok_or_else(|| "expected a duration above 0".into())
+}
+
+fn share(text: &str) -> Result<f64, String> {
+    let share = text.parse().ok().filter(|it: &f64| it.is_finite() && *it >= 0.0);
+    share.ok_or_else(|| "expected a number of 0 or more, such as 0.1".into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn periods_and_shares_that_cannot_work_are_refused() {
+        assert!(period("0s").is_err() && period("1s").is_ok());
+        assert!(["-0.1", "NaN", "inf", "10%"].iter().all(|text| share(text).is_err()) && share("0").is_ok());
+    }
 
     #[test]
     fn durations_are_spelled_as_in_go() {

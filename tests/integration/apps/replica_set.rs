@@ -12,7 +12,6 @@ use super::rollouts::{reports, rolled_out};
 #[tokio::test]
 async fn failures() -> Result<()> {
     let cluster = Cluster::start().await?;
-    let _quotas = cluster.start_kcm(&["--leader-elect=false", "--controllers=resourcequota"]).await?;
     tokio::try_join!(
         pods_that_fail_at_once_are_replaced_with_back_off(&cluster),
         a_freed_quota_ends_the_back_off(&cluster),

@@ -6,6 +6,7 @@ mod deletion;
 mod deployment;
 mod job;
 mod network;
+mod policy;
 mod replica_set;
 mod root_ca;
 mod service_account;
@@ -23,6 +24,7 @@ pub fn all() -> Vec<Scenario> {
         deployment::scenarios(),
         job::scenarios(),
         network::scenarios(),
+        policy::scenarios(),
         replica_set::scenarios(),
         root_ca::scenarios(),
         service_account::scenarios(),

@@ -1,0 +1,287 @@
+//! How many replicas one metric asks for.
+
+use std::cmp::Ordering;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::autoscaling::v2::{self as api, MetricStatus, MetricTarget, MetricValueStatus};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity as Spelled;
+use shoal_actors::{Name, Object, Scale};
+
+use super::AutoscalerSettings;
+use super::readings::{Sample, Samples, Source, millis};
+use super::selector::describe;
+use crate::views::Truth;
+use crate::views::pod::{Phase, Pod};
+use crate::views::quantity::Quantity;
+use crate::views::resources::Bound;
+
+/// What one metric has to say.
+pub struct Demand {
+    pub replicas: i32,
+    /// The metric, in words.
+    pub label: String,
+    pub status: MetricStatus,
+}
+
+/// The workload whose metrics are weighed.
+pub struct Load<'a> {
+    pub scale: &'a Scale,
+    pub pods: &'a [Arc<Object<Pod>>],
+    /// The ratios of figure to target that change nothing.
+    pub tolerated: RangeInclusive<f64>,
+    pub settings: &'a AutoscalerSettings,
+    pub now: Timestamp,
+}
+
+#[derive(Clone, Copy)]
+enum Goal {
+    /// A percentage of the pods' requests.
+    Utilization(i128),
+    Average(i128),
+    Total(i128),
+}
+
+/// Some pods, with their figures and requests summed.
+#[derive(Clone, Copy, Default)]
+struct Group {
+    pods: i128,
+    used: i128,
+    requested: i128,
+}
+
+impl Group {
+    fn and(self, other: Self) -> Self {
+        let (pods, used) = (self.pods + other.pods, self.used + other.used);
+        Self { pods, used, requested: self.requested + other.requested }
+    }
+
+    fn average(self) -> i128 {
+        self.used / self.pods.max(1)
+    }
+
+    fn percent(self) -> i128 {
+        self.used * 100 / self.requested.max(1)
+    }
+}
+
+impl Load<'_> {
+    /// The error is in KCM's words.
+    pub fn demand(
+        &self,
+        source: Source,
+        target: &MetricTarget,
+        read: &Result<Samples, String>,
+    ) -> Result<Demand, String> {
+        let amount =
+            |it: &Option<Spelled>| Some(millis(Quantity::parse(&it.as_ref()?.0)?)).filter(|it| *it > 0);
+        let average = amount(&target.average_value).map(Goal::Average);
+        let total = amount(&target.value).map(Goal::Total);
+        let utilization =
+            target.average_utilization.filter(|it| *it > 0).map(|it| Goal::Utilization(it.into()));
+        let goal = match source {
+            Source::Resource(..) => average.or(utilization),
+            Source::Pods(_) => average,
+            Source::Object(_) if target.type_ == "Value" => total,
+            Source::Object(_) => average,
+            Source::External(_) => average.or(total),
+        };
+        let goal =
+            goal.ok_or_else(|| format!("the target of type {:?} has no usable value", target.type_))?;
+        let samples = |what: String| read.as_ref().map_err(|cause| format!("unable to get {what}: {cause}"));
+        let namespace = &self.scale.meta.namespace;
+        let external = |metric: &api::MetricIdentifier| {
+            format!("external metric {}({})", metric.name, describe(metric.selector.as_ref()))
+        };
+        let mut status = MetricStatus::default();
+        let (replicas, label, kind) = match source {
+            Source::Resource(resource, container) => {
+                let is_relative = matches!(goal, Goal::Utilization(_));
+                let (replicas, current) = samples(format!("metrics for resource {resource}"))
+                    .and_then(|samples| self.per_pod(samples, goal, resource, container))
+                    .map_err(|cause| {
+                        format!(
+                            "failed to get {resource} {}: {cause}",
+                            if is_relative { "utilization" } else { "usage" }
+                        )
+                    })?;
+                let label = match (is_relative, container) {
+                    (false, _) => format!("{resource} resource"),
+                    (true, None) => format!("{resource} resource utilization (percentage of request)"),
+                    (true, Some(_)) => {
+                        format!("{resource} container resource utilization (percentage of request)")
+                    }
+                };
+                let name = resource.to_owned();
+                if let Some(container) = container.map(str::to_owned) {
+                    status.container_resource =
+                        Some(api::ContainerResourceMetricStatus { name, container, current });
+                    (replicas, label, "ContainerResource")
+                } else {
+                    status.resource = Some(api::ResourceMetricStatus { name, current });
+                    (replicas, label, "Resource")
+                }
+            }
+            Source::Pods(metric) => {
+                let (replicas, current) =
+                    self.per_pod(samples(format!("metric {}", metric.name))?, goal, "", None)?;
+                status.pods = Some(api::PodsMetricStatus { metric: metric.clone(), current });
+                (replicas, format!("pods metric {}", metric.name), "Pods")
+            }
+            Source::Object(api::ObjectMetricSource { described_object: object, metric, .. }) => {
+                let what = format!("metric {}: {} on {namespace} {}", metric.name, object.kind, object.name);
+                let (replicas, current) = self.overall(samples(what)?, goal)?;
+                let label = match goal {
+                    Goal::Total(_) => format!("{} metric {}", object.kind, metric.name),
+                    _ => external(metric),
+                };
+                let described_object = object.clone();
+                status.object =
+                    Some(api::ObjectMetricStatus { described_object, metric: metric.clone(), current });
+                (replicas, label, "Object")
+            }
+            Source::External(metric) => {
+                let what = format!(
+                    "external metric {namespace}/{}/{}",
+                    metric.name,
+                    describe(metric.selector.as_ref())
+                );
+                let (replicas, current) = self.overall(samples(what)?, goal)?;
+                status.external = Some(api::ExternalMetricStatus { metric: metric.clone(), current });
+                (replicas, external(metric), "External")
+            }
+        };
+        status.type_ = kind.into();
+        Ok(Demand { replicas, label, status })
+    }
+
+    /// For a metric with a figure for each pod. Pods without a trustworthy one only ever damp the change.
+    fn per_pod(
+        &self,
+        samples: &Samples,
+        goal: Goal,
+        resource: &str,
+        container: Option<&str>,
+    ) -> Result<(i32, MetricValueStatus), String> {
+        let (Goal::Utilization(target) | Goal::Average(target) | Goal::Total(target)) = goal;
+        let is_relative = matches!(goal, Goal::Utilization(_));
+        let [mut measured, mut starting, mut silent] = [Group::default(); 3];
+        for pod in self
+            .some_pods()?
+            .iter()
+            .filter(|it| !it.meta.is_terminating() && it.status.phase != Phase::Failed)
+        {
+            let requested = if is_relative { request(pod, resource, container)? } else { 0 };
+            let (group, used) = match samples.get(&pod.meta.name) {
+                _ if pod.status.phase == Phase::Pending => (&mut starting, 0),
+                None if is_relative => (&mut silent, requested * target.max(100) / 100),
+                None => (&mut silent, target),
+                Some(sample) if resource == "cpu" && self.is_warming_up(pod, sample) => (&mut starting, 0),
+                Some(sample) => (&mut measured, sample.value),
+            };
+            *group = group.and(Group { pods: 1, used, requested });
+        }
+        if measured.pods == 0 {
+            return Err("did not receive metrics for targeted pods (pods might be unready)".into());
+        }
+        if is_relative && measured.requested == 0 {
+            return Err(format!("the pods request no {resource}"));
+        }
+        let ratio =
+            |group: Group| if is_relative { group.percent() } else { group.average() } as f64 / target as f64;
+        let direction = ratio(measured).total_cmp(&1.0);
+        // The others are taken to be idle when scaling up, and the silent ones to be busy when scaling down.
+        let all = match direction {
+            Ordering::Greater => measured.and(starting).and(Group { used: 0, ..silent }),
+            Ordering::Less => measured.and(silent),
+            Ordering::Equal => measured,
+        };
+        let (current, replicas) = (self.scale.wanted, whole(ratio(all) * all.pods as f64));
+        let turns_round = all.pods != measured.pods
+            && (ratio(all).total_cmp(&1.0) != direction || replicas.cmp(&current) != direction);
+        let average = Quantity::from_millis(measured.average());
+        let average = if resource == "memory" { average.in_binary() } else { average };
+        let status = MetricValueStatus {
+            average_value: Some(Spelled(average.to_string())),
+            average_utilization: is_relative.then(|| measured.percent().try_into().unwrap_or(i32::MAX)),
+            value: None,
+        };
+        Ok((if turns_round || self.tolerated.contains(&ratio(all)) { current } else { replicas }, status))
+    }
+
+    /// For a metric with one figure.
+    fn overall(&self, samples: &Samples, goal: Goal) -> Result<(i32, MetricValueStatus), String> {
+        let value = samples.get(&Name::default()).map_or(0, |sample| sample.value);
+        let Scale { wanted, actual, .. } = *self.scale;
+        let mut status = MetricValueStatus::default();
+        let replicas = match goal {
+            Goal::Total(target) => {
+                status.value = spelled(value);
+                match value as f64 / target as f64 {
+                    ratio if wanted == 0 => whole(ratio),
+                    ratio if self.tolerated.contains(&ratio) => wanted,
+                    ratio => {
+                        let pods =
+                            self.some_pods().map_err(|it| format!("unable to calculate ready pods: {it}"))?;
+                        let ready =
+                            pods.iter().filter(|pod| pod.status.phase == Phase::Running && pod.is_ready());
+                        whole(ratio * ready.count() as f64)
+                    }
+                }
+            }
+            Goal::Average(target) | Goal::Utilization(target) => {
+                status.average_value = spelled((value as f64 / f64::from(actual.max(1))).ceil() as i128);
+                let ratio = value as f64 / (target as f64 * f64::from(actual));
+                if self.tolerated.contains(&ratio) { actual } else { whole(value as f64 / target as f64) }
+            }
+        };
+        Ok((replicas, status))
+    }
+
+    fn some_pods(&self) -> Result<&[Arc<Object<Pod>>], String> {
+        let none = || "no pods returned by selector while calculating replica count".to_owned();
+        Some(self.pods).filter(|pods| !pods.is_empty()).ok_or_else(none)
+    }
+
+    /// Whether a CPU figure may show the pod's start and not its load.
+    fn is_warming_up(&self, pod: &Pod, sample: &Sample) -> bool {
+        let Some((ready, started)) = pod.condition("Ready").zip(pod.status.start_time) else { return true };
+        let (is_unready, changed) =
+            (ready.status == Truth::False, ready.last_transition_time.unwrap_or_default());
+        let within =
+            |time: Timestamp, period: Duration| started.checked_add(period).map_or(true, |end| time < end);
+        if within(self.now, self.settings.cpu_initialization_period) {
+            is_unready || sample.began < changed
+        } else {
+            is_unready && within(changed, self.settings.initial_readiness_delay)
+        }
+    }
+}
+
+/// What a pod requests of a resource, in all the containers that keep running or in one of them.
+fn request(pod: &Object<Pod>, resource: &str, container: Option<&str>) -> Result<i128, String> {
+    let name = &pod.meta.name;
+    if container.is_none() && pod.spec.resources.as_ref().is_some_and(|it| !it.requests.is_empty()) {
+        let total = Some(millis(pod.total(Bound::Request, resource))).filter(|total| *total > 0);
+        return total.ok_or_else(|| format!("missing pod-level request for {resource} in Pod {name}"));
+    }
+    let sidecars = pod.spec.init_containers.iter().filter(|it| it.is_sidecar());
+    let counted =
+        pod.spec.containers.iter().chain(sidecars).filter(|it| container.is_none_or(|only| it.name == only));
+    let requests = counted.map(|it| {
+        let missing = || format!("missing request for {resource} in container {} of Pod {name}", it.name);
+        it.resources.requests.get(resource).map(millis).ok_or_else(missing)
+    });
+    requests.sum()
+}
+
+/// Rounds up. The cast saturates.
+fn whole(replicas: f64) -> i32 {
+    (replicas.ceil() as i32).max(0)
+}
+
+fn spelled(millis: i128) -> Option<Spelled> {
+    Some(Spelled(Quantity::from_millis(millis).to_string()))
+}

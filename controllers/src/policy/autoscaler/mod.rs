@@ -1,0 +1,191 @@
+//! Scales workloads to what their metrics ask for.
+//!
+//! The counterpart of KCM's `horizontal-pod-autoscaler-controller`. It differs on purpose in these ways:
+//!
+//! - A new or edited autoscaler acts at once, not one period later.
+//! - After its key has moved, a rate policy allows no change until one period after `lastScaleTime`. KCM
+//!   forgets, when it restarts, how much of the allowance was used.
+//! - Percentages in policies are worked out in whole numbers, so 10% of 100 is never 11.
+//! - A pod that lacks the container of a `ContainerResource` metric counts as having no figure, and a
+//!   terminating or failed pod needs no requests. Neither fails the metric.
+//! - Two autoscalers are found to share pods through their targets, the pods' owners and the selectors of
+//!   built-in workloads. The selector of another autoscaler's custom resource is not consulted.
+
+mod demand;
+mod pace;
+mod plan;
+mod readings;
+mod selector;
+#[cfg(test)]
+mod tests;
+mod view;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Event, Failure, Object, Pass, Reader, RequestError, Scale, Setup,
+    Writer,
+};
+
+use self::plan::{ABLE, Plan, Rescale};
+use self::readings::{Apis, Samples, Source};
+use self::view::Autoscaler;
+use super::workloads::{NoScale, Workloads, read_scale};
+use crate::condition::Condition;
+use crate::views::pod::Pod;
+
+/// The tuning of the HorizontalPodAutoscaler controller.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AutoscalerSettings {
+    /// How often each autoscaler reads its metrics.
+    pub sync_period: Duration,
+    /// How long a higher demand keeps the scale up, unless an autoscaler has a window of its own.
+    pub downscale_stabilization: Duration,
+    /// By what share a metric may miss its target without a change of scale.
+    pub tolerance: f64,
+    /// How long after a pod's start only CPU figures from after it became ready count.
+    pub cpu_initialization_period: Duration,
+    /// A pod that last became unready this soon after its start is taken never to have been ready.
+    pub initial_readiness_delay: Duration,
+}
+
+impl Default for AutoscalerSettings {
+    fn default() -> Self {
+        Self {
+            sync_period: Duration::from_secs(15),
+            downscale_stabilization: Duration::from_mins(5),
+            tolerance: 0.1,
+            cpu_initialization_period: Duration::from_mins(5),
+            initial_readiness_delay: Duration::from_secs(30),
+        }
+    }
+}
+
+pub fn definition(settings: &AutoscalerSettings) -> Definition {
+    let settings = settings.clone();
+    Definition::new("horizontal-pod-autoscaler-controller", |setup| Autoscalers::new(setup, settings))
+        .account("horizontal-pod-autoscaler")
+        .event_source("horizontal-pod-autoscaler")
+}
+
+#[derive(Default)]
+struct Autoscalers {
+    autoscalers: Cache<Autoscaler>,
+    pods: Cache<Pod>,
+    workloads: Workloads,
+    settings: AutoscalerSettings,
+}
+
+struct Facts {
+    /// The version that the rest was read for.
+    autoscaler: Arc<Object<Autoscaler>>,
+    scale: Result<Scale, NoScale>,
+    /// One for each metric, if the scale is one that metrics may change.
+    readings: Vec<Result<Samples, String>>,
+}
+
+impl Autoscalers {
+    fn new(setup: &mut Setup, settings: AutoscalerSettings) -> Self {
+        setup.needs::<Autoscaler>(&["update status"]);
+        // Passes mostly wait for metrics adapters, and a slow one must not hold up the users of another.
+        setup.workers(64);
+        let autoscalers = setup.watches::<Autoscaler>(|change, keys| {
+            if change.alters(|it| &it.spec) {
+                keys.extend(change.sides().map(|it| it.meta.key()));
+            }
+        });
+        let workloads = Workloads {
+            deployments: setup.reads(),
+            replica_sets: setup.reads(),
+            replication_controllers: setup.reads(),
+            stateful_sets: setup.reads(),
+        };
+        Self { autoscalers, pods: setup.reads(), workloads, settings }
+    }
+}
+
+impl Controller for Autoscalers {
+    type Facts = Option<Facts>;
+    type Plan = Option<Plan>;
+
+    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Option<Facts>, Error> {
+        let Some(autoscaler) = self.autoscalers.at(&pass.key) else { return Ok(None) };
+        let (namespace, target) = (&autoscaler.meta.namespace, &autoscaler.spec.scale_target_ref);
+        let scale =
+            read_scale(live, (view::group(&target.api_version), &target.kind), namespace, &target.name).await;
+        let mut readings = Vec::new();
+        if let Some(scale) = scale.as_ref().ok().filter(|it| plan::is_in_bounds(&autoscaler, it))
+            && selector::parse(&scale.selector).is_ok()
+        {
+            let apis = Apis { live, namespace, pods: &scale.selector };
+            readings =
+                join_all(autoscaler.spec.metrics.iter().map(async |metric| match Source::of(metric) {
+                    Some((source, _)) => apis.read(source).await,
+                    None => Ok(Samples::new()),
+                }))
+                .await;
+        }
+        Ok(Some(Facts { autoscaler, scale, readings }))
+    }
+
+    fn plan(&self, pass: &Pass, facts: Option<Facts>) -> Result<Option<Plan>, Error> {
+        let Some((facts, latest)) = facts.zip(self.autoscalers.at(&pass.key)) else { return Ok(None) };
+        // Metrics can take long, and the scale has no precondition on the autoscaler.
+        if latest.spec != facts.autoscaler.spec || latest.meta.uid != facts.autoscaler.meta.uid {
+            return Ok(Some(Plan::idle(latest, pass)));
+        }
+        Ok(Some(self.decide(Facts { autoscaler: latest, ..facts }, pass)))
+    }
+
+    async fn execute(&self, plan: Option<Plan>, writer: &Writer) -> Result<(), Error> {
+        let Some(Plan { autoscaler, mut status, mut able, rescale, mut events, mut history, now }) = plan
+        else {
+            return Ok(());
+        };
+        writer.requeue_after(self.settings.sync_period);
+        if let Some(Rescale { from, to, reason }) = rescale {
+            let outcome = writer.rescale(&from, to).await;
+            if let Some(history) =
+                history.as_mut().filter(|_| outcome.as_ref().err().is_none_or(may_have_landed))
+            {
+                history.note_change(from.wanted, to, now);
+            }
+            match outcome {
+                Ok(()) => {
+                    let message = format!("the HPA controller was able to update the target scale to {to}");
+                    let done = Condition::new(ABLE, true, "SucceededRescale", &message, now);
+                    (status.desired_replicas, status.last_scale_time) = (to, done.last_transition_time);
+                    able = Some(done);
+                    events.push(Event::normal(
+                        "SuccessfulRescale",
+                        format!("New size: {to}; reason: {reason}"),
+                    ));
+                }
+                Err(error) if error.is_routine() => {
+                    history.into_iter().for_each(|history| writer.remember(history));
+                    return Err(error.into());
+                }
+                Err(error) => {
+                    let cause = error.message();
+                    let message =
+                        format!("the HPA controller was unable to update the target scale: {cause}");
+                    able = Some(Condition::new(ABLE, false, "FailedUpdateScale", &message, now));
+                    let message = format!("New size: {to}; reason: {reason}; error: {cause}");
+                    events.push(Event::warning("FailedRescale", message));
+                }
+            }
+        }
+        history.into_iter().for_each(|history| writer.remember(history));
+        events.into_iter().for_each(|event| writer.record(&autoscaler.meta, event));
+        able.into_iter().for_each(|able| status.conditions.put(able));
+        writer.update_status(&autoscaler, &status).await?;
+        Ok(())
+    }
+}
+
+fn may_have_landed(error: &RequestError) -> bool {
+    matches!(error.failure(), Failure::ServerError | Failure::Unanswered)
+}

@@ -1,0 +1,140 @@
+//! How soon and how fast a workload may follow what its metrics ask for.
+
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use shoal_actors::Uid;
+
+use super::view::{Policy, Rules, Spec};
+
+/// The longest window or period that the API accepts.
+const LONGEST: SignedDuration = SignedDuration::from_hours(1);
+
+/// The reason and message of a condition.
+pub type Why = (&'static str, &'static str);
+
+const READY: Why = ("ReadyForNewScale", "recommended size matches current size");
+const HELD_UP: Why = (
+    "ScaleDownStabilized",
+    "recent recommendations were higher than current one, applying the highest recent recommendation",
+);
+const HELD_DOWN: Why = (
+    "ScaleUpStabilized",
+    "recent recommendations were lower than current one, applying the lowest recent recommendation",
+);
+const IN_RANGE: Why = ("DesiredWithinRange", "the desired count is within the acceptable range");
+const TOO_MANY: Why = ("TooManyReplicas", "the desired replica count is more than the maximum replica count");
+const TOO_FEW: Why = ("TooFewReplicas", "the desired replica count is less than the minimum replica count");
+const UP_TOO_FAST: Why =
+    ("ScaleUpLimit", "the desired replica count is increasing faster than the maximum scale rate");
+const DOWN_TOO_FAST: Why =
+    ("ScaleDownLimit", "the desired replica count is decreasing faster than the maximum scale rate");
+
+/// One autoscaler's recent past. It is lost when the key moves, and then starts again on the cautious side.
+#[derive(Clone, Debug)]
+pub struct History {
+    pub autoscaler: Uid,
+    /// What the metrics asked for. Of a run of equal figures only the last is kept.
+    demands: Vec<(Timestamp, i32)>,
+    /// By how much the scale was changed.
+    changes: Vec<(Timestamp, i64)>,
+    /// When an earlier owner last changed it, by an amount that is not known.
+    inherited: Option<Timestamp>,
+}
+
+/// Where the scale goes now.
+pub struct Paced {
+    pub replicas: i32,
+    pub stability: Why,
+    pub is_limited: bool,
+    pub limit: Why,
+}
+
+impl History {
+    /// The current scale stands for the demands that are not known, so a full window passes before it falls.
+    pub fn new(autoscaler: Uid, current: i32, last_scaled: Option<Timestamp>, now: Timestamp) -> Self {
+        Self { autoscaler, demands: vec![(now, current)], changes: Vec::new(), inherited: last_scaled }
+    }
+
+    pub fn note_change(&mut self, from: i32, to: i32, now: Timestamp) {
+        self.changes.retain(|(at, _)| now.duration_since(*at) < LONGEST);
+        self.changes.push((now, i64::from(to) - i64::from(from)));
+    }
+
+    /// Notes a demand, and says how far to follow it. `current` is within the spec's bounds.
+    pub fn follow(
+        &mut self,
+        spec: &Spec,
+        current: i32,
+        demand: i32,
+        default_window: Duration,
+        now: Timestamp,
+    ) -> Paced {
+        let window = |rules: Option<&Rules>| Some(seconds(rules?.stabilization_window_seconds?));
+        let (up, down) = spec.behavior.as_ref().map(|it| (&it.scale_up, &it.scale_down)).unzip();
+        let up_window = window(up).unwrap_or_default();
+        let down_window = window(down).unwrap_or(default_window.try_into().unwrap_or(SignedDuration::MAX));
+        let recent =
+            |window| self.demands.iter().filter(move |it| now.duration_since(it.0) < window).map(|it| it.1);
+        let (lowest, highest) =
+            (recent(up_window).fold(demand, i32::min), recent(down_window).fold(demand, i32::max));
+        let stable = if spec.behavior.is_some() { current.clamp(lowest, highest) } else { highest };
+
+        self.demands.retain(|(at, _)| now.duration_since(*at) < LONGEST.max(down_window));
+        self.demands.pop_if(|(_, last)| *last == demand);
+        self.demands.push((now, demand));
+
+        let (current, wanted) = (i64::from(current), i64::from(stable));
+        let fastest_up =
+            up.map_or((2 * current).max(4), |rules| current + self.allowance(rules, 1, current, now));
+        let fastest_down = down.map_or(0, |rules| current - self.allowance(rules, -1, current, now));
+        let (least, most) = (i64::from(spec.min_replicas.unwrap_or(1)), i64::from(spec.max_replicas));
+        let ceiling = if fastest_up < most { (fastest_up, UP_TOO_FAST) } else { (most, TOO_MANY) };
+        let floor = if fastest_down > least { (fastest_down, DOWN_TOO_FAST) } else { (least, TOO_FEW) };
+        let (replicas, limit) = match wanted {
+            _ if wanted > ceiling.0 => ceiling,
+            _ if wanted < floor.0 => floor,
+            _ => (wanted, IN_RANGE),
+        };
+        let stability = match stable.cmp(&demand) {
+            std::cmp::Ordering::Equal => READY,
+            std::cmp::Ordering::Greater => HELD_UP,
+            std::cmp::Ordering::Less => HELD_DOWN,
+        };
+        Paced {
+            replicas: replicas.try_into().unwrap_or(stable),
+            stability,
+            is_limited: replicas != wanted,
+            limit,
+        }
+    }
+
+    /// How many replicas the rules let it add (`sign` 1) or remove (`sign` -1) now.
+    fn allowance(&self, rules: &Rules, sign: i64, current: i64, now: Timestamp) -> i64 {
+        let of_policy = |policy: &Policy| {
+            let is_recent = |at: Timestamp| now.duration_since(at) < seconds(policy.period_seconds);
+            if self.inherited.is_some_and(is_recent) {
+                return 0;
+            }
+            let moved: i64 = self.changes.iter().filter(|it| is_recent(it.0)).map(|it| it.1).sum();
+            let (start, value) = ((current - moved).max(0), i64::from(policy.value));
+            let step = if policy.unit == "Percent" {
+                start.saturating_mul(value).saturating_add(99) / 100
+            } else {
+                value
+            };
+            (step - sign * moved).max(0)
+        };
+        let allowances = rules.policies.iter().map(of_policy);
+        match rules.select_policy.as_str() {
+            "Disabled" => None,
+            "Min" => allowances.min(),
+            _ => allowances.max(),
+        }
+        .unwrap_or(0)
+    }
+}
+
+fn seconds(count: i32) -> SignedDuration {
+    SignedDuration::from_secs(count.into())
+}

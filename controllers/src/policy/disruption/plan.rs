@@ -1,0 +1,229 @@
+//! A budget's status, from its pods and their owners.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use shoal_actors::{Event, Meta, Object, Pass};
+
+use super::budget::{Budget, BudgetStatus};
+use super::{Budgets, DISRUPTION_TARGET, Facts, Reported, Step};
+use crate::condition::Condition;
+use crate::policy::workloads::NoScale;
+use crate::views::Truth;
+use crate::views::int_or_percent::IntOrPercent;
+use crate::views::pod::Pod;
+
+/// How long after an eviction was granted, or a pod was marked for disruption, its deletion may come.
+const DELETION_TIME: SignedDuration = SignedDuration::from_mins(2);
+/// How often a scale that no watch shows is read again.
+const SCALE_POLL: SignedDuration = SignedDuration::from_secs(30);
+/// The most pods of one budget that are told that they have several.
+const MOST_OVERLAPS: usize = 16;
+
+type Pods = [Arc<Object<Pod>>];
+
+/// What the cache shows of an eviction that the API server granted.
+#[derive(Debug, PartialEq)]
+pub enum Outcome {
+    /// The pod is still there.
+    Pending,
+    /// It is terminating, or has been replaced.
+    Done,
+    /// It may be gone, or the cache may have yet to show it: alive, and so healthy.
+    Unclear,
+}
+
+pub fn outcome(pod: Option<&Object<Pod>>, granted: Timestamp) -> Outcome {
+    let Some(Meta { created, deleted, grace_seconds, .. }) = pod.map(|pod| &pod.meta) else {
+        return Outcome::Unclear;
+    };
+    match deleted {
+        _ if *created > granted => Outcome::Done,
+        None => Outcome::Pending,
+        // A pod that was deleted before the grant is an earlier one of the same name.
+        Some(end) if end.duration_since(granted).as_secs() < grace_seconds.unwrap_or(0) => Outcome::Unclear,
+        Some(_) => Outcome::Done,
+    }
+}
+
+/// Since when a pod has been marked for a deletion that has not come. A kubelet may take any time.
+pub fn doomed_since(pod: &Object<Pod>) -> Option<Timestamp> {
+    let mark = pod.condition(DISRUPTION_TARGET).filter(|it| it.status == Truth::True)?;
+    let is_ending = pod.meta.is_terminating() || pod.is_finished();
+    (!is_ending && mark.reason.as_deref() != Some("TerminationByKubelet"))
+        .then(|| mark.last_transition_time.unwrap_or_default())
+}
+
+pub fn reprieve(pod: &Object<Pod>, now: Timestamp) -> Option<Step> {
+    let stale = later(doomed_since(pod)?, DELETION_TIME);
+    let second = Timestamp::from_second(now.as_second()).ok()?;
+    Some(if stale <= now { Step::Reprieve(pod.meta.clone(), second) } else { Step::Wake(stale) })
+}
+
+fn later(time: Timestamp, by: SignedDuration) -> Timestamp {
+    time.checked_add(by).unwrap_or(Timestamp::MAX)
+}
+
+enum NoTotal {
+    /// A pod came after the scales were read, and has triggered another pass.
+    Overtaken,
+    Because(String),
+}
+
+impl Budgets {
+    pub(super) fn plan_budget(&self, budget: Arc<Object<Budget>>, facts: &Facts, pass: &Pass) -> Vec<Step> {
+        let (pods, spec, now) = (self.selected(&budget), &budget.spec, pass.now);
+        let mut notices = self.notices(&budget, &pods);
+        let mut steps = Vec::new();
+        let mut status = budget.status.clone();
+        let total = match spec.min_available {
+            _ if spec.needs_total() => self.total(&pods, facts),
+            Some(_) => Ok(count(pods.len())),
+            None => Ok(0),
+        };
+        let (reason, message) = match total {
+            Err(NoTotal::Overtaken) => return vec![Step::Wake(now)],
+            Err(NoTotal::Because(cause)) => {
+                let message = format!("Failed to calculate the number of expected pods: {cause}");
+                notices
+                    .push((budget.meta.clone(), Event::warning("CalculateExpectedPodCountFailed", message)));
+                status.disruptions_allowed = 0;
+                ("SyncFailed", cause)
+            }
+            Ok(total) => {
+                self.settle_grants(&budget, &mut status, facts, now, &mut notices);
+                steps.extend(
+                    status.disrupted_pods.values().min().map(|at| Step::Wake(later(*at, DELETION_TIME))),
+                );
+                let healthy = pods.iter().filter(|pod| {
+                    pod.is_ready()
+                        && !pod.meta.is_terminating()
+                        && !status.disrupted_pods.contains_key(&pod.meta.name)
+                });
+                status.current_healthy = count(healthy.count());
+                status.desired_healthy = match (spec.max_unavailable, spec.min_available) {
+                    (Some(most), _) => total.saturating_sub(most.ceil_of(total)).max(0),
+                    (None, least) => least.unwrap_or(IntOrPercent::Int(0)).ceil_of(total),
+                };
+                let spare = status.current_healthy.saturating_sub(status.desired_healthy);
+                status.disruptions_allowed = if total > 0 { spare.max(0) } else { 0 };
+                (status.expected_pods, status.observed_generation) = (total, budget.meta.generation);
+                (
+                    if status.disruptions_allowed > 0 { "SufficientPods" } else { "InsufficientPods" },
+                    String::new(),
+                )
+            }
+        };
+        let mut condition =
+            Condition::new("DisruptionAllowed", status.disruptions_allowed > 0, reason, "", now);
+        // This type of condition has a message even when it is empty.
+        condition.message = Some(message.into());
+        if status.observed_generation != 0 {
+            condition.other.insert("observedGeneration".into(), status.observed_generation.into());
+        }
+        status.conditions.put(condition);
+
+        if !facts.scales.is_empty() || reason == "SyncFailed" {
+            steps.push(Step::Wake(later(now, SCALE_POLL)));
+        }
+        let changed = status != budget.status;
+        let reported =
+            Reported(notices.iter().map(|(about, event)| (about.uid.clone(), event.clone())).collect());
+        // If the status is right already, the key's last owner has said all this.
+        notices.retain(|(about, event)| match pass.memory::<Reported>() {
+            Some(before) => !before.0.iter().any(|(uid, said)| *uid == about.uid && said == event),
+            None => changed,
+        });
+        steps.extend(notices.into_iter().map(|(about, event)| Step::Record(about, event)));
+        steps.push(Step::Remember(reported));
+        steps.extend(changed.then(|| Step::Write(budget, status)));
+        steps
+    }
+
+    /// How many pods the owners of these pods want.
+    fn total(&self, pods: &Pods, facts: &Facts) -> Result<i32, NoTotal> {
+        let mut scales = BTreeMap::new();
+        for (pod, owner) in pods.iter().filter_map(|pod| Some((&pod.meta, pod.meta.controller()?))) {
+            let orphaned = || format!("found no controllers for pod {:?}", pod.name);
+            let (uid, replicas) = match (self.workloads.behind(&pod.namespace, owner), facts.scales.get(&owner.uid)) {
+                (Some((workload, replicas)), _) => Ok((workload.uid, replicas)),
+                (None, Some(Ok(scale))) if scale.meta.uid == owner.uid => Ok((owner.uid.clone(), scale.wanted)),
+                (None, Some(Ok(_))) => Err(orphaned()),
+                (None, Some(Err(error))) if error.is_missing() => Err(orphaned()),
+                (None, Some(Err(error @ NoScale::NotScalable(_)))) => Err(format!(
+                    "{error}, so the total is unknown: pod {:?} belongs to {} {:?}; leave that pod out of the \
+                     selector, or use a whole number in minAvailable",
+                    pod.name, owner.kind, owner.name
+                )),
+                (None, Some(Err(error))) => Err(error.to_string()),
+                (None, None) => return Err(NoTotal::Overtaken),
+            }
+            .map_err(NoTotal::Because)?;
+            scales.insert(uid, replicas);
+        }
+        Ok(scales.into_values().fold(0, i32::saturating_add))
+    }
+
+    /// Drops the granted evictions that have happened, or that never will.
+    fn settle_grants(
+        &self,
+        budget: &Object<Budget>,
+        status: &mut BudgetStatus,
+        facts: &Facts,
+        now: Timestamp,
+        notices: &mut Vec<(Meta, Event)>,
+    ) {
+        status.disrupted_pods.retain(|name, granted| {
+            let pod = self.pods.get(&budget.meta.namespace, name);
+            let awaited = now < later(*granted, DELETION_TIME);
+            match (outcome(pod.as_deref(), *granted), pod) {
+                (Outcome::Done, _) => false,
+                (Outcome::Unclear, _) => awaited && !facts.caught_up.contains(&(name.clone(), *granted)),
+                (Outcome::Pending, Some(pod)) if !awaited => {
+                    let Meta { namespace, name, .. } = &budget.meta;
+                    let message =
+                        format!("Pod was expected by PDB {namespace}/{name} to be deleted but it wasn't");
+                    notices.push((pod.meta.clone(), Event::warning("NotDeleted", message)));
+                    false
+                }
+                (Outcome::Pending, _) => true,
+            }
+        });
+    }
+
+    /// What is amiss with the choice of pods.
+    fn notices(&self, budget: &Object<Budget>, pods: &Pods) -> Vec<(Meta, Event)> {
+        let mut notices = Vec::new();
+        if pods.is_empty() {
+            notices.push((budget.meta.clone(), Event::normal("NoPods", "No matching pods found")));
+        }
+        if let Some(pod) = pods.iter().find(|it| budget.spec.needs_total() && it.meta.controller().is_none())
+        {
+            let message = format!(
+                "Pods selected by this PodDisruptionBudget, such as {:?}, have no controller, so the total \
+                 leaves them out; to count them, use a whole number in minAvailable",
+                pod.meta.name
+            );
+            notices.push((budget.meta.clone(), Event::warning("UnmanagedPods", message)));
+        }
+        let mut by_labels = HashMap::new();
+        let overlaps = pods.iter().filter_map(|pod| {
+            let Meta { namespace, name, labels, .. } = &pod.meta;
+            let budgets = by_labels.entry(labels).or_insert_with(|| self.budgets.selecting(namespace, labels));
+            let [first, second, ..] = budgets.as_slice() else { return None };
+            let message = format!(
+                "Pod {namespace:?}/{name:?} matches multiple PodDisruptionBudgets, such as {:?} and {:?}, so it \
+                 cannot be evicted",
+                first.meta.name, second.meta.name
+            );
+            Some((pod.meta.clone(), Event::warning("MultiplePodDisruptionBudgets", message)))
+        });
+        notices.extend(overlaps.take(MOST_OVERLAPS));
+        notices
+    }
+}
+
+fn count(pods: usize) -> i32 {
+    pods.try_into().unwrap_or(i32::MAX)
+}

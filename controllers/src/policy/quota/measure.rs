@@ -1,0 +1,205 @@
+//! What each name in a quota counts, and how much of it a namespace uses.
+
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use shoal_actors::Object;
+
+use crate::views::claim::{PersistentVolumeClaim, storage_class};
+use crate::views::pod::Pod;
+use crate::views::quantity::Quantity;
+use crate::views::quota::Scope;
+use crate::views::resources::{Bound, Resources};
+use crate::views::service::Service;
+
+/// The most devices that one ResourceClaim can get, which is the charge for asking for all.
+const ALL_DEVICES: i64 = 32;
+
+/// A resource, as its plural and its group.
+pub type Source<'a> = (&'a str, &'a str);
+
+pub const PODS: Source = ("pods", "");
+pub const CLAIMS: Source = ("persistentvolumeclaims", "");
+pub const SERVICES: Source = ("services", "");
+pub const DEVICE_CLAIMS: Source = ("resourceclaims", "resource.k8s.io");
+
+/// The meaning of a name in a quota.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Measure<'a> {
+    /// Pods in storage, whatever their state.
+    AllPods,
+    /// Pods that may still run.
+    LivePods,
+    Compute(Bound, &'a str),
+    /// Of one StorageClass, or of all.
+    Claims(Option<&'a str>),
+    Storage(Option<&'a str>),
+    LoadBalancers,
+    NodePorts,
+    /// Of one DeviceClass.
+    Devices(&'a str),
+    Objects(Source<'a>),
+}
+
+impl<'a> Measure<'a> {
+    /// `None` for a name that Kubernetes does not count.
+    pub fn of(name: &'a str) -> Option<Self> {
+        let is_compute = |name: &str| matches!(name, "cpu" | "memory" | "ephemeral-storage");
+        let is_paged = |name: &str| name.starts_with("hugepages-");
+        let is_extended = |name: &str| name.contains('/') && !name.contains("kubernetes.io/");
+        Some(match name {
+            "count/pods" => Self::AllPods,
+            "pods" => Self::LivePods,
+            "persistentvolumeclaims" | "count/persistentvolumeclaims" => Self::Claims(None),
+            "requests.storage" => Self::Storage(None),
+            "services.loadbalancers" => Self::LoadBalancers,
+            "services.nodeports" => Self::NodePorts,
+            "configmaps" | "replicationcontrollers" | "resourcequotas" | "secrets" | "services" => {
+                Self::Objects((name, ""))
+            }
+            _ if is_compute(name) || is_paged(name) => Self::Compute(Bound::Request, name),
+            _ => match (name.split_once(".storageclass.storage.k8s.io/"), name.split_once(['.', '/'])) {
+                (Some((class, "persistentvolumeclaims")), _) => Self::Claims(Some(class)),
+                (Some((class, "requests.storage")), _) => Self::Storage(Some(class)),
+                (_, Some(("count", it))) if name.starts_with("count/") => {
+                    Self::Objects(it.split_once('.').unwrap_or((it, "")))
+                }
+                (_, Some(("limits", it))) if is_compute(it) => Self::Compute(Bound::Limit, it),
+                (_, Some(("requests", it))) if is_compute(it) || is_paged(it) || is_extended(it) => {
+                    Self::Compute(Bound::Request, it)
+                }
+                _ => Self::Devices(name.strip_suffix(".deviceclass.resource.k8s.io/devices")?),
+            },
+        })
+    }
+
+    /// The resource whose objects it counts.
+    pub fn source(self) -> Source<'a> {
+        match self {
+            Self::AllPods | Self::LivePods | Self::Compute(..) => PODS,
+            Self::Claims(_) | Self::Storage(_) => CLAIMS,
+            Self::LoadBalancers | Self::NodePorts => SERVICES,
+            Self::Devices(_) => DEVICE_CLAIMS,
+            Self::Objects(source) => source,
+        }
+    }
+}
+
+/// The objects that are within a quota's scopes.
+pub struct Inventory<'a> {
+    pub pods: Vec<Arc<Object<Pod>>>,
+    pub claims: Vec<Arc<Object<PersistentVolumeClaim>>>,
+    pub services: Vec<Arc<Object<Service>>>,
+    pub device_claims: Option<Vec<ResourceClaim>>,
+    /// How many objects of a resource there are, if that is known.
+    pub objects: &'a dyn Fn(Source) -> Option<usize>,
+    /// Only pods and volume claims can be within a scope.
+    pub is_scoped: bool,
+    pub now: Timestamp,
+}
+
+impl Inventory<'_> {
+    /// `None` if it cannot be counted.
+    pub fn usage(&self, measure: Measure) -> Option<Quantity> {
+        let live = || self.pods.iter().filter(|pod| !pod.is_finished() && !is_lost(pod, self.now));
+        let claims = |class: Option<&str>| {
+            Vec::from_iter(
+                self.claims.iter().filter(|it| class.is_none_or(|class| class == storage_class(it))),
+            )
+        };
+        let unscoped = |amount: Quantity| if self.is_scoped { Quantity::ZERO } else { amount };
+        let services = self.services.iter();
+        Some(match measure {
+            Measure::AllPods => self.pods.len().into(),
+            Measure::LivePods => live().count().into(),
+            Measure::Compute(bound, resource) => live().map(|pod| pod.total(bound, resource)).sum(),
+            Measure::Claims(class) => claims(class).len().into(),
+            Measure::Storage(class) => claims(class).into_iter().map(|claim| storage(claim)).sum(),
+            Measure::LoadBalancers => {
+                unscoped(services.filter(|it| it.spec.kind == "LoadBalancer").count().into())
+            }
+            Measure::NodePorts => unscoped(services.map(|it| node_ports(it)).sum::<usize>().into()),
+            Measure::Devices(class) => {
+                unscoped(self.device_claims.as_ref()?.iter().map(|claim| devices(claim, class)).sum())
+            }
+            Measure::Objects(source) => unscoped((self.objects)(source)?.into()),
+        })
+    }
+
+    /// When a terminating pod next stops counting, though nothing about it changes.
+    pub fn next_loss(&self) -> Option<Timestamp> {
+        self.pods.iter().filter_map(|pod| lost_at(pod)).filter(|at| *at > self.now).min()
+    }
+}
+
+/// A pod that outstays its grace period twice over, as on a dead node, must not block its replacement.
+fn lost_at(pod: &Object<Pod>) -> Option<Timestamp> {
+    pod.meta.deleted?.checked_add(SignedDuration::from_secs(pod.meta.grace_seconds?)).ok()
+}
+
+fn is_lost(pod: &Object<Pod>, now: Timestamp) -> bool {
+    lost_at(pod).is_some_and(|at| at <= now)
+}
+
+pub fn pod_is_in(scope: &Scope, pod: &Pod) -> bool {
+    match scope.scope_name.as_str() {
+        "Terminating" => pod.spec.active_deadline_seconds.is_some(),
+        "NotTerminating" => pod.spec.active_deadline_seconds.is_none(),
+        "BestEffort" => is_best_effort(pod),
+        "NotBestEffort" => !is_best_effort(pod),
+        "PriorityClass" => scope.admits(pod.spec.priority_class_name.as_deref()),
+        "CrossNamespacePodAffinity" => pod.spec.affinity.crosses_namespaces(),
+        _ => false,
+    }
+}
+
+pub fn claim_is_in(scope: &Scope, claim: &PersistentVolumeClaim) -> bool {
+    let mut classes = claim.attributes_classes().peekable();
+    scope.scope_name == "VolumeAttributesClass"
+        && if classes.peek().is_none() {
+            scope.admits(None)
+        } else {
+            classes.any(|it| scope.admits(Some(it)))
+        }
+}
+
+fn is_best_effort(pod: &Pod) -> bool {
+    let asks = |resources: &Resources| {
+        let halves = [&resources.requests, &resources.limits];
+        halves.iter().any(|half| half.get("cpu").max(half.get("memory")) > Some(Quantity::ZERO))
+    };
+    let containers = pod.spec.containers.iter().chain(pod.spec.init_containers.iter());
+    !containers.map(|it| &it.resources).chain(pod.spec.resources.as_deref()).any(asks)
+}
+
+/// A request that was lowered after a failed expansion frees nothing until the volume follows.
+fn storage(claim: &PersistentVolumeClaim) -> Quantity {
+    let requested = claim.spec.resources.requests.get("storage");
+    claim.status.allocated_resources.get("storage").max(requested).unwrap_or_default().rounded_up()
+}
+
+fn node_ports(service: &Service) -> usize {
+    let ports = service.spec.ports.iter().flatten();
+    match (service.spec.kind.as_str(), service.spec.allocate_load_balancer_node_ports) {
+        ("LoadBalancer", Some(false)) => ports.filter(|port| port.node_port != 0).count(),
+        ("LoadBalancer" | "NodePort", _) => ports.count(),
+        _ => 0,
+    }
+}
+
+/// Of a request's alternatives, the largest of the class counts.
+fn devices(claim: &ResourceClaim, class: &str) -> Quantity {
+    let charge = |of: &str, mode: &Option<String>, count: Option<i64>| {
+        let count = if mode.as_deref() == Some("All") { ALL_DEVICES } else { count.unwrap_or(1) };
+        Quantity::from(usize::try_from(count).ok().filter(|_| of == class).unwrap_or(0))
+    };
+    let requests = claim.spec.devices.iter().flat_map(|devices| devices.requests.iter().flatten());
+    let charges = requests.filter_map(|request| {
+        let exact =
+            request.exactly.iter().map(|it| charge(&it.device_class_name, &it.allocation_mode, it.count));
+        let alternatives = request.first_available.iter().flatten();
+        exact.chain(alternatives.map(|it| charge(&it.device_class_name, &it.allocation_mode, it.count))).max()
+    });
+    charges.sum()
+}
