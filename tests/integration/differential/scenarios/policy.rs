@@ -156,8 +156,9 @@ async fn autoscaling(side: &Side<'_>) -> Result<()> {
     side.checkpoint("scaled up").await?;
 
     metrics.set_usage(ns, "busy", "cpu", "1m");
-    side.patch::<Deployment>(ns, "mixed", &json!({"spec": {"replicas": 0}})).await?;
-    says(side, ns, "mixed", "ScalingDisabled").await?;
+    // A pass may read the old scale and then find no pods, so take an autoscaler whose metric fails already.
+    side.patch::<Deployment>(ns, "shared", &json!({"spec": {"replicas": 0}})).await?;
+    says(side, ns, "first", "ScalingDisabled").await?;
     side.wait_for::<Autoscaler>(ns, "busy", "/status/currentReplicas", 1).await?;
     side.checkpoint("scaled down").await?;
     // The figures end with this function, before the last checkpoint.
