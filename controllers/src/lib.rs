@@ -10,6 +10,7 @@ pub mod condition;
 mod identity;
 mod lifecycle;
 mod network;
+mod nodes;
 mod pods;
 mod policy;
 mod storage;
@@ -21,6 +22,7 @@ use shoal_actors::Definition;
 
 pub use crate::catalog::{Selection, SelectionError, select};
 pub use crate::network::SliceLimits;
+pub use crate::nodes::{NodeSettings, PodRanges, PodRangesError};
 pub use crate::policy::autoscaler::AutoscalerSettings;
 pub use crate::policy::quota::QuotaSettings;
 pub use crate::storage::StorageSettings;
@@ -33,6 +35,8 @@ pub struct Settings {
     pub autoscaler: AutoscalerSettings,
     /// The pace of quota counts.
     pub quota: QuotaSettings,
+    /// The health of nodes, evictions and pod ranges.
+    pub nodes: NodeSettings,
     /// The sizes of EndpointSlices.
     pub slice_limits: SliceLimits,
     /// Binding and attaching volumes.
@@ -43,7 +47,7 @@ pub struct Settings {
 
 /// Every built-in controller.
 pub fn all(settings: &Settings) -> Vec<Definition> {
-    vec![
+    let mut all = vec![
         // Apps.
         apps::daemon_set::definition(),
         apps::deployment::definition(),
@@ -77,5 +81,14 @@ pub fn all(settings: &Settings) -> Vec<Definition> {
         network::endpoint_slice::definition(settings),
         network::endpoints::definition(),
         network::mirror::definition(settings),
-    ]
+        network::service_cidr::definition(),
+        // Nodes.
+        nodes::lifecycle::definition(settings),
+        nodes::pod_gc::definition(settings),
+        nodes::taint_eviction::definition(),
+        nodes::ttl::definition(),
+    ];
+    // Those that a flag switches on.
+    all.extend(nodes::ipam::definition(settings));
+    all
 }

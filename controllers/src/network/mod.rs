@@ -8,6 +8,7 @@ mod memo;
 pub mod mirror;
 mod objects;
 mod pack;
+pub mod service_cidr;
 mod slices;
 mod subsets;
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use shoal_controllers::{Settings, SliceLimits};
 
-use super::root_ca;
+use super::{nodes, root_ca};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Controllers")]
@@ -29,6 +29,8 @@ pub struct Flags {
     /// How often every quota is counted again, whether or not anything changed
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
     resource_quota_sync_period: Duration,
+    #[command(flatten)]
+    nodes: nodes::Flags,
     /// The most endpoints that go into one EndpointSlice
     #[arg(long, value_name = "COUNT", default_value_t = SliceLimits::default().per_slice)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=1000))]
@@ -56,6 +58,7 @@ impl Flags {
         autoscaler.cpu_initialization_period = self.horizontal_pod_autoscaler_cpu_initialization_period;
         autoscaler.initial_readiness_delay = self.horizontal_pod_autoscaler_initial_readiness_delay;
         settings.quota.sync_period = self.resource_quota_sync_period;
+        settings.nodes = self.nodes.resolve()?;
         settings.slice_limits.per_slice = self.max_endpoints_per_slice;
         settings.slice_limits.per_mirrored_subset = self.mirroring_max_endpoints_per_subset;
         settings.root_ca = match &self.root_ca_file {

@@ -1,0 +1,153 @@
+//! Gives each node its pod ranges, never one that another node has.
+//!
+//! The counterpart of KCM's `node-ipam-controller`. One key serves all nodes. A node's ranges cannot be changed
+//! once set, so they are reserved in a record first: a write that lands late then sets what its successor would.
+//! Unlike KCM, it also leaves out the ranges of ServiceCIDR objects, and tolerates nodes with foreign ranges.
+
+pub mod ranges;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashSet};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Event, Key, Meta, Object, Pass, Patch, Reader, Record,
+    RequestError, Uid, Writer,
+};
+use tracing::warn;
+
+use self::ranges::PodRanges;
+use super::{ACCOUNT, NodeRef};
+use crate::Settings;
+use crate::network::service_cidr::ServiceCidr;
+use crate::pods::control::in_parallel;
+use crate::views::address::parse_range;
+use crate::views::node::Node;
+
+/// The most reservations at a time, which keeps the record within its size.
+const RESERVATIONS: usize = 1000;
+
+pub fn definition(settings: &Settings) -> Option<Definition> {
+    let ranges = settings.nodes.pod_ranges.clone()?;
+    let definition = Definition::new("node-ipam-controller", move |setup| {
+        setup.needs::<Node>(&["patch"]);
+        let key = || Key::synthetic("PodRanges", "all");
+        let nodes =
+            setup.watches::<Node>(move |change, keys| keys.extend(change.alters(lacks_ranges).then(key)));
+        let services =
+            setup.watches::<ServiceCidr>(move |change, keys| keys.extend(change.new.is_none().then(key)));
+        Ipam { ranges, nodes, services }
+    });
+    Some(definition.account(ACCOUNT).event_source("cidrAllocator"))
+}
+
+fn lacks_ranges(node: &Object<Node>) -> bool {
+    node.spec.pod_cidrs.is_empty() && !node.meta.is_terminating()
+}
+
+/// The stored record.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Ledger {
+    /// Ranges promised to nodes that may not show them yet.
+    reserved: BTreeMap<Uid, Vec<IpNet>>,
+    /// The ranges that were given last.
+    last: Vec<IpNet>,
+}
+
+struct Ipam {
+    ranges: PodRanges,
+    nodes: Cache<Node>,
+    services: Cache<ServiceCidr>,
+}
+
+#[derive(Debug)]
+struct Plan {
+    read: Record<Ledger>,
+    ledger: Ledger,
+    /// Nodes to give their reserved ranges.
+    assign: Vec<(NodeRef, Vec<IpNet>)>,
+    /// Nodes for which there is no range left.
+    unserved: Vec<NodeRef>,
+    /// Those of them that an Event has said so of.
+    told: HashSet<Uid>,
+}
+
+impl Controller for Ipam {
+    type Facts = Option<Record<Ledger>>;
+    type Plan = Option<Plan>;
+
+    async fn observe(&self, _: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
+        if !self.nodes.all().iter().any(|node| lacks_ranges(node)) {
+            return Ok(None);
+        }
+        Ok(Some(live.record("pod-ranges").await?))
+    }
+
+    fn plan(&self, pass: &Pass, read: Self::Facts) -> Result<Self::Plan, Error> {
+        let Some(read) = read else { return Ok(None) };
+        let mut nodes = self.nodes.all();
+        let mut ledger = read.value.clone();
+        // The cache has seen every node that was promised a range. If one is missing, it is gone for good, and
+        // a late write fails on its UID.
+        let open: HashSet<_> =
+            nodes.iter().filter(|it| it.spec.pod_cidrs.is_empty()).map(|it| &it.meta.uid).collect();
+        ledger.reserved.retain(|node, _| open.contains(node));
+        let mut used = self.ranges.services.clone();
+        used.extend(self.services.all().iter().flat_map(|it| it.ranges()));
+        used.extend(
+            nodes.iter().flat_map(|node| node.spec.pod_cidrs.iter().filter_map(|it| parse_range(it))),
+        );
+        used.extend(ledger.reserved.values().flatten());
+        let pools = self.ranges.pools.iter();
+        let mut free: Vec<_> =
+            pools.map(|pool| pool.free(&used, read.value.last.iter().find(|it| pool.overlaps(it)))).collect();
+
+        nodes.retain(|node| lacks_ranges(node));
+        nodes.sort_by_key(|node| node.meta.created);
+        let (mut assign, mut unserved) = (Vec::new(), Vec::new());
+        for node in nodes {
+            if let Some(ranges) = ledger.reserved.get(&node.meta.uid) {
+                assign.push((node, ranges.clone()));
+            } else if ledger.reserved.len() < RESERVATIONS {
+                let Some(ranges) = free.iter_mut().map(Iterator::next).collect::<Option<Vec<_>>>() else {
+                    unserved.push(node);
+                    continue;
+                };
+                ledger.last.clone_from(&ranges);
+                ledger.reserved.insert(node.meta.uid.clone(), ranges.clone());
+                assign.push((node, ranges));
+            }
+        }
+        Ok(Some(Plan { read, ledger, assign, unserved, told: pass.memory().cloned().unwrap_or_default() }))
+    }
+
+    async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
+        let Some(Plan { read, ledger, assign, unserved, told }) = plan else { return Ok(()) };
+        for node in unserved.iter().filter(|node| !told.contains(&node.meta.uid)) {
+            warn!(node = %node.meta.name, "no pod range is left; widen --cluster-cidr, or delete a node");
+            tell(writer, &node.meta, "CIDRNotAvailable");
+        }
+        writer.remember(unserved.iter().map(|node| node.meta.uid.clone()).collect::<HashSet<_>>());
+        if ledger != read.value {
+            writer.store(&read, ledger).await?;
+        }
+        Ok(in_parallel(assign.iter().map(|(node, ranges)| give(writer, &node.meta, ranges))).await?)
+    }
+}
+
+async fn give(writer: &Writer, node: &Meta, ranges: &[IpNet]) -> Result<(), RequestError> {
+    let patch = Patch::merge(json!({"spec": {"podCIDR": ranges.first(), "podCIDRs": ranges}}));
+    writer.patch(node, patch).await.map(drop).inspect_err(|error| {
+        if !error.is_routine() {
+            tell(writer, node, "CIDRAssignmentFailed");
+        }
+    })
+}
+
+fn tell(writer: &Writer, node: &Meta, reason: &'static str) {
+    writer.record(node, Event::normal(reason, format!("Node {} status is now: {reason}", node.name)));
+}

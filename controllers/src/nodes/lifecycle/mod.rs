@@ -1,0 +1,181 @@
+//! Notices silent nodes, keeps their taints and labels in line with their conditions, and paces evictions.
+//!
+//! The counterpart of KCM's `node-lifecycle-controller`. Each node is a key, and one more key decides for all
+//! zones which unhealthy node gets its `NoExecute` taint next. Unlike KCM, it
+//! - restarts a node's clock after an API outage, and reads its Lease live before it calls it silent;
+//! - marks the pods of every silent node unready, also if the node had reported `NotReady` before;
+//! - never marks pods of a node that still reports, as its kubelet would undo that;
+//! - records `RegisteredNode` once for each node, and not at every start.
+
+mod health;
+mod taints;
+#[cfg(test)]
+mod tests;
+mod zones;
+
+use serde_json::json;
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Event, Key, Meta, Namespace, Pass, Patch, Reader, RequestError,
+    Writer,
+};
+use tracing::{info, warn};
+
+use self::health::{Lease, Live, Vigil};
+use self::zones::Pace;
+use super::{ACCOUNT, NodeRef, NodeSettings, Now, node_of};
+use crate::Settings;
+use crate::pods::PodRef;
+use crate::pods::control::in_parallel;
+use crate::views::Truth;
+use crate::views::node::Node;
+use crate::views::pod::{ON_NODE, Pod};
+use crate::views::taint::Taint;
+
+pub fn definition(settings: &Settings) -> Definition {
+    let settings = settings.nodes.clone();
+    Definition::new("node-lifecycle-controller", move |setup| {
+        setup.needs::<Node>(&["patch", "patch status"]);
+        setup.needs::<Pod>(&["patch status"]);
+        let nodes = setup.watches::<Node>(|change, keys| {
+            keys.extend(change.sides().take(1).map(|node| node.meta.key()));
+            if change.alters(zones::bearing) {
+                keys.push(zones_key());
+            }
+        });
+        let known = nodes.clone();
+        let pods = setup.watches::<Pod>(move |change, keys| {
+            let ready = change.new.filter(|pod| pod.is_ready() && change.alters(|it| it.is_ready()));
+            let node = ready.and_then(|pod| node_of(pod, &known));
+            keys.extend(node.filter(|it| it.readiness() == Some(Truth::Unknown)).map(|it| it.meta.key()));
+        });
+        // A heartbeat triggers nothing: a node's key wakes once in a grace period, and looks.
+        let leases = setup.reads();
+        Lifecycle { settings, nodes, pods, leases, lease_namespace: "kube-node-lease".into() }
+    })
+    .account(ACCOUNT)
+    .event_source("node-controller")
+}
+
+fn zones_key() -> Key {
+    Key::synthetic("Eviction", "zones")
+}
+
+struct Lifecycle {
+    settings: NodeSettings,
+    nodes: Cache<Node>,
+    pods: Cache<Pod>,
+    leases: Cache<Lease>,
+    lease_namespace: Namespace,
+}
+
+#[derive(Debug)]
+enum Plan {
+    Node(Box<health::Plan>),
+    /// The node is gone; what it was, if this replica knew it.
+    Gone(Option<Meta>),
+    Zones(zones::Plan),
+}
+
+impl Lifecycle {
+    fn view(&self, pass: &Pass, now: Now) -> Option<health::View<'_>> {
+        let node = self.nodes.at(&pass.key)?;
+        let vigil = Vigil::resume(pass.memory(), &node, now);
+        let lease = self.leases.get(&self.lease_namespace, &node.meta.name);
+        Some(health::View { settings: &self.settings, node, lease, vigil, now, time: pass.now })
+    }
+}
+
+impl Controller for Lifecycle {
+    type Facts = (Now, Live);
+    type Plan = Plan;
+
+    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
+        let now = Now::default();
+        if pass.key == zones_key() || !self.view(pass, now).is_some_and(|view| view.is_overdue()) {
+            return Ok((now, Live::NotRead));
+        }
+        match live.peek::<Lease>(&self.lease_namespace, &pass.key.name).await {
+            Ok(lease) => Ok((now, Live::Renewed(lease.and_then(|lease| lease.spec.renew_time)))),
+            Err(error) => {
+                warn!(%error, "cannot tell whether the node is silent; it gets another grace period");
+                Ok((Now::default(), Live::Failed))
+            }
+        }
+    }
+
+    fn plan(&self, pass: &Pass, (now, live): Self::Facts) -> Result<Plan, Error> {
+        if pass.key == zones_key() {
+            let pace = pass.memory().cloned().unwrap_or_else(|| Pace::new(now));
+            return Ok(Plan::Zones(zones::plan(&self.settings, &self.nodes.all(), pace, now, pass.now)));
+        }
+        Ok(match self.view(pass, now) {
+            Some(view) => {
+                Plan::Node(Box::new(health::plan(view, live, || self.pods.find(&ON_NODE, &pass.key.name))))
+            }
+            None => Plan::Gone(pass.memory::<Vigil>().map(|vigil| vigil.node.clone())),
+        })
+    }
+
+    async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
+        match plan {
+            Plan::Node(plan) => Ok(tend(*plan, writer).await?),
+            Plan::Zones(plan) => Ok(evict(plan, writer).await?),
+            Plan::Gone(node) => {
+                if let Some(node) = node {
+                    let message = format!("Node {0} event: Removing Node {0} from Controller", node.name);
+                    writer.record(&node, Event::normal("RemovingNode", message));
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+async fn tend(plan: health::Plan, writer: &Writer) -> Result<(), RequestError> {
+    let node = plan.vigil.node.clone();
+    writer.remember(plan.vigil);
+    plan.wake.into_iter().for_each(|delay| writer.requeue_after(delay));
+    if let Some(silence) = plan.silence {
+        let patch = Patch::strategic(json!({"status": {"conditions": silence.conditions}}));
+        writer.patch(&node, patch.of_status().if_unchanged()).await?;
+        info!(node = %node.name, "the node has fallen silent");
+        if silence.was_ready {
+            let message = format!("Node {} status is now: NodeNotReady", node.name);
+            writer.record(&node, Event::normal("NodeNotReady", message));
+        }
+        return Ok(());
+    }
+    let edit = async {
+        let Some(edit) = plan.edit else { return Ok(()) };
+        writer.patch(&node, Patch::merge(edit.patch).if_unchanged()).await?;
+        if edit.registers {
+            let message = format!("Node {0} event: Registered Node {0} in Controller", node.name);
+            writer.record(&node, Event::normal("RegisteredNode", message));
+        }
+        Ok(())
+    };
+    let unready = json!({"status": {"conditions": [
+        {"type": "Ready", "status": "False", "lastTransitionTime": plan.time},
+    ]}});
+    let mark = async |pod: &PodRef| -> Result<(), RequestError> {
+        writer.patch(&pod.meta, Patch::strategic(unready.clone()).of_status().if_unchanged()).await?;
+        writer.record(&pod.meta, Event::warning("NodeNotReady", "Node is not ready"));
+        Ok(())
+    };
+    let (edited, marked) = futures::join!(edit, in_parallel(plan.unready.iter().map(mark)));
+    marked.and(edited)
+}
+
+async fn evict(plan: zones::Plan, writer: &Writer) -> Result<(), RequestError> {
+    // The turn is spent even if the write fails, as it may have landed.
+    writer.remember(plan.pace);
+    plan.wake.into_iter().for_each(|delay| writer.requeue_after(delay));
+    for hold in plan.new_holds {
+        warn!(zone = ?hold.zone, why = hold.why, "holding back evictions from unhealthy nodes");
+    }
+    let write = async |(node, taints): &(NodeRef, Vec<Taint>)| {
+        let patch = Patch::merge(json!({"spec": {"taints": taints}}));
+        writer.patch(&node.meta, patch.if_unchanged()).await.map(drop)
+    };
+    in_parallel(plan.taints.iter().map(write)).await
+}

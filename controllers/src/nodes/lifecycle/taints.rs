@@ -1,0 +1,62 @@
+//! The taints that follow from a node's conditions.
+
+use jiff::Timestamp;
+
+use crate::views::Truth;
+use crate::views::node::Node;
+use crate::views::taint::{
+    DISK_PRESSURE, MEMORY_PRESSURE, NETWORK_UNAVAILABLE, NO_EXECUTE, NO_SCHEDULE, NOT_READY, PID_PRESSURE,
+    Taint, UNREACHABLE, UNSCHEDULABLE,
+};
+
+/// A `NoSchedule` taint, and the condition that calls for it.
+const BY_CONDITION: [(&str, &str, Truth); 6] = [
+    (NOT_READY, "Ready", Truth::False),
+    (UNREACHABLE, "Ready", Truth::Unknown),
+    (MEMORY_PRESSURE, "MemoryPressure", Truth::True),
+    (DISK_PRESSURE, "DiskPressure", Truth::True),
+    (PID_PRESSURE, "PIDPressure", Truth::True),
+    (NETWORK_UNAVAILABLE, "NetworkUnavailable", Truth::True),
+];
+
+/// Whether it is the taint that the API server puts on every new node.
+pub fn is_initial(taint: &Taint) -> bool {
+    taint.key == NOT_READY && taint.effect == NO_SCHEDULE && taint.time_added.is_none()
+}
+
+/// The `NoExecute` taint that an unhealthy node is due.
+pub fn eviction(node: &Node, time: Timestamp) -> Option<Taint> {
+    match node.readiness()? {
+        Truth::True => None,
+        Truth::False => Some(taint(NOT_READY, NO_EXECUTE, time)),
+        Truth::Unknown => Some(taint(UNREACHABLE, NO_EXECUTE, time)),
+    }
+}
+
+/// All the taints that a node should have. It never starts an eviction, which takes a turn in its zone.
+pub fn wanted(node: &Node, time: Timestamp) -> Vec<Taint> {
+    let holds = |kind, status| node.condition(kind).is_some_and(|it| it.status == status);
+    let rules = BY_CONDITION.map(|(key, kind, status)| (key, holds(kind, status)));
+    let rules = rules.into_iter().chain([(UNSCHEDULABLE, node.spec.unschedulable)]);
+    let mut taints = node.spec.taints.to_vec();
+    for (key, due) in rules {
+        let is_it = |taint: &Taint| taint.key == key && taint.effect == NO_SCHEDULE;
+        if !due {
+            taints.retain(|taint| !is_it(taint));
+        } else if !taints.iter().any(is_it) {
+            taints.push(taint(key, NO_SCHEDULE, time));
+        }
+    }
+    if node.readiness().is_some() && taints.iter().any(Taint::evicts_for_health) {
+        let due = eviction(node, time);
+        taints.retain(|it| !it.evicts_for_health() || due.as_ref().is_some_and(|due| due.key == it.key));
+        if !taints.iter().any(Taint::evicts_for_health) {
+            taints.extend(due);
+        }
+    }
+    taints
+}
+
+fn taint(key: &str, effect: &str, time: Timestamp) -> Taint {
+    Taint { key: key.into(), effect: effect.into(), time_added: Some(time), ..Taint::default() }
+}

@@ -1,0 +1,237 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use shoal_actors::Object;
+
+use super::health::{self, Lease, Live, View, Vigil};
+use super::taints;
+use super::zones::{self, Pace};
+use crate::nodes::testing::{node, overlay, pod, tainted};
+use crate::nodes::{NodeRef, NodeSettings, Now};
+use crate::testing::{object, time};
+use crate::views::taint::Taint;
+
+fn later(start: Now, seconds: u64) -> Now {
+    Now(start.0 + Duration::from_secs(seconds))
+}
+
+fn spelled(taints: &[Taint]) -> Vec<String> {
+    let spell = |it: &Taint| format!("{}:{}", it.key.trim_start_matches("node.kubernetes.io/"), it.effect);
+    taints.iter().map(spell).collect()
+}
+
+/// One node, watched from second 0, when its Lease was seen too.
+struct Watch {
+    lease: Arc<Object<Lease>>,
+    start: Now,
+    vigil: Option<Vigil>,
+}
+
+impl Watch {
+    fn new(node: &NodeRef, renewed: i64) -> Self {
+        let lease = object(json!({"metadata": {"name": "n"}, "spec": {"renewTime": time(renewed)}}));
+        let mut watch = Self { lease, start: Now::default(), vigil: None };
+        watch.pass(node, 0, Live::NotRead);
+        watch
+    }
+
+    fn pass(&mut self, node: &NodeRef, second: u64, live: Live) -> health::Plan {
+        let (settings, now) = (&NodeSettings::default(), later(self.start, second));
+        let vigil = Vigil::resume(self.vigil.as_ref(), node, now);
+        let view = View {
+            settings,
+            node: node.clone(),
+            lease: Some(self.lease.clone()),
+            vigil,
+            now,
+            time: time(99),
+        };
+        let unready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
+        let plan = health::plan(view, live, || vec![pod("ready", json!({})), pod("unready", unready)]);
+        self.vigil = Some(plan.vigil.clone());
+        plan
+    }
+}
+
+#[test]
+fn a_node_is_silent_only_when_a_live_read_confirms_it() {
+    let (ready, stale) = (node("n", "True", json!({})), Live::Renewed(Some(time(0))));
+    let cases = [
+        ("within the grace period", 49, stale, false, Some(1)),
+        ("past it", 50, stale, true, None),
+        ("its Lease is gone", 50, Live::Renewed(None), true, None),
+        ("the cache is behind", 50, Live::Renewed(Some(time(45))), false, Some(50)),
+        ("the read failed", 50, Live::Failed, false, Some(50)),
+        ("it fell due after the chance to read", 50, Live::NotRead, false, Some(0)),
+    ];
+    for (name, second, live, silent, wake) in cases {
+        let plan = Watch::new(&ready, 0).pass(&ready, second, live);
+        assert_eq!((plan.silence.is_some(), plan.wake), (silent, wake.map(Duration::from_secs)), "{name}");
+    }
+}
+
+#[test]
+fn the_clock_restarts_at_any_sign_of_life_or_doubt() {
+    let (ready, stale) = (node("n", "True", json!({})), Live::Renewed(Some(time(0))));
+    let posted = json!({"status": {"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": time(9)}]}});
+    let reborn = json!({"metadata": {"uid": "other"}});
+    for changed in [node("n", "True", posted), node("n", "True", reborn)] {
+        assert!(Watch::new(&ready, 0).pass(&changed, 500, stale).silence.is_none());
+    }
+    let mut watch = Watch::new(&ready, 0);
+    watch.vigil = None;
+    assert!(watch.pass(&ready, 500, stale).silence.is_none(), "the gate has just reopened");
+    let newer = Live::Renewed(Some(time(520)));
+    assert!(watch.pass(&ready, 550, newer).silence.is_none());
+    assert!(watch.pass(&ready, 600, newer).silence.is_some(), "a stuck cache hides no death");
+}
+
+#[test]
+fn a_node_that_never_posted_gets_the_startup_grace() {
+    let blank = node("n", "", json!({"status": {"conditions": []}}));
+    let mut watch = Watch::new(&blank, 0);
+    assert!(watch.pass(&blank, 59, Live::Renewed(None)).silence.is_none());
+    let silence = watch.pass(&blank, 60, Live::Renewed(None)).silence.unwrap();
+    assert_eq!(silence.conditions.iter().filter(|it| it["reason"] == "NodeStatusNeverUpdated").count(), 4);
+    assert!(!silence.was_ready);
+}
+
+#[test]
+fn pods_turn_unready_only_while_no_kubelet_speaks_for_them() {
+    let cases = [
+        // The node's readiness since second 0, its Lease's renewal, the second of the pass, and the result.
+        ("True", -60, 1, vec![]),
+        ("False", -60, 1, vec![]),
+        ("Unknown", -60, 1, vec!["ready"]),
+        ("Unknown", 5, 1, vec![]),
+        ("Unknown", 5, 50, vec!["ready"]),
+    ];
+    for (ready, renewed, second, expected) in cases {
+        let node = node("n", ready, json!({}));
+        let plan = Watch::new(&node, renewed).pass(&node, second, Live::NotRead);
+        let names: Vec<_> = plan.unready.iter().map(|pod| pod.meta.name.as_str()).collect();
+        assert_eq!(names, expected, "{ready} {renewed} {second}");
+    }
+}
+
+#[test]
+fn taints_follow_conditions() {
+    let pressed = json!({"spec": {"unschedulable": true}, "status": {"conditions": [
+        {"type": "DiskPressure", "status": "True"}, {"type": "PIDPressure", "status": "Unknown"},
+    ]}});
+    let cases: [(&str, Value, &[&str]); 7] = [
+        ("True", tainted(&["not-ready:NoSchedule", "mine:NoSchedule"]), &["mine:NoSchedule"]),
+        (
+            "True",
+            tainted(&["unreachable:NoExecute", "disk-pressure:NoExecute"]),
+            &["disk-pressure:NoExecute"],
+        ),
+        ("False", json!({}), &["not-ready:NoSchedule"]),
+        ("Unknown", tainted(&["not-ready:NoSchedule"]), &["unreachable:NoSchedule"]),
+        ("Unknown", tainted(&["not-ready:NoExecute"]), &["unreachable:NoSchedule", "unreachable:NoExecute"]),
+        (
+            "False",
+            tainted(&["not-ready:NoExecute", "unreachable:NoExecute"]),
+            &["not-ready:NoExecute", "not-ready:NoSchedule"],
+        ),
+        ("", pressed, &["disk-pressure:NoSchedule", "unschedulable:NoSchedule"]),
+    ];
+    for (ready, more, expected) in cases {
+        let wanted = taints::wanted(&node("n", ready, more.clone()), time(0));
+        assert_eq!(spelled(&wanted), expected, "{ready} {more}");
+        let settled = node("n", ready, overlay(more, json!({"spec": {"taints": wanted}})));
+        assert_eq!(taints::wanted(&settled, time(1)), wanted);
+    }
+}
+
+#[test]
+fn a_new_node_is_labelled_and_untainted_in_one_write() {
+    let labels =
+        json!({"kubernetes.io/os": "linux", "kubernetes.io/arch": "arm64", "beta.kubernetes.io/arch": "arm"});
+    let new = node(
+        "n",
+        "True",
+        overlay(tainted(&["not-ready:NoSchedule"]), json!({"metadata": {"labels": labels}})),
+    );
+    let edit = Watch::new(&new, 0).pass(&new, 0, Live::NotRead).edit.unwrap();
+    let labels = json!({"beta.kubernetes.io/os": "linux", "beta.kubernetes.io/arch": "arm64"});
+    assert_eq!(edit.patch, json!({"metadata": {"labels": labels}, "spec": {"taints": []}}));
+    assert!(edit.registers);
+    let settled = node("n", "True", json!({}));
+    assert!(Watch::new(&settled, 0).pass(&settled, 0, Live::NotRead).edit.is_none());
+}
+
+/// Zones, each given as its ready and its silent nodes.
+fn fleet(zones: &[(usize, usize)]) -> Vec<NodeRef> {
+    let mut nodes = Vec::new();
+    for (zone, &(ready, silent)) in zones.iter().enumerate() {
+        let labels = json!({"metadata": {"labels": {"topology.kubernetes.io/zone": zone.to_string()}}});
+        let state = |index| if index < ready { "True" } else { "Unknown" };
+        nodes.extend((0..ready + silent).map(|it| node(&format!("{zone}-{it}"), state(it), labels.clone())));
+    }
+    nodes
+}
+
+/// The seconds, up to 250, at which nodes are tainted, when the key moves every `tenure` seconds.
+fn evictions(mut nodes: Vec<NodeRef>, tenure: u64) -> Vec<u64> {
+    let (start, mut seconds) = (Now::default(), Vec::new());
+    let mut pace = Pace::new(start);
+    for second in 0..=250 {
+        let now = later(start, second);
+        let before = if second % tenure == 0 { Pace::new(now) } else { pace };
+        let plan = zones::plan(&NodeSettings::default(), &nodes, before, now, time(0));
+        for (old, taints) in plan.taints {
+            assert_eq!(spelled(&taints), ["unreachable:NoExecute"]);
+            let more = json!({"metadata": {"labels": old.meta.labels}, "spec": {"taints": taints}});
+            nodes.retain(|it| it.meta.uid != old.meta.uid);
+            nodes.push(node(&old.meta.name, "Unknown", more));
+            seconds.push(second);
+        }
+        pace = plan.pace;
+    }
+    seconds
+}
+
+#[test]
+fn each_zone_evicts_at_the_rate_that_its_health_allows() {
+    let cases = [
+        ("healthy", vec![(5, 3)], vec![10, 20, 30]),
+        ("two nodes never make it unhealthy", vec![(1, 2)], vec![10, 20]),
+        ("unhealthy and small", vec![(22, 28)], vec![]),
+        ("unhealthy and large", vec![(22, 29)], vec![100, 200]),
+        ("one zone is down", vec![(0, 3), (1, 1)], vec![10, 10, 20, 30]),
+        ("all zones are down", vec![(0, 3), (0, 1)], vec![]),
+    ];
+    for (name, zones, expected) in cases {
+        assert_eq!(evictions(fleet(&zones), 1000), expected, "{name}");
+    }
+    assert_eq!(evictions(fleet(&[(5, 3)]), 15), [10, 25, 40], "a move never shortens a turn");
+}
+
+#[test]
+fn when_all_zones_are_down_evictions_are_called_off_and_the_cause_is_told_once() {
+    let excluded = json!({"metadata": {"labels": {"node.kubernetes.io/exclude-disruption": ""}}});
+    let nodes = [
+        node("a", "Unknown", tainted(&["unreachable:NoExecute", "mine:NoExecute"])),
+        node("b", "False", json!({})),
+        node("c", "True", excluded),
+    ];
+    let (settings, now) = (NodeSettings::default(), Now::default());
+    let plan = zones::plan(&settings, &nodes, Pace::new(now), later(now, 99), time(0));
+    assert_eq!(Vec::from_iter(plan.taints.iter().map(|(_, taints)| spelled(taints))), [["mine:NoExecute"]]);
+    assert_eq!(plan.new_holds.len(), 1);
+    assert!(zones::plan(&settings, &nodes, plan.pace, later(now, 999), time(0)).new_holds.is_empty());
+}
+
+#[test]
+fn a_node_whose_taint_is_refused_holds_up_no_other() {
+    let (nodes, start) = (fleet(&[(5, 2)]), Now::default());
+    let (mut pace, mut tried) = (Pace::new(start), Vec::new());
+    for second in [0, 10, 20] {
+        let plan = zones::plan(&NodeSettings::default(), &nodes, pace, later(start, second), time(0));
+        tried.extend(plan.taints.iter().map(|(node, _)| node.meta.name.to_string()));
+        pace = plan.pace;
+    }
+    assert_eq!(tried, ["0-5", "0-6"]);
+}

@@ -1,0 +1,242 @@
+//! Removes the pods that no kubelet will: those of nodes that are gone or out of service, those deleted before
+//! they had a node, and the oldest of too many ended ones.
+//!
+//! The counterpart of KCM's `pod-garbage-collector-controller`. Unlike KCM, it acts on a change and not every
+//! 20 s, and also reads an out-of-service node live before it removes pods from it.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use serde_json::json;
+use shoal_actors::{
+    Cache, Controller, Definition, Deletion, Error, Key, Name, Namespace, Object, Pass, Patch, RequestError,
+    Writer,
+};
+
+use super::{Now, disruption, node_key, node_of};
+use crate::Settings;
+use crate::pods::PodRef;
+use crate::pods::control::in_parallel;
+use crate::views::node::Node;
+use crate::views::pod::{FINISHED, ON_NODE, Pod};
+use crate::views::taint::OUT_OF_SERVICE;
+
+/// How long a missing node gets to register, or to register again.
+const QUARANTINE: Duration = Duration::from_secs(40);
+/// The least time between two counts of the ended pods.
+const COUNT_PERIOD: Duration = Duration::from_secs(5);
+/// The most ended pods that one pass deletes.
+const BURST: usize = 500;
+
+pub fn definition(settings: &Settings) -> Definition {
+    let threshold = settings.nodes.ended_pod_threshold;
+    Definition::new("pod-garbage-collector-controller", move |setup| {
+        setup.needs::<Node>(&["get"]);
+        setup.needs::<Pod>(&["delete", "patch status"]);
+        let nodes = setup.watches::<Node>(|change, keys| {
+            if change.alters(|node| is_out_of_service(node)) {
+                keys.extend(change.sides().take(1).map(|node| node.meta.key()));
+            }
+        });
+        let known = nodes.clone();
+        let pods = setup.watches::<Pod>(move |change, keys| {
+            let Some(pod) = change.new else { return };
+            if threshold > 0 && pod.is_finished() && change.alters(|it| it.is_finished()) {
+                keys.push(ended_key());
+            }
+            if change.alters(|it| (&it.spec.node_name, it.meta.is_terminating())) {
+                keys.extend(match &pod.spec.node_name {
+                    None => pod.meta.is_terminating().then(|| pod.meta.key()),
+                    Some(name) => is_stranded(node_of(pod, &known).as_deref()).then(|| node_key(name)),
+                });
+            }
+        });
+        PodGc { threshold, nodes, pods }
+    })
+    .account("pod-garbage-collector")
+}
+
+fn ended_key() -> Key {
+    Key::synthetic("PodCollection", "ended")
+}
+
+fn is_out_of_service(node: &Node) -> bool {
+    !node.is_ready() && node.spec.taints.iter().any(|taint| taint.key == OUT_OF_SERVICE)
+}
+
+fn is_stranded(node: Option<&Object<Node>>) -> bool {
+    node.is_none_or(|node| is_out_of_service(node))
+}
+
+/// Whether only finalizers keep it.
+fn is_removed(pod: &Object<Pod>) -> bool {
+    pod.is_finished() && pod.meta.is_terminating() && pod.meta.grace_seconds == Some(0)
+}
+
+struct PodGc {
+    threshold: usize,
+    nodes: Cache<Node>,
+    pods: Cache<Pod>,
+}
+
+#[derive(Debug, Default)]
+struct Plan {
+    remove: Vec<PodRef>,
+    /// What a live read of this node must confirm first.
+    because: Option<(Name, Cause)>,
+    time: Timestamp,
+    /// When the key's wait began.
+    since: Option<Instant>,
+    wake: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Cause {
+    Gone,
+    OutOfService,
+}
+
+impl Cause {
+    fn of(node: Option<&Object<Node>>) -> Option<Self> {
+        is_stranded(node).then_some(if node.is_some() { Self::OutOfService } else { Self::Gone })
+    }
+}
+
+impl PodGc {
+    fn ended(&self, counted: Option<Instant>, now: Now) -> Plan {
+        if let Some(left) = counted.map(|at| now.left(at, COUNT_PERIOD)).filter(|left| !left.is_zero()) {
+            return Plan { since: counted, wake: Some(left), ..Plan::default() };
+        }
+        let mut remove = self.pods.find(&FINISHED, &());
+        remove.retain(|pod| !is_removed(pod));
+        let surplus = remove.len().saturating_sub(self.threshold);
+        // Evicted pods go first: no controller has a use for them.
+        remove.sort_by_key(|pod| (pod.status.reason.as_deref() != Some("Evicted"), pod.meta.created));
+        remove.truncate(surplus.min(BURST));
+        let more = surplus > BURST;
+        Plan {
+            remove,
+            since: (!more).then_some(now.0),
+            wake: more.then_some(Duration::ZERO),
+            ..Plan::default()
+        }
+    }
+
+    fn stranded(&self, key: &Key, missing_since: Option<Instant>, now: Now) -> Plan {
+        let Some(cause) = Cause::of(self.nodes.at(key).as_deref()) else { return Plan::default() };
+        let mut remove = self.pods.find(&ON_NODE, &key.name);
+        remove.retain(|pod| !is_removed(pod) && (cause == Cause::Gone || pod.meta.is_terminating()));
+        let since = (cause == Cause::Gone && !remove.is_empty()).then(|| missing_since.unwrap_or(now.0));
+        match since.map(|since| now.left(since, QUARANTINE)).filter(|left| !left.is_zero()) {
+            Some(left) => Plan { since, wake: Some(left), ..Plan::default() },
+            None => Plan { remove, because: Some((key.name.clone(), cause)), since, ..Plan::default() },
+        }
+    }
+}
+
+impl Controller for PodGc {
+    type Facts = Now;
+    type Plan = Plan;
+
+    fn plan(&self, pass: &Pass, now: Now) -> Result<Plan, Error> {
+        let since = pass.memory().copied();
+        let plan = if pass.key == ended_key() {
+            self.ended(since, now)
+        } else if pass.key.namespace.is_empty() {
+            self.stranded(&pass.key, since, now)
+        } else {
+            let unbound = |pod: &PodRef| pod.spec.node_name.is_none() && pod.meta.is_terminating();
+            let pod = self.pods.at(&pass.key).filter(|pod| unbound(pod) && !is_removed(pod));
+            Plan { remove: Vec::from_iter(pod), ..Plan::default() }
+        };
+        Ok(Plan { time: pass.now, ..plan })
+    }
+
+    async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
+        plan.since.into_iter().for_each(|since| writer.remember(since));
+        plan.wake.into_iter().for_each(|delay| writer.requeue_after(delay));
+        if let Some((node, cause)) = plan.because.as_ref().filter(|_| !plan.remove.is_empty()) {
+            let live = writer.live().get::<Node>(&Namespace::default(), node).await?;
+            if Cause::of(live.as_ref()) != Some(*cause) {
+                writer.requeue_after(COUNT_PERIOD);
+                return Ok(());
+            }
+        }
+        let orphaned = matches!(plan.because, Some((_, Cause::Gone)));
+        Ok(in_parallel(plan.remove.iter().map(|pod| remove(writer, pod, orphaned, plan.time))).await?)
+    }
+}
+
+/// A pod that a finalizer holds must still come to an end, or its Job would wait for ever.
+async fn remove(
+    writer: &Writer,
+    pod: &Object<Pod>,
+    orphaned: bool,
+    time: Timestamp,
+) -> Result<(), RequestError> {
+    if !pod.is_finished() {
+        let mut status = json!({"phase": "Failed", "observedGeneration": pod.meta.generation});
+        if orphaned {
+            let message = "PodGC: node no longer exists";
+            status["conditions"] = json!([disruption(&pod.meta, "DeletionByPodGC", message, time)]);
+        }
+        writer
+            .patch(&pod.meta, Patch::strategic(json!({"status": status})).of_status().if_unchanged())
+            .await?;
+    }
+    writer.delete(&pod.meta, Deletion::default().at_once()).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::nodes::NodeRef;
+    use crate::nodes::testing::{node, overlay, pod, tainted};
+    use crate::testing::time;
+
+    /// What goes in a pass of `key` that comes `waited` seconds after its first.
+    fn removed(key: Key, node: Option<NodeRef>, pods: &[PodRef], waited: u64) -> String {
+        let (start, pods) = (Instant::now(), pods.iter().cloned().collect());
+        let controller = PodGc { threshold: 1, nodes: Cache::from_iter(node), pods };
+        let pass = Pass::new(key, time(0)).remembering(start);
+        let plan = controller.plan(&pass, Now(start + Duration::from_secs(waited))).unwrap();
+        Vec::from_iter(plan.remove.iter().map(|pod| pod.meta.name.as_str())).join(" ")
+    }
+
+    #[test]
+    fn pods_go_only_from_nodes_that_cannot_run_them() {
+        let deleted = json!({"metadata": {"deletionTimestamp": time(0), "deletionGracePeriodSeconds": 0}});
+        let unbound = json!({"spec": {"nodeName": null}});
+        let pods = [
+            pod("held", overlay(deleted.clone(), json!({"status": {"phase": "Failed"}}))),
+            pod("running", json!({})),
+            pod("terminating", deleted.clone()),
+            pod("cancelled", overlay(deleted, unbound.clone())),
+            pod("pending", unbound),
+        ];
+        let retired = || tainted(&["out-of-service:NoExecute"]);
+        let cases = [
+            (None, 39, ""),
+            (None, 40, "running terminating"),
+            (Some(node("n", "Unknown", json!({}))), 99, ""),
+            (Some(node("n", "True", retired())), 99, ""),
+            (Some(node("n", "Unknown", retired())), 0, "terminating"),
+        ];
+        for (index, (node, waited, expected)) in cases.into_iter().enumerate() {
+            assert_eq!(removed(node_key("n"), node, &pods, waited), expected, "case {index}");
+        }
+        let alone = Vec::from_iter(pods.iter().map(|pod| removed(pod.meta.key(), None, &pods, 0)));
+        assert_eq!(alone, ["", "", "", "cancelled", ""]);
+    }
+
+    #[test]
+    fn of_too_many_ended_pods_the_evicted_go_first_and_then_the_oldest() {
+        let ended = |name, created, reason| {
+            let status = json!({"phase": "Failed", "reason": reason});
+            pod(name, json!({"metadata": {"creationTimestamp": time(created)}, "status": status}))
+        };
+        let pods = [ended("a", 2, ""), ended("b", 1, ""), ended("c", 3, "Evicted"), pod("d", json!({}))];
+        assert_eq!(removed(ended_key(), None, &pods, 5), "c b");
+        assert_eq!(removed(ended_key(), None, &pods, 4), "");
+    }
+}

@@ -1,0 +1,275 @@
+//! Deletes the pods that do not tolerate a `NoExecute` taint of their node, or no longer do.
+//!
+//! The counterpart of KCM's `taint-eviction-controller`. Each node is a key. Every replica notes when it first
+//! saw each taint, so a move of the key resets no timer. Unlike KCM, it
+//! - counts each toleration from its own taint, and follows a change of `tolerationSeconds`;
+//! - reads the node live before it evicts;
+//! - gives an unhealthy node a moment to report after a move or an API outage;
+//! - leaves alone pods that are terminating already.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde_json::json;
+use shoal_actors::{
+    Cache, Change, Controller, Definition, Deletion, Error, Event, Meta, Object, Pass, Patch, RequestError,
+    Text, Uid, Writer,
+};
+
+use super::{ACCOUNT, DISRUPTION_TARGET, NodeRef, Now, disruption, node_of};
+use crate::pods::PodRef;
+use crate::pods::control::in_parallel;
+use crate::views::Truth;
+use crate::views::node::Node;
+use crate::views::pod::{ON_NODE, Pod};
+use crate::views::taint::{NO_EXECUTE, NOT_READY, Taint};
+
+/// Two of a kubelet's tries to post its status. The node may have recovered while nobody could hear it.
+const CHANCE_TO_REPORT: Duration = Duration::from_secs(20);
+const REASON: &str = "DeletionByTaintManager";
+
+pub fn definition() -> Definition {
+    Definition::new("taint-eviction-controller", |setup| {
+        setup.needs::<Node>(&["get"]);
+        setup.needs::<Pod>(&["delete", "patch status"]);
+        let sightings = Arc::<Mutex<Sightings>>::default();
+        let noted = sightings.clone();
+        setup.tracks::<Node>(move |change| noted.lock().note(&change, Instant::now()));
+        let nodes = setup.watches::<Node>(|change, keys| {
+            if change.alters(|node| &node.spec.taints) {
+                keys.extend(change.sides().filter(|node| is_evicting(node)).map(|node| node.meta.key()));
+            }
+        });
+        let known = nodes.clone();
+        let pods = setup.watches::<Pod>(move |change, keys| {
+            if change.alters(|pod| (&pod.spec.node_name, &pod.spec.tolerations)) {
+                let node = change.new.and_then(|pod| node_of(pod, &known));
+                keys.extend(node.filter(|node| is_evicting(node)).map(|node| node.meta.key()));
+            }
+        });
+        TaintEviction { nodes, pods, sightings }
+    })
+    .account(ACCOUNT)
+}
+
+fn evicting(node: &Node) -> impl Iterator<Item = &Taint> {
+    node.spec.taints.iter().filter(|taint| taint.effect == NO_EXECUTE)
+}
+
+fn is_evicting(node: &Node) -> bool {
+    evicting(node).next().is_some()
+}
+
+/// When this replica first saw each `NoExecute` taint. `timeAdded` is optional, and from another's clock.
+#[derive(Default)]
+struct Sightings(HashMap<Uid, HashMap<Text, Instant>>);
+
+impl Sightings {
+    /// A node that flaps between unready and unreachable has been unhealthy all along.
+    fn name(taint: &Taint) -> Text {
+        if taint.evicts_for_health() { NOT_READY.into() } else { taint.key.clone() }
+    }
+
+    fn note(&mut self, change: &Change<Object<Node>>, now: Instant) {
+        let before = change.old.and_then(|node| self.0.remove(&node.meta.uid)).unwrap_or_default();
+        if let Some(node) = change.new.filter(|node| is_evicting(node)) {
+            let dated = |name: Text| (name.clone(), before.get(&name).copied().unwrap_or(now));
+            self.0.insert(node.meta.uid.clone(), evicting(node).map(Self::name).map(dated).collect());
+        }
+    }
+
+    fn of(&self, node: &Meta, taint: &Taint) -> Option<Instant> {
+        self.0.get(&node.uid)?.get(&Self::name(taint)).copied()
+    }
+}
+
+struct TaintEviction {
+    nodes: Cache<Node>,
+    pods: Cache<Pod>,
+    sightings: Arc<Mutex<Sightings>>,
+}
+
+#[derive(Debug)]
+struct Countdown {
+    /// Since when this replica has held the key of the tainted node without a break.
+    held_since: Instant,
+    pods: Vec<Uid>,
+}
+
+#[derive(Debug)]
+struct Plan {
+    node: NodeRef,
+    time: Timestamp,
+    evict: Vec<PodRef>,
+    reprieved: Vec<PodRef>,
+    wake: Option<Duration>,
+    countdown: Option<Countdown>,
+}
+
+/// How long a pod has been on its node at least. The API's times are cut to whole seconds.
+fn stay(pod: &Object<Pod>, now: Timestamp) -> Duration {
+    let bound = pod.condition("PodScheduled").and_then(|it| it.last_transition_time);
+    let stay = now.duration_since(bound.unwrap_or_default().max(pod.meta.created));
+    Duration::try_from(stay).unwrap_or_default().saturating_sub(Duration::from_secs(1))
+}
+
+impl Controller for TaintEviction {
+    type Facts = Now;
+    type Plan = Option<Plan>;
+
+    fn plan(&self, pass: &Pass, now: Now) -> Result<Self::Plan, Error> {
+        let Some(node) = self.nodes.at(&pass.key) else { return Ok(None) };
+        let before = pass.memory::<Countdown>();
+        let held_since = before.map_or(now.0, |it| it.held_since);
+        let seen = |taint| self.sightings.lock().of(&node.meta, taint).unwrap_or(now.0);
+        let taints: Vec<_> = evicting(&node).map(|taint| (taint, seen(taint))).collect();
+        let time_left = |pod: &PodRef, taint: &Taint, seen: Instant| {
+            let Some(toleration) = pod.spec.tolerations.iter().find(|it| it.tolerates(taint)) else {
+                return Some(Duration::ZERO);
+            };
+            let tolerated = Duration::from_secs(toleration.toleration_seconds?.try_into().unwrap_or(0));
+            let chance = if taint.evicts_for_health() { CHANCE_TO_REPORT } else { Duration::ZERO };
+            let left = now.left(seen, tolerated).max(tolerated.saturating_sub(stay(pod, pass.now)));
+            Some(left.max(now.left(held_since, chance.min(tolerated))))
+        };
+        let (mut evict, mut reprieved, mut pods, mut waits) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for pod in self.pods.find(&ON_NODE, &node.meta.name) {
+            match taints.iter().filter_map(|(taint, seen)| time_left(&pod, taint, *seen)).min() {
+                _ if pod.meta.is_terminating() => {}
+                Some(Duration::ZERO) => evict.push(pod),
+                Some(left) => {
+                    pods.push(pod.meta.uid.clone());
+                    waits.push(left);
+                }
+                None if before.is_some_and(|it| it.pods.contains(&pod.meta.uid)) => reprieved.push(pod),
+                None => {}
+            }
+        }
+        let countdown = is_evicting(&node).then_some(Countdown { held_since, pods });
+        Ok(Some(Plan { node, time: pass.now, evict, reprieved, wake: waits.into_iter().min(), countdown }))
+    }
+
+    async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
+        let Some(Plan { node, time, evict, reprieved, wake, countdown }) = plan else { return Ok(()) };
+        countdown.into_iter().for_each(|countdown| writer.remember(countdown));
+        wake.into_iter().for_each(|delay| writer.requeue_after(delay));
+        reprieved.iter().for_each(|pod| tell(writer, &pod.meta, "Cancelling deletion of"));
+        if evict.is_empty() {
+            return Ok(());
+        }
+        let live = writer.live().get::<Node>(&node.meta.namespace, &node.meta.name).await?;
+        if !live.is_some_and(|live| live.meta.uid == node.meta.uid && evicting(&live).eq(evicting(&node))) {
+            writer.requeue_after(Duration::from_secs(1));
+            return Ok(());
+        }
+        Ok(in_parallel(evict.iter().map(|pod| evict_pod(writer, pod, time))).await?)
+    }
+}
+
+/// Both writes fail if the pod has changed, as it may have gained a toleration.
+async fn evict_pod(writer: &Writer, pod: &Object<Pod>, time: Timestamp) -> Result<(), RequestError> {
+    let mut meta = pod.meta.clone();
+    let marked = pod.condition(DISRUPTION_TARGET).filter(|it| it.status == Truth::True);
+    if marked.is_none_or(|it| it.reason.as_deref() != Some(REASON)) {
+        let condition = disruption(&meta, REASON, "Taint manager: deleting due to NoExecute taint", time);
+        let patch = Patch::strategic(json!({"status": {"conditions": [condition]}}));
+        meta = writer.patch(&meta, patch.of_status().if_unchanged()).await?;
+    }
+    if writer.delete(&meta, Deletion::default().if_unchanged()).await? {
+        tell(writer, &meta, "Marking for deletion");
+    }
+    Ok(())
+}
+
+fn tell(writer: &Writer, pod: &Meta, what: &str) {
+    let message = format!("{what} Pod {}/{}", pod.namespace, pod.name);
+    writer.record(pod, Event::normal("TaintManagerEviction", message));
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+    use crate::nodes::testing::{node, overlay, pod, tainted};
+    use crate::testing::time;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    /// The plan 100 s after the first of the node's versions, which came 40 s apart.
+    fn plan(versions: &[&[&str]], pod: PodRef, just_moved: bool) -> Plan {
+        let (start, mut sightings) = (Instant::now(), Sightings::default());
+        let mut old: Option<NodeRef> = None;
+        for (taints, index) in versions.iter().zip(0..) {
+            let new = node("n", "Unknown", tainted(taints));
+            sightings.note(&Change::new(old.as_deref(), Some(&*new)), start + SECOND * 40 * index);
+            old = Some(new);
+        }
+        let mut pass = Pass::new(crate::nodes::node_key("n"), time(100));
+        if !just_moved {
+            pass = pass.remembering(Countdown { held_since: start, pods: vec![pod.meta.uid.clone()] });
+        }
+        let (nodes, pods) = (Cache::from_iter(old), Cache::from_iter([pod]));
+        let controller = TaintEviction { nodes, pods, sightings: Arc::new(sightings.into()) };
+        controller.plan(&pass, Now(start + SECOND * 100)).unwrap().unwrap()
+    }
+
+    fn outcome(plan: &Plan) -> String {
+        match plan.wake {
+            _ if !plan.evict.is_empty() => "evicted".into(),
+            _ if !plan.reprieved.is_empty() => "stays".into(),
+            Some(left) => format!("{} s", left.as_secs()),
+            None => "ignored".into(),
+        }
+    }
+
+    fn tolerating(seconds: impl Into<Value>) -> Value {
+        json!({"spec": {"tolerations": [{"operator": "Exists", "tolerationSeconds": seconds.into()}]}})
+    }
+
+    #[test]
+    fn a_pod_stays_as_long_as_it_tolerates() {
+        let bound =
+            json!({"status": {"conditions": [{"type": "PodScheduled", "lastTransitionTime": time(89)}]}});
+        let cases = [
+            (json!({}), "evicted"),
+            (json!({"metadata": {"deletionTimestamp": time(0)}}), "ignored"),
+            (tolerating(Value::Null), "stays"),
+            (tolerating(-5), "evicted"),
+            (tolerating(100), "evicted"),
+            (tolerating(300), "200 s"),
+            (tolerating(i64::MAX), "9223372036854775707 s"),
+            (overlay(tolerating(60), bound), "50 s"),
+            (overlay(tolerating(60), json!({"metadata": {"creationTimestamp": time(500)}})), "60 s"),
+        ];
+        for (more, expected) in cases {
+            assert_eq!(
+                outcome(&plan(&[&["mine:NoExecute"]], pod("p", more.clone()), false)),
+                expected,
+                "{more}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_count_runs_from_the_first_sight_of_each_taint() {
+        let (mine, unready, silent) = ("mine:NoExecute", "not-ready:NoExecute", "unreachable:NoExecute");
+        let cases: [(&[&[&str]], _, _, _); 7] = [
+            (&[&[mine], &["mine:NoSchedule"]], 300, false, "stays"),
+            (&[&[mine], &[], &[mine]], 300, false, "280 s"),
+            (&[&[mine], &[mine, silent], &[silent]], 300, false, "240 s"),
+            (&[&[unready], &[silent], &[unready]], 300, false, "200 s"),
+            (&[&[silent]], 300, true, "200 s"),
+            (&[&[silent]], 60, true, "20 s"),
+            (&[&[mine]], 60, true, "evicted"),
+        ];
+        for (versions, seconds, just_moved, expected) in cases {
+            let plan = plan(versions, pod("p", tolerating(seconds)), just_moved);
+            assert_eq!(outcome(&plan), expected, "{versions:?} {seconds} {just_moved}");
+        }
+    }
+}
