@@ -7,4 +7,5 @@ mod identity;
 mod lifecycle;
 mod mesh;
 mod network;
+mod nodes;
 mod policy;

@@ -31,6 +31,8 @@ pub fn settle(object: &Value, all: &[&Value], snapshot: &Snapshot) -> Value {
     visit(&mut copy, "", &mut |key, value| match key {
         "observedGeneration" if *value == meta["generation"] => *value = "<current>".into(),
         "resourceVersion" if value.is_string() => *value = "<version>".into(),
+        "podCIDR" if kind == "Node" => mask_range(value),
+        "podCIDRs" if kind == "Node" => value.as_array_mut().into_iter().flatten().for_each(mask_range),
         "nodePort" | "healthCheckNodePort" if kind == "Service" => *value = "<port>".into(),
         "ca.crt" if authority.iter().any(|ca| value == ca) => *value = "<cluster CA>".into(),
         "ports" if matches!(kind, "Endpoints" | "EndpointSlice") => {
@@ -46,6 +48,13 @@ pub fn settle(object: &Value, all: &[&Value], snapshot: &Snapshot) -> Value {
 fn mask(object: &mut Value, pointer: &str, with: &str) {
     if let Some(value) = object.pointer_mut(pointer).filter(|value| !value.is_null() && *value != "") {
         *value = with.into();
+    }
+}
+
+/// KCM skips ranges when it looks at a new node twice.
+fn mask_range(range: &mut Value) {
+    if let Some((address, prefix)) = text(range).split_once('/') {
+        *range = format!("<IPv{}>/{prefix}", if address.contains(':') { 6 } else { 4 }).into();
     }
 }
 

@@ -6,6 +6,7 @@ mod deletion;
 mod deployment;
 mod job;
 mod network;
+mod nodes;
 mod policy;
 mod replica_set;
 mod root_ca;
@@ -25,6 +26,7 @@ pub fn all() -> Vec<Scenario> {
         job::scenarios(),
         network::scenarios(),
         policy::scenarios(),
+        nodes::scenarios(),
         replica_set::scenarios(),
         root_ca::scenarios(),
         service_account::scenarios(),
