@@ -56,7 +56,6 @@ pub(crate) struct Settings {
     pub(crate) bind: bool,
     pub(crate) csi: bool,
     pub(crate) heartbeat: Duration,
-    pub(crate) lift_not_ready_taint: bool,
 }
 
 #[derive(Clone)]
@@ -92,7 +91,6 @@ impl Fleet {
 pub struct Nodes {
     fleet: Arc<Fleet>,
     client: Client,
-    settings: Settings,
     addresses: Mutex<std::ops::RangeFrom<u32>>,
     _stop: oneshot::Sender<()>,
 }
@@ -120,7 +118,7 @@ impl Nodes {
         thread.spawn(move || runtime.block_on(stopped)).during("start the nodes' thread")?;
         // 198.18.0.0/15 is set aside for benchmarks, so it names no real host.
         let addresses = Mutex::new(Ipv4Addr::new(198, 18, 0, 1).to_bits()..);
-        Ok(Self { fleet, client, settings, addresses, _stop: stop })
+        Ok(Self { fleet, client, addresses, _stop: stop })
     }
 
     /// The nodes' names, sorted.
@@ -128,12 +126,11 @@ impl Nodes {
         self.fleet.kubelets.lock().keys().cloned().collect()
     }
 
-    /// Registers a node, and returns once it is ready for pods.
+    /// Registers a ready node. It has the `not-ready` taint until a controller lifts that.
     pub async fn add(&self, node: SimulatedNode) -> Result<()> {
         let ip = Ipv4Addr::from_bits(self.addresses.lock().next().unwrap_or_default());
         let kubelet = Kubelet { labels: node.labels, ip, alive: true };
-        let registered =
-            heartbeat::register(&self.client, &node.name, &kubelet, self.settings.lift_not_ready_taint);
+        let registered = heartbeat::register(&self.client, &node.name, &kubelet);
         registered.await.during(format_args!("register node {}", node.name))?;
         self.fleet.kubelets.lock().insert(node.name, kubelet);
         self.fleet.grew.notify_one();

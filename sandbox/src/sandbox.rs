@@ -30,7 +30,6 @@ pub struct Builder {
     csi: bool,
     audit: bool,
     heartbeat: Duration,
-    lift_not_ready_taint: bool,
     api_server_args: Vec<String>,
 }
 
@@ -63,11 +62,6 @@ impl Builder {
     /// The time between a node's heartbeats. The default is the kubelet's, 10 s.
     pub fn heartbeat(self, heartbeat: Duration) -> Self {
         Self { heartbeat, ..self }
-    }
-
-    /// Whether new nodes lift their own `not-ready` taint (the default), or leave it to a node controller.
-    pub fn lift_not_ready_taint(self, lift_not_ready_taint: bool) -> Self {
-        Self { lift_not_ready_taint, ..self }
     }
 
     /// Adds a flag to kube-apiserver's command line, after the sandbox's own.
@@ -113,12 +107,7 @@ impl Builder {
         let etcd = launcher.etcd(data.path(), &etcd_port, &peer_port).await?;
         let api_server = launcher.api_server(&etcd_port, &api_port, &api_server_args, &client).await?;
 
-        let settings = nodes::Settings {
-            bind: !self.scheduler,
-            csi: self.csi,
-            heartbeat: self.heartbeat,
-            lift_not_ready_taint: self.lift_not_ready_taint,
-        };
+        let settings = nodes::Settings { bind: !self.scheduler, csi: self.csi, heartbeat: self.heartbeat };
         let nodes = Nodes::start(&pki.user(&url, Nodes::USER, Some("system:masters"))?, settings)?;
         for index in 0..self.nodes {
             let node = SimulatedNode::new(format!("node-{index}"));
@@ -183,7 +172,6 @@ impl Sandbox {
             csi: false,
             audit: false,
             heartbeat: Duration::from_secs(10),
-            lift_not_ready_taint: true,
             api_server_args: Vec::new(),
         }
     }

@@ -19,12 +19,7 @@ pub(super) const LEASE_NAMESPACE: &str = "kube-node-lease";
 /// How often a kubelet posts a status that has not changed.
 const STATUS_PERIOD: SignedDuration = SignedDuration::from_mins(5);
 
-pub(super) async fn register(
-    client: &Client,
-    name: &str,
-    kubelet: &Kubelet,
-    untaint: bool,
-) -> kube::Result<()> {
+pub(super) async fn register(client: &Client, name: &str, kubelet: &Kubelet) -> kube::Result<()> {
     let capacity = json!({"cpu": "10000", "memory": "100Ti", "ephemeral-storage": "100Ti", "pods": "100000"});
     let node = json!({
         "metadata": {
@@ -47,9 +42,6 @@ pub(super) async fn register(
     let nodes = Api::<Node>::all(client.clone());
     let node = serde_json::from_value(node).map_err(kube::Error::SerdeError)?;
     let node = nodes.create(&PostParams::default(), &node).await?;
-    if untaint {
-        nodes.patch(name, &PatchParams::default(), &Patch::Merge(json!({"spec": {"taints": null}}))).await?;
-    }
     renew_lease(client, name, &node).await
 }
 

@@ -9,7 +9,8 @@ use shoal_sandbox::{Manifest, Signal};
 
 use super::sets::{annotate, settled, uids};
 
-const KCM: &[&str] = &["--leader-elect=false", "--controllers=statefulset,daemonset,serviceaccount"];
+const KCM: &[&str] =
+    &["--leader-elect=false", "--controllers=statefulset,daemonset,nodelifecycle,serviceaccount"];
 const NAMESPACES: [&str; 2] = ["by-kcm", "by-shoal"];
 
 #[tokio::test]
