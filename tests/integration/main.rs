@@ -9,3 +9,4 @@ mod mesh;
 mod network;
 mod nodes;
 mod policy;
+mod storage;

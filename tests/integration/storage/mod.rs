@@ -1,0 +1,95 @@
+//! A StatefulSet's volumes while its nodes fail. The other storage controllers are in the differential test.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::{Node, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::storage::v1::VolumeAttachment;
+use serde_json::{Value, json};
+use shoal_harness::{Cluster, name, until};
+
+const NS: &str = "default";
+
+#[tokio::test]
+async fn a_volume_stays_on_a_silent_node_until_that_is_known_to_be_off() -> Result<()> {
+    let cluster =
+        Cluster::bare(Cluster::sandbox().nodes(4).csi(true).heartbeat(Duration::from_secs(1))).await?;
+    cluster
+        .start_mesh(
+            3,
+            &["--node-monitor-grace-period=15s", "--node-monitor-period=1s", "--node-eviction-rate=10"],
+        )
+        .await?;
+    cluster.apply_yaml(include_str!("ledger.yaml"), NS).await?;
+    cluster.wait_for::<StatefulSet>(NS, "ledger", "/status/readyReplicas", 2).await?;
+    let members = [Member::find(&cluster, "ledger-0").await?, Member::find(&cluster, "ledger-1").await?];
+    ensure!(members[0].node != members[1].node, "both members are on {}", members[0].node);
+
+    for member in &members {
+        cluster.nodes().stop_heartbeats(&member.node)?;
+    }
+    for member in &members {
+        cluster.wait_for::<Pod>(NS, member.pod, "/metadata/deletionGracePeriodSeconds", 30).await?;
+    }
+    // A pod on a healthy node asks for the first volume. Its refusal shows that the controller has looked.
+    let mut rival = shoal_harness::pod_template("rival");
+    rival["metadata"]["name"] = "rival".into();
+    rival["spec"]["volumes"] =
+        json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data-ledger-0"}}]);
+    cluster.create::<Pod>(NS, &rival).await?;
+    let refusal = cluster.wait_for_event(NS, "rival", "FailedAttachVolume").await?;
+    ensure!(refusal.contains("used by pod(s) ledger-0") && refusal.contains("out-of-service"), "{refusal}");
+    cluster.delete::<Pod>(NS, "rival").await?;
+    cluster.wait_gone::<Pod>(NS, "rival").await?;
+    for member in &members {
+        ensure!(cluster.get::<Pod>(NS, member.pod).await?["metadata"]["uid"] == member.uid);
+        ensure!(member.attached_to(&cluster).await? == [member.node.as_str()]);
+    }
+    ensure!(cluster.created("volumeattachments", "")? == 2);
+
+    let taint = json!({"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"});
+    cluster.patch::<Node>("", &members[0].node, &json!({"spec": {"taints": [taint]}})).await?;
+    cluster.nodes().remove(&members[1].node).await?;
+    for member in &members {
+        until("the member and its volume to move", async || {
+            let (pod, nodes) =
+                (cluster.get::<Pod>(NS, member.pod).await?, member.attached_to(&cluster).await?);
+            ensure!(pod["metadata"]["uid"] != member.uid && pod["status"]["phase"] == "Running", "{nodes:?}");
+            ensure!(json!(nodes) == json!([pod["spec"]["nodeName"]]) && nodes[0] != member.node, "{nodes:?}");
+            Ok(())
+        })
+        .await?;
+    }
+    ensure!(cluster.created("volumeattachments", "")? == 4);
+    Ok(())
+}
+
+/// A member of the set, as it first ran.
+struct Member {
+    pod: &'static str,
+    uid: Value,
+    node: String,
+    volume: Value,
+}
+
+impl Member {
+    async fn find(cluster: &Cluster, pod: &'static str) -> Result<Self> {
+        let mut found = cluster.get::<Pod>(NS, pod).await?;
+        let mut claim = cluster.get::<PersistentVolumeClaim>(NS, &format!("data-{}", name(&found))).await?;
+        let node = found["spec"]["nodeName"].as_str().context("no node")?.to_owned();
+        Ok(Self {
+            pod,
+            uid: found["metadata"]["uid"].take(),
+            node,
+            volume: claim["spec"]["volumeName"].take(),
+        })
+    }
+
+    async fn attached_to(&self, cluster: &Cluster) -> Result<Vec<String>> {
+        let all = cluster.list::<VolumeAttachment>("", "").await?;
+        let its =
+            all.iter().map(|it| &it["spec"]).filter(|it| it["source"]["persistentVolumeName"] == self.volume);
+        Ok(its.filter_map(|it| it["nodeName"].as_str().map(str::to_owned)).collect())
+    }
+}
