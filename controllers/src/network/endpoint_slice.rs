@@ -149,14 +149,7 @@ impl Controller for Slicer {
         if let Some(error) = result.as_ref().err().filter(|error| !error.is_routine()) {
             writer.record(&header.owner, failure(&header.owner.key(), error));
         }
-        for event in events {
-            // Hints that were found in place are no news.
-            if event.reason() == HINTS_ON && changes.is_empty() {
-                memo.hold(event);
-            } else {
-                memo.tell(writer, &header.owner, event);
-            }
-        }
+        events.into_iter().for_each(|event| memo.tell(writer, &header.owner, event));
         memo.save(writer);
         Ok(result?)
     }

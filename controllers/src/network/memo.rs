@@ -35,11 +35,6 @@ impl Memo {
         if !self.last.told.contains(&event) {
             writer.record(about, event.clone());
         }
-        self.hold(event);
-    }
-
-    /// Notes that an Event holds, without recording it.
-    pub fn hold(&self, event: Event) {
         self.next.borrow_mut().told.push(event);
     }
 
