@@ -16,6 +16,8 @@ use crate::views::service::{Service, ServicePort};
 const HEADLESS: &str = "service.kubernetes.io/headless";
 /// A pod that is not ready at this age is no longer expected to be so soon.
 const START_UP: SignedDuration = SignedDuration::from_mins(2);
+/// Creation times have whole seconds, so this covers a pod of up to one second at least.
+const JUST_MADE: SignedDuration = SignedDuration::from_secs(2);
 /// Nothing is routed by an empty list, so it can wait out a long backlog.
 const EMPTY_PATIENCE: Duration = Duration::from_mins(1);
 
@@ -49,6 +51,8 @@ pub enum Urgency {
     /// It takes something away, or it is the last one in sight.
     #[default]
     Now,
+    /// It only adds, and a pod is so new that its siblings may not exist yet.
+    Soon,
     /// It only adds, and more is about to come.
     Progress,
     /// It only says that there are no endpoints yet.
@@ -59,6 +63,7 @@ impl Urgency {
     pub fn defers(self, writer: &Writer) -> bool {
         match self {
             Self::Now => false,
+            Self::Soon => writer.defer_up_to(Duration::from_secs(1)),
             Self::Progress => writer.defer(),
             Self::Placeholder => writer.defer_up_to(EMPTY_PATIENCE),
         }
@@ -135,6 +140,8 @@ impl Members {
             Urgency::Placeholder
         } else if self.pods.iter().any(is_starting) {
             Urgency::Progress
+        } else if self.pods.iter().any(|pod| now.duration_since(pod.meta.created) < JUST_MADE) {
+            Urgency::Soon
         } else {
             Urgency::Now
         }
