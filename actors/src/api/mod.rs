@@ -12,6 +12,7 @@ use bytes::Bytes;
 use http::HeaderValue;
 use http::header::RETRY_AFTER;
 use kube::client::Body;
+use thread_local::ThreadLocal;
 use tokio::time::timeout;
 
 pub(crate) use self::credentials::Credentials;
@@ -24,10 +25,12 @@ use crate::metrics::Metrics;
 /// Long, because admission webhooks can be slow.
 const DEADLINE: Duration = Duration::from_secs(30);
 
-/// A connection pool that sends each request once.
+/// Connections to the API server. It sends each request once.
 #[derive(Clone)]
 pub(crate) struct Api {
-    client: kube::Client,
+    config: Arc<kube::Config>,
+    /// A client's tasks run on the thread that made it, so a shared one would wake two threads a request.
+    clients: Arc<ThreadLocal<kube::Client>>,
     host: Arc<str>,
     agent: HeaderValue,
     pub metrics: Arc<Metrics>,
@@ -44,7 +47,13 @@ impl Api {
         config.connect_timeout = Some(Duration::from_secs(5));
         let host = config.cluster_url.authority().map_or("", |authority| authority.as_str());
         let host = host.rsplit('@').next().unwrap_or_default().into();
-        Ok(Self { client: config.try_into()?, host, agent, metrics })
+        let api = Self { config: config.into(), clients: Arc::default(), host, agent, metrics };
+        api.client()?;
+        Ok(api)
+    }
+
+    fn client(&self) -> Result<&kube::Client, kube::Error> {
+        self.clients.get_or_try(|| kube::Config::clone(&self.config).try_into())
     }
 
     /// The API server's host and port.
@@ -62,7 +71,8 @@ impl Api {
     }
 
     async fn send(&self, request: &Request) -> Result<Body, RequestError> {
-        let answer = self.client.send(request.to_http(&self.agent)?).await;
+        let client = self.client().map_err(|error| unanswered(request, &error))?;
+        let answer = client.send(request.to_http(&self.agent)?).await;
         self.metrics.count_request(&self.host, &request.method, answer.as_ref().ok().map(|it| it.status()));
         let (head, body) = answer.map_err(|error| unanswered(request, &error))?.into_parts();
         if head.status.is_success() {

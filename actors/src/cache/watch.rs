@@ -8,7 +8,7 @@ use http_body_util::BodyExt;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use shoal_shard::Revision;
-use tokio::time::{sleep, sleep_until, timeout};
+use tokio::time::{sleep, sleep_until, timeout, timeout_at};
 use tracing::{debug, info, warn};
 
 use super::feed::{Listing, Update};
@@ -17,9 +17,13 @@ use crate::api::{Api, Failure, PAGE, Page, Request, RequestError, describe};
 use crate::backoff::Backoff;
 use crate::metrics::DecodeTimer;
 use crate::object::decode::{self, parse_revision};
+use crate::run::Load;
 
 /// A watch that is silent this long is taken to have nothing more to deliver.
 const QUIET: Duration = Duration::from_millis(100);
+/// Under backlog, changes are applied in batches this far apart, as each batch costs passes and wake-ups.
+const GATHER: Duration = Duration::from_millis(40);
+const LARGEST_BATCH: usize = 1 << 20;
 /// A watch that keeps delivering gets this long to catch up.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Bookmarks come every minute, so a longer silence may be a dead connection.
@@ -31,8 +35,8 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_s
 const SLOW_RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
 
 /// Runs until it is dropped.
-pub(crate) async fn keep_current(feed: Arc<Feed>, api: Api) {
-    let watcher = Watcher { feed, api };
+pub(crate) async fn keep_current(feed: Arc<Feed>, api: Api, load: Arc<Load>) {
+    let watcher = Watcher { feed, api, load };
     let mut failures = 0;
     let mut refused_since = None;
     loop {
@@ -65,6 +69,7 @@ pub(crate) async fn keep_current(feed: Arc<Feed>, api: Api) {
 struct Watcher {
     feed: Arc<Feed>,
     api: Api,
+    load: Arc<Load>,
 }
 
 /// Where a watch resumes. It stays text, as an aggregated API may use more than numbers.
@@ -154,19 +159,34 @@ impl Watcher {
         let request = self.request().watch(&cursor.0, rand::random_range(300..600));
         let mut body = self.api.open(&request).await?;
         self.recovered(failures);
-        let mut buffer = Vec::new();
+        let (mut buffer, mut applied) = (Vec::new(), Instant::now());
+        // How much of the buffer is whole events.
+        let mut whole = 0;
         // A broken stream is resumed like one that ended; if the server is gone, that fails and says so.
-        while let Ok(Some(Ok(frame))) = timeout(SILENCE, body.frame()).await {
-            let Ok(data) = frame.into_data() else { continue };
-            let complete = memchr::memrchr(b'\n', &data).map(|at| buffer.len() + at);
-            buffer.extend_from_slice(&data);
-            if let Some(end) = complete {
-                self.consume(&buffer[..end], cursor).map_err(|why| request.error(Failure::Expired, why))?;
-                buffer.drain(..=end);
+        loop {
+            let due = applied + if self.load.is_backlog() { GATHER } else { Duration::ZERO };
+            if whole > 0 && (whole > LARGEST_BATCH || Instant::now() >= due) {
+                self.consume(&buffer[..whole], cursor).map_err(|why| request.error(Failure::Expired, why))?;
+                buffer.drain(..std::mem::take(&mut whole));
                 buffer.shrink_to(16 << 10);
+                applied = Instant::now();
+            }
+            let deadline = if whole > 0 { due } else { Instant::now() + SILENCE };
+            match timeout_at(deadline.into(), body.frame()).await {
+                Ok(Some(Ok(frame))) => {
+                    let data = frame.into_data().unwrap_or_default();
+                    whole = memchr::memrchr(b'\n', &data).map_or(whole, |at| buffer.len() + at + 1);
+                    buffer.extend_from_slice(&data);
+                }
+                Err(_) if whole > 0 => {}
+                // The last event may be the error that ended the stream.
+                _ => {
+                    return self
+                        .consume(&buffer[..whole], cursor)
+                        .map_err(|why| request.error(Failure::Expired, why));
+                }
             }
         }
-        Ok(())
     }
 
     /// Applies whole events. An error means that the stream cannot be trusted from here on.

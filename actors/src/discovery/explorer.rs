@@ -16,7 +16,7 @@ use crate::Resource;
 use crate::api::{Api, Request, RequestError};
 use crate::backoff::Backoff;
 use crate::cache::{Feeds, keep_current};
-use crate::run::Arbiters;
+use crate::run::{Arbiters, Load};
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
 /// Discovery trails a CRD's change by a moment, so look soon after one, then ever less often.
@@ -27,14 +27,15 @@ pub(crate) struct Explorer {
     pub api: Api,
     feeds: Arc<Feeds>,
     arbiters: Arc<Arbiters>,
+    load: Arc<Load>,
     latest: parking_lot::Mutex<Option<(Instant, Arc<Discovery>)>>,
     /// Held while asking, so that concurrent callers share one answer.
     watches: Mutex<HashMap<Resource, AbortHandle>>,
 }
 
 impl Explorer {
-    pub fn new(api: Api, feeds: Arc<Feeds>, arbiters: Arc<Arbiters>) -> Self {
-        Self { api, feeds, arbiters, latest: Default::default(), watches: Mutex::default() }
+    pub fn new(api: Api, feeds: Arc<Feeds>, arbiters: Arc<Arbiters>, load: Arc<Load>) -> Self {
+        Self { api, feeds, arbiters, load, latest: Default::default(), watches: Mutex::default() }
     }
 
     /// Keeps the watches in step with discovery, for as long as the process runs.
@@ -109,7 +110,7 @@ impl Explorer {
                 *resource.kind() == "Event" && matches!(resource.group().as_str(), "" | "events.k8s.io");
             if !is_event && self.feeds.get(resource).is_none() {
                 let feed = self.feeds.add_discovered(resource.clone());
-                let (watch, handle) = abortable(keep_current(feed, self.api.clone()));
+                let (watch, handle) = abortable(keep_current(feed, self.api.clone(), self.load.clone()));
                 self.arbiters.next().spawn(watch.map(drop));
                 watches.insert(resource.clone(), handle);
             }

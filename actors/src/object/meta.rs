@@ -1,5 +1,7 @@
 //! The metadata that every cached object keeps.
 
+use std::fmt;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use shoal_shard::Revision;
@@ -7,7 +9,7 @@ use shoal_shard::Revision;
 use super::{Key, Labels, Name, Namespace, Resource, SharedList, Text, Uid};
 
 /// An object's metadata. It also serves as the reference to that object in requests and Events.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Meta {
     /// The resource that the object was read from.
@@ -69,6 +71,13 @@ impl Owner {
     /// Whether it names an object of `resource`, in any version.
     pub fn is(&self, resource: &Resource) -> bool {
         self.kind == *resource.kind() && *resource.group() == self.group()
+    }
+}
+
+/// Shows which object it is and no more, as plans are logged and annotations may hold secrets.
+impl fmt::Debug for Meta {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.key())
     }
 }
 

@@ -187,7 +187,7 @@ impl<K: Kind> Deref for Object<K> {
 /// Shows which object it is and not its content, as plans are logged and objects may hold secrets.
 impl<K: Kind> Debug for Object<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.meta.key())
+        self.meta.fmt(f)
     }
 }
 

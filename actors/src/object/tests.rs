@@ -111,6 +111,13 @@ fn a_status_write_loses_only_managed_fields() {
 }
 
 #[test]
+fn debug_output_holds_no_annotation() {
+    let metadata = json!({"namespace": "a", "name": "s", "annotations": {"last-applied": "hunter2"}});
+    let set = Object::<Set>::from_json(&json!({"metadata": metadata})).unwrap();
+    assert_eq!(format!("{set:?} {:?}", set.meta), "ReplicaSet a/s ReplicaSet a/s");
+}
+
+#[test]
 fn malformed_objects_are_errors() {
     let cases =
         [json!([]), json!({}), json!({"metadata": {}}), json!({"metadata": {"name": "a"}, "spec": 3})];

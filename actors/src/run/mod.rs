@@ -23,8 +23,7 @@ use tracing::info;
 
 use self::controller_actor::ControllerActor;
 use self::host::Host;
-use self::site::Load;
-pub(crate) use self::site::{Arbiters, Reconcile, Site};
+pub(crate) use self::site::{Arbiters, Load, Reconcile, Site};
 pub(crate) use self::tenure::{Tenure, Work, WorkKind};
 use crate::api::{Api, Credentials, Flow};
 use crate::cache::{Feed, Feeds, keep_current};
@@ -193,8 +192,10 @@ impl Runtime {
         let mut shutdown = pin!(shutdown);
         let arbiters = Arc::new(Arbiters::start());
         let api = connect(&options, options.kube.clone(), &monitor)?;
-        let explorer = Arc::new(Explorer::new(api.clone(), monitor.feeds.clone(), arbiters.clone()));
-        let sites = build_sites(&options, controllers, &api, &explorer, &monitor)?;
+        let load = Arc::new(Load::default());
+        let explorer =
+            Arc::new(Explorer::new(api.clone(), monitor.feeds.clone(), arbiters.clone(), load.clone()));
+        let sites = build_sites(&options, controllers, &api, &explorer, &load, &monitor)?;
         let required = monitor.feeds.all();
         tokio::select! {
             checked = preflight::check(&api, &required, &sites) => checked?,
@@ -207,7 +208,7 @@ impl Runtime {
         };
         let controllers: Vec<(ControllerName, _)> = sites.into_iter().map(start).collect();
         for feed in &required {
-            arbiters.next().spawn(keep_current(feed.clone(), api.clone()));
+            arbiters.next().spawn(keep_current(feed.clone(), api.clone(), load.clone()));
         }
         if monitor.feeds.wants_everything() {
             spawn_local(explorer.keep_exploring());
@@ -253,6 +254,7 @@ fn build_sites(
     controllers: Vec<Definition>,
     api: &Api,
     explorer: &Arc<Explorer>,
+    load: &Arc<Load>,
     monitor: &Monitor,
 ) -> Result<Vec<Arc<Site>>, RuntimeError> {
     let mut writes = api.clone();
@@ -262,7 +264,6 @@ fn build_sites(
         anonymous.auth_info = Default::default();
         writes = connect(options, anonymous, monitor)?;
     }
-    let load = Arc::new(Load::default());
     let channel = Channel { api: api.clone(), credentials: None, flow: Flow::new(None) };
     let shelf = Arc::new(Shelf { ring: options.ring.clone(), channel });
     let build = |definition: Definition| {

@@ -264,6 +264,12 @@ fn only_additions_with_more_to_come_may_wait() {
         (None, vec![pending()], Urgency::Placeholder, Some(1)),
         (None, vec![pod(1), pending()], Urgency::Progress, Some(1)),
         (None, vec![pod(1), stuck], Urgency::Now, Some(1)),
+        (
+            None,
+            vec![with(pod(1), json!({"metadata": {"creationTimestamp": time(3600)}}))],
+            Urgency::Soon,
+            Some(1),
+        ),
         (Some(vec![]), vec![pod(1), unready(2)], Urgency::Progress, Some(5)),
         (Some(vec![unready(1)]), vec![pod(1), pending()], Urgency::Progress, Some(5)),
         (Some(vec![pod(1)]), vec![pod(1), pod(2)], Urgency::Now, Some(5)),
