@@ -9,8 +9,8 @@ use self::Runs::*;
 enum Runs {
     /// Unless it is switched off.
     Always,
-    /// If another flag gives it something to do.
-    Flagged,
+    /// If this flag gives it something to do.
+    Flagged(&'static str),
     /// Only if `--controllers` names it.
     Named,
     /// Only with this feature gate, which is off by default.
@@ -22,8 +22,12 @@ const KCM: &[(&str, Option<&str>, Runs)] = &[
     ("bootstrap-signer-controller", Some("bootstrapsigner"), Named),
     ("certificatesigningrequest-approving-controller", Some("csrapproving"), Always),
     ("certificatesigningrequest-cleaner-controller", Some("csrcleaner"), Always),
-    ("certificatesigningrequest-signing-controller", Some("csrsigning"), Flagged),
-    ("cloud-node-lifecycle-controller", Some("cloud-node-lifecycle"), Flagged),
+    (
+        "certificatesigningrequest-signing-controller",
+        Some("csrsigning"),
+        Flagged("--cluster-signing-cert-file"),
+    ),
+    ("cloud-node-lifecycle-controller", Some("cloud-node-lifecycle"), Flagged("--cloud-provider")),
     ("clusterrole-aggregation-controller", Some("clusterrole-aggregation"), Always),
     ("cronjob-controller", Some("cronjob"), Always),
     ("daemonset-controller", Some("daemonset"), Always),
@@ -40,9 +44,9 @@ const KCM: &[(&str, Option<&str>, Runs)] = &[
     ("kube-apiserver-serving-clustertrustbundle-publisher-controller", None, Gated("ClusterTrustBundle")),
     ("legacy-serviceaccount-token-cleaner-controller", Some("legacy-service-account-token-cleaner"), Always),
     ("namespace-controller", Some("namespace"), Always),
-    ("node-ipam-controller", Some("nodeipam"), Flagged),
+    ("node-ipam-controller", Some("nodeipam"), Flagged("--allocate-node-cidrs")),
     ("node-lifecycle-controller", Some("nodelifecycle"), Always),
-    ("node-route-controller", Some("route"), Flagged),
+    ("node-route-controller", Some("route"), Flagged("--cloud-provider")),
     ("persistentvolume-attach-detach-controller", Some("attachdetach"), Always),
     ("persistentvolume-binder-controller", Some("persistentvolume-binder"), Always),
     ("persistentvolume-expander-controller", Some("persistentvolume-expander"), Always),
@@ -57,9 +61,13 @@ const KCM: &[(&str, Option<&str>, Runs)] = &[
     ("root-ca-certificate-publisher-controller", Some("root-ca-cert-publisher"), Always),
     ("selinux-warning-controller", None, Named),
     ("service-cidr-controller", None, Always),
-    ("service-lb-controller", Some("service"), Flagged),
+    ("service-lb-controller", Some("service"), Flagged("--cloud-provider")),
     ("serviceaccount-controller", Some("serviceaccount"), Always),
-    ("serviceaccount-token-controller", Some("serviceaccount-token"), Flagged),
+    (
+        "serviceaccount-token-controller",
+        Some("serviceaccount-token"),
+        Flagged("--service-account-private-key-file"),
+    ),
     ("statefulset-controller", Some("statefulset"), Always),
     ("storage-version-migrator-controller", Some("svm"), Gated("StorageVersionMigrator")),
     ("storageversion-garbage-collector-controller", Some("storage-version-gc"), Gated("StorageVersionAPI")),
@@ -95,6 +103,16 @@ pub enum SelectionError {
     /// kube-controller-manager has it, and shoal does not.
     #[error("shoal cannot run {0}; take it out of --controllers, and run it in kube-controller-manager")]
     Unavailable(&'static str),
+    /// It needs a flag that was not given, or that shoal does not have.
+    #[error(
+        "{name} runs only with {flag}; pass that if `shoal run --help` lists it, or take it out of --controllers"
+    )]
+    NeedsFlag {
+        /// The controller.
+        name: &'static str,
+        /// Its flag.
+        flag: &'static str,
+    },
     /// It is behind a feature gate that is off by default.
     #[error("shoal does not have {name}, which needs the feature gate {gate}; take it out of --controllers")]
     Gated {
@@ -126,6 +144,9 @@ pub fn select(available: Vec<Definition>, list: &[impl AsRef<str>]) -> Result<Se
         };
         match runs {
             Gated(gate) if on => return Err(SelectionError::Gated { name, gate }),
+            Flagged(flag) if on && !known.contains(&name) => {
+                return Err(SelectionError::NeedsFlag { name, flag });
+            }
             _ if on && !known.contains(&name) => return Err(SelectionError::Unavailable(name)),
             _ => named.push((name, on)),
         }
@@ -192,6 +213,7 @@ mod tests {
             ("*,jobs", "there is no controller \"jobs\"; choose from job-controller"),
             ("*,-jobs", "there is no controller \"jobs\""),
             ("cronjob", "shoal cannot run cronjob-controller"),
+            ("nodeipam", "runs only with --allocate-node-cidrs"),
             ("svm", "feature gate StorageVersionMigrator"),
             ("-job", "selects nothing"),
         ];

@@ -6,7 +6,7 @@
 mod apps;
 mod batch;
 mod catalog;
-pub mod condition;
+mod condition;
 mod identity;
 mod lifecycle;
 mod network;
@@ -16,7 +16,7 @@ mod policy;
 mod storage;
 #[cfg(test)]
 mod testing;
-pub mod views;
+mod views;
 
 use shoal_actors::Definition;
 
@@ -26,6 +26,7 @@ pub use crate::nodes::{NodeSettings, PodRanges, PodRangesError};
 pub use crate::policy::autoscaler::AutoscalerSettings;
 pub use crate::policy::quota::QuotaSettings;
 pub use crate::storage::StorageSettings;
+pub use crate::views::address::parse_range;
 
 /// What the operator can tune in the built-in controllers. The defaults are kube-controller-manager's.
 #[derive(Clone, Debug, Default)]

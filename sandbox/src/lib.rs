@@ -30,6 +30,7 @@ mod pki;
 mod port;
 mod process;
 mod sandbox;
+mod tls;
 mod wait;
 
 pub use audit::{AuditEvent, AuditObject};
@@ -42,4 +43,5 @@ pub use pki::User;
 pub use port::{Port, free_port};
 pub use process::{Output, Process, Signal, Usage};
 pub use sandbox::{Builder, Sandbox};
+pub use tls::TlsListener;
 pub use wait::eventually;

@@ -2,7 +2,7 @@
 
 mod figures;
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use axum::{Json, Router, extract::State, serve::Listener};
 use http::{StatusCode, Uri};
@@ -10,15 +10,7 @@ use k8s_openapi::{api::core::v1::Pod, kube_aggregator::pkg::apis::apiregistratio
 use kube::{Api, api::ListParams};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::{
-    net::{TcpListener, TcpStream},
-    task::JoinHandle,
-};
-use tokio_rustls::{
-    TlsAcceptor,
-    rustls::{ServerConfig, crypto::ring, pki_types::PrivatePkcs8KeyDer},
-    server::TlsStream,
-};
+use tokio::task::JoinHandle;
 
 use self::figures::Figures;
 use crate::{Result, Sandbox, error::During, eventually};
@@ -51,7 +43,7 @@ impl Metrics {
     /// Registers the APIs, and returns once the API server passes requests on. The server runs on the
     /// current Tokio runtime. A sandbox has one at a time.
     pub async fn start(sandbox: &Sandbox) -> Result<Self> {
-        let listener = Tls::bind().await.during("listen for metrics requests")?;
+        let listener = crate::TlsListener::bind().await.during("listen for metrics requests")?;
         let port = listener.local_addr().during("listen for metrics requests")?.port();
         let adapter = Arc::new(Adapter { client: sandbox.client(), figures: Mutex::default() });
         let router = Router::new().fallback(answer).with_state(adapter.clone());
@@ -175,41 +167,5 @@ impl Adapter {
         let running = ListParams::default().labels(selector).fields("status.phase=Running");
         let pods = Api::<Pod>::namespaced(self.client.clone(), namespace).list(&running).await;
         Ok(pods.map_err(|error| (StatusCode::BAD_GATEWAY, error.to_string()))?.items)
-    }
-}
-
-/// The API server talks to an aggregated API only over TLS.
-struct Tls(TcpListener, TlsAcceptor);
-
-impl Tls {
-    async fn bind() -> io::Result<Self> {
-        let identity = rcgen::generate_simple_self_signed(["localhost".into()]).map_err(io::Error::other)?;
-        let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
-        #[expect(deprecated, reason = "it is the provider that the Kubernetes client is built with")]
-        let provider = ring::default_provider();
-        let config = ServerConfig::builder_with_provider(provider.into())
-            .with_safe_default_protocol_versions()
-            .and_then(|it| it.with_no_client_auth().with_single_cert(vec![identity.cert.into()], key.into()))
-            .map_err(io::Error::other)?;
-        Ok(Self(TcpListener::bind("127.0.0.1:0").await?, Arc::new(config).into()))
-    }
-}
-
-impl Listener for Tls {
-    type Io = TlsStream<TcpStream>;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
-        loop {
-            let (stream, peer) = Listener::accept(&mut self.0).await;
-            if let Ok(Ok(stream)) = tokio::time::timeout(Duration::from_secs(10), self.1.accept(stream)).await
-            {
-                return (stream, peer);
-            }
-        }
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.0.local_addr()
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::ArgAction;
 use ipnet::IpNet;
-use shoal_controllers::views::address::parse_range;
+use shoal_controllers::parse_range;
 use shoal_controllers::{NodeSettings, PodRanges};
 use tracing::warn;
 

@@ -4,12 +4,11 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1::ServiceAccount;
+use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
 use serde_json::json;
 use shoal_actors::{
     Cache, Controller, Definition, Error, Kind, Options, Pass, Resource, RingId, Runtime, Slim, Writer,
 };
-use shoal_controllers::views::namespace::NamespaceView;
 use shoal_harness::Cluster;
 
 use super::document::Document;
@@ -23,6 +22,17 @@ impl Kind for Account {
 
     fn resource() -> Resource {
         Resource::of::<ServiceAccount>()
+    }
+}
+
+#[derive(Debug, serde::Deserialize)]
+struct NamespaceView {}
+
+impl Kind for NamespaceView {
+    type Keep = Slim;
+
+    fn resource() -> Resource {
+        Resource::of::<Namespace>()
     }
 }
 

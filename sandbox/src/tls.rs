@@ -1,0 +1,66 @@
+//! HTTPS on loopback, which is all that the API server will call.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::serve::Listener;
+use rustls::ServerConfig;
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+/// A listener for `axum::serve` on a free port of loopback, for a webhook or an aggregated API.
+pub struct TlsListener {
+    socket: TcpListener,
+    acceptor: TlsAcceptor,
+    certificate: String,
+}
+
+impl TlsListener {
+    /// Listens under a new self-signed certificate for `localhost` and `127.0.0.1`.
+    pub async fn bind() -> io::Result<Self> {
+        let names = ["localhost".into(), "127.0.0.1".into()];
+        let identity = rcgen::generate_simple_self_signed(names).map_err(io::Error::other)?;
+        let (certificate, key) =
+            (identity.cert.pem(), PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der()));
+        #[expect(deprecated, reason = "it is the provider that the Kubernetes client is built with")]
+        let provider = rustls::crypto::ring::default_provider();
+        let config = ServerConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()
+            .and_then(|it| it.with_no_client_auth().with_single_cert(vec![identity.cert.into()], key.into()))
+            .map_err(io::Error::other)?;
+        Ok(Self {
+            socket: TcpListener::bind("127.0.0.1:0").await?,
+            acceptor: Arc::new(config).into(),
+            certificate,
+        })
+    }
+
+    /// Its certificate in PEM, for a `caBundle`.
+    pub fn certificate(&self) -> &str {
+        &self.certificate
+    }
+}
+
+impl Listener for TlsListener {
+    type Io = TlsStream<TcpStream>;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
+        loop {
+            let (stream, peer) = Listener::accept(&mut self.socket).await;
+            if let Ok(Ok(stream)) =
+                tokio::time::timeout(Duration::from_secs(10), self.acceptor.accept(stream)).await
+            {
+                return (stream, peer);
+            }
+        }
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()
+    }
+}
