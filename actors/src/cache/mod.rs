@@ -5,6 +5,7 @@ mod feeds;
 mod freshness;
 mod index;
 mod store;
+mod streak;
 #[cfg(test)]
 mod tests;
 mod watch;

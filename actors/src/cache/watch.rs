@@ -12,9 +12,9 @@ use tokio::time::{sleep, sleep_until, timeout, timeout_at};
 use tracing::{debug, info, warn};
 
 use super::feed::{Listing, Update};
+use super::streak::Streak;
 use super::{Entry, Feed, Need};
 use crate::api::{Api, Failure, PAGE, Page, Request, RequestError, describe};
-use crate::backoff::Backoff;
 use crate::metrics::DecodeTimer;
 use crate::object::decode::{self, parse_revision};
 use crate::run::Load;
@@ -28,35 +28,25 @@ const LARGEST_BATCH: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Bookmarks come every minute, so a longer silence may be a dead connection.
 const SILENCE: Duration = Duration::from_secs(150);
-/// A discovered resource whose lists fail for this long holds nobody up any more.
-const GIVE_UP: Duration = Duration::from_secs(2);
-const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
-/// For a resource that stays broken while the API server answers, such as one with a dead webhook.
-const SLOW_RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
 
 /// Runs until it is dropped.
 pub(crate) async fn keep_current(feed: Arc<Feed>, api: Api, load: Arc<Load>) {
     let watcher = Watcher { feed, api, load };
-    let mut failures = 0;
-    let mut refused_since = None;
+    let mut streak = Streak::default();
     loop {
         let (began, first) = (Instant::now(), watcher.feed.progress().as_of.is_none());
         let cursor = match watcher.list().await {
             Ok(cursor) => cursor,
             Err(error) => {
-                // A quick failure with no answer is an outage, and says nothing of this resource.
-                let refused = !error.is(Failure::Unanswered) || began.elapsed() > PATIENCE;
-                refused_since = refused.then(|| refused_since.unwrap_or(began));
-                if watcher.feed.view.is_none() && refused_since.is_some_and(|since| since.elapsed() > GIVE_UP)
-                {
+                let pause = watcher.failed(&mut streak, began, &error);
+                if streak.is_broken && watcher.feed.view.is_none() {
                     watcher.feed.progress.send_modify(|progress| progress.given_up = true);
                 }
-                watcher.pause(&mut failures, &error).await;
+                sleep(pause).await;
                 continue;
             }
         };
-        refused_since = None;
-        watcher.recovered(&mut failures);
+        watcher.recovered(&mut streak);
         // However often it is asked for, listing takes at most a quarter of the time.
         let rest = if first { Duration::ZERO } else { (began.elapsed() * 3).min(PATIENCE) };
         tokio::select! {
@@ -141,24 +131,25 @@ impl Watcher {
 
     /// Watches until the cursor is of no more use.
     async fn follow(&self, mut cursor: Cursor) {
-        let mut failures = 0;
+        let mut streak = Streak::default();
         loop {
-            let pace = Instant::now() + Duration::from_secs(1);
-            match self.watch(&mut cursor, &mut failures).await {
+            let began = Instant::now();
+            let pace = began + Duration::from_secs(1);
+            match self.watch(&mut cursor, &mut streak).await {
                 Ok(()) => sleep_until(pace.into()).await,
                 Err(error) if error.is(Failure::Expired) => {
                     debug!(resource = %self.feed.resource, %error, "the watch cannot resume; listing again");
                     return sleep_until(pace.into()).await;
                 }
-                Err(error) => self.pause(&mut failures, &error).await,
+                Err(error) => sleep(self.failed(&mut streak, began, &error)).await,
             }
         }
     }
 
-    async fn watch(&self, cursor: &mut Cursor, failures: &mut u32) -> Result<(), RequestError> {
+    async fn watch(&self, cursor: &mut Cursor, streak: &mut Streak) -> Result<(), RequestError> {
         let request = self.request().watch(&cursor.0, rand::random_range(300..600));
         let mut body = self.api.open(&request).await?;
-        self.recovered(failures);
+        self.recovered(streak);
         let (mut buffer, mut applied) = (Vec::new(), Instant::now());
         // How much of the buffer is whole events.
         let mut whole = 0;
@@ -283,19 +274,21 @@ impl Watcher {
         page.metadata.resource_version.parse().ok().map(Revision)
     }
 
-    async fn pause(&self, failures: &mut u32, error: &RequestError) {
-        // A CRD's watch fails just before discovery tells that it is gone.
-        let vanished = self.feed.view.is_none() && error.is(Failure::NotServed);
-        if *failures == 0 && !vanished {
-            warn!(resource = %self.feed.resource, %error, "cannot keep a cache current; retrying");
+    /// How long to wait. An outage is left for the mesh to report, once and not for each resource.
+    fn failed(&self, streak: &mut Streak, began: Instant, error: &RequestError) -> Duration {
+        let (resource, was_broken) = (&self.feed.resource, streak.is_broken);
+        let pause = streak.fail(error.failure(), began, Instant::now());
+        if streak.is_broken && !was_broken {
+            warn!(%resource, %error, "cannot keep a cache current; retrying");
+        } else {
+            debug!(%resource, %error, "a list or a watch failed");
         }
-        *failures = failures.saturating_add(1);
-        let retry = if error.is(Failure::Unanswered) { RETRY } else { SLOW_RETRY };
-        sleep(retry.jittered(*failures)).await;
+        // Controllers are stopped while a cache that they read is behind.
+        if self.feed.view.is_some() { pause.min(Duration::from_secs(2)) } else { pause }
     }
 
-    fn recovered(&self, failures: &mut u32) {
-        if std::mem::take(failures) > 0 {
+    fn recovered(&self, streak: &mut Streak) {
+        if std::mem::take(streak).is_broken {
             info!(resource = %self.feed.resource, "the cache is current again");
         }
     }

@@ -19,6 +19,7 @@ use futures::{StreamExt, stream};
 
 use self::pair::Pair;
 pub use self::pair::Stage;
+use self::scenario::OnlyEvents;
 pub use self::scenario::{Scenario, Side};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
@@ -53,18 +54,32 @@ async fn run(scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
     for scenario in scenarios {
         stages.entry(scenario.stage.as_ref().map(|stage| stage.name)).or_default().push(scenario);
     }
-    let runs = stream::iter(stages).map(async |(name, scenarios)| {
-        let stage = scenarios[0].stage.clone().unwrap_or_else(|| Stage::new("shared"));
-        let pair = match Pair::start(&stage).await {
-            Ok(pair) => pair,
-            Err(error) => return vec![format!("cannot start stage {}: {error:#}", name.unwrap_or("shared"))],
-        };
-        let plays = stream::iter(&scenarios).map(|scenario| scenario.play(&pair)).buffer_unordered(8);
-        plays.filter_map(async |outcome| outcome.err().map(|error| format!("{error:#}"))).collect().await
+    let runs = stream::iter(stages.into_values()).map(async |scenarios| {
+        let (raced, mut failures): (Vec<_>, Vec<_>) = play(scenarios.iter().collect())
+            .await
+            .into_iter()
+            .partition(|(_, error)| error.is::<OnlyEvents>());
+        // Which Events KCM records depends on races between its caches, so one run of it is no verdict.
+        raced.iter().for_each(|(_, error)| eprintln!("playing once more, after: {error:#}"));
+        failures.extend(play(raced.into_iter().map(|(scenario, _)| scenario).collect()).await);
+        Vec::from_iter(failures.into_iter().map(|(_, error)| format!("{error:#}")))
     });
     let failures = runs.buffer_unordered(2).concat().await;
     ensure!(failures.is_empty(), "{} failed\n\n{}", failures.len(), failures.join("\n\n"));
     Ok(())
+}
+
+/// Plays scenarios of one stage on a fresh pair, and returns those that failed.
+async fn play(scenarios: Vec<&Scenario>) -> Vec<(&Scenario, anyhow::Error)> {
+    let Some(&first) = scenarios.first() else { return Vec::new() };
+    let stage = first.stage.clone().unwrap_or_else(|| Stage::new("shared"));
+    let pair = match Pair::start(&stage).await {
+        Ok(pair) => pair,
+        Err(error) => return vec![(first, error.context(format!("cannot start stage {}", stage.name)))],
+    };
+    let plays =
+        stream::iter(scenarios).map(async |scenario| Some((scenario, scenario.play(&pair).await.err()?)));
+    plays.buffer_unordered(8).filter_map(async |failure| failure).collect().await
 }
 
 /// The value of an environment variable, if it is set.

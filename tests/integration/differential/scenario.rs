@@ -125,6 +125,16 @@ impl Side<'_> {
     }
 }
 
+/// Marks a failure in which the objects agree.
+#[derive(Debug)]
+pub(super) struct OnlyEvents;
+
+impl std::fmt::Display for OnlyEvents {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("only Events differ")
+    }
+}
+
 struct Arrival {
     label: String,
     scope: Scope,
@@ -162,6 +172,9 @@ async fn settle(pair: &Pair, [kcm, shoal]: &mut [Camera<'_>; 2], scopes: [&Scope
         if last.as_ref() != Some(&now) {
             (last, since, looks) = (Some(now), Instant::now(), 0);
         } else if rested {
+            if !agreed && found.iter().all(|difference| difference.field.starts_with("events.")) {
+                return Err(anyhow!(OnlyEvents).context(report(&found)));
+            }
             ensure!(agreed, "{}", report(&found));
             return Ok(());
         }

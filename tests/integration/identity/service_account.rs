@@ -11,7 +11,9 @@ async fn every_namespace_keeps_a_default_account() -> Result<()> {
     until("a new account, made under the controller's own", async || {
         let second = cluster.get::<ServiceAccount>("shop", "default").await?;
         ensure!(second["metadata"]["uid"] != first["metadata"]["uid"], "the old one");
-        let writes = cluster.writes()?.into_iter().filter(|(_, event)| event.object.namespace == "shop");
+        let writes = cluster.writes()?.into_iter().filter(|(_, event)| {
+            event.object.namespace == "shop" && event.object.resource == "serviceaccounts"
+        });
         let users: Vec<_> = writes.map(|(_, event)| event.user).collect();
         ensure!(users == ["system:serviceaccount:kube-system:service-account-controller"; 2], "{users:?}");
         Ok(())

@@ -1,5 +1,6 @@
 use futures::future::try_join_all;
 use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
 use shoal_harness::{replica_set, until};
 use shoal_sandbox::Signal;
@@ -25,8 +26,14 @@ async fn settled(cluster: &Cluster, replicas: usize) -> Result<()> {
     for name in names() {
         cluster.wait_for::<ReplicaSet>(NS, &name, "/status/availableReplicas", replicas).await?;
     }
-    let created = cluster.created("pods", NS)?;
-    ensure!(created == SETS * replicas, "{created} pods were created for {SETS} sets of {replicas}");
+    // Creates are not counted: one whose sender was killed can be stored, and yet audited as failed.
+    let pods = cluster.list::<Pod>(NS, "").await?.len();
+    let deleted =
+        cluster.audit()?.iter().filter(|it| it.verb == "delete" && it.object.resource == "pods").count();
+    ensure!(
+        (pods, deleted) == (SETS * replicas, 0),
+        "{pods} pods and {deleted} deleted, for sets of {replicas}"
+    );
     Ok(())
 }
 

@@ -1,0 +1,64 @@
+//! Tells an outage of the API server from a resource that is broken, and paces the retries of each.
+
+use std::time::{Duration, Instant};
+
+use crate::api::Failure;
+use crate::backoff::Backoff;
+
+const OUTAGE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
+/// For a resource that fails while the API server answers, such as one with a dead conversion webhook.
+const BROKEN: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
+/// An API server that has just started refuses everything for a moment.
+const WARM_UP: Duration = Duration::from_secs(2);
+/// A request that goes unanswered for this long did reach a server.
+const HANG: Duration = Duration::from_secs(10);
+
+/// Failures in a row of one resource's lists or watches.
+#[derive(Default)]
+pub(super) struct Streak {
+    unanswered: u32,
+    refusals: u32,
+    refused_since: Option<Instant>,
+    /// The failures have outlasted a warm-up, and are this resource's own.
+    pub is_broken: bool,
+}
+
+impl Streak {
+    /// Notes that a request sent at `began` failed, and returns how long to wait.
+    pub fn fail(&mut self, failure: Failure, began: Instant, now: Instant) -> Duration {
+        if failure == Failure::Unanswered && now - began < HANG {
+            *self = Self { unanswered: self.unanswered.saturating_add(1), ..Self::default() };
+            return OUTAGE.jittered(self.unanswered);
+        }
+        self.refusals = self.refusals.saturating_add(1);
+        self.is_broken = now - *self.refused_since.get_or_insert(began) > WARM_UP;
+        BROKEN.jittered(self.refusals)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn a_long_outage_does_not_slow_the_recovery() {
+        let (mut streak, now) = (Streak::default(), Instant::now());
+        streak.fail(Failure::ServerError, now, now);
+        assert!((0..100).all(|_| streak.fail(Failure::Unanswered, now, now) <= 2 * SECOND));
+        let back = now + 60 * SECOND;
+        assert!(streak.fail(Failure::Throttled, back, back) <= SECOND / 10);
+        assert!(!streak.is_broken);
+    }
+
+    #[test]
+    fn lasting_refusals_and_hangs_mean_a_broken_resource() {
+        let (mut streak, now) = (Streak::default(), Instant::now());
+        let waits = (0..20).map(|n| streak.fail(Failure::ServerError, now + n * SECOND, now + n * SECOND));
+        assert!(waits.last() > Some(20 * SECOND) && streak.is_broken);
+        let mut streak = Streak::default();
+        streak.fail(Failure::Unanswered, now, now + 30 * SECOND);
+        assert!(streak.is_broken);
+    }
+}
