@@ -8,8 +8,10 @@ use crate::backoff::Backoff;
 const OUTAGE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
 /// For a resource that fails while the API server answers, such as one with a dead conversion webhook.
 const BROKEN: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
-/// An API server that has just started refuses everything for a moment.
-const WARM_UP: Duration = Duration::from_secs(2);
+/// An API server that has just started turns everyone away until it has loaded its roles and caches.
+const WARM_UP: Duration = Duration::from_secs(20);
+/// How long any other failure must last.
+const HICCUP: Duration = Duration::from_secs(2);
 /// A request that goes unanswered for this long did reach a server.
 const HANG: Duration = Duration::from_secs(10);
 
@@ -31,8 +33,11 @@ impl Streak {
             return OUTAGE.jittered(self.unanswered);
         }
         self.refusals = self.refusals.saturating_add(1);
-        self.is_broken = now - *self.refused_since.get_or_insert(began) > WARM_UP;
-        BROKEN.jittered(self.refusals)
+        let may_be_starting =
+            matches!(failure, Failure::NotAllowed | Failure::Unauthenticated | Failure::Throttled);
+        let lasted = now - *self.refused_since.get_or_insert(began);
+        self.is_broken |= lasted > if may_be_starting { WARM_UP } else { HICCUP };
+        if self.is_broken { BROKEN } else { OUTAGE }.jittered(self.refusals)
     }
 }
 
@@ -49,6 +54,8 @@ mod tests {
         assert!((0..100).all(|_| streak.fail(Failure::Unanswered, now, now) <= 2 * SECOND));
         let back = now + 60 * SECOND;
         assert!(streak.fail(Failure::Throttled, back, back) <= SECOND / 10);
+        let starting = (0..15).map(|n| back + n * SECOND);
+        assert!(starting.map(|at| streak.fail(Failure::NotAllowed, at, at)).max() <= Some(2 * SECOND));
         assert!(!streak.is_broken);
     }
 

@@ -19,6 +19,7 @@ pub struct Cluster {
     // Replicas are dropped before the sandbox.
     replicas: Mutex<Vec<Arc<Replica>>>,
     sandbox: Sandbox,
+    first_api_server: Option<u32>,
 }
 
 impl Deref for Cluster {
@@ -36,7 +37,9 @@ impl Cluster {
 
     /// A cluster with no controller manager yet.
     pub async fn bare(sandbox: Builder) -> Result<Self> {
-        Ok(Self { replicas: Mutex::default(), sandbox: sandbox.start().await? })
+        let sandbox = sandbox.start().await?;
+        let first_api_server = sandbox.api_server().map(|process| process.pid());
+        Ok(Self { replicas: Mutex::default(), sandbox, first_api_server })
     }
 
     /// The usual sandbox with three replicas.
@@ -144,13 +147,16 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
+        // An API server that is starting denies everyone.
+        let steady = self.api_server().map(|process| process.pid()) == self.first_api_server;
         let mut faults = Vec::new();
         for replica in self.replicas.lock().iter() {
             // The test runner shows this only if the test fails.
             eprintln!("--- {} ---\n{}", replica.identity, replica.log_tail(25));
             let log = replica.log();
-            let faulty =
-                log.lines().filter(|line| line.contains("panicked") || line.contains("grant that verb"));
+            let faulty = log
+                .lines()
+                .filter(|line| line.contains("panicked") || steady && line.contains("grant that verb"));
             faults.extend(faulty.take(3).map(str::to_owned));
         }
         assert!(faults.is_empty() || std::thread::panicking(), "{faults:#?}");
