@@ -10,7 +10,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{dev, locate, run, shards};
+use crate::commands::{dev, locate, routes, run, shards};
 
 /// A replacement for kube-controller-manager in which every replica works.
 #[derive(Parser)]
@@ -30,6 +30,8 @@ enum Command {
     Shards(shards::Args),
     /// Show which replica reconciles an object
     Locate(locate::Args),
+    /// Keep this node's routes to the pods of other nodes
+    Routes(routes::Args),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -39,6 +41,7 @@ async fn main() -> ExitCode {
         Command::Run(args) => run::run(*args).await,
         Command::Shards(args) => shards::run(args).await,
         Command::Locate(args) => locate::run(args).await,
+        Command::Routes(args) => routes::run(args).await,
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -27,6 +27,8 @@ const KCM: &[(&str, Option<&str>, Runs)] = &[
         Some("csrsigning"),
         Flagged("--cluster-signing-cert-file"),
     ),
+    // This one is cloud-controller-manager's.
+    ("cloud-node-controller", Some("cloud-node"), Flagged("--cloud-provider")),
     ("cloud-node-lifecycle-controller", Some("cloud-node-lifecycle"), Flagged("--cloud-provider")),
     ("clusterrole-aggregation-controller", Some("clusterrole-aggregation"), Always),
     ("cronjob-controller", Some("cronjob"), Always),
@@ -46,7 +48,7 @@ const KCM: &[(&str, Option<&str>, Runs)] = &[
     ("namespace-controller", Some("namespace"), Always),
     ("node-ipam-controller", Some("nodeipam"), Flagged("--allocate-node-cidrs")),
     ("node-lifecycle-controller", Some("nodelifecycle"), Always),
-    ("node-route-controller", Some("route"), Flagged("--cloud-provider")),
+    ("node-route-controller", Some("route"), Flagged("--cloud-provider and --configure-cloud-routes")),
     ("persistentvolume-attach-detach-controller", Some("attachdetach"), Always),
     ("persistentvolume-binder-controller", Some("persistentvolume-binder"), Always),
     ("persistentvolume-expander-controller", Some("persistentvolume-expander"), Always),

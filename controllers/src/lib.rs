@@ -6,6 +6,7 @@
 mod apps;
 mod batch;
 mod catalog;
+mod cloud;
 mod condition;
 mod identity;
 mod lifecycle;
@@ -21,6 +22,10 @@ mod views;
 use shoal_actors::Definition;
 
 pub use crate::catalog::{Selection, SelectionError, select};
+pub use crate::cloud::{
+    Address, Answer, CloudProvider, CloudSettings, Machine, MachineState, NEXT_HOPS, StaticFileError,
+    StaticProvider,
+};
 pub use crate::network::SliceLimits;
 pub use crate::nodes::{NodeSettings, PodRanges, PodRangesError};
 pub use crate::policy::autoscaler::AutoscalerSettings;
@@ -34,6 +39,8 @@ pub use crate::views::address::parse_range;
 pub struct Settings {
     /// The pace and tolerance of autoscaling.
     pub autoscaler: AutoscalerSettings,
+    /// The provider of machines and addresses.
+    pub cloud: CloudSettings,
     /// The pace of quota counts.
     pub quota: QuotaSettings,
     /// The health of nodes, evictions and pod ranges.
@@ -90,6 +97,7 @@ pub fn all(settings: &Settings) -> Vec<Definition> {
         nodes::ttl::definition(),
     ];
     // Those that a flag switches on.
+    all.extend(cloud::definitions(settings));
     all.extend(nodes::ipam::definition(settings));
     all
 }

@@ -2,5 +2,6 @@
 
 pub mod dev;
 pub mod locate;
+pub mod routes;
 pub mod run;
 pub mod shards;

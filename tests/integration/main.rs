@@ -2,6 +2,7 @@
 
 mod apps;
 mod batch;
+mod cloud;
 mod differential;
 mod identity;
 mod lifecycle;

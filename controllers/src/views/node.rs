@@ -16,6 +16,13 @@ pub(crate) const TTL: &str = "node.alpha.kubernetes.io/ttl";
 /// The annotation by which a kubelet leaves attaching volumes to a controller.
 pub(crate) const CONTROLLER_ATTACHES: &str = "volumes.kubernetes.io/controller-managed-attach-detach";
 
+/// The annotation in which a kubelet passes its `--node-ip` to the cloud provider.
+pub(crate) const PROVIDED_IPS: &str = "alpha.kubernetes.io/provided-node-ip";
+
+/// The annotation of a Node that lists, with commas between, the addresses through which its pod ranges are
+/// reached: at most one of each family.
+pub const NEXT_HOPS: &str = "shoal.dev/next-hops";
+
 /// A node.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
@@ -37,6 +44,9 @@ pub struct NodeSpec {
     /// The ranges of its pods' addresses, at most one of each family.
     #[serde(rename = "podCIDRs")]
     pub pod_cidrs: SharedList<Text>,
+    /// The cloud provider's name for its machine; empty if unset.
+    #[serde(rename = "providerID")]
+    pub provider_id: Text,
 }
 
 /// A node's status.
@@ -45,12 +55,25 @@ pub struct NodeSpec {
 pub struct NodeStatus {
     /// Its conditions.
     pub conditions: Box<[NodeCondition]>,
+    /// Its addresses, the preferred first.
+    pub addresses: SharedList<NodeAddress>,
     /// What pods may use.
     pub allocatable: Allocatable,
     /// The disks that its kubelet may mount.
     pub volumes_attached: SharedList<AttachedVolume>,
     /// The disks that its kubelet has mounted, or is about to.
     pub volumes_in_use: SharedList<Name>,
+}
+
+/// One of a node's addresses. It holds every field, so a list of them can be written back.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeAddress {
+    /// Its `type`.
+    #[serde(rename = "type")]
+    pub kind: Text,
+    /// An IP address or a name.
+    pub address: Text,
 }
 
 /// One of a node's conditions.
@@ -105,7 +128,7 @@ impl Node {
 
 impl Kind for Node {
     type Keep = Slim;
-    const ANNOTATIONS: &[&str] = &[TTL, CONTROLLER_ATTACHES];
+    const ANNOTATIONS: &[&str] = &[TTL, CONTROLLER_ATTACHES, PROVIDED_IPS, NEXT_HOPS];
 
     fn resource() -> Resource {
         Resource::of::<core::Node>()

@@ -10,12 +10,44 @@ use super::address::{Family, parse_ip};
 /// Finds the Services for which [`wants_auto_hints`] holds.
 pub const WITH_AUTO_HINTS: Index<()> = Index::new("auto-hints");
 
+/// Finds the Services for which [`concerns_balancers`] holds.
+pub const BALANCED: Index<()> = Index::new("balanced");
+
+/// The finalizer that keeps a Service until its load balancer is gone.
+pub const BALANCER_CLEANUP: &str = "service.kubernetes.io/load-balancer-cleanup";
+
 /// A Service.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Service {
     /// Its spec.
     pub spec: ServiceSpec,
+    /// Its status.
+    pub status: ServiceStatus,
+}
+
+/// A Service's status.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ServiceStatus {
+    /// Its load balancer.
+    pub load_balancer: BalancerStatus,
+}
+
+/// The status of a load balancer.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct BalancerStatus {
+    /// Where it is reached.
+    pub ingress: SharedList<Ingress>,
+}
+
+/// One way into a load balancer.
+#[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default)]
+pub struct Ingress {
+    /// Its address; empty if it has only a name.
+    pub ip: Text,
 }
 
 /// A Service's spec.
@@ -41,6 +73,14 @@ pub struct ServiceSpec {
     pub traffic_distribution: Option<Text>,
     /// Whether a load balancer gets node ports that it does not name; unset means that it does.
     pub allocate_load_balancer_node_ports: Option<bool>,
+    /// Who makes its load balancer, if not the cloud provider.
+    pub load_balancer_class: Option<Text>,
+    /// The address that it asks for; empty for any.
+    #[serde(rename = "loadBalancerIP")]
+    pub load_balancer_ip: Text,
+    /// Addresses that its author routes to the nodes.
+    #[serde(rename = "externalIPs")]
+    pub external_ips: SharedList<Text>,
 }
 
 /// A port of a Service.
@@ -82,6 +122,9 @@ impl Kind for Service {
         if wants_auto_hints(service) {
             terms.add(&WITH_AUTO_HINTS, &());
         }
+        if concerns_balancers(service) {
+            terms.add(&BALANCED, &());
+        }
     }
 }
 
@@ -102,6 +145,13 @@ impl Service {
             None => &[Family::IPv4, Family::IPv6],
         }
     }
+}
+
+/// Whether it has or had a load balancer, or holds an address that one could be given.
+pub fn concerns_balancers(service: &Object<Service>) -> bool {
+    service.spec.kind == "LoadBalancer"
+        || service.meta.has_finalizer(BALANCER_CLEANUP)
+        || !service.spec.external_ips.is_empty()
 }
 
 /// Whether its annotation asks for endpoints to be shared among zones by their CPU.

@@ -1,6 +1,7 @@
 //! `shoal run`: one replica.
 
 mod addresses;
+mod cloud;
 mod nodes;
 mod probes;
 mod root_ca;

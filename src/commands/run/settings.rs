@@ -44,6 +44,8 @@ pub struct Flags {
     root_ca_file: Option<PathBuf>,
     #[command(flatten)]
     storage: super::storage::StorageFlags,
+    #[command(flatten)]
+    cloud: super::cloud::CloudFlags,
 }
 
 impl Flags {
@@ -51,6 +53,7 @@ impl Flags {
     pub fn resolve(&self, kube: Option<&kube::Config>) -> Result<Settings> {
         let mut settings = Settings::default();
         settings.storage = self.storage.resolve()?;
+        settings.cloud = self.cloud.resolve()?;
         let autoscaler = &mut settings.autoscaler;
         autoscaler.sync_period = self.horizontal_pod_autoscaler_sync_period;
         autoscaler.downscale_stabilization = self.horizontal_pod_autoscaler_downscale_stabilization;

@@ -45,7 +45,7 @@ impl PodRanges {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Pool {
+pub(crate) struct Pool {
     range: IpNet,
     mask: u8,
 }
@@ -58,6 +58,11 @@ fn number(ip: IpAddr) -> u128 {
 }
 
 impl Pool {
+    /// A pool whose blocks are the single addresses of `range`.
+    pub fn of_addresses(range: IpNet) -> Self {
+        Self { range: range.trunc(), mask: range.max_prefix_len() }
+    }
+
     pub fn overlaps(&self, other: &IpNet) -> bool {
         self.range.contains(other) || other.contains(&self.range)
     }

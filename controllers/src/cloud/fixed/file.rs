@@ -1,0 +1,197 @@
+//! The format of the `static` provider's file, and its checks.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+
+use ipnet::{IpNet, Ipv4Subnets, Ipv6Subnets};
+use serde::Deserialize;
+
+use crate::cloud::{Address, Machine, MachineState};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    machines: Option<Vec<MachineEntry>>,
+    pools: Option<Vec<PoolEntry>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct MachineEntry {
+    name: String,
+    #[serde(rename = "providerID")]
+    provider_id: String,
+    state: Option<String>,
+    zone: Option<String>,
+    region: Option<String>,
+    instance_type: Option<String>,
+    addresses: Option<Vec<AddressEntry>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AddressEntry {
+    #[serde(rename = "type")]
+    kind: String,
+    address: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PoolEntry {
+    name: String,
+    addresses: Vec<String>,
+}
+
+/// A file that has passed its checks.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Inventory {
+    pub machines: HashMap<String, Machine>,
+    pub pools: Vec<IpNet>,
+}
+
+impl Inventory {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let file: File =
+            serde_saphyr::from_str(whole(text)?).map_err(|error| error.without_snippet().to_string())?;
+        let (mut inventory, mut ids, mut owners) = (Self::default(), HashSet::new(), HashMap::new());
+        for entry in file.machines.unwrap_or_default() {
+            let name = entry.name.clone();
+            let machine = entry.check().map_err(|why| format!("machine {name:?}: {why}"))?;
+            if !ids.insert(machine.provider_id.clone()) {
+                return Err(format!("two machines have the providerID {:?}", machine.provider_id));
+            }
+            // The addresses of a removed machine are free for others.
+            for address in machine.addresses.iter().filter(|_| machine.state != MachineState::Removed) {
+                let other = address.ip().and_then(|ip| Some((ip, owners.insert(ip, name.clone())?)));
+                // Machines behind one NAT share an external address.
+                if let (Some((ip, other)), Address::InternalIp(_)) =
+                    (other.filter(|it| it.1 != name), address)
+                {
+                    return Err(format!("the machines {other:?} and {name:?} both have the address {ip}"));
+                }
+            }
+            if inventory.machines.insert(name.clone(), machine).is_some() {
+                return Err(format!("two machines have the name {name:?}"));
+            }
+        }
+        for PoolEntry { name, addresses } in file.pools.unwrap_or_default() {
+            for text in addresses {
+                let ranges = ranges(&text).ok_or_else(|| {
+                    format!(
+                        "pool {name:?}: {text:?} is not like 192.0.2.7, 192.0.2.16/28 or 192.0.2.7-192.0.2.9"
+                    )
+                })?;
+                if let Some((ip, owner)) =
+                    owners.iter().find(|(ip, _)| ranges.iter().any(|it| it.contains(*ip)))
+                {
+                    return Err(format!("pool {name:?} holds {ip}, an address of the machine {owner:?}"));
+                }
+                inventory.pools.extend(ranges);
+            }
+        }
+        if inventory == Self::default() {
+            return Err("it lists no machines and no pools".into());
+        }
+        Ok(inventory)
+    }
+
+    /// Both must match, so that a slip in one of them never speaks for another node.
+    pub fn machine(&self, node: &str, provider_id: Option<&str>) -> Option<&Machine> {
+        self.machines.get(node).filter(|machine| provider_id.is_none_or(|id| id == machine.provider_id))
+    }
+}
+
+/// Half of a YAML file is often valid YAML, so only the end marker shows that it is all there.
+fn whole(text: &str) -> Result<&str, String> {
+    let text = text.trim_start_matches('\u{feff}');
+    let mut lines =
+        text.lines().map(str::trim_end).filter(|it| !it.is_empty() && !it.trim_start().starts_with('#'));
+    match lines.next_back().map(|last| last.split('#').next().unwrap_or_default().trim_end()) {
+        None => Err("it is empty".into()),
+        Some("...") => Ok(text),
+        Some(_) => Err("it may be half-written; end it with a line of three dots, `...`".into()),
+    }
+}
+
+impl MachineEntry {
+    fn check(self) -> Result<Machine, String> {
+        if !is_word(&self.name, 253, ".-") || self.name.contains(char::is_uppercase) {
+            return Err("the name must be its Node's: lower-case letters, digits, `.` and `-`".into());
+        }
+        if self.provider_id.is_empty() || self.provider_id.contains(char::is_whitespace) {
+            return Err("the providerID must not be empty or hold spaces".into());
+        }
+        let labels = [&self.zone, &self.region, &self.instance_type];
+        if let Some(value) = labels.into_iter().flatten().find(|value| !is_word(value, 63, "._-")) {
+            return Err(format!(
+                "{value:?} cannot be a label; use up to 63 letters, digits and inner `.`, `_` or `-`"
+            ));
+        }
+        let state = match self.state.as_deref() {
+            None | Some("running") => MachineState::Running,
+            Some("shutdown") => MachineState::ShutDown,
+            Some("removed") => MachineState::Removed,
+            Some(other) => return Err(format!("the state {other:?} is not running, shutdown or removed")),
+        };
+        let mut addresses = Vec::new();
+        for entry in self.addresses.unwrap_or_default() {
+            let address = entry.check()?;
+            if addresses.contains(&address) {
+                return Err(format!("the address {:?} is listed twice", entry.address));
+            }
+            addresses.push(address);
+        }
+        let Self { provider_id, zone, region, instance_type, .. } = self;
+        Ok(Machine { provider_id, state, zone, region, instance_type, addresses })
+    }
+}
+
+impl AddressEntry {
+    fn check(&self) -> Result<Address, String> {
+        let Self { kind, address } = self;
+        let name = || is_word(address, 253, ".-").then(|| address.clone());
+        let checked = match kind.as_str() {
+            "InternalIP" => ip(address).map(Address::InternalIp),
+            "ExternalIP" => ip(address).map(Address::ExternalIp),
+            "Hostname" => name().map(Address::Hostname),
+            "InternalDNS" => name().map(Address::InternalDns),
+            "ExternalDNS" => name().map(Address::ExternalDns),
+            _ => {
+                return Err(format!(
+                    "the type {kind:?} is not InternalIP, ExternalIP, Hostname, InternalDNS or ExternalDNS"
+                ));
+            }
+        };
+        checked.ok_or_else(|| format!("{address:?} is not a valid {kind}"))
+    }
+}
+
+fn is_word(text: &str, longest: usize, inner: &str) -> bool {
+    let plain = |c: char| c.is_ascii_alphanumeric();
+    let ends = text.starts_with(plain) && text.ends_with(plain);
+    ends && text.len() <= longest && text.chars().all(|c| plain(c) || inner.contains(c))
+}
+
+fn ip(text: &str) -> Option<IpAddr> {
+    let ip = text.trim().parse::<IpAddr>().ok()?.to_canonical();
+    (!ip.is_unspecified() && !ip.is_multicast()).then_some(ip)
+}
+
+fn ranges(text: &str) -> Option<Vec<IpNet>> {
+    if let Ok(range) = text.trim().parse::<IpNet>() {
+        // Bits past the prefix more likely mean a wrong prefix than a wish for the whole range.
+        return (ip(&range.addr().to_string()) == Some(range.network())).then(|| vec![range]);
+    }
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (ip(first)?, ip(last)?) {
+        (first, last) if first > last => None,
+        (IpAddr::V4(first), IpAddr::V4(last)) => {
+            Some(Ipv4Subnets::new(first, last, 0).map(IpNet::V4).collect())
+        }
+        (IpAddr::V6(first), IpAddr::V6(last)) => {
+            Some(Ipv6Subnets::new(first, last, 0).map(IpNet::V6).collect())
+        }
+        _ => None,
+    }
+}

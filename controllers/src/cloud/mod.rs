@@ -1,0 +1,80 @@
+//! The controllers that tie a cluster to its machines, over a [`CloudProvider`].
+
+mod balancer;
+mod fixed;
+mod lifecycle;
+mod node;
+mod provider;
+mod route;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use shoal_actors::{Cache, Definition, Error, Object, Pass, Setup};
+
+pub use self::fixed::{StaticFileError, StaticProvider};
+pub use self::provider::{Address, Answer, CloudProvider, Machine, MachineState};
+use crate::Settings;
+pub use crate::views::node::NEXT_HOPS;
+use crate::views::node::Node;
+
+type NodeRef = Arc<Object<Node>>;
+
+/// Which cloud controllers run.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CloudSettings {
+    /// Without one, none does.
+    pub provider: Option<Arc<dyn CloudProvider>>,
+    /// Whether the route controller is among them.
+    pub routes: bool,
+}
+
+pub fn definitions(settings: &Settings) -> Vec<Definition> {
+    let Some(provider) = settings.cloud.provider.clone() else { return Vec::new() };
+    let cloud = Cloud { provider, period: settings.nodes.monitor_period };
+    let mut all = vec![
+        node::definition(cloud.clone()),
+        lifecycle::definition(cloud.clone()),
+        balancer::definition(cloud.clone()),
+    ];
+    all.extend(settings.cloud.routes.then(|| route::definition(cloud)));
+    all
+}
+
+#[derive(Clone)]
+struct Cloud {
+    provider: Arc<dyn CloudProvider>,
+    /// How often it is asked again, as no watch shows its changes.
+    period: Duration,
+}
+
+/// The nodes, each a key, and the way to their machines.
+struct Fleet {
+    provider: Arc<dyn CloudProvider>,
+    nodes: Cache<Node>,
+}
+
+/// A node, and what the provider said of that very version of it.
+type Sighting = Option<(NodeRef, Option<Machine>)>;
+
+impl Fleet {
+    fn new(cloud: Cloud, setup: &mut Setup) -> Self {
+        setup.resync(cloud.period);
+        Self { provider: cloud.provider, nodes: setup.reconciles() }
+    }
+
+    /// Asks the provider about the node of a pass, if that exists and `matters`.
+    async fn sight(&self, pass: &Pass, matters: impl Fn(&Node) -> bool) -> Result<Sighting, Error> {
+        let Some(node) = self.nodes.at(&pass.key).filter(|node| matters(node)) else { return Ok(None) };
+        let id = Some(node.spec.provider_id.as_str()).filter(|id| !id.is_empty());
+        let machine = self.provider.machine(&node.meta.name, id).await?;
+        Ok(Some((node, machine)))
+    }
+}
+
+fn has_taint(node: &Node, key: &str) -> bool {
+    node.spec.taints.iter().any(|taint| taint.key == key)
+}
