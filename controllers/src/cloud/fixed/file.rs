@@ -105,8 +105,10 @@ impl Inventory {
 /// Half of a YAML file is often valid YAML, so only the end marker shows that it is all there.
 fn whole(text: &str) -> Result<&str, String> {
     let text = text.trim_start_matches('\u{feff}');
-    let mut lines =
-        text.lines().map(str::trim_end).filter(|it| !it.is_empty() && !it.trim_start().starts_with('#'));
+    let mut lines = text
+        .split(['\n', '\r'])
+        .map(str::trim_end)
+        .filter(|it| !it.is_empty() && !it.trim_start().starts_with('#'));
     match lines.next_back().map(|last| last.split('#').next().unwrap_or_default().trim_end()) {
         None => Err("it is empty".into()),
         Some("...") => Ok(text),

@@ -24,7 +24,8 @@ fn a_file_means_the_same_however_it_is_saved() {
     assert_eq!(pools, ["198.51.100.10/31", "198.51.100.12/32", "198.51.100.20/32", "2001:db8::/112"]);
     assert_eq!(plain.machine("a", None).unwrap().zone.as_deref(), Some("1"));
     let windows = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
-    for text in [windows, format!("---\n{FILE}\n# End.\n"), FILE.trim_end().into()] {
+    for text in [windows, FILE.replace('\n', "\r"), format!("---\n{FILE}\n# End.\n"), FILE.trim_end().into()]
+    {
         assert_eq!(Inventory::parse(&text).as_ref(), Ok(&plain), "{text:?}");
     }
 }
