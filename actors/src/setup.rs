@@ -17,7 +17,8 @@ type Build = Box<dyn FnOnce(&mut Setup) -> Arc<dyn Reconcile> + Send>;
 /// A controller that has not been started: its name, and how to build it.
 pub struct Definition {
     name: &'static str,
-    pub(crate) account: &'static str,
+    /// `None` if it always acts as the kubeconfig's user.
+    pub(crate) account: Option<&'static str>,
     pub(crate) event_source: &'static str,
     pub(crate) build: Build,
 }
@@ -29,12 +30,17 @@ impl Definition {
         build: impl FnOnce(&mut Setup) -> C + Send + 'static,
     ) -> Self {
         let build: Build = Box::new(|setup| Arc::new(build(setup)));
-        Self { name, account: name, event_source: name, build }
+        Self { name, account: Some(name), event_source: name, build }
     }
 
     /// Names the account in `kube-system` that it writes as, when each controller has its own.
     pub fn account(self, account: &'static str) -> Self {
-        Self { account, ..self }
+        Self { account: Some(account), ..self }
+    }
+
+    /// Makes it act as the kubeconfig's user, even when other controllers have accounts of their own.
+    pub fn without_account(self) -> Self {
+        Self { account: None, ..self }
     }
 
     /// Names the component that its Events come from.

@@ -122,6 +122,12 @@ impl Request {
         self
     }
 
+    /// Adds a query parameter, unless the request has one of that name.
+    pub fn default_query(self, name: &str, value: impl Display) -> Self {
+        let mut pairs = self.uri.split(['?', '&']).skip(1).filter_map(|pair| pair.split_once('='));
+        if pairs.any(|(present, _)| present == name) { self } else { self.query(name, value) }
+    }
+
     /// Asks for no more than metadata.
     pub fn metadata_only(self) -> Self {
         Self { accept: if self.verb == "list" { METADATA_LIST } else { METADATA }, ..self }

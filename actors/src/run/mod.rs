@@ -273,9 +273,10 @@ fn build_sites(
         if let Some(resource) = setup.clash {
             return Err(RuntimeError::TwoViews { controller: name, resource });
         }
-        let own_account = || Credentials::new(api.clone(), definition.account.into());
-        let credentials = options.service_account_credentials.then(own_account);
-        let channel = Channel { api: writes.clone(), credentials, flow: Flow::new(options.rate_limit) };
+        let account = definition.account.filter(|_| options.service_account_credentials);
+        let credentials = account.map(|account| Credentials::new(api.clone(), account.into()));
+        let api = if credentials.is_some() { &writes } else { api };
+        let channel = Channel { api: api.clone(), credentials, flow: Flow::new(options.rate_limit) };
         let (outbox, letters) = Outbox::new(monitor.metrics.dropped_events.clone());
         let site = Arc::new(Site {
             name,

@@ -26,7 +26,7 @@ impl Channel {
     pub async fn send(&self, tenure: &Tenure, request: &Request) -> Result<Bytes, RequestError> {
         let mut request = match request.method {
             Method::GET | Method::DELETE => request.clone(),
-            _ => request.clone().query("fieldManager", FIELD_MANAGER),
+            _ => request.clone().default_query("fieldManager", FIELD_MANAGER),
         };
         request.user_agent = Some(tenure.user_agent.clone());
         let mut tries = 0;

@@ -165,7 +165,10 @@ impl Writer {
 
     /// Patches an object, and returns its new metadata without annotations.
     pub async fn patch(&self, object: &Meta, patch: Patch) -> Result<Meta, RequestError> {
-        let request = Request::about(object).subresource(patch.subresource);
+        let mut request = Request::about(object).subresource(patch.subresource);
+        if let Some(manager) = patch.applier {
+            request = request.query("fieldManager", manager).query("force", true);
+        }
         let request = request.patch(patch.content_type, &patch.body_for(object));
         let answer = self.send(&object.resource, Some(object), &request).await?;
         let meta = request.decode(&answer, |json| decode::meta(&object.resource, json));

@@ -9,6 +9,8 @@ use crate::Meta;
 pub struct Patch {
     pub(super) content_type: &'static str,
     pub(super) subresource: Option<&'static str>,
+    /// The field manager of a server-side apply.
+    pub(super) applier: Option<&'static str>,
     body: Value,
     if_unchanged: bool,
 }
@@ -16,12 +18,24 @@ pub struct Patch {
 impl Patch {
     /// A JSON merge patch. It replaces lists whole, so add [`Patch::if_unchanged`] when it holds one.
     pub fn merge(body: Value) -> Self {
-        Self { content_type: "application/merge-patch+json", subresource: None, body, if_unchanged: false }
+        Self {
+            content_type: "application/merge-patch+json",
+            subresource: None,
+            applier: None,
+            body,
+            if_unchanged: false,
+        }
     }
 
     /// A strategic merge patch, which only built-in kinds take.
     pub fn strategic(body: Value) -> Self {
         Self { content_type: "application/strategic-merge-patch+json", ..Self::merge(body) }
+    }
+
+    /// A server-side apply as `manager`, which takes the fields in `body` from whoever has them.
+    /// `body` must have its `apiVersion`, `kind` and name.
+    pub fn apply(manager: &'static str, body: Value) -> Self {
+        Self { content_type: "application/apply-patch+yaml", applier: Some(manager), ..Self::merge(body) }
     }
 
     /// Fails with a conflict if the object changed after it was read.

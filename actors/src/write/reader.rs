@@ -58,6 +58,23 @@ impl Reader {
         found.transpose().map_err(|error| request.malformed(&error))
     }
 
+    /// Like [`Reader::peek`], for all objects of a namespace. `K` may differ from the cache's view.
+    pub async fn peek_all<K: Kind>(&self, namespace: &Namespace) -> Result<Vec<Object<K>>, RequestError> {
+        let resource = K::resource();
+        let send = async |request: &Request| self.site.shelf.channel.send(&self.tenure, request).await;
+        Self::pages(send, Request::list(&resource, namespace), |json| decode::object(&resource, json)).await
+    }
+
+    /// Puts a question that stores nothing, such as a SubjectAccessReview, and decodes the answer.
+    pub async fn review<T: DeserializeOwned>(
+        &self,
+        resource: &Resource,
+        question: &serde_json::Value,
+    ) -> Result<T, RequestError> {
+        let request = Request::list(resource, &Namespace::default()).create(question);
+        request.parse(&self.send(&request).await?)
+    }
+
     /// The metadata of an object of any resource, as it is now and without annotations.
     pub async fn meta(
         &self,
@@ -110,13 +127,22 @@ impl Reader {
         resource: &Resource,
         namespace: &Namespace,
     ) -> Result<Vec<Meta>, RequestError> {
+        let list = Request::list(resource, namespace).metadata_only();
+        Self::pages(send, list, |json| decode::meta(resource, json)).await
+    }
+
+    async fn pages<T>(
+        send: impl AsyncFn(&Request) -> Result<Bytes, RequestError>,
+        list: Request,
+        decode: impl Fn(&str) -> serde_json::Result<T>,
+    ) -> Result<Vec<T>, RequestError> {
         let (mut found, mut next) = (Vec::new(), String::new());
         loop {
-            let request = Request::list(resource, namespace).metadata_only().page(PAGE, &next);
+            let request = list.clone().page(PAGE, &next);
             let answer = send(&request).await?;
             let page: Page = request.parse(&answer)?;
             for item in page.items.unwrap_or_default() {
-                found.push(decode::meta(resource, item.get()).map_err(|error| request.malformed(&error))?);
+                found.push(decode(item.get()).map_err(|error| request.malformed(&error))?);
             }
             next = page.metadata.next;
             if next.is_empty() {
