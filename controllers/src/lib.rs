@@ -26,6 +26,7 @@ pub use crate::cloud::{
     Address, Answer, CloudProvider, CloudSettings, Machine, MachineState, NEXT_HOPS, StaticFileError,
     StaticProvider,
 };
+pub use crate::identity::{Authority, CredentialError, IdentitySettings, Signer, SigningKey};
 pub use crate::network::SliceLimits;
 pub use crate::nodes::{NodeSettings, PodRanges, PodRangesError};
 pub use crate::policy::autoscaler::AutoscalerSettings;
@@ -43,6 +44,8 @@ pub struct Settings {
     pub cloud: CloudSettings,
     /// The pace of quota counts.
     pub quota: QuotaSettings,
+    /// The keys and lifetimes of tokens and certificates.
+    pub identity: IdentitySettings,
     /// The health of nodes, evictions and pod ranges.
     pub nodes: NodeSettings,
     /// The sizes of EndpointSlices.
@@ -83,6 +86,13 @@ pub fn all(settings: &Settings) -> Vec<Definition> {
         policy::disruption::definition(),
         policy::quota::definition(&settings.quota),
         // Identity.
+        identity::admission_policy::definition(),
+        identity::aggregation::definition(),
+        identity::bootstrap::cleaner_definition(),
+        identity::bootstrap::signer_definition(),
+        identity::certificates::approver::definition(),
+        identity::certificates::cleaner::definition(),
+        identity::legacy_token::definition(settings),
         identity::root_ca::definition(settings),
         identity::service_account::definition(),
         // Network.
@@ -98,6 +108,8 @@ pub fn all(settings: &Settings) -> Vec<Definition> {
     ];
     // Those that a flag switches on.
     all.extend(cloud::definitions(settings));
+    all.extend(identity::certificates::signer::definition(settings));
+    all.extend(identity::token::definition(settings));
     all.extend(nodes::ipam::definition(settings));
     all
 }

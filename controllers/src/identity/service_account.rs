@@ -2,27 +2,13 @@
 //!
 //! The counterpart of KCM's `serviceaccount-controller`, with no deliberate difference.
 
-use k8s_openapi::api::core::v1 as core;
-use serde::Deserialize;
 use serde_json::json;
-use shoal_actors::{
-    Cache, Controller, Definition, Error, Key, Kind, Namespace, Pass, Resource, Slim, Writer,
-};
+use shoal_actors::{Cache, Controller, Definition, Error, Key, Kind, Namespace, Pass, Writer};
 
 use crate::views::namespace::NamespaceView;
+use crate::views::service_account::ServiceAccount;
 
 const DEFAULT: &str = "default";
-
-#[derive(Debug, Deserialize)]
-pub struct ServiceAccount {}
-
-impl Kind for ServiceAccount {
-    type Keep = Slim;
-
-    fn resource() -> Resource {
-        Resource::of::<core::ServiceAccount>()
-    }
-}
 
 pub fn definition() -> Definition {
     Definition::new("serviceaccount-controller", |setup| {

@@ -1,4 +1,4 @@
-//! ConfigMaps. They can be large and many, so the cache has the content of only those that shoal writes.
+//! ConfigMaps. They can be large and many, so the cache has the content of only those that shoal uses.
 
 use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
@@ -6,6 +6,10 @@ use shoal_actors::{Kind, Name, Namespace, Resource, Whole};
 
 /// The ConfigMap that gives a namespace's pods the cluster's CA.
 pub const ROOT_CA: &str = "kube-root-ca.crt";
+/// The ConfigMap in `kube-public` from which joining nodes learn about the cluster.
+pub const CLUSTER_INFO: &str = "cluster-info";
+/// The ConfigMap in `kube-system` that says since when the use of legacy tokens is recorded.
+pub const TOKEN_TRACKING: &str = "kube-apiserver-legacy-service-account-token-tracking";
 
 /// A ConfigMap. Read the content of one that is kept whole from its JSON.
 #[derive(Debug, Deserialize)]
@@ -18,8 +22,12 @@ impl Kind for ConfigMap {
         Resource::of::<core::ConfigMap>()
     }
 
-    fn keeps_whole(_: &Namespace, name: &Name) -> bool {
+    fn keeps_whole(namespace: &Namespace, name: &Name) -> bool {
         name == ROOT_CA
+            || matches!(
+                (namespace.as_str(), name.as_str()),
+                ("kube-public", CLUSTER_INFO) | ("kube-system", TOKEN_TRACKING)
+            )
     }
 }
 

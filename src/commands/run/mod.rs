@@ -2,6 +2,7 @@
 
 mod addresses;
 mod cloud;
+mod identity;
 mod nodes;
 mod probes;
 mod root_ca;

@@ -43,6 +43,8 @@ pub struct Flags {
     #[arg(long, value_name = "FILE")]
     root_ca_file: Option<PathBuf>,
     #[command(flatten)]
+    credentials: super::identity::IdentityFlags,
+    #[command(flatten)]
     storage: super::storage::StorageFlags,
     #[command(flatten)]
     cloud: super::cloud::CloudFlags,
@@ -52,6 +54,7 @@ impl Flags {
     /// Reads the files that the flags name, and checks the values against each other.
     pub fn resolve(&self, kube: Option<&kube::Config>) -> Result<Settings> {
         let mut settings = Settings::default();
+        settings.identity = self.credentials.resolve()?;
         settings.storage = self.storage.resolve()?;
         settings.cloud = self.cloud.resolve()?;
         let autoscaler = &mut settings.autoscaler;
@@ -96,7 +99,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 }
 
 /// Parses the time between two runs of something, which must not be zero.
-fn period(text: &str) -> Result<Duration, String> {
+pub fn period(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|it| !it.is_zero()).ok_or_else(|| "expected a duration above 0".into())
 }
 

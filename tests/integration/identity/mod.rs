@@ -1,2 +1,3 @@
+pub mod credentials;
 mod root_ca;
 mod service_account;

@@ -4,6 +4,7 @@ mod cron_job;
 mod daemon_set;
 mod deletion;
 mod deployment;
+mod identity;
 mod job;
 mod network;
 mod nodes;
@@ -23,6 +24,7 @@ pub fn all() -> Vec<Scenario> {
         daemon_set::scenarios(),
         deletion::scenarios(),
         deployment::scenarios(),
+        identity::scenarios(),
         job::scenarios(),
         network::scenarios(),
         policy::scenarios(),

@@ -1,0 +1,55 @@
+//! Deletes requests an hour after their answer, after a day without one, or when their certificate expires.
+//!
+//! The counterpart of KCM's `certificatesigningrequest-cleaner-controller`. Unlike KCM, which sweeps hourly, it acts
+//! when the time is up.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use shoal_actors::{Cache, Controller, Definition, Error, Object, Pass, Writer};
+
+use super::x509::Certificate;
+use super::{ACCOUNT, Csr};
+use crate::identity::{Expiry, after};
+
+const ANSWERED: Duration = Duration::from_hours(1);
+const PENDING: Duration = Duration::from_hours(24);
+
+pub fn definition() -> Definition {
+    Definition::new("certificatesigningrequest-cleaner-controller", |setup| {
+        setup.needs::<Csr>(&["delete"]);
+        Cleaner(setup.reconciles())
+    })
+    .account(ACCOUNT)
+}
+
+pub(super) fn end(csr: &Object<Csr>) -> Option<Timestamp> {
+    if csr.conditions().is_empty() {
+        return Some(after(csr.meta.created, PENDING));
+    }
+    let ends = csr.conditions().iter().filter_map(|condition| {
+        let kept = match condition.type_.as_str() {
+            "Approved" if csr.certificate().is_none() => return None,
+            "Approved" | "Denied" | "Failed" => ANSWERED,
+            _ => return None,
+        };
+        Some(after(condition.last_update_time.as_ref()?.0, kept))
+    });
+    let issued = csr.certificate().filter(|_| csr.is("Approved")).and_then(Certificate::parse);
+    ends.chain(issued.map(|it| it.not_after)).min()
+}
+
+struct Cleaner(Cache<Csr>);
+
+impl Controller for Cleaner {
+    type Facts = ();
+    type Plan = Expiry;
+
+    fn plan(&self, pass: &Pass, (): ()) -> Result<Expiry, Error> {
+        Ok(self.0.at(&pass.key).map_or(Expiry::Never, |csr| Expiry::of(&csr.meta, end(&csr), pass.now)))
+    }
+
+    async fn execute(&self, plan: Expiry, writer: &Writer) -> Result<(), Error> {
+        plan.execute(writer).await
+    }
+}

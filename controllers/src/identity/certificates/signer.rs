@@ -1,0 +1,90 @@
+//! Issues the certificates of approved requests, or marks the requests as failed.
+//!
+//! The counterpart of KCM's `certificatesigningrequest-signing-controller`. Unlike KCM, it leaves alone a request
+//! whose signature `ring` cannot check, or that has more than one PEM block.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::Timestamp;
+use shoal_actors::{Cache, Controller, Definition, Error, Object, Pass, Writer};
+
+use super::authority::Authority;
+use super::policy::Signer;
+use super::{ACCOUNT, Csr, add_condition};
+use crate::Settings;
+
+const SHORTEST: Duration = Duration::from_mins(10);
+
+pub fn definition(settings: &Settings) -> Option<Definition> {
+    let authorities = Some(settings.identity.authorities.clone()).filter(|it| !it.is_empty())?;
+    let longest = settings.identity.certificate_lifetime;
+    let definition = Definition::new("certificatesigningrequest-signing-controller", move |setup| {
+        setup.needs::<Csr>(&["update status"]);
+        Signing { requests: setup.reconciles(), authorities, longest }
+    });
+    Some(definition.account(ACCOUNT))
+}
+
+struct Signing {
+    requests: Cache<Csr>,
+    authorities: BTreeMap<Signer, Authority>,
+    longest: Duration,
+}
+
+#[derive(Debug)]
+enum Step {
+    Issue(Authority, Duration),
+    Fail(String),
+}
+
+pub(super) fn lifetime(requested: Option<i32>, longest: Duration) -> Duration {
+    let requested = requested.map(|seconds| Duration::from_secs(seconds.try_into().unwrap_or(0)));
+    requested.filter(|it| *it <= longest).map_or(longest, |it| it.max(SHORTEST))
+}
+
+impl Controller for Signing {
+    type Facts = ();
+    type Plan = Option<(Arc<Object<Csr>>, Step)>;
+
+    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
+        let Some(csr) = self.requests.at(&pass.key) else { return Ok(None) };
+        let open =
+            csr.is("Approved") && !csr.is("Denied") && !csr.is("Failed") && csr.certificate().is_none();
+        let signer = Signer::named(&csr.spec.signer_name).filter(|_| open);
+        let Some((signer, authority)) = signer.and_then(|it| self.authorities.get_key_value(&it)) else {
+            return Ok(None);
+        };
+        let step = match signer.objection(&csr.request()?, &csr.usages()) {
+            Some(objection) => Step::Fail(objection),
+            None => Step::Issue(authority.clone(), lifetime(csr.spec.expiration_seconds, self.longest)),
+        };
+        Ok(Some((csr, step)))
+    }
+
+    async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
+        let Some((csr, step)) = plan else { return Ok(()) };
+        let mut answered = csr.json()?;
+        match step {
+            Step::Fail(objection) => {
+                add_condition(&mut answered, "Failed", "SignerValidationFailure", &objection)
+            }
+            Step::Issue(authority, lifetime) => {
+                // No watch shows that the files were mended.
+                let issuer = authority
+                    .load()
+                    .map_err(|cause| Error::new(cause).retry_within(Duration::from_mins(1)))?;
+                let pem = issuer.issue(&csr.request()?, &csr.usages(), lifetime, Timestamp::now())?;
+                answered["status"]["certificate"] = BASE64_STANDARD.encode(pem).into();
+            }
+        }
+        let answer = |json: &mut serde_json::Value| {
+            *json = answered;
+            Ok(())
+        };
+        writer.update_subresource(&csr, "status", answer).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! Invalidates generated token Secrets that have long gone unused, and later deletes them.
+//!
+//! The counterpart of KCM's `legacy-serviceaccount-token-cleaner-controller`. Unlike KCM, which sweeps daily, it
+//! also looks when a token changes, and it lists the namespace's pods live before it acts.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use shoal_actors::{
+    Cache, Controller, Definition, Deletion, Error, Kind, Meta, Pass, Patch, Reader, Resource, Slim, Writer,
+};
+
+use super::{after, before};
+use crate::Settings;
+use crate::views::config_map::{ConfigMap, TOKEN_TRACKING};
+use crate::views::secret::{Secret, account_name, belongs_to};
+use crate::views::service_account::ServiceAccount;
+
+pub(super) const LAST_USED: &str = "kubernetes.io/legacy-token-last-used";
+pub(super) const INVALID_SINCE: &str = "kubernetes.io/legacy-token-invalid-since";
+const DAY: Duration = Duration::from_hours(24);
+
+pub fn definition(settings: &Settings) -> Definition {
+    let period = settings.identity.legacy_token_period;
+    Definition::new("legacy-serviceaccount-token-cleaner-controller", move |setup| {
+        setup.needs::<Secret>(&["patch", "delete"]);
+        let secrets = setup.watches::<Secret>(|change, keys| {
+            keys.extend(change.new.filter(|it| it.is_token()).map(|it| it.meta.key()));
+        });
+        Cleaner { secrets, accounts: setup.reads(), maps: setup.reads(), period }
+    })
+    .account("legacy-service-account-token-cleaner")
+}
+
+/// The names of the Secrets that a pod uses.
+#[derive(Debug, Deserialize)]
+#[serde(from = "Value")]
+pub(super) struct PodSecrets(pub Vec<String>);
+
+impl From<Value> for PodSecrets {
+    fn from(pod: Value) -> Self {
+        const REFERENCES: [&str; 5] =
+            ["imagePullSecrets", "nodePublishSecretRef", "secret", "secretKeyRef", "secretRef"];
+        let (mut names, mut open) = (Vec::new(), vec![("", &pod["spec"])]);
+        while let Some((field, value)) = open.pop() {
+            match value {
+                Value::String(name) if field == "secretName" => names.push(name.clone()),
+                Value::Array(items) => open.extend(items.iter().map(|item| (field, item))),
+                Value::Object(fields) => {
+                    names.extend(
+                        value["name"].as_str().filter(|_| REFERENCES.contains(&field)).map(Into::into),
+                    );
+                    open.extend(fields.iter().map(|(field, value)| (field.as_str(), value)));
+                }
+                _ => {}
+            }
+        }
+        Self(names)
+    }
+}
+
+impl Kind for PodSecrets {
+    type Keep = Slim;
+
+    fn resource() -> Resource {
+        Resource::of::<core::Pod>()
+    }
+}
+
+pub(super) struct Cleaner {
+    pub secrets: Cache<Secret>,
+    pub accounts: Cache<ServiceAccount>,
+    pub maps: Cache<ConfigMap>,
+    pub period: Duration,
+}
+
+#[derive(Debug)]
+pub(super) enum Step {
+    Wait(Timestamp),
+    Invalidate(Meta, String),
+    Delete(Meta),
+}
+
+/// The end of a day that is written as `2030-01-31`.
+fn end_of(day: &str) -> Option<Timestamp> {
+    let start = format!("{day}T00:00:00Z").parse().ok().filter(|_| day.len() == 10)?;
+    Some(after(start, DAY))
+}
+
+impl Cleaner {
+    /// What becomes of the token if no pod uses it.
+    fn verdict(&self, pass: &Pass) -> Option<Step> {
+        let secret = self.secrets.at(&pass.key).filter(|it| it.is_token() && !it.meta.is_terminating())?;
+        let token = &secret.meta;
+        let cutoff = before(pass.now, self.period);
+        if token.created > cutoff {
+            return Some(Step::Wait(after(token.created, self.period)));
+        }
+        // Only a token that its account lists was generated.
+        let account = self.accounts.get(&token.namespace, &account_name(token).into())?;
+        let tracking = self.maps.get(&"kube-system".into(), &TOKEN_TRACKING.into())?.json().ok()?;
+        let long_ago = |day: &str| end_of(day).is_some_and(|end| end <= cutoff);
+        let unused =
+            long_ago(tracking["data"]["since"].as_str()?) && token.labels.get(LAST_USED).is_none_or(long_ago);
+        if !(unused && belongs_to(token, &account.meta) && account.lists(&token.name)) {
+            return None;
+        }
+        match token.labels.get(INVALID_SINCE).and_then(end_of) {
+            None => Some(Step::Invalidate(token.clone(), pass.now.strftime("%Y-%m-%d").to_string())),
+            Some(end) => (end <= cutoff).then(|| Step::Delete(token.clone())),
+        }
+    }
+}
+
+impl Controller for Cleaner {
+    /// Whether the pods were listed, and none uses the token.
+    type Facts = bool;
+    type Plan = Option<Step>;
+
+    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<bool, Error> {
+        if matches!(self.verdict(pass), None | Some(Step::Wait(_))) {
+            return Ok(false);
+        }
+        let pods = live.peek_all::<PodSecrets>(&pass.key.namespace).await?;
+        Ok(!pods.iter().flat_map(|pod| &pod.0).any(|name| name == pass.key.name.as_str()))
+    }
+
+    fn plan(&self, pass: &Pass, unmounted: bool) -> Result<Self::Plan, Error> {
+        Ok(self.verdict(pass).filter(|step| unmounted || matches!(step, Step::Wait(_))))
+    }
+
+    async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
+        match plan {
+            Some(Step::Wait(time)) => writer.requeue_at(time),
+            Some(Step::Invalidate(token, today)) => {
+                let label = Patch::merge(json!({"metadata": {"labels": {INVALID_SINCE: today}}}));
+                writer.patch(&token, label.if_unchanged()).await?;
+            }
+            Some(Step::Delete(token)) => {
+                _ = writer.delete(&token, Deletion::default().if_unchanged()).await?
+            }
+            // The resync, twice a day, looks again.
+            None => {}
+        }
+        Ok(())
+    }
+}

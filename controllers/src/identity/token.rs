@@ -1,0 +1,162 @@
+//! Fills the Secrets that ask for a ServiceAccount's token, and deletes those whose account is gone.
+//!
+//! The counterpart of KCM's `serviceaccount-token-controller`, which also acts as the manager's own user.
+//! Unlike KCM, it reads the account live before it issues a token.
+
+use std::marker::PhantomData;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
+use serde_json::json;
+use shoal_actors::{
+    Cache, Controller, Definition, Deletion, Error, Key, Kind, Meta, Name, Pass, Resource, Whole, Writer,
+};
+
+use super::SigningKey;
+use crate::Settings;
+use crate::views::secret::{ACCOUNT_UID, OF_ACCOUNT, Secret, account_name, belongs_to, digest};
+use crate::views::service_account::ServiceAccount;
+
+pub fn definition(settings: &Settings) -> Option<Definition> {
+    let key = settings.identity.token_key.clone()?;
+    let ca = settings.root_ca.as_ref().map(|bundle| BASE64_STANDARD.encode(bundle));
+    let definition = Definition::new("serviceaccount-token-controller", move |setup| {
+        setup.needs::<Secret>(&["get", "update", "delete"]);
+        setup.needs::<ServiceAccount>(&["get", "update"]);
+        let secrets = setup.watches::<Secret>(|change, keys| {
+            let Some(token) = change.sides().last().filter(|it| it.is_token()) else { return };
+            keys.push(if change.new.is_some() { token.meta.key() } else { farewell(&token.meta) });
+        });
+        let tokens = secrets.clone();
+        let accounts = setup.watches::<ServiceAccount>(move |change, keys| {
+            if let (Some(account), None) | (None, Some(account)) = (change.old, change.new) {
+                let account = format!("{}/{}", account.meta.namespace, account.meta.name);
+                keys.extend(tokens.find(&OF_ACCOUNT, &account).iter().map(|it| it.meta.key()));
+            }
+        });
+        Tokens { secrets, accounts, key, ca }
+    });
+    Some(definition.without_account())
+}
+
+/// The key of a deleted token. It carries the account's name and UID, which no object shows any more.
+pub(super) fn farewell(token: &Meta) -> Key {
+    let uid = token.annotations.get(ACCOUNT_UID).unwrap_or_default();
+    let name = format!("{}/{}/{uid}", token.name, account_name(token));
+    Key::new(&token.resource, &token.namespace, &name.into())
+}
+
+/// An object that is read whole for one write, and never cached.
+#[derive(Debug, Deserialize)]
+#[serde(bound = "")]
+struct Live<K> {
+    #[serde(skip)]
+    kind: PhantomData<K>,
+}
+
+impl<K: Kind> Kind for Live<K> {
+    type Keep = Whole;
+
+    fn resource() -> Resource {
+        K::resource()
+    }
+}
+
+pub(super) struct Tokens {
+    pub secrets: Cache<Secret>,
+    pub accounts: Cache<ServiceAccount>,
+    pub key: SigningKey,
+    /// In base64.
+    pub ca: Option<String>,
+}
+
+#[derive(Debug)]
+pub(super) enum Step {
+    /// Fill the Secret, or delete it if a live read finds no account.
+    Settle(Meta),
+    /// Take a deleted Secret off the account's list.
+    Unlist(Meta, Name),
+}
+
+impl Tokens {
+    fn unlist(&self, key: &Key) -> Option<Step> {
+        let (secret, rest) = key.name.split_once('/')?;
+        let (name, uid) = rest.split_once('/')?;
+        let account = self.accounts.get(&key.namespace, &name.into())?;
+        let gone = self.secrets.get(&key.namespace, &secret.into()).is_none();
+        let listed = (uid.is_empty() || account.meta.uid == uid) && account.lists(secret);
+        (gone && listed).then(|| Step::Unlist(account.meta.clone(), secret.into()))
+    }
+
+    async fn settle(&self, token: &Meta, writer: &Writer) -> Result<(), Error> {
+        let (live, namespace, name) = (writer.live(), &token.namespace, account_name(token));
+        // What cannot be a name must not become a path.
+        let named = !matches!(name, "" | "." | "..") && !name.contains(['/', '%']);
+        let account =
+            if named { live.meta(self.accounts.resource(), namespace, &name.into()).await? } else { None };
+        let Some(account) = account.filter(|account| belongs_to(token, account)) else {
+            writer.delete(token, Deletion::default().if_unchanged()).await?;
+            return Ok(());
+        };
+        let secret = live.get::<Live<Secret>>(namespace, &token.name).await?;
+        // A newer version brings a pass of its own.
+        let Some(secret) = secret.filter(|it| it.meta.revision == token.revision) else { return Ok(()) };
+        let issued = self.key.token(&json!({
+            "iss": "kubernetes/serviceaccount",
+            "sub": format!("system:serviceaccount:{namespace}:{name}"),
+            "kubernetes.io/serviceaccount/namespace": namespace,
+            "kubernetes.io/serviceaccount/secret.name": token.name,
+            "kubernetes.io/serviceaccount/service-account.name": name,
+            "kubernetes.io/serviceaccount/service-account.uid": account.uid,
+        }))?;
+        let fill = |secret: &mut serde_json::Value| {
+            for (field, value) in [("token", issued.as_str()), ("namespace", namespace.as_str())] {
+                if secret["data"][field].as_str().is_none_or(str::is_empty) {
+                    secret["data"][field] = BASE64_STANDARD.encode(value).into();
+                }
+            }
+            if let Some(ca) = &self.ca {
+                secret["data"]["ca.crt"] = ca.as_str().into();
+            }
+            secret["metadata"]["annotations"][ACCOUNT_UID] = account.uid.as_str().into();
+        };
+        writer.update(&secret, fill).await?;
+        Ok(())
+    }
+}
+
+impl Controller for Tokens {
+    type Facts = ();
+    type Plan = Option<Step>;
+
+    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
+        let Some(secret) = self.secrets.at(&pass.key) else { return Ok(self.unlist(&pass.key)) };
+        let Secret::Token { filled, ca } = **secret else { return Ok(None) };
+        let account = self.accounts.get(&pass.key.namespace, &account_name(&secret.meta).into());
+        let due = if account.is_some_and(|account| belongs_to(&secret.meta, &account.meta)) {
+            !filled || self.ca.as_ref().is_some_and(|wanted| digest(wanted) != ca)
+        } else {
+            !secret.meta.is_terminating()
+        };
+        Ok(due.then(|| Step::Settle(secret.meta.clone())))
+    }
+
+    async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
+        match plan {
+            Some(Step::Settle(token)) => self.settle(&token, writer).await?,
+            Some(Step::Unlist(account, secret)) => {
+                let live =
+                    writer.live().get::<Live<ServiceAccount>>(&account.namespace, &account.name).await?;
+                let Some(live) = live.filter(|it| it.meta.uid == account.uid) else { return Ok(()) };
+                let unlist = |account: &mut serde_json::Value| {
+                    if let Some(list) = account.get_mut("secrets").and_then(|it| it.as_array_mut()) {
+                        list.retain(|it| it["name"] != secret.as_str());
+                    }
+                };
+                writer.update(&live, unlist).await?;
+            }
+            None => {}
+        }
+        Ok(())
+    }
+}
