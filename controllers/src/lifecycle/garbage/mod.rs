@@ -38,7 +38,9 @@ pub fn definition() -> Definition {
         let witness = witnessed.clone();
         let cache = setup.watches_everything(move |change, cache, keys| {
             let had_dependents = triggers(&change, cache, keys);
-            if let (Some(gone), None, true) = (change.old, change.new, had_dependents) {
+            // The cache may not show a dependent yet, and a custom kind may be gone by the time that it does.
+            let matters = |gone: &&Meta| had_dependents || gone.resource.group().contains('.');
+            if let (Some(gone), None) = (change.old.filter(matters), change.new) {
                 witness.lock().put(gone.uid.clone(), ());
             }
         });
@@ -100,8 +102,8 @@ impl Controller for Collector {
         Ok(Facts::Suspect { dependent, owners })
     }
 
-    fn plan(&self, _: &Pass, facts: Facts) -> Result<Plan, Error> {
-        Ok(plan::plan(facts, &self.cache))
+    fn plan(&self, pass: &Pass, facts: Facts) -> Result<Plan, Error> {
+        Ok(plan::plan(facts, &self.cache, pass.now))
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {

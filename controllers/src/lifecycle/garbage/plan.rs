@@ -3,12 +3,14 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use shoal_actors::{Event, Everything, Meta, Owner, Propagation, Text};
 
 use crate::lifecycle::BATCH;
 
-/// No watch tells of a kind that starts to be served and has no objects.
-const UNKNOWN_KIND_RETRY: Duration = Duration::from_secs(30);
+/// The bounds of the wait before another look at a dependent whose owner no cache shows.
+const SOONEST: Duration = Duration::from_secs(1);
+const LATEST: Duration = Duration::from_secs(60);
 
 /// Why a terminating object waits for the collector.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -124,15 +126,15 @@ fn waiting_above(object: &Meta, cache: &Everything) -> HashSet<shoal_actors::Uid
     found
 }
 
-pub fn plan(facts: Facts, cache: &Everything) -> Plan {
+pub fn plan(facts: Facts, cache: &Everything, now: Timestamp) -> Plan {
     match facts {
         Facts::Nothing => Plan::default(),
-        Facts::Suspect { dependent, owners } => collect(dependent, &owners, cache),
+        Facts::Suspect { dependent, owners } => collect(dependent, &owners, cache, now),
         Facts::Waiting { owner, wait, caught_up } => release(owner, wait, caught_up, cache),
     }
 }
 
-fn collect(dependent: Meta, standings: &[Standing], cache: &Everything) -> Plan {
+fn collect(dependent: Meta, standings: &[Standing], cache: &Everything, now: Timestamp) -> Plan {
     let owners = || dependent.owners.iter().zip(standings);
     let elsewhere = |owner: &Owner| {
         cache
@@ -152,10 +154,14 @@ fn collect(dependent: Meta, standings: &[Standing], cache: &Everything) -> Plan 
 
     let alive: Vec<_> =
         owners().filter(|(_, it)| **it == Standing::Alive).map(|(owner, _)| owner.clone()).collect();
-    if standings.contains(&Standing::Unknown) {
-        plan.again = Some(UNKNOWN_KIND_RETRY);
-    } else if alive.len() == standings.len() || standings.contains(&Standing::OutOfScope) {
-        // Not garbage, or never to be shown to be.
+    let unknown = standings.contains(&Standing::Unknown);
+    // An owner can go before any cache has shown it, and then no change tells of that.
+    if unknown || alive.iter().any(|owner| cached_owner(cache, &dependent, owner).is_none()) {
+        let age = Duration::try_from(now.duration_since(dependent.created)).unwrap_or_default();
+        plan.again = Some(age.clamp(SOONEST, LATEST));
+    }
+    if unknown || alive.len() == standings.len() || standings.contains(&Standing::OutOfScope) {
+        // Not garbage, or not shown to be.
     } else if !alive.is_empty() {
         // This also frees an owner that waits for it.
         plan.steps.push(Step::SetOwners(dependent, alive));

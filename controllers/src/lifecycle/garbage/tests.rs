@@ -46,10 +46,11 @@ fn a_dependent_is_deleted_only_when_no_owner_can_be_alive() {
         // The dependent, its owners as read live, other cached objects, and the plan.
         ("d <o", &[Gone], &[], "delete d Background"),
         ("d <o", &[NotHere], &[], "delete d Background"),
-        ("d <o", &[Alive], &[], ""),
+        ("d <o", &[Alive], &["o"], ""),
+        ("d <o", &[Alive], &[], "again"),
         ("d", &[], &[], ""),
-        ("d <o <p", &[Gone, Alive], &[], "d owned by [p]"),
-        ("d <!o <p", &[Waiting, Alive], &[], "d owned by [p]"),
+        ("d <o <p", &[Gone, Alive], &["p"], "d owned by [p]"),
+        ("d <!o <p", &[Waiting, Alive], &["p"], "d owned by [p]"),
         ("d <o <p", &[Gone, Unknown], &[], "again"),
         ("d <o <p", &[Gone, OutOfScope], &[], "warn d"),
         ("d <o", &[NotHere], &["o @b"], "warn d; delete d Background"),
@@ -63,7 +64,7 @@ fn a_dependent_is_deleted_only_when_no_owner_can_be_alive() {
     for (dependent, owners, others, expected) in cases {
         let facts = Facts::Suspect { dependent: meta(dependent), owners: owners.to_vec() };
         assert_eq!(
-            describe(plan::plan(facts, &cache(others))),
+            describe(plan::plan(facts, &cache(others), time(0))),
             *expected,
             "{dependent} {owners:?} {others:?}"
         );
@@ -90,7 +91,7 @@ fn a_finalizer_is_lifted_only_when_caught_up_caches_show_no_reason_to_wait() {
     for (objects, caught_up, expected) in cases {
         let owner = meta(objects[0]);
         let facts = Facts::Waiting { wait: Wait::of(&owner).unwrap(), owner, caught_up: *caught_up };
-        assert_eq!(describe(plan::plan(facts, &cache(objects))), *expected, "{objects:?}");
+        assert_eq!(describe(plan::plan(facts, &cache(objects), time(0))), *expected, "{objects:?}");
     }
 }
 
