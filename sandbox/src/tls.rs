@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::serve::Listener;
-use rustls::ServerConfig;
-use rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio_rustls::server::TlsStream;
 
 /// A listener for `axum::serve` on a free port of loopback, for a webhook or an aggregated API.
@@ -27,7 +28,7 @@ impl TlsListener {
         let (certificate, key) =
             (identity.cert.pem(), PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der()));
         #[expect(deprecated, reason = "it is the provider that the Kubernetes client is built with")]
-        let provider = rustls::crypto::ring::default_provider();
+        let provider = ring::default_provider();
         let config = ServerConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()
             .and_then(|it| it.with_no_client_auth().with_single_cert(vec![identity.cert.into()], key.into()))
