@@ -1,16 +1,13 @@
 //! The `shoal` command.
 
 mod commands;
-mod kubeconfig;
-mod logging;
-mod output;
-mod signals;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use shoal_operator::internal::Inspection;
 
-use crate::commands::{dev, locate, routes, run, shards};
+use crate::commands::{dev, routes, run};
 
 /// A replacement for kube-controller-manager in which every replica works.
 #[derive(Parser)]
@@ -26,10 +23,8 @@ enum Command {
     Dev(dev::Args),
     /// Run one replica
     Run(Box<run::Args>),
-    /// Show the replicas and the partitions that each holds
-    Shards(shards::Args),
-    /// Show which replica reconciles an object
-    Locate(locate::Args),
+    #[command(flatten)]
+    Inspection(Inspection),
     /// Keep this node's routes to the pods of other nodes
     Routes(routes::Args),
 }
@@ -39,8 +34,7 @@ async fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Dev(args) => dev::run(args).await,
         Command::Run(args) => run::run(*args).await,
-        Command::Shards(args) => shards::run(args).await,
-        Command::Locate(args) => locate::run(args).await,
+        Command::Inspection(command) => command.run().await,
         Command::Routes(args) => routes::run(args).await,
     };
     match result {

@@ -11,9 +11,7 @@ use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, ResourceExt};
 use shoal_sandbox::{Manifest, Output, Process, Sandbox, Signal, eventually};
 use shoal_shard::{Partition, RingId, RingView};
 
-use super::shards;
-use crate::output::table;
-use crate::signals;
+use shoal_operator::internal::{members, stop_requested, table};
 
 const SAMPLE: &str = include_str!("../../examples/shop.yaml");
 const REPLICAS: usize = 3;
@@ -30,7 +28,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let stop = signals::stop_requested()?;
+    let stop = stop_requested()?;
     let mut manifests = args.files.iter().map(Manifest::read).collect::<Result<Vec<_>, _>>()?;
     if manifests.is_empty() {
         manifests.push(Manifest::parse(SAMPLE)?);
@@ -162,7 +160,7 @@ async fn report(sandbox: &Sandbox, workloads: &[Workload]) -> Result<()> {
         rows.push([kind.clone(), format!("{namespace}/{name}"), pods, partition.index().to_string(), owner]);
     }
     let owners = table(["KIND", "OBJECT", "AVAILABLE", "PARTITION", "OWNER"], rows);
-    println!("\n{}\n\n{owners}\n", shards::members(&ring));
+    println!("\n{}\n\n{owners}\n", members(&ring));
     println!("Kubeconfig: {}", sandbox.admin().kubeconfig().display());
     Ok(())
 }

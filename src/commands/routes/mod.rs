@@ -21,8 +21,8 @@ use tracing::{info, warn};
 
 use self::kernel::Kernel;
 use self::plan::{Peer, Peers, Step};
-use crate::kubeconfig::Target;
-use crate::{logging, signals};
+
+use shoal_operator::internal::{Target, init_logging, stop_requested};
 
 /// How often the kernel's table is checked, as a link that goes down takes its routes along.
 const REPAIR: Duration = Duration::from_secs(10);
@@ -56,8 +56,8 @@ struct Agent {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let stop = signals::stop_requested()?;
-    logging::init()?;
+    let stop = stop_requested()?;
+    init_logging()?;
     let (api, kernel) = (Api::all(args.target.client().await?), Kernel { netns: args.netns });
     kernel.routes().await?;
     let agent =

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use shoal_controllers::{Authority, IdentitySettings, Signer, SigningKey};
 
-use super::settings::period;
+use shoal_operator::internal::period;
 
 #[derive(clap::Args)]
 pub struct IdentityFlags {

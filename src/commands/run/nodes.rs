@@ -9,7 +9,7 @@ use shoal_controllers::parse_range;
 use shoal_controllers::{NodeSettings, PodRanges};
 use tracing::warn;
 
-use super::settings::duration;
+use shoal_operator::internal::duration;
 
 #[derive(clap::Args)]
 #[group(id = "nodes")]

@@ -8,7 +8,7 @@ use clap::builder::BoolishValueParser;
 use shoal_controllers::StorageSettings;
 use tracing::warn;
 
-use super::settings::duration;
+use shoal_operator::internal::duration;
 
 const RECYCLER_FLAGS: [&str; 6] = [
     "pv-recycler-increment-timeout-nfs",

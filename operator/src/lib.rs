@@ -1,0 +1,22 @@
+//! Makes a program of shoal controllers: flags, admin API, telemetry and inspection commands.
+
+mod commands;
+mod duration;
+mod kubeconfig;
+mod logging;
+mod output;
+mod replica;
+mod signals;
+
+/// The parts that the `shoal` program shares with every operator. They may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::commands::Inspection;
+    pub use crate::commands::shards::members;
+    pub use crate::duration::{duration, period};
+    pub use crate::kubeconfig::Target;
+    pub use crate::logging::init as init_logging;
+    pub use crate::output::{Format, plain, table};
+    pub use crate::replica::ReplicaFlags;
+    pub use crate::signals::stop_requested;
+}

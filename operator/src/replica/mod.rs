@@ -1,0 +1,97 @@
+//! One replica as a program runs it: the flags that all have, and its listeners.
+
+mod addresses;
+mod probes;
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result};
+use shoal_actors::{Definition, Identity, Options, RateLimit, Runtime};
+use tracing::{info, warn};
+
+use self::addresses::Advertise;
+use crate::kubeconfig::Target;
+
+/// kube-controller-manager's default.
+const DEFAULT_BURST: u32 = 30;
+
+#[derive(clap::Args)]
+pub struct ReplicaFlags {
+    #[command(flatten)]
+    pub target: Target,
+    /// This replica's name among its peers [default: the host's name]
+    #[arg(long, value_name = "NAME")]
+    identity: Option<Identity>,
+    /// Where to serve peers
+    #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:10270")]
+    grpc_bind: SocketAddr,
+    /// Where to serve /healthz, /readyz and /metrics
+    #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:10271")]
+    http_bind: SocketAddr,
+    /// The IP, or IP:PORT, at which peers reach this replica [default: from --grpc-bind, or the address that
+    /// routes to the API server]
+    #[arg(long, value_name = "ADDR")]
+    advertise_address: Option<Advertise>,
+    /// Requests a second for each controller in this replica; 0 or less means no fixed limit [default: none]
+    #[arg(long, value_name = "RATE", allow_negative_numbers = true)]
+    kube_api_qps: Option<f64>,
+    /// Requests that may go at once within --kube-api-qps; no effect without it [default: 30]
+    #[arg(long, value_name = "COUNT")]
+    kube_api_burst: Option<u32>,
+    /// How long peers wait for a silent replica before they take its partitions
+    #[arg(long, value_name = "DURATION", default_value = "6s", value_parser = crate::duration::duration)]
+    member_lease_duration: std::time::Duration,
+}
+
+impl ReplicaFlags {
+    /// Runs `controllers` until `stop` completes. `adjust` sets the options that have no flag here.
+    pub async fn serve(
+        self,
+        kube: Result<kube::Config>,
+        controllers: Vec<Definition>,
+        adjust: impl FnOnce(&mut Options),
+        stop: impl Future<Output = ()>,
+    ) -> Result<()> {
+        let (rate_limit, ring, kube) = (self.rate_limit()?, self.target.ring()?, kube?);
+        let identity = self.identity.map_or_else(host_name, Ok)?;
+        let grpc = addresses::listen(self.grpc_bind, "--grpc-bind")?;
+        let http = addresses::listen(self.http_bind, "--http-bind")?;
+        let advertise = addresses::advertised(self.advertise_address, grpc.local_addr()?, &kube.cluster_url);
+        info!(%identity, %ring, grpc = %advertise, http = %http.local_addr()?, "starting");
+
+        let mut options = Options::new(kube, identity, grpc, advertise);
+        options.ring = ring;
+        options.lease_duration = self.member_lease_duration;
+        options.rate_limit = rate_limit;
+        adjust(&mut options);
+        let runtime = Runtime::new(options, controllers);
+        let probes = probes::serve(http, runtime.monitor());
+        tokio::select! {
+            result = runtime.run(stop) => Ok(result?),
+            result = probes => result.context("cannot serve on --http-bind"),
+        }
+    }
+
+    fn rate_limit(&self) -> Result<Option<RateLimit>> {
+        let Some(qps) = self.kube_api_qps.filter(|qps| *qps > 0.0 || qps.is_nan()) else {
+            if self.kube_api_burst.is_some() {
+                warn!("--kube-api-burst has no effect without a positive --kube-api-qps");
+            }
+            return Ok(None);
+        };
+        let burst = self.kube_api_burst.unwrap_or(DEFAULT_BURST);
+        let limit = RateLimit::new(qps, burst).with_context(|| {
+            format!("--kube-api-qps={qps} with --kube-api-burst={burst} allows no requests; raise them")
+        })?;
+        Ok(Some(limit))
+    }
+}
+
+fn host_name() -> Result<Identity> {
+    let system = rustix::system::uname();
+    system
+        .nodename()
+        .to_string_lossy()
+        .parse()
+        .context("the host's name cannot be the identity; pass --identity")
+}
