@@ -21,10 +21,12 @@ pub struct Target {
 }
 
 impl Target {
+    /// The ring that the flags name.
     pub fn ring(&self) -> Result<RingId> {
         Ok(RingId::new(&self.ring, &self.ring_namespace)?)
     }
 
+    /// How to reach the cluster.
     pub async fn config(&self) -> Result<kube::Config> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         let files: Vec<PathBuf> = match (&self.kubeconfig, variable("KUBECONFIG")) {
@@ -55,6 +57,7 @@ impl Target {
         })
     }
 
+    /// A client of the cluster.
     pub async fn client(&self) -> Result<kube::Client> {
         self.config().await?.try_into().map_err(|error| {
             anyhow!("cannot use the kubeconfig: {error}; check its certificates, keys and tokens")

@@ -10,11 +10,14 @@ use serde::Serialize;
 /// The value of `-o`.
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Format {
+    /// For people
     Table,
+    /// For programs
     Json,
 }
 
 impl Format {
+    /// Prints `value` to standard output.
     pub fn print<T: Serialize>(self, value: &T, as_text: impl FnOnce(&T) -> String) -> Result<()> {
         let text = match self {
             Self::Table => as_text(value),

@@ -5,6 +5,7 @@ pub mod shards;
 
 use anyhow::Result;
 
+/// A command that looks into a ring.
 #[derive(clap::Subcommand)]
 pub enum Inspection {
     /// Show the replicas and the partitions that each holds
@@ -14,6 +15,7 @@ pub enum Inspection {
 }
 
 impl Inspection {
+    /// Runs it, and prints what it finds.
     pub async fn run(self) -> Result<()> {
         match self {
             Self::Shards(args) => shards::run(args).await,

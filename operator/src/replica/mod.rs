@@ -15,8 +15,10 @@ use crate::kubeconfig::Target;
 /// kube-controller-manager's default.
 const DEFAULT_BURST: u32 = 30;
 
+/// The flags of every replica.
 #[derive(clap::Args)]
 pub struct ReplicaFlags {
+    /// The cluster and the ring.
     #[command(flatten)]
     pub target: Target,
     /// This replica's name among its peers [default: the host's name]
