@@ -55,13 +55,16 @@ mod backoff;
 mod cache;
 mod controller;
 mod discovery;
+#[doc(hidden)]
+pub mod inspect;
 mod metrics;
 mod object;
 mod run;
 mod setup;
+mod trace;
 mod write;
 
-pub use shoal_shard::{Identity, Revision, RingId};
+pub use shoal_shard::{Epoch, Identity, Revision, RingId};
 
 pub use crate::api::{Failure, RateLimit, RequestError};
 pub use crate::backoff::Backoff;

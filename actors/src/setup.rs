@@ -20,6 +20,8 @@ pub struct Definition {
     /// `None` if it always acts as the kubeconfig's user.
     pub(crate) account: Option<&'static str>,
     pub(crate) event_source: &'static str,
+    pub(crate) queue: &'static str,
+    pub(crate) rehearsable: bool,
     pub(crate) build: Build,
 }
 
@@ -30,7 +32,7 @@ impl Definition {
         build: impl FnOnce(&mut Setup) -> C + Send + 'static,
     ) -> Self {
         let build: Build = Box::new(|setup| Arc::new(build(setup)));
-        Self { name, account: Some(name), event_source: name, build }
+        Self { name, account: Some(name), event_source: name, queue: name, rehearsable: false, build }
     }
 
     /// Names the account in `kube-system` that it writes as, when each controller has its own.
@@ -46,6 +48,17 @@ impl Definition {
     /// Names the component that its Events come from.
     pub fn event_source(self, event_source: &'static str) -> Self {
         Self { event_source, ..self }
+    }
+
+    /// Names it in the `name` label of the `workqueue_*` metrics.
+    pub fn queue_name(self, queue: &'static str) -> Self {
+        Self { queue, ..self }
+    }
+
+    /// Vouches that its reconciles have no effect but through their [`Writer`](crate::Writer). They may
+    /// then be run with one that sends nothing, to show what they would do.
+    pub fn rehearsable(self) -> Self {
+        Self { rehearsable: true, ..self }
     }
 
     /// Its name.

@@ -14,6 +14,7 @@ mod network;
 mod nodes;
 mod pods;
 mod policy;
+mod queues;
 mod storage;
 #[cfg(test)]
 mod testing;
@@ -107,9 +108,13 @@ pub fn all(settings: &Settings) -> Vec<Definition> {
         nodes::ttl::definition(),
     ];
     // Those that a flag switches on.
-    all.extend(cloud::definitions(settings));
     all.extend(identity::certificates::signer::definition(settings));
     all.extend(identity::token::definition(settings));
     all.extend(nodes::ipam::definition(settings));
-    all
+    // A provider may act outside the cluster.
+    all.into_iter()
+        .map(Definition::rehearsable)
+        .chain(cloud::definitions(settings))
+        .map(queues::named)
+        .collect()
 }

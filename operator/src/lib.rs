@@ -3,10 +3,10 @@
 mod commands;
 mod duration;
 mod kubeconfig;
-mod logging;
 mod output;
 mod replica;
 mod signals;
+mod telemetry;
 
 /// The parts that the `shoal` program shares with every operator. They may change in any release.
 #[doc(hidden)]
@@ -15,8 +15,8 @@ pub mod internal {
     pub use crate::commands::shards::members;
     pub use crate::duration::{duration, period};
     pub use crate::kubeconfig::Target;
-    pub use crate::logging::init as init_logging;
     pub use crate::output::{Format, plain, table};
     pub use crate::replica::ReplicaFlags;
     pub use crate::signals::stop_requested;
+    pub use crate::telemetry::{LogFlags, init_logging};
 }

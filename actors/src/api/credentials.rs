@@ -17,6 +17,8 @@ const LIFETIME: Duration = Duration::from_secs(3600);
 pub(crate) struct Credentials {
     issuer: Api,
     account: Name,
+    /// A shadow replica creates nothing.
+    may_create: bool,
     token: Mutex<Option<Token>>,
 }
 
@@ -43,8 +45,8 @@ struct IssuedStatus {
 }
 
 impl Credentials {
-    pub fn new(issuer: Api, account: Name) -> Self {
-        Self { issuer, account, token: Mutex::new(None) }
+    pub fn new(issuer: Api, account: Name, may_create: bool) -> Self {
+        Self { issuer, account, may_create, token: Mutex::new(None) }
     }
 
     /// The value of the `Authorization` header.
@@ -68,7 +70,7 @@ impl Credentials {
             .create(&json!({"spec": {"expirationSeconds": LIFETIME.as_secs()}}));
         let asked = Instant::now();
         let mut answer = self.issuer.call(&request).await;
-        if answer.as_ref().is_err_and(|error| error.is(Failure::NotFound)) {
+        if self.may_create && answer.as_ref().is_err_and(|error| error.is(Failure::NotFound)) {
             let create =
                 Request::list(&accounts, &namespace).create(&json!({"metadata": {"name": self.account}}));
             match self.issuer.call(&create).await {

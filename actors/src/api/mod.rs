@@ -6,7 +6,7 @@ mod flow;
 mod request;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::HeaderValue;
@@ -49,6 +49,7 @@ impl Api {
         let host = host.rsplit('@').next().unwrap_or_default().into();
         let api = Self { config: config.into(), clients: Arc::default(), host, agent, metrics };
         api.client()?;
+        api.metrics.expect_requests(&api.host);
         Ok(api)
     }
 
@@ -72,8 +73,10 @@ impl Api {
 
     async fn send(&self, request: &Request) -> Result<Body, RequestError> {
         let client = self.client().map_err(|error| unanswered(request, &error))?;
+        let sent = Instant::now();
         let answer = client.send(request.to_http(&self.agent)?).await;
-        self.metrics.count_request(&self.host, &request.method, answer.as_ref().ok().map(|it| it.status()));
+        let status = answer.as_ref().ok().map(|it| it.status());
+        self.metrics.count_request(&self.host, &request.method, status, sent.elapsed());
         let (head, body) = answer.map_err(|error| unanswered(request, &error))?.into_parts();
         if head.status.is_success() {
             return Ok(body);

@@ -1,6 +1,7 @@
 //! One request to the API server, as data.
 
 use std::fmt::{Display, Write as _};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
@@ -39,20 +40,35 @@ pub(crate) struct PageMeta {
     pub next: String,
 }
 
+/// The object or collection that a request is about.
+#[derive(Clone)]
+pub(crate) struct Target {
+    pub resource: Resource,
+    pub namespace: Namespace,
+    pub name: Option<Name>,
+    pub subresource: String,
+}
+
 #[derive(Clone)]
 pub(crate) struct Request {
     pub method: Method,
-    verb: &'static str,
+    pub verb: &'static str,
+    pub target: Option<Target>,
+    /// Whether it can change anything. A review is a POST that cannot.
+    pub is_write: bool,
+    /// In a rehearsal, the object that an update replaces.
+    pub before: Option<Arc<Value>>,
     /// What the request is about, in words.
     subject: String,
-    uri: String,
+    pub uri: String,
     /// A name in the path would lead somewhere else, such as to a `proxy` subresource.
     astray: bool,
-    body: Bytes,
+    pub body: Bytes,
     content_type: &'static str,
     pub accept: &'static str,
     pub user_agent: Option<HeaderValue>,
     pub authorization: Option<HeaderValue>,
+    pub traceparent: Option<HeaderValue>,
 }
 
 impl Request {
@@ -61,6 +77,9 @@ impl Request {
         Self {
             method: Method::GET,
             verb: "get",
+            target: None,
+            is_write: false,
+            before: None,
             subject: path.to_owned(),
             uri: path.to_owned(),
             astray: false,
@@ -69,6 +88,7 @@ impl Request {
             accept: JSON,
             user_agent: None,
             authorization: None,
+            traceparent: None,
         }
     }
 
@@ -92,6 +112,8 @@ impl Request {
             let _ = write!(request.subject, " in {namespace}");
         }
         request.push(resource.plural());
+        let (resource, namespace) = (resource.clone(), namespace.clone());
+        request.target = Some(Target { resource, namespace, name: None, subresource: String::new() });
         request
     }
 
@@ -99,6 +121,7 @@ impl Request {
         let mut request = Self::list(resource, namespace);
         request.push(name);
         request.verb = "get";
+        request.target.iter_mut().for_each(|target| target.name = Some(name.clone()));
         request.subject = crate::Key::new(resource, namespace, name).to_string();
         request
     }
@@ -111,6 +134,7 @@ impl Request {
     pub fn subresource(mut self, subresource: Option<&str>) -> Self {
         if let Some(subresource) = subresource {
             self.push(subresource);
+            self.target.iter_mut().for_each(|target| target.subresource = subresource.into());
             self.subject = format!("the {subresource} of {}", self.subject);
         }
         self
@@ -172,7 +196,7 @@ impl Request {
         content_type: &'static str,
         body: &dyn Display,
     ) -> Self {
-        Self { method, verb, content_type, body: body.to_string().into(), ..self }
+        Self { method, verb, is_write: true, content_type, body: body.to_string().into(), ..self }
     }
 
     fn push(&mut self, segment: &str) {
@@ -222,6 +246,9 @@ impl Request {
         }
         if let Some(authorization) = &self.authorization {
             builder = builder.header(AUTHORIZATION, authorization);
+        }
+        if let Some(traceparent) = &self.traceparent {
+            builder = builder.header("traceparent", traceparent);
         }
         builder.body(self.body.clone().into()).map_err(|error| self.error(Failure::Malformed, error))
     }

@@ -10,11 +10,13 @@ use tokio::task::spawn_local;
 use super::Tenure;
 use super::controller_actor::{Acquire, ControllerActor, Release};
 use crate::cache::{Barrier, Feed, Feeds};
+use crate::metrics::{Handover, Metrics};
 
 pub(super) struct Host {
     pub identity: Identity,
     pub mesh: Mesh,
     pub feeds: Arc<Feeds>,
+    pub metrics: Arc<Metrics>,
     /// The feeds that some controller cannot work without.
     pub required: Vec<Arc<Feed>>,
     pub controllers: Vec<(ControllerName, Addr<ControllerActor>)>,
@@ -24,6 +26,14 @@ pub(super) struct Host {
 
 impl Host {
     pub fn handle(&mut self, event: MeshEvent) -> Result<(), MeshError> {
+        match &event {
+            MeshEvent::Acquired { grants, .. } => {
+                self.metrics.count_handover(Handover::Acquired, grants.len())
+            }
+            MeshEvent::Drain(grants) => self.metrics.count_handover(Handover::Released, grants.len()),
+            MeshEvent::Lost(grants) => self.metrics.count_handover(Handover::Lost, grants.len()),
+            _ => {}
+        }
         match event {
             MeshEvent::Controllers(serving) => self.serve(serving),
             MeshEvent::Acquired { grants, freshness } => self.acquire(grants, freshness),
@@ -56,7 +66,7 @@ impl Host {
         let barrier = Arc::new(Barrier::new(freshness));
         let begin = |grant| Arc::new(Tenure::new(&self.identity, grant, self.mesh.gate(), barrier.clone()));
         let tenures: Vec<_> = grants.into_iter().map(begin).collect();
-        self.tenures.extend(tenures.iter().map(|tenure| (tenure.grant.partition(), tenure.clone())));
+        self.tenures.extend(tenures.iter().map(|tenure| (tenure.partition, tenure.clone())));
         for (_, actor) in self.controllers.iter().filter(|(name, _)| self.serving.contains(name)) {
             actor.do_send(Acquire { tenures: tenures.clone(), barrier: barrier.clone() });
         }
@@ -64,10 +74,11 @@ impl Host {
 
     /// Stops new passes under `grants`. The tenures stay listed, so that a loss can still cut a drain short.
     fn release(&self, grants: &[Grant]) -> Vec<Arc<Tenure>> {
-        let held =
-            |grant: &Grant| self.tenures.get(&grant.partition()).filter(|tenure| tenure.grant == *grant);
+        let held = |grant: &Grant| {
+            self.tenures.get(&grant.partition()).filter(|tenure| tenure.grant() == Some(*grant))
+        };
         let tenures: Vec<_> = grants.iter().filter_map(held).cloned().collect();
-        let partitions: HashSet<_> = tenures.iter().map(|tenure| tenure.grant.partition()).collect();
+        let partitions: HashSet<_> = tenures.iter().map(|tenure| tenure.partition).collect();
         self.controllers.iter().for_each(|(_, actor)| actor.do_send(Release(partitions.clone())));
         tenures
     }
@@ -79,7 +90,7 @@ impl Host {
         spawn_local(async move {
             let settled = drained.await;
             let vouched = |(tenure, settled): (&Arc<Tenure>, bool)| {
-                (settled && tenure.barrier.is_covered_by(&required)).then_some(tenure.grant)
+                tenure.grant().filter(|_| settled && tenure.barrier.is_covered_by(&required))
             };
             let clean: Vec<_> = tenures.iter().zip(settled).filter_map(vouched).collect();
             let unclean: Vec<_> = grants.into_iter().filter(|grant| !clean.contains(grant)).collect();

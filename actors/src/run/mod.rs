@@ -3,18 +3,21 @@
 mod controller_actor;
 mod host;
 mod key_actor;
+mod ledger;
+mod monitor;
+mod parts;
 mod preflight;
 mod queue;
+mod shadow;
 mod site;
 mod tenure;
 
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, TcpListener};
 use std::pin::pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use actix::Actor;
 use futures::future::join_all;
 use shoal_shard::{ControllerName, Identity, Mesh, MeshConfig, MeshError, RingId};
 use tokio::sync::oneshot;
@@ -22,15 +25,17 @@ use tokio::task::spawn_local;
 use tracing::info;
 
 use self::controller_actor::ControllerActor;
+pub(crate) use self::controller_actor::{Rehearse, Survey, Tally, Wake};
 use self::host::Host;
+pub use self::monitor::Monitor;
+pub(crate) use self::monitor::Started;
+use self::parts::Parts;
+pub use self::shadow::{Forecast, KeyForecast};
 pub(crate) use self::site::{Arbiters, Load, Reconcile, Site};
 pub(crate) use self::tenure::{Tenure, Work, WorkKind};
-use crate::api::{Api, Credentials, Flow};
-use crate::cache::{Feed, Feeds, keep_current};
-use crate::discovery::Explorer;
-use crate::metrics::Metrics;
-use crate::write::{Channel, Outbox, Shelf, deliver_events};
-use crate::{Definition, RateLimit, RequestError, Resource, Setup};
+use crate::cache::Feed;
+use crate::trace::Sink;
+use crate::{Definition, RateLimit, RequestError, Resource};
 
 /// How a replica reaches the cluster and its peers.
 #[non_exhaustive]
@@ -55,6 +60,12 @@ pub struct Options {
     pub service_account_credentials: bool,
     /// A fixed limit for each controller. Without one, requests adapt to the API server.
     pub rate_limit: Option<RateLimit>,
+    /// The field manager of its writes; unless set, KCM's, which tools such as Argo CD are told to ignore.
+    pub field_manager: String,
+    /// Whether it only logs what it would write, and joins no ring; off unless set.
+    pub shadow: bool,
+    #[doc(hidden)]
+    pub spans: Option<Arc<dyn Sink>>,
 }
 
 impl Options {
@@ -71,6 +82,9 @@ impl Options {
             unserved: BTreeSet::new(),
             service_account_credentials: false,
             rate_limit: None,
+            field_manager: "kube-controller-manager".into(),
+            shadow: false,
+            spans: None,
         }
     }
 }
@@ -124,41 +138,10 @@ pub struct Runtime {
     monitor: Monitor,
 }
 
-/// A window on a replica, for probes and metrics.
-#[derive(Clone)]
-pub struct Monitor {
-    metrics: Arc<Metrics>,
-    feeds: Arc<Feeds>,
-    /// Set once the required caches are filled.
-    mesh: Arc<OnceLock<Mesh>>,
-}
-
-impl Monitor {
-    /// Whether the replica has joined and its caches are filled, even if it holds nothing.
-    pub fn is_ready(&self) -> bool {
-        self.mesh.get().is_some_and(|mesh| mesh.status().joined)
-    }
-
-    /// The metrics, in the OpenMetrics text format.
-    pub fn metrics(&self) -> String {
-        let status = self.mesh.get().map(Mesh::status);
-        self.metrics.partitions.set(status.as_ref().map_or(0, |status| status.partitions as i64));
-        self.metrics.gate_open.set(status.is_some_and(|status| status.gate_open).into());
-        self.metrics.cached.clear();
-        for feed in self.feeds.all() {
-            let objects = feed.store.read().len() as i64;
-            self.metrics.cached.get_or_create(&[("resource", feed.resource.to_string())]).set(objects);
-        }
-        self.metrics.render()
-    }
-}
-
 impl Runtime {
     /// A replica that will run `controllers`.
     pub fn new(options: Options, controllers: Vec<Definition>) -> Self {
-        let monitor =
-            Monitor { metrics: Arc::new(Metrics::new()), feeds: Arc::default(), mesh: Arc::default() };
-        Self { options, controllers, monitor }
+        Self { monitor: Monitor::new(&options), options, controllers }
     }
 
     /// A window on this replica, valid before and while it runs.
@@ -168,51 +151,63 @@ impl Runtime {
 
     /// Runs on threads of its own until `shutdown` completes, then hands its partitions over.
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), RuntimeError> {
-        let (stop, stopped) = oneshot::channel::<()>();
-        let (report, mut result) = oneshot::channel();
-        let thread = std::thread::Builder::new().name("shoal-host".into()).spawn(move || {
-            let system = actix::System::new();
-            let _ = report.send(system.block_on(self.serve(async { drop(stopped.await) })));
-            actix::System::current().stop();
-            let _ = system.run();
-        });
-        thread.map_err(|error| RuntimeError::Thread(error.to_string()))?;
-        let result = tokio::select! {
-            result = &mut result => result,
-            () = shutdown => {
-                drop(stop);
-                result.await
+        on_own_threads(shutdown, async |stopped| self.serve(async { drop(stopped.await) }).await).await
+    }
+
+    /// Rehearses every key once, as a shadow replica would. `None` if `shutdown` completes first.
+    #[doc(hidden)]
+    pub async fn forecast(
+        mut self,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<Option<Forecast>, RuntimeError> {
+        self.options.shadow = true;
+        let Self { options, controllers, monitor } = self;
+        let look = async move || {
+            let parts = Parts::build(&options, controllers, &monitor)?;
+            let missing_permissions = match preflight::check(&parts.api, &parts.required, &parts.sites).await
+            {
+                Err(RuntimeError::MissingPermissions { missing, .. }) => missing,
+                checked => checked.map(|()| Vec::new())?,
+            };
+            // Its caches would never fill.
+            let blind =
+                |it: &String| !it.ends_with(')') && (it.starts_with("list ") || it.starts_with("watch "));
+            if missing_permissions.iter().any(blind) {
+                return Ok(Forecast { missing_permissions, ..Forecast::default() });
             }
+            parts.start(&monitor);
+            fill(parts.required, monitor.clone()).await;
+            Ok(Forecast { missing_permissions, ..shadow::forecast(&monitor).await })
         };
-        result.map_err(|_| RuntimeError::Thread("it panicked".into()))?
+        on_own_threads(shutdown, async |stopped| {
+            tokio::select! {
+                forecast = look() => forecast.map(Some),
+                _ = stopped => Ok(None),
+            }
+        })
+        .await
     }
 
     async fn serve(self, shutdown: impl Future<Output = ()>) -> Result<(), RuntimeError> {
         let Self { options, controllers, monitor } = self;
         let mut shutdown = pin!(shutdown);
-        let arbiters = Arc::new(Arbiters::start());
-        let api = connect(&options, options.kube.clone(), &monitor)?;
-        let load = Arc::new(Load::default());
-        let explorer =
-            Arc::new(Explorer::new(api.clone(), monitor.feeds.clone(), arbiters.clone(), load.clone()));
-        let sites = build_sites(&options, controllers, &api, &explorer, &load, &monitor)?;
-        let required = monitor.feeds.all();
+        let parts = Parts::build(&options, controllers, &monitor)?;
         tokio::select! {
-            checked = preflight::check(&api, &required, &sites) => checked?,
+            checked = preflight::check(&parts.api, &parts.required, &parts.sites) => checked?,
             () = &mut shutdown => return Ok(()),
         }
+        parts.start(&monitor);
+        let Parts { arbiters, required, .. } = parts;
+        if options.shadow {
+            info!("running as a shadow: it joins no ring and writes nothing");
+            shadow::follow(&options.identity, monitor.started());
+            spawn_local(fill(required, monitor));
+            shutdown.await;
+            return Ok(());
+        }
 
-        let start = |site: Arc<Site>| {
-            let (name, actor) = (site.name.into(), ControllerActor::new(site, arbiters.clone()));
-            (name, ControllerActor::start_in_arbiter(arbiters.next(), |_| actor))
-        };
-        let controllers: Vec<(ControllerName, _)> = sites.into_iter().map(start).collect();
-        for feed in &required {
-            arbiters.next().spawn(keep_current(feed.clone(), api.clone(), load.clone()));
-        }
-        if monitor.feeds.wants_everything() {
-            spawn_local(explorer.keep_exploring());
-        }
+        let controllers: Vec<(ControllerName, _)> =
+            monitor.started().iter().map(|it| (it.site.name.into(), it.actor.clone())).collect();
         let (mesh, mut events) = Mesh::start(MeshConfig {
             kube: options.kube,
             ring: options.ring,
@@ -225,11 +220,13 @@ impl Runtime {
             unserved: options.unserved,
         })?;
         spawn_local(pulse(mesh.clone(), arbiters));
-        spawn_local(announce(mesh.clone(), required.clone(), monitor.clone()));
+        monitor.stages.mesh.get_or_init(|| mesh.clone());
+        spawn_local(fill(required.clone(), monitor.clone()));
 
         let (serving, tenures) = Default::default();
-        let (identity, feeds) = (options.identity, monitor.feeds);
-        let mut host = Host { identity, mesh: mesh.clone(), feeds, required, controllers, serving, tenures };
+        let (identity, feeds, metrics) = (options.identity, monitor.feeds, monitor.metrics);
+        let mut host =
+            Host { identity, mesh: mesh.clone(), feeds, metrics, required, controllers, serving, tenures };
         let mut left = pin!(async {
             shutdown.await;
             info!("handing over");
@@ -244,56 +241,28 @@ impl Runtime {
     }
 }
 
-fn connect(options: &Options, config: kube::Config, monitor: &Monitor) -> Result<Api, RuntimeError> {
-    Api::new(config, tenure::user_agent(&options.identity, ""), monitor.metrics.clone())
-        .map_err(|error| RuntimeError::Client(error.to_string()))
-}
-
-fn build_sites(
-    options: &Options,
-    controllers: Vec<Definition>,
-    api: &Api,
-    explorer: &Arc<Explorer>,
-    load: &Arc<Load>,
-    monitor: &Monitor,
-) -> Result<Vec<Arc<Site>>, RuntimeError> {
-    let mut writes = api.clone();
-    if options.service_account_credentials {
-        // A client certificate would outrank the controllers' tokens.
-        let mut anonymous = options.kube.clone();
-        anonymous.auth_info = Default::default();
-        writes = connect(options, anonymous, monitor)?;
-    }
-    let channel = Channel { api: api.clone(), credentials: None, flow: Flow::new(None) };
-    let shelf = Arc::new(Shelf { ring: options.ring.clone(), channel });
-    let build = |definition: Definition| {
-        let name = definition.name();
-        let mut setup = Setup::new(monitor.feeds.clone());
-        let controller = (definition.build)(&mut setup);
-        if let Some(resource) = setup.clash {
-            return Err(RuntimeError::TwoViews { controller: name, resource });
+/// Runs `work` in an actor system of its own, and tells it when `shutdown` has completed.
+async fn on_own_threads<T: Send + 'static>(
+    shutdown: impl Future<Output = ()>,
+    work: impl AsyncFnOnce(oneshot::Receiver<()>) -> Result<T, RuntimeError> + Send + 'static,
+) -> Result<T, RuntimeError> {
+    let (stop, stopped) = oneshot::channel::<()>();
+    let (report, mut result) = oneshot::channel();
+    let thread = std::thread::Builder::new().name("shoal-host".into()).spawn(move || {
+        let system = actix::System::new();
+        let _ = report.send(system.block_on(work(stopped)));
+        actix::System::current().stop();
+        let _ = system.run();
+    });
+    thread.map_err(|error| RuntimeError::Thread(error.to_string()))?;
+    let result = tokio::select! {
+        result = &mut result => result,
+        () = shutdown => {
+            drop(stop);
+            result.await
         }
-        let account = definition.account.filter(|_| options.service_account_credentials);
-        let credentials = account.map(|account| Credentials::new(api.clone(), account.into()));
-        let api = if credentials.is_some() { &writes } else { api };
-        let channel = Channel { api: api.clone(), credentials, flow: Flow::new(options.rate_limit) };
-        let (outbox, letters) = Outbox::new(monitor.metrics.dropped_events.clone());
-        let site = Arc::new(Site {
-            name,
-            event_source: definition.event_source,
-            controller,
-            setup,
-            channel,
-            outbox,
-            explorer: explorer.clone(),
-            shelf: shelf.clone(),
-            load: load.clone(),
-            metrics: monitor.metrics.controller(name),
-        });
-        spawn_local(deliver_events(site.clone(), letters));
-        Ok(site)
     };
-    controllers.into_iter().map(build).collect()
+    result.map_err(|_| RuntimeError::Thread("it panicked".into()))?
 }
 
 /// Vouches for the runtime. If an arbiter stops answering, the member Lease lapses and peers take over.
@@ -304,9 +273,10 @@ async fn pulse(mesh: Mesh, arbiters: Arc<Arbiters>) {
     }
 }
 
-async fn announce(mesh: Mesh, required: Vec<Arc<Feed>>, monitor: Monitor) {
+/// Waits for the required caches, and then says that the replica is ready.
+async fn fill(required: Vec<Arc<Feed>>, monitor: Monitor) {
     join_all(required.iter().map(|feed| feed.until(|progress| progress.as_of.is_some()))).await;
     info!(resources = required.len(), "caches are filled");
-    mesh.set_ready(true);
-    monitor.mesh.get_or_init(|| mesh);
+    monitor.mesh().inspect(|mesh| mesh.set_ready(true));
+    monitor.stages.filled.get_or_init(|| ());
 }

@@ -21,9 +21,20 @@ pub(crate) enum Trigger {
     Timer,
     /// A takeover or a resync.
     Sweep,
+    /// A call of the admin API.
+    Request,
 }
 
 impl Trigger {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Change => "change",
+            Self::Timer => "timer",
+            Self::Sweep => "sweep",
+            Self::Request => "request",
+        }
+    }
+
     fn lane(self) -> usize {
         usize::from(self == Self::Sweep)
     }
@@ -105,6 +116,7 @@ pub(crate) struct Queue {
     timers: BTreeSet<(Instant, Key)>,
     deferred: HashSet<Key>,
     waiting: usize,
+    added: u64,
     turn: u32,
 }
 
@@ -116,6 +128,24 @@ impl Queue {
 
     pub fn is_pending(&self, key: &Key) -> bool {
         self.entries.get(key).is_some_and(|entry| entry.pending.is_some())
+    }
+
+    /// The keys that run, wait, or have a timer or a memory.
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.entries.keys()
+    }
+
+    pub fn timer(&self, key: &Key) -> Option<Instant> {
+        self.entries.get(key)?.timer
+    }
+
+    pub fn memory(&self, key: &Key) -> Option<Memory> {
+        self.entries.get(key)?.memory.clone()
+    }
+
+    /// How many passes have been asked for since the last call.
+    pub fn take_added(&mut self) -> u64 {
+        std::mem::take(&mut self.added)
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
@@ -133,6 +163,7 @@ impl Queue {
             return;
         }
         entry.pending = Some((trigger, earlier.map_or(now, |(_, since)| since)));
+        self.added += u64::from(earlier.is_none());
         if !entry.running {
             self.waiting += usize::from(earlier.is_none());
             self.lanes[trigger.lane()].push(key);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use http::HeaderValue;
-use shoal_shard::{Gate, Grant, Identity};
+use shoal_shard::{Freshness, Gate, Grant, Identity, Partition};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -36,10 +36,11 @@ struct State {
 }
 
 pub(crate) struct Tenure {
-    pub grant: Grant,
+    pub partition: Partition,
     pub barrier: Arc<Barrier>,
     pub user_agent: HeaderValue,
-    gate: Gate,
+    /// `None` for a rehearsal.
+    hold: Option<(Grant, Gate)>,
     state: watch::Sender<State>,
 }
 
@@ -67,12 +68,27 @@ impl Tenure {
         let (incarnation, partition, epoch) = (grant.incarnation(), grant.partition().index(), grant.epoch());
         let details = format!(" incarnation={incarnation} partition={partition} epoch={epoch}");
         Self {
-            grant,
+            partition: grant.partition(),
             barrier,
             user_agent: user_agent(identity, &details),
-            gate,
+            hold: Some((grant, gate)),
             state: watch::Sender::default(),
         }
+    }
+
+    /// A tenure that no ring granted, under which only reads are sent.
+    pub fn unheld(identity: &Identity, partition: Partition) -> Self {
+        Self {
+            partition,
+            barrier: Arc::new(Barrier::new(Freshness::Marks(Default::default()))),
+            user_agent: user_agent(identity, " rehearsal"),
+            hold: None,
+            state: watch::Sender::default(),
+        }
+    }
+
+    pub fn grant(&self) -> Option<Grant> {
+        self.hold.as_ref().map(|(grant, _)| *grant)
     }
 
     pub fn is_active(&self) -> bool {
@@ -80,8 +96,9 @@ impl Tenure {
     }
 
     /// The check that every request passes just before it is sent.
-    pub fn may_send(&self) -> bool {
-        self.state.borrow().phase < Phase::Closed && self.gate.check(&self.grant).is_ok()
+    pub fn may_send(&self, is_write: bool) -> bool {
+        let passes = self.hold.as_ref().map_or(!is_write, |(grant, gate)| gate.check(grant).is_ok());
+        passes && self.state.borrow().phase < Phase::Closed
     }
 
     pub fn begin(self: &Arc<Self>, kind: WorkKind) -> Work {

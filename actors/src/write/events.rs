@@ -16,6 +16,7 @@ use tracing::debug;
 
 use crate::api::{Failure, Request, RequestError};
 use crate::run::{Site, Tenure, Work, WorkKind};
+use crate::trace::Trail;
 use crate::{Meta, Name, Namespace, Resource, Uid};
 
 const QUEUE: usize = 4096;
@@ -58,6 +59,7 @@ impl Event {
 
 pub(crate) struct Letter {
     work: Work,
+    trail: Trail,
     about: Meta,
     event: Event,
     time: Timestamp,
@@ -75,11 +77,11 @@ impl Outbox {
         (Self { letters, dropped }, receiver)
     }
 
-    pub fn post(&self, tenure: &Arc<Tenure>, about: &Meta, event: Event) {
+    pub fn post(&self, tenure: &Arc<Tenure>, trail: Trail, about: &Meta, event: Event) {
         let work = tenure.begin(WorkKind::Event);
         if self
             .letters
-            .try_send(Letter { work, about: about.clone(), event, time: Timestamp::now() })
+            .try_send(Letter { work, trail, about: about.clone(), event, time: Timestamp::now() })
             .is_err()
         {
             self.dropped.inc();
@@ -117,7 +119,7 @@ struct Courier {
 
 impl Courier {
     async fn send(&mut self, letter: &Letter) -> Result<(), RequestError> {
-        let Letter { work, about, event, time } = letter;
+        let Letter { work, trail, about, event, time } = letter;
         let (events, channel) = (Resource::of::<core::Event>(), &self.site.channel);
         let namespace =
             if about.namespace.is_empty() { Namespace::from("default") } else { about.namespace.clone() };
@@ -127,7 +129,7 @@ impl Courier {
             let patch = json!({"count": count, "lastTimestamp": Time(*time)});
             let request =
                 Request::get(&events, &namespace, name).patch("application/merge-patch+json", &patch);
-            match channel.send(work.tenure(), &request).await {
+            match channel.send(work.tenure(), trail, &request).await {
                 // Events expire.
                 Err(error) if error.is(Failure::NotFound) => {}
                 answer => return answer.map(drop),
@@ -145,7 +147,7 @@ impl Courier {
             "firstTimestamp": Time(*time), "lastTimestamp": Time(*time),
             "source": {"component": self.site.event_source}, "reportingComponent": self.site.event_source,
         });
-        channel.send(work.tenure(), &Request::list(&events, &namespace).create(&body)).await?;
+        channel.send(work.tenure(), trail, &Request::list(&events, &namespace).create(&body)).await?;
         self.series.put(id, (name, 1));
         Ok(())
     }

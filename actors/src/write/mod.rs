@@ -6,6 +6,7 @@ mod expect;
 mod options;
 mod reader;
 mod record;
+mod rehearsal;
 mod scale;
 
 use std::any::Any;
@@ -27,12 +28,15 @@ pub use self::options::{Deletion, Patch, Propagation};
 pub use self::reader::{CatchUp, Reader};
 pub use self::record::Record;
 pub(crate) use self::record::Shelf;
+use self::rehearsal::Rehearsal;
+pub use self::rehearsal::{Edit, Intent};
 pub use self::scale::Scale;
 use crate::api::{Failure, Request, RequestError};
 use crate::backoff::Backoff;
 use crate::controller::Memory;
 use crate::object::{decode, set_type};
 use crate::run::{Site, Tenure};
+use crate::trace::Trail;
 use crate::{HasStatus, Kind, Meta, Namespace, Object, Resource, Whole};
 
 const USUAL_DEFERRAL: Duration = Duration::from_secs(5);
@@ -57,15 +61,21 @@ pub(crate) struct Effects {
     pub memory: Option<Memory>,
     /// How long a write that it skipped may wait.
     pub deferred: Option<Duration>,
+    /// The writes of a rehearsal.
+    pub intents: Vec<Intent>,
 }
 
 impl Writer {
-    pub(crate) fn new(site: Arc<Site>, tenure: Arc<Tenure>, may_defer: bool) -> Self {
-        Self { live: Reader { site, tenure }, may_defer, effects: RefCell::default() }
+    /// Under a tenure that was not granted, it rehearses.
+    pub(crate) fn new(site: Arc<Site>, tenure: Arc<Tenure>, trail: Trail, may_defer: bool) -> Self {
+        let rehearsal = tenure.grant().is_none().then(Rehearsal::default);
+        let may_defer = may_defer && rehearsal.is_none();
+        Self { live: Reader { site, tenure, trail, rehearsal }, may_defer, effects: RefCell::default() }
     }
 
     pub(crate) fn finish(self) -> Effects {
-        self.effects.into_inner()
+        let intents = self.live.rehearsal.map(Rehearsal::into_intents).unwrap_or_default();
+        Effects { intents, ..self.effects.into_inner() }
     }
 
     /// Live reads, for a check just before a write.
@@ -189,7 +199,9 @@ impl Writer {
 
     /// Records an Event about an object. It is sent later, behind real work, and may be dropped.
     pub fn record(&self, about: &Meta, event: Event) {
-        self.live.site.outbox.post(&self.live.tenure, about, event);
+        if !self.live.is_rehearsal() {
+            self.live.site.outbox.post(&self.live.tenure, self.live.trail.clone(), about, event);
+        }
     }
 
     /// Runs the key again after `delay` at the latest. Each pass sets its timers anew.
@@ -243,7 +255,8 @@ impl Writer {
         if after == before {
             return Ok(None);
         }
-        let request = request.update(&after);
+        let mut request = request.update(&after);
+        request.before = self.live.is_rehearsal().then(|| before.into());
         let answer = self.send(&meta.resource, Some(meta), &request).await?;
         self.written(&meta.resource, Some(meta), &request, &answer).map(Some)
     }
@@ -294,7 +307,7 @@ impl Writer {
 
     fn expect(&self, resource: &Resource, expect: Expect) {
         // A cache that the controller does not read cannot mislead it, and must not stall it.
-        if let Some(feed) = self.live.site.feed(resource) {
+        if let Some(feed) = self.live.site.feed(resource).filter(|_| !self.live.is_rehearsal()) {
             self.effects.borrow_mut().expectations.add(feed, expect);
         }
     }

@@ -6,12 +6,16 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures::future::join_all;
 use serde::de::DeserializeOwned;
+use shoal_shard::Epoch;
 
+use super::Channel;
 use super::expect::{Expect, Expectations};
+use super::rehearsal::Rehearsal;
 use crate::api::{Failure, PAGE, Page, Request, RequestError};
 use crate::cache::Need;
 use crate::object::decode;
 use crate::run::{Site, Tenure};
+use crate::trace::Trail;
 use crate::{Discovery, Kind, Meta, Name, Namespace, Object, Resource};
 
 /// How fresh [`Reader::catch_up`] makes the caches.
@@ -29,9 +33,21 @@ pub enum CatchUp {
 pub struct Reader {
     pub(super) site: Arc<Site>,
     pub(super) tenure: Arc<Tenure>,
+    pub(super) trail: Trail,
+    pub(super) rehearsal: Option<Rehearsal>,
 }
 
 impl Reader {
+    /// The epoch in which this replica got the key; `None` in a rehearsal.
+    pub fn epoch(&self) -> Option<Epoch> {
+        self.tenure.grant().map(|grant| grant.epoch())
+    }
+
+    /// Whether the reconcile is only [rehearsed](crate::Definition::rehearsable), so that it must leave no mark.
+    pub fn is_rehearsal(&self) -> bool {
+        self.rehearsal.is_some()
+    }
+
     /// The object as it is now.
     pub async fn get<K: Kind>(
         &self,
@@ -52,7 +68,7 @@ impl Reader {
         let resource = K::resource();
         let request =
             Request::list(&resource, namespace).query("fieldSelector", format!("metadata.name={name}"));
-        let answer = self.site.shelf.channel.send(&self.tenure, &request).await?;
+        let answer = self.send_through(&self.site.shelf.channel, &request).await?;
         let page: Page = request.parse(&answer)?;
         let found = page.items.unwrap_or_default().pop().map(|item| decode::object(&resource, item.get()));
         found.transpose().map_err(|error| request.malformed(&error))
@@ -61,7 +77,7 @@ impl Reader {
     /// Like [`Reader::peek`], for all objects of a namespace. `K` may differ from the cache's view.
     pub async fn peek_all<K: Kind>(&self, namespace: &Namespace) -> Result<Vec<Object<K>>, RequestError> {
         let resource = K::resource();
-        let send = async |request: &Request| self.site.shelf.channel.send(&self.tenure, request).await;
+        let send = async |request: &Request| self.send_through(&self.site.shelf.channel, request).await;
         Self::pages(send, Request::list(&resource, namespace), |json| decode::object(&resource, json)).await
     }
 
@@ -71,7 +87,8 @@ impl Reader {
         resource: &Resource,
         question: &serde_json::Value,
     ) -> Result<T, RequestError> {
-        let request = Request::list(resource, &Namespace::default()).create(question);
+        let mut request = Request::list(resource, &Namespace::default()).create(question);
+        request.is_write = false;
         request.parse(&self.send(&request).await?)
     }
 
@@ -183,6 +200,17 @@ impl Reader {
     }
 
     pub(super) async fn send(&self, request: &Request) -> Result<Bytes, RequestError> {
-        self.site.channel.send(&self.tenure, request).await
+        self.send_through(&self.site.channel, request).await
+    }
+
+    pub(super) async fn send_through(
+        &self,
+        channel: &Channel,
+        request: &Request,
+    ) -> Result<Bytes, RequestError> {
+        match &self.rehearsal {
+            Some(rehearsal) if request.is_write => rehearsal.answer(request),
+            _ => channel.send(&self.tenure, &self.trail, request).await,
+        }
     }
 }

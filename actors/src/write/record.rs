@@ -54,7 +54,7 @@ impl Reader {
         let shelf = &self.site.shelf;
         let (leases, namespace, lease_name) = shelf.place(name);
         let request = Request::get(&leases, &namespace, &lease_name);
-        let lease: Value = match shelf.channel.send(&self.tenure, &request).await {
+        let lease: Value = match self.send_through(&shelf.channel, &request).await {
             Err(error) if error.is(Failure::NotFound) => return Ok(Record::new(name, T::default())),
             answer => request.parse(&answer?)?,
         };
@@ -78,7 +78,7 @@ impl Writer {
         } else {
             Request::list(&leases, &namespace).create(&lease)
         };
-        let lease = request.parse(&shelf.channel.send(&self.live.tenure, &request).await?)?;
+        let lease = request.parse(&self.live.send_through(&shelf.channel, &request).await?)?;
         Ok(Record { value, name: read.name, lease: Some(lease) })
     }
 }

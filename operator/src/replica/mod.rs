@@ -11,6 +11,7 @@ use tracing::{info, warn};
 
 use self::addresses::Advertise;
 use crate::kubeconfig::Target;
+use crate::telemetry::{LogFlags, Traces};
 
 /// kube-controller-manager's default.
 const DEFAULT_BURST: u32 = 30;
@@ -43,6 +44,9 @@ pub struct ReplicaFlags {
     /// How long peers wait for a silent replica before they take its partitions
     #[arg(long, value_name = "DURATION", default_value = "6s", value_parser = crate::duration::duration)]
     member_lease_duration: std::time::Duration,
+    /// What to log, and how.
+    #[command(flatten)]
+    pub logs: LogFlags,
 }
 
 impl ReplicaFlags {
@@ -54,6 +58,7 @@ impl ReplicaFlags {
         adjust: impl FnOnce(&mut Options),
         stop: impl Future<Output = ()>,
     ) -> Result<()> {
+        self.logs.init()?;
         let (rate_limit, ring, kube) = (self.rate_limit()?, self.target.ring()?, kube?);
         let identity = self.identity.map_or_else(host_name, Ok)?;
         let grpc = addresses::listen(self.grpc_bind, "--grpc-bind")?;
@@ -65,6 +70,8 @@ impl ReplicaFlags {
         options.ring = ring;
         options.lease_duration = self.member_lease_duration;
         options.rate_limit = rate_limit;
+        let traces = Traces::from_env(&options)?;
+        options.spans = traces.sink();
         adjust(&mut options);
         let runtime = Runtime::new(options, controllers);
         let probes = probes::serve(http, runtime.monitor());

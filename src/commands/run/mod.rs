@@ -10,7 +10,7 @@ mod storage;
 use anyhow::Result;
 use clap::ArgAction;
 use shoal_actors::Options;
-use shoal_operator::internal::{ReplicaFlags, init_logging, stop_requested};
+use shoal_operator::internal::{ReplicaFlags, stop_requested};
 use tracing::warn;
 
 #[derive(clap::Args)]
@@ -35,7 +35,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let stop = stop_requested()?;
-    init_logging()?;
+    args.replica.logs.init()?;
     // A fault in the flags is reported before one in the kubeconfig.
     let kube = args.replica.target.config().await;
     let available = shoal_controllers::all(&args.settings.resolve(kube.as_ref().ok())?);

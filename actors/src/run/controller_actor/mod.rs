@@ -1,25 +1,30 @@
 //! Turns one controller's cache changes into passes of the keys that this replica holds.
 
+mod questions;
+
 use std::collections::{HashMap, HashSet};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message, SpawnHandle, WrapFuture};
+use jiff::Timestamp;
 use shoal_shard::Partition;
-use tracing::warn;
 
+pub(crate) use self::questions::{Rehearse, Survey, Tally, Wake};
 use super::key_actor::{KeyActor, Run};
+use super::ledger::Ledger;
 use super::queue::{Outcome, Queue, Trigger};
 use super::{Arbiters, Site, Tenure, WorkKind};
 use crate::Key;
-use crate::cache::{Barrier, Batch, RawChange};
-use crate::setup::Mapper;
+use crate::cache::{Barrier, Batch, Entry};
+use crate::inspect::LastPass;
 
 /// How often keys that deferred a write look whether the backlog has ended.
 const BACKLOG_CHECK: Duration = Duration::from_millis(100);
+/// How often failing keys are counted while there may be any.
+const FAILURE_COUNT: Duration = Duration::from_secs(2);
 
-pub(super) struct ControllerActor {
+pub(crate) struct ControllerActor {
     site: Arc<Site>,
     arbiters: Arc<Arbiters>,
     /// Partitions that were granted and wait at their barrier.
@@ -27,6 +32,10 @@ pub(super) struct ControllerActor {
     /// Partitions whose keys run.
     open: HashMap<Partition, Arc<Tenure>>,
     queue: Queue,
+    /// For a key that waits, the object whose change came first.
+    causes: HashMap<Key, Entry>,
+    ledger: Ledger,
+    will_count: bool,
     actors: HashMap<Key, Addr<KeyActor>>,
     busy_workers: usize,
     reported_waiting: usize,
@@ -58,6 +67,8 @@ pub(super) struct Finished {
     pub key: Key,
     pub tenure: Arc<Tenure>,
     pub outcome: Outcome,
+    /// `None` if the pass was cancelled.
+    pub last: Option<LastPass>,
 }
 
 impl Actor for ControllerActor {
@@ -80,13 +91,16 @@ impl Actor for ControllerActor {
 
 impl ControllerActor {
     pub fn new(site: Arc<Site>, arbiters: Arc<Arbiters>) -> Self {
-        let (syncing, open, queue, actors) = Default::default();
+        let (syncing, open, queue, causes, ledger, actors) = Default::default();
         Self {
             site,
             arbiters,
             syncing,
             open,
             queue,
+            causes,
+            ledger,
+            will_count: false,
             actors,
             busy_workers: 0,
             reported_waiting: 0,
@@ -94,24 +108,14 @@ impl ControllerActor {
         }
     }
 
-    /// Queues every key of `partitions`, by replaying each cached object through the controller's own
-    /// mappings. That also finds the keys that are known only from their children.
+    /// Queues every key of `partitions`.
     fn sweep(&mut self, partitions: HashSet<Partition>, ctx: &mut Context<Self>) {
         if partitions.is_empty() {
             return;
         }
         let site = self.site.clone();
-        let search = tokio::task::spawn_blocking(move || {
-            let mut found = HashSet::new();
-            for watch in &site.setup.watches {
-                let feeds = watch.feed.clone().map_or_else(|| site.setup.feeds.all(), |feed| vec![feed]);
-                for object in feeds.iter().flat_map(|feed| Vec::from_iter(feed.store.read().all().cloned())) {
-                    let keys = map(&site, &watch.map, &[RawChange { old: None, new: Some(object) }]);
-                    found.extend(keys.into_iter().filter(|key| partitions.contains(&key.partition())));
-                }
-            }
-            found
-        });
+        let search =
+            tokio::task::spawn_blocking(move || site.replay(|key| partitions.contains(&key.partition())));
         ctx.spawn(search.into_actor(self).map(|keys, actor, ctx| {
             actor.trigger(keys.into_iter().flatten(), Trigger::Sweep, ctx);
         }));
@@ -134,24 +138,42 @@ impl ControllerActor {
         }
         while self.busy_workers < self.site.setup.workers {
             let Some(job) = self.queue.next(now) else { break };
+            let cause = self.causes.remove(&job.key);
             let Some(tenure) = self.open.get(&job.key.partition()).filter(|tenure| tenure.is_active()) else {
                 self.actors.remove(&job.key);
                 self.queue.finish(job.key, Outcome::default(), now);
                 continue;
             };
             self.busy_workers += 1;
+            self.site.metrics.queue_time.observe(job.waited.as_secs_f64());
+            self.ledger.begin(job.key.clone(), Timestamp::now());
             let actor = self.actors.entry(job.key.clone()).or_insert_with(|| {
                 let actor = KeyActor { site: self.site.clone(), controller: ctx.address() };
                 KeyActor::start_in_arbiter(self.arbiters.next(), |_| actor)
             });
-            actor.do_send(Run { job, work: tenure.begin(WorkKind::Pass) });
+            actor.do_send(Run { job, work: tenure.begin(WorkKind::Pass), cause });
         }
-        let waiting = self.queue.waiting();
-        self.site.load.shift(std::mem::replace(&mut self.reported_waiting, waiting), waiting);
-        self.site.metrics.queued.set(waiting as i64);
+        self.publish(ctx);
         let check = self.queue.has_deferred().then(|| now + BACKLOG_CHECK);
         if let Some(at) = self.queue.next_timer().into_iter().chain(check).min() {
             self.wake_by(at, now, ctx);
+        }
+    }
+
+    fn publish(&mut self, ctx: &mut Context<Self>) {
+        let (metrics, waiting) = (&self.site.metrics, self.queue.waiting());
+        self.site.load.shift(std::mem::replace(&mut self.reported_waiting, waiting), waiting);
+        metrics.queued.iter().for_each(|queued| _ = queued.set(waiting as i64));
+        metrics.adds.inc_by(self.queue.take_added());
+        metrics.actors.set(self.actors.len() as i64);
+        // Counting is a scan, and a pass that hangs sends no word, so it goes by the clock.
+        if (self.ledger.running() > 0 || metrics.failing.get() > 0) && !self.will_count {
+            self.will_count = true;
+            ctx.run_later(FAILURE_COUNT, |actor, ctx| {
+                actor.site.metrics.failing.set(actor.ledger.failing(Timestamp::now()) as i64);
+                actor.will_count = false;
+                actor.publish(ctx);
+            });
         }
     }
 
@@ -169,29 +191,16 @@ impl ControllerActor {
     }
 }
 
-/// A mapping that panics loses that one change, and the controller goes on.
-fn map(site: &Site, mapper: &Mapper, changes: &[RawChange]) -> Vec<Key> {
-    let mut keys = Vec::new();
-    for change in changes {
-        if catch_unwind(AssertUnwindSafe(|| mapper(change, &mut keys))).is_err() {
-            let object =
-                change.new.as_ref().or(change.old.as_ref()).map(|object| object.meta().key().to_string());
-            warn!(controller = site.name, ?object, "the controller panicked while mapping a change to keys");
-        }
-    }
-    keys.dedup();
-    keys
-}
-
 impl Handler<Acquire> for ControllerActor {
     type Result = ();
 
     fn handle(&mut self, Acquire { tenures, barrier }: Acquire, ctx: &mut Context<Self>) {
-        self.syncing
-            .extend(tenures.into_iter().map(|tenure| (tenure.grant.partition(), (tenure, barrier.clone()))));
+        self.syncing.extend(tenures.into_iter().map(|tenure| (tenure.partition, (tenure, barrier.clone()))));
         let site = self.site.clone();
         let wait = async move {
+            let began = Instant::now();
             barrier.pass(&site.setup.reads).await;
+            site.channel.api.metrics.barrier_time.observe(began.elapsed().as_secs_f64());
             barrier
         };
         ctx.spawn(wait.into_actor(self).map(|passed, actor, ctx| {
@@ -215,6 +224,8 @@ impl Handler<Release> for ControllerActor {
         self.open.retain(|partition, _| !partitions.contains(partition));
         let lost = |key: &Key| partitions.contains(&key.partition());
         self.queue.forget(lost);
+        self.ledger.forget(lost);
+        self.causes.retain(|key, _| !lost(key));
         self.actors.retain(|key, _| !lost(key));
         self.advance(ctx);
     }
@@ -224,10 +235,25 @@ impl Handler<Changed> for ControllerActor {
     type Result = ();
 
     fn handle(&mut self, Changed { watch, batch }: Changed, ctx: &mut Context<Self>) {
-        if !self.open.is_empty() {
-            let keys = map(&self.site, &self.site.setup.watches[watch].map, &batch);
-            self.trigger(keys, Trigger::Change, ctx);
+        if self.open.is_empty() {
+            return;
         }
+        let (now, mut keys) = (Instant::now(), Vec::new());
+        for change in batch.iter() {
+            let Some(object) = change.new.as_ref().or(change.old.as_ref()) else { continue };
+            self.site.map(&self.site.setup.watches[watch], change, &mut keys);
+            for key in keys.drain(..) {
+                let held = self.open.contains_key(&key.partition());
+                if key.name == object.meta().name && key.kind == *object.meta().resource.kind() {
+                    self.site.tracer.note(change, held);
+                }
+                if held {
+                    self.causes.entry(key.clone()).or_insert_with(|| object.clone());
+                    self.queue.trigger(key, Trigger::Change, now);
+                }
+            }
+        }
+        self.advance(ctx);
     }
 }
 
@@ -243,9 +269,10 @@ impl Handler<WorkerFreed> for ControllerActor {
 impl Handler<Finished> for ControllerActor {
     type Result = ();
 
-    fn handle(&mut self, Finished { key, tenure, outcome }: Finished, ctx: &mut Context<Self>) {
+    fn handle(&mut self, Finished { key, tenure, outcome, last }: Finished, ctx: &mut Context<Self>) {
         // Timers and memory belong to one tenure: another replica may have acted since.
         let current = self.open.get(&key.partition()).is_some_and(|open| Arc::ptr_eq(open, &tenure));
+        self.ledger.end(&key, last.filter(|_| current));
         if !self.queue.is_pending(&key) {
             // Without an address, the actor stops.
             self.actors.remove(&key);

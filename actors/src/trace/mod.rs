@@ -1,0 +1,133 @@
+//! A span for each reconcile and each of its requests. A [`Sink`] decides which are kept, and where they go.
+
+mod story;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use http::HeaderValue;
+use opentelemetry::trace::{SpanKind, Status};
+use opentelemetry::{KeyValue, SpanId, TraceId};
+use shoal_shard::Identity;
+
+use self::story::{Stories, Story};
+use crate::Meta;
+use crate::cache::{Feeds, RawChange};
+
+/// A span that has ended.
+pub struct Span {
+    /// Its trace.
+    pub trace: TraceId,
+    /// Its own ID.
+    pub id: SpanId,
+    /// Its parent's, which is invalid for the root of a trace.
+    pub parent: SpanId,
+    /// Its name.
+    pub name: Cow<'static, str>,
+    /// `Client` for a request.
+    pub kind: SpanKind,
+    /// When it began.
+    pub began: SystemTime,
+    /// What it was about.
+    pub attributes: Vec<KeyValue>,
+    /// How it ended.
+    pub status: Status,
+}
+
+/// Takes spans. Neither method may block.
+pub trait Sink: Send + Sync {
+    /// Whether to keep a trace. The answer must depend on the ID alone, so that all replicas agree.
+    fn samples(&self, trace: TraceId) -> bool;
+
+    /// Takes a span of a sampled trace at the moment when it ends.
+    fn export(&self, span: Span);
+}
+
+pub(crate) struct Tracer {
+    replica: KeyValue,
+    sink: Option<Arc<dyn Sink>>,
+    stories: Stories,
+}
+
+/// One span's place in its trace.
+#[derive(Clone)]
+pub(crate) struct Trail {
+    pub trace: TraceId,
+    id: SpanId,
+    parent: SpanId,
+    began: SystemTime,
+    /// Set if the trace is sampled.
+    sink: Option<Arc<dyn Sink>>,
+}
+
+impl Tracer {
+    pub fn new(identity: &Identity, sink: Option<Arc<dyn Sink>>, feeds: Arc<Feeds>) -> Self {
+        let replica = KeyValue::new("shoal.replica", Arc::<str>::from(identity.to_string()));
+        Self { replica, sink, stories: Stories::new(feeds) }
+    }
+
+    pub fn replica(&self) -> KeyValue {
+        self.replica.clone()
+    }
+
+    /// Notes a change of an object that is a key. Its owner writes the root span if a story begins there.
+    pub fn note(&self, change: &RawChange, is_owner: bool) {
+        let Some((story, object, verb)) = self.stories.begin(change).filter(|_| is_owner) else { return };
+        let root = Trail { id: story.root(), ..self.trail(story.trace(), SpanId::INVALID) };
+        root.end(SpanKind::Internal, || {
+            let attributes = vec![
+                KeyValue::new("shoal.key", object.key().to_string()),
+                KeyValue::new("shoal.generation", object.generation),
+                self.replica(),
+            ];
+            (format!("{} {verb}", object.resource.kind()).into(), attributes, Status::Unset)
+        });
+    }
+
+    /// Begins a reconcile's span in the story of the first of `objects` that has one, or else in a new trace.
+    pub fn begin<'a>(&self, objects: impl IntoIterator<Item = &'a Meta>) -> Trail {
+        let story: Option<Story> = objects.into_iter().find_map(|object| self.stories.of(object));
+        match story {
+            Some(story) => self.trail(story.trace(), story.root()),
+            None => self.trail(rand::random_range(1..=u128::MAX).into(), SpanId::INVALID),
+        }
+    }
+
+    fn trail(&self, trace: TraceId, parent: SpanId) -> Trail {
+        let sink = self.sink.as_ref().filter(|sink| sink.samples(trace)).cloned();
+        Trail { trace, id: new_span_id(), parent, began: SystemTime::now(), sink }
+    }
+}
+
+fn new_span_id() -> SpanId {
+    rand::random_range(1..=u64::MAX).into()
+}
+
+impl Trail {
+    /// For work that belongs to no trace.
+    pub fn none() -> Self {
+        let (id, parent) = (SpanId::INVALID, SpanId::INVALID);
+        Self { trace: TraceId::INVALID, id, parent, began: SystemTime::UNIX_EPOCH, sink: None }
+    }
+
+    /// Begins a child span, if the trace is sampled.
+    pub fn child(&self) -> Option<Self> {
+        let sink = Some(self.sink.clone()?);
+        Some(Self { trace: self.trace, id: new_span_id(), parent: self.id, began: SystemTime::now(), sink })
+    }
+
+    /// The W3C header by which a traced API server adds its own spans.
+    pub fn traceparent(&self) -> Option<HeaderValue> {
+        format!("00-{}-{}-01", self.trace, self.id).try_into().ok()
+    }
+
+    /// `describe` gives the name, attributes and status, and is called only if the trace is sampled.
+    pub fn end(&self, kind: SpanKind, describe: impl FnOnce() -> (Cow<'static, str>, Vec<KeyValue>, Status)) {
+        if let Some(sink) = &self.sink {
+            let (name, attributes, status) = describe();
+            let Self { trace, id, parent, began, .. } = *self;
+            sink.export(Span { trace, id, parent, name, kind, began, attributes, status });
+        }
+    }
+}

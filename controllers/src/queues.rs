@@ -1,0 +1,41 @@
+//! The names of kube-controller-manager's work queues, which dashboards select by.
+
+use shoal_actors::Definition;
+
+/// Each controller, less `-controller`, with its queue. Where KCM has several, this is the busiest.
+const QUEUES: &[(&str, &str)] = &[
+    ("bootstrap-signer", "bootstrap_signer_queue"),
+    ("certificatesigningrequest-approving", "certificate"),
+    ("clusterrole-aggregation", "ClusterRoleAggregator"),
+    ("endpoints", "endpoint"),
+    ("endpointslice", "endpoint_slice"),
+    ("endpointslice-mirroring", "endpoint_slice_mirroring"),
+    ("ephemeral-volume", "ephemeral_volume"),
+    ("garbage-collector", "garbage_collector_attempt_to_delete"),
+    ("horizontal-pod-autoscaler", "horizontalpodautoscaler"),
+    ("node-ipam", "cidrallocator_node"),
+    ("node-lifecycle", "node_lifecycle_controller"),
+    ("persistentvolume-attach-detach", "pvcs"),
+    ("persistentvolume-binder", "claims"),
+    ("persistentvolume-expander", "volume_expand"),
+    ("persistentvolume-protection", "pvprotection"),
+    ("persistentvolumeclaim-protection", "pvcprotection"),
+    ("pod-garbage-collector", "orphaned_pods_nodes"),
+    ("replicationcontroller", "replicationmanager"),
+    ("resourceclaim", "resource_claim"),
+    ("resourcequota", "resourcequota_primary"),
+    ("root-ca-certificate-publisher", "root_ca_cert_publisher"),
+    ("service-cidr", "ipaddresses"),
+    ("serviceaccount-token", "serviceaccount_tokens_service"),
+    ("taint-eviction", "noexec_taint_pod"),
+    ("token-cleaner", "token_cleaner"),
+    ("ttl", "ttlcontroller"),
+    ("ttl-after-finished", "ttl_jobs_to_delete"),
+    ("volumeattributesclass-protection", "vacprotection"),
+];
+
+/// Gives a controller its queue's name. One that is not listed, such as `deployment`, goes by its own.
+pub(crate) fn named(definition: Definition) -> Definition {
+    let stem = definition.name().trim_end_matches("-controller");
+    definition.queue_name(QUEUES.iter().find(|(name, _)| *name == stem).map_or(stem, |(_, queue)| queue))
+}

@@ -1,0 +1,8 @@
+//! Where logs and traces go.
+
+mod collector;
+mod logs;
+mod traces;
+
+pub use self::logs::{LogFlags, init_logging};
+pub(crate) use self::traces::Traces;
