@@ -12,6 +12,15 @@ pub struct Target {
     /// The kubeconfig file [default: $KUBECONFIG, then the pod's own account, then ~/.kube/config]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context [default: its current-context]
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+    /// The kubeconfig's cluster, in place of the context's
+    #[arg(long, value_name = "NAME")]
+    cluster: Option<String>,
+    /// The kubeconfig's user, in place of the context's
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
     /// The ring's name, which its Leases start with
     #[arg(long, value_name = "NAME", default_value = "shoal")]
     ring: String,
@@ -49,12 +58,18 @@ impl Target {
             merged =
                 merged.merge(read(file)?).with_context(|| format!("cannot merge kubeconfig {file:?}"))?;
         }
-        kube::Config::from_custom_kubeconfig(merged, &KubeConfigOptions::default()).await.map_err(|error| {
+        let (context, cluster, user) = (self.context.clone(), self.cluster.clone(), self.user.clone());
+        kube::Config::from_custom_kubeconfig(merged, &KubeConfigOptions { context, cluster, user }).await.map_err(|error| {
             anyhow!(
                 "cannot use kubeconfig {:?}: {error}; check its current-context, and that context's cluster and user",
                 files.iter().map(|file| file.to_string_lossy()).collect::<Vec<_>>().join(":")
             )
         })
+    }
+
+    /// The namespace that kubectl would use without `-n`: the context's, the pod's own, or `default`.
+    pub async fn namespace(&self) -> Result<String> {
+        Ok(self.config().await?.default_namespace)
     }
 
     /// A client of the cluster.
