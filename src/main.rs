@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use shoal_operator::internal::Inspection;
 
-use crate::commands::{dev, routes, run};
+use crate::commands::{check, dev, routes, run};
 
 /// A replacement for kube-controller-manager in which every replica works.
 #[derive(Parser)]
@@ -23,6 +23,8 @@ enum Command {
     Dev(dev::Args),
     /// Run one replica
     Run(Box<run::Args>),
+    /// Report what `shoal run` with the same flags would do to the cluster, and change nothing
+    Check(Box<check::Args>),
     #[command(flatten)]
     Inspection(Inspection),
     /// Keep this node's routes to the pods of other nodes
@@ -34,6 +36,7 @@ async fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Dev(args) => dev::run(args).await,
         Command::Run(args) => run::run(*args).await,
+        Command::Check(args) => check::run(*args).await,
         Command::Inspection(command) => command.run().await,
         Command::Routes(args) => routes::run(args).await,
     };

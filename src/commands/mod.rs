@@ -1,5 +1,6 @@
 //! One module per subcommand.
 
+pub mod check;
 pub mod dev;
 pub mod routes;
 pub mod run;

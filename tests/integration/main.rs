@@ -9,5 +9,6 @@ mod lifecycle;
 mod mesh;
 mod network;
 mod nodes;
+mod observe;
 mod policy;
 mod storage;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 pub use opentelemetry::TraceId;
 
-pub use crate::run::{Forecast, KeyForecast};
+pub use crate::run::{Forecast, KeyForecast, Unrehearsed};
 pub use crate::trace::{Sink, Span};
 pub use crate::write::{Edit, Intent};
 use crate::{Key, Meta, Namespace, Resource};

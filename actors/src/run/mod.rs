@@ -22,7 +22,7 @@ use futures::future::join_all;
 use shoal_shard::{ControllerName, Identity, Mesh, MeshConfig, MeshError, RingId};
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
-use tracing::info;
+use tracing::{info, warn};
 
 use self::controller_actor::ControllerActor;
 pub(crate) use self::controller_actor::{Rehearse, Survey, Tally, Wake};
@@ -30,7 +30,7 @@ use self::host::Host;
 pub use self::monitor::Monitor;
 pub(crate) use self::monitor::Started;
 use self::parts::Parts;
-pub use self::shadow::{Forecast, KeyForecast};
+pub use self::shadow::{Forecast, KeyForecast, Unrehearsed};
 pub(crate) use self::site::{Arbiters, Load, Reconcile, Site};
 pub(crate) use self::tenure::{Tenure, Work, WorkKind};
 use crate::cache::Feed;
@@ -164,8 +164,9 @@ impl Runtime {
         let Self { options, controllers, monitor } = self;
         let look = async move || {
             let parts = Parts::build(&options, controllers, &monitor)?;
-            let missing_permissions = match preflight::check(&parts.api, &parts.required, &parts.sites).await
-            {
+            preflight::check(&parts.api, &[], &[]).await?;
+            let (cast, unrehearsed) = shadow::cast(&parts.sites).await;
+            let missing_permissions = match preflight::check(&parts.api, &parts.required, &cast).await {
                 Err(RuntimeError::MissingPermissions { missing, .. }) => missing,
                 checked => checked.map(|()| Vec::new())?,
             };
@@ -173,11 +174,11 @@ impl Runtime {
             let blind =
                 |it: &String| !it.ends_with(')') && (it.starts_with("list ") || it.starts_with("watch "));
             if missing_permissions.iter().any(blind) {
-                return Ok(Forecast { missing_permissions, ..Forecast::default() });
+                return Ok(Forecast { missing_permissions, unrehearsed, ..Forecast::default() });
             }
             parts.start(&monitor);
             fill(parts.required, monitor.clone()).await;
-            Ok(Forecast { missing_permissions, ..shadow::forecast(&monitor).await })
+            Ok(Forecast { missing_permissions, unrehearsed, ..shadow::forecast(&monitor, &cast).await })
         };
         on_own_threads(shutdown, async |stopped| {
             tokio::select! {
@@ -192,15 +193,27 @@ impl Runtime {
         let Self { options, controllers, monitor } = self;
         let mut shutdown = pin!(shutdown);
         let parts = Parts::build(&options, controllers, &monitor)?;
-        tokio::select! {
-            checked = preflight::check(&parts.api, &parts.required, &parts.sites) => checked?,
+        let prepare = async {
+            let mut cast = parts.sites.clone();
+            if options.shadow {
+                preflight::check(&parts.api, &[], &[]).await?;
+                let unrehearsed;
+                (cast, unrehearsed) = shadow::cast(&parts.sites).await;
+                for Unrehearsed { controller, reason, .. } in unrehearsed {
+                    warn!(controller, reason, "a shadow replica leaves this controller off");
+                }
+            }
+            preflight::check(&parts.api, &parts.required, &cast).await.map(|()| cast)
+        };
+        let cast = tokio::select! {
+            cast = prepare => cast?,
             () = &mut shutdown => return Ok(()),
-        }
+        };
         parts.start(&monitor);
         let Parts { arbiters, required, .. } = parts;
         if options.shadow {
             info!("running as a shadow: it joins no ring and writes nothing");
-            shadow::follow(&options.identity, monitor.started());
+            shadow::follow(&options.identity, &monitor, &cast);
             spawn_local(fill(required, monitor));
             shutdown.await;
             return Ok(());

@@ -1,6 +1,7 @@
 //! One replica as a program runs it: the flags that all have, and its listeners.
 
 mod addresses;
+mod forecast;
 mod probes;
 
 use std::net::SocketAddr;
@@ -44,6 +45,10 @@ pub struct ReplicaFlags {
     /// How long peers wait for a silent replica before they take its partitions
     #[arg(long, value_name = "DURATION", default_value = "6s", value_parser = crate::duration::duration)]
     member_lease_duration: std::time::Duration,
+    /// Plan everything and log each write that would follow, but write nothing and join no ring
+    #[arg(long, value_name = "BOOL", default_value_t = false, default_missing_value = "true")]
+    #[arg(num_args = 0..=1, action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
+    shadow: bool,
     /// What to log, and how.
     #[command(flatten)]
     pub logs: LogFlags,
@@ -70,6 +75,7 @@ impl ReplicaFlags {
         options.ring = ring;
         options.lease_duration = self.member_lease_duration;
         options.rate_limit = rate_limit;
+        options.shadow = self.shadow;
         let traces = Traces::from_env(&options)?;
         options.spans = traces.sink();
         adjust(&mut options);

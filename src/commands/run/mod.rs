@@ -9,7 +9,7 @@ mod storage;
 
 use anyhow::Result;
 use clap::ArgAction;
-use shoal_actors::Options;
+use shoal_actors::{Definition, Options};
 use shoal_operator::internal::{ReplicaFlags, stop_requested};
 use tracing::warn;
 
@@ -33,24 +33,44 @@ pub struct Args {
     settings: settings::Flags,
 }
 
+/// A replica as its flags describe it.
+pub struct Prepared {
+    pub replica: ReplicaFlags,
+    /// A fault in the flags is reported before one in the kubeconfig.
+    pub kube: Result<kube::Config>,
+    pub controllers: Vec<Definition>,
+    /// KCM's default controllers that nobody would run.
+    pub unserved: Vec<String>,
+    pub adjust: Box<dyn FnOnce(&mut Options)>,
+}
+
+impl Args {
+    pub async fn prepare(self) -> Result<Prepared> {
+        self.replica.logs.init()?;
+        let kube = self.replica.target.config().await;
+        let available = shoal_controllers::all(&self.settings.resolve(kube.as_ref().ok())?);
+        let selection = shoal_controllers::select(available, &self.controllers)?;
+        let unserved = selection.unserved.iter().filter(|_| self.leader_elect);
+        let unserved: Vec<_> = unserved.map(ToString::to_string).collect();
+        let announced = unserved.iter().map(|name| name.as_str().into()).collect();
+        let adjust = Box::new(move |options: &mut Options| {
+            options.leader_elect = self.leader_elect;
+            options.service_account_credentials = self.use_service_account_credentials;
+            options.unserved = announced;
+        });
+        Ok(Prepared { replica: self.replica, kube, controllers: selection.controllers, unserved, adjust })
+    }
+}
+
 pub async fn run(args: Args) -> Result<()> {
     let stop = stop_requested()?;
-    args.replica.logs.init()?;
-    // A fault in the flags is reported before one in the kubeconfig.
-    let kube = args.replica.target.config().await;
-    let available = shoal_controllers::all(&args.settings.resolve(kube.as_ref().ok())?);
-    let selection = shoal_controllers::select(available, &args.controllers)?;
-    let adjust = |options: &mut Options| {
-        options.leader_elect = args.leader_elect;
-        options.service_account_credentials = args.use_service_account_credentials;
-        if args.leader_elect && !selection.unserved.is_empty() {
-            let controllers = selection.unserved.join(",");
-            warn!(
-                controllers,
-                "holding kube-controller-manager's Lease stops all of it, so nobody will run these"
-            );
-            options.unserved = selection.unserved.into_iter().map(Into::into).collect();
-        }
-    };
-    args.replica.serve(kube, selection.controllers, adjust, stop).await
+    let Prepared { replica, kube, controllers, unserved, adjust } = args.prepare().await?;
+    if !unserved.is_empty() {
+        let controllers = unserved.join(",");
+        warn!(
+            controllers,
+            "holding kube-controller-manager's Lease stops all of it, so nobody will run these"
+        );
+    }
+    replica.serve(kube, controllers, adjust, stop).await
 }

@@ -1,6 +1,7 @@
 //! A sandbox and the replicas that run on it.
 
 use std::ops::Deref;
+use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -60,8 +61,17 @@ impl Cluster {
 
     /// Starts one replica, and does not wait for it. `args` override the usual flags.
     pub fn start_replica(&self, identity: &str, args: &[&str]) -> Result<Arc<Replica>> {
+        self.start_replica_from(shoal(), identity, args)
+    }
+
+    /// The same, from a command that has its own program or environment.
+    pub fn start_replica_from(
+        &self,
+        mut command: Command,
+        identity: &str,
+        args: &[&str],
+    ) -> Result<Arc<Replica>> {
         let http = free_port()?;
-        let mut command = shoal();
         command.args(["run", "--identity", identity, "--use-service-account-credentials"]);
         command.args(["--grpc-bind", "127.0.0.1:0", "--http-bind", &http.to_string()]);
         command.arg("--kubeconfig").arg(self.controller_manager().kubeconfig()).args(args);

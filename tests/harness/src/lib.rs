@@ -1,6 +1,7 @@
 //! Runs shoal replicas on a sandbox, for the integration tests and benchmarks.
 
 mod cluster;
+mod collector;
 mod fixtures;
 mod objects;
 mod replica;
@@ -8,6 +9,7 @@ mod replica;
 use std::time::Duration;
 
 pub use crate::cluster::Cluster;
+pub use crate::collector::{Collector, Otlp};
 pub use crate::fixtures::{daemon_set, deployment, pod_template, replica_set, stateful_set};
 pub use crate::objects::{Kind, name};
 pub use crate::replica::{Replica, Writer, shoal};
