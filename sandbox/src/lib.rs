@@ -38,7 +38,7 @@ pub use csi::CSI_DRIVER;
 pub use error::{Error, Result};
 pub use manifest::Manifest;
 pub use metrics::Metrics;
-pub use nodes::{Nodes, SimulatedNode};
+pub use nodes::{Nodes, PodProcess, SimulatedNode};
 pub use pki::User;
 pub use port::{Port, free_port};
 pub use process::{Output, Process, Signal, Usage};

@@ -1,6 +1,7 @@
 //! Simulated kubelets: they keep their Nodes alive and run pods, on a thread of their own.
 
 mod heartbeat;
+mod image;
 mod plan;
 mod pod;
 mod pods;
@@ -13,12 +14,20 @@ use std::{
     time::Duration,
 };
 
-use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
-use kube::{Api, Client, api::DeleteParams};
+use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::{Node, Pod},
+};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DeleteParams, PostParams},
+};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use crate::{Error, Result, User, error::During};
+pub(crate) use self::image::Image;
+pub use self::image::PodProcess;
+use crate::{Error, Manifest, Result, User, error::During};
 
 /// A node to [add](Nodes::add).
 #[derive(Debug, Clone)]
@@ -50,12 +59,12 @@ impl SimulatedNode {
     }
 }
 
-#[derive(Clone, Copy)]
 pub(crate) struct Settings {
     /// There is no scheduler, so the nodes bind pods.
     pub(crate) bind: bool,
     pub(crate) csi: bool,
     pub(crate) heartbeat: Duration,
+    pub(crate) image: Option<Image>,
 }
 
 #[derive(Clone)]
@@ -73,6 +82,8 @@ pub(crate) struct Fleet {
     grew: Notify,
     /// The UIDs of the pods whose claims are mounted; `None` if storage is not simulated.
     mounted: Mutex<Option<BTreeSet<String>>>,
+    /// `None` if shoal's pods are simulated like any other.
+    image: Option<Arc<Image>>,
 }
 
 impl Fleet {
@@ -92,7 +103,19 @@ pub struct Nodes {
     fleet: Arc<Fleet>,
     client: Client,
     addresses: Mutex<std::ops::RangeFrom<u32>>,
-    _stop: oneshot::Sender<()>,
+    /// The thread ends when the sender is dropped.
+    thread: Option<(oneshot::Sender<()>, thread::JoinHandle<()>)>,
+}
+
+impl Drop for Nodes {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.thread.take() {
+            drop(stop);
+            // Once it has ended, no process can start.
+            let _ = thread.join();
+        }
+        self.fleet.image.iter().for_each(|image| image.kill_all());
+    }
 }
 
 impl Nodes {
@@ -106,7 +129,7 @@ impl Nodes {
             let _context = runtime.enter();
             user.client()?
         };
-        let fleet = Arc::<Fleet>::default();
+        let fleet = Arc::new(Fleet { image: settings.image.map(Arc::new), ..Fleet::default() });
         let (stop, stopped) = oneshot::channel();
         runtime.spawn(heartbeat::run(client.clone(), fleet.clone(), settings.heartbeat));
         runtime.spawn(pods::run(client.clone(), fleet.clone(), settings.bind));
@@ -115,10 +138,11 @@ impl Nodes {
             runtime.spawn(crate::csi::run(client.clone(), fleet.clone()));
         }
         let thread = thread::Builder::new().name("sandbox-nodes".into());
-        thread.spawn(move || runtime.block_on(stopped)).during("start the nodes' thread")?;
+        let thread =
+            thread.spawn(move || drop(runtime.block_on(stopped))).during("start the nodes' thread")?;
         // 198.18.0.0/15 is set aside for benchmarks, so it names no real host.
         let addresses = Mutex::new(Ipv4Addr::new(198, 18, 0, 1).to_bits()..);
-        Ok(Self { fleet, client, addresses, _stop: stop })
+        Ok(Self { fleet, client, addresses, thread: Some((stop, thread)) })
     }
 
     /// The nodes' names, sorted.
@@ -163,6 +187,28 @@ impl Nodes {
         self.set_alive(name, true)?;
         self.fleet.grew.notify_one();
         Ok(())
+    }
+
+    /// The process of a pod of [shoal's image](crate::Builder::shoal_image), while it runs.
+    pub fn process(&self, namespace: &str, name: &str) -> Option<PodProcess> {
+        self.fleet.image.as_ref()?.process(namespace, name)
+    }
+
+    /// Runs a manifest's pod as a static pod of `node`, and returns its name, which ends in the node's.
+    ///
+    /// Unlike a real one, it stops when its mirror pod is deleted.
+    pub async fn run_static_pod(&self, node: &str, manifest: &Manifest) -> Result<String> {
+        let pod = manifest.objects().next().and_then(|pod| serde_json::from_value(pod.clone()).ok());
+        let mut pod: Pod =
+            pod.ok_or_else(|| Error::Misuse("a static pod's manifest must hold a Pod".into()))?;
+        let name = format!("{}-{node}", pod.name_any());
+        pod.metadata.name = Some(name.clone());
+        pod.annotations_mut().insert("kubernetes.io/config.mirror".into(), "sandbox".into());
+        pod.spec.get_or_insert_default().node_name = Some(node.into());
+        let pods =
+            Api::namespaced(self.client.clone(), pod.metadata.namespace.as_deref().unwrap_or("default"));
+        pods.create(&PostParams::default(), &pod).await.during(format_args!("create pod {name}"))?;
+        Ok(name)
     }
 
     fn set_alive(&self, name: &str, alive: bool) -> Result<()> {

@@ -16,7 +16,7 @@ use crate::{
     error::During,
     free_port,
     guardian::Scratch,
-    nodes,
+    nodes::{self, Image},
     pki::{self, Pki},
 };
 
@@ -30,6 +30,7 @@ pub struct Builder {
     csi: bool,
     audit: bool,
     heartbeat: Duration,
+    shoal: Option<PathBuf>,
     api_server_args: Vec<String>,
 }
 
@@ -62,6 +63,12 @@ impl Builder {
     /// The time between a node's heartbeats. The default is the kubelet's, 10 s.
     pub fn heartbeat(self, heartbeat: Duration) -> Self {
         Self { heartbeat, ..self }
+    }
+
+    /// Makes the nodes run each pod of an image named `shoal` as a process of this program, and labels the first
+    /// nodes as control-plane nodes. By default no pod has a process.
+    pub fn shoal_image(self, program: impl Into<PathBuf>) -> Self {
+        Self { shoal: Some(program.into()), ..self }
     }
 
     /// Adds a flag to kube-apiserver's command line, after the sandbox's own.
@@ -107,10 +114,17 @@ impl Builder {
         let etcd = launcher.etcd(data.path(), &etcd_port, &peer_port).await?;
         let api_server = launcher.api_server(&etcd_port, &api_port, &api_server_args, &client).await?;
 
-        let settings = nodes::Settings { bind: !self.scheduler, csi: self.csi, heartbeat: self.heartbeat };
+        let controller_manager = pki.user(&url, "system:kube-controller-manager", None)?;
+        let image =
+            self.shoal.as_ref().map(|it| Image::new(it, dir.path(), &controller_manager)).transpose()?;
+        let settings =
+            nodes::Settings { bind: !self.scheduler, csi: self.csi, heartbeat: self.heartbeat, image };
         let nodes = Nodes::start(&pki.user(&url, Nodes::USER, Some("system:masters"))?, settings)?;
         for index in 0..self.nodes {
-            let node = SimulatedNode::new(format!("node-{index}"));
+            let mut node = SimulatedNode::new(format!("node-{index}"));
+            if self.shoal.is_some() {
+                node = node.label("node-role.kubernetes.io/control-plane", "");
+            }
             let zone = index.checked_rem(self.zones.len()).map(|zone| &self.zones[zone]);
             nodes.add(zone.into_iter().fold(node, SimulatedNode::zone)).await?;
         }
@@ -123,7 +137,7 @@ impl Builder {
             scheduler,
             api_server: Mutex::new(Some(Arc::new(api_server))),
             etcd,
-            controller_manager: pki.user(&url, "system:kube-controller-manager", None)?,
+            controller_manager,
             admin,
             client,
             url,
@@ -172,6 +186,7 @@ impl Sandbox {
             csi: false,
             audit: false,
             heartbeat: Duration::from_secs(10),
+            shoal: None,
             api_server_args: Vec::new(),
         }
     }
@@ -214,6 +229,16 @@ impl Sandbox {
     /// The key that signs tokens, for `--service-account-private-key-file`.
     pub fn service_account_key_file(&self) -> PathBuf {
         self.dir().join(pki::SERVICE_ACCOUNT_KEY)
+    }
+
+    /// A Secret with `ca.crt`, `ca.key` and `sa.key`, as shoal's chart expects it.
+    pub fn keys_secret(&self, name: &str) -> Result<Manifest> {
+        let mut secret =
+            serde_json::json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}});
+        for key in [pki::CA_CERT, pki::CA_KEY, pki::SERVICE_ACCOUNT_KEY] {
+            secret["stringData"][key] = fs::read_to_string(self.dir().join(key)).during("read a key")?.into();
+        }
+        Manifest::parse(&secret.to_string())
     }
 
     /// The simulated nodes.

@@ -3,6 +3,7 @@
 mod apps;
 mod batch;
 mod cloud;
+mod deploy;
 mod differential;
 mod identity;
 mod lifecycle;

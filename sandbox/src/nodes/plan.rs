@@ -8,7 +8,10 @@ use std::{
 use jiff::SignedDuration;
 use serde_json::{Value, json};
 
-use super::pod::{Container, Pod};
+use super::{
+    image::State,
+    pod::{Container, Pod},
+};
 use crate::annotations::{EXIT_AFTER, EXIT_CODE, HOLD_TERMINATION, PENDING, READY, READY_AFTER, RESTARTS};
 
 /// How long a pod that is meant to finish runs by default.
@@ -34,7 +37,7 @@ pub(super) struct Report {
     complaint: String,
 }
 
-/// What the annotations ask for.
+/// What the annotations ask for, or what a real process does.
 struct Script {
     pending: bool,
     hold: bool,
@@ -46,6 +49,18 @@ struct Script {
 }
 
 impl Script {
+    fn following(process: State) -> Self {
+        Self {
+            pending: !process.started && process.complaint.is_empty(),
+            hold: !process.ended,
+            ready_after: process.ready.then_some(Duration::ZERO),
+            exit_after: None,
+            exit_code: None,
+            restarts: process.restarts,
+            complaint: process.complaint,
+        }
+    }
+
     fn of(pod: &Pod) -> Self {
         fn read<T>(pod: &Pod, complaint: &mut String, key: &str, parse: fn(&str) -> Option<T>) -> Option<T> {
             let text = pod.metadata.annotations.get(key)?;
@@ -80,8 +95,8 @@ impl Script {
 }
 
 /// `age` is how long the pod has been running: zero until it does.
-pub(super) fn plan(pod: &Pod, age: Duration) -> Step {
-    let script = Script::of(pod);
+pub(super) fn plan(pod: &Pod, age: Duration, process: Option<State>) -> Step {
+    let script = process.map_or_else(|| Script::of(pod), Script::following);
     let report = |exit_code, ready| Report {
         exit_code,
         ready,
@@ -240,7 +255,7 @@ mod tests {
             ("ends for its finalizer", &[], tracked, report(Some(TERMINATED), false)),
         ];
         for (name, annotations, edit, expected) in cases {
-            assert_eq!(plan(&ready_pod(annotations, edit), Duration::from_secs(1)), expected, "{name}");
+            assert_eq!(plan(&ready_pod(annotations, edit), Duration::from_secs(1), None), expected, "{name}");
         }
     }
 }

@@ -21,6 +21,7 @@ use tokio::{
 
 use super::{
     Fleet,
+    image::{Container, is_shoal},
     plan::{Step, plan},
     pod::{Metadata, Pod},
     timestamp,
@@ -34,10 +35,10 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const HORIZON: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-struct Uid(Arc<str>);
+pub(super) struct Uid(pub(super) Arc<str>);
 
 impl Uid {
-    fn of(pod: &Pod) -> Self {
+    pub(super) fn of(pod: &Pod) -> Self {
         Self(pod.metadata.uid.as_str().into())
     }
 }
@@ -55,9 +56,14 @@ struct Entry {
     writing: bool,
     /// A write has outdated the cached pod, and the watch has yet to bring the new one.
     stale: bool,
+    /// Only a pod of shoal's image has one.
+    container: Option<Container>,
 }
 
 struct Simulation {
+    client: Client,
+    /// Where containers tell that their state has changed.
+    stirred: mpsc::UnboundedSender<Uid>,
     fleet: Arc<Fleet>,
     bind: bool,
     pods: HashMap<Uid, Entry>,
@@ -72,7 +78,18 @@ pub(super) async fn run(client: Client, fleet: Arc<Fleet>, bind: bool) {
     let (sender, mut changes) = mpsc::unbounded_channel();
     tokio::spawn(watch(client.clone(), sender));
     let (pods, queue, timers) = Default::default();
-    let mut simulation = Simulation { fleet: fleet.clone(), bind, pods, queue, timers, bound: 0, started: 0 };
+    let (stirred, mut stirrings) = mpsc::unbounded_channel();
+    let mut simulation = Simulation {
+        client: client.clone(),
+        stirred,
+        fleet: fleet.clone(),
+        bind,
+        pods,
+        queue,
+        timers,
+        bound: 0,
+        started: 0,
+    };
     let mut writes = JoinSet::new();
     loop {
         while writes.len() < MAX_IN_FLIGHT
@@ -88,6 +105,7 @@ pub(super) async fn run(client: Client, fleet: Arc<Fleet>, bind: bool) {
             biased;
             Some(change) = changes.recv() => simulation.observe(change),
             Some(Ok((uid, settled))) = writes.join_next() => simulation.finish(uid, settled),
+            Some(uid) = stirrings.recv() => simulation.queue.push_back(uid),
             () = fleet.grew.notified() => simulation.queue.extend(simulation.pods.keys().cloned()),
             () = sleep_until(wake) => simulation.queue.extend(simulation.timers.pop_first().map(|(_, uid)| uid)),
         }
@@ -150,7 +168,21 @@ impl Simulation {
             {
                 return None;
             }
-            match plan(pod, entry.running_since.map_or(Duration::ZERO, |since| since.elapsed())) {
+            match (&entry.container, pod.metadata.deletion_grace_period_seconds, &self.fleet.image) {
+                (Some(container), Some(grace), _) => {
+                    container.stop(Duration::from_secs(grace.unsigned_abs()).min(HORIZON));
+                }
+                (None, None, Some(image))
+                    if !pod.is_finished()
+                        && matches!(&*pod.spec.containers, [only] if is_shoal(&only.image)) =>
+                {
+                    entry.container =
+                        Some(Container::start(&self.client, &self.fleet, image, pod, &self.stirred));
+                }
+                _ => {}
+            }
+            let age = entry.running_since.map_or(Duration::ZERO, |since| since.elapsed());
+            match plan(pod, age, entry.container.as_ref().map(Container::state)) {
                 Step::Wait(age) => {
                     let since = entry.running_since?;
                     self.timers.insert((since + age?.min(since.elapsed() + HORIZON), uid.clone()));

@@ -160,10 +160,11 @@ impl Drop for Cluster {
         // An API server that is starting denies everyone.
         let steady = self.api_server().map(|process| process.pid()) == self.first_api_server;
         let mut faults = Vec::new();
-        for replica in self.replicas.lock().iter() {
+        let logs = Vec::from_iter(self.replicas.lock().iter().map(|it| (it.identity.clone(), it.log())));
+        for (name, log) in logs.into_iter().chain(self.pod_logs()) {
+            let lines: Vec<_> = log.lines().collect();
             // The test runner shows this only if the test fails.
-            eprintln!("--- {} ---\n{}", replica.identity, replica.log_tail(25));
-            let log = replica.log();
+            eprintln!("--- {name} ---\n{}", lines[lines.len().saturating_sub(25)..].join("\n"));
             let faulty = log
                 .lines()
                 .filter(|line| line.contains("panicked") || steady && line.contains("grant that verb"));

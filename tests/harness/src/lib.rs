@@ -1,5 +1,6 @@
 //! Runs shoal replicas on a sandbox, for the integration tests and benchmarks.
 
+mod chart;
 mod cluster;
 mod collector;
 mod fixtures;
@@ -8,6 +9,7 @@ mod replica;
 
 use std::time::Duration;
 
+pub use crate::chart::manifests;
 pub use crate::cluster::Cluster;
 pub use crate::collector::{Collector, Otlp};
 pub use crate::fixtures::{daemon_set, deployment, pod_template, replica_set, stateful_set};

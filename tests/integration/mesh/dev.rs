@@ -1,6 +1,11 @@
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Context;
+use k8s_openapi::api::apps::v1::StatefulSet;
+use kube::api::{Api, Patch};
+use kube::config::Kubeconfig;
+use serde_json::json;
 use shoal_harness::until;
 use shoal_sandbox::{Process, Signal};
 
@@ -25,19 +30,57 @@ async fn dev_serves_a_users_manifest_until_interrupted() -> Result<()> {
     let mut command = shoal();
     command.args(["dev", "-f"]).arg(&manifest);
     let dev = Process::spawn(command, shoal_sandbox::Output::Log(dir.path().join("log")))?;
-    let said =
-        until("the hints", async || Some(dev.log()).filter(|it| it.contains("Ctrl-C")).context(dev.log()))
-            .await?;
+    let mut said = String::new();
+    for step in ["Installing", "Rolling out", "Ctrl-C"] {
+        said =
+            until(step, async || Some(dev.log()).filter(|it| it.contains(step)).context(dev.log())).await?;
+    }
     assert!(said.contains("default/mine") && said.contains("2/2") && !said.contains("storefront"), "{said}");
 
     let kubeconfig =
         said.lines().find_map(|line| line.strip_prefix("Kubeconfig: ")).context("no kubeconfig")?;
     let shards = run(&["shards", "--kubeconfig", kubeconfig]).await?;
     assert!(String::from_utf8(shards.stdout)?.contains("shoal-2"));
+
+    // The README's first steps, and then the way back from no replica at all.
+    let config =
+        kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(kubeconfig)?, &Default::default()).await?;
+    let client = kube::Client::try_from(config)?;
+    let sets = Api::<StatefulSet>::namespaced(client.clone(), "kube-system");
+    for (replicas, expected) in [(4, "shoal-0 shoal-1 shoal-2 shoal-3"), (0, "shoal-node-0"), (1, "shoal-0")]
+    {
+        sets.patch_scale(
+            "shoal",
+            &Default::default(),
+            &Patch::Merge(json!({"spec": {"replicas": replicas}})),
+        )
+        .await?;
+        until(expected, async || {
+            let ring = shoal_shard::inspect(client.clone(), &Default::default()).await?;
+            let owners = ring.members.iter().filter(|member| !member.partitions.is_empty());
+            let owners = BTreeSet::from_iter(owners.map(|member| member.identity.as_str()));
+            ensure!(owners == expected.split(' ').collect() && ring.unowned.is_empty(), "{owners:?}");
+            Ok(())
+        })
+        .await?;
+    }
     assert!(dev.stop(Signal::Int).await?.success());
     until("the sandbox to go", async || {
         ensure!(!Path::new(kubeconfig).exists());
         Ok(())
     })
     .await
+}
+
+#[tokio::test]
+async fn dev_refuses_a_file_without_objects() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let file = dir.path().join("nothing.yaml");
+    for text in ["", "# To do.\n---\n", r#"{"kind": "List", "items": []}"#] {
+        std::fs::write(&file, text)?;
+        let output = run(&["dev", "--exit-when-ready", "-f", &file.to_string_lossy()]).await?;
+        let said = String::from_utf8(output.stderr)?;
+        assert!(output.status.code() == Some(1) && said.contains("nothing.yaml holds no objects"), "{said}");
+    }
+    Ok(())
 }

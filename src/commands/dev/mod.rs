@@ -1,19 +1,23 @@
 //! `shoal dev`: a sandbox, three replicas and an app, in one command.
 
+mod install;
+mod workload;
+
 use std::path::PathBuf;
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use futures::future::{join_all, select_all};
 use k8s_openapi::api::core::v1::ServiceAccount;
-use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, ResourceExt};
-use shoal_sandbox::{Manifest, Output, Process, Sandbox, Signal, eventually};
+use kube::api::Api;
+use shoal_sandbox::{Manifest, Sandbox, eventually};
 use shoal_shard::{Partition, RingId, RingView};
 
 use shoal_operator::internal::{members, stop_requested, table};
 
-const SAMPLE: &str = include_str!("../../examples/shop.yaml");
+use self::install::NAMESPACE;
+use self::workload::Workload;
+
+const SAMPLE: &str = include_str!("../../../examples/shop.yaml");
 const REPLICAS: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -29,28 +33,33 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let stop = stop_requested()?;
-    let mut manifests = args.files.iter().map(Manifest::read).collect::<Result<Vec<_>, _>>()?;
+    let mut manifests = args.files.iter().map(read).collect::<Result<Vec<_>>>()?;
     if manifests.is_empty() {
         manifests.push(Manifest::parse(SAMPLE)?);
     }
     tokio::select! {
         result = host(&manifests, args.exit_when_ready) => result,
-        // Dropping the sandbox and the replicas ends their processes.
+        // Dropping the sandbox ends its processes.
         () = stop => if args.exit_when_ready { Err(anyhow!("stopped before the app was ready")) } else { Ok(()) },
     }
 }
 
 async fn host(manifests: &[Manifest], exit_when_ready: bool) -> Result<()> {
     println!("Starting etcd, kube-apiserver, kube-scheduler and simulated nodes...");
-    let sandbox = Sandbox::builder().zones(&["a", "b", "c"]).csi(true).start().await?;
-    println!("Starting {REPLICAS} shoal replicas...");
-    let replicas = (0..REPLICAS).map(|index| start_replica(&sandbox, index)).collect::<Result<Vec<_>>>()?;
-    let first_exit = select_all(replicas.iter().map(|replica| Box::pin(replica.wait())));
+    let program = std::env::current_exe().context("cannot find shoal's own program")?;
+    let sandbox = Sandbox::builder().zones(&["a", "b", "c"]).csi(true).shoal_image(program).start().await?;
+    println!("Installing shoal as a StatefulSet of {REPLICAS} replicas...");
+    install::apply(&sandbox).await?;
+    tokio::select! {
+        result = show(&sandbox, manifests, exit_when_ready) => result,
+        never = install::stand_by(&sandbox) => match never {},
+    }
+}
+
+async fn show(sandbox: &Sandbox, manifests: &[Manifest], exit_when_ready: bool) -> Result<()> {
     let workloads = tokio::select! {
-        workloads = deploy(&sandbox, manifests) => workloads?,
-        (status, index, _) = first_exit => {
-            return Err(anyhow!("shoal-{index} ended ({}):\n{}", status?, replicas[index].log_tail(10)));
-        }
+        workloads = deploy(sandbox, manifests) => workloads?,
+        error = install::first_crash(sandbox) => return Err(error),
     };
     let ready = eventually("every workload to be available", PATIENCE, async || {
         for workload in &workloads {
@@ -65,24 +74,25 @@ async fn host(manifests: &[Manifest], exit_when_ready: bool) -> Result<()> {
         Ok(())
     })
     .await;
-    report(&sandbox, &workloads).await?;
+    report(sandbox, &workloads).await?;
     if exit_when_ready {
-        join_all(replicas.iter().map(|replica| replica.stop(Signal::Term))).await;
         return Ok(ready?);
     }
     if let Err(error) = ready {
         println!("\nNot ready: {error}");
     }
-    suggest(&sandbox, &replicas, &workloads)?;
+    suggest(sandbox, &workloads)?;
     std::future::pending().await
 }
 
-fn start_replica(sandbox: &Sandbox, index: usize) -> Result<Process> {
-    let mut command = Command::new(std::env::current_exe().context("cannot find shoal's own program")?);
-    command.args(["run", "--identity", &format!("shoal-{index}"), "--use-service-account-credentials"]);
-    command.args(["--grpc-bind", "127.0.0.1:0", "--http-bind", "127.0.0.1:0"]);
-    command.arg("--kubeconfig").arg(sandbox.controller_manager().kubeconfig());
-    Ok(Process::spawn(command, Output::Log(sandbox.dir().join(format!("shoal-{index}.log"))))?)
+fn read(file: &PathBuf) -> Result<Manifest> {
+    let manifest = Manifest::read(file)?;
+    ensure!(
+        manifest.objects().len() > 0,
+        "{} holds no objects; leave out -f to get the sample app",
+        file.display()
+    );
+    Ok(manifest)
 }
 
 async fn ring(sandbox: &Sandbox) -> Result<RingView> {
@@ -94,7 +104,8 @@ async fn deploy(sandbox: &Sandbox, manifests: &[Manifest]) -> Result<Vec<Workloa
         let ring = ring(sandbox).await?;
         let shares: Vec<_> = ring.members.iter().map(|member| member.partitions.len()).collect();
         let fair = shares.iter().all(|share| *share >= ring.partitions / REPLICAS - 1);
-        ensure!(shares.len() == REPLICAS && fair && ring.unowned.is_empty(), "shares of {shares:?}");
+        let pods = ring.members.iter().all(|member| member.identity.as_str() != install::STANDBY);
+        ensure!(shares.len() == REPLICAS && fair && pods && ring.unowned.is_empty(), "shares of {shares:?}");
         Api::<ServiceAccount>::default_namespaced(sandbox.client()).get("default").await?;
         Ok(())
     })
@@ -106,46 +117,6 @@ async fn deploy(sandbox: &Sandbox, manifests: &[Manifest]) -> Result<Vec<Workloa
         workloads.extend(applied.iter().filter_map(|object| Workload::of(sandbox, object)));
     }
     Ok(workloads)
-}
-
-/// An object that keeps pods running.
-struct Workload {
-    api: Api<DynamicObject>,
-    group: String,
-    kind: String,
-    namespace: String,
-    name: String,
-}
-
-impl Workload {
-    fn of(sandbox: &Sandbox, object: &DynamicObject) -> Option<Self> {
-        let kind = GroupVersionKind::try_from(object.types.as_ref()?).ok()?;
-        let namespace = object.namespace()?;
-        let keeps_pods = matches!(
-            (kind.group.as_str(), kind.kind.as_str()),
-            ("apps", "Deployment" | "ReplicaSet" | "StatefulSet" | "DaemonSet")
-                | ("", "ReplicationController")
-        );
-        let api = Api::namespaced_with(sandbox.client(), &namespace, &ApiResource::from_gvk(&kind));
-        keeps_pods.then(|| Self {
-            api,
-            group: kind.group,
-            kind: kind.kind,
-            namespace,
-            name: object.name_any(),
-        })
-    }
-
-    /// How many pods are available, and how many are wanted.
-    async fn availability(&self) -> Result<(u64, u64)> {
-        let object = self.api.get(&self.name).await?.data;
-        let count = |paths: [&str; 2]| paths.iter().find_map(|path| object.pointer(path)?.as_u64());
-        let available = count(["/status/availableReplicas", "/status/numberAvailable"]).unwrap_or(0);
-        // A DaemonSet's count is unknown until its controller has seen it.
-        let wanted = count(["/spec/replicas", "/status/desiredNumberScheduled"]).unwrap_or(0);
-        let unseen = object["status"]["observedGeneration"].is_null();
-        Ok((available, wanted.max(unseen.into())))
-    }
 }
 
 async fn report(sandbox: &Sandbox, workloads: &[Workload]) -> Result<()> {
@@ -165,19 +136,25 @@ async fn report(sandbox: &Sandbox, workloads: &[Workload]) -> Result<()> {
     Ok(())
 }
 
-fn suggest(sandbox: &Sandbox, replicas: &[Process], workloads: &[Workload]) -> Result<()> {
+fn suggest(sandbox: &Sandbox, workloads: &[Workload]) -> Result<()> {
     let shoal = quoted(&std::env::current_exe()?.to_string_lossy());
     println!("Logs:       {}", sandbox.dir().display());
     println!("\nIn another terminal, try:\n");
     println!("  export KUBECONFIG={}", quoted(&sandbox.admin().kubeconfig().to_string_lossy()));
+    println!(
+        "  kubectl -n {NAMESPACE} scale statefulset shoal --replicas=5    # real replicas join the ring"
+    );
     println!("  {shoal} shards");
     if let Some(Workload { namespace, name, .. }) = workloads.iter().find(|it| it.kind == "Deployment") {
         println!("  {shoal} locate deployment {namespace}/{name}");
         println!("  kubectl -n {namespace} scale deployment {name} --replicas=10");
         println!("  kubectl -n {namespace} rollout restart deployment {name}");
     }
-    if let Some(replica) = replicas.first() {
-        println!("  kill {}    # stops shoal-0; its partitions move at once", replica.pid());
+    if let Some(replica) = sandbox.nodes().process(NAMESPACE, "shoal-0") {
+        println!(
+            "  kill {}    # stops shoal-0; its partitions move at once, and its node restarts it",
+            replica.pid()
+        );
     }
     println!("\nCtrl-C stops everything.");
     Ok(())
