@@ -59,6 +59,7 @@ mod discovery;
 pub mod inspect;
 mod metrics;
 mod object;
+mod rig;
 mod run;
 mod setup;
 mod trace;

@@ -1,6 +1,8 @@
 //! The API server's record of who wrote what.
 
-use std::{fs, io, path::Path};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::Path;
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -51,6 +53,14 @@ impl AuditEvent {
     /// Whether the API server accepted the write.
     pub fn succeeded(&self) -> bool {
         (200..300).contains(&self.code)
+    }
+
+    /// Whether it made an object of a resource such as `pods`.
+    pub fn creates(&self, resource: &str) -> bool {
+        self.verb == "create"
+            && self.succeeded()
+            && self.object.resource == resource
+            && self.object.subresource.is_empty()
     }
 }
 
@@ -128,12 +138,16 @@ impl From<Line> for AuditEvent {
     }
 }
 
-pub(crate) fn read(path: &Path) -> Result<Vec<AuditEvent>> {
+/// The events from a byte offset on, and the offset of the next.
+pub(crate) fn read(path: &Path, from: u64) -> Result<(Vec<AuditEvent>, u64)> {
     let events = || -> io::Result<_> {
-        let log = fs::read(path)?;
+        let (mut file, mut log) = (File::open(path)?, Vec::new());
+        file.seek(SeekFrom::Start(from))?;
+        file.read_to_end(&mut log)?;
         // A last line without its newline is still being written.
-        let lines = log.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n"));
-        lines.map(|line| Ok(serde_json::from_slice::<Line>(line)?.into())).collect()
+        log.truncate(log.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1));
+        let lines = serde_json::Deserializer::from_slice(&log).into_iter::<Line>();
+        Ok((lines.map(|line| line.map(Into::into)).collect::<Result<_, _>>()?, from + log.len() as u64))
     };
     events().during(format_args!("read {}", path.display()))
 }

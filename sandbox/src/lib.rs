@@ -22,6 +22,9 @@ mod binaries;
 mod control_plane;
 mod csi;
 mod error;
+mod etcd;
+#[doc(hidden)]
+pub mod faults;
 mod guardian;
 mod manifest;
 mod metrics;

@@ -14,6 +14,7 @@ use crate::{
     AuditEvent, Error, Manifest, Nodes, Output, Port, Process, Result, SimulatedNode, User, audit, binaries,
     control_plane::{AUDIT_LOG, AUDIT_POLICY, Launcher},
     error::During,
+    etcd::{Etcd, Snapshot},
     free_port,
     guardian::Scratch,
     nodes::{self, Image},
@@ -91,8 +92,8 @@ impl Builder {
     }
 
     async fn try_start(&self) -> Result<Sandbox> {
-        let (dir, data) = (Scratch::new()?, Scratch::in_memory()?);
-        let (etcd_port, peer_port, api_port) = (free_port()?, free_port()?, free_port()?);
+        let dir = Scratch::new()?;
+        let api_port = free_port()?;
         let url = format!("https://{api_port}").parse().expect("a socket address is a valid authority");
         let pki = Pki::create(dir.path())?;
         let admin = pki.user(&url, "admin", Some("system:masters"))?;
@@ -111,8 +112,8 @@ impl Builder {
         api_server_args.extend_from_slice(&self.api_server_args);
 
         let launcher = Launcher::new(dir.path());
-        let etcd = launcher.etcd(data.path(), &etcd_port, &peer_port).await?;
-        let api_server = launcher.api_server(&etcd_port, &api_port, &api_server_args, &client).await?;
+        let etcd = Etcd::start(&launcher).await?;
+        let api_server = launcher.api_server(&etcd.port, &api_port, &api_server_args, &client).await?;
 
         let controller_manager = pki.user(&url, "system:kube-controller-manager", None)?;
         let image =
@@ -145,10 +146,7 @@ impl Builder {
             launcher,
             api_server_args,
             audit: self.audit,
-            etcd_port,
             api_port,
-            _peer_port: peer_port,
-            _data: data,
             dir,
         })
     }
@@ -160,7 +158,7 @@ pub struct Sandbox {
     nodes: Nodes,
     scheduler: Option<Process>,
     api_server: Mutex<Option<Arc<Process>>>,
-    etcd: Process,
+    etcd: Etcd,
     controller_manager: User,
     admin: User,
     client: kube::Client,
@@ -169,10 +167,7 @@ pub struct Sandbox {
     launcher: Launcher,
     api_server_args: Vec<String>,
     audit: bool,
-    etcd_port: Port,
     api_port: Port,
-    _peer_port: Port,
-    _data: Scratch,
     dir: Scratch,
 }
 
@@ -248,7 +243,20 @@ impl Sandbox {
 
     /// The etcd process.
     pub fn etcd(&self) -> &Process {
-        &self.etcd
+        self.etcd.process()
+    }
+
+    /// Copies etcd's data as it is now.
+    #[doc(hidden)]
+    pub fn snapshot_etcd(&self) -> Result<Snapshot> {
+        self.etcd.snapshot()
+    }
+
+    /// Takes etcd back to a snapshot, revisions included. The API server is left stopped.
+    #[doc(hidden)]
+    pub async fn restore_etcd(&self, snapshot: Snapshot) -> Result<()> {
+        self.stop_api_server().await?;
+        self.etcd.restore(&self.launcher, snapshot).await
     }
 
     /// The kube-scheduler process, unless it was turned off.
@@ -274,7 +282,7 @@ impl Sandbox {
     pub async fn restart_api_server(&self) -> Result<()> {
         self.stop_api_server().await?;
         let server =
-            self.launcher.api_server(&self.etcd_port, &self.api_port, &self.api_server_args, &self.client);
+            self.launcher.api_server(&self.etcd.port, &self.api_port, &self.api_server_args, &self.client);
         let server = server.await?;
         *self.api_server.lock() = Some(Arc::new(server));
         Ok(())
@@ -290,10 +298,16 @@ impl Sandbox {
 
     /// The writes so far, in order of completion. One may appear a moment after its response.
     pub fn audit(&self) -> Result<Vec<AuditEvent>> {
+        Ok(self.audit_from(0)?.0)
+    }
+
+    /// The same from a position in the log on, and the position of the next write.
+    #[doc(hidden)]
+    pub fn audit_from(&self, position: u64) -> Result<(Vec<AuditEvent>, u64)> {
         if !self.audit {
             return Err(Error::Misuse("there is no audit log; build the sandbox with `.audit(true)`".into()));
         }
-        audit::read(&self.dir().join(AUDIT_LOG))
+        audit::read(&self.dir().join(AUDIT_LOG), position)
     }
 
     /// Applies a manifest server-side as the administrator, and returns the objects as stored.

@@ -5,6 +5,7 @@ mod batch;
 mod cloud;
 mod deploy;
 mod differential;
+mod faults;
 mod identity;
 mod lifecycle;
 mod mesh;

@@ -7,6 +7,7 @@ use futures::future::join_all;
 use shoal_shard::{Freshness, Revision};
 
 use super::Feed;
+use crate::rig::Switch;
 
 /// What is known of one cache's age.
 #[derive(Clone, Copy, Debug, Default)]
@@ -64,6 +65,7 @@ impl Barrier {
 
     pub fn need(&self, feed: &Feed) -> Need {
         let revision = match &self.freshness {
+            _ if Switch::NoBarrier.is_on() => Some(Revision(0)),
             Freshness::Marks(marks) => Some(marks.get(&feed.resource.name()).copied().unwrap_or_default()),
             Freshness::Unknown => None,
         };

@@ -11,6 +11,7 @@ use super::Tenure;
 use super::controller_actor::{Acquire, ControllerActor, Release};
 use crate::cache::{Barrier, Feed, Feeds};
 use crate::metrics::{Handover, Metrics};
+use crate::rig::Switch;
 
 pub(super) struct Host {
     pub identity: Identity,
@@ -38,6 +39,7 @@ impl Host {
             MeshEvent::Controllers(serving) => self.serve(serving),
             MeshEvent::Acquired { grants, freshness } => self.acquire(grants, freshness),
             MeshEvent::Drain(grants) => self.drain(grants),
+            MeshEvent::Lost(_) if Switch::NoGate.is_on() => {}
             MeshEvent::Lost(grants) => self.release(&grants).iter().for_each(|tenure| tenure.end()),
             MeshEvent::Rewound => self.rewind(),
             MeshEvent::Failed(error) => return Err(error),

@@ -8,6 +8,7 @@ use opentelemetry::KeyValue;
 use opentelemetry::trace::{SpanKind, Status};
 
 use crate::api::{Api, Credentials, Failure, Flow, Request, RequestError};
+use crate::rig::{self, Switch};
 use crate::run::Tenure;
 use crate::trace::Trail;
 
@@ -68,6 +69,9 @@ impl Channel {
         self.authorize(request).await?;
         let span = trail.child();
         request.traceparent = span.as_ref().and_then(Trail::traceparent);
+        if Switch::Stamp.is_on() {
+            request.user_agent = rig::stamped(&tenure.user_agent);
+        }
         // Nothing may wait between this check and the send.
         if !tenure.may_send(request.is_write) {
             return Err(not_owner(request));

@@ -8,6 +8,7 @@ use tokio::time::timeout;
 
 use crate::Meta;
 use crate::cache::{Feed, Need};
+use crate::rig::Switch;
 
 /// How long a watch gets to deliver a write by itself.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -28,7 +29,9 @@ pub(crate) struct Expectations(Vec<(Arc<Feed>, Expect)>);
 
 impl Expectations {
     pub fn add(&mut self, feed: Arc<Feed>, expect: Expect) {
-        self.0.push((feed, expect));
+        if !Switch::NoReadYourWrites.is_on() {
+            self.0.push((feed, expect));
+        }
     }
 
     /// Returns once the caches show all of it.

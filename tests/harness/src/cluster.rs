@@ -145,13 +145,7 @@ impl Cluster {
 
     /// How many objects of a resource, such as `pods`, anyone ever created in a namespace.
     pub fn created(&self, resource: &str, namespace: &str) -> Result<usize> {
-        let counts = |event: &&AuditEvent| {
-            let object = &event.object;
-            let here =
-                object.resource == resource && object.subresource.is_empty() && object.namespace == namespace;
-            here && event.verb == "create" && event.succeeded()
-        };
-        Ok(self.audit()?.iter().filter(counts).count())
+        Ok(self.audit()?.iter().filter(|it| it.creates(resource) && it.object.namespace == namespace).count())
     }
 }
 

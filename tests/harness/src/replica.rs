@@ -65,11 +65,16 @@ pub struct Writer {
     pub epoch: u64,
 }
 
+/// One `name=value` of a shoal User-Agent.
+pub fn agent_field<'a>(user_agent: &'a str, name: &str) -> Option<&'a str> {
+    let details = user_agent.strip_prefix("shoal/")?.split_once('(')?.1.strip_suffix(')')?;
+    details.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+}
+
 impl Writer {
     /// `None` unless a shoal controller made the request.
     pub fn of(event: &AuditEvent) -> Option<Self> {
-        let details = event.user_agent.strip_prefix("shoal/")?.split_once('(')?.1.strip_suffix(')')?;
-        let field = |name| details.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+        let field = |name| agent_field(&event.user_agent, name);
         Some(Self {
             replica: field("replica")?.into(),
             incarnation: field("incarnation")?.into(),

@@ -2,15 +2,15 @@
 //!
 //! `docs/compatibility.md` says what is compared, and lists the only differences that pass.
 
-mod compare;
-mod document;
+pub mod compare;
+pub mod document;
 mod generator;
-mod normalise;
+pub mod normalise;
 mod pair;
 mod sabotage;
 mod scenario;
 mod scenarios;
-mod snapshot;
+pub mod snapshot;
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 
 use self::pair::Pair;
-pub use self::pair::Stage;
+pub use self::pair::{Stage, key_flags};
 use self::scenario::OnlyEvents;
 pub use self::scenario::{Scenario, Side};
 
@@ -83,7 +83,7 @@ async fn play(scenarios: Vec<&Scenario>) -> Vec<(&Scenario, anyhow::Error)> {
 }
 
 /// The value of an environment variable, if it is set.
-fn setting<T: std::str::FromStr<Err: std::error::Error + Send + Sync + 'static>>(
+pub fn setting<T: std::str::FromStr<Err: std::error::Error + Send + Sync + 'static>>(
     name: &str,
 ) -> Result<Option<T>> {
     let parse = |text: String| text.parse().with_context(|| format!("cannot read {name}={text}"));
@@ -91,7 +91,7 @@ fn setting<T: std::str::FromStr<Err: std::error::Error + Send + Sync + 'static>>
 }
 
 /// Whether `text` fits `pattern`, in which `*` stands for anything.
-fn matches(pattern: &str, text: &str) -> bool {
+pub fn matches(pattern: &str, text: &str) -> bool {
     let Some((head, tail)) = pattern.split_once('*') else { return pattern == text };
     text.strip_prefix(head)
         .is_some_and(|rest| (0..=rest.len()).filter_map(|at| rest.get(at..)).any(|rest| matches(tail, rest)))

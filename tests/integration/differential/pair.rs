@@ -70,7 +70,7 @@ impl Pair {
 }
 
 /// The keys that the sandbox always gives to KCM, as far as shoal has flags for them.
-fn key_flags(cluster: &Cluster) -> Result<Vec<String>> {
+pub fn key_flags(cluster: &Cluster) -> Result<Vec<String>> {
     let help = String::from_utf8(shoal().args(["run", "--help"]).output()?.stdout)?;
     let files = [
         ("--root-ca-file", cluster.ca_file()),

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use futures::future::try_join_all;
 use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::Pod;
@@ -7,7 +9,7 @@ use shoal_sandbox::Signal;
 
 use super::*;
 
-const SETS: usize = 30;
+const SETS: usize = 60;
 const NS: &str = "default";
 
 fn names() -> impl Iterator<Item = String> {
@@ -45,7 +47,7 @@ async fn keys_move_without_a_pod_too_many() -> Result<()> {
     settled(&cluster, 1).await?;
 
     // Each signal lands while pods are being created.
-    for (replicas, signal) in [(3, Signal::Term), (5, Signal::Kill)] {
+    for (replicas, signal) in [(2, Signal::Term), (3, Signal::Kill)] {
         let victim = cluster.replicas().remove(0);
         scale(&cluster, replicas).await?;
         victim.stop(signal).await?;
@@ -59,16 +61,18 @@ async fn keys_move_without_a_pod_too_many() -> Result<()> {
     let before =
         cluster.ring().await?.members.into_iter().map(|member| member.incarnation).collect::<Vec<_>>();
     frozen.signal(Signal::Stop)?;
-    scale(&cluster, 6).await?;
-    settled(&cluster, 6).await?;
+    let freeze = tokio::time::sleep(Duration::from_secs(12));
+    scale(&cluster, 4).await?;
+    settled(&cluster, 4).await?;
+    freeze.await;
     frozen.signal(Signal::Cont)?;
     let ring = cluster.balanced().await?;
     let woken = ring.members.iter().find(|member| member.identity.as_str() == frozen.identity);
     assert!(woken.is_some_and(|member| !before.contains(&member.incarnation)));
 
     cluster.restart_api_server().await?;
-    until("the API server to take writes", async || scale(&cluster, 7).await).await?;
-    settled(&cluster, 7).await?;
+    until("the API server to take writes", async || scale(&cluster, 5).await).await?;
+    settled(&cluster, 5).await?;
     assert_eq!(cluster.replicas().len(), 3, "a replica exited");
     Ok(())
 }

@@ -1,0 +1,10 @@
+//! The means to disturb a cluster. They serve shoal's own tests, and may change in any release.
+
+mod line;
+mod proxy;
+mod watch;
+
+pub use self::line::Line;
+pub use self::proxy::{Call, Fate, Proxy};
+pub use self::watch::Cut;
+pub use crate::etcd::Snapshot;

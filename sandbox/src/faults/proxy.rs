@@ -1,0 +1,200 @@
+//! Stands between one controller manager and the API server, and decides the fate of each request.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use axum::body::{Body, Bytes};
+use http::header::{AUTHORIZATION, HOST, RETRY_AFTER, USER_AGENT};
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use super::watch::{Cut, Weather, relay};
+use crate::error::During;
+use crate::{Result, Sandbox, pki};
+
+/// A request, as a rule sees it.
+pub struct Call<'a> {
+    /// Its method.
+    pub method: &'a Method,
+    /// Its path, without the query.
+    pub path: &'a str,
+    /// Its `User-Agent`.
+    pub user_agent: &'a str,
+    /// Its body.
+    pub body: &'a str,
+}
+
+/// What becomes of a request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    /// It is answered.
+    Pass,
+    /// The connection closes before it reaches the API server.
+    Drop,
+    /// Nothing happens until the rule changes. Then it is dropped.
+    Hang,
+    /// It gets this status, and does not reach the API server.
+    Refuse(u16),
+    /// It is applied, and then the connection closes.
+    LoseReply,
+    /// It is applied, and gets this status all the same.
+    Misreport(u16),
+}
+
+type Rule = Box<dyn FnMut(&Call) -> Fate + Send>;
+
+/// Serves on loopback until it is dropped.
+pub struct Proxy {
+    state: Arc<State>,
+    kubeconfig: PathBuf,
+    _task: JoinSet<()>,
+}
+
+struct State {
+    /// The header that stands for the controller manager's certificate, which cannot pass through.
+    own: String,
+    manager: kube::Client,
+    anonymous: kube::Client,
+    rule: Mutex<Rule>,
+    rules_set: watch::Sender<()>,
+    weather: watch::Sender<Weather>,
+    applying: watch::Sender<usize>,
+}
+
+impl Proxy {
+    /// Starts one that passes everything.
+    pub async fn start(sandbox: &Sandbox) -> Result<Self> {
+        let listener = TcpListener::bind("127.0.0.1:0").await.during("listen for a proxy")?;
+        let address = listener.local_addr().during("listen for a proxy")?;
+        let token = format!("{:x}", rand::random::<u128>());
+        let kubeconfig = sandbox.dir().join(format!("proxy-{}.kubeconfig", address.port()));
+        let document = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "proxy",
+            "contexts": [{"name": "proxy", "context": {"cluster": "proxy", "user": "proxy"}}],
+            "clusters": [{"name": "proxy", "cluster": {"server": format!("http://{address}")}}],
+            "users": [{"name": "proxy", "user": {"token": token}}],
+        });
+        pki::write(&kubeconfig, &document.to_string())?;
+        let mut config = sandbox.controller_manager().config();
+        config.default_retry = false;
+        let manager = kube::Client::try_from(config.clone()).during("build a client")?;
+        config.auth_info = Default::default();
+        let state = Arc::new(State {
+            own: format!("Bearer {token}"),
+            manager,
+            anonymous: kube::Client::try_from(config).during("build a client")?,
+            rule: Mutex::new(Box::new(|_| Fate::Pass)),
+            rules_set: watch::Sender::default(),
+            weather: watch::Sender::default(),
+            applying: watch::Sender::default(),
+        });
+        let (mut task, shared) = (JoinSet::new(), state.clone());
+        task.spawn(async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                let (state, _) = (shared.clone(), socket.set_nodelay(true));
+                let service = service_fn(move |request| state.clone().serve(request));
+                tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+            }
+        });
+        Ok(Self { state, kubeconfig, _task: task })
+    }
+
+    /// A kubeconfig that leads through here, as `system:kube-controller-manager`.
+    pub fn kubeconfig(&self) -> &Path {
+        &self.kubeconfig
+    }
+
+    /// Decides over the requests to come.
+    pub fn set_rule(&self, rule: impl FnMut(&Call) -> Fate + Send + 'static) {
+        *self.state.rule.lock() = Box::new(rule);
+        self.state.rules_set.send_replace(());
+    }
+
+    /// Holds back the events of the watches whose path ends with `end`, which may be empty.
+    pub fn hold_watches(&self, end: &str) {
+        self.state.weather.send_modify(|weather| weather.held = Some(end.into()));
+    }
+
+    /// Ends the watches that are open. What they held back is lost.
+    pub fn cut_watches(&self, cut: Cut) {
+        self.state.weather.send_modify(|weather| weather.cuts = (weather.cuts.0 + 1, Some(cut)));
+    }
+
+    /// Passes everything again.
+    pub fn heal(&self) {
+        self.set_rule(|_| Fate::Pass);
+        self.state.weather.send_modify(|weather| weather.held = None);
+    }
+
+    /// Waits until the API server has answered every request that was let through.
+    pub async fn idle(&self) {
+        let _ = self.state.applying.subscribe().wait_for(|count| *count == 0).await;
+    }
+}
+
+impl State {
+    /// An error closes the connection.
+    async fn serve(self: Arc<Self>, request: Request<Incoming>) -> io::Result<Response<Body>> {
+        let (head, body) = request.into_parts();
+        let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
+        let user_agent = head.headers.get(USER_AGENT).and_then(|it| it.to_str().ok()).unwrap_or_default();
+        let (path, text) = (head.uri.path().to_owned(), str::from_utf8(&body).unwrap_or_default());
+        let mut rules_set = self.rules_set.subscribe();
+        let fate = self.rule.lock()(&Call { method: &head.method, path: &path, user_agent, body: text });
+        let closed = || Err(io::ErrorKind::ConnectionReset.into());
+        match fate {
+            Fate::Drop => return closed(),
+            Fate::Hang => return rules_set.changed().await.map_or(closed(), |()| closed()),
+            Fate::Refuse(code) => return Ok(failure(code)),
+            Fate::Pass | Fate::LoseReply | Fate::Misreport(_) => {}
+        }
+        let is_watch = head.uri.query().is_some_and(|query| query.contains("watch=true"));
+        let weather = self.weather.subscribe();
+        self.applying.send_modify(|count| *count += 1);
+        // A request that has left goes on, whatever becomes of its sender.
+        let answer = tokio::spawn(self.forward(Request::from_parts(head, body))).await??;
+        match fate {
+            Fate::LoseReply => closed(),
+            Fate::Misreport(code) => Ok(failure(code)),
+            _ if is_watch && answer.status().is_success() => {
+                Ok(answer.map(|body| relay(path, body, weather)))
+            }
+            _ => Ok(answer.map(Body::new)),
+        }
+    }
+
+    async fn forward(
+        self: Arc<Self>,
+        mut request: Request<Bytes>,
+    ) -> io::Result<Response<kube::client::Body>> {
+        let headers = request.headers_mut();
+        headers.remove(HOST);
+        let is_own = headers.get(AUTHORIZATION).is_some_and(|it| *it == self.own);
+        if is_own {
+            headers.remove(AUTHORIZATION);
+        }
+        let answer = if is_own { &self.manager } else { &self.anonymous }.send(request.map(Into::into)).await;
+        self.applying.send_modify(|count| *count -= 1);
+        answer.map_err(io::Error::other)
+    }
+}
+
+fn failure(code: u16) -> Response<Body> {
+    let status = json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": "injected"});
+    let mut response = Response::new(Body::from(status.to_string()));
+    *response.status_mut() = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    if code == 429 {
+        response.headers_mut().insert(RETRY_AFTER, 1.into());
+    }
+    response
+}

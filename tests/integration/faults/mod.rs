@@ -1,0 +1,10 @@
+//! The promises of `docs/guarantees.md`, on real processes under faults.
+
+mod crash;
+mod kinds;
+mod oracles;
+mod portrait;
+mod rig;
+mod round;
+mod sabotage;
+mod soak;

@@ -1,0 +1,142 @@
+//! Judges the writes in the API server's audit log.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+
+use jiff::{SignedDuration, Timestamp};
+use shoal_harness::{Writer, agent_field};
+use shoal_sandbox::AuditEvent;
+
+/// The pods of workloads with this prefix are never meant to go.
+pub const GROWS: &str = "grow-";
+/// Nor are the objects with this one.
+pub const KEPT: &str = "kept-";
+/// A handover waits at least this long for a request that is on its way.
+const IN_DOUBT: SignedDuration = SignedDuration::from_millis(500);
+/// How long after a request ended a new owner may still be acting on what it saw before.
+const AFTERMATH: SignedDuration = SignedDuration::from_secs(20);
+
+/// A write for a key.
+pub struct Write {
+    by: Writer,
+    /// When it passed the gate.
+    gated: Timestamp,
+    event: AuditEvent,
+}
+
+impl Write {
+    pub fn of(event: AuditEvent) -> Option<Self> {
+        let gated =
+            Timestamp::from_microsecond(agent_field(&event.user_agent, "gated")?.parse().ok()?).ok()?;
+        Some(Self { by: Writer::of(&event)?, gated, event })
+    }
+
+    fn is(&self, verb: &str, resource: &str) -> bool {
+        let object = &self.event.object;
+        self.event.verb == verb && object.resource == resource && object.subresource.is_empty()
+    }
+}
+
+impl fmt::Display for Write {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (AuditEvent { verb, object, code, .. }, Writer { replica, epoch, .. }) = (&self.event, &self.by);
+        let target = format!("{} {}/{}", object.resource, object.namespace, object.name);
+        write!(f, "{:.3} {replica} in epoch {epoch}: {verb} {target} ({code})", self.gated)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Oracle {
+    /// Two owners took turns at one partition.
+    OneOwner,
+    /// A pod was removed that no late request explains.
+    NoSurplus,
+    /// Something with a live owner, or none, was deleted, or a healthy node's pod.
+    NothingCollected,
+    /// One start of a CronJob made two Jobs.
+    OneStart,
+}
+
+#[derive(Debug, Default)]
+pub struct Verdict {
+    pub violations: Vec<(Oracle, String)>,
+    pub writes: usize,
+    /// Requests that ended after the next owner had begun.
+    pub late: usize,
+    /// Pods too many that such requests made, and that were removed.
+    pub surplus: usize,
+}
+
+#[derive(Default)]
+pub struct History {
+    /// In the order of the gate.
+    partitions: BTreeMap<usize, Vec<Write>>,
+    /// When the table was lost, after which epochs count from the start.
+    pub amnesias: Vec<Timestamp>,
+    /// The spans of time that a restore of etcd has undone.
+    pub undone: Vec<(Timestamp, Timestamp)>,
+}
+
+impl History {
+    pub fn extend(&mut self, writes: impl Iterator<Item = Write>) {
+        writes.for_each(|write| self.partitions.entry(write.by.partition).or_default().push(write));
+        self.partitions.values_mut().for_each(|writes| writes.sort_by_key(|write| write.gated));
+    }
+
+    /// Judges the ownership of everything, and what happened in `namespace`.
+    pub fn judge(&self, namespace: &str) -> Verdict {
+        let mut verdict = Verdict::default();
+        let mut jobs = HashSet::new();
+        for writes in self.partitions.values() {
+            verdict.writes += writes.len();
+            self.one_owner(writes, &mut verdict);
+            let here = || writes.iter().enumerate().filter(|(_, it)| it.event.object.namespace == namespace);
+            let mut excuses =
+                here().filter(|(at, it)| it.is("create", "pods") && in_doubt(&writes[*at..])).count();
+            for (_, write) in here().filter(|(_, it)| it.event.succeeded()) {
+                let (name, user) = (&write.event.object.name, &write.event.user);
+                let is_deletion = write.event.verb == "delete";
+                let oracle = if write.is("create", "jobs") {
+                    (self.stands(write) && !jobs.insert(name)).then_some(Oracle::OneStart)
+                } else if is_deletion && name.starts_with(GROWS) && user.ends_with(":replicaset-controller") {
+                    verdict.surplus += excuses.min(1);
+                    excuses.checked_sub(1).map(|left| excuses = left).is_none().then_some(Oracle::NoSurplus)
+                } else {
+                    let protected = name.starts_with(GROWS) || name.starts_with(KEPT);
+                    let evicted = write.is("delete", "pods") && user.ends_with(":node-controller");
+                    let lasting = write.event.object.resource != "endpointslices";
+                    (is_deletion && protected && lasting || evicted).then_some(Oracle::NothingCollected)
+                };
+                verdict.violations.extend(oracle.map(|oracle| (oracle, format!("{write}, as {user}"))));
+            }
+        }
+        verdict
+    }
+
+    fn one_owner(&self, writes: &[Write], verdict: &mut Verdict) {
+        let mut past = HashSet::new();
+        let tenures: Vec<_> = writes.chunk_by(|a, b| a.by == b.by).collect();
+        for pair in tenures.windows(2) {
+            let (last, first) = (&pair[0][pair[0].len() - 1], &pair[1][0]);
+            past.insert((&last.by.incarnation, last.by.epoch));
+            let forgotten = self.amnesias.iter().any(|at| (last.gated - AFTERMATH..first.gated).contains(at));
+            if past.contains(&(&first.by.incarnation, first.by.epoch))
+                || first.by.epoch <= last.by.epoch && !forgotten
+            {
+                verdict.violations.push((Oracle::OneOwner, format!("{last}, and then {first}")));
+            }
+            verdict.late += pair[0].iter().filter(|it| it.event.completed > first.gated).count();
+        }
+    }
+
+    fn stands(&self, write: &Write) -> bool {
+        !self.undone.iter().any(|(from, to)| (*from..*to).contains(&write.event.completed))
+    }
+}
+
+/// Whether the first of these writes may have landed unseen by the next owner.
+fn in_doubt(writes: &[Write]) -> bool {
+    let Write { by, gated, event } = &writes[0];
+    let mut soon = writes.iter().take_while(|it| it.gated < event.completed + AFTERMATH);
+    event.completed.duration_since(*gated) > IN_DOUBT && soon.any(|it| it.by != *by)
+}

@@ -1,0 +1,141 @@
+//! Rounds of work under random faults, each judged by the oracles and compared with a round without faults.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
+use shoal_harness::Cluster;
+
+use super::kinds::{Fault, OF_PROCESSES, OF_THE_NETWORK};
+use super::portrait::{at_rest, converges};
+use super::rig::Rig;
+use super::round::{Round, STEPS, ZONE};
+use crate::differential::setting;
+use crate::differential::snapshot::Camera;
+
+pub const FLAGS: &[&str] = &[
+    "--controllers=*,bootstrapsigner,tokencleaner,-cloud-node-controller,-cloud-node-lifecycle-controller,-route",
+    "--allocate-node-cidrs",
+    "--cluster-cidr=10.128.0.0/12",
+    "--cloud-provider=static",
+    "--cloud-config={dir}/machines.yaml",
+    "--node-monitor-period=1s",
+    "--node-monitor-grace-period=10s",
+    "--node-startup-grace-period=1h",
+    "--horizontal-pod-autoscaler-sync-period=2s",
+];
+const MACHINES: &str = "machines: []\npools: [{name: all, addresses: [198.51.100.0/24]}]\n...\n";
+
+/// A rig with every controller that needs no listed machine.
+pub async fn full_rig(seats: usize, more: &[&str]) -> Result<Rig> {
+    let sandbox = Cluster::sandbox().zones(&[ZONE]).csi(true).heartbeat(Duration::from_secs(1));
+    let rig = Rig::start(sandbox, seats, &[FLAGS, more].concat()).await?;
+    std::fs::write(rig.dir().join("machines.yaml"), MACHINES)?;
+    Ok(rig)
+}
+
+/// One round, unless `SHOAL_SOAK_MINUTES` asks for more.
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn the_promises_hold() -> Result<()> {
+    let seed = setting("SHOAL_SOAK_SEED")?.unwrap_or(1);
+    let length = Duration::from_mins(setting("SHOAL_SOAK_MINUTES")?.unwrap_or(0));
+    let rig = full_rig(4, &[]).await?;
+    let outcome = soak(&rig, seed, length).await;
+    outcome.with_context(|| format!("with SHOAL_SOAK_SEED={seed}, after:\n{}", rig.timeline()))
+}
+
+async fn soak(rig: &Rig, seed: u64, length: Duration) -> Result<()> {
+    rig.seats[..3].iter().try_for_each(|seat| rig.fill(seat))?;
+    rig.balanced().await?;
+    let (epoch, mut camera) = (Timestamp::now(), Camera::new(rig)?);
+    let round = |number: usize| Round { cluster: rig, ns: format!("round{number:03}"), epoch };
+    let calm = round(0);
+    for step in 0..STEPS {
+        calm.prepare(step).await?;
+        calm.play(step).await?;
+    }
+    calm.finish().await?;
+    let expected = at_rest(&mut camera, &calm.ns).await?;
+    calm.clean_up().await?;
+
+    let mut dealer =
+        Dealer { random: StdRng::seed_from_u64(seed), decks: Default::default(), dealt: BTreeMap::new() };
+    let (began, mut memory, mut surplus, mut slowest) = (Instant::now(), Vec::new(), 0, Duration::ZERO);
+    while memory.is_empty() || began.elapsed() < length {
+        let round = round(memory.len() + 1);
+        storm(rig, &round, &mut dealer, memory.len() % 3 == 1).await?;
+        let calmed = Instant::now();
+        let settled =
+            async { round.finish().await.and(converges(&mut camera, &round.ns, &expected).await) }.await;
+        slowest = slowest.max(calmed.elapsed());
+        rig.nobody_has_exited()?;
+        rig.read_audit()?;
+        let verdict = rig.history.borrow().judge(&round.ns);
+        ensure!(verdict.violations.is_empty(), "{:#?}", verdict.violations);
+        settled?;
+        round.clean_up().await?;
+        rig.balanced().await?;
+        surplus += verdict.surplus;
+        memory.push(rig.seats[0].replica().context("an empty seat")?.usage()?.rss_anon >> 10);
+        let (faults, minutes) = (dealer.dealt.values().sum::<usize>(), began.elapsed().as_secs_f64() / 60.0);
+        rig.note(format_args!(
+            "{} passed: {minutes:.1} min, {faults} faults, {} writes, {} of them late, {surplus} surplus pods, \
+             settled within {slowest:.0?}, {} KiB",
+            round.ns,
+            verdict.writes,
+            verdict.late,
+            memory[memory.len() - 1],
+        ));
+    }
+    eprintln!("faults: {:?}\nRssAnon of the oldest replica after each round, KiB: {memory:?}", dealer.dealt);
+    // The first third fills the allocator's pools and the bounded caches.
+    let third = memory.len() / 3;
+    let [middle, last] =
+        [third, 2 * third].map(|from| memory[from..from + third].iter().min().copied().unwrap_or(0));
+    ensure!(last <= middle + middle / 10, "memory grew from {middle} KiB to {last} KiB");
+    Ok(())
+}
+
+async fn storm(rig: &Rig, round: &Round<'_>, dealer: &mut Dealer, restore: bool) -> Result<()> {
+    for step in 0..STEPS {
+        round.prepare(step).await?;
+        rig.note(format_args!("step {step} of {}", round.ns));
+        let [(first, a), (second, b)] = [0, 1].map(|deck| dealer.deal(deck));
+        tokio::try_join!(round.play(step), first.strike(rig, a), second.strike(rig, b))?;
+        rig.nobody_has_exited()?;
+        if first.destroys_a_lease() {
+            rig.balanced().await?;
+        }
+    }
+    // Last, as it would undo what the users do after its snapshot.
+    if restore {
+        *dealer.dealt.entry(Fault::RestoreEtcd).or_default() += 1;
+        round.unsettle().await?;
+        Fault::RestoreEtcd.strike(rig, dealer.random.random()).await?;
+    }
+    Ok(())
+}
+
+/// Deals from shuffled decks, so that every kind of fault soon has its turn.
+struct Dealer {
+    random: StdRng,
+    decks: [Vec<Fault>; 2],
+    dealt: BTreeMap<Fault, usize>,
+}
+
+impl Dealer {
+    fn deal(&mut self, deck: usize) -> (Fault, u64) {
+        let cards = &mut self.decks[deck];
+        if cards.is_empty() {
+            cards.extend([OF_PROCESSES, OF_THE_NETWORK][deck]);
+            cards.shuffle(&mut self.random);
+        }
+        let fault = cards.remove(0);
+        *self.dealt.entry(fault).or_default() += 1;
+        (fault, self.random.random())
+    }
+}
