@@ -58,7 +58,7 @@ impl Handler<Run> for KeyActor {
         let trail = site.tracer.begin(cause.iter().chain(&object).map(|entry| entry.meta()));
         // At this level the span names the key in every line that a filter lets through.
         let span =
-            error_span!("reconcile", controller = site.name, key = ?key.to_string(), trace_id = %trail.trace);
+            error_span!("reconcile", controller = site.name, key = key.to_string(), trace_id = %trail.trace);
         let pass = async move {
             let (outcome, last) = tokio::select! {
                 biased;
@@ -138,7 +138,7 @@ fn report_shadow(site: &Site, intents: &[Intent]) {
     site.channel.api.metrics.shadow_writes.inc_by(intents.len() as u64);
     for same in intents.chunk_by(|a, b| (a.verb, &a.object) == (b.verb, &b.object)) {
         let fields: Vec<_> = same[0].edits.iter().take(8).map(|edit| &edit.path).collect();
-        info!(write = ?same[0].to_string(), times = same.len(), ?fields, "would write");
+        info!(write = same[0].to_string(), times = same.len(), ?fields, "would write");
     }
 }
 
@@ -156,9 +156,9 @@ fn judge(site: &Site, result: Result<(), Error>, took: Duration, trail: &Trail) 
     let overtaken = error.request().is_some_and(RequestError::is_routine);
     // Quoted, as the message may repeat a user's text.
     if overtaken {
-        debug!(?cause, "the plan was overtaken");
+        debug!(cause, "the plan was overtaken");
     } else {
-        warn!(?cause, "reconcile failed");
+        warn!(cause, "reconcile failed");
     }
     let verdict = error.retry_within.map_or(Verdict::Stuck, Verdict::Retry);
     (verdict, LastPass { error: Some(cause), overtaken, ..last })

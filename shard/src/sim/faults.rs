@@ -1,6 +1,7 @@
 //! Random runs: a storm of faults, then calm in which the ring must settle.
 
-use std::env;
+use std::sync::Mutex;
+use std::{env, thread};
 
 use super::*;
 
@@ -141,9 +142,16 @@ fn promises_hold_under_random_faults() {
     let number = |text: &str| text.parse::<u64>().expect("SHOAL_SIM_SEEDS is a count or FIRST..END");
     let seeds = number(first)..number(end);
     assert!(!seeds.is_empty(), "SHOAL_SIM_SEEDS names no seed");
-    for seed in seeds {
-        storm(seed, |_| {}).unwrap_or_else(|violation| panic!("{violation}"));
-    }
+    let (cores, failed) = (thread::available_parallelism().map_or(1, usize::from), Mutex::new(Vec::new()));
+    thread::scope(|scope| {
+        for core in 0..cores {
+            let own = seeds.clone().skip(core).step_by(cores);
+            let violations = own.filter_map(|seed| storm(seed, |_| {}).err()).take(3);
+            scope.spawn(|| violations.for_each(|violation| failed.lock().unwrap().push(violation)));
+        }
+    });
+    let failed = failed.into_inner().unwrap();
+    assert!(failed.is_empty(), "{}", failed.join("\n\n"));
 }
 
 #[test]

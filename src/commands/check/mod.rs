@@ -11,6 +11,7 @@ use super::run;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
+#[group(skip)]
 pub struct Args {
     /// How to print the report
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]

@@ -83,6 +83,17 @@ impl Cluster {
         Ok(replica)
     }
 
+    /// The flags with the keys that the sandbox always gives to KCM.
+    pub fn key_flags(&self) -> [String; 4] {
+        let files = [
+            ("--root-ca-file", self.ca_file()),
+            ("--service-account-private-key-file", self.service_account_key_file()),
+            ("--cluster-signing-cert-file", self.ca_file()),
+            ("--cluster-signing-key-file", self.ca_key_file()),
+        ];
+        files.map(|(flag, file)| format!("{flag}={}", file.display()))
+    }
+
     /// The replicas that have not exited, oldest first.
     pub fn replicas(&self) -> Vec<Arc<Replica>> {
         let running = |replica: &&Arc<Replica>| matches!(replica.exit_status(), Ok(None));

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 
 use self::pair::Pair;
-pub use self::pair::{Stage, key_flags};
+pub use self::pair::Stage;
 use self::scenario::OnlyEvents;
 pub use self::scenario::{Scenario, Side};
 

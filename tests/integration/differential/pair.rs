@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::ServiceAccount;
-use shoal_harness::{Cluster, shoal};
+use shoal_harness::Cluster;
 use shoal_sandbox::{Builder, Process};
 
 use super::document::Document;
@@ -45,7 +45,7 @@ impl Pair {
     pub async fn start(stage: &Stage) -> Result<Self> {
         let start_shoal = async {
             let cluster = Cluster::bare(stage.sandbox.clone()).await?;
-            let flags: Vec<_> = key_flags(&cluster)?.into_iter().chain(stage.flags(&cluster)).collect();
+            let flags: Vec<_> = cluster.key_flags().into_iter().chain(stage.flags(&cluster)).collect();
             cluster.start_mesh(3, &Vec::from_iter(flags.iter().map(String::as_str))).await?;
             Ok(cluster)
         };
@@ -67,17 +67,4 @@ impl Pair {
         let patience = Duration::from_secs(setting("SHOAL_PATIENCE")?.unwrap_or(60));
         Ok(Self { _manager: manager, kcm, shoal, document: Document::read()?, patience })
     }
-}
-
-/// The keys that the sandbox always gives to KCM, as far as shoal has flags for them.
-pub fn key_flags(cluster: &Cluster) -> Result<Vec<String>> {
-    let help = String::from_utf8(shoal().args(["run", "--help"]).output()?.stdout)?;
-    let files = [
-        ("--root-ca-file", cluster.ca_file()),
-        ("--service-account-private-key-file", cluster.service_account_key_file()),
-        ("--cluster-signing-cert-file", cluster.ca_file()),
-        ("--cluster-signing-key-file", cluster.ca_key_file()),
-    ];
-    let known = files.into_iter().filter(|(flag, _)| help.contains(flag));
-    Ok(known.map(|(flag, file)| format!("{flag}={}", file.display())).collect())
 }

@@ -1,6 +1,7 @@
 //! The state that a run left, in a form that equals that of another run under another name.
 
 use anyhow::{Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use shoal_harness::until;
 
 use crate::differential::compare::{Difference, World, differences};
@@ -29,7 +30,9 @@ async fn take(camera: &mut Camera<'_>, tag: &str, sweep: Sweep) -> Result<World>
     let scope = Scope { namespaces: vec![tag.into()], included, ..Scope::default() };
     let mut snapshot = camera.take(&scope, sweep).await?;
     snapshot.objects.retain(|object| object["kind"] != "Event");
-    snapshot.objects = serde_json::from_str(&serde_json::to_string(&snapshot.objects)?.replace(tag, "run"))?;
+    let text = serde_json::to_string(&snapshot.objects)?;
+    snapshot.objects =
+        serde_json::from_str(&text.replace(tag, "run").replace(&BASE64_STANDARD.encode(tag), "run"))?;
     Ok(normalise(snapshot, &Document::default()))
 }
 

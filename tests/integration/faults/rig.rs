@@ -12,7 +12,6 @@ use shoal_sandbox::faults::{Line, Proxy};
 use shoal_sandbox::{Builder, Port, Signal, free_port};
 
 use super::oracles::{History, Write};
-use crate::differential::key_flags;
 
 /// The place of one replica, which may be empty.
 pub struct Seat {
@@ -67,7 +66,7 @@ impl Rig {
             made.push(Seat { identity, proxy, peers, grpc, replica: RefCell::default() });
         }
         let dir = cluster.dir().to_string_lossy();
-        let flags = key_flags(&cluster)?.into_iter().chain(flags.iter().map(|it| it.replace("{dir}", &dir)));
+        let flags = cluster.key_flags().into_iter().chain(flags.iter().map(|it| it.replace("{dir}", &dir)));
         let (flags, (sabotage, history, audit_read, timeline)) =
             (RefCell::new(flags.collect()), Default::default());
         Ok(Self { seats: made, flags, sabotage, history, audit_read, timeline, cluster })
