@@ -89,6 +89,11 @@ impl Error {
         Self { retry_within: Some(longest), ..self }
     }
 
+    /// Whether it is [terminal](Self::terminal).
+    pub fn is_terminal(&self) -> bool {
+        self.retry_within.is_none()
+    }
+
     pub(crate) fn request(&self) -> Option<&RequestError> {
         self.source.downcast_ref()
     }

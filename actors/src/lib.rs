@@ -61,6 +61,7 @@ mod metrics;
 mod object;
 mod rig;
 mod run;
+pub mod sdk;
 mod setup;
 mod trace;
 mod write;

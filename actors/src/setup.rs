@@ -1,6 +1,7 @@
 //! How a controller declares its names, what it watches and what it writes.
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
@@ -59,6 +60,35 @@ impl Definition {
     /// then be run with one that sends nothing, to show what they would do.
     pub fn rehearsable(self) -> Self {
         Self { rehearsable: true, ..self }
+    }
+
+    /// Overrides how many of its keys may reconcile at once in one replica.
+    pub fn workers(self, workers: usize) -> Self {
+        let build = self.build;
+        let build: Build = Box::new(move |setup| {
+            let controller = build(setup);
+            setup.workers(workers);
+            controller
+        });
+        Self { build, ..self }
+    }
+
+    /// Builds it, to learn what it must be allowed: each API group, resource and verb.
+    #[doc(hidden)]
+    pub fn rules(self) -> BTreeSet<[String; 3]> {
+        let mut setup = Setup::new(Arc::default());
+        (self.build)(&mut setup);
+        let mut read: Vec<_> =
+            setup.reads.iter().map(|feed| [feed.resource.group().as_str(), feed.resource.plural()]).collect();
+        read.extend(setup.feeds.wants_everything().then_some(["*", "*"]));
+        let reads =
+            read.into_iter().flat_map(|[group, plural]| ["list", "watch"].map(|verb| [group, plural, verb]));
+        let events = ["create", "patch"].map(|verb| ["", "events", verb]);
+        let writes = setup.permissions.iter().map(|Permission { verb, resource, subresource }| {
+            let path = format!("{}/{subresource}", resource.plural());
+            [resource.group(), path.trim_end_matches('/'), verb].map(str::to_owned)
+        });
+        reads.chain(events).map(|rule| rule.map(str::to_owned)).chain(writes).collect()
     }
 
     /// Its name.

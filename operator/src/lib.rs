@@ -4,9 +4,15 @@ mod commands;
 mod duration;
 mod kubeconfig;
 mod output;
+mod program;
 mod replica;
 mod signals;
 mod telemetry;
+
+pub use shoal_actors::sdk::{Child, Fence, Outcome, Plan, Reconciler, Trial, Typed, Uses, View, adapt};
+pub use shoal_actors::{Definition, Error, Event};
+
+pub use crate::program::Operator;
 
 /// The parts that the `shoal` program shares with every operator. They may change in any release.
 #[doc(hidden)]

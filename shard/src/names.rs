@@ -6,9 +6,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::MeshError;
 
-/// Counts the times that a partition was given to a replica.
+/// Grows each time that a partition is given to a replica, even if the ring's Leases were deleted meanwhile.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Epoch(pub(crate) u64);
+
+impl Epoch {
+    /// The number, for use as a fencing token.
+    pub fn get(self) -> u64 {
+        self.0
+    }
+}
 
 /// A `resourceVersion`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

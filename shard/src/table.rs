@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ControllerName, Epoch, Incarnation, Marks, MeshError, PARTITIONS, Partition, RingId,
+    ControllerName, Epoch, Incarnation, Marks, MeshError, PARTITIONS, Partition, Revision, RingId,
     names::merge_marks,
     placement::HASH_VERSION,
     record::{Seat, Unknown},
@@ -122,9 +122,12 @@ impl Table {
         }
     }
 
-    pub fn assign(&mut self, partition: Partition, seat: Seat) {
+    /// An epoch is never above the revision of the write that sets it. So starting from the revision `seen`
+    /// also passes the epochs of a table that was deleted, or lost in a restore that bumped the revision.
+    pub fn assign(&mut self, partition: Partition, seat: Seat, seen: Revision) {
         let entry = &mut self.entries[partition.index()];
-        (entry.owner, entry.epoch) = (Some(seat.incarnation), Epoch(entry.epoch.0.wrapping_add(1)));
+        (entry.owner, entry.epoch) =
+            (Some(seat.incarnation), Epoch(entry.epoch.0.max(seen.0).wrapping_add(1)));
         if !self.lists(seat.incarnation) {
             self.seats.push(Listed { seat, unknown: Unknown::new() });
         }

@@ -66,6 +66,20 @@ impl Api {
         within_deadline(request, async { collect(request, self.send(request).await?).await }).await
     }
 
+    /// The namespace of the kubeconfig's context.
+    pub fn default_namespace(&self) -> &str {
+        &self.config.default_namespace
+    }
+
+    /// Sends a request that a `kube` client made.
+    pub async fn forward(&self, request: http::Request<Body>) -> Result<http::Response<Body>, kube::Error> {
+        let (client, method, sent) = (self.client()?.clone(), request.method().clone(), Instant::now());
+        let answer = client.send(request).await;
+        let status = answer.as_ref().ok().map(|it| it.status());
+        self.metrics.count_request(&self.host, &method, status, sent.elapsed());
+        answer
+    }
+
     /// For an answer that keeps coming.
     pub async fn open(&self, request: &Request) -> Result<Body, RequestError> {
         within_deadline(request, self.send(request)).await

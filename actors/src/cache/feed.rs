@@ -123,6 +123,16 @@ impl Feed {
         self.progress.send_modify(|progress| progress.as_of = Some(Instant::now()));
     }
 
+    /// Like [`Feed::seed`], for an object that is yet to be decoded.
+    pub fn seed_json(&self, json: &str) -> serde_json::Result<Entry> {
+        (self.decode)(&self.resource, json).inspect(|entry| self.seed(entry.clone()))
+    }
+
+    /// Removes an object from a feed that no watch fills.
+    pub fn unseed(&self, object: &Meta) {
+        self.apply(vec![Update::Remove(object.namespace.clone(), object.name.clone())], Revision(0));
+    }
+
     /// Whether the store holds exactly this version.
     pub(super) fn has(&self, meta: &Meta) -> bool {
         let store = self.store.read();

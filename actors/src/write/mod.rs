@@ -8,6 +8,7 @@ mod reader;
 mod record;
 mod rehearsal;
 mod scale;
+mod untyped;
 
 use std::any::Any;
 use std::cell::RefCell;

@@ -132,7 +132,7 @@ impl Steward {
             if table.entries[partition.index()].owner.is_none()
                 && let Some(seat) = target.and_then(|target| seats.get(&target))
             {
-                Arc::make_mut(table).assign(partition, **seat);
+                Arc::make_mut(table).assign(partition, **seat, snapshot.revision);
             }
         }
     }

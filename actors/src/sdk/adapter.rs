@@ -1,0 +1,136 @@
+//! Runs a controller that was written for kube-runtime.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::header::USER_AGENT;
+use http::{Method, Request};
+use kube::Client;
+use kube::client::Body;
+use kube::runtime::controller::Action;
+use tower::BoxError;
+
+use super::outside::{not_owner, supervise};
+use super::uses::Rules;
+use super::view::{Cached, typed};
+use super::{Fence, Typed, Uses};
+use crate::{Controller, Definition, Error, Pass, Writer};
+
+/// Makes a controller of a kube-runtime `reconcile` and `error_policy`, as they are.
+///
+/// `declare` takes the place of the `owns` and `watches` calls, and lists what `reconcile`
+/// [needs](Uses::needs). `context` is called for each pass, with a client that sends nothing once this replica
+/// has lost the object; state that must last goes in an `Arc` that it clones.
+///
+/// **Kept:** one pass at a time for an object in the whole ring, failover, cancellation, the epoch, the harm of
+/// a panic or a hang staying with its key, metrics, and the admin API.
+///
+/// **Lost:** a pass may not see what the one before it wrote, on this replica or another; nothing is rehearsed;
+/// requests have no flow control and no spans; and a client from elsewhere does not pass the gate.
+pub fn adapt<K, Context, Failure, Reconciling>(
+    name: &'static str,
+    declare: impl FnOnce(&mut Uses<K>) + Send + 'static,
+    reconcile: impl Fn(Arc<K>, Arc<Context>) -> Reconciling + Send + Sync + 'static,
+    error_policy: impl Fn(Arc<K>, &Failure, Arc<Context>) -> Action + Send + Sync + 'static,
+    context: impl Fn(Client, Fence) -> Arc<Context> + Send + Sync + 'static,
+) -> Definition
+where
+    K: Typed,
+    Context: Send + Sync + 'static,
+    Failure: Display,
+    Reconciling: Future<Output = Result<Action, Failure>> + Send + 'static,
+{
+    let parts = Arc::new((reconcile, error_policy, context));
+    let run: Run<K> = Box::new(move |object, client, fence| {
+        let parts = parts.clone();
+        Box::pin(async move {
+            let (reconcile, error_policy, context) = &*parts;
+            let context = context(client, fence);
+            match reconcile(object.clone(), context.clone()).await {
+                Ok(action) => (action, None),
+                Err(failure) => (error_policy(object, &failure, context), Some(format!("{failure:#}"))),
+            }
+        })
+    });
+    Definition::new(name, move |setup| Adapter { rules: Rules::collect(name, setup, declare), run })
+}
+
+/// Gives the next action, and the failure if there was one.
+type Run<K> = Box<
+    dyn Fn(Arc<K>, Client, Fence) -> futures::future::BoxFuture<'static, (Action, Option<String>)>
+        + Send
+        + Sync,
+>;
+
+struct Adapter<K> {
+    rules: Arc<Rules<K>>,
+    run: Run<K>,
+}
+
+impl<K: Typed> Controller for Adapter<K> {
+    type Facts = ();
+    type Plan = Option<Arc<Cached<K>>>;
+
+    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
+        Ok(self.rules.objects.at(&pass.key))
+    }
+
+    async fn execute(&self, object: Self::Plan, writer: &Writer) -> Result<(), Error> {
+        let Some(object) = object else { return Ok(()) };
+        let (object, tenure) = (typed(&object).map_err(Error::terminal)?, writer.tenure());
+        let work = (self.run)(object, gated_client(writer), Fence::of(tenure));
+        let (action, failure) = supervise(tenure, self.rules.deadline, work).await?;
+        delay(&action)?.inspect(|delay| writer.requeue_after(*delay));
+        // The policy's timer takes the place of back-off.
+        failure.map_or(Ok(()), |failure| Err(Error::new(failure).terminal()))
+    }
+}
+
+fn gated_client(writer: &Writer) -> Client {
+    let (api, tenure) = (writer.api().clone(), writer.tenure().clone());
+    let namespace = api.default_namespace().to_owned();
+    let send = move |mut request: Request<Body>| {
+        let (api, tenure) = (api.clone(), tenure.clone());
+        async move {
+            request.headers_mut().insert(USER_AGENT, tenure.user_agent.clone());
+            if !tenure.may_send(request.method() != Method::GET) {
+                api.metrics.gate_refusals.inc();
+                return Err(BoxError::from(not_owner("send a request")));
+            }
+            Ok(api.forward(request).await?)
+        }
+    };
+    Client::new(tower::service_fn(send), namespace)
+}
+
+/// An `Action` shows its delay only through `Debug`, so what is read there is checked against it.
+fn delay(action: &Action) -> Result<Option<Duration>, Error> {
+    if *action == Action::await_change() {
+        return Ok(None);
+    }
+    let text = format!("{action:?}");
+    let read = || {
+        let shown = text.split_once("Some(")?.1.split_once(')')?.0;
+        let (number, unit) = shown.split_at(shown.find(char::is_alphabetic)?);
+        let places = 3 * ["ns", "µs", "ms", "s"].iter().position(|it| *it == unit)?;
+        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+        format!("{whole}{fraction:0<places$}").parse().ok().map(Duration::from_nanos_u128)
+    };
+    let delay = read().filter(|delay| Action::requeue(*delay) == *action);
+    delay.map(Some).ok_or_else(|| Error::new(format!("cannot read the delay in {text}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_delay_is_read_exactly() {
+        assert_eq!(delay(&Action::await_change()).unwrap(), None);
+        let nanos = [0, 7, 1_500, 20_000_000, 1_000_001, 1_000_000_001, 300_000_000_000];
+        for expected in nanos.map(Duration::from_nanos).into_iter().chain([Duration::MAX]) {
+            assert_eq!(delay(&Action::requeue(expected)).unwrap(), Some(expected));
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Controllers for `kube` custom resources and `k8s-openapi` types, in one trait.
+//!
+//! A [`Reconciler`] says in a [`Plan`] what should be, and the runtime sends only the writes that are
+//! missing. `shoal-operator` re-exports all of this, and makes a program of it.
+
+mod adapter;
+mod children;
+mod driver;
+mod json;
+mod outside;
+mod plan;
+mod status;
+#[cfg(test)]
+mod tests;
+mod trial;
+mod uses;
+mod view;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use self::adapter::adapt;
+pub use self::children::Child;
+pub use self::outside::Fence;
+pub use self::plan::Plan;
+pub use self::trial::{Outcome, Trial};
+pub use self::uses::Uses;
+pub use self::view::View;
+use crate::{Definition, Error, Scope};
+
+/// A `k8s-openapi` object, or the type that `#[derive(kube::CustomResource)]` makes.
+pub trait Typed:
+    kube::Resource<DynamicType = (), Scope: Scope> + Clone + Serialize + DeserializeOwned + Send + Sync + 'static
+{
+}
+
+impl<T> Typed for T
+where
+    T: kube::Resource<DynamicType = (), Scope: Scope>,
+    T: Clone + Serialize + DeserializeOwned + Send + Sync + 'static,
+{
+}
+
+/// Keeps the objects of one kind as they should be.
+///
+/// For each object one pass runs at a time in the whole ring, and it sees all that earlier passes wrote. A
+/// pass that fails or panics is retried with back-off, unless its error is [terminal](Error::terminal).
+/// One that hangs, even by blocking its thread, holds up only its own object.
+pub trait Reconciler: Send + Sync + 'static {
+    /// The kind whose objects it reconciles.
+    type Object: Typed;
+
+    /// Says what else it watches and writes. The RBAC rules follow from this.
+    fn declare(&self, uses: &mut Uses<Self::Object>);
+
+    /// Says what should be, with no side effect: it also runs in rehearsals. It is not called for an object
+    /// that is being deleted.
+    ///
+    /// If it fails, only the status and the Events in `plan` take effect.
+    fn plan(&self, object: &Self::Object, plan: &mut Plan<Self::Object>) -> Result<(), Error>;
+
+    /// Does work outside the cluster, after the writes of [`plan`](Self::plan) and before the status is
+    /// written. It runs in every pass, so it must be idempotent.
+    ///
+    /// It is dropped at an `await` when this replica loses the object, or at its [deadline](Uses::deadline).
+    /// A rehearsal leaves it out, unless it is declared [rehearsable](Uses::rehearsable).
+    fn act(
+        &self,
+        _object: &Self::Object,
+        _plan: &mut Plan<Self::Object>,
+        _fence: Fence,
+    ) -> impl Future<Output = Result<(), Error>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Undoes its work for an object that is being deleted. It needs a [finalizer](Uses::finalizer), which is
+    /// lifted once this succeeds without asking to [run again](Plan::requeue_after).
+    ///
+    /// It runs under the same rules as [`act`](Self::act), and may be the first that is seen of an object.
+    fn cleanup(
+        &self,
+        _object: &Self::Object,
+        _plan: &mut Plan<Self::Object>,
+        _fence: Fence,
+    ) -> impl Future<Output = Result<(), Error>> + Send {
+        async { Ok(()) }
+    }
+}
+
+impl Definition {
+    /// The controller that runs `reconciler`. Its children are marked with `name`.
+    pub fn of<R: Reconciler>(name: &'static str, reconciler: R) -> Self {
+        // The driver itself keeps the work outside the cluster out of a rehearsal.
+        Self::new(name, move |setup| driver::Driver::new(name, reconciler, setup)).rehearsable()
+    }
+}

@@ -1,0 +1,167 @@
+//! What one pass wants, collected without any request.
+
+use std::any::TypeId;
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde_json::Value;
+
+use super::status::Wanted;
+use super::uses::Rules;
+use super::view::{Cached, undeclared};
+use super::{Typed, View};
+use crate::object::decode;
+use crate::{Error, Event, Key, Meta, Resource};
+
+/// What should be true of one object of kind `K` and of its children.
+///
+/// Its methods send nothing. The runtime makes the writes afterwards, in order, and stops at the first that
+/// fails; then the status is not written either.
+pub struct Plan<K: Typed> {
+    pub(super) rules: Arc<Rules<K>>,
+    pub(super) cached: Arc<Cached<K>>,
+    pub(super) object: Arc<K>,
+    /// The object with the status that it should have.
+    pub(super) draft: Option<K>,
+    pub(super) conditions: Vec<Wanted>,
+    pub(super) now: Timestamp,
+    pub(super) writes: Vec<Write>,
+    pub(super) kept: HashSet<Key>,
+    /// Children that go unless they are kept.
+    pub(super) prunable: Vec<Meta>,
+    pub(super) events: Vec<Event>,
+    pub(super) requeue: Option<Duration>,
+}
+
+pub(super) enum Write {
+    /// `read` is `None` if the child is new.
+    Apply {
+        resource: Resource,
+        key: Key,
+        read: Option<Meta>,
+        body: Value,
+    },
+    Edit(Edit),
+    Delete(Meta),
+}
+
+/// The change from `old` to `new`, to be made in `stored`.
+pub(super) struct Edit {
+    pub read: Meta,
+    pub stored: Value,
+    pub subresource: Option<&'static str>,
+    pub old: Value,
+    pub new: Value,
+}
+
+/// Says which objects and not what is in them, as plans are logged.
+impl fmt::Display for Write {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Apply { key, read: None, .. } => write!(f, "create {key}"),
+            Self::Apply { key, .. } => write!(f, "update {key}"),
+            Self::Edit(Edit { read, subresource: None, .. }) => write!(f, "update {read:?}"),
+            Self::Edit(Edit { read, .. }) => write!(f, "update the status of {read:?}"),
+            Self::Delete(read) => write!(f, "delete {read:?}"),
+        }
+    }
+}
+
+impl<K: Typed> fmt::Debug for Plan<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.writes.iter().map(Write::to_string)).finish()
+    }
+}
+
+impl<K: Typed> Plan<K> {
+    pub(super) fn new(rules: Arc<Rules<K>>, cached: Arc<Cached<K>>, object: Arc<K>, now: Timestamp) -> Self {
+        let (draft, conditions, writes, kept, prunable, events, requeue) = Default::default();
+        Self { rules, cached, object, draft, conditions, now, writes, kept, prunable, events, requeue }
+    }
+
+    /// When the pass began. Use this and not the clock, so that a test can set it.
+    pub fn now(&self) -> Timestamp {
+        self.now
+    }
+
+    /// The cached object of that name, in this object's namespace or the cluster scope.
+    pub fn get<T: Typed>(&self, name: &str) -> Result<Option<Arc<T>>, Error> {
+        self.view().get(&self.cached.meta.namespace, name)
+    }
+
+    /// All that is cached.
+    pub fn view(&self) -> &View {
+        &self.rules.view
+    }
+
+    /// Edits an object that was read from the cache, unless it has changed since. Fields that `T` does not know
+    /// stay, and an edit that changes nothing sends nothing.
+    ///
+    /// It [needs](super::Uses::needs) `"update"` on `T`, or `"update status"` for a change to the status.
+    pub fn update<T: Typed>(&mut self, object: &T, edit: impl FnOnce(&mut T)) -> Result<(), Error> {
+        let mut edited = object.clone();
+        edit(&mut edited);
+        let (old, mut new) = (serde_json::to_value(object)?, serde_json::to_value(edited)?);
+        if old == new {
+            return Ok(());
+        }
+        let read = meta_of(object)?;
+        let cached = self.view().cache::<T>()?.get(&read.namespace, &read.name);
+        let mut stored = cached.map_or_else(|| Ok(old.clone()), |it| it.json())?;
+        // If the cache has moved on, the write must conflict.
+        stored["metadata"]["resourceVersion"] = old["metadata"]["resourceVersion"].clone();
+        let mut with_status = old.clone();
+        if old["status"] != new["status"] {
+            with_status["status"] = std::mem::replace(&mut new["status"], old["status"].clone());
+        }
+        for (verb, subresource, mut new) in
+            [("update", None, new), ("update status", Some("status"), with_status)]
+        {
+            if new["status"].is_null() && old.get("status").is_none() {
+                new.as_object_mut().map(|fields| fields.remove("status"));
+            }
+            if new != old {
+                self.check::<T>(verb)?;
+                let (read, stored, old) = (read.clone(), stored.clone(), old.clone());
+                self.writes.push(Write::Edit(Edit { read, stored, subresource, old, new }));
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes an object that was read from the cache, and never a later one of its name. It
+    /// [needs](super::Uses::needs) `"delete"` on `T`.
+    pub fn delete<T: Typed>(&mut self, object: &T) -> Result<(), Error> {
+        self.check::<T>("delete")?;
+        let read = meta_of(object)?;
+        if !read.is_terminating() {
+            self.writes.push(Write::Delete(read));
+        }
+        Ok(())
+    }
+
+    /// Records an Event about the object. Repeats are counted, and a flood is cut off.
+    pub fn event(&mut self, event: Event) {
+        self.events.push(event);
+    }
+
+    /// Runs the object again after `delay` at the latest. Each pass sets its timer anew.
+    pub fn requeue_after(&mut self, delay: Duration) {
+        self.requeue = Some(self.requeue.map_or(delay, |earlier| earlier.min(delay)));
+    }
+
+    fn check<T: Typed>(&self, verb: &'static str) -> Result<(), Error> {
+        let declared = self.rules.verbs.contains(&(TypeId::of::<T>(), verb));
+        if declared { Ok(()) } else { Err(undeclared::<T>("needs", &format!("&[{verb:?}]"))) }
+    }
+}
+
+fn meta_of<T: Typed>(object: &T) -> Result<Meta, Error> {
+    let json = serde_json::json!({"metadata": object.meta()});
+    let read = decode::meta(&Resource::of::<T>(), &json.to_string()).ok().filter(|it| !it.uid.is_empty());
+    let unread = || format!("this {} has no name or no UID; take it from the cache", T::kind(&()));
+    read.ok_or_else(|| Error::new(unread()).terminal())
+}

@@ -1,0 +1,224 @@
+//! Tests a reconciler without a cluster.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use serde_json::{Value, json};
+
+use super::driver::{Begun, Driver};
+use super::json::replay;
+use super::plan::{Edit, Write};
+use super::view::{Cached, undeclared};
+use super::{Fence, Reconciler, Typed};
+use crate::cache::{Entry, RawChange};
+use crate::{Error, Event, Key, Resource, Setup};
+
+/// A reconciler and a cache that the test fills, with no cluster.
+///
+/// A pass leaves its writes in that cache, so the next one sees them, and a test can go on as the cluster
+/// would: [`edit`](Self::edit) a child's status, and plan again. Nothing is defaulted or validated. Its
+/// methods panic on misuse, as assertions do.
+pub struct Trial<R: Reconciler> {
+    driver: Driver<R>,
+    setup: Setup,
+    key: Key,
+    now: Timestamp,
+    objects: BTreeMap<Key, Value>,
+}
+
+/// What one pass of a [`Trial`] did.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// Each write, in order: `create Service default/web`, `update …`, `update the status of …`, `delete …`,
+    /// and `release …` when the finalizer is lifted.
+    pub writes: Vec<String>,
+    /// The Events that the reconciler recorded.
+    pub events: Vec<Event>,
+    /// When it asked to run again.
+    pub requeue_after: Option<Duration>,
+    /// Why it failed.
+    pub error: Option<Error>,
+}
+
+impl<R: Reconciler> Trial<R> {
+    /// A trial of `reconciler` on `object`, which already has its finalizer.
+    #[track_caller]
+    pub fn new(reconciler: R, mut object: R::Object) -> Self {
+        let mut setup = Setup::new(Arc::default());
+        let driver = Driver::new("trial", reconciler, &mut setup);
+        let finalizers = &mut kube::Resource::meta_mut(&mut object).finalizers;
+        driver.rules.finalizer.inspect(|it| finalizers.get_or_insert_default().push((*it).into()));
+        let (key, now) = (Key::synthetic("", ""), Timestamp::UNIX_EPOCH);
+        let mut trial = Self { driver, setup, key, now, objects: BTreeMap::new() };
+        trial.key = trial.put(&object).key;
+        trial
+    }
+
+    /// Adds or replaces an object, by default in the namespace `default`. Returns whether that triggers the
+    /// object on trial.
+    #[track_caller]
+    pub fn given<T: Typed>(&mut self, object: &T) -> bool {
+        self.put(object).triggers
+    }
+
+    /// Changes an object, as [`given`](Self::given) does.
+    #[track_caller]
+    pub fn edit<T: Typed>(&mut self, name: &str, edit: impl FnOnce(&mut T)) -> bool {
+        let mut object = self.get::<T>(name).unwrap_or_else(|| panic!("no {} {name}", T::kind(&())));
+        edit(&mut object);
+        self.given(&object)
+    }
+
+    /// Sets the time of later passes, which is 1970 at first.
+    pub fn set_now(&mut self, now: Timestamp) {
+        self.now = now;
+    }
+
+    /// The object of that name: in the namespace of the one on trial, or if that has none, in any.
+    #[track_caller]
+    pub fn get<T: Typed>(&self, name: &str) -> Option<T> {
+        let wanted = Key::new(&Resource::of::<T>(), &self.key.namespace, &name.into());
+        let anywhere = |key: &Key| wanted == Key { namespace: Default::default(), ..key.clone() };
+        let (_, json) = self.objects.iter().find(|(key, _)| **key == wanted || anywhere(key))?;
+        Some(serde_json::from_value(json.clone()).expect("the object fits its type"))
+    }
+
+    /// The object on trial, with the status that passes have given it.
+    #[track_caller]
+    pub fn object(&self) -> R::Object {
+        self.get(&self.key.name).expect("the object on trial exists")
+    }
+
+    /// One of its conditions.
+    pub fn condition(&self, kind: &str) -> Option<Condition> {
+        let conditions = self.objects.get(&self.key)?["status"]["conditions"].as_array()?;
+        serde_json::from_value(conditions.iter().find(|it| it["type"] == kind)?.clone()).ok()
+    }
+
+    /// Runs a pass without `act`.
+    pub fn plan(&mut self) -> Outcome {
+        let begun = self.driver.begin(&self.key, self.now);
+        self.finish(begun.map(|begun| begun.filter(|it| !it.plan.cached.meta.is_terminating())))
+    }
+
+    /// Runs a whole pass, in which `act` gets `epoch` as its fencing token.
+    pub async fn reconcile(&mut self, epoch: u64) -> Outcome {
+        let begun = match self.driver.begin(&self.key, self.now) {
+            Ok(Some(Begun { plan, result: Ok(()) })) => {
+                let planned = plan.writes.len();
+                let mut begun = self.driver.outside(plan, Fence { epoch, tenure: None }).await;
+                if begun.result.is_err() {
+                    // In a cluster these were sent before the failure.
+                    let sent: Vec<_> = begun.plan.writes.drain(..planned).map(|it| self.write(it)).collect();
+                    let outcome = self.finish(Ok(Some(begun)));
+                    return Outcome { writes: [sent, outcome.writes].concat(), ..outcome };
+                }
+                Ok(Some(begun))
+            }
+            other => other,
+        };
+        self.finish(begun)
+    }
+
+    /// Asks for the object's deletion, and runs a pass of `cleanup`.
+    #[track_caller]
+    pub fn delete(&mut self, epoch: u64) -> impl Future<Output = Outcome> {
+        let (name, now) = (self.key.name.clone(), Time(self.now));
+        self.edit(&name, |object: &mut R::Object| {
+            kube::Resource::meta_mut(object).deletion_timestamp = Some(now)
+        });
+        self.reconcile(epoch)
+    }
+
+    fn finish(&mut self, begun: Result<Option<Begun<R::Object>>, Error>) -> Outcome {
+        let Begun { mut plan, mut result } = match begun {
+            Ok(Some(begun)) => begun,
+            other => return Outcome { error: other.err(), ..Outcome::default() },
+        };
+        if result.is_ok() {
+            plan.settle_children();
+        } else {
+            plan.writes.clear();
+        }
+        match plan.settle_status(result.as_ref().err()) {
+            Ok(edit) => plan.writes.extend(edit.map(Write::Edit)),
+            Err(error) => result = Err(error),
+        }
+        let mut writes: Vec<_> = plan.writes.drain(..).map(|write| self.write(write)).collect();
+        writes.extend(plan.is_cleaned_up(&result).then(|| format!("release {}", self.key)));
+        Outcome { writes, events: plan.events, requeue_after: plan.requeue, error: result.err() }
+    }
+
+    fn write(&mut self, write: Write) -> String {
+        let line = write.to_string();
+        match write {
+            Write::Apply { resource, key, mut body, .. } => {
+                body["metadata"]["namespace"] = json!((!key.namespace.is_empty()).then_some(&key.namespace));
+                if let Some(status) = self.objects.get(&key).and_then(|old| old.get("status")) {
+                    body["status"] = status.clone();
+                }
+                self.store(resource, body);
+            }
+            Write::Edit(Edit { read, stored, old, new, .. }) => {
+                let mut json = self.objects.get(&read.key()).cloned().unwrap_or(stored);
+                replay(&mut json, &old, &new);
+                self.store(read.resource, json);
+            }
+            Write::Delete(read) => {
+                self.objects.remove(&read.key());
+                self.setup.feeds.get(&read.resource).inspect(|feed| feed.unseed(&read));
+            }
+        }
+        line
+    }
+
+    #[track_caller]
+    fn put<T: Typed>(&mut self, object: &T) -> Stored {
+        assert!(self.driver.rules.view.cache::<T>().is_ok(), "{}", undeclared::<T>("reads", ""));
+        let json = serde_json::to_value(object).expect("the object makes JSON");
+        Cached::<T>::from_json(&json).expect("the object has a name");
+        self.store(Resource::of::<T>(), json)
+    }
+
+    /// Does the little that an API server must: gives a namespace, a UID and a generation.
+    fn store(&mut self, resource: Resource, mut json: Value) -> Stored {
+        let text = |field: &str| json["metadata"][field].as_str();
+        let key = Key::new(
+            &resource,
+            &text("namespace").unwrap_or("default").into(),
+            &text("name").unwrap_or("").into(),
+        );
+        let generation = match self.objects.get(&key) {
+            Some(old) => {
+                old["metadata"]["generation"].as_i64().unwrap_or(1) + i64::from(old["spec"] != json["spec"])
+            }
+            None => json["metadata"]["generation"].as_i64().unwrap_or(1),
+        };
+        let metadata = &mut json["metadata"];
+        metadata["generation"] = generation.into();
+        metadata["uid"] = metadata["uid"].as_str().map_or(key.to_string(), str::to_owned).into();
+        if resource.is_namespaced() {
+            metadata["namespace"] = key.namespace.as_str().into();
+        }
+        super::json::drop_nulls(metadata);
+        let feed = self.setup.feeds.get(&resource).expect("a plan writes only declared kinds");
+        let old: Option<Entry> = feed.store.read().get(&key.namespace, &key.name).cloned();
+        let new = feed.seed_json(&json.to_string()).expect("the object has valid metadata");
+        self.objects.insert(key.clone(), json);
+
+        let (change, mut keys) = (RawChange { old, new: Some(new) }, Vec::new());
+        let watches =
+            self.setup.watches.iter().filter(|it| it.feed.as_ref().is_some_and(|it| it.resource == resource));
+        watches.for_each(|watch| (watch.map)(&change, &mut keys));
+        Stored { triggers: keys.contains(&self.key), key }
+    }
+}
+
+struct Stored {
+    key: Key,
+    triggers: bool,
+}

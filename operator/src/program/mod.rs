@@ -1,0 +1,182 @@
+//! A program of a user's controllers.
+
+mod rbac;
+
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail, ensure};
+use clap::{Args, FromArgMatches, Subcommand};
+use kube::CustomResourceExt;
+use serde_json::Value;
+use shoal_actors::sdk::Reconciler;
+use shoal_actors::{Definition, RingId, RuntimeError};
+
+use crate::commands::Inspection;
+use crate::replica::ReplicaFlags;
+use crate::signals::stop_requested;
+
+/// A program that runs controllers on a ring of its own. It never holds kube-controller-manager's Lease.
+///
+/// Its commands are `run`, `crds`, `rbac`, and those with which `shoal` looks into a ring.
+#[must_use]
+pub struct Operator {
+    name: &'static str,
+    namespace: &'static str,
+    crds: Vec<Value>,
+    controllers: Vec<Definition>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one replica
+    Run(Box<Run>),
+    /// Print the CustomResourceDefinitions
+    Crds,
+    /// Print the ServiceAccount, roles and bindings that the replicas need
+    Rbac(rbac::Args),
+    #[command(flatten)]
+    Inspection(Inspection),
+}
+
+#[derive(Args)]
+#[command(args_override_self = true)]
+struct Run {
+    #[command(flatten)]
+    replica: ReplicaFlags,
+    /// How many objects each controller reconciles at once in this replica [default: what it declares, or 16]
+    #[arg(long, value_name = "COUNT")]
+    workers: Option<NonZeroUsize>,
+}
+
+#[derive(Args)]
+struct NoFlags {}
+
+impl Operator {
+    /// An operator whose `name` is also that of its ring, its ServiceAccount and its field manager.
+    ///
+    /// The ring's Leases are in `namespace`, where the operator may write every Lease: give it one of its own.
+    /// `--ring` and `--ring-namespace` override the two.
+    pub fn new(name: &'static str, namespace: &'static str) -> Self {
+        Self { name, namespace, crds: Vec::new(), controllers: Vec::new() }
+    }
+
+    /// Adds the definition of `K` to those that the `crds` command prints.
+    pub fn crd<K: CustomResourceExt>(mut self) -> Self {
+        self.crds.push(serde_json::json!(K::crd()));
+        self
+    }
+
+    /// Adds a reconciler. Its Events, metrics and keys bear `name`.
+    pub fn reconciler(self, name: &'static str, reconciler: impl Reconciler) -> Self {
+        self.controller(Definition::of(name, reconciler))
+    }
+
+    /// Adds a controller from [`adapt`](crate::adapt), or one that implements [`shoal_actors::Controller`].
+    pub fn controller(mut self, controller: Definition) -> Self {
+        self.controllers.push(controller);
+        self
+    }
+
+    /// Carries out the command line. Call it from a plain `fn main`: it brings its own Tokio runtime.
+    pub fn main(self) -> ExitCode {
+        self.main_with(|operator, NoFlags {}| operator)
+    }
+
+    /// Like [`main`](Self::main), with flags of your own on `run` and `rbac`. `finish` gets them, inside the Tokio
+    /// runtime, and adds the controllers that depend on them.
+    pub fn main_with<Flags: Args>(self, finish: impl FnOnce(Self, Flags) -> Self) -> ExitCode {
+        let result = || {
+            ensure!(
+                tokio::runtime::Handle::try_current().is_err(),
+                "`Operator::main` brings its own Tokio runtime; remove `#[tokio::main]`"
+            );
+            RingId::new(self.name, self.namespace)?;
+            let threads = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let result = threads.block_on(self.obey(finish));
+            threads.shutdown_background();
+            result
+        };
+        match result() {
+            Ok(()) => ExitCode::SUCCESS,
+            Err(error) => {
+                eprintln!("error: {error:#}");
+                ExitCode::FAILURE
+            }
+        }
+    }
+
+    async fn obey<Flags: Args>(self, finish: impl FnOnce(Self, Flags) -> Self) -> Result<()> {
+        let matches = self.command_line::<Flags>().get_matches();
+        let flags = || Flags::from_arg_matches(matches.subcommand().map_or(&matches, |(_, flags)| flags));
+        match Command::from_arg_matches(&matches)? {
+            Command::Run(run) => finish(self, flags()?).run(*run).await,
+            Command::Crds => print(&self.crds),
+            Command::Rbac(args) => {
+                let Self { name, controllers, .. } = finish(self, flags()?);
+                print(&rbac::objects(name, &args, controllers)?)
+            }
+            Command::Inspection(command) => command.run().await,
+        }
+    }
+
+    fn command_line<Flags: Args>(&self) -> clap::Command {
+        // clap takes a command's description from the doc comment of what was last added to it.
+        let with_flags = |command: clap::Command| {
+            let about = command.get_about().cloned().unwrap_or_default();
+            Flags::augment_args(command).about(about).long_about(None)
+        };
+        let own_ring = |flag: clap::Arg| match flag.get_long() {
+            Some("ring") => flag.default_value(self.name),
+            Some("ring-namespace") => flag.default_value(self.namespace),
+            _ => flag,
+        };
+        Command::augment_subcommands(clap::Command::new(self.name))
+            .about("A Kubernetes operator in which every replica works")
+            .subcommand_required(true)
+            .arg_required_else_help(true)
+            .mut_subcommands(|command| match command.get_name() {
+                "run" | "rbac" => with_flags(command).mut_args(own_ring),
+                _ => command.mut_args(own_ring),
+            })
+    }
+
+    async fn run(self, Run { replica, workers }: Run) -> Result<()> {
+        let (name, stop) = (self.name, stop_requested()?);
+        check_ring(&replica.target.ring()?)?;
+        ensure!(
+            !self.controllers.is_empty(),
+            "{name} has no controller; add one with `Operator::reconciler`"
+        );
+        let mut names = std::collections::HashSet::new();
+        if let Some(twice) = self.controllers.iter().map(Definition::name).find(|it| !names.insert(*it)) {
+            bail!("two controllers are called {twice:?}; give each a name of its own");
+        }
+        let limit = |it: Definition| if let Some(workers) = workers { it.workers(workers.get()) } else { it };
+        let controllers = self.controllers.into_iter().map(limit).collect();
+        let kube = replica.target.config().await;
+        let result =
+            replica.serve(kube, controllers, |options| options.field_manager = name.into(), stop).await;
+        result.map_err(|error| match error.downcast_ref() {
+            Some(RuntimeError::MissingPermissions { missing, .. }) => {
+                anyhow::anyhow!("not allowed to {}; apply what `{name} rbac` prints", missing.join(", "))
+            }
+            _ => error,
+        })
+    }
+}
+
+/// A ring runs only the controllers that all its members have, so joining shoal's would stop the cluster's.
+fn check_ring(ring: &RingId) -> Result<()> {
+    ensure!(*ring != RingId::default(), "the ring {ring} is shoal's own; choose another with --ring");
+    Ok(())
+}
+
+fn print(objects: &[Value]) -> Result<()> {
+    let documents = objects.iter().map(|object| Ok(format!("---\n{}", serde_saphyr::to_string(object)?)));
+    match std::io::stdout().write_all(documents.collect::<Result<String>>()?.as_bytes()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
+}

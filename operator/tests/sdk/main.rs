@@ -1,0 +1,98 @@
+//! Operators built on the SDK, as processes on a real API server. Two rings share one namespace.
+
+mod operators;
+mod ownership;
+mod reconciling;
+mod rig;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::coordination::v1::Lease;
+use shoal_harness::name;
+
+use crate::rig::{ROLE, Rig};
+
+fn main() -> ExitCode {
+    if let Ok(operator) = std::env::var(ROLE) {
+        return operators::main(&operator);
+    }
+    // As in the usual harness, arguments choose tests by a part of their name.
+    let (flags, filters): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|it| it.starts_with('-'));
+    let chosen = filters.is_empty() || filters.iter().any(|it| "sdk".contains(it));
+    if chosen && !flags.iter().any(|it| it == "--list" || it == "--ignored") {
+        test().expect("the SDK's test fails");
+    }
+    ExitCode::SUCCESS
+}
+
+#[tokio::main]
+async fn test() -> Result<()> {
+    let mut rig = Rig::new().await?;
+    let result = steps(&mut rig).await;
+    if result.is_err() {
+        rig.replicas.iter().for_each(|replica| eprintln!("---\n{}", replica.log_tail(30)));
+    }
+    result
+}
+
+async fn steps(rig: &mut Rig) -> Result<()> {
+    let began = std::time::Instant::now();
+    macro_rules! step {
+        ($step:path) => {
+            $step(rig).await?;
+            println!("test {} ... ok, at {:.1?}", stringify!($step), began.elapsed());
+        };
+    }
+    step!(each_operator_has_its_own_ring);
+    step!(reconciling::trouble_begins);
+    step!(reconciling::children_follow_the_plan);
+    step!(reconciling::only_changes_and_timers_trigger);
+    step!(reconciling::a_finalizer_waits_for_cleanup);
+    step!(reconciling::the_adapter_runs_kube_runtime_code);
+    step!(ownership::a_rehearsal_does_nothing_outside);
+    step!(reconciling::trouble_stays_with_its_key);
+    step!(ownership::a_frozen_owner_does_not_go_on);
+    step!(ownership::a_closed_gate_cancels);
+    step!(ownership::the_epoch_outlives_the_ring);
+    step!(the_printed_rbac_was_enough);
+    Ok(())
+}
+
+async fn each_operator_has_its_own_ring(rig: &mut Rig) -> Result<()> {
+    let refusals = [
+        (rig.start("widgets", "bare", &[])?, "watch widgets.example.com; apply what `widgets rbac` prints"),
+        (
+            rig.start("widgets", "astray", &["--ring=shoal", "--ring-namespace=kube-system"])?,
+            "is shoal's own",
+        ),
+    ];
+    for (process, expected) in refusals {
+        ensure!(!process.wait().await?.success() && process.log().contains(expected), "{}", process.log());
+    }
+    tokio::try_join!(rig.install("widgets"), rig.install("gadgets"))?;
+    rig.replicas = vec![
+        rig.start("widgets", "w-0", &[])?,
+        rig.start("widgets", "w-1", &[])?,
+        rig.start("gadgets", "g-0", &["--workers=2"])?,
+    ];
+    rig.ring_of("widgets", &["w-0", "w-1"]).await?;
+    rig.ring_of("gadgets", &["g-0"]).await?;
+    let shards = rig.ask("gadgets", &["shards"]).await?;
+    ensure!(shards.contains("g-0") && !shards.contains("w-0"), "{shards}");
+    Ok(())
+}
+
+async fn the_printed_rbac_was_enough(rig: &mut Rig) -> Result<()> {
+    let denied: Vec<_> = rig.audit()?.into_iter().filter(|it| it.code == 403).collect();
+    ensure!(denied.is_empty(), "{denied:?}");
+    for replica in &rig.replicas {
+        ensure!(
+            replica.exit_status()?.is_none() && !replica.log().contains("forbidden"),
+            "a replica was denied"
+        );
+    }
+    let leases = rig.list::<Lease>("kube-system", "").await?;
+    ensure!(leases.iter().all(|lease| name(lease).starts_with("apiserver-")), "{leases:?}");
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! A cluster with both operators, each under exactly the RBAC that it prints.
+
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use serde_json::{Value, json};
+use shoal_harness::{Cluster, Kind, until};
+use shoal_sandbox::{Output, Process};
+use shoal_shard::RingId;
+
+use crate::operators::{HOME, Note, notes};
+
+pub const NS: &str = "default";
+/// Makes this program the operator that it names.
+pub const ROLE: &str = "SDK_TEST_OPERATOR";
+
+pub struct Rig {
+    pub replicas: Vec<Process>,
+    cluster: Cluster,
+}
+
+impl Deref for Rig {
+    type Target = Cluster;
+    fn deref(&self) -> &Cluster {
+        &self.cluster
+    }
+}
+
+impl Rig {
+    pub async fn new() -> Result<Self> {
+        let cluster = Cluster::bare(Cluster::sandbox().nodes(0)).await?;
+        cluster.create::<Namespace>("", &json!({"metadata": {"name": HOME}})).await?;
+        Ok(Self { replicas: Vec::new(), cluster })
+    }
+
+    fn program(&self, operator: &str) -> Result<Command> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.env(ROLE, operator).env("KUBECONFIG", self.admin().kubeconfig());
+        Ok(command)
+    }
+
+    /// What a command prints, as the administrator.
+    pub async fn ask(&self, operator: &str, args: &[&str]) -> Result<String> {
+        let output = tokio::process::Command::from(self.program(operator)?).args(args).output().await?;
+        ensure!(output.status.success(), "{args:?}: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    pub async fn install(&self, operator: &str) -> Result<()> {
+        for command in ["crds", "rbac"] {
+            self.apply_yaml(&self.ask(operator, &[command]).await?, HOME).await?;
+        }
+        let crd = format!("{operator}.example.com");
+        self.wait_for::<CustomResourceDefinition>("", &crd, "/status/conditions/1/status", "True")
+            .await
+            .map(drop)
+    }
+
+    pub fn start(&self, operator: &str, identity: &str, args: &[&str]) -> Result<Process> {
+        let account = self.user(&format!("system:serviceaccount:{HOME}:{operator}"), None)?;
+        let kubeconfig = self.dir().join(format!("{identity}.kubeconfig"));
+        std::fs::copy(account.kubeconfig(), &kubeconfig)?;
+        let mut command = self.program(operator)?;
+        command.args(["run", "--identity", identity, "--member-lease-duration=3s"]);
+        command.args(["--grpc-bind=127.0.0.1:0", "--http-bind=127.0.0.1:0"]).args(args);
+        command.arg("--journal").arg(self.journal()).env("KUBECONFIG", kubeconfig);
+        Ok(Process::spawn(command, Output::Log(self.dir().join(format!("{identity}.log"))))?)
+    }
+
+    /// Waits until exactly these replicas share a ring.
+    pub async fn ring_of(&self, operator: &str, expected: &[&str]) -> Result<()> {
+        until("the ring to form", async || {
+            let ring = shoal_shard::inspect(self.client(), &RingId::new(operator, HOME)?).await?;
+            let even = ring.members.iter().filter(|it| it.partitions.len() == 256 / expected.len());
+            let mut members: Vec<_> = even.map(|it| it.identity.to_string()).collect();
+            members.sort();
+            ensure!(members == expected && ring.members.len() == expected.len(), "{members:?}");
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn make<K: Kind>(&self, name: &str, spec: Value) -> Result<()> {
+        let (version, kind) = (K::api_version(&()), K::kind(&()));
+        let object = json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec});
+        self.create::<K>(NS, &object).await.map(drop)
+    }
+
+    fn journal(&self) -> PathBuf {
+        self.dir().join("journal")
+    }
+
+    /// What was done outside the cluster for the objects whose names start with `name`.
+    pub fn notes(&self, name: &str) -> Vec<Note> {
+        notes(&self.journal()).into_iter().filter(|note| note.name.starts_with(name)).collect()
+    }
+
+    pub fn count(&self, name: &str, what: &str) -> usize {
+        self.notes(name).iter().filter(|note| note.what == what).count()
+    }
+
+    /// Waits for a note that `wanted` accepts.
+    pub async fn noted(&self, name: &str, what: &str, wanted: impl Fn(&Note) -> bool) -> Result<Note> {
+        until(&format!("a note {what:?} on {name}"), async || {
+            self.notes(name).into_iter().rfind(|note| note.what == what && wanted(note)).context("none")
+        })
+        .await
+    }
+
+    /// Waits until there are `more` such notes than now.
+    pub async fn repeats(&self, name: &str, what: &str, more: usize) -> Result<()> {
+        let enough = self.count(name, what) + more;
+        self.noted(name, what, |_| self.count(name, what) >= enough).await.map(drop)
+    }
+}
