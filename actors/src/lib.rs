@@ -4,6 +4,9 @@
 //! over the replicas, keeps the caches fresh enough to act on, and lets a write through only while this
 //! replica holds the key.
 //!
+//! For a controller of your own, start with `shoal-operator`: it has the simpler trait of [`sdk`], over whole
+//! `kube` types, and makes a program of it. What follows is the layer below.
+//!
 //! ```
 //! use k8s_openapi::api::core::v1 as core;
 //! use serde_json::json;

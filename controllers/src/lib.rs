@@ -2,6 +2,16 @@
 //!
 //! Each is a [`Controller`](shoal_actors::Controller) that uses only the public API of `shoal-actors`.
 //! Adding one takes a module and a line in [`all`].
+//!
+//! ```
+//! use shoal_controllers::{Settings, all, select};
+//!
+//! // As `--controllers=*,-cronjob` does. A `shoal_actors::Runtime` runs the result.
+//! let chosen = select(all(&Settings::default()), &["*", "-cronjob"])?;
+//! assert!(chosen.controllers.iter().any(|it| it.name() == "deployment-controller"));
+//! assert!(chosen.unserved.contains(&"cronjob-controller"));
+//! # Ok::<(), shoal_controllers::SelectionError>(())
+//! ```
 
 mod apps;
 mod batch;

@@ -1,4 +1,40 @@
 //! Makes a program of shoal controllers: flags, admin API, telemetry and inspection commands.
+//!
+//! Implement [`Reconciler`] for a custom resource or a built-in kind, and give it to an [`Operator`]. The
+//! program's replicas share the objects among them, and take over from each other. [`adapt`] does the same for
+//! a kube-runtime controller, and a [`Trial`] tests a reconciler without a cluster.
+//! `docs/writing-a-controller.md` in the repository is the guide.
+//!
+//! ```
+//! use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
+//! use serde_json::{from_value, json};
+//! use shoal_operator::{Error, Operator, Plan, Reconciler, Trial, Uses};
+//!
+//! /// Gives each ServiceAccount a Secret.
+//! struct Lockers;
+//!
+//! impl Reconciler for Lockers {
+//!     type Object = ServiceAccount;
+//!
+//!     fn declare(&self, uses: &mut Uses<ServiceAccount>) {
+//!         uses.owns::<Secret>();
+//!     }
+//!
+//!     fn plan(&self, account: &ServiceAccount, plan: &mut Plan<ServiceAccount>) -> Result<(), Error> {
+//!         plan.own::<Secret>(from_value(json!({"metadata": {"name": account.metadata.name}}))?)?;
+//!         Ok(())
+//!     }
+//! }
+//!
+//! let mut trial = Trial::new(Lockers, from_value(json!({"metadata": {"name": "web"}}))?);
+//! assert_eq!(trial.plan().writes, ["create Secret default/web"]);
+//! assert!(trial.plan().writes.is_empty());
+//!
+//! // A program's `main` ends with `operator.main()`.
+//! let operator = Operator::new("lockers", "lockers-system").reconciler("locker", Lockers);
+//! assert!(operator.manifests()?.contains("kind: ClusterRole"));
+//! # Ok::<(), anyhow::Error>(())
+//! ```
 
 mod commands;
 mod duration;
@@ -9,6 +45,7 @@ mod replica;
 mod signals;
 mod telemetry;
 
+pub use kube::runtime::reflector::ObjectRef;
 pub use shoal_actors::sdk::{Child, Fence, Outcome, Plan, Reconciler, Trial, Typed, Uses, View, adapt};
 pub use shoal_actors::{Definition, Error, Event};
 

@@ -4,14 +4,12 @@
 //! on request. Only the kubelets are simulated; [`annotations`] steer what they do with a pod. Nothing
 //! outlives the sandbox, even when the process that owns it is killed.
 //!
-//! ```no_run
-//! # async fn example() -> shoal_sandbox::Result<()> {
-//! use shoal_sandbox::{Manifest, Sandbox};
-//!
-//! let sandbox = Sandbox::builder().nodes(2).start().await?;
-//! let _kcm = sandbox.start_kcm(&["--leader-elect=false"]).await?;
-//! sandbox.apply(&Manifest::read("app.yaml")?, "default").await?;
-//! println!("{}", sandbox.kubectl(&["get", "pods"]).await?);
+//! ```
+//! # #[tokio::main]
+//! # async fn main() -> shoal_sandbox::Result<()> {
+//! let sandbox = shoal_sandbox::Sandbox::builder().nodes(2).scheduler(false).start().await?;
+//! sandbox.apply_yaml("{apiVersion: v1, kind: ConfigMap, metadata: {name: hello}}", "default").await?;
+//! assert_eq!(sandbox.kubectl(&["get", "configmap/hello", "-o=name"]).await?.trim(), "configmap/hello");
 //! # Ok(())
 //! # }
 //! ```

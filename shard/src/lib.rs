@@ -5,6 +5,14 @@
 //! passes a partition. [`Mesh`] runs the protocol, and [`inspect`] reads a ring from outside.
 //!
 //! The protocol is the `machine` module, which does no I/O; `docs/ownership.md` describes it.
+//!
+//! ```
+//! use shoal_shard::{PARTITIONS, Partition};
+//!
+//! // Every replica, of every version, puts a key in the same partition.
+//! let partition = Partition::of("apps", "Deployment", "default", "storefront");
+//! assert_eq!((partition.index(), PARTITIONS), (253, 256));
+//! ```
 
 mod api;
 mod driver;

@@ -106,7 +106,7 @@ impl<R: Reconciler> Driver<R> {
             }
             sent?;
         }
-        if let Some(finalizer) = rules.finalizer.filter(|_| plan.is_cleaned_up(&result)) {
+        if let Some(finalizer) = rules.finalizer.filter(|_| plan.is_cleaned_up(result.as_ref().err())) {
             let latest = sender.latest(&read);
             let others = latest.finalizers.iter().map(|it| it.as_str()).filter(|it| *it != finalizer);
             set_finalizers(writer, latest, others.collect()).await?;
@@ -118,8 +118,8 @@ impl<R: Reconciler> Driver<R> {
 }
 
 impl<K: Typed> Plan<K> {
-    pub(super) fn is_cleaned_up(&self, result: &Result<(), Error>) -> bool {
-        self.cached.meta.is_terminating() && result.is_ok() && self.requeue.is_none()
+    pub(super) fn is_cleaned_up(&self, error: Option<&Error>) -> bool {
+        self.cached.meta.is_terminating() && error.is_none() && self.requeue.is_none()
     }
 }
 

@@ -51,6 +51,10 @@ impl<K: Typed> Plan<K> {
         let Some(start_status) = self.rules.start_status else {
             return if self.draft.is_some() { refuse("`declare` lacks `uses.status()`") } else { Ok(None) };
         };
+        // The object is about to go, and nobody would read it.
+        if self.is_cleaned_up(error) && self.cached.meta.finalizers.len() == 1 {
+            return Ok(None);
+        }
         let mut draft = self.draft.take().unwrap_or_else(|| K::clone(&self.object));
         start_status(&mut draft);
         let (old, mut new) = (serde_json::to_value(&*self.object)?, serde_json::to_value(draft)?);

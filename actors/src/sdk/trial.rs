@@ -149,7 +149,7 @@ impl<R: Reconciler> Trial<R> {
             Err(error) => result = Err(error),
         }
         let mut writes: Vec<_> = plan.writes.drain(..).map(|write| self.write(write)).collect();
-        writes.extend(plan.is_cleaned_up(&result).then(|| format!("release {}", self.key)));
+        writes.extend(plan.is_cleaned_up(result.as_ref().err()).then(|| format!("release {}", self.key)));
         Outcome { writes, events: plan.events, requeue_after: plan.requeue, error: result.err() }
     }
 

@@ -1,6 +1,5 @@
-//! Tests the plan without a cluster, and the program on a real API server.
+//! Tests the plan without a cluster, and the operator on a real API server.
 
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -11,7 +10,7 @@ use k8s_openapi::api::core::v1::Service;
 use kube::Api;
 use serde_json::{from_value, json};
 use shoal_operator::Trial;
-use shoal_sandbox::{Output, Process, Sandbox, eventually};
+use shoal_sandbox::{Sandbox, eventually};
 
 fn book(image: &str) -> Guestbook {
     Guestbook::new("hall", GuestbookSpec { image: image.into(), replicas: 2 })
@@ -42,19 +41,13 @@ fn it_is_ready_when_its_pods_are() {
 
 #[tokio::test]
 async fn it_runs_in_a_cluster() -> Result<()> {
-    const PROGRAM: &str = env!("CARGO_BIN_EXE_guestbook");
     let sandbox = Sandbox::builder().nodes(1).scheduler(false).start().await?;
     let _built_in_controllers = sandbox.start_kcm(&["--leader-elect=false"]).await?;
     sandbox.kubectl(&["create", "namespace", "guestbook-system"]).await?;
-    for command in ["crds", "rbac"] {
-        let yaml = String::from_utf8(Command::new(PROGRAM).arg(command).output()?.stdout)?;
-        sandbox.apply_yaml(&yaml, "default").await?;
-    }
+    sandbox.apply_yaml(&guestbook::operator().manifests()?, "default").await?;
     let account = sandbox.user("system:serviceaccount:guestbook-system:guestbook", None)?;
-    let mut run = Command::new(PROGRAM);
-    run.args(["run", "--grpc-bind=127.0.0.1:0", "--http-bind=127.0.0.1:0"]);
-    run.env("KUBECONFIG", account.kubeconfig());
-    let _replica = Process::spawn(run, Output::Inherit)?;
+    let replica = guestbook::operator().serve(account.config());
+    tokio::spawn(async { replica.await.unwrap() });
 
     let (books, patience) = (Api::default_namespaced(sandbox.client()), Duration::from_secs(90));
     eventually("the CRD", patience, async || Ok(books.create(&Default::default(), &book("nginx")).await?))
@@ -71,8 +64,7 @@ async fn it_closes_its_service_before_it_goes() {
     let mut trial = Trial::new(Guestbooks, book("nginx"));
     trial.plan();
     let outcome = trial.delete(1).await;
-    assert_eq!(outcome.writes[0], "delete Service default/hall");
-    assert_eq!(outcome.writes.last().unwrap(), "release Guestbook default/hall");
+    assert_eq!(outcome.writes, ["delete Service default/hall", "release Guestbook default/hall"]);
     assert_eq!(outcome.events[0].reason(), "Closed");
 }
 

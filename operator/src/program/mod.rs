@@ -3,6 +3,7 @@
 mod rbac;
 
 use std::io::Write;
+use std::net::{Ipv4Addr, TcpListener};
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
 
@@ -11,7 +12,7 @@ use clap::{Args, FromArgMatches, Subcommand};
 use kube::CustomResourceExt;
 use serde_json::Value;
 use shoal_actors::sdk::Reconciler;
-use shoal_actors::{Definition, RingId, RuntimeError};
+use shoal_actors::{Definition, Options, RingId, Runtime, RuntimeError};
 
 use crate::commands::Inspection;
 use crate::replica::ReplicaFlags;
@@ -107,6 +108,26 @@ impl Operator {
         }
     }
 
+    /// What `crds` and `rbac` print, as YAML for a test to apply.
+    pub fn manifests(self) -> Result<String> {
+        let ring = RingId::new(self.name, self.namespace)?;
+        yaml(&[self.crds, rbac::objects(self.name, &ring, self.controllers)?].concat())
+    }
+
+    /// Runs one replica inside a test, until this future is dropped. It listens only on loopback, and has no
+    /// probes and no admin API.
+    pub async fn serve(self, cluster: kube::Config) -> Result<()> {
+        let (name, ring) = (self.name, RingId::new(self.name, self.namespace)?);
+        self.check(&ring)?;
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let address = listener.local_addr()?;
+        let mut options =
+            Options::new(cluster, format!("test-{}", address.port()).parse()?, listener, address);
+        (options.ring, options.field_manager) = (ring, name.into());
+        let result = Runtime::new(options, self.controllers).run(std::future::pending()).await;
+        result.map_err(|error| with_cure(name, error.into()))
+    }
+
     async fn obey<Flags: Args>(self, finish: impl FnOnce(Self, Flags) -> Self) -> Result<()> {
         let matches = self.command_line::<Flags>().get_matches();
         let flags = || Flags::from_arg_matches(matches.subcommand().map_or(&matches, |(_, flags)| flags));
@@ -115,7 +136,7 @@ impl Operator {
             Command::Crds => print(&self.crds),
             Command::Rbac(args) => {
                 let Self { name, controllers, .. } = finish(self, flags()?);
-                print(&rbac::objects(name, &args, controllers)?)
+                print(&rbac::objects(name, &args.ring()?, controllers)?)
             }
             Command::Inspection(command) => command.run().await,
         }
@@ -144,26 +165,32 @@ impl Operator {
 
     async fn run(self, Run { replica, workers }: Run) -> Result<()> {
         let (name, stop) = (self.name, stop_requested()?);
-        check_ring(&replica.target.ring()?)?;
-        ensure!(
-            !self.controllers.is_empty(),
-            "{name} has no controller; add one with `Operator::reconciler`"
-        );
-        let mut names = std::collections::HashSet::new();
-        if let Some(twice) = self.controllers.iter().map(Definition::name).find(|it| !names.insert(*it)) {
-            bail!("two controllers are called {twice:?}; give each a name of its own");
-        }
+        self.check(&replica.target.ring()?)?;
         let limit = |it: Definition| if let Some(workers) = workers { it.workers(workers.get()) } else { it };
         let controllers = self.controllers.into_iter().map(limit).collect();
         let kube = replica.target.config().await;
         let result =
             replica.serve(kube, controllers, |options| options.field_manager = name.into(), stop).await;
-        result.map_err(|error| match error.downcast_ref() {
-            Some(RuntimeError::MissingPermissions { missing, .. }) => {
-                anyhow::anyhow!("not allowed to {}; apply what `{name} rbac` prints", missing.join(", "))
-            }
-            _ => error,
-        })
+        result.map_err(|error| with_cure(name, error))
+    }
+
+    fn check(&self, ring: &RingId) -> Result<()> {
+        ensure!(!self.controllers.is_empty(), "there is no controller; add one with `Operator::reconciler`");
+        let mut names = std::collections::HashSet::new();
+        if let Some(twice) = self.controllers.iter().map(Definition::name).find(|it| !names.insert(*it)) {
+            bail!("two controllers are called {twice:?}; give each a name of its own");
+        }
+        check_ring(ring)
+    }
+}
+
+/// The runtime's own advice is about the flags of `shoal run`.
+fn with_cure(name: &str, error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref() {
+        Some(RuntimeError::MissingPermissions { missing, .. }) => {
+            anyhow::anyhow!("not allowed to {}; apply what `{name} rbac` prints", missing.join(", "))
+        }
+        _ => error,
     }
 }
 
@@ -173,9 +200,12 @@ fn check_ring(ring: &RingId) -> Result<()> {
     Ok(())
 }
 
+fn yaml(objects: &[Value]) -> Result<String> {
+    objects.iter().map(|object| Ok(format!("---\n{}", serde_saphyr::to_string(object)?))).collect()
+}
+
 fn print(objects: &[Value]) -> Result<()> {
-    let documents = objects.iter().map(|object| Ok(format!("---\n{}", serde_saphyr::to_string(object)?)));
-    match std::io::stdout().write_all(documents.collect::<Result<String>>()?.as_bytes()) {
+    match std::io::stdout().write_all(yaml(objects)?.as_bytes()) {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
         written => Ok(written?),
     }

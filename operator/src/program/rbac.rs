@@ -16,9 +16,14 @@ pub struct Args {
     ring_namespace: String,
 }
 
-pub fn objects(name: &str, args: &Args, controllers: Vec<Definition>) -> Result<Vec<Value>> {
-    let ring = RingId::new(&args.ring, &args.ring_namespace)?;
-    super::check_ring(&ring)?;
+impl Args {
+    pub fn ring(&self) -> Result<RingId> {
+        Ok(RingId::new(&self.ring, &self.ring_namespace)?)
+    }
+}
+
+pub fn objects(name: &str, ring: &RingId, controllers: Vec<Definition>) -> Result<Vec<Value>> {
+    super::check_ring(ring)?;
     let namespace = ring.namespace();
 
     let mut verbs: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
@@ -30,6 +35,9 @@ pub fn objects(name: &str, args: &Args, controllers: Vec<Definition>) -> Result<
     // The admin API asks who its callers are, and what they may do.
     rules.push(rule("authentication.k8s.io", "tokenreviews", ["create"]));
     rules.push(rule("authorization.k8s.io", "subjectaccessreviews", ["create"]));
+    let mut client_ca = rule("", "configmaps", ["get"]);
+    client_ca["resourceNames"] = json!(["extension-apiserver-authentication"]);
+    rules.push(client_ca);
     let leases = rule("coordination.k8s.io", "leases", ["create", "get", "list", "update", "watch"]);
 
     let here = json!({"name": name, "namespace": namespace});

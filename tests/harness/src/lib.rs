@@ -1,4 +1,9 @@
 //! Runs shoal replicas on a sandbox, for the integration tests and benchmarks.
+//!
+//! ```
+//! let web = shoal_harness::deployment("web", 3);
+//! assert_eq!(shoal_harness::name(&web), "web");
+//! ```
 
 mod chart;
 mod cluster;
@@ -20,3 +25,8 @@ pub use crate::replica::{Replica, Writer, agent_field, shoal};
 pub async fn until<T>(what: &str, check: impl AsyncFnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {
     Ok(shoal_sandbox::eventually(what, Duration::from_secs(90), check).await?)
 }
+
+/// Compiles and runs the guide's fragments. Its whole files are those of `examples/guestbook`.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/writing-a-controller.md")]
+struct Guide;
