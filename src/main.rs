@@ -4,8 +4,8 @@ mod commands;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use shoal_operator::internal::Inspection;
+use clap::{CommandFactory, Parser, Subcommand};
+use shoal_operator::internal::{Completions, Inspection};
 
 use crate::commands::{check, dev, routes, run};
 
@@ -29,6 +29,8 @@ enum Command {
     Inspection(Inspection),
     /// Keep this node's routes to the pods of other nodes
     Routes(routes::Args),
+    /// Print a script that completes commands and flags in a shell
+    Completions(Completions),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -39,6 +41,7 @@ async fn main() -> ExitCode {
         Command::Check(args) => check::run(*args).await,
         Command::Inspection(command) => command.run().await,
         Command::Routes(args) => routes::run(args).await,
+        Command::Completions(args) => args.print(Cli::command()),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

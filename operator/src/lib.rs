@@ -36,12 +36,16 @@
 //! # Ok::<(), anyhow::Error>(())
 //! ```
 
+mod access;
+mod admin;
 mod commands;
 mod duration;
 mod kubeconfig;
 mod output;
+mod page;
 mod program;
 mod replica;
+mod server;
 mod signals;
 mod telemetry;
 
@@ -54,8 +58,8 @@ pub use crate::program::Operator;
 /// The parts that the `shoal` program shares with every operator. They may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::commands::Inspection;
     pub use crate::commands::shards::members;
+    pub use crate::commands::{Completions, Inspection};
     pub use crate::duration::{duration, period};
     pub use crate::kubeconfig::Target;
     pub use crate::output::{Format, plain, table};

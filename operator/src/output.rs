@@ -23,11 +23,16 @@ impl Format {
             Self::Table => as_text(value),
             Self::Json => serde_json::to_string(value)?,
         };
-        match writeln!(std::io::stdout(), "{text}") {
-            // `| head` has seen enough.
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-            written => Ok(written?),
-        }
+        emit(&text).map(drop)
+    }
+}
+
+/// Prints a line, and says whether anyone still reads.
+pub fn emit(text: &str) -> Result<bool> {
+    match writeln!(std::io::stdout(), "{text}") {
+        // `| head` has seen enough.
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        written => Ok(written.map(|()| true)?),
     }
 }
 
@@ -42,7 +47,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 
 /// Text from the cluster, made unable to steer a terminal.
 pub fn plain(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
-        .collect()
+    // The others reorder what follows them.
+    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if steers(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }

@@ -9,7 +9,13 @@
 //! # Ok::<(), prost::DecodeError>(())
 //! ```
 
-/// The `shoal.v1` package.
+mod json;
+mod key;
+
+/// The `shoal.v1` package. Its messages serialize to the JSON of the commands and the live page.
 pub mod v1 {
     tonic::include_proto!("shoal.v1");
 }
+
+/// The encoded `FileDescriptorSet` of all the protos, for server reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

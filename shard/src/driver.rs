@@ -16,12 +16,11 @@ use tokio::{
 };
 
 use crate::{
-    Gate, MeshConfig, MeshError, MeshEvent, MeshStatus,
+    Gate, MeshConfig, MeshError, MeshEvent, MeshStatus, Peering,
     api::Leases,
     machine::{Input, Machine, Output, Reply, Ticket, Timing},
     peers::Peers,
     record::Member,
-    tls::Credentials,
 };
 
 const TICK: Duration = Duration::from_millis(50);
@@ -33,6 +32,8 @@ const COMPLAINT_INTERVAL: Duration = Duration::from_secs(30);
 /// The driver's ends of the host's channels.
 pub(crate) struct Host {
     pub gate: Gate,
+    /// Present if the host accepts the peers' connections itself.
+    pub peering: Option<Peering>,
     pub events: UnboundedSender<MeshEvent>,
     /// Dropped when the driver ends, which is what `leave` waits for.
     pub status: watch::Sender<MeshStatus>,
@@ -96,25 +97,30 @@ impl<'a> Driver<'a> {
         kube.default_retry = false;
         let client =
             kube::Client::try_from(kube).map_err(|error| MeshError::local("use the kubeconfig", error))?;
-        let credentials = Credentials::generate()?;
+        let peering = host.peering.clone().map_or_else(Peering::new, Ok)?;
         let member = Member {
             identity: config.identity,
             address: config.advertise,
-            fingerprint: credentials.fingerprint(),
+            fingerprint: peering.0.credentials.fingerprint(),
             leader_elect: config.leader_elect,
             controllers: config.controllers,
             unserved: config.unserved,
             ready: false,
             active: false,
+            drained: false,
             renewal: 0,
         };
         let timing = Timing::new(config.lease_duration);
         let news = mpsc::unbounded_channel();
+        let peers = Peers::new(peering, news.0.clone());
+        if host.peering.is_none() {
+            peers.serve(config.listener)?;
+        }
         Ok(Self {
             machine: Machine::new(Instant::now(), rand::random(), config.ring.clone(), member, timing),
             host,
             leases: Leases::new(client, config.ring),
-            peers: Peers::serve(credentials, config.listener, news.0.clone())?,
+            peers,
             calls: JoinSet::new(),
             news,
             joined_at: None,

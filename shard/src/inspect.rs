@@ -8,7 +8,8 @@ use serde::Serialize;
 use crate::{
     ControllerName, Epoch, Identity, Incarnation, MeshError, PARTITIONS, Partition, RingId,
     api::Leases,
-    record::{KcmLease, LeaseKey, Record, Stored},
+    record::{KcmLease, LeaseKey, Record, Snapshot, Stored},
+    tls::{Fingerprint, Pins},
 };
 
 /// A ring at one moment. It serializes to the output of `shoal shards -o json`.
@@ -45,8 +46,10 @@ pub struct MemberView {
     pub address: SocketAddr,
     /// Its caches are synced.
     pub ready: bool,
-    /// It takes partitions: it is ready, not leaving and not waiting for KCM.
+    /// It takes partitions: it is ready, not leaving, not waiting for KCM and not relieved by a drain.
     pub active: bool,
+    /// An operator drained it, so it is active only while no undrained member is.
+    pub drained: bool,
     /// It acts only while the mesh holds KCM's Lease.
     pub leader_elect: bool,
     /// What it owns.
@@ -57,6 +60,8 @@ pub struct MemberView {
     pub unserved: BTreeSet<ControllerName>,
     /// Its last renewal, by its own clock.
     pub renewed: Option<Timestamp>,
+    #[serde(skip)]
+    pub(crate) fingerprint: Fingerprint,
 }
 
 /// Who holds KCM's Lease.
@@ -82,11 +87,59 @@ pub struct Owner<'a> {
     pub epoch: Epoch,
 }
 
+impl MemberView {
+    /// Makes `config` trust this member alone, by the fingerprint in its Lease.
+    pub fn pin(&self, config: &mut rustls::ClientConfig) {
+        config.dangerous().set_certificate_verifier(Pins::only(self.fingerprint.clone()));
+        // A resumed session would skip the check.
+        config.resumption = rustls::client::Resumption::disabled();
+    }
+}
+
 impl RingView {
     /// Who owns `partition`, if anyone does.
     pub fn owner(&self, partition: Partition) -> Option<Owner<'_>> {
         let member = self.members.iter().find(|member| member.partitions.contains(&partition))?;
         Some(Owner { member, epoch: *self.epochs.get(partition.index())? })
+    }
+
+    pub(crate) fn of(ring: &RingId, snapshot: &Snapshot, kcm: KcmHolder) -> Result<Self, MeshError> {
+        if let Some(settings) = snapshot.other_settings() {
+            return Err(settings.refusal(ring));
+        }
+        let table = snapshot.table().ok_or_else(|| MeshError::NoRing(ring.clone()))?;
+        let view = |stored: &Stored| {
+            let slot = stored.slot()?;
+            let (incarnation, member) = (slot.seat.incarnation, slot.member.clone()?);
+            let owned = Partition::all().zip(table.owners()).filter(|(_, owner)| *owner == Some(incarnation));
+            Some(MemberView {
+                identity: member.identity,
+                incarnation,
+                address: member.address,
+                ready: member.ready,
+                active: member.active,
+                drained: member.drained,
+                fingerprint: member.fingerprint,
+                leader_elect: member.leader_elect,
+                partitions: owned.map(|(partition, _)| partition).collect(),
+                controllers: member.controllers,
+                unserved: member.unserved,
+                renewed: stored.lease.spec.as_ref().and_then(|spec| Some(spec.renew_time.as_ref()?.0)),
+            })
+        };
+        let mut members: Vec<_> = snapshot.leases.values().filter_map(view).collect();
+        members.sort_by(|a, b| a.identity.cmp(&b.identity));
+        let owned =
+            |partition: &Partition| members.iter().any(|member| member.partitions.contains(partition));
+        Ok(RingView {
+            ring: ring.clone(),
+            partitions: PARTITIONS,
+            unowned: Partition::all().filter(|partition| !owned(partition)).collect(),
+            members,
+            controllers: snapshot.common_controllers().unwrap_or_else(|| table.controllers.clone()),
+            kcm,
+            epochs: table.entries.iter().map(|entry| entry.epoch).collect(),
+        })
     }
 }
 
@@ -95,29 +148,6 @@ pub async fn inspect(client: kube::Client, ring: &RingId) -> Result<RingView, Me
     let leases = Leases::new(client, ring.clone());
     let (snapshot, kcm) = tokio::join!(leases.list(), leases.get(LeaseKey::Kcm));
     let snapshot = snapshot?;
-    if let Some(settings) = snapshot.other_settings() {
-        return Err(settings.refusal(ring));
-    }
-    let table = snapshot.table().ok_or_else(|| MeshError::NoRing(ring.clone()))?;
-    let view = |stored: &Stored| {
-        let slot = stored.slot()?;
-        let (incarnation, member) = (slot.seat.incarnation, slot.member.clone()?);
-        let owned = Partition::all().zip(table.owners()).filter(|(_, owner)| *owner == Some(incarnation));
-        Some(MemberView {
-            identity: member.identity,
-            incarnation,
-            address: member.address,
-            ready: member.ready,
-            active: member.active,
-            leader_elect: member.leader_elect,
-            partitions: owned.map(|(partition, _)| partition).collect(),
-            controllers: member.controllers,
-            unserved: member.unserved,
-            renewed: stored.lease.spec.as_ref().and_then(|spec| Some(spec.renew_time.as_ref()?.0)),
-        })
-    };
-    let mut members: Vec<_> = snapshot.leases.values().filter_map(view).collect();
-    members.sort_by(|a, b| a.identity.cmp(&b.identity));
     let kcm = match kcm.map(|stored| stored.map(|stored| stored.record)) {
         Ok(Some(Record::Kcm(KcmLease::Ours(_)))) => KcmHolder::Mesh,
         Ok(Some(Record::Kcm(KcmLease::Other { holder, .. }))) => KcmHolder::Other(holder),
@@ -125,14 +155,5 @@ pub async fn inspect(client: kube::Client, ring: &RingId) -> Result<RingView, Me
         Err(MeshError::Forbidden { .. }) => KcmHolder::Unknown,
         Err(error) => return Err(error),
     };
-    let owned = |partition: &Partition| members.iter().any(|member| member.partitions.contains(partition));
-    Ok(RingView {
-        ring: ring.clone(),
-        partitions: PARTITIONS,
-        unowned: Partition::all().filter(|partition| !owned(partition)).collect(),
-        members,
-        controllers: snapshot.common_controllers().unwrap_or_else(|| table.controllers.clone()),
-        kcm,
-        epochs: table.entries.iter().map(|entry| entry.epoch).collect(),
-    })
+    RingView::of(ring, &snapshot, kcm)
 }

@@ -10,7 +10,8 @@ use serde::Serialize;
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    ControllerName, Gate, Grant, Identity, Incarnation, Marks, MeshError, RingId, driver, machine::Input,
+    ControllerName, Gate, Grant, Identity, Incarnation, Marks, MeshError, Peering, RingId, driver,
+    machine::Input,
 };
 
 /// How long a member may stay silent before it is revoked, unless configured otherwise.
@@ -102,6 +103,15 @@ impl Mesh {
     /// Starts joining, on a thread of its own. An unreachable API server is retried; faults that need a
     /// person arrive as [`MeshEvent::Failed`].
     pub fn start(config: MeshConfig) -> Result<(Self, mpsc::UnboundedReceiver<MeshEvent>), MeshError> {
+        Self::start_with(config, None)
+    }
+
+    /// As [`Mesh::start`]. Given a `peering`, the host accepts the peers' connections, and the mesh drops
+    /// the listener in `config`.
+    pub fn start_with(
+        config: MeshConfig,
+        peering: Option<Peering>,
+    ) -> Result<(Self, mpsc::UnboundedReceiver<MeshEvent>), MeshError> {
         if !(Duration::from_secs(2)..=Duration::from_secs(3600)).contains(&config.lease_duration) {
             return Err(MeshError::LeaseDuration(config.lease_duration));
         }
@@ -109,7 +119,7 @@ impl Mesh {
         let (inputs, inbox) = mpsc::unbounded_channel();
         let (events, receiver) = mpsc::unbounded_channel();
         let (report, status) = watch::channel(MeshStatus::default());
-        driver::spawn(config, driver::Host { gate: gate.clone(), events, status: report }, inbox)?;
+        driver::spawn(config, driver::Host { gate: gate.clone(), peering, events, status: report }, inbox)?;
         Ok((Self { gate, inputs, status }, receiver))
     }
 
@@ -126,6 +136,11 @@ impl Mesh {
     /// Says whether the caches are synced. Only a ready replica is given partitions or takes KCM's Lease.
     pub fn set_ready(&self, ready: bool) {
         self.send(Input::Ready(ready));
+    }
+
+    /// A drained replica stays a member and ready, but takes partitions only while no undrained member does.
+    pub fn set_drained(&self, drained: bool) {
+        self.send(Input::StepAside(drained));
     }
 
     /// Shows that the host is alive; call it about twice a second. Renewals stop when pulses have stopped

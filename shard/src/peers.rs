@@ -22,10 +22,10 @@ use tonic::{
 };
 
 use crate::{
-    MeshError, Revision,
+    MeshError, Peering, Revision,
     machine::Input,
     record::Snapshot,
-    tls::{Credentials, Fingerprint, Pins, SERVER_NAME},
+    tls::{Credentials, Fingerprint, SERVER_NAME},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -33,22 +33,20 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 const HANDSHAKES: usize = 64;
 
 pub(crate) struct Peers {
-    credentials: Credentials,
-    pins: Arc<Pins>,
+    peering: Peering,
     clients: BTreeMap<Fingerprint, MeshClient<Channel>>,
 }
 
 impl Peers {
-    /// Starts serving on the current runtime. Nobody is let in until `update` names them.
-    pub fn serve(
-        credentials: Credentials,
-        listener: std::net::TcpListener,
-        inputs: UnboundedSender<Input>,
-    ) -> Result<Self, MeshError> {
-        let pins = Arc::new(Pins::default());
-        let config =
-            credentials.server(pins.clone()).map_err(|error| MeshError::local("set up TLS", error))?;
-        let acceptor = TlsAcceptor::from(Arc::new(config));
+    /// Nobody is let in until `update` names them.
+    pub fn new(peering: Peering, inputs: UnboundedSender<Input>) -> Self {
+        peering.0.inputs.get_or_init(|| inputs);
+        Self { peering, clients: BTreeMap::new() }
+    }
+
+    /// Starts serving on the current runtime, for a host that does not accept connections itself.
+    pub fn serve(&self, listener: std::net::TcpListener) -> Result<(), MeshError> {
+        let acceptor = TlsAcceptor::from(Arc::new(self.peering.server_config()?));
         let listener = listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener));
         let listener = listener.map_err(|error| MeshError::local("listen for peers", error))?;
         let sockets = stream::unfold(listener, async |listener| Some((accept(&listener).await, listener)));
@@ -56,23 +54,24 @@ impl Peers {
         let sessions = handshakes.buffer_unordered(HANDSHAKES).filter_map(|session| {
             std::future::ready(session.ok().and_then(Result::ok).map(Ok::<_, io::Error>))
         });
-        let service = MeshServer::new(Service { pins: pins.clone(), inputs }).max_decoding_message_size(4096);
         let server = Server::builder().http2_keepalive_interval(Some(Duration::from_secs(30)));
-        tokio::spawn(server.serve_with_incoming(service, sessions));
-        Ok(Self { credentials, pins, clients: BTreeMap::new() })
+        tokio::spawn(server.serve_with_incoming(service(self.peering.clone()), sessions));
+        Ok(())
     }
 
     /// Trusts, and calls, exactly the members in `snapshot`.
     pub fn update(&mut self, snapshot: &Snapshot) {
-        let own = self.credentials.fingerprint();
+        let shared = &self.peering.0;
+        let own = shared.credentials.fingerprint();
         let others = snapshot.members().map(|(_, member)| member).filter(|member| member.fingerprint != own);
         let mut known = std::mem::take(&mut self.clients);
         for member in others {
             let pin = &member.fingerprint;
-            let client = known.remove(pin).or_else(|| client(&self.credentials, member.address, pin.clone()));
-            self.clients.extend(client.map(|client| (pin.clone(), client)));
+            let dial = || channel(&shared.credentials, member.address, pin.clone()).map(MeshClient::new);
+            self.clients.extend(known.remove(pin).or_else(dial).map(|client| (pin.clone(), client)));
         }
-        self.pins.set(self.clients.keys().cloned().collect());
+        shared.pins.set(self.clients.keys().cloned().collect());
+        shared.snapshot.send_replace(snapshot.clone());
     }
 
     pub fn nudge(&self, revision: Revision) {
@@ -98,7 +97,7 @@ async fn accept(listener: &TcpListener) -> TcpStream {
     }
 }
 
-fn client(credentials: &Credentials, address: SocketAddr, pin: Fingerprint) -> Option<MeshClient<Channel>> {
+pub(crate) fn channel(credentials: &Credentials, address: SocketAddr, pin: Fingerprint) -> Option<Channel> {
     let connector = TlsConnector::from(Arc::new(credentials.client(pin).ok()?));
     let name = ServerName::try_from(SERVER_NAME).ok()?;
     let connect = tower::service_fn(move |_| {
@@ -111,24 +110,26 @@ fn client(credentials: &Credentials, address: SocketAddr, pin: Fingerprint) -> O
     });
     // The connector does the TLS, so tonic must not add its own.
     let endpoint = Endpoint::from_static("http://shoal-peer").connect_timeout(TIMEOUT);
-    Some(MeshClient::new(endpoint.connect_with_connector_lazy(connect)))
+    Some(endpoint.connect_with_connector_lazy(connect))
 }
 
-struct Service {
-    pins: Arc<Pins>,
-    inputs: UnboundedSender<Input>,
+pub(crate) fn service(peering: Peering) -> MeshServer<Service> {
+    MeshServer::new(Service(peering)).max_decoding_message_size(4096)
 }
+
+pub(crate) struct Service(Peering);
 
 #[tonic::async_trait]
 impl Mesh for Service {
     async fn nudge(&self, request: Request<NudgeRequest>) -> Result<Response<NudgeResponse>, Status> {
         // A connection can outlive its caller's membership.
         let certificates = request.peer_certs().unwrap_or_default();
-        if certificates.first().is_none_or(|certificate| self.pins.check(certificate).is_err()) {
+        if certificates.first().is_none_or(|certificate| !self.0.is_peer(certificate)) {
             return Err(Status::permission_denied("the caller is not a member of this ring"));
         }
         let nudge = Input::Nudged(Revision(request.get_ref().revision));
-        self.inputs.send(nudge).map_err(|_| Status::unavailable("this replica has left the ring"))?;
+        let sent = self.0.0.inputs.get().and_then(|inputs| inputs.send(nudge).ok());
+        sent.ok_or_else(|| Status::unavailable("this replica is not in the ring"))?;
         Ok(Response::new(NudgeResponse {}))
     }
 }
@@ -139,12 +140,14 @@ mod tests {
 
     #[tokio::test]
     async fn only_pinned_certificates_are_accepted_in_either_direction() {
-        let [server, member, stranger] = [(); 3].map(|()| Credentials::generate().unwrap());
+        let [member, stranger] = [(); 2].map(|()| Credentials::generate().unwrap());
+        let server = Peering::new().unwrap();
+        let client = |caller, address, pin| channel(caller, address, pin).map(MeshClient::new);
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let (address, pin) = (listener.local_addr().unwrap(), server.fingerprint());
+        let (address, pin) = (listener.local_addr().unwrap(), server.0.credentials.fingerprint());
         let (inputs, mut received) = tokio::sync::mpsc::unbounded_channel();
-        let peers = Peers::serve(server, listener, inputs).unwrap();
-        peers.pins.set([member.fingerprint()].into());
+        Peers::new(server.clone(), inputs).serve(listener).unwrap();
+        server.0.pins.set([member.fingerprint()].into());
         let nudge =
             async |client: &mut MeshClient<Channel>, revision| client.nudge(NudgeRequest { revision }).await;
 
@@ -152,7 +155,7 @@ mod tests {
         assert!(nudge(&mut client(&member, address, stranger.fingerprint()).unwrap(), 2).await.is_err());
         let mut connected = client(&member, address, pin).unwrap();
         nudge(&mut connected, 3).await.unwrap();
-        peers.pins.set([].into());
+        server.0.pins.set([].into());
         assert_eq!(nudge(&mut connected, 4).await.unwrap_err().code(), tonic::Code::PermissionDenied);
 
         assert!(matches!(received.try_recv(), Ok(Input::Nudged(Revision(3)))));

@@ -147,8 +147,11 @@ pub(crate) struct Member {
     pub unserved: BTreeSet<ControllerName>,
     /// Its caches are synced.
     pub ready: bool,
-    /// It takes partitions: it is ready, not leaving and not waiting for KCM.
+    /// It takes partitions: it is ready, not leaving, not waiting for KCM and not relieved by a drain.
     pub active: bool,
+    /// An operator drained it. Members that predate this field need only `active`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub drained: bool,
     /// Counts its renewals, so that seeing the Lease tells it which one landed.
     pub renewal: u64,
 }

@@ -11,6 +11,7 @@ use rustls::{
     crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
     server::danger::{ClientCertVerified, ClientCertVerifier},
+    sign::CertifiedKey,
     version::TLS13,
 };
 use serde::{Deserialize, Serialize};
@@ -53,6 +54,10 @@ impl Credentials {
         Fingerprint::of(&self.certificate)
     }
 
+    pub fn certified(&self) -> Result<CertifiedKey, Error> {
+        CertifiedKey::from_der(vec![self.certificate.clone()], self.key.clone_key(), &provider())
+    }
+
     pub fn server(&self, clients: Arc<Pins>) -> Result<ServerConfig, Error> {
         let mut config = ServerConfig::builder_with_provider(provider().into())
             .with_protocol_versions(&[&TLS13])?
@@ -65,12 +70,10 @@ impl Credentials {
     }
 
     pub fn client(&self, server: Fingerprint) -> Result<ClientConfig, Error> {
-        let pins = Pins::default();
-        pins.set([server].into());
         let mut config = ClientConfig::builder_with_provider(provider().into())
             .with_protocol_versions(&[&TLS13])?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(pins))
+            .with_custom_certificate_verifier(Pins::only(server))
             .with_client_auth_cert(vec![self.certificate.clone()], self.key.clone_key())?;
         config.alpn_protocols = vec![b"h2".to_vec()];
         Ok(config)
@@ -91,6 +94,10 @@ impl Default for Pins {
 }
 
 impl Pins {
+    pub fn only(fingerprint: Fingerprint) -> Arc<Self> {
+        Arc::new(Self { allowed: RwLock::new([fingerprint].into()), ..Self::default() })
+    }
+
     pub fn set(&self, allowed: BTreeSet<Fingerprint>) {
         *self.allowed.write() = allowed;
     }

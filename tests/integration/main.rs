@@ -1,5 +1,6 @@
 //! shoal's replicas, as processes, on a real etcd and kube-apiserver. One module per area.
 
+mod admin;
 mod apps;
 mod batch;
 mod cloud;

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use shoal_shard::{ControllerName, Identity, Mesh, MeshConfig, MeshError, RingId};
+use shoal_shard::{ControllerName, Identity, Mesh, MeshConfig, MeshError, Peering, RingId};
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 use tracing::{info, warn};
@@ -66,6 +66,9 @@ pub struct Options {
     pub shadow: bool,
     #[doc(hidden)]
     pub spans: Option<Arc<dyn Sink>>,
+    /// Set by a program that accepts the peers' connections itself.
+    #[doc(hidden)]
+    pub peering: Option<Peering>,
 }
 
 impl Options {
@@ -85,6 +88,7 @@ impl Options {
             field_manager: "kube-controller-manager".into(),
             shadow: false,
             spans: None,
+            peering: None,
         }
     }
 }
@@ -221,7 +225,7 @@ impl Runtime {
 
         let controllers: Vec<(ControllerName, _)> =
             monitor.started().iter().map(|it| (it.site.name.into(), it.actor.clone())).collect();
-        let (mesh, mut events) = Mesh::start(MeshConfig {
+        let config = MeshConfig {
             kube: options.kube,
             ring: options.ring,
             identity: options.identity.clone(),
@@ -231,7 +235,8 @@ impl Runtime {
             leader_elect: options.leader_elect,
             controllers: controllers.iter().map(|(name, _)| name.clone()).collect(),
             unserved: options.unserved,
-        })?;
+        };
+        let (mesh, mut events) = Mesh::start_with(config, options.peering)?;
         spawn_local(pulse(mesh.clone(), arbiters));
         monitor.stages.mesh.get_or_init(|| mesh.clone());
         spawn_local(fill(required.clone(), monitor.clone()));

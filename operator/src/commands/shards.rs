@@ -1,34 +1,73 @@
-//! `shoal shards`: who holds what.
+//! `shoal shards`: who holds what. It reads the Leases, and needs no replica.
+
+use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
 use shoal_shard::{KcmHolder, MemberView, RingView};
 
-use crate::kubeconfig::Target;
-use crate::output::{Format, plain, table};
+use super::Common;
+use super::connect::Cluster;
+use crate::output::{Format, emit, plain, table};
+
+/// Each member renews once a second, so a watch of the Leases would bring no less traffic.
+const POLL: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Go on, and print the ring again whenever it changes
+    #[arg(short, long)]
+    watch: bool,
     #[command(flatten)]
-    target: Target,
-    /// The output format
-    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
-    output: Format,
+    common: Common,
 }
 
-pub async fn run(args: Args) -> Result<()> {
-    let ring = shoal_shard::inspect(args.target.client().await?, &args.target.ring()?).await?;
-    args.output.print(&ring, |ring| {
-        let mut lines = vec![members(ring), String::new()];
-        lines.extend(notes(ring).iter().map(|note| plain(note)));
-        lines.join("\n")
-    })
+pub async fn run(Args { watch, common }: Args) -> Result<()> {
+    let Cluster { client, mut ring, .. } = common.open().await?;
+    if !watch {
+        return common.output.print(&ring, report);
+    }
+    let mut failing = false;
+    loop {
+        let text = match common.output {
+            Format::Json => serde_json::to_string(&ring)?,
+            Format::Table => format!("{:.0}\n{}\n", Timestamp::now(), report(&ring)),
+        };
+        if !emit(&text)? {
+            return Ok(());
+        }
+        let shown = essence(&ring);
+        while essence(&ring) == shown {
+            tokio::time::sleep(POLL).await;
+            let read = shoal_shard::inspect(client.clone(), &ring.ring).await;
+            if let (Err(error), false) = (&read, failing) {
+                eprintln!("warning: {}; trying again", plain(&error.to_string()));
+            }
+            failing = read.is_err();
+            ring = read.unwrap_or(ring);
+        }
+    }
+}
+
+/// All but the times of renewal.
+fn essence(ring: &RingView) -> RingView {
+    let mut ring = ring.clone();
+    ring.members.iter_mut().for_each(|member| member.renewed = None);
+    ring
+}
+
+fn report(ring: &RingView) -> String {
+    let mut lines = vec![members(ring), String::new()];
+    lines.extend(notes(ring).iter().map(|note| plain(note)));
+    lines.join("\n")
 }
 
 /// The table of members.
 pub fn members(ring: &RingView) -> String {
     let row = |member: &MemberView| {
         let state = match (member.ready, member.active) {
+            (_, true) if member.drained => "drained, but needed",
+            (_, false) if member.drained => "drained",
             (_, true) => "active",
             (true, false) => "standing by",
             (false, false) => "syncing",

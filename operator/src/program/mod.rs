@@ -14,7 +14,7 @@ use serde_json::Value;
 use shoal_actors::sdk::Reconciler;
 use shoal_actors::{Definition, Options, RingId, Runtime, RuntimeError};
 
-use crate::commands::Inspection;
+use crate::commands::{Completions, Inspection};
 use crate::replica::ReplicaFlags;
 use crate::signals::stop_requested;
 
@@ -39,6 +39,8 @@ enum Command {
     Rbac(rbac::Args),
     #[command(flatten)]
     Inspection(Inspection),
+    /// Print a script that completes commands and flags in a shell
+    Completions(Completions),
 }
 
 #[derive(Args)]
@@ -139,6 +141,7 @@ impl Operator {
                 print(&rbac::objects(name, &args.ring()?, controllers)?)
             }
             Command::Inspection(command) => command.run().await,
+            Command::Completions(args) => args.print(self.command_line::<Flags>()),
         }
     }
 

@@ -3,14 +3,20 @@
 mod addresses;
 mod forecast;
 mod probes;
+mod secure;
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use futures::future::OptionFuture;
 use shoal_actors::{Definition, Identity, Options, RateLimit, Runtime};
+use shoal_shard::Peering;
 use tracing::{info, warn};
 
 use self::addresses::Advertise;
+use crate::access::{Access, AccessFlags, Tls};
+use crate::admin::{self, Admin};
 use crate::kubeconfig::Target;
 use crate::telemetry::{LogFlags, Traces};
 
@@ -26,7 +32,7 @@ pub struct ReplicaFlags {
     /// This replica's name among its peers [default: the host's name]
     #[arg(long, value_name = "NAME")]
     identity: Option<Identity>,
-    /// Where to serve peers
+    /// Where to serve peers, the admin API and the live page
     #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:10270")]
     grpc_bind: SocketAddr,
     /// Where to serve /healthz, /readyz and /metrics
@@ -52,6 +58,8 @@ pub struct ReplicaFlags {
     /// What to log, and how.
     #[command(flatten)]
     pub logs: LogFlags,
+    #[command(flatten)]
+    access: AccessFlags,
 }
 
 impl ReplicaFlags {
@@ -68,10 +76,16 @@ impl ReplicaFlags {
         let identity = self.identity.map_or_else(host_name, Ok)?;
         let grpc = addresses::listen(self.grpc_bind, "--grpc-bind")?;
         let http = addresses::listen(self.http_bind, "--http-bind")?;
+        let peering = Peering::new()?;
+        let tls = Tls::new(&self.access, peering.certificate()?)?;
+        let access = Arc::new(Access::new(self.access, &kube)?);
+        let https =
+            access.flags.secure_address().map(|it| addresses::listen(it, "--secure-port")).transpose()?;
         let advertise = addresses::advertised(self.advertise_address, grpc.local_addr()?, &kube.cluster_url);
         info!(%identity, %ring, grpc = %advertise, http = %http.local_addr()?, "starting");
 
-        let mut options = Options::new(kube, identity, grpc, advertise);
+        let mut options = Options::new(kube, identity, grpc.try_clone()?, advertise);
+        options.peering = Some(peering.clone());
         options.ring = ring;
         options.lease_duration = self.member_lease_duration;
         options.rate_limit = rate_limit;
@@ -79,11 +93,16 @@ impl ReplicaFlags {
         let traces = Traces::from_env(&options)?;
         options.spans = traces.sink();
         adjust(&mut options);
+        let ring = options.ring.clone();
         let runtime = Runtime::new(options, controllers);
-        let probes = probes::serve(http, runtime.monitor());
+        let (admin, probes) =
+            (Admin::new(ring, runtime.monitor(), peering), probes::routes(runtime.monitor()));
+        let secure = https.map(|https| secure::serve(https, probes.clone(), access.clone(), tls.clone()));
         tokio::select! {
             result = runtime.run(stop) => Ok(result?),
-            result = probes => result.context("cannot serve on --http-bind"),
+            Err(error) = admin::serve(grpc, admin, access, tls) => Err(error).context("cannot serve on --grpc-bind"),
+            Err(error) = probes::serve(http, probes) => Err(error).context("cannot serve on --http-bind"),
+            Some(Err(error)) = OptionFuture::from(secure) => Err(error).context("cannot serve on --secure-port"),
         }
     }
 

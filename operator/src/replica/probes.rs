@@ -1,5 +1,7 @@
 //! `/healthz`, `/readyz` and `/metrics`.
 
+use std::convert::Infallible;
+
 use axum::Router;
 use axum::extract::State;
 use axum::routing::get;
@@ -7,9 +9,15 @@ use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use shoal_actors::Monitor;
 
+use crate::server;
+
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub async fn serve(listener: std::net::TcpListener, monitor: Monitor) -> std::io::Result<()> {
+pub async fn serve(listener: std::net::TcpListener, routes: Router) -> std::io::Result<Infallible> {
+    server::accept(listener, |socket, seat| server::http(socket, seat, routes.clone(), ())).await
+}
+
+pub fn routes(monitor: Monitor) -> Router {
     let ready = async |State(monitor): State<Monitor>| {
         if monitor.is_ready() {
             (StatusCode::OK, "ok\n")
@@ -18,11 +26,11 @@ pub async fn serve(listener: std::net::TcpListener, monitor: Monitor) -> std::io
         }
     };
     let metrics = async |State(monitor): State<Monitor>| ([(CONTENT_TYPE, OPEN_METRICS)], monitor.metrics());
-    let routes = Router::new()
+    Router::new()
         // An API outage must not restart replicas, so this does not depend on the API server.
         .route("/healthz", get(async || "ok\n"))
+        .route("/livez", get(async || "ok\n"))
         .route("/readyz", get(ready))
-        .route("/metrics", get(metrics));
-    listener.set_nonblocking(true)?;
-    axum::serve(tokio::net::TcpListener::from_std(listener)?, routes.with_state(monitor)).await
+        .route("/metrics", get(metrics))
+        .with_state(monitor)
 }

@@ -13,6 +13,8 @@ pub(crate) enum Input {
     Tick,
     Pulse,
     Ready(bool),
+    /// An operator drained or undrained this replica.
+    StepAside(bool),
     Drained(Vec<Grant>, Option<Marks>),
     Leave,
     /// The gate ran out before the last permit could be installed.

@@ -134,6 +134,7 @@ impl Machine {
             Input::Tick => {}
             Input::Pulse => self.last_pulse = now,
             Input::Ready(ready) => self.member.ready = ready,
+            Input::StepAside(drained) => self.member.drained = drained,
             Input::Drained(grants, marks) => self.holdings.drained(&grants, marks.as_ref()),
             Input::Leave if self.stage == Stage::Serving => {
                 self.stage = Stage::HandingOver(now + LEAVE_STAGE)
@@ -344,7 +345,8 @@ impl Machine {
             self.join(now);
         }
         let kcm_allows = !self.member.leader_elect || self.tenure().is_some();
-        self.member.active = self.member.ready && kcm_allows && self.stage == Stage::Serving;
+        self.member.active =
+            self.member.ready && kcm_allows && self.stage == Stage::Serving && !self.is_relieved();
         if alive {
             let renewal = self.session.as_mut().and_then(|session| session.renew(now, &self.member));
             self.call(now, Purpose::Seat, renewal);
@@ -352,6 +354,17 @@ impl Machine {
         }
         self.share(now);
         self.view.expect(now, self.steward.awaited());
+    }
+
+    /// Whether it was drained, and another member can do the work. So no drain leaves partitions unowned,
+    /// even if two race or the last undrained member dies.
+    fn is_relieved(&self) -> bool {
+        let (true, Some(session), Some(snapshot)) = (self.member.drained, &self.session, self.snapshot())
+        else {
+            return false;
+        };
+        let mut others = snapshot.members().filter(|(seat, _)| **seat != session.seat);
+        others.any(|(seat, member)| member.active && !member.drained && seat.table == session.seat.table)
     }
 
     fn join(&mut self, now: Instant) {

@@ -33,8 +33,8 @@ pub(super) struct Session {
     /// When each unacknowledged renewal was sent.
     sent: BTreeMap<u64, Instant>,
     renewals: u64,
-    /// The last renewal's time, and its `ready` and `active`.
-    last: Option<(Instant, (bool, bool))>,
+    /// The last renewal's time, and its `ready`, `active` and `drained`.
+    last: Option<(Instant, [bool; 3])>,
     acknowledged: Option<Ack>,
     /// When we last tried to free the slot.
     vacated: Option<Instant>,
@@ -150,7 +150,7 @@ impl Session {
 
     /// A renewal, if one is due or `member` has news.
     pub fn renew(&mut self, now: Instant, member: &Member) -> Option<Request> {
-        let flags = (member.ready, member.active);
+        let flags = [member.ready, member.active, member.drained];
         // News waits for the renewal in flight, with which it would only conflict.
         let news = |last| last != flags && self.sent.is_empty();
         if self.last.is_some_and(|(at, last)| now.duration_since(at) < self.timing.renew && !news(last)) {

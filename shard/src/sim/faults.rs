@@ -45,7 +45,7 @@ impl Storm {
         let world = &mut self.world;
         let id = running[world.rng.random_range(0..running.len())];
         let until = world.now + seconds(world.rng.random_range(0.5..20.0));
-        let (what, fault) = match world.rng.random_range(0..18) {
+        let (what, fault) = match world.rng.random_range(0..20) {
             0 => ("pause", &mut world.replicas[id].paused_until),
             1 => ("cut off", &mut world.replicas[id].cut_off_until),
             2 => ("stall the watch of", &mut world.replicas[id].unwatched_until),
@@ -53,6 +53,11 @@ impl Storm {
             4 => ("cut off all, with", &mut world.outage_until),
             5 => ("make unready", &mut world.replicas[id].unready_until),
             6..=9 if running.len() < 5 => return Ok(format!("start {}", self.start_replica())),
+            10 | 11 => {
+                let drained = !world.replicas[id].drained;
+                world.drain(id, drained)?;
+                return Ok(format!("drained {id}: {drained}"));
+            }
             _ => return self.strike_once(id),
         };
         *fault = until.max(*fault);

@@ -64,6 +64,7 @@ struct Replica {
     failure: Option<MeshError>,
     rewinds: usize,
     said_ready: bool,
+    drained: bool,
     unready_until: Duration,
     paused_until: Duration,
     cut_off_until: Duration,
@@ -129,6 +130,7 @@ impl World {
             unserved: BTreeSet::new(),
             ready: false,
             active: false,
+            drained: false,
             renewal: 0,
         };
         let now = self.origin + self.now.mul_f64(setup.rate);
@@ -142,6 +144,7 @@ impl World {
             failure: None,
             rewinds: 0,
             said_ready: false,
+            drained: false,
             unready_until: Duration::ZERO,
             paused_until: Duration::ZERO,
             cut_off_until: Duration::ZERO,
@@ -177,9 +180,18 @@ impl World {
     }
 
     fn is_balanced(&self) -> bool {
-        let shares = self.shares();
+        // Drained replicas hold nothing, unless all are drained.
+        let (drained, working): (Vec<_>, Vec<_>) =
+            self.running().into_iter().partition(|&id| self.replicas[id].drained);
+        let sharers = if working.is_empty() { drained } else { working };
+        let shares: Vec<_> = sharers.into_iter().map(|id| self.passing(id).len()).collect();
         shares.iter().sum::<usize>() == PARTITIONS
             && shares.iter().all(|&n| n <= PARTITIONS.div_ceil(shares.len()))
+    }
+
+    fn drain(&mut self, id: usize, drained: bool) -> Result<(), Violation> {
+        self.replicas[id].drained = drained;
+        self.handle(id, Input::StepAside(drained))
     }
 
     fn kcm_acts(&self) -> bool {

@@ -69,6 +69,35 @@ fn a_leaver_hands_over_its_own_partitions_at_once() -> Outcome {
 }
 
 #[test]
+fn a_drained_replica_hands_over_cleanly_and_stays_a_member() -> Outcome {
+    let mut world = ring(4)?;
+    let held = world.passing(0);
+    world.drain(0, true)?;
+    world.run_until(seconds(0.3), World::is_balanced)?;
+    world.run(seconds(20.0))?;
+    assert_eq!((world.moved(), world.granted_with_marks), (held, 64));
+    let status = world.replicas[0].machine.status(world.clock(0));
+    assert!(status.joined && status.partitions == 0 && status.members == 4);
+    world.drain(0, false)?;
+    world.run_until(seconds(0.3), |world| world.shares() == [64; 4]).map(drop)
+}
+
+#[test]
+fn drains_never_leave_the_ring_without_an_owner() -> Outcome {
+    let mut world = ring(2)?;
+    world.drain(0, true)?;
+    world.drain(1, true)?;
+    world.run(seconds(3.0))?;
+    assert_eq!(world.shares(), [128, 128]);
+    world.drain(1, false)?;
+    world.run_until(seconds(0.5), |world| world.shares() == [0, 256])?;
+    world.replicas[1].running = false;
+    world.run_until(seconds(6.5), |world| world.shares() == [256])?;
+    world.start("shoal-2", Setup::default());
+    world.run_until(seconds(3.0), |world| world.shares() == [0, 256]).map(drop)
+}
+
+#[test]
 fn a_killed_replica_is_replaced_after_one_duration_and_can_return() -> Outcome {
     let mut world = ring(3)?;
     let orphans = world.passing(0);

@@ -133,6 +133,9 @@ async fn report(sandbox: &Sandbox, workloads: &[Workload]) -> Result<()> {
     let owners = table(["KIND", "OBJECT", "AVAILABLE", "PARTITION", "OWNER"], rows);
     println!("\n{}\n\n{owners}\n", members(&ring));
     println!("Kubeconfig: {}", sandbox.admin().kubeconfig().display());
+    if let Some(member) = ring.members.first() {
+        println!("Live page:  http://{}/", member.address);
+    }
     Ok(())
 }
 
@@ -146,7 +149,7 @@ fn suggest(sandbox: &Sandbox, workloads: &[Workload]) -> Result<()> {
     );
     println!("  {shoal} shards");
     if let Some(Workload { namespace, name, .. }) = workloads.iter().find(|it| it.kind == "Deployment") {
-        println!("  {shoal} locate deployment {namespace}/{name}");
+        println!("  {shoal} explain deployment {namespace}/{name}");
         println!("  kubectl -n {namespace} scale deployment {name} --replicas=10");
         println!("  kubectl -n {namespace} rollout restart deployment {name}");
     }

@@ -41,6 +41,10 @@ async fn dev_serves_a_users_manifest_until_interrupted() -> Result<()> {
         said.lines().find_map(|line| line.strip_prefix("Kubeconfig: ")).context("no kubeconfig")?;
     let shards = run(&["shards", "--kubeconfig", kubeconfig]).await?;
     assert!(String::from_utf8(shards.stdout)?.contains("shoal-2"));
+    let page = said.lines().find_map(|line| line.strip_prefix("Live page:  ")).context("no page")?;
+    let browser = kube::Client::try_from(kube::Config::new(page.parse()?))?;
+    let document = browser.request_text(http::Request::get("/").body(Vec::new())?).await?;
+    assert!(document.contains("<title>shoal</title>"));
 
     // The README's first steps, and then the way back from no replica at all.
     let config =

@@ -1,0 +1,72 @@
+//! Finds causes in the words of the API server and of Events.
+
+use jiff::Timestamp;
+use serde_json::Value;
+use shoal_proto::v1::Health::Stuck;
+use shoal_proto::v1::Key;
+
+use super::reading::{Reading, text, why};
+use super::span;
+
+/// Seconds after which a warning no longer says how things are.
+const RECENT: i64 = 10 * 60;
+
+/// Warnings that are the only sign of their fault, with what the object then waits for.
+const BLOCKING: [(&str, &str); 5] = [
+    ("FailedMount", "its volumes to be mounted"),
+    ("FailedAttachVolume", "its volumes to be attached"),
+    ("FailedCreatePodSandBox", "its sandbox and network"),
+    ("ProvisioningFailed", "its volume to be made"),
+    ("SyncLoadBalancerFailed", "its load balancer"),
+];
+
+/// Warnings whose messages can hold what a container printed, or was started with.
+const UNQUOTED: [&str; 5] =
+    ["Unhealthy", "ProbeWarning", "FailedPostStartHook", "FailedPreStopHook", "Failed"];
+
+/// Notes why a write on behalf of `key` failed.
+pub fn add_refusal(reading: &mut Reading, key: &Key, message: &str) {
+    let Some((name, what)) = quota(message) else {
+        return reading.wait(Stuck, format!("a fault to be mended: {message}"));
+    };
+    let quota = Key::new("", "ResourceQuota", &key.namespace, name);
+    reading.wait(Stuck, what.replacen("{}", &quota.to_string(), 1));
+    reading.relate(quota);
+}
+
+/// The quota that refused a write, and what to wait for, with `{}` in place of that quota.
+fn quota(message: &str) -> Option<(&str, String)> {
+    if let Some((_, rest)) = message.split_once("exceeded quota: ") {
+        let (name, rest) = rest.split_once(", requested: ")?;
+        let (requested, rest) = rest.split_once(", used: ")?;
+        let (used, rest) = rest.split_once(", limited: ")?;
+        let limit = rest.split([' ', ';', ']']).next()?.trim_end_matches(',');
+        let what =
+            format!("room in {{}}, which allows {limit}; {used} is in use, and it asks for {requested} more");
+        return Some((name, what));
+    }
+    if let Some((_, rest)) = message.split_once("failed quota: ") {
+        let (name, demand) = rest.split_once(": ")?;
+        return Some((name, format!("a template that satisfies {{}}: it {demand}")));
+    }
+    let (name, _) = message.split_once("status unknown for quota: ")?.1.split_once(',')?;
+    Some((name, "the usage of {} to be counted".into()))
+}
+
+/// Adds the latest of the object's Warning Events.
+pub fn add_warnings(reading: &mut Reading, events: &[Value], now: Timestamp) {
+    let age = |event: &Value| {
+        let times = [&event["series"]["lastObservedTime"], &event["lastTimestamp"], &event["eventTime"]];
+        Some(now.duration_since(times.into_iter().find_map(|time| text(time).parse().ok())?))
+    };
+    let aged =
+        events.iter().filter_map(|event| Some((age(event).filter(|it| it.as_secs() < RECENT)?, event)));
+    let Some((age, event)) = aged.min_by_key(|(age, _)| *age) else { return };
+    let reason = text(&event["reason"]);
+    if let Some((_, what)) = BLOCKING.iter().find(|(blocking, _)| *blocking == reason) {
+        reading.wait(Stuck, format!("{what} ({})", why(event)));
+    } else if reading.health < Stuck {
+        let said = if UNQUOTED.contains(&reason) { reason.into() } else { why(event) };
+        reading.see(format!("It got a warning {} ago: {said}.", span(age)));
+    }
+}
