@@ -1,12 +1,10 @@
 //! How long keys go unserved after a manager is stopped or killed: three shoal replicas, and two stock KCMs.
 
-mod common;
-
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Parser, value_parser};
+use clap::value_parser;
 use futures::FutureExt;
 use futures::future::try_join_all;
 use k8s_openapi::api::apps::v1::ReplicaSet;
@@ -16,86 +14,82 @@ use serde_json::json;
 use shoal_harness::{Cluster, replica_set, until};
 use shoal_sandbox::{Process, Sandbox, Signal};
 
-use self::common::{Change, Summary, Watch, print_table, start_kcm};
+use crate::apps::Apps;
+use crate::managers::{Manager, calm, start_kcm};
+use crate::report::{Figure, figure, print};
+use crate::watch::{Change, Watch};
 
 const NAMESPACE: &str = "default";
 const SIGNALS: [(&str, Signal); 2] = [("SIGTERM", Signal::Term), ("SIGKILL", Signal::Kill)];
 
-/// Signals a manager that is at work, adds a pod to every ReplicaSet at once, and times the last new pod.
-#[derive(Parser)]
-struct Args {
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
     /// How many ReplicaSets
     #[arg(long, default_value_t = 30, value_parser = value_parser!(u32).range(1..))]
     replica_sets: u32,
-    /// Times that each signal is sent to each kind of manager
-    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
-    rounds: u32,
-    /// `cargo bench` passes this.
-    #[arg(long, hide = true)]
-    bench: bool,
+    /// Idle Deployments of 20 pods beside them
+    #[arg(long, default_value_t = 500, value_parser = value_parser!(u32).range(1..))]
+    deployments: u32,
 }
 
-#[tokio::main]
-async fn main() -> Result<()> {
-    let args = Args::parse();
-    let shoal = under_shoal(&args).await.context("under shoal")?;
-    let kcm = under_kcm(&args).await.context("under KCM")?;
-    let rows = ["No signal"].into_iter().chain(SIGNALS.map(|(name, _)| name)).map(|label| {
-        let [kcm, shoal] = [&kcm, &shoal].map(|times| Summary::of(times[label].iter().copied()));
-        [label.to_owned(), kcm.show(2), shoal.show(2), shoal.over(&kcm)]
-    });
-    println!("{} ReplicaSets; rounds: {}; median (best to worst)", args.replica_sets, args.rounds);
-    print_table("Seconds until every key is served", rows);
-    println!("\nNeither created a pod too many.");
+pub async fn run(args: Args, rounds: u32) -> Result<()> {
+    let cluster = &Cluster::bare(Sandbox::builder().scheduler(false).nodes(10)).await?;
+    let apps = Apps { deployments: args.deployments, pods: 20, namespaces: 10 };
+    apps.populate(cluster).await?;
+    let shoal = under_shoal(cluster, &args, rounds).await.context("under shoal")?;
+    let kcm = under_kcm(cluster, &args, rounds).await.context("under KCM")?;
+    let title = format!(
+        "Seconds until every key is served, with {} pods; median of {rounds} (range)",
+        apps.total_pods()
+    );
+    print(&title, Manager::RIVALS, &[kcm, shoal]);
     Ok(())
 }
 
-/// Seconds, by what came before.
-type Times = HashMap<&'static str, Vec<f64>>;
-
-async fn under_shoal(args: &Args) -> Result<Times> {
-    let cluster = Cluster::bare(Sandbox::builder().scheduler(false)).await?;
-    cluster.start_mesh(3, &[]).await?;
-    let mut load = Load::create(&cluster, args).await?;
-    for round in 0..args.rounds {
+async fn under_shoal(cluster: &Cluster, args: &Args, rounds: u32) -> Result<Vec<Figure>> {
+    let flags = cluster.key_flags();
+    let flags = &flags.each_ref().map(String::as_str);
+    cluster.start_mesh(3, flags).await?;
+    let mut load = Load::create(cluster, args, "shoal").await?;
+    for round in 0..rounds {
         load.grow("No signal", Instant::now()).await?;
         for (label, signal) in SIGNALS {
             // A replica that holds none of the keys would prove nothing.
-            let victim =
-                cluster.owner("apps", "ReplicaSet", NAMESPACE, &set_name(round % args.replica_sets)).await?;
+            let victim = cluster
+                .owner("apps", "ReplicaSet", NAMESPACE, &load.names[round as usize % load.names.len()])
+                .await?;
             load.fail_over(&victim, label, signal).await?;
-            cluster.start_replica(&victim.identity, &[])?;
+            cluster.start_replica(&victim.identity, flags)?;
             cluster.balanced().await?;
+            calm(cluster).await?;
             load.verify().await?;
         }
     }
+    cluster.stop_mesh().await?;
     Ok(load.times)
 }
 
-async fn under_kcm(args: &Args) -> Result<Times> {
-    let cluster = Cluster::bare(Sandbox::builder().scheduler(false)).await?;
+async fn under_kcm(cluster: &Cluster, args: &Args, rounds: u32) -> Result<Vec<Figure>> {
     let start = async |sign: &str| {
-        let kcm = start_kcm(&cluster).await?;
+        let kcm = start_kcm(cluster).await?;
         until(sign, async || kcm.log().to_lowercase().find(sign).context("not in KCM's log")).await?;
         anyhow::Ok(kcm)
     };
     let start_standby = async || start("attempting to acquire leader lease").await;
     // The leader is at the front.
     let mut managers = VecDeque::from([start("successfully acquired lease").await?, start_standby().await?]);
-    let mut load = Load::create(&cluster, args).await?;
-    for _ in 0..args.rounds {
+    let mut load = Load::create(cluster, args, "kcm").await?;
+    for _ in 0..rounds {
         load.grow("No signal", Instant::now()).await?;
         for (label, signal) in SIGNALS {
             load.fail_over(&managers.pop_front().context("no leader")?, label, signal).await?;
             managers.push_back(start_standby().await?);
+            calm(cluster).await?;
             load.verify().await?;
         }
     }
     Ok(load.times)
-}
-
-fn set_name(index: u32) -> String {
-    format!("set-{index}")
 }
 
 #[derive(Deserialize)]
@@ -117,20 +111,20 @@ struct Load<'a> {
     replicas: usize,
     pods: Watch<SeenPod>,
     created: HashMap<String, usize>,
-    times: Times,
+    times: Vec<Figure>,
 }
 
 impl<'a> Load<'a> {
-    async fn create(cluster: &'a Cluster, args: &Args) -> Result<Self> {
-        let names: Vec<_> = (0..args.replica_sets).map(set_name).collect();
+    async fn create(cluster: &'a Cluster, args: &Args, prefix: &str) -> Result<Self> {
+        let names: Vec<_> = (0..args.replica_sets).map(|index| format!("{prefix}-{index}")).collect();
         let pods = Watch::start(cluster, "/api/v1/pods").await?;
         for name in &names {
             cluster.create::<ReplicaSet>(NAMESPACE, &replica_set(name, 1)).await?;
         }
-        let mut load =
-            Self { cluster, names, replicas: 1, pods, created: HashMap::new(), times: Times::new() };
+        let mut load = Self { cluster, names, replicas: 1, pods, created: HashMap::new(), times: Vec::new() };
         load.last_pod().await?;
         load.verify().await?;
+        calm(cluster).await?;
         Ok(load)
     }
 
@@ -149,7 +143,7 @@ impl<'a> Load<'a> {
             .await?;
         let seconds = (self.last_pod().await? - since).as_secs_f64();
         eprintln!("{label}: {seconds:.2} s");
-        self.times.entry(label).or_default().push(seconds);
+        self.times.push(figure(label, 2, seconds));
         self.verify().await
     }
 
@@ -184,9 +178,6 @@ impl<'a> Load<'a> {
                 .wait_for::<ReplicaSet>(NAMESPACE, name, "/status/readyReplicas", self.replicas)
                 .await?;
         }
-        let (found, wanted) =
-            (self.cluster.list::<Pod>(NAMESPACE, "").await?.len(), self.replicas * self.names.len());
-        ensure!(found == wanted, "there are {found} pods, not {wanted}");
         while let Some(change) = tokio::task::unconstrained(self.pods.next()).now_or_never() {
             self.count(change?)?;
         }

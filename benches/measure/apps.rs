@@ -1,0 +1,189 @@
+//! The usual load: Deployments that each have a Service.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::{Endpoints, Namespace, Pod, Service, ServiceAccount};
+use serde::Deserialize;
+use serde_json::json;
+use shoal_harness::{Cluster, deployment, name};
+
+use crate::managers::{Manager, Running};
+use crate::watch::Watch;
+
+/// Makes a namespace fit for pods. Otherwise the first would race the ServiceAccount controller, and back off.
+pub async fn create_namespace(cluster: &Cluster, name: &str) -> Result<()> {
+    cluster.create::<Namespace>("", &json!({"metadata": {"name": name}})).await?;
+    cluster.create::<ServiceAccount>(name, &json!({"metadata": {"name": "default"}})).await.map(drop)
+}
+
+#[derive(Clone, Copy)]
+pub struct Apps {
+    pub deployments: u32,
+    /// In each.
+    pub pods: u32,
+    pub namespaces: u32,
+}
+
+/// Follows their progress.
+pub struct Observer {
+    apps: Apps,
+    deployments: Watch<Seen>,
+    slices: Watch<Seen>,
+}
+
+impl Observer {
+    /// When every Deployment was available, and every EndpointSlice listed its ready pods.
+    pub async fn finished(self) -> Result<Instant> {
+        let ends = tokio::try_join!(
+            all_available(self.deployments, &self.apps),
+            all_listed(self.slices, &self.apps)
+        )?;
+        Ok(ends.0.max(ends.1))
+    }
+}
+
+impl Apps {
+    pub fn total_pods(&self) -> u64 {
+        u64::from(self.deployments) * u64::from(self.pods)
+    }
+
+    fn namespace(&self, index: u32) -> String {
+        format!("team-{}", index % self.namespaces)
+    }
+
+    pub async fn create_namespaces(&self, cluster: &Cluster) -> Result<()> {
+        for index in 0..self.namespaces {
+            create_namespace(cluster, &self.namespace(index)).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn observe(&self, cluster: &Cluster) -> Result<Observer> {
+        let deployments = Watch::start(cluster, "/apis/apps/v1/deployments").await?;
+        let slices = Watch::start(cluster, "/apis/discovery.k8s.io/v1/endpointslices").await?;
+        Ok(Observer { apps: *self, deployments, slices })
+    }
+
+    pub async fn create(&self, cluster: &Cluster) -> Result<()> {
+        let creates = stream::iter(0..self.deployments).map(async |index| {
+            let (namespace, name) = (self.namespace(index), format!("app-{index}"));
+            let spec = json!({"selector": {"app": name}, "ports": [{"port": 80}]});
+            cluster.create::<Deployment>(&namespace, &deployment(&name, self.pods)).await?;
+            cluster
+                .create::<Service>(&namespace, &json!({"metadata": {"name": name}, "spec": spec}))
+                .await
+                .map(drop)
+        });
+        creates.buffer_unordered(8).try_collect().await
+    }
+
+    /// Brings them all up, and leaves no manager running.
+    pub async fn populate(&self, cluster: &Cluster) -> Result<()> {
+        self.create_namespaces(cluster).await?;
+        self.create(cluster).await?;
+        let observer = self.observe(cluster).await?;
+        let running = Running::start(cluster, Manager::Shoal, 1).await?;
+        running.during(observer.finished()).await?;
+        running.stop().await
+    }
+
+    /// Exactly the right pods run, and each Deployment and Endpoints says so.
+    pub async fn verify(&self, cluster: &Cluster) -> Result<()> {
+        let (wanted, mut running, mut listed) = (self.total_pods(), 0, 0);
+        for namespace in (0..self.namespaces).map(|index| self.namespace(index)) {
+            let pods = cluster.list::<Pod>(&namespace, "").await?;
+            running += pods.iter().filter(|pod| pod["status"]["phase"] == "Running").count() as u64;
+            for it in cluster.list::<Deployment>(&namespace, "").await? {
+                let whole = ["replicas", "updatedReplicas", "availableReplicas"]
+                    .map(|field| it["status"][field] == self.pods);
+                ensure!(whole == [true; 3], "{} ends with {}", name(&it), it["status"]);
+            }
+            for it in cluster.list::<Endpoints>(&namespace, "").await? {
+                listed += it["subsets"][0]["addresses"].as_array().map_or(0, Vec::len) as u64;
+            }
+        }
+        ensure!(
+            running == wanted && listed == wanted,
+            "of {wanted} pods, {running} run and Endpoints list {listed}"
+        );
+        Ok(())
+    }
+}
+
+/// The little that the observer decodes of a Deployment or an EndpointSlice. Names are unique across namespaces.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Seen {
+    metadata: Metadata,
+    status: Status,
+    endpoints: Option<Vec<Endpoint>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Metadata {
+    name: String,
+    labels: Labels,
+}
+
+#[derive(Default, Deserialize)]
+struct Labels {
+    #[serde(default, rename = "kubernetes.io/service-name")]
+    service: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    available_replicas: u32,
+}
+
+#[derive(Deserialize)]
+struct Endpoint {
+    conditions: Conditions,
+}
+
+#[derive(Deserialize)]
+struct Conditions {
+    ready: Option<bool>,
+}
+
+/// When every Deployment had all its pods available.
+async fn all_available(mut watch: Watch<Seen>, apps: &Apps) -> Result<Instant> {
+    let mut available = HashSet::new();
+    loop {
+        let change =
+            watch.next().await.with_context(|| format!("{} Deployments are available", available.len()))?;
+        match change.object.status.available_replicas == apps.pods {
+            true => available.insert(change.object.metadata.name),
+            false => available.remove(&change.object.metadata.name),
+        };
+        if available.len() == apps.deployments as usize {
+            return Ok(change.seen);
+        }
+    }
+}
+
+/// When every Service's slices listed all its pods as ready.
+async fn all_listed(mut watch: Watch<Seen>, apps: &Apps) -> Result<Instant> {
+    let (mut ready, mut complete) = (HashMap::<String, HashMap<String, usize>>::new(), HashSet::new());
+    loop {
+        let change =
+            watch.next().await.with_context(|| format!("{} Services are complete", complete.len()))?;
+        let Seen { metadata: Metadata { name, labels }, endpoints, .. } = change.object;
+        let count = endpoints.iter().flatten().filter(|it| it.conditions.ready == Some(true)).count();
+        let slices = ready.entry(labels.service.clone()).or_default();
+        slices.insert(name, if change.kind == "DELETED" { 0 } else { count });
+        match slices.values().sum::<usize>() == apps.pods as usize {
+            true => complete.insert(labels.service),
+            false => complete.remove(&labels.service),
+        };
+        if complete.len() == apps.deployments as usize {
+            return Ok(change.seen);
+        }
+    }
+}

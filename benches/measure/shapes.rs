@@ -1,0 +1,71 @@
+//! Single objects with very many dependents.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use serde_json::{Value, json};
+use shoal_harness::{Cluster, daemon_set};
+use shoal_sandbox::{Sandbox, SimulatedNode};
+
+use crate::apps::{Apps, create_namespace};
+use crate::managers::{Manager, Running, calm};
+use crate::report::{Figure, compare, figure};
+use crate::watch::Watch;
+
+const NODES: usize = 1000;
+const OBJECTS: usize = 10_000;
+const SERVICE: Apps = Apps { deployments: 1, pods: 5000, namespaces: 1 };
+
+pub async fn run(rounds: u32) -> Result<()> {
+    compare("One large object", rounds, Manager::RIVALS, round).await
+}
+
+async fn round(manager: Manager) -> Result<Vec<Figure>> {
+    let cluster =
+        &Cluster::bare(Sandbox::builder().scheduler(false).heartbeat(Duration::from_secs(30))).await?;
+    SERVICE.create_namespaces(cluster).await?;
+    create_namespace(cluster, "doomed").await?;
+    let create = async |index| {
+        cluster.create::<ConfigMap>("doomed", &json!({"metadata": {"name": format!("map-{index}")}})).await
+    };
+    stream::iter(0..OBJECTS).map(create).buffer_unordered(8).map_ok(drop).try_collect::<()>().await?;
+    let running = Running::start(cluster, manager, 1).await?;
+    cluster.namespace("agents").await?;
+
+    let mut figures = Vec::new();
+    let mut time = async |label: &str, work: std::pin::Pin<Box<dyn Future<Output = Result<()>> + '_>>| {
+        calm(cluster).await?;
+        let (began, cpu) = (Instant::now(), running.cpu()?);
+        running.during(work).await.context(label.to_owned())?;
+        figures.push(figure(format!("{label}, s"), 1, began.elapsed().as_secs_f64()));
+        figures.push(figure(format!("{label}, manager's CPU, s"), 1, running.cpu()? - cpu));
+        anyhow::Ok(())
+    };
+    let deletion = async {
+        let mut namespaces = Watch::<Value>::start(cluster, "/api/v1/namespaces").await?;
+        cluster.delete::<Namespace>("", "doomed").await?;
+        while namespaces.next().await?.kind != "DELETED" {}
+        Ok(())
+    };
+    time(&format!("Deleting a namespace with {OBJECTS} objects"), Box::pin(deletion)).await?;
+    let service = async {
+        let observer = SERVICE.observe(cluster).await?;
+        SERVICE.create(cluster).await.and(observer.finished().await).map(drop)
+    };
+    time(&format!("A Service with {} new pods", SERVICE.pods), Box::pin(service)).await?;
+
+    let more =
+        (cluster.nodes().names().len()..NODES).map(|index| SimulatedNode::new(format!("node-{index}")));
+    stream::iter(more).map(|node| cluster.nodes().add(node)).buffer_unordered(8).try_collect::<()>().await?;
+    let daemons = async {
+        let mut sets = Watch::<Value>::start(cluster, "/apis/apps/v1/daemonsets").await?;
+        cluster.create::<DaemonSet>("agents", &daemon_set("agent")).await?;
+        while sets.next().await?.object["status"]["numberAvailable"] != NODES {}
+        Ok(())
+    };
+    time(&format!("A DaemonSet on {NODES} nodes"), Box::pin(daemons)).await?;
+    Ok(figures)
+}

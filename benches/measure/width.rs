@@ -1,0 +1,187 @@
+//! What five replicas do beyond one, where a replica and not the API server is the limit.
+
+use std::collections::HashMap;
+use std::net::TcpListener;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::ConfigMap;
+use serde::de::IgnoredAny;
+use serde_json::json;
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Kind, Name, Options, Pass, Resource, Runtime, Slim, Writer,
+};
+use shoal_harness::{Cluster, replica_set, until};
+use shoal_sandbox::Sandbox;
+
+use crate::managers::calm;
+use crate::report::{Figure, compare, figure, quantile};
+use crate::watch::Watch;
+
+#[derive(Clone, Copy, Debug)]
+enum Replicas {
+    One = 1,
+    Five = 5,
+}
+
+const SIDES: &[Replicas] = &[Replicas::One, Replicas::Five];
+const SETS: usize = 400;
+
+pub async fn by_rate(rounds: u32) -> Result<()> {
+    compare(
+        &format!("{SETS} ReplicaSets in one namespace, at 10 requests a second"),
+        rounds,
+        SIDES,
+        async |replicas| {
+            let cluster = &Cluster::bare(Sandbox::builder().scheduler(false)).await?;
+            cluster.start_mesh(replicas as usize, &["--kube-api-qps=10", "--kube-api-burst=10"]).await?;
+            calm(cluster).await?;
+            let mut pods = Watch::<IgnoredAny>::start(cluster, "/api/v1/pods").await?;
+            let began = Instant::now();
+            let create = async |index| {
+                cluster.create::<ReplicaSet>("default", &replica_set(&format!("set-{index}"), 1)).await
+            };
+            stream::iter(0..SETS).map(create).buffer_unordered(8).map_ok(drop).try_collect::<()>().await?;
+            let (mut created, mut last) = (0, began);
+            while created < SETS {
+                let change = pods.next().await?;
+                (created, last) = (created + usize::from(change.kind == "ADDED"), change.seen);
+            }
+            Ok(vec![figure("Pods a second", 1, SETS as f64 / (last - began).as_secs_f64())])
+        },
+    )
+    .await
+}
+
+const WORKERS: usize = 5;
+const WAIT: Duration = Duration::from_millis(50);
+const KEYS: usize = 3000;
+/// The span over which the rate and the queue time are judged.
+const WINDOW: Duration = Duration::from_secs(3);
+
+pub async fn by_workers(rounds: u32) -> Result<()> {
+    let cluster = &Cluster::bare(Sandbox::builder().scheduler(false).nodes(0)).await?;
+    let create = async |index| {
+        cluster.create::<ConfigMap>("default", &json!({"metadata": {"name": order(index)}})).await
+    };
+    stream::iter(0..KEYS).map(create).buffer_unordered(8).map_ok(drop).try_collect::<()>().await?;
+    let title = format!("{WORKERS} workers a replica, {WAIT:?} a reconcile");
+    compare(&title, rounds, SIDES, async |replicas| mesh(cluster, replicas as usize).await).await
+}
+
+fn order(index: usize) -> String {
+    format!("order-{}", index % KEYS)
+}
+
+#[derive(Debug, serde::Deserialize)]
+struct Order {}
+
+impl Kind for Order {
+    type Keep = Slim;
+    fn resource() -> Resource {
+        Resource::of::<ConfigMap>()
+    }
+}
+
+#[derive(Default)]
+struct Ledger {
+    /// When the change that each key has yet to be reconciled for was sent.
+    waiting: HashMap<Name, Instant>,
+    /// When each reconcile began, and the seconds since its change.
+    served: Vec<(Instant, f64)>,
+}
+
+struct Clerk {
+    orders: Cache<Order>,
+    ledger: Arc<Mutex<Ledger>>,
+}
+
+impl Controller for Clerk {
+    type Facts = ();
+    type Plan = bool;
+
+    fn plan(&self, pass: &Pass, (): ()) -> Result<bool, Error> {
+        let mut ledger = self.ledger.lock().expect("nothing panics under this lock");
+        let sent = self.orders.at(&pass.key).and_then(|it| ledger.waiting.remove(&it.meta.name));
+        ledger.served.extend(sent.map(|sent| (Instant::now(), sent.elapsed().as_secs_f64())));
+        Ok(sent.is_some())
+    }
+
+    async fn execute(&self, is_new: bool, _: &Writer) -> Result<(), Error> {
+        if is_new {
+            tokio::time::sleep(WAIT).await;
+        }
+        Ok(())
+    }
+}
+
+/// The replicas share this process, and nothing in it but the ledger.
+async fn mesh(cluster: &Cluster, replicas: usize) -> Result<Vec<Figure>> {
+    let (ledger, mut runtimes) = (Arc::<Mutex<Ledger>>::default(), Vec::new());
+    for index in 0..replicas {
+        let (listener, ledger) = (TcpListener::bind("127.0.0.1:0")?, ledger.clone());
+        let address = listener.local_addr()?;
+        let clerk = Definition::new("clerk", |setup| {
+            setup.workers(WORKERS);
+            Clerk { orders: setup.reconciles(), ledger }
+        });
+        let options =
+            Options::new(cluster.admin().config(), format!("shoal-{index}").parse()?, listener, address);
+        runtimes.push(Runtime::new(options, vec![clerk]));
+    }
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    let stopped = stopped.map(drop).shared();
+    let serve = try_join_all(runtimes.into_iter().map(|runtime| runtime.run(stopped.clone())));
+    let measure = async {
+        let _stop = stop;
+        until("the ring to balance", async || {
+            let shares = Vec::from_iter(cluster.ring().await?.members.iter().map(|it| it.partitions.len()));
+            ensure!(
+                shares.iter().sum::<usize>() == 256
+                    && shares.iter().max() == Some(&256_usize.div_ceil(replicas))
+            );
+            Ok(())
+        })
+        .await?;
+        calm(cluster).await?;
+        ramp(cluster, &ledger, (replicas * WORKERS) as f64 / WAIT.as_secs_f64()).await
+    };
+    let (served, rate) = tokio::join!(serve, measure);
+    served?;
+    Ok(vec![figure("Reconciles a second, at p99 queue time under 1 s", 0, rate?)])
+}
+
+/// Changes orders ever faster, from 70% of `capacity`, and returns the last rate that was served in time.
+async fn ramp(cluster: &Cluster, ledger: &Mutex<Ledger>, capacity: f64) -> Result<f64> {
+    let lock = || ledger.lock().expect("nothing panics under this lock");
+    let (began, mut carried) = (Instant::now(), None);
+    let paced = stream::iter(0..).then(async |index: usize| {
+        // The rate rises by 1% of the capacity each second.
+        let due = ((0.49 + 0.02 * index as f64 / capacity).sqrt() - 0.7) * 100.0;
+        let due = began + Duration::from_secs_f64(due.max(0.0));
+        tokio::time::sleep_until(due.into()).await;
+        (order(index), due)
+    });
+    let changes = paced.map(async |(name, due)| {
+        lock().waiting.entry(name.as_str().into()).or_insert(due);
+        cluster.patch::<ConfigMap>("default", &name, &json!({"data": {"due": format!("{due:?}")}})).await
+    });
+    let mut changes = std::pin::pin!(changes.buffer_unordered(64).chunks(50));
+    while let Some(batch) = changes.next().await {
+        batch.into_iter().try_for_each(|changed| changed.map(drop))?;
+        let mut ledger = lock();
+        ledger.served.retain(|(at, _)| at.elapsed() < WINDOW);
+        let mut times = Vec::from_iter(ledger.served.iter().map(|(_, waited)| *waited));
+        if began.elapsed() > WINDOW {
+            if times.is_empty() || quantile(&mut times, 0.99) > 1.0 {
+                break;
+            }
+            carried = Some(times.len() as f64 / WINDOW.as_secs_f64());
+        }
+    }
+    carried.context("even the first rate was too high")
+}
