@@ -47,9 +47,12 @@ async fn a_crash_at_any_write_leaves_no_trace() -> Result<()> {
     let mut tag = || format!("copy{:04}", copies.next().unwrap_or_default());
     for play in all.iter().filter(|it| wanted.split(',').any(|pattern| matches(pattern, it.name))) {
         let outcome = crash_everywhere(rig, play, &mut tag).await;
-        failures.extend(outcome.err().map(|error| format!("{}: {error:#}", play.name)));
+        if let Err(error) = outcome {
+            rig.note(format_args!("{}: {error:#}", play.name));
+            failures.push(play.name);
+        }
     }
-    ensure!(failures.is_empty(), "{}", failures.join("\n\n"));
+    ensure!(failures.is_empty(), "{failures:?} failed:\n{}", rig.timeline());
     Ok(())
 }
 

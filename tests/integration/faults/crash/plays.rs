@@ -120,6 +120,7 @@ async fn a_deployment(cluster: &Cluster, ns: &str) -> Result<()> {
 
 async fn sets(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.create::<Pod>(ns, &pod("orphan", "old")).await?;
+    cluster.wait_for::<Pod>(ns, "orphan", "/status/phase", "Running").await?;
     let spec = json!({"replicas": 2, "selector": {"app": "old"}, "template": pod_template("old")});
     cluster.create::<ReplicationController>(ns, &named("old", spec)).await?;
     cluster.wait_for::<ReplicationController>(ns, "old", "/status/availableReplicas", 2).await?;
