@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use shoal_operator::internal::{Completions, Inspection};
 
-use crate::commands::{check, dev, routes, run};
+use crate::commands::{check, controllers, dev, routes, run};
 
 /// A replacement for kube-controller-manager in which every replica works.
 #[derive(Parser)]
@@ -25,6 +25,9 @@ enum Command {
     Run(Box<run::Args>),
     /// Report what `shoal run` with the same flags would do to the cluster, and change nothing
     Check(Box<check::Args>),
+    /// List the controllers, and whether `shoal run` with the same flags would run each
+    #[command(mut_args = controllers::shorten, after_help = "It takes the other flags of `shoal run` too.")]
+    Controllers(Box<controllers::Args>),
     #[command(flatten)]
     Inspection(Inspection),
     /// Keep this node's routes to the pods of other nodes
@@ -35,10 +38,11 @@ enum Command {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let result = match Cli::parse().command {
+    let result = match Cli::parse_from(run::respell(std::env::args_os())).command {
         Command::Dev(args) => dev::run(args).await,
         Command::Run(args) => run::run(*args).await,
         Command::Check(args) => check::run(*args).await,
+        Command::Controllers(args) => controllers::run(&args),
         Command::Inspection(command) => command.run().await,
         Command::Routes(args) => routes::run(args).await,
         Command::Completions(args) => args.print(Cli::command()),

@@ -64,10 +64,21 @@ impl Definition {
 
     /// Overrides how many of its keys may reconcile at once in one replica.
     pub fn workers(self, workers: usize) -> Self {
-        let build = self.build;
-        let build: Build = Box::new(move |setup| {
-            let controller = build(setup);
-            setup.workers(workers);
+        self.tuned(|_| {}, move |setup| setup.workers(workers))
+    }
+
+    /// Changes its settings: `before` it makes its own declarations, and `after`.
+    #[doc(hidden)]
+    pub fn tuned(
+        self,
+        before: impl FnOnce(&mut Setup) + Send + 'static,
+        after: impl FnOnce(&mut Setup) + Send + 'static,
+    ) -> Self {
+        let inner = self.build;
+        let build: Build = Box::new(|setup| {
+            before(setup);
+            let controller = inner(setup);
+            after(setup);
             controller
         });
         Self { build, ..self }
@@ -149,6 +160,8 @@ pub(crate) struct Permission {
 pub struct Setup {
     pub(crate) feeds: Arc<Feeds>,
     pub(crate) reads: Vec<Arc<Feed>>,
+    /// The resources among those that it can work without.
+    optional: Vec<Resource>,
     pub(crate) watches: Vec<Watch>,
     pub(crate) permissions: Vec<Permission>,
     pub(crate) workers: usize,
@@ -163,6 +176,7 @@ impl Setup {
         Self {
             feeds,
             reads,
+            optional: Vec::new(),
             watches,
             permissions,
             workers: 16,
@@ -235,6 +249,12 @@ impl Setup {
         everything
     }
 
+    /// Lets the controller run where the API server does not serve `K`, whose cache is then empty. Otherwise
+    /// it waits until every kind that it reads is served.
+    pub fn works_without<K: Kind>(&mut self) {
+        self.optional.push(K::resource());
+    }
+
     /// Declares verbs that it needs on `K`, such as `"create"`, or `"update status"` for a subresource.
     /// A replica that lacks one refuses to start, and says which.
     pub fn needs<K: Kind>(&mut self, verbs: &[&'static str]) {
@@ -252,6 +272,16 @@ impl Setup {
     /// How often every key runs without a trigger; 12 hours unless set.
     pub fn resync(&mut self, period: Duration) {
         self.resync = period.clamp(Duration::from_millis(100), Duration::from_hours(24 * 365));
+    }
+
+    /// The feeds that it cannot work without.
+    pub(crate) fn essential(&self) -> impl Iterator<Item = &Arc<Feed>> {
+        self.reads.iter().filter(|feed| !self.optional.contains(&feed.resource))
+    }
+
+    /// A resource that it needs and that the API server does not serve.
+    pub(crate) fn awaited(&self) -> Option<&Resource> {
+        self.essential().find(|feed| feed.progress().unserved).map(|feed| &feed.resource)
     }
 
     pub(crate) fn feed_of(&self, resource: &Resource) -> Option<Arc<Feed>> {

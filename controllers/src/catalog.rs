@@ -132,8 +132,60 @@ pub enum SelectionError {
 /// one and `-name` removes one. Of two entries for one controller, the first counts.
 pub fn select(available: Vec<Definition>, list: &[impl AsRef<str>]) -> Result<Selection, SelectionError> {
     let known: Vec<_> = available.iter().map(Definition::name).collect();
+    let chosen = choose(&known, list)?;
+    let controllers: Vec<_> = available.into_iter().filter(|it| chosen.contains(&it.name())).collect();
+    if controllers.is_empty() {
+        return Err(SelectionError::Empty);
+    }
+    let by_default = KCM.iter().filter(|(.., runs)| *runs == Always).map(|(name, ..)| *name);
+    Ok(Selection { controllers, unserved: by_default.filter(|name| !chosen.contains(name)).collect() })
+}
+
+/// A controller, and whether a `--controllers` list has it run.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Listing {
+    /// Its name.
+    pub name: &'static str,
+    /// Its older name.
+    pub alias: Option<&'static str>,
+    /// Whether it runs.
+    pub enabled: bool,
+    /// Why not.
+    pub reason: Option<String>,
+}
+
+/// What [`select`] would make of every controller that has a name. `has_flag` is asked, by name, about those
+/// that need a flag of their own.
+pub fn survey(
+    has_flag: impl Fn(&str) -> bool,
+    list: &[impl AsRef<str>],
+) -> Result<Vec<Listing>, SelectionError> {
+    let mut known: Vec<_> = crate::all(&Default::default()).iter().map(Definition::name).collect();
+    known.extend(
+        KCM.iter().filter(|(name, _, runs)| matches!(runs, Flagged(_)) && has_flag(name)).map(|it| it.0),
+    );
+    let chosen = choose(&known, list)?;
+    let describe = |&(name, alias, runs): &(&'static str, _, Runs)| {
+        let reason = match (runs, known.contains(&name)) {
+            _ if chosen.contains(&name) => None,
+            (Gated(gate), _) => Some(format!("not in shoal; behind the feature gate {gate}")),
+            (Flagged(flag), false) => Some(format!("needs {flag}")),
+            (_, false) => Some("not in shoal".into()),
+            (Named, true) => Some("runs only if --controllers names it".into()),
+            (_, true) => Some("switched off".into()),
+        };
+        Listing { name, alias, enabled: reason.is_none(), reason }
+    };
+    Ok(KCM.iter().map(describe).collect())
+}
+
+/// Those of `known` that the list has run.
+fn choose(known: &[&'static str], list: &[impl AsRef<str>]) -> Result<Vec<&'static str>, SelectionError> {
     let (mut star, mut named) = (false, Vec::new());
-    for entry in list.iter().map(|entry| entry.as_ref().trim()).filter(|entry| !entry.is_empty()) {
+    for entry in
+        list.iter().map(|entry| entry.as_ref().trim().trim_matches('"')).filter(|entry| !entry.is_empty())
+    {
         if entry == "*" {
             star = true;
             continue;
@@ -142,7 +194,7 @@ pub fn select(available: Vec<Definition>, list: &[impl AsRef<str>]) -> Result<Se
         let Some(&(name, _, runs)) =
             KCM.iter().find(|(name, alias, _)| *name == wanted || *alias == Some(wanted))
         else {
-            return Err(SelectionError::Unknown { name: wanted.into(), known });
+            return Err(SelectionError::Unknown { name: wanted.into(), known: known.into() });
         };
         match runs {
             Gated(gate) if on => return Err(SelectionError::Gated { name, gate }),
@@ -157,13 +209,7 @@ pub fn select(available: Vec<Definition>, list: &[impl AsRef<str>]) -> Result<Se
         Some((_, on)) => *on,
         None => star && !KCM.iter().any(|(candidate, _, runs)| *candidate == name && *runs == Named),
     };
-    let controllers: Vec<_> = available.into_iter().filter(|definition| is_on(definition.name())).collect();
-    if controllers.is_empty() {
-        return Err(SelectionError::Empty);
-    }
-    let by_default = KCM.iter().filter(|(.., runs)| *runs == Always).map(|(name, ..)| *name);
-    let unserved = by_default.filter(|name| !(known.contains(name) && is_on(name))).collect();
-    Ok(Selection { controllers, unserved })
+    Ok(known.iter().copied().filter(|name| is_on(name)).collect())
 }
 
 #[cfg(test)]

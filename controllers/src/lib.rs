@@ -32,7 +32,7 @@ mod views;
 
 use shoal_actors::Definition;
 
-pub use crate::catalog::{Selection, SelectionError, select};
+pub use crate::catalog::{Listing, Selection, SelectionError, select, survey};
 pub use crate::cloud::{
     Address, Answer, CloudProvider, CloudSettings, Machine, MachineState, NEXT_HOPS, StaticFileError,
     StaticProvider,

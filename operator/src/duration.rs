@@ -4,10 +4,19 @@ use std::time::Duration;
 
 /// Parses a duration such as `1m30s`, `1.5h` or `0`.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    const UNITS: [(&str, f64); 7] =
-        [("ns", 1e-9), ("us", 1e-6), ("µs", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
+    const UNITS: [(&str, f64); 8] = [
+        ("ns", 1e-9),
+        ("us", 1e-6),
+        ("µs", 1e-6),
+        ("μs", 1e-6),
+        ("ms", 1e-3),
+        ("s", 1.0),
+        ("m", 60.0),
+        ("h", 3600.0),
+    ];
     let invalid = || "expected a duration such as 500ms, 30s or 1h30m".to_owned();
     let is_numeric = |c: char| c.is_ascii_digit() || c == '.';
+    let text = text.strip_prefix('+').unwrap_or(text);
     if text == "0" {
         return Ok(Duration::ZERO);
     }
@@ -36,7 +45,8 @@ mod tests {
 
     #[test]
     fn durations_are_spelled_as_in_go() {
-        for (text, millis) in [("0", 0), ("6s", 6000), ("1m30s", 90_000), ("1.5h", 5_400_000), ("250ms", 250)]
+        for (text, millis) in
+            [("0", 0), ("+6s", 6000), ("1m30s", 90_000), ("1.5h", 5_400_000), ("250ms", 250)]
         {
             assert_eq!(duration(text), Ok(Duration::from_millis(millis)), "{text}");
         }

@@ -1,9 +1,10 @@
 //! Finds the cluster and the ring that a command is about.
 
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail};
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use anyhow::{Context, Result, anyhow};
+use shoal_connection::{Connection, Source};
 use shoal_shard::RingId;
 
 /// The flags that every command which talks to a cluster has.
@@ -11,7 +12,7 @@ use shoal_shard::RingId;
 pub struct Target {
     /// The kubeconfig file [default: $KUBECONFIG, then the pod's own account, then ~/.kube/config]
     #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    kubeconfig: Option<OsString>,
     /// The kubeconfig's context [default: its current-context]
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
@@ -21,6 +22,9 @@ pub struct Target {
     /// The kubeconfig's user, in place of the context's
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
+    /// The API server's address, in place of the cluster's
+    #[arg(long, visible_alias = "master", value_name = "URL")]
+    server: Option<String>,
     /// The ring's name, which its Leases start with
     #[arg(long, value_name = "NAME", default_value = "shoal")]
     ring: String,
@@ -37,34 +41,33 @@ impl Target {
 
     /// How to reach the cluster.
     pub async fn config(&self) -> Result<kube::Config> {
+        let given = |flag: &Option<String>| flag.clone().filter(|value| !value.is_empty());
+        let mut source = Source {
+            files: Vec::new(),
+            context: given(&self.context),
+            cluster: given(&self.cluster),
+            user: given(&self.user),
+            server: given(&self.server),
+        };
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-        let files: Vec<PathBuf> = match (&self.kubeconfig, variable("KUBECONFIG")) {
-            (Some(file), _) => vec![file.clone()],
+        let chooses = source.context.is_some() || source.cluster.is_some() || source.user.is_some();
+        let flag = self.kubeconfig.as_ref().filter(|file| !file.is_empty());
+        let named: Vec<PathBuf> = match (flag, variable("KUBECONFIG")) {
+            (Some(file), _) => vec![file.into()],
             (None, Some(list)) => {
-                let named: Vec<_> = std::env::split_paths(&list).collect();
-                // As in kubectl, a list may name files that do not exist.
-                let present: Vec<_> = named.iter().filter(|file| file.exists()).cloned().collect();
-                if present.is_empty() { named } else { present }
+                std::env::split_paths(&list).filter(|it| !it.as_os_str().is_empty()).collect()
             }
-            (None, None) if variable("KUBERNETES_SERVICE_HOST").is_some() => {
-                return kube::Config::incluster().map_err(|error| {
-                    anyhow!("cannot use the pod's ServiceAccount: {error}; mount its token, or pass --kubeconfig FILE")
-                });
+            (None, None) if !chooses && variable("KUBERNETES_SERVICE_HOST").is_some() => {
+                return in_cluster(&source);
             }
             (None, None) => vec![std::env::home_dir().unwrap_or_default().join(".kube/config")],
         };
-        let mut merged = Kubeconfig::default();
-        for file in &files {
-            merged =
-                merged.merge(read(file)?).with_context(|| format!("cannot merge kubeconfig {file:?}"))?;
+        // As in kubectl, only --kubeconfig must exist, and a server's address is enough by itself.
+        source.files = named.iter().filter(|file| file.exists()).cloned().collect();
+        if source.files.is_empty() && (flag.is_some() || source.server.is_none()) {
+            source.files = named;
         }
-        let (context, cluster, user) = (self.context.clone(), self.cluster.clone(), self.user.clone());
-        kube::Config::from_custom_kubeconfig(merged, &KubeConfigOptions { context, cluster, user }).await.map_err(|error| {
-            anyhow!(
-                "cannot use kubeconfig {:?}: {error}; check its current-context, and that context's cluster and user",
-                files.iter().map(|file| file.to_string_lossy()).collect::<Vec<_>>().join(":")
-            )
-        })
+        Ok(source.load()?)
     }
 
     /// The namespace that kubectl would use without `-n`: the context's, the pod's own, or `default`.
@@ -72,25 +75,27 @@ impl Target {
         Ok(self.config().await?.default_namespace)
     }
 
-    /// A client of the cluster.
+    /// A client of the cluster, with the credentials as they are now.
     pub async fn client(&self) -> Result<kube::Client> {
-        self.config().await?.try_into().map_err(|error| {
+        self.connection().await?.client().context("cannot use the kubeconfig")
+    }
+
+    /// A source of clients for a command that runs long, which follows changes of the credentials.
+    pub async fn connection(&self) -> Result<Connection> {
+        Connection::new(self.config().await?).map_err(|error| {
             anyhow!("cannot use the kubeconfig: {error}; check its certificates, keys and tokens")
         })
     }
 }
 
-fn read(file: &Path) -> Result<Kubeconfig> {
-    match Kubeconfig::read_from(file) {
-        Ok(kubeconfig) => Ok(kubeconfig),
-        Err(KubeconfigError::ReadConfig(cause, _)) => {
-            bail!("cannot read kubeconfig {file:?}: {cause}; pass a readable file with --kubeconfig")
-        }
-        // The parser's own message quotes the lines around the fault, which may hold a key.
-        Err(KubeconfigError::Parse(cause)) => {
-            let place = cause.location().map(|at| format!(" at line {}", at.line())).unwrap_or_default();
-            bail!("kubeconfig {file:?} is malformed{place}; mend it, or pass another with --kubeconfig")
-        }
-        Err(cause) => bail!("cannot load kubeconfig {file:?}: {cause}; pass another with --kubeconfig"),
+/// The pod's own account, at the address that `source` has, if any.
+fn in_cluster(source: &Source) -> Result<kube::Config> {
+    let mut config = kube::Config::incluster().map_err(|error| {
+        anyhow!("cannot use the pod's ServiceAccount: {error}; mount its token, or pass --kubeconfig FILE")
+    })?;
+    if let Some(server) = &source.server {
+        let url = if server.contains("://") { server.clone() } else { format!("https://{server}") };
+        config.cluster_url = url.parse().context("--server is not a URL such as https://10.0.0.1:6443")?;
     }
+    Ok(config)
 }

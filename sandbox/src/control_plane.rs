@@ -7,10 +7,11 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    Error, Output, Port, Process, Result, User,
+    Error, Output, Port, Process, Release, Result, User,
     binaries::{self, locate},
     pki::{CA_CERT, CA_KEY, FRONT_PROXY_USER, SERVICE_ACCOUNT_KEY},
 };
@@ -28,16 +29,19 @@ const LAZY_GC: (&str, &str) = ("GOGC", "300");
 pub(crate) struct Launcher {
     dir: PathBuf,
     started: AtomicU32,
+    /// The release of the programs that start from now on.
+    pub(crate) release: Mutex<Release>,
 }
 
 impl Launcher {
-    pub(crate) fn new(dir: &Path) -> Self {
-        Self { dir: dir.to_owned(), started: AtomicU32::new(0) }
+    pub(crate) fn new(dir: &Path, release: Release) -> Self {
+        Self { dir: dir.to_owned(), started: AtomicU32::new(0), release: Mutex::new(release) }
     }
 
     /// A command that sees none of the user's kubeconfig, proxy or `ETCD_*` settings.
     pub(crate) async fn command(&self, name: &'static str) -> Result<Command> {
-        let mut command = Command::new(locate(name).await?);
+        let release = *self.release.lock();
+        let mut command = Command::new(locate(name, release).await?);
         command.env_clear().env("HOME", &self.dir).envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         Ok(command)
     }

@@ -35,6 +35,7 @@ mod tls;
 mod wait;
 
 pub use audit::{AuditEvent, AuditObject};
+pub use binaries::Release;
 pub use csi::CSI_DRIVER;
 pub use error::{Error, Result};
 pub use manifest::Manifest;

@@ -11,7 +11,8 @@ use kube::api::DynamicObject;
 use parking_lot::Mutex;
 
 use crate::{
-    AuditEvent, Error, Manifest, Nodes, Output, Port, Process, Result, SimulatedNode, User, audit, binaries,
+    AuditEvent, Error, Manifest, Nodes, Output, Port, Process, Release, Result, SimulatedNode, User, audit,
+    binaries,
     control_plane::{AUDIT_LOG, AUDIT_POLICY, Launcher},
     error::During,
     etcd::{Etcd, Snapshot},
@@ -25,6 +26,7 @@ use crate::{
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Builder {
+    release: Option<Release>,
     nodes: usize,
     zones: Vec<String>,
     scheduler: bool,
@@ -36,6 +38,11 @@ pub struct Builder {
 }
 
 impl Builder {
+    /// The release of Kubernetes. The default is [`Release::chosen`].
+    pub fn release(self, release: Release) -> Self {
+        Self { release: Some(release), ..self }
+    }
+
     /// How many nodes to start with, named `node-0` and up. The default is 3.
     pub fn nodes(self, nodes: usize) -> Self {
         Self { nodes, ..self }
@@ -111,7 +118,7 @@ impl Builder {
         }
         api_server_args.extend_from_slice(&self.api_server_args);
 
-        let launcher = Launcher::new(dir.path());
+        let launcher = Launcher::new(dir.path(), self.release.map_or_else(Release::chosen, Ok)?);
         let etcd = Etcd::start(&launcher).await?;
         let api_server = launcher.api_server(&etcd.port, &api_port, &api_server_args, &client).await?;
 
@@ -175,6 +182,7 @@ impl Sandbox {
     /// The default settings: three nodes, a scheduler, no audit log.
     pub fn builder() -> Builder {
         Builder {
+            release: None,
             nodes: 3,
             zones: Vec::new(),
             scheduler: true,
@@ -286,6 +294,17 @@ impl Sandbox {
         let server = server.await?;
         *self.api_server.lock() = Some(Arc::new(server));
         Ok(())
+    }
+
+    /// The release of its API server.
+    pub fn release(&self) -> Release {
+        *self.launcher.release.lock()
+    }
+
+    /// Restarts the API server in a later release, which KCM and kubectl then have too.
+    pub async fn upgrade(&self, release: Release) -> Result<()> {
+        *self.launcher.release.lock() = release;
+        self.restart_api_server().await
     }
 
     /// Starts a stock kube-controller-manager, which runs until the result is dropped or signalled.

@@ -5,9 +5,10 @@ use std::{convert::Infallible, time::Duration};
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{
-    Api, Client,
+    Api,
     api::{ListParams, PostParams, WatchEvent, WatchParams},
 };
+use shoal_connection::Connection;
 
 use crate::{
     MeshError, Revision, RingId,
@@ -24,17 +25,19 @@ const WATCH_SECONDS: u32 = 240;
 /// The Leases of one ring.
 #[derive(Clone)]
 pub(crate) struct Leases {
-    client: Client,
+    connection: Connection,
     ring: RingId,
 }
 
 impl Leases {
-    pub fn new(client: Client, ring: RingId) -> Self {
-        Self { client, ring }
+    pub fn new(connection: impl Into<Connection>, ring: RingId) -> Self {
+        Self { connection: connection.into(), ring }
     }
 
-    fn api(&self, key: LeaseKey) -> Api<Lease> {
-        Api::namespaced(self.client.clone(), key.namespace(&self.ring))
+    fn api(&self, key: LeaseKey) -> Result<Api<Lease>, MeshError> {
+        let client =
+            self.connection.client().map_err(|error| MeshError::local("use the kubeconfig", error))?;
+        Ok(Api::namespaced(client, key.namespace(&self.ring)))
     }
 
     pub async fn call(&self, request: Request) -> Result<Reply, MeshError> {
@@ -57,7 +60,7 @@ impl Leases {
         let base = base.as_ref().map(|base| &*base.lease);
         let lease = lease::encode(&self.ring, key, base, &record, jiff::Timestamp::now())
             .map_err(|error| MeshError::local("encode a Lease", error))?;
-        let (api, params) = (self.api(key), PostParams::default());
+        let (api, params) = (self.api(key)?, PostParams::default());
         let written = match base {
             Some(_) => api.replace(&key.name(&self.ring), &params, &lease).await,
             None => api.create(&params, &lease).await,
@@ -73,7 +76,7 @@ impl Leases {
     }
 
     pub async fn get(&self, key: LeaseKey) -> Result<Option<Stored>, MeshError> {
-        let lease = self.api(key).get_opt(&key.name(&self.ring)).await;
+        let lease = self.api(key)?.get_opt(&key.name(&self.ring)).await;
         lease
             .map_err(|error| self.explain("get", key, error))?
             .map(|lease| self.decode(key, lease))
@@ -82,7 +85,7 @@ impl Leases {
 
     /// Reads the whole namespace: with a selector, removing a label would hide a live member.
     pub async fn list(&self) -> Result<Snapshot, MeshError> {
-        let list = self.api(LeaseKey::Table).list(&ListParams::default()).await;
+        let list = self.api(LeaseKey::Table)?.list(&ListParams::default()).await;
         let list = list.map_err(|error| self.explain("list", LeaseKey::Table, error))?;
         let revision = revision(list.metadata.resource_version.as_deref())?;
         let ours =
@@ -105,7 +108,7 @@ impl Leases {
         let mut snapshot = self.list().await?;
         report(snapshot.clone());
         let explain = |error| self.explain("watch", LeaseKey::Table, error);
-        let (api, params) = (self.api(LeaseKey::Table), WatchParams::default().timeout(WATCH_SECONDS));
+        let (api, params) = (self.api(LeaseKey::Table)?, WatchParams::default().timeout(WATCH_SECONDS));
         let mut events = api.watch(&params, &snapshot.revision.to_string()).await.map_err(explain)?.boxed();
         while let Some(event) = events.try_next().await.map_err(explain)? {
             let (lease, exists) = match event {
@@ -136,7 +139,10 @@ impl Leases {
     fn explain(&self, verb: &'static str, key: LeaseKey, error: kube::Error) -> MeshError {
         match error {
             kube::Error::Api(status) => match status.code {
-                401 => MeshError::Unauthorized,
+                401 => {
+                    self.connection.rejected();
+                    MeshError::Unauthorized
+                }
                 403 => MeshError::Forbidden {
                     verb,
                     namespace: key.namespace(&self.ring).into(),

@@ -95,8 +95,8 @@ impl<'a> Driver<'a> {
         let mut kube = config.kube;
         // A resend would be counted from the wrong moment, and the machine has its own retries.
         kube.default_retry = false;
-        let client =
-            kube::Client::try_from(kube).map_err(|error| MeshError::local("use the kubeconfig", error))?;
+        let client = shoal_connection::Connection::new(kube)
+            .map_err(|error| MeshError::local("use the kubeconfig", error))?;
         let peering = host.peering.clone().map_or_else(Peering::new, Ok)?;
         let member = Member {
             identity: config.identity,

@@ -19,14 +19,14 @@ const RING_LABEL: &str = "shoal.dev/ring";
 
 impl LeaseKey {
     pub fn namespace(self, ring: &RingId) -> &str {
-        if self == Self::Kcm { "kube-system" } else { ring.namespace() }
+        if self == Self::Kcm { &ring.kcm.namespace } else { ring.namespace() }
     }
 
     pub fn name(self, ring: &RingId) -> String {
         match self {
             Self::Table => format!("{}-ring", ring.name()),
             Self::Slot(number) => format!("{}-member-{number}", ring.name()),
-            Self::Kcm => "kube-controller-manager".into(),
+            Self::Kcm => ring.kcm.name.clone(),
         }
     }
 
@@ -92,7 +92,7 @@ pub(crate) fn encode(
             (Some(serde_json::to_string(slot)?), holder)
         }
         Record::Kcm(KcmLease::Ours(tenure)) => {
-            (Some(serde_json::to_string(tenure)?), Some((mesh_holder(ring), KCM_DURATION)))
+            (Some(serde_json::to_string(tenure)?), Some((mesh_holder(ring), ring.kcm.duration)))
         }
         Record::Kcm(_) | Record::OtherSettings(_) | Record::Unreadable => (None, None),
     };

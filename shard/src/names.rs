@@ -1,10 +1,10 @@
 //! The names and numbers that the protocol passes around.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::{collections::BTreeMap, fmt, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::MeshError;
+use crate::{MeshError, machine::KCM_DURATION};
 
 /// Grows each time that a partition is given to a replica, even if the ring's Leases were deleted meanwhile.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -147,6 +147,26 @@ from_text!(ControllerName, ResourceName);
 pub struct RingId {
     name: String,
     namespace: String,
+    #[serde(skip)]
+    pub(crate) kcm: Box<KcmLock>,
+}
+
+/// Where KCM's Lease is, and for how long the mesh claims it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct KcmLock {
+    pub namespace: String,
+    pub name: String,
+    pub duration: Duration,
+}
+
+impl Default for KcmLock {
+    fn default() -> Self {
+        Self {
+            namespace: "kube-system".into(),
+            name: "kube-controller-manager".into(),
+            duration: KCM_DURATION,
+        }
+    }
 }
 
 impl RingId {
@@ -155,7 +175,24 @@ impl RingId {
         Ok(Self {
             name: dns_label("ring name", name.into())?,
             namespace: dns_label("ring namespace", namespace.into())?,
+            kcm: Box::default(),
         })
+    }
+
+    /// The same ring beside a KCM whose Lease is not the usual one. The mesh claims it for 15 s at least, as
+    /// that is what every member counts on, whatever its own flags.
+    #[doc(hidden)]
+    pub fn beside_kcm(self, namespace: &str, name: &str, duration: Duration) -> Result<Self, MeshError> {
+        let namespace = dns_label("Lease namespace", namespace.into())?;
+        let is_sound = name.len() <= 253 && name.split('.').all(|part| dns_label("", part.into()).is_ok());
+        let is_ours = namespace == self.namespace
+            && name.strip_prefix(&self.name).is_some_and(|it| it == "-ring" || it.starts_with("-member-"));
+        if !is_sound || is_ours {
+            let rule = "DNS labels with dots between them, and not the name of one of the ring's own Leases";
+            return Err(MeshError::InvalidName { what: "Lease name", value: name.into(), rule });
+        }
+        let duration = duration.clamp(KCM_DURATION, Duration::from_secs(i32::MAX as u64));
+        Ok(Self { kcm: KcmLock { namespace, name: name.into(), duration }.into(), ..self })
     }
 
     /// The name, with which the names of the ring's Leases begin.
@@ -180,7 +217,7 @@ fn dns_label(what: &'static str, value: String) -> Result<String, MeshError> {
 
 impl Default for RingId {
     fn default() -> Self {
-        Self { name: "shoal".into(), namespace: "kube-system".into() }
+        Self { name: "shoal".into(), namespace: "kube-system".into(), kcm: Box::default() }
     }
 }
 

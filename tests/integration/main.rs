@@ -7,6 +7,7 @@ mod cloud;
 mod deploy;
 mod differential;
 mod faults;
+mod flags;
 mod identity;
 mod lifecycle;
 mod mesh;

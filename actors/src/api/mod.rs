@@ -12,7 +12,7 @@ use bytes::Bytes;
 use http::HeaderValue;
 use http::header::RETRY_AFTER;
 use kube::client::Body;
-use thread_local::ThreadLocal;
+use shoal_connection::Connection;
 use tokio::time::timeout;
 
 pub(crate) use self::credentials::Credentials;
@@ -28,10 +28,9 @@ const DEADLINE: Duration = Duration::from_secs(30);
 /// Connections to the API server. It sends each request once.
 #[derive(Clone)]
 pub(crate) struct Api {
-    config: Arc<kube::Config>,
-    /// A client's tasks run on the thread that made it, so a shared one would wake two threads a request.
-    clients: Arc<ThreadLocal<kube::Client>>,
+    connection: Connection,
     host: Arc<str>,
+    namespace: Arc<str>,
     agent: HeaderValue,
     pub metrics: Arc<Metrics>,
 }
@@ -39,22 +38,19 @@ pub(crate) struct Api {
 impl Api {
     pub fn new(
         mut config: kube::Config,
+        connect: fn(kube::Config) -> Result<Connection, shoal_connection::Error>,
         agent: HeaderValue,
         metrics: Arc<Metrics>,
-    ) -> Result<Self, kube::Error> {
+    ) -> Result<Self, shoal_connection::Error> {
         // kube would resend a write without asking the gate.
         config.default_retry = false;
         config.connect_timeout = Some(Duration::from_secs(5));
         let host = config.cluster_url.authority().map_or("", |authority| authority.as_str());
         let host = host.rsplit('@').next().unwrap_or_default().into();
-        let api = Self { config: config.into(), clients: Arc::default(), host, agent, metrics };
-        api.client()?;
+        let namespace = config.default_namespace.as_str().into();
+        let api = Self { connection: connect(config)?, host, namespace, agent, metrics };
         api.metrics.expect_requests(&api.host);
         Ok(api)
-    }
-
-    fn client(&self) -> Result<&kube::Client, kube::Error> {
-        self.clients.get_or_try(|| kube::Config::clone(&self.config).try_into())
     }
 
     /// The API server's host and port.
@@ -68,12 +64,12 @@ impl Api {
 
     /// The namespace of the kubeconfig's context.
     pub fn default_namespace(&self) -> &str {
-        &self.config.default_namespace
+        &self.namespace
     }
 
     /// Sends a request that a `kube` client made.
     pub async fn forward(&self, request: http::Request<Body>) -> Result<http::Response<Body>, kube::Error> {
-        let (client, method, sent) = (self.client()?.clone(), request.method().clone(), Instant::now());
+        let (client, method, sent) = (self.connection.client()?, request.method().clone(), Instant::now());
         let answer = client.send(request).await;
         let status = answer.as_ref().ok().map(|it| it.status());
         self.metrics.count_request(&self.host, &method, status, sent.elapsed());
@@ -86,7 +82,7 @@ impl Api {
     }
 
     async fn send(&self, request: &Request) -> Result<Body, RequestError> {
-        let client = self.client().map_err(|error| unanswered(request, &error))?;
+        let client = self.connection.client().map_err(|error| unanswered(request, &error))?;
         let sent = Instant::now();
         let answer = client.send(request.to_http(&self.agent)?).await;
         let status = answer.as_ref().ok().map(|it| it.status());
@@ -94,6 +90,9 @@ impl Api {
         let (head, body) = answer.map_err(|error| unanswered(request, &error))?.into_parts();
         if head.status.is_success() {
             return Ok(body);
+        }
+        if head.status == http::StatusCode::UNAUTHORIZED {
+            self.connection.rejected();
         }
         let mut error =
             RequestError::from_answer(request.action(), head.status, &collect(request, body).await?);

@@ -102,6 +102,14 @@ impl Feed {
         self.until(|progress| need.is_met(progress)).await;
     }
 
+    /// The same, but it does not wait for a resource that the API server does not have.
+    pub async fn reach_if_served(&self, need: Need) {
+        tokio::select! {
+            () = self.reach(need) => {}
+            () = self.until(|progress| progress.unserved) => {}
+        }
+    }
+
     /// Declares every revision seen so far void, which only a new list mends.
     pub fn rewind(&self) {
         self.demand.send_modify(|demand| demand.rewound = Some(Instant::now()));
@@ -177,7 +185,7 @@ impl Feed {
             progress.changed = if dated { progress.changed.max(newest) } else { listing.revision };
             progress.current = listing.revision;
             progress.as_of = Some(listing.began);
-            progress.given_up = false;
+            (progress.given_up, progress.unserved) = (false, false);
         });
     }
 

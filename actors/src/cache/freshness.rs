@@ -7,6 +7,7 @@ use futures::future::join_all;
 use shoal_shard::{Freshness, Revision};
 
 use super::Feed;
+use crate::Setup;
 use crate::rig::Switch;
 
 /// What is known of one cache's age.
@@ -21,6 +22,16 @@ pub(crate) struct Progress {
     pub as_of: Option<Instant>,
     /// Nobody waits for it: its resource was discovered, and is gone or cannot be listed.
     pub given_up: bool,
+    /// The API server does not have its resource, as before an upgrade or without the CRD. Only the
+    /// controllers that need it wait for it.
+    pub unserved: bool,
+}
+
+impl Progress {
+    /// Whether the first list has come, or none can.
+    pub fn is_filled(&self) -> bool {
+        self.as_of.is_some() || self.unserved
+    }
 }
 
 /// A demand that a cache show certain changes, all made before `since`.
@@ -73,12 +84,21 @@ impl Barrier {
     }
 
     pub async fn pass(&self, feeds: &[Arc<Feed>]) {
-        join_all(feeds.iter().map(|feed| feed.reach(self.need(feed)))).await;
+        join_all(feeds.iter().map(|feed| feed.reach_if_served(self.need(feed)))).await;
+    }
+
+    /// The same for one controller, which also waits for the resources that it needs to be served.
+    pub async fn admit(&self, setup: &Setup) {
+        let essential = join_all(setup.essential().map(|feed| feed.reach(self.need(feed))));
+        tokio::join!(essential, self.pass(&setup.reads));
     }
 
     /// Whether the marks of `feeds` cover what the predecessor knew. Its own marks stay in the table.
     pub fn is_covered_by(&self, feeds: &[Arc<Feed>]) -> bool {
-        matches!(self.freshness, Freshness::Marks(_))
-            || feeds.iter().all(|feed| self.need(feed).is_met(&feed.progress()))
+        let covers = |feed: &Arc<Feed>| {
+            let progress = feed.progress();
+            self.need(feed).is_met(&progress) || progress.unserved && progress.as_of.is_none()
+        };
+        matches!(self.freshness, Freshness::Marks(_)) || feeds.iter().all(covers)
     }
 }

@@ -15,6 +15,7 @@ use super::feed::{Listing, Update};
 use super::streak::Streak;
 use super::{Entry, Feed, Need};
 use crate::api::{Api, Failure, PAGE, Page, Request, RequestError, describe};
+use crate::backoff::Backoff;
 use crate::metrics::DecodeTimer;
 use crate::object::decode::{self, parse_revision};
 use crate::run::Load;
@@ -28,15 +29,23 @@ const LARGEST_BATCH: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Bookmarks come every minute, so a longer silence may be a dead connection.
 const SILENCE: Duration = Duration::from_secs(150);
+/// How often a resource that is not served is asked for. A CRD tends to come soon, and an upgrade late.
+const UNSERVED: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
 
 /// Runs until it is dropped.
 pub(crate) async fn keep_current(feed: Arc<Feed>, api: Api, load: Arc<Load>) {
     let watcher = Watcher { feed, api, load };
-    let mut streak = Streak::default();
+    let (mut streak, mut misses) = (Streak::default(), 0_u32);
     loop {
         let (began, first) = (Instant::now(), watcher.feed.progress().as_of.is_none());
         let cursor = match watcher.list().await {
             Ok(cursor) => cursor,
+            Err(error) if error.is(Failure::NotFound) && watcher.feed.view.is_some() => {
+                watcher.feed.progress.send_if_modified(|it| !std::mem::replace(&mut it.unserved, true));
+                misses = misses.saturating_add(1);
+                sleep(UNSERVED.jittered(misses / 8 + 1)).await;
+                continue;
+            }
             Err(error) => {
                 let pause = watcher.failed(&mut streak, began, &error);
                 if streak.is_broken && watcher.feed.view.is_none() {
@@ -46,6 +55,9 @@ pub(crate) async fn keep_current(feed: Arc<Feed>, api: Api, load: Arc<Load>) {
                 continue;
             }
         };
+        if std::mem::take(&mut misses) > 0 {
+            info!(resource = %watcher.feed.resource, "the API server now serves this resource");
+        }
         watcher.recovered(&mut streak);
         // However often it is asked for, listing takes at most a quarter of the time.
         let rest = if first { Duration::ZERO } else { (began.elapsed() * 3).min(PATIENCE) };
@@ -137,7 +149,7 @@ impl Watcher {
             let pace = began + Duration::from_secs(1);
             match self.watch(&mut cursor, &mut streak).await {
                 Ok(()) => sleep_until(pace.into()).await,
-                Err(error) if error.is(Failure::Expired) => {
+                Err(error) if error.is(Failure::Expired) || error.is(Failure::NotFound) => {
                     debug!(resource = %self.feed.resource, %error, "the watch cannot resume; listing again");
                     return sleep_until(pace.into()).await;
                 }

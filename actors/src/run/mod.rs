@@ -293,8 +293,14 @@ async fn pulse(mesh: Mesh, arbiters: Arc<Arbiters>) {
 
 /// Waits for the required caches, and then says that the replica is ready.
 async fn fill(required: Vec<Arc<Feed>>, monitor: Monitor) {
-    join_all(required.iter().map(|feed| feed.until(|progress| progress.as_of.is_some()))).await;
+    join_all(required.iter().map(|feed| feed.until(|progress| progress.is_filled()))).await;
     info!(resources = required.len(), "caches are filled");
+    for Started { site, .. } in monitor.started() {
+        if let Some(resource) = site.setup.awaited() {
+            let (controller, version) = (site.name, resource.api_version().as_str());
+            warn!(controller, %resource, version, "waits until the API server serves this resource");
+        }
+    }
     monitor.mesh().inspect(|mesh| mesh.set_ready(true));
     monitor.stages.filled.get_or_init(|| ());
 }

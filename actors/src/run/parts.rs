@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use actix::Actor;
+use shoal_connection::Connection;
 use tokio::task::spawn_local;
 
 use super::{Arbiters, ControllerActor, Load, Monitor, Options, RuntimeError, Site, Started, tenure};
@@ -31,17 +32,20 @@ impl Parts {
         controllers: Vec<Definition>,
         monitor: &Monitor,
     ) -> Result<Self, RuntimeError> {
-        let connect = |config| {
-            Api::new(config, tenure::user_agent(&options.identity, ""), monitor.metrics.clone())
-                .map_err(|error| RuntimeError::Client(error.to_string()))
+        let connect = |how| {
+            Api::new(
+                options.kube.clone(),
+                how,
+                tenure::user_agent(&options.identity, ""),
+                monitor.metrics.clone(),
+            )
+            .map_err(|error| RuntimeError::Client(error.to_string()))
         };
-        let api = connect(options.kube.clone())?;
+        let api = connect(Connection::new)?;
         let mut writes = api.clone();
         if options.service_account_credentials {
             // A client certificate would outrank the controllers' tokens.
-            let mut anonymous = options.kube.clone();
-            anonymous.auth_info = Default::default();
-            writes = connect(anonymous)?;
+            writes = connect(Connection::anonymous)?;
         }
         let channel = |api: &Api, credentials, rate| Channel {
             api: api.clone(),

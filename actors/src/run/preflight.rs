@@ -79,14 +79,36 @@ async fn check_once(api: &Api, feeds: &[Arc<Feed>], sites: &[Arc<Site>]) -> Resu
         let cure = "bind a ClusterRole with these verbs to the kubeconfig's user";
         return Err(RuntimeError::MissingPermissions { missing, cure });
     }
-    let writes = sites.iter().flat_map(|site| site.setup.permissions.iter().map(|it| (Some(&**site), it)));
-    let missing = denied(writes, api).await?;
+    let lacks = async |site: &Arc<Site>| {
+        let missing = denied(site.setup.permissions.iter().map(|it| (Some(&**site), it)), api).await?;
+        // A release that lacks a controller's resource lacks its role too, and an upgrade brings both.
+        Ok::<_, RequestError>(if missing.is_empty() || can_run(site, api).await? {
+            missing
+        } else {
+            Vec::new()
+        })
+    };
+    let missing: Vec<_> = stream::iter(sites).map(lacks).buffered(2).try_concat().await?;
     let cure = if sites.iter().any(|site| site.channel.credentials.is_some()) {
         "grant these verbs to each controller's ServiceAccount in kube-system"
     } else {
         "pass --use-service-account-credentials, or bind a ClusterRole with these verbs to the kubeconfig's user"
     };
     if missing.is_empty() { Ok(()) } else { Err(RuntimeError::MissingPermissions { missing, cure }) }
+}
+
+/// Whether the API server serves all that a controller needs.
+async fn can_run(site: &Site, api: &Api) -> Result<bool, RequestError> {
+    for feed in site.setup.essential() {
+        match api
+            .call(&Request::list(&feed.resource, &Namespace::default()).metadata_only().page(1, ""))
+            .await
+        {
+            Err(error) if error.is(Failure::NotFound) => return Ok(false),
+            answer => drop(answer?),
+        }
+    }
+    Ok(true)
 }
 
 /// Asks about each permission, as its controller if it has one, and names those that are denied.

@@ -106,10 +106,12 @@ pub(super) async fn forecast(monitor: &Monitor, cast: &[Arc<Site>]) -> Forecast 
             warn!(%error, "cannot ask the API server for its kinds; retrying");
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
-        join_all(monitor.feeds.all().iter().map(|feed| feed.until(|progress| progress.as_of.is_some())))
-            .await;
+        join_all(monitor.feeds.all().iter().map(|feed| feed.until(|progress| progress.is_filled()))).await;
     }
     for Started { site, actor } in started(monitor, cast) {
+        if site.setup.awaited().is_some() {
+            continue;
+        }
         let mut keys = Vec::from_iter(site.replay(|_| true));
         keys.sort();
         forecast.keys += keys.len();

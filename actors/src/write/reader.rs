@@ -182,7 +182,7 @@ impl Reader {
         let feeds = self.site.setup.feeds.all();
         match with {
             CatchUp::Predecessor => self.tenure.barrier.pass(&feeds).await,
-            CatchUp::Now => drop(join_all(feeds.iter().map(|feed| feed.reach(everything))).await),
+            CatchUp::Now => drop(join_all(feeds.iter().map(|feed| feed.reach_if_served(everything))).await),
         }
         Ok(())
     }

@@ -16,11 +16,12 @@ use rattler_conda_types::{Channel, ChannelConfig, Subdir};
 use sha2::{Digest, Sha256};
 use ureq::tls::{RootCerts, TlsConfig};
 
-use super::{API_SERVER, ETCD, KCM, KUBECTL, SCHEDULER, is_executable};
+use super::{API_SERVER, ETCD, KCM, KUBECTL, Release, SCHEDULER, is_executable};
 
 const CHANNEL: &str = "conda-forge";
 
 struct Package {
+    release: Release,
     platform: Subdir,
     file: &'static str,
     sha256: &'static str,
@@ -29,29 +30,47 @@ struct Package {
 
 const PACKAGES: &[Package] = &[
     Package {
+        release: Release::V1_34,
         platform: Subdir::Linux64,
         file: "etcd-3.4.16-ha8f183a_0.tar.bz2",
         sha256: "0ecaf7feef2caa0eb0d9f7fb5054c40a54d269167020ec870f8697617361e8a4",
         programs: &[ETCD],
     },
     Package {
+        release: Release::V1_34,
         platform: Subdir::Linux64,
         file: "kubernetes-server-1.34.3-h6950dcc_0.conda",
         sha256: "631a0431adb3dde7c9599b4dc0f8b8b2c53d2c7bb3b1dc558f66adef0024c907",
         programs: &[API_SERVER, KCM, SCHEDULER],
     },
     Package {
+        release: Release::V1_34,
         platform: Subdir::Linux64,
         file: "kubernetes-client-1.34.3-h6950dcc_0.conda",
         sha256: "1d64241b9bc5bd6513094543b98e19ce80918b9df392cee6e001aebaafadcc8e",
         programs: &[KUBECTL],
     },
+    Package {
+        release: Release::V1_31,
+        platform: Subdir::Linux64,
+        file: "kubernetes-server-1.31.4-h6d84b8b_0.conda",
+        sha256: "ff4ff75dcfa1b8642d89129c31eca5b10898364553d1e4a8815766a5e8a636f8",
+        programs: &[API_SERVER, KCM, SCHEDULER],
+    },
+    Package {
+        release: Release::V1_31,
+        platform: Subdir::Linux64,
+        file: "kubernetes-client-1.31.4-h6d84b8b_0.conda",
+        sha256: "88cc0f8eec6115f9139d5d30ebad3f3e1c67480bb327ace3e45e1853258b5a56",
+        programs: &[KUBECTL],
+    },
 ];
 
 /// Puts the program `name`, and the others of its package, into `cache`.
-pub(super) fn fetch(name: &str, cache: &Path) -> Result<()> {
+pub(super) fn fetch(name: &str, release: Release, cache: &Path) -> Result<()> {
     let package = PACKAGES
         .iter()
+        .filter(|package| package.release == release)
         .find(|package| Some(package.platform) == Subdir::current() && package.programs.contains(&name))
         .with_context(|| format!("it is not on PATH, and no download is pinned for {OS} on {ARCH}"))?;
     let lock =

@@ -23,22 +23,35 @@ pub struct CloudFlags {
 }
 
 impl CloudFlags {
+    /// Whether there is a provider for that cloud controller to work with.
+    pub fn enables(&self, controller: &str) -> bool {
+        self.cloud_provider == "static"
+            && (self.configure_cloud_routes || controller != "node-route-controller")
+    }
+
+    pub fn is_static(&self) -> Result<bool> {
+        match self.cloud_provider.as_str() {
+            "" | "external" => Ok(false),
+            "static" => Ok(true),
+            other => bail!(
+                "there is no cloud provider {other:?}; pass --cloud-provider=static, or `external` and run that \
+                 cloud's own controller manager"
+            ),
+        }
+    }
+
     pub fn resolve(&self) -> Result<CloudSettings> {
         let mut settings = CloudSettings::default();
         settings.routes = self.configure_cloud_routes;
-        match (self.cloud_provider.as_str(), self.cloud_config.is_empty()) {
-            ("" | "external", true) => {}
-            ("" | "external", false) => warn!("--cloud-config has no effect without --cloud-provider=static"),
-            ("static", true) => bail!("--cloud-provider=static needs --cloud-config"),
-            ("static", false) => {
+        match (self.is_static()?, self.cloud_config.is_empty()) {
+            (false, true) => {}
+            (false, false) => warn!("--cloud-config has no effect without --cloud-provider=static"),
+            (true, true) => bail!("--cloud-provider=static needs --cloud-config"),
+            (true, false) => {
                 let provider =
                     StaticProvider::open(&PathBuf::from(&self.cloud_config)).context("--cloud-config")?;
                 settings.provider = Some(Arc::new(provider));
             }
-            (other, _) => bail!(
-                "there is no cloud provider {other:?}; pass --cloud-provider=static, or `external` and run that \
-                 cloud's own controller manager"
-            ),
         }
         Ok(settings)
     }

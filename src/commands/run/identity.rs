@@ -52,6 +52,21 @@ pub struct IdentityFlags {
 }
 
 impl IdentityFlags {
+    pub fn has_token_key(&self) -> bool {
+        given(&self.service_account_private_key_file).is_some()
+    }
+
+    pub fn has_authority(&self) -> bool {
+        let certificates = [
+            &self.cluster_signing_cert_file,
+            &self.cluster_signing_kubelet_serving_cert_file,
+            &self.cluster_signing_kubelet_client_cert_file,
+            &self.cluster_signing_kube_apiserver_client_cert_file,
+            &self.cluster_signing_legacy_unknown_cert_file,
+        ];
+        certificates.into_iter().any(|flag| given(flag).is_some())
+    }
+
     /// Reads the keys, so that a bad one stops the start.
     pub fn resolve(&self) -> Result<IdentitySettings> {
         let mut settings = IdentitySettings::default();

@@ -1,36 +1,56 @@
 //! `shoal run`: one replica.
 
 mod cloud;
+mod election;
+mod gates;
 mod identity;
 mod nodes;
+mod pace;
 mod root_ca;
 mod settings;
+mod spelling;
 mod storage;
+mod unused;
 
 use anyhow::Result;
 use clap::ArgAction;
 use shoal_actors::{Definition, Options};
+use shoal_controllers::Listing;
 use shoal_operator::internal::{ReplicaFlags, stop_requested};
 use tracing::warn;
 
+pub use self::spelling::respell;
+
 #[derive(clap::Args)]
-#[command(args_override_self = true)]
+#[command(args_override_self = true, version)]
+#[command(
+    after_help = "kube-controller-manager's other flags are accepted with a warning, or refused by name."
+)]
 pub struct Args {
     #[command(flatten)]
     replica: ReplicaFlags,
     /// The controllers to run: `*` for the default ones, NAME to add one, -NAME to remove one
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "*", allow_hyphen_values = true)]
     controllers: Vec<String>,
-    /// Hold kube-controller-manager's Lease, and wait while a stock one holds it
+    /// `false` is the same as `-garbagecollector` in --controllers
     #[arg(long, value_name = "BOOL", default_value_t = true, default_missing_value = "true")]
     #[arg(num_args = 0..=1, action = ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
-    leader_elect: bool,
+    enable_garbage_collector: bool,
+    /// NAME=BOOL pairs; one that would change what a controller does is refused
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    feature_gates: Vec<String>,
     /// Act as each controller's own ServiceAccount in kube-system
     #[arg(long, value_name = "BOOL", default_value_t = false, default_missing_value = "true")]
     #[arg(num_args = 0..=1, action = ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
     use_service_account_credentials: bool,
     #[command(flatten)]
     settings: settings::Flags,
+    #[command(flatten)]
+    election: election::ElectionFlags,
+    #[command(flatten)]
+    pace: pace::PaceFlags,
+    #[command(flatten)]
+    unused: unused::UnusedFlags,
 }
 
 /// A replica as its flags describe it.
@@ -45,20 +65,35 @@ pub struct Prepared {
 }
 
 impl Args {
+    /// What becomes of each controller. It reads no file.
+    pub fn survey(&self) -> Result<Vec<Listing>> {
+        self.settings.survey(&self.list())
+    }
+
+    fn list(&self) -> Vec<&str> {
+        let first = (!self.enable_garbage_collector).then_some("-garbagecollector");
+        first.into_iter().chain(self.controllers.iter().map(String::as_str)).collect()
+    }
+
     pub async fn prepare(self) -> Result<Prepared> {
         self.replica.logs.init()?;
+        self.unused.judge()?;
+        gates::judge(&self.feature_gates)?;
+        let ring = self.election.resolve(self.replica.target.ring()?)?;
         let kube = self.replica.target.config().await;
         let available = shoal_controllers::all(&self.settings.resolve(kube.as_ref().ok())?);
-        let selection = shoal_controllers::select(available, &self.controllers)?;
-        let unserved = selection.unserved.iter().filter(|_| self.leader_elect);
+        let selection = shoal_controllers::select(available, &self.list())?;
+        let controllers = selection.controllers.into_iter().map(|it| self.pace.apply(it)).collect();
+        let unserved = selection.unserved.iter().filter(|_| self.election.leader_elect);
         let unserved: Vec<_> = unserved.map(ToString::to_string).collect();
         let announced = unserved.iter().map(|name| name.as_str().into()).collect();
         let adjust = Box::new(move |options: &mut Options| {
-            options.leader_elect = self.leader_elect;
+            options.ring = ring;
+            options.leader_elect = self.election.leader_elect;
             options.service_account_credentials = self.use_service_account_credentials;
             options.unserved = announced;
         });
-        Ok(Prepared { replica: self.replica, kube, controllers: selection.controllers, unserved, adjust })
+        Ok(Prepared { replica: self.replica, kube, controllers, unserved, adjust })
     }
 }
 

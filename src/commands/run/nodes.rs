@@ -7,7 +7,6 @@ use clap::ArgAction;
 use ipnet::IpNet;
 use shoal_controllers::parse_range;
 use shoal_controllers::{NodeSettings, PodRanges};
-use tracing::warn;
 
 use shoal_operator::internal::duration;
 
@@ -39,18 +38,13 @@ pub struct Flags {
     /// A zone with more nodes than this is large
     #[arg(long, value_name = "COUNT", default_value_t = NodeSettings::default().large_zone_threshold)]
     large_cluster_size_threshold: usize,
-    /// No effect, as in kube-controller-manager since it evicts by taints: a pod stays on an unhealthy node
-    /// for its own tolerationSeconds, which kube-apiserver's --default-not-ready-toleration-seconds and
-    /// --default-unreachable-toleration-seconds fill in
-    #[arg(long, value_name = "DURATION", value_parser = duration)]
-    pod_eviction_timeout: Option<Duration>,
     /// How many ended pods may exist before the oldest are deleted; 0 or less means any number
     #[arg(long, value_name = "COUNT", default_value_t = 12_500, allow_negative_numbers = true)]
     terminated_pod_gc_threshold: i32,
     /// Give each node its pod ranges, from --cluster-cidr
     #[arg(long, value_name = "BOOL", default_value_t = false, default_missing_value = "true")]
     #[arg(num_args = 0..=1, action = ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
-    allocate_node_cidrs: bool,
+    pub(super) allocate_node_cidrs: bool,
     /// The pods' range, or an IPv4 and an IPv6 range with a comma between; no effect without
     /// --allocate-node-cidrs
     #[arg(long, value_name = "RANGES", default_value = "", hide_default_value = true)]
@@ -74,9 +68,6 @@ pub struct Flags {
 
 impl Flags {
     pub fn resolve(&self) -> Result<NodeSettings> {
-        if self.pod_eviction_timeout.is_some() {
-            warn!("--pod-eviction-timeout has no effect; a pod's tolerationSeconds say how long it stays");
-        }
         let mut settings = NodeSettings::default();
         settings.monitor_period = self.node_monitor_period;
         settings.monitor_grace = self.node_monitor_grace_period;

@@ -1,10 +1,10 @@
 //! The flags that tune controllers. Their names and defaults are kube-controller-manager's.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::Result;
-use shoal_controllers::{Settings, SliceLimits};
+use shoal_controllers::{Listing, Settings, SliceLimits};
 use shoal_operator::internal::{duration, period};
 
 use super::{nodes, root_ca};
@@ -42,7 +42,7 @@ pub struct Flags {
     mirroring_max_endpoints_per_subset: u16,
     /// The PEM bundle that pods verify the API server with [default: the kubeconfig's]
     #[arg(long, value_name = "FILE")]
-    root_ca_file: Option<PathBuf>,
+    root_ca_file: Option<OsString>,
     #[command(flatten)]
     credentials: super::identity::IdentityFlags,
     #[command(flatten)]
@@ -52,6 +52,18 @@ pub struct Flags {
 }
 
 impl Flags {
+    /// What becomes of each controller under these flags and a `--controllers` list. It reads no file.
+    pub fn survey(&self, list: &[&str]) -> Result<Vec<Listing>> {
+        self.cloud.is_static()?;
+        let has_flag = |controller: &str| match controller {
+            "certificatesigningrequest-signing-controller" => self.credentials.has_authority(),
+            "serviceaccount-token-controller" => self.credentials.has_token_key(),
+            "node-ipam-controller" => self.nodes.allocate_node_cidrs,
+            _ => self.cloud.enables(controller),
+        };
+        Ok(shoal_controllers::survey(has_flag, list)?)
+    }
+
     /// Reads the files that the flags name, and checks the values against each other.
     pub fn resolve(&self, kube: Option<&kube::Config>) -> Result<Settings> {
         let mut settings = Settings::default();
@@ -68,8 +80,8 @@ impl Flags {
         settings.nodes = self.nodes.resolve()?;
         settings.slice_limits.per_slice = self.max_endpoints_per_slice;
         settings.slice_limits.per_mirrored_subset = self.mirroring_max_endpoints_per_subset;
-        settings.root_ca = match &self.root_ca_file {
-            Some(file) => Some(root_ca::read(file)?),
+        settings.root_ca = match self.root_ca_file.as_ref().filter(|file| !file.is_empty()) {
+            Some(file) => Some(root_ca::read(file.as_ref())?),
             None => kube.and_then(root_ca::of_kubeconfig),
         };
         Ok(settings)

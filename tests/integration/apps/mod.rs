@@ -1,5 +1,6 @@
 mod daemon_set;
 mod deployment;
+mod handover;
 mod replica_set;
 pub mod rollouts;
 pub mod sets;

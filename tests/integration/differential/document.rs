@@ -2,28 +2,46 @@
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
+use shoal_sandbox::Release;
 
 use super::compare::Difference;
 use super::matches;
 use super::normalise::text;
 
 const DIFFERENCES: [&str; 5] = ["Object", "Field", "KCM", "shoal", "Why"];
+/// These pass only against KCM 1.31.
+const OLDER: [&str; 5] = ["Object", "Field", "KCM 1.31", "shoal", "Why"];
+const NEWER_SCENARIOS: [&str; 2] = ["Scenario", "Needs"];
 const RACES: [&str; 4] = ["Object", "Event", "Message", "Race"];
 
 #[derive(Default)]
 pub struct Document {
     differences: Vec<[String; 5]>,
     races: Vec<[String; 4]>,
+    /// Scenarios that this release cannot play, each with the API path that it lacks.
+    pub unplayable: Vec<[String; 2]>,
 }
 
 impl Document {
     pub fn read() -> Result<Self> {
         // Read at run time, so that a new row needs no new build.
-        Self::parse(&std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/compatibility.md"))?)
+        let markdown =
+            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/compatibility.md"))?;
+        let mut document = Self::parse(&markdown)?;
+        let (older, unplayable) = (rows(&markdown, OLDER)?, rows(&markdown, NEWER_SCENARIOS)?);
+        if Release::chosen()? == Release::V1_31 {
+            document.differences.extend(older);
+            document.unplayable = unplayable;
+        }
+        Ok(document)
     }
 
     pub fn parse(markdown: &str) -> Result<Self> {
-        Ok(Self { differences: rows(markdown, DIFFERENCES)?, races: rows(markdown, RACES)? })
+        Ok(Self {
+            differences: rows(markdown, DIFFERENCES)?,
+            races: rows(markdown, RACES)?,
+            unplayable: Vec::new(),
+        })
     }
 
     pub fn allows(&self, difference: &Difference) -> bool {

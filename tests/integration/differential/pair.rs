@@ -51,7 +51,10 @@ impl Pair {
         };
         let (kcm, shoal) = tokio::try_join!(Cluster::bare(stage.sandbox.clone()), start_shoal)?;
         let served = shoal.ring().await?.controllers;
-        Self::against(stage, kcm, shoal, &Vec::from_iter(served.iter().map(|name| name.as_str()))).await
+        // KCM exits on the name of a controller that is newer than itself.
+        let help = kcm.release().kcm_help().await?;
+        let both = served.iter().map(|name| name.as_str()).filter(|name| help.contains(name));
+        Self::against(stage, kcm, shoal, &Vec::from_iter(both)).await
     }
 
     /// Starts KCM with `controllers`, to compare it with whatever runs on `shoal`.

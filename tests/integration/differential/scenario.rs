@@ -1,6 +1,7 @@
 //! A scenario, the side on which it plays, and the checkpoints at which the two sides meet.
 
 use std::cell::RefCell;
+use std::io::Write;
 use std::ops::Deref;
 use std::panic::AssertUnwindSafe;
 use std::rc::Rc;
@@ -53,6 +54,16 @@ impl Scenario {
     }
 
     pub(super) async fn play(&self, pair: &Pair) -> Result<()> {
+        if let Some([name, path]) = pair.document.unplayable.iter().find(|[name, _]| *name == self.name) {
+            let answer = pair.kcm.request(http::Method::GET, path, None).await;
+            let is_absent = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if it.code == 404);
+            ensure!(answer.as_ref().is_err_and(is_absent), "scenario {name} could be played: {answer:?}");
+            // Unlike `eprintln`, this shows when the test passes.
+            return Ok(writeln!(
+                std::io::stderr(),
+                "scenario {name} is not played: this release lacks {path}"
+            )?);
+        }
         let (kcm, from_kcm) = mpsc::unbounded_channel();
         let (shoal, from_shoal) = mpsc::unbounded_channel();
         let began = Instant::now();

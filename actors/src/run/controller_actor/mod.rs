@@ -199,7 +199,7 @@ impl Handler<Acquire> for ControllerActor {
         let site = self.site.clone();
         let wait = async move {
             let began = Instant::now();
-            barrier.pass(&site.setup.reads).await;
+            barrier.admit(&site.setup).await;
             site.channel.api.metrics.barrier_time.observe(began.elapsed().as_secs_f64());
             barrier
         };

@@ -34,6 +34,7 @@ pub fn definition(settings: &Settings) -> Option<Definition> {
     let ranges = settings.nodes.pod_ranges.clone()?;
     let definition = Definition::new("node-ipam-controller", move |setup| {
         setup.needs::<Node>(&["patch"]);
+        setup.works_without::<ServiceCidr>();
         let key = || Key::synthetic("PodRanges", "all");
         let nodes =
             setup.watches::<Node>(move |change, keys| keys.extend(change.alters(lacks_ranges).then(key)));

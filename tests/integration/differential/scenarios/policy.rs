@@ -6,6 +6,7 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget as Budget;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use serde_json::{Value, json};
 use shoal_sandbox::Metrics;
+use shoal_sandbox::Release;
 use shoal_sandbox::annotations::EXIT_CODE;
 
 use crate::differential::{Scenario, Side, Stage};
@@ -49,11 +50,11 @@ async fn quota(side: &Side<'_>) -> Result<()> {
     side.create::<Service>(ns, &json!({"metadata": {"name": "front"}, "spec": service})).await?;
     side.create::<Secret>(ns, &json!({"metadata": {"name": "key"}})).await?;
     let request = json!({"name": "r", "exactly": {"deviceClassName": "gpu", "count": 2}});
-    side.create::<ResourceClaim>(
-        ns,
-        &json!({"metadata": {"name": "gpus"}, "spec": {"devices": {"requests": [request]}}}),
-    )
-    .await?;
+    let has_devices = side.release() > Release::V1_31;
+    if has_devices {
+        let claim = json!({"metadata": {"name": "gpus"}, "spec": {"devices": {"requests": [request]}}});
+        side.create::<ResourceClaim>(ns, &claim).await?;
+    }
     side.checkpoint("the objects exist").await?;
 
     let names = "pods count/pods cpu requests.memory limits.cpu requests.example.com/gpu secrets resourcequotas \
@@ -69,7 +70,9 @@ async fn quota(side: &Side<'_>) -> Result<()> {
     side.patch::<Pod>(ns, "plain", &json!({"metadata": {"annotations": {EXIT_CODE: "0"}}})).await?;
     side.delete::<Pod>(ns, "whole").await?;
     side.delete::<Secret>(ns, "key").await?;
-    side.delete::<ResourceClaim>(ns, "gpus").await?;
+    if has_devices {
+        side.delete::<ResourceClaim>(ns, "gpus").await?;
+    }
     side.patch::<Service>(ns, "front", &json!({"spec": {"type": "NodePort"}})).await?;
     side.patch::<ResourceQuota>(ns, "all", &json!({"spec": {"hard": {"limits.cpu": null, "memory": "1Ti"}}}))
         .await?;

@@ -5,6 +5,7 @@ use k8s_openapi::api::storage::v1::{StorageClass, VolumeAttachment, VolumeAttrib
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, name, pod_template, until};
 use shoal_sandbox::CSI_DRIVER;
+use shoal_sandbox::Release;
 use shoal_sandbox::annotations::EXIT_CODE;
 
 use crate::differential::{Scenario, Side, Stage};
@@ -90,9 +91,14 @@ async fn binding(side: &Side<'_>) -> Result<()> {
 async fn provisioning(side: &Side<'_>) -> Result<()> {
     let ns = side.ns;
     side.include::<Volume>("", "pvc-*");
-    side.include::<VolumeAttributesClass>("", "gold");
-    let gold = json!({"metadata": {"name": "gold"}, "driverName": CSI_DRIVER, "parameters": {"iops": "9"}});
-    side.create::<VolumeAttributesClass>("", &gold).await?;
+    // 1.31 has no such classes, and drops the claim's reference to one.
+    let has_classes = side.release() > Release::V1_31;
+    if has_classes {
+        side.include::<VolumeAttributesClass>("", "gold");
+        let gold =
+            json!({"metadata": {"name": "gold"}, "driverName": CSI_DRIVER, "parameters": {"iops": "9"}});
+        side.create::<VolumeAttributesClass>("", &gold).await?;
+    }
     claim(side, "data", json!({"storageClassName": null, "volumeAttributesClassName": "gold"})).await?;
     side.wait_for_event(ns, "data", "FailedBinding").await?;
     let late = json!({"metadata": {"name": "late"}, "provisioner": CSI_DRIVER, "volumeBindingMode": "WaitForFirstConsumer"});
@@ -117,11 +123,14 @@ async fn provisioning(side: &Side<'_>) -> Result<()> {
         .await?;
     side.wait_for_event(ns, "data", "ExternalExpanding").await?;
     side.delete::<Claim>(ns, "data").await?;
-    side.delete::<VolumeAttributesClass>("", "gold").await?;
+    if has_classes {
+        side.delete::<VolumeAttributesClass>("", "gold").await?;
+    }
     side.checkpoint("held by a pod").await?;
 
     side.delete::<Pod>(ns, "app").await?;
     side.wait_gone::<VolumeAttributesClass>("", "gold").await?;
+    side.wait_gone::<Claim>(ns, "data").await?;
     side.wait_gone::<Claim>(ns, "app-scratch").await
 }
 

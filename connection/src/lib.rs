@@ -1,0 +1,46 @@
+//! Reads kubeconfigs as kubectl does, and keeps their credentials current.
+//!
+//! It serves shoal's other crates, and may change in any release.
+
+mod connection;
+mod credentials;
+mod plugin;
+mod source;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+
+pub use crate::connection::Connection;
+pub use crate::source::Source;
+
+/// Why a cluster cannot be reached. No message quotes a token or a key.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message shows what the fields are")]
+pub enum Error {
+    /// A kubeconfig cannot be opened.
+    #[error("cannot read kubeconfig {file:?}: {cause}; pass a readable file with --kubeconfig")]
+    Unreadable { file: PathBuf, cause: String },
+    /// It is not a kubeconfig.
+    #[error("kubeconfig {file:?} is malformed{place}; mend it, or pass another with --kubeconfig")]
+    Malformed { file: PathBuf, place: String },
+    /// It does not lead to a cluster.
+    #[error("cannot use kubeconfig {files:?}: {cause}")]
+    Unusable { files: String, cause: String },
+    /// A file that it names cannot be used.
+    #[error("cannot read the {what} in {file:?}: {cause}")]
+    File { what: &'static str, file: PathBuf, cause: String },
+    /// Its exec plugin gave no credentials.
+    #[error("the credential plugin {command:?} {problem}")]
+    Plugin { command: String, problem: String },
+    /// Its certificates, keys or tokens do not make a client.
+    #[error("{0}")]
+    Client(String),
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        Self::Client(error.to_string())
+    }
+}

@@ -1,0 +1,175 @@
+//! kube-controller-manager's flags that shoal does not act on. Each is accepted with a word in the log, or
+//! refused, because shoal would otherwise do something else than it asks.
+
+use anyhow::{Result, bail};
+use clap::builder::{BoolishValueParser, TypedValueParser};
+use clap::{Arg, ArgAction, ArgMatches, Command};
+use shoal_operator::internal::duration;
+use tracing::warn;
+
+use self::{Value::*, Verdict::*};
+
+/// What a flag takes. A value that KCM would not parse is an error here too.
+#[derive(Clone, Copy)]
+enum Value {
+    Switch,
+    Integer,
+    Time,
+    Text,
+}
+
+#[derive(Clone, Copy)]
+enum Verdict {
+    NoEffect,
+    /// Unless it has one of these values, which say what shoal does anyway.
+    Refused(&'static [&'static str]),
+}
+
+/// Flags that share a verdict and its reason.
+struct Group(Verdict, &'static [(&'static str, Value)], &'static str);
+
+const GROUPS: &[Group] = &[
+    Group(NoEffect, &[("profiling", Switch), ("contention-profiling", Switch)], "shoal has no Go profiler"),
+    Group(NoEffect, &[("cluster-name", Text)], "only in-tree cloud providers named things after the cluster"),
+    Group(
+        NoEffect,
+        &[
+            ("allow-untagged-cloud", Switch),
+            ("external-cloud-volume-plugin", Text),
+            ("node-sync-period", Time),
+        ],
+        "it has none in kube-controller-manager 1.34 either",
+    ),
+    Group(
+        NoEffect,
+        &[("controller-start-interval", Time)],
+        "controllers share their caches, so starting them together adds no load",
+    ),
+    Group(NoEffect, &[("kube-api-content-type", Text)], "shoal always speaks JSON"),
+    Group(
+        NoEffect,
+        &[("leader-elect-renew-deadline", Time), ("leader-elect-retry-period", Time)],
+        "each replica renews the Lease every 3 s, and after 12 s without success it pauses and does not exit",
+    ),
+    Group(NoEffect, &[("leader-migration-config", Text)], "leader migration is off"),
+    Group(
+        NoEffect,
+        &[
+            ("endpoint-updates-batch-period", Time),
+            ("endpointslice-updates-batch-period", Time),
+            ("mirroring-endpointslice-updates-batch-period", Time),
+        ],
+        "shoal batches changes by itself, and only under load",
+    ),
+    Group(
+        NoEffect,
+        &[("attach-detach-reconcile-sync-period", Time), ("disable-attach-detach-reconcile-sync", Switch)],
+        "shoal watches every VolumeAttachment",
+    ),
+    Group(
+        NoEffect,
+        &[
+            ("flex-volume-plugin-dir", Text),
+            ("pv-recycler-increment-timeout-nfs", Integer),
+            ("pv-recycler-minimum-timeout-hostpath", Integer),
+            ("pv-recycler-minimum-timeout-nfs", Integer),
+            ("pv-recycler-pod-template-filepath-hostpath", Text),
+            ("pv-recycler-pod-template-filepath-nfs", Text),
+            ("pv-recycler-timeout-increment-hostpath", Integer),
+        ],
+        "shoal runs no in-tree volume plugin",
+    ),
+    Group(NoEffect, &[("pod-eviction-timeout", Time)], "a pod's tolerationSeconds say how long it stays"),
+    Group(NoEffect, &[("show-hidden-metrics-for-version", Text)], "shoal hides no metric"),
+    Group(
+        NoEffect,
+        &[
+            ("log-flush-frequency", Time),
+            ("log-json-info-buffer-size", Text),
+            ("log-text-info-buffer-size", Text),
+        ],
+        "each line of the log is written at once",
+    ),
+    Group(NoEffect, &[("vmodule", Text)], "it names Go files; RUST_LOG filters shoal's log by module"),
+    Group(
+        Refused(&["false"]),
+        &[("enable-leader-migration", Switch)],
+        "shoal holds no migration Lease; finish the move to a cloud-controller-manager first",
+    ),
+    Group(
+        Refused(&["false"]),
+        &[("enable-hostpath-provisioner", Switch)],
+        "shoal has no host-path provisioner; run a CSI driver",
+    ),
+    Group(Refused(&["leases"]), &[("leader-elect-resource-lock", Text)], "the only lock is a Lease"),
+    Group(
+        Refused(&["", "1.34", "kube=1.34"]),
+        &[("emulated-version", Text)],
+        "shoal acts as kube-controller-manager 1.34 does, on older clusters too",
+    ),
+    Group(
+        Refused(&[""]),
+        &[("disabled-metrics", Text), ("allow-metric-labels", Text), ("allow-metric-labels-manifest", Text)],
+        "shoal serves all its metrics; drop series where they are scraped",
+    ),
+    Group(
+        Refused(&["false"]),
+        &[("log-json-split-stream", Switch), ("log-text-split-stream", Switch)],
+        "the whole log goes to standard error",
+    ),
+];
+
+/// Those that were given, each with its last value.
+pub struct UnusedFlags(Vec<(&'static Group, &'static str, String)>);
+
+impl UnusedFlags {
+    /// Fails on the first that is refused, and logs the rest.
+    pub fn judge(&self) -> Result<()> {
+        for (Group(verdict, _, reason), name, value) in &self.0 {
+            match verdict {
+                NoEffect => warn!("--{name} has no effect; {reason}"),
+                Refused(harmless) if harmless.contains(&value.as_str()) => {}
+                Refused(_) => bail!("--{name}={value:?} is refused; {reason}"),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn flags() -> impl Iterator<Item = (&'static Group, &'static str, Value)> {
+    GROUPS.iter().flat_map(|group| group.1.iter().map(move |&(name, value)| (group, name, value)))
+}
+
+impl clap::Args for UnusedFlags {
+    fn augment_args(command: Command) -> Command {
+        command.args(flags().map(|(_, name, value)| {
+            let flag = Arg::new(name).long(name).hide(true).action(ArgAction::Append);
+            match value {
+                Switch => flag
+                    .num_args(0..=1)
+                    .default_missing_value("true")
+                    .value_parser(BoolishValueParser::new().map(|on| on.to_string())),
+                Integer => flag
+                    .allow_negative_numbers(true)
+                    .value_parser(|text: &str| text.parse::<i64>().map(|_| text.to_owned())),
+                Time => flag.value_parser(|text: &str| duration(text).map(|_| text.to_owned())),
+                Text => flag,
+            }
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for UnusedFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let last = |name| matches.get_many::<String>(name)?.next_back().cloned();
+        Ok(Self(flags().filter_map(|(group, name, _)| Some((group, name, last(name)?))).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|flags| *self = flags)
+    }
+}
