@@ -87,6 +87,22 @@ impl Connection {
         }
     }
 
+    /// One client that always has the newest credentials, at the cost of a further hop for each request.
+    pub fn into_client(self) -> Result<kube::Client, kube::Error> {
+        let namespace = self.client()?.default_namespace().to_owned();
+        let forward = move |request: http::Request<kube::client::Body>| {
+            let connection = self.clone();
+            async move {
+                let answer = connection.client()?.send(request).await?;
+                if answer.status() == http::StatusCode::UNAUTHORIZED {
+                    connection.rejected();
+                }
+                Ok::<_, kube::Error>(answer)
+            }
+        };
+        Ok(kube::Client::new(tower::service_fn(forward), namespace))
+    }
+
     /// Notes that the API server turned the credentials down, so that a plugin is asked for others.
     pub fn rejected(&self) {
         if let Kind::Renewed(shared) = &self.0 {

@@ -75,17 +75,17 @@ impl Target {
         Ok(self.config().await?.default_namespace)
     }
 
-    /// A client of the cluster, with the credentials as they are now.
+    /// A client of the cluster.
     pub async fn client(&self) -> Result<kube::Client> {
-        self.connection().await?.client().context("cannot use the kubeconfig")
-    }
-
-    /// A source of clients for a command that runs long, which follows changes of the credentials.
-    pub async fn connection(&self) -> Result<Connection> {
-        Connection::new(self.config().await?).map_err(|error| {
+        client(self.config().await?).map_err(|error| {
             anyhow!("cannot use the kubeconfig: {error}; check its certificates, keys and tokens")
         })
     }
+}
+
+/// A client that follows the changes of its credentials.
+pub fn client(config: kube::Config) -> Result<kube::Client> {
+    Ok(Connection::new(config)?.into_client()?)
 }
 
 /// The pod's own account, at the address that `source` has, if any.

@@ -108,6 +108,7 @@ impl<'a> Driver<'a> {
             ready: false,
             active: false,
             drained: false,
+            kcm_lease: config.ring.kcm.unusual_place(),
             renewal: 0,
         };
         let timing = Timing::new(config.lease_duration);

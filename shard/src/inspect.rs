@@ -145,9 +145,14 @@ impl RingView {
 
 /// Reads a ring's Leases once.
 pub async fn inspect(client: kube::Client, ring: &RingId) -> Result<RingView, MeshError> {
-    let leases = Leases::new(client, ring.clone());
-    let (snapshot, kcm) = tokio::join!(leases.list(), leases.get(LeaseKey::Kcm));
+    let leases = Leases::new(client.clone(), ring.clone());
+    let (snapshot, mut kcm) = tokio::join!(leases.list(), leases.get(LeaseKey::Kcm));
     let snapshot = snapshot?;
+    let elsewhere = snapshot.leases.values().find_map(|it| it.slot()?.member.as_ref()?.kcm_lease.clone());
+    if let Some([namespace, name]) = elsewhere {
+        let ring = ring.clone().beside_kcm(&namespace, &name, Default::default())?;
+        kcm = Leases::new(client, ring).get(LeaseKey::Kcm).await;
+    }
     let kcm = match kcm.map(|stored| stored.map(|stored| stored.record)) {
         Ok(Some(Record::Kcm(KcmLease::Ours(_)))) => KcmHolder::Mesh,
         Ok(Some(Record::Kcm(KcmLease::Other { holder, .. }))) => KcmHolder::Other(holder),

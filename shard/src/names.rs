@@ -159,6 +159,14 @@ pub(crate) struct KcmLock {
     pub duration: Duration,
 }
 
+impl KcmLock {
+    /// Its namespace and name, unless they are KCM's defaults.
+    pub fn unusual_place(&self) -> Option<[String; 2]> {
+        let place = |lock: &Self| [lock.namespace.clone(), lock.name.clone()];
+        Some(place(self)).filter(|ours| *ours != place(&Self::default()))
+    }
+}
+
 impl Default for KcmLock {
     fn default() -> Self {
         Self {

@@ -152,6 +152,9 @@ pub(crate) struct Member {
     /// An operator drained it. Members that predate this field need only `active`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub drained: bool,
+    /// The namespace and name of KCM's Lease, unless they are the usual ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kcm_lease: Option<[String; 2]>,
     /// Counts its renewals, so that seeing the Lease tells it which one landed.
     pub renewal: u64,
 }

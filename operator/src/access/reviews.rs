@@ -15,11 +15,13 @@ use kube::Api;
 use lru::LruCache;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
+use shoal_connection::Source;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tracing::debug;
 
 use super::{AccessFlags, Action, GROUP, Refusal};
+use crate::kubeconfig;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Strangers can cause reviews, so this bounds the load that they can pass on to the API server.
@@ -39,11 +41,11 @@ pub(super) struct Reviews {
 
 impl Reviews {
     pub fn new(flags: &AccessFlags, own: &kube::Config) -> Result<Self> {
-        let own = kube::Client::try_from(own.clone()).context("cannot use the kubeconfig")?;
+        let own = kubeconfig::client(own.clone()).context("cannot use the kubeconfig")?;
         let client = |file: &Option<PathBuf>, flag: &str| match file {
             Some(file) => {
-                let read = kube::config::Kubeconfig::read_from(file).ok();
-                let client = read.and_then(|kubeconfig| kube::Client::try_from(kubeconfig).ok());
+                let config = Source { files: vec![file.clone()], ..Source::default() }.load();
+                let client = config.map_err(anyhow::Error::from).and_then(kubeconfig::client);
                 client.with_context(|| format!("cannot use {flag} {file:?}"))
             }
             None => Ok(own.clone()),

@@ -131,6 +131,7 @@ impl World {
             ready: false,
             active: false,
             drained: false,
+            kcm_lease: None,
             renewal: 0,
         };
         let now = self.origin + self.now.mul_f64(setup.rate);

@@ -90,6 +90,14 @@ const GROUPS: &[Group] = &[
         ],
         "each line of the log is written at once",
     ),
+    Group(NoEffect, &[("cert-dir", Text)], "the self-signed certificate stays in memory"),
+    Group(NoEffect, &[("http2-max-streams-per-connection", Integer)], "the secure port has a fixed limit"),
+    Group(NoEffect, &[("permit-address-sharing", Switch)], "the address can always be reused at once"),
+    Group(
+        NoEffect,
+        &[("authentication-tolerate-lookup-failure", Switch)],
+        "a failed lookup is tried again, and never stops a replica",
+    ),
     Group(NoEffect, &[("vmodule", Text)], "it names Go files; RUST_LOG filters shoal's log by module"),
     Group(
         Refused(&["false"]),
@@ -101,6 +109,17 @@ const GROUPS: &[Group] = &[
         &[("enable-hostpath-provisioner", Switch)],
         "shoal has no host-path provisioner; run a CSI driver",
     ),
+    Group(
+        Refused(&["false"]),
+        &[("disable-http2-serving", Switch)],
+        "the secure port serves both HTTP/1.1 and HTTP/2",
+    ),
+    Group(
+        Refused(&["false"]),
+        &[("permit-port-sharing", Switch)],
+        "a probe must reach the replica that it is about; give each its own port",
+    ),
+    Group(Refused(&[]), &[("tls-sni-cert-key", Text)], "one certificate serves all names"),
     Group(Refused(&["leases"]), &[("leader-elect-resource-lock", Text)], "the only lock is a Lease"),
     Group(
         Refused(&["", "1.34", "kube=1.34"]),

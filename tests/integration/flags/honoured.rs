@@ -30,6 +30,7 @@ async fn another_lease_one_worker_and_a_short_resync() -> Result<()> {
     })
     .await?;
     assert!(cluster.writes()?.is_empty());
+    assert!(matches!(cluster.ring().await?.kcm, shoal_shard::KcmHolder::Other(holder) if holder == "kcm"));
 
     cluster.patch::<Lease>("kube-public", "other.lock", &json!({"spec": {"holderIdentity": null}})).await?;
     cluster.wait_for::<Lease>("kube-public", "other.lock", "/spec/leaseDurationSeconds", 137).await?;
