@@ -16,4 +16,5 @@ pools:
     addresses:
       - 198.51.100.10-198.51.100.13
       - 2001:db8:1::/112
+# Optional: this marker shows that the file is all there.
 ...

@@ -52,8 +52,15 @@ pub(super) struct Inventory {
 
 impl Inventory {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let file: File =
-            serde_saphyr::from_str(whole(text)?).map_err(|error| error.without_snippet().to_string())?;
+        let text = text.trim_start_matches('\u{feff}');
+        last_line(text).ok_or("it is empty")?;
+        let file: File = serde_saphyr::from_str(text).map_err(|error| error.without_snippet().to_string())?;
+        if let Some(last) = file.machines.iter().flatten().last().filter(|it| it.may_be_cut(text)) {
+            return Err(format!(
+                "it may be half-written, and would remove {:?}; end it with a line of three dots, `...`",
+                last.name
+            ));
+        }
         let (mut inventory, mut ids, mut owners) = (Self::default(), HashSet::new(), HashMap::new());
         for entry in file.machines.unwrap_or_default() {
             let name = entry.name.clone();
@@ -102,21 +109,28 @@ impl Inventory {
     }
 }
 
-/// Half of a YAML file is often valid YAML, so only the end marker shows that it is all there.
-fn whole(text: &str) -> Result<&str, String> {
-    let text = text.trim_start_matches('\u{feff}');
-    let mut lines = text
-        .split(['\n', '\r'])
+/// The last line that says something, less its comment.
+fn last_line(text: &str) -> Option<&str> {
+    text.rsplit(['\n', '\r'])
+        .filter_map(|line| line.split('#').next())
         .map(str::trim_end)
-        .filter(|it| !it.is_empty() && !it.trim_start().starts_with('#'));
-    match lines.next_back().map(|last| last.split('#').next().unwrap_or_default().trim_end()) {
-        None => Err("it is empty".into()),
-        Some("...") => Ok(text),
-        Some(_) => Err("it may be half-written; end it with a line of three dots, `...`".into()),
-    }
+        .find(|it| !it.is_empty())
+}
+
+/// Whether it ends with YAML's end marker. Half of a YAML file is often valid YAML, so nothing else shows that it
+/// is all there.
+pub(super) fn is_closed(text: &str) -> bool {
+    last_line(text) == Some("...")
 }
 
 impl MachineEntry {
+    /// Whether the rest of the file could make this removal another machine's, or take it back by overriding a
+    /// merged field.
+    fn may_be_cut(&self, text: &str) -> bool {
+        let is_open = text.ends_with(&self.name) || text.ends_with(&self.provider_id) || text.contains("<<");
+        self.state.as_deref() == Some("removed") && is_open && !is_closed(text)
+    }
+
     fn check(self) -> Result<Machine, String> {
         if !is_word(&self.name, 253, ".-") || self.name.contains(char::is_uppercase) {
             return Err("the name must be its Node's: lower-case letters, digits, `.` and `-`".into());

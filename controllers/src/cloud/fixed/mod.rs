@@ -14,15 +14,17 @@ use ipnet::IpNet;
 use parking_lot::RwLock;
 use tracing::{info, warn};
 
-use self::file::Inventory;
+use self::file::{Inventory, is_closed};
 use super::{Answer, CloudProvider, Machine};
 
 const POLL: Duration = Duration::from_secs(1);
+/// How many looks in a row must find a file without an end marker unchanged.
+const SETTLED: u32 = 3;
 const LARGEST: u64 = 16 << 20;
 
 /// A provider for bare metal: a YAML file lists the machines and the address pools.
 ///
-/// The file is read again every second. While it is unusable, the last good one holds.
+/// The file is read again every second. While it is unusable or may be half-written, the last good one holds.
 pub struct StaticProvider(Arc<RwLock<Inventory>>);
 
 /// Why the file of a [`StaticProvider`] cannot be used.
@@ -34,14 +36,25 @@ pub struct StaticFileError {
 }
 
 impl StaticProvider {
-    /// Reads the file, and follows it on a thread of its own until this is dropped.
+    /// Reads the file, and follows it on a thread of its own until this is dropped. It waits a few seconds for one
+    /// that has just been written.
     pub fn open(path: &Path) -> Result<Self, StaticFileError> {
         let refuse = |reason| StaticFileError { path: path.into(), reason };
-        let text = read(path).map_err(refuse)?;
-        let inventory = Arc::new(RwLock::new(Inventory::parse(&text).map_err(refuse)?));
+        let age = fs::metadata(path).and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok());
+        let mut follower = Follower::default();
+        if age.is_some_and(|age| age > POLL * SETTLED) {
+            (follower.seen, follower.looks) = (Some(read(path)), SETTLED - 1);
+        }
+        let first = loop {
+            match follower.look(read(path)) {
+                Some(outcome) => break outcome.map_err(refuse)?,
+                None => thread::sleep(POLL),
+            }
+        };
+        let inventory = Arc::new(RwLock::new(first));
         let (file, shared) = (path.to_owned(), Arc::downgrade(&inventory));
-        let follower = thread::Builder::new().name("cloud-config".into());
-        follower.spawn(move || follow(&file, text, &shared)).map_err(|error| refuse(error.to_string()))?;
+        let thread = thread::Builder::new().name("cloud-config".into());
+        thread.spawn(move || follow(&file, follower, &shared)).map_err(|error| refuse(error.to_string()))?;
         Ok(Self(inventory))
     }
 }
@@ -55,24 +68,52 @@ fn read(path: &Path) -> Result<String, String> {
     String::from_utf8(bytes).map_err(|_| "it is not UTF-8; save it in that encoding".into())
 }
 
-/// Compares contents and not times, which a swapped link or a quick second edit can leave unchanged.
-fn follow(path: &Path, first: String, inventory: &Weak<RwLock<Inventory>>) {
-    let mut seen = Ok(first);
+/// Decides when a file is whole. It compares contents and not times, which a swapped link or a quick second edit can
+/// leave unchanged.
+#[derive(Default)]
+struct Follower {
+    seen: Option<Result<String, String>>,
+    /// How many looks have found `seen` since the first, until it is judged.
+    looks: u32,
+    /// Whether the last good file had an end marker, so that one without is more likely cut than edited.
+    was_closed: bool,
+}
+
+impl Follower {
+    /// The verdict on a file, once.
+    fn look(&mut self, text: Result<String, String>) -> Option<Result<Inventory, String>> {
+        let is_same = self.seen.as_ref() == Some(&text);
+        self.looks = if is_same { self.looks.saturating_add(1) } else { 0 };
+        let text = self.seen.insert(text);
+        let closed = text.as_deref().is_ok_and(is_closed);
+        if !is_same && (closed || text.is_err() || self.was_closed) {
+            self.looks = SETTLED;
+        }
+        (self.looks == SETTLED).then(|| {
+            let inventory = Inventory::parse(text.as_ref()?)?;
+            if self.was_closed && !closed {
+                return Err("it may be half-written, as it lost its last line, `...`; put that back".into());
+            }
+            self.was_closed = closed;
+            Ok(inventory)
+        })
+    }
+}
+
+fn follow(path: &Path, mut follower: Follower, inventory: &Weak<RwLock<Inventory>>) {
     loop {
         thread::sleep(POLL);
         let Some(inventory) = inventory.upgrade() else { return };
-        let text = read(path);
-        if text == seen {
-            continue;
-        }
-        match text.clone().and_then(|text| Inventory::parse(&text)) {
-            Ok(new) => {
+        match follower.look(read(path)) {
+            None => {}
+            Some(Ok(new)) => {
                 info!(?path, machines = new.machines.len(), "reloaded the cloud config");
                 *inventory.write() = new;
             }
-            Err(reason) => warn!(?path, reason, "cannot use the cloud config; keeping the last good one"),
+            Some(Err(reason)) => {
+                warn!(?path, reason, "cannot use the cloud config; keeping the last good one")
+            }
         }
-        seen = text;
     }
 }
 

@@ -1,5 +1,11 @@
+use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
+
+use super::Follower;
 use super::file::Inventory;
 use crate::cloud::MachineState;
+use crate::testing::mutants;
 
 const FILE: &str = "\
 machines:
@@ -24,16 +30,71 @@ fn a_file_means_the_same_however_it_is_saved() {
     assert_eq!(pools, ["198.51.100.10/31", "198.51.100.12/32", "198.51.100.20/32", "2001:db8::/112"]);
     assert_eq!(plain.machine("a", None).unwrap().zone.as_deref(), Some("1"));
     let windows = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
-    for text in [windows, FILE.replace('\n', "\r"), format!("---\n{FILE}\n# End.\n"), FILE.trim_end().into()]
-    {
+    for text in [
+        windows,
+        FILE.replace('\n', "\r"),
+        format!("---\n{FILE}\n# End.\n"),
+        FILE.trim_end().into(),
+        FILE.replace("...\n", ""),
+    ] {
         assert_eq!(Inventory::parse(&text).as_ref(), Ok(&plain), "{text:?}");
     }
 }
 
 #[test]
-fn no_part_of_a_file_passes_for_the_whole() {
+fn no_part_of_a_closed_file_replaces_the_whole() {
+    let mut follower = Follower::default();
+    assert!(matches!(follower.look(Ok(FILE.into())), Some(Ok(_))));
     for length in 0..FILE.trim_end().len() {
-        assert!(Inventory::parse(&FILE[..length]).is_err(), "{length}");
+        let verdicts: Vec<_> = (0..5).filter_map(|_| follower.look(Ok(FILE[..length].into()))).collect();
+        assert!(matches!(verdicts[..], [Err(_)]), "{length}");
+    }
+}
+
+#[test]
+fn an_open_file_counts_once_it_has_stopped_changing() {
+    let (mut follower, text) = (Follower::default(), FILE.replace("...\n", ""));
+    for length in 0..text.len() {
+        assert!((0..3).all(|_| follower.look(Ok(text[..length].into())).is_none()), "{length}");
+    }
+    let verdicts: Vec<_> = (0..6).map(|_| follower.look(Ok(text.clone()))).collect();
+    assert_eq!(verdicts, [None, None, None, Some(Inventory::parse(FILE)), None, None]);
+}
+
+/// Each name and ID is the start of the next.
+#[test]
+fn no_part_of_an_open_file_removes_what_the_whole_keeps() {
+    let (mut rng, mut removals) = (StdRng::seed_from_u64(1), 0);
+    let merged = "machines:\n- &a {name: a, providerID: a, state: removed}\n- <<: *a\n  name: b\n  providerID: b\n  state: running\n";
+    let drawn = (0..12).map(|_| {
+        let entries = ["m1", "m11", "m111"].map(|name| {
+            let state = ["running", "removed"][rng.random_range(0..2)];
+            let mut fields =
+                [format!("name: {name}"), format!("providerID: {name}"), format!("state: {state}")];
+            fields.shuffle(&mut rng);
+            format!("- {}\n", fields.join("\n  "))
+        });
+        format!("machines:\n{}", entries.into_iter().rev().collect::<String>())
+    });
+    for text in drawn.chain([merged.into()]) {
+        let whole = Inventory::parse(&format!("{text}...")).unwrap();
+        for part in (0..=text.len()).filter_map(|length| Inventory::parse(&text[..length]).ok()) {
+            for (name, machine) in part.machines.iter().filter(|it| it.1.state == MachineState::Removed) {
+                assert_eq!(whole.machines.get(name), Some(machine), "{text}");
+                removals += 1;
+            }
+        }
+    }
+    assert!(removals > 0);
+}
+
+#[test]
+fn a_damaged_file_is_refused_or_keeps_the_rules() {
+    let passed: Vec<_> = mutants(FILE, 400).filter_map(|text| Inventory::parse(&text).ok()).collect();
+    assert!((1..400).contains(&passed.len()));
+    for Inventory { machines, pools } in passed {
+        let mut addresses = machines.values().flat_map(|it| &it.addresses).filter_map(|it| it.ip());
+        assert!(addresses.all(|ip| pools.iter().all(|pool| !pool.contains(&ip))), "{machines:?} {pools:?}");
     }
 }
 
@@ -60,7 +121,6 @@ fn faults_are_named() {
         ("198.51.100.20", "192.0.2.0/24", "an address of the machine \"a\""),
         ("198.51.100.20", "198.51.100.20/8", "is not like"),
         ("-198.51.100.12", "-198.51.100.9", "is not like"),
-        ("...", "", "half-written"),
         (FILE, "\n", "is empty"),
         (FILE, "machines:\n...\n", "no machines and no pools"),
     ];
