@@ -92,6 +92,7 @@ pub fn all(settings: &Settings) -> Vec<Definition> {
         storage::protection::claim_definition(),
         storage::protection::class_definition(),
         storage::protection::volume_definition(),
+        storage::selinux::definition(),
         // Policy.
         policy::autoscaler::definition(&settings.autoscaler),
         policy::disruption::definition(),

@@ -25,6 +25,7 @@ const QUEUES: &[(&str, &str)] = &[
     ("resourceclaim", "resource_claim"),
     ("resourcequota", "resourcequota_primary"),
     ("root-ca-certificate-publisher", "root_ca_cert_publisher"),
+    ("selinux-warning", "selinux_warning"),
     ("service-cidr", "ipaddresses"),
     ("serviceaccount-token", "serviceaccount_tokens_service"),
     ("taint-eviction", "noexec_taint_pod"),

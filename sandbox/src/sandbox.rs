@@ -249,6 +249,11 @@ impl Sandbox {
         &self.nodes
     }
 
+    /// Where etcd serves its clients, over plain HTTP.
+    pub fn etcd_address(&self) -> std::net::SocketAddr {
+        self.etcd.port.addr()
+    }
+
     /// The etcd process.
     pub fn etcd(&self) -> &Process {
         self.etcd.process()

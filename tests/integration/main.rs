@@ -16,3 +16,4 @@ mod nodes;
 mod observe;
 mod policy;
 mod storage;
+mod strikes;

@@ -3,19 +3,8 @@
 use serde_json::{Value, json};
 use shoal_actors::{Cache, Kind};
 
+pub use crate::testing::merged as with;
 use crate::testing::{object, time};
-
-/// `base` with a merge patch applied.
-pub fn with(mut base: Value, patch: Value) -> Value {
-    let (Some(fields), Value::Object(changes)) = (base.as_object_mut(), &patch) else { return patch };
-    for (field, change) in changes {
-        let old = fields.remove(field).unwrap_or_default();
-        if !change.is_null() {
-            fields.insert(field.clone(), with(old, change.clone()));
-        }
-    }
-    base
-}
 
 pub fn spec(base: Value, spec: Value) -> Value {
     with(base, json!({"spec": spec}))

@@ -9,6 +9,7 @@ pub mod expand;
 mod fixtures;
 mod notices;
 pub mod protection;
+pub mod selinux;
 
 use std::sync::Arc;
 use std::time::Duration;

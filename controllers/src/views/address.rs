@@ -35,6 +35,7 @@ impl fmt::Display for Family {
 /// Parses an address as the API server does: leading zeros are decimal, and `::ffff:1.2.3.4` is IPv4.
 pub fn parse_ip(text: &str) -> Option<IpAddr> {
     let padded = || {
+        text.bytes().all(|it| it.is_ascii_digit() || it == b'.').then_some(())?;
         let octets: Option<Vec<u8>> = text.split('.').map(|octet| octet.parse().ok()).collect();
         Some(IpAddr::from(<[u8; 4]>::try_from(octets?).ok()?))
     };
@@ -43,7 +44,7 @@ pub fn parse_ip(text: &str) -> Option<IpAddr> {
 
 /// Parses a range such as `10.0.0.0/24`, and drops the bits past its prefix.
 pub fn parse_range(text: &str) -> Option<IpNet> {
-    let (ip, prefix) = text.split_once('/')?;
+    let (ip, prefix) = text.split_once('/').filter(|_| !text.contains('+'))?;
     Some(IpNet::new(parse_ip(ip)?, prefix.parse().ok()?).ok()?.trunc())
 }
 
@@ -101,6 +102,23 @@ mod tests {
         ];
         for (text, expected) in cases {
             assert_eq!(parse_ip(text).map(|ip| ip.to_string()).as_deref(), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn whatever_is_read_as_a_range_has_one_canonical_spelling() {
+        let texts =
+            ["010.1.2.3/24", "fd00::1:2/112", "::ffff:1.2.3.4/8"].map(|it| crate::testing::mutants(it, 2000));
+        let read: Vec<_> =
+            texts.into_iter().flatten().filter_map(|it| Some((parse_range(&it)?, it))).collect();
+        assert!(read.len() > 500);
+        for (range, text) in read {
+            assert!(text.chars().all(|it| it.is_ascii_hexdigit() || ".:/".contains(it)), "{text:?}");
+            assert_eq!(
+                (parse_range(&range.to_string()), range.addr()),
+                (Some(range), range.network()),
+                "{text:?}"
+            );
         }
     }
 }

@@ -75,6 +75,16 @@ pub enum Medium {
 }
 
 impl Medium {
+    /// Whether a PersistentVolume with these access modes may be attached to several nodes.
+    pub fn is_shareable(&self, modes: &[Text]) -> bool {
+        let has = |wanted: &str| modes.iter().any(|mode| mode == wanted);
+        match self {
+            // The in-tree plugin never had several writers, whatever a volume said, and its driver is told so.
+            Self::Migrated(GCE, _) => has("ReadOnlyMany") && !has("ReadWriteOnce") && !has("ReadWriteMany"),
+            _ => modes.is_empty() || has("ReadWriteMany") || has("ReadOnlyMany"),
+        }
+    }
+
     /// What to attach, if anything. `labels` are those of the PersistentVolume.
     pub fn disk(&self, labels: &Labels) -> Option<Disk> {
         match self {

@@ -20,11 +20,14 @@ pub mod replica_set;
 pub mod resources;
 pub mod revision;
 pub mod secret;
+pub mod selinux;
 pub mod service;
 pub mod service_account;
 pub mod stateful_set;
 pub mod taint;
 pub mod template;
+#[cfg(test)]
+mod tests;
 pub mod volume;
 
 use jiff::Timestamp;

@@ -11,6 +11,7 @@ use super::affinity::Affinity;
 use super::pod_claims::{self, DeviceClaim, Volumes};
 use super::quantity::Amounts;
 use super::resources::Resources;
+use super::selinux::Security;
 use super::taint::Toleration;
 use super::{SeenCondition, Truth};
 
@@ -75,6 +76,8 @@ pub struct PodSpec {
     pub priority_class_name: Option<Text>,
     /// How long it may run.
     pub active_deadline_seconds: Option<i64>,
+    /// Its SELinux settings.
+    pub security_context: Option<Shared<Security>>,
 }
 
 /// A container's spec.
@@ -89,6 +92,8 @@ pub struct Container {
     pub ports: SharedList<ContainerPort>,
     /// What it asks for.
     pub resources: Resources,
+    /// Its own SELinux label.
+    pub security_context: Security,
 }
 
 /// A port that a container declares.

@@ -318,4 +318,12 @@ mod tests {
             previous = amount;
         }
     }
+
+    #[test]
+    fn whatever_is_read_is_spelled_so_that_it_reads_the_same() {
+        let texts = ["-1.5Gi", "12e-3", "999E"].into_iter().flat_map(|it| crate::testing::mutants(it, 2000));
+        let read: Vec<_> = texts.filter_map(|it| Some((Quantity::parse(&it)?, it))).collect();
+        assert!(read.len() > 500);
+        read.iter().for_each(|(amount, text)| assert_eq!(parse(&amount.to_string()), *amount, "{text:?}"));
+    }
 }

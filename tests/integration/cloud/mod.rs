@@ -5,11 +5,11 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::{Node, Service};
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, until};
-use shoal_sandbox::Signal;
+
+use crate::strikes::strike_twice;
 
 const EXAMPLE: &str = include_str!("../../../examples/machines.yaml");
 const ADDRESS: &str = "/status/loadBalancer/ingress/0/ip";
@@ -115,38 +115,27 @@ async fn served(cluster: &Cluster, count: usize) -> Result<Vec<String>> {
 async fn no_address_is_given_twice_while_replicas_die_or_freeze() -> Result<()> {
     const BATCH: usize = 16;
     // The limit stretches the work, so that there is a middle to die in.
-    let config = "pools: [{name: p, addresses: [198.51.100.32/27]}]\n...\n";
+    let config = "pools: [{name: p, addresses: [198.51.100.32/27]}]\n";
     let (cluster, _) = start(config, &["--kube-api-qps=8", "--kube-api-burst=1"]).await?;
-    let mut frozen = None;
-    for (round, signal) in [Signal::Kill, Signal::Stop].into_iter().enumerate() {
-        let victim = cluster.owner("shoal.dev", "LoadBalancers", "", "all").await?;
-        let add = async |index| balancer(&cluster, &format!("s-{round}-{index}")).await;
-        let strike = async {
-            served(&cluster, round * BATCH + 1).await?;
-            Ok(victim.signal(signal)?)
-        };
-        tokio::try_join!(try_join_all((0..BATCH).map(add)), strike)?;
-        served(&cluster, (round + 1) * BATCH).await?;
-        frozen = Some(victim);
-    }
-    frozen.iter().try_for_each(|replica| replica.signal(Signal::Cont))?;
-    cluster.balanced().await?;
+    let add = async |index| balancer(&cluster, &format!("s-{index}")).await;
+    strike_twice(&cluster, ["LoadBalancers", "all"], BATCH, add, async |count| served(&cluster, count).await)
+        .await?;
     assert_eq!(BTreeSet::from_iter(served(&cluster, 2 * BATCH).await?).len(), 2 * BATCH);
     let writers = cluster.writes()?.into_iter().filter(|(_, it)| it.object.resource == "services");
     assert!(BTreeSet::from_iter(writers.map(|(writer, _)| writer.replica)).len() > 1);
 
     let address =
         async |name| anyhow::Ok(cluster.get::<Service>("default", name).await?.pointer(ADDRESS).cloned());
-    let (first, second) = (address("s-0-0").await?, address("s-0-1").await?);
+    let (first, second) = (address("s-0").await?, address("s-1").await?);
     balancer(&cluster, "late").await?;
     cluster.wait_for_event("default", "late", "SyncLoadBalancerFailed").await?;
-    cluster.delete::<Service>("default", "s-0-0").await?;
-    cluster.wait_gone::<Service>("default", "s-0-0").await?;
+    cluster.delete::<Service>("default", "s-0").await?;
+    cluster.wait_gone::<Service>("default", "s-0").await?;
     let late = cluster.wait_for::<Service>("default", "late", ADDRESS, first).await?;
     assert_eq!(late["metadata"]["finalizers"], json!(["service.kubernetes.io/load-balancer-cleanup"]));
 
-    cluster.patch::<Service>("default", "s-0-1", &json!({"spec": {"type": "NodePort"}})).await?;
-    cluster.wait_for::<Service>("default", "s-0-1", "/metadata/finalizers", Value::Null).await?;
+    cluster.patch::<Service>("default", "s-1", &json!({"spec": {"type": "NodePort"}})).await?;
+    cluster.wait_for::<Service>("default", "s-1", "/metadata/finalizers", Value::Null).await?;
     balancer(&cluster, "later").await?;
     cluster.wait_for::<Service>("default", "later", ADDRESS, second).await.map(drop)
 }

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use shoal_harness::{Cluster, shoal, until};
 
 pub const KUBELET: &str = "kubernetes.io/kube-apiserver-client-kubelet";
-const INVALID_SINCE: &str = "kubernetes.io/legacy-token-invalid-since";
+pub const INVALID_SINCE: &str = "kubernetes.io/legacy-token-invalid-since";
 
 pub fn token(name: &str, account: &str) -> Value {
     let meta = json!({"name": name, "annotations": {"kubernetes.io/service-account.name": account}});

@@ -1,9 +1,7 @@
 use std::collections::BTreeSet;
 
-use futures::future::try_join_all;
-use shoal_sandbox::Signal;
-
 use super::*;
+use crate::strikes::strike_twice;
 
 /// There is room for 48 nodes.
 const FLAGS: &[&str] = &[
@@ -36,20 +34,9 @@ async fn served(cluster: &Cluster, nodes: usize) -> Result<Vec<String>> {
 async fn no_range_is_given_twice_while_replicas_die_or_freeze() -> Result<()> {
     let cluster = Cluster::bare(Cluster::sandbox().nodes(0)).await?;
     cluster.start_mesh(3, FLAGS).await?;
-    let mut frozen = None;
-    for (round, signal) in [Signal::Kill, Signal::Stop].into_iter().enumerate() {
-        let victim = cluster.owner("shoal.dev", "PodRanges", "", "all").await?;
-        let add = async |index| mute_node(&cluster, &format!("n-{round}-{index}"), "", "True").await;
-        let strike = async {
-            served(&cluster, round * BATCH + 1).await?;
-            Ok(victim.signal(signal)?)
-        };
-        tokio::try_join!(try_join_all((0..BATCH).map(add)), strike)?;
-        served(&cluster, (round + 1) * BATCH).await?;
-        frozen = Some(victim);
-    }
-    frozen.iter().try_for_each(|replica| replica.signal(Signal::Cont))?;
-    cluster.balanced().await?;
+    let add = async |index| mute_node(&cluster, &format!("n-{index}"), "", "True").await;
+    strike_twice(&cluster, ["PodRanges", "all"], BATCH, add, async |count| served(&cluster, count).await)
+        .await?;
     let given = BTreeSet::from_iter(ranges(&cluster).await?);
     assert_eq!(given.len(), 4 * BATCH, "{given:?}");
     assert!((16..32).all(|block| !given.contains(&format!("10.244.{block}.0/24"))), "{given:?}");
@@ -58,7 +45,7 @@ async fn no_range_is_given_twice_while_replicas_die_or_freeze() -> Result<()> {
 
     mute_node(&cluster, "late", "", "True").await?;
     cluster.wait_for_event("default", "late", "CIDRNotAvailable").await?;
-    let freed = cluster.get::<Node>("", "n-0-0").await?["spec"]["podCIDR"].take();
-    cluster.delete::<Node>("", "n-0-0").await?;
+    let freed = cluster.get::<Node>("", "n-0").await?["spec"]["podCIDR"].take();
+    cluster.delete::<Node>("", "n-0").await?;
     cluster.wait_for::<Node>("", "late", "/spec/podCIDR", freed).await.map(drop)
 }

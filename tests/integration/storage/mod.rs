@@ -1,5 +1,7 @@
 //! A StatefulSet's volumes while its nodes fail. The other storage controllers are in the differential test.
 
+mod binding;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};

@@ -126,6 +126,8 @@ impl Issuer {
             );
         }
         if !purposes.is_empty() {
+            // KCM's order: `any`, those of PKIX, and then the vendors'.
+            purposes.sort_by_key(|it| (it[..2] != [2, 5], !it.starts_with(&[1, 3, 6, 1, 5]), it.clone()));
             add(37, false, sequence(purposes.iter().map(|it| oid(it))));
         }
         add(19, true, sequence([]));

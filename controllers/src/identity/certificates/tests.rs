@@ -157,3 +157,35 @@ fn requests_are_kept_for_an_hour_or_a_day() {
         assert_eq!(cleaner::end(&csr), end.map(time), "{status}");
     }
 }
+
+#[test]
+fn a_damaged_certificate_is_refused_or_yields_only_its_own_parts() {
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+    use rustls::pki_types::CertificateDer;
+    use rustls::pki_types::pem::PemObject;
+
+    let genuine = CertificateDer::from_pem_slice(include_bytes!("../../../tests/golden/ca.crt")).unwrap();
+    let (mut rng, mut read) = (StdRng::seed_from_u64(1), 0);
+    for round in 0..1000 {
+        let mut der = genuine.to_vec();
+        for _ in 0..rng.random_range(1..4) {
+            der[rng.random_range(0..genuine.len())] = rng.random();
+        }
+        let pem = |der: &[u8]| {
+            format!(
+                "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",
+                BASE64_STANDARD.encode(der)
+            )
+        };
+        assert!(Certificate::parse(pem(&der[..round % der.len()]).as_bytes()).is_none(), "{round}");
+        if let Some(Certificate { subject, public_key, .. }) = Certificate::parse(pem(&der).as_bytes()) {
+            assert!(
+                [subject, public_key].iter().all(|part| der.windows(part.len()).any(|it| it == part)),
+                "{round}"
+            );
+            read += 1;
+        }
+    }
+    assert!((1..1000).contains(&read));
+}

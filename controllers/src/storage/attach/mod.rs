@@ -8,7 +8,7 @@
 //! Unlike KCM, it keeps a disk attached until its pod has ended or is gone, detaches from a deleted Node without
 //! waiting six minutes, and makes no attachment for an in-tree cloud disk that a pod names inline.
 
-mod objects;
+pub(super) mod objects;
 mod plan;
 mod survey;
 #[cfg(test)]

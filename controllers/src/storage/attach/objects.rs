@@ -86,6 +86,7 @@ pub struct Driver {
 #[serde(default, rename_all = "camelCase")]
 pub struct DriverSpec {
     pub attach_required: Option<bool>,
+    pub se_linux_mount: bool,
 }
 
 impl Kind for Driver {

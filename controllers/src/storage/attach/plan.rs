@@ -93,8 +93,7 @@ impl User {
 
     fn is_exclusive(&self) -> bool {
         let Via::Volume(volume) = &self.via else { return false };
-        let modes = &volume.spec.access_modes;
-        !modes.is_empty() && !modes.iter().any(|mode| mode == "ReadWriteMany" || mode == "ReadOnlyMany")
+        !volume.spec.medium.is_shareable(&volume.spec.access_modes)
     }
 }
 

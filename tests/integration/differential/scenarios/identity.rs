@@ -1,23 +1,43 @@
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use k8s_openapi::api::admissionregistration::v1::ValidatingAdmissionPolicy as Policy;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Csr;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, ServiceAccount};
 use k8s_openapi::api::rbac::v1::ClusterRole;
-use rcgen::KeyPair;
+use rcgen::{CertificateParams, DnType, KeyPair};
 use serde_json::{Value, json};
 
 use crate::differential::{Scenario, Side, Stage};
 use crate::identity::credentials::{KUBELET, filled, request, token};
 
+macro_rules! key_flag {
+    ($flag:literal, $file:literal) => {
+        concat!($flag, "=", env!("CARGO_MANIFEST_DIR"), "/tests/integration/identity/keys/", $file)
+    };
+}
+
+/// Each signer has a CA of its own, in place of the shared one.
+const FLAGS: &[&str] = &[
+    "--controllers=*,bootstrapsigner,tokencleaner",
+    "--cluster-signing-cert-file=",
+    "--cluster-signing-key-file=",
+    "--cluster-signing-kubelet-client-cert-file={dir}/ca.crt",
+    "--cluster-signing-kubelet-client-key-file={dir}/ca.key",
+    "--cluster-signing-kube-apiserver-client-cert-file={dir}/ca.crt",
+    "--cluster-signing-kube-apiserver-client-key-file={dir}/ca.key",
+    key_flag!("--cluster-signing-kubelet-serving-cert-file", "rsa.crt"),
+    key_flag!("--cluster-signing-kubelet-serving-key-file", "rsa.key"),
+    key_flag!("--cluster-signing-legacy-unknown-cert-file", "p384.crt"),
+    key_flag!("--cluster-signing-legacy-unknown-key-file", "p384.key"),
+];
+
 pub fn scenarios() -> Vec<Scenario> {
-    let stage = Stage { flags: &["--controllers=*,bootstrapsigner,tokencleaner"], ..Stage::new("identity") };
+    let stage = Stage { flags: FLAGS, ..Stage::new("identity") };
     let all = [
         Scenario::new("identity-tokens", tokens),
         Scenario::new("identity-certificates", certificates),
+        Scenario::new("identity-signers", signers),
         Scenario::new("identity-bootstrap", bootstrap),
         Scenario::new("identity-aggregation", aggregation),
-        Scenario::new("identity-admission-policy", admission_policy),
     ];
     all.map(|scenario| scenario.on(stage.clone())).into()
 }
@@ -56,6 +76,56 @@ async fn certificates(side: &Side<'_>) -> Result<()> {
             name,
             Value::from_iter(conditions.map(|it| json!([it["type"], it["reason"], it["message"]]))),
         );
+    }
+    Ok(())
+}
+
+/// Compares all that a certificate says, but for its key, its serial number and its start.
+async fn signers(side: &Side<'_>) -> Result<()> {
+    let hosts = ["a.example", "192.0.2.1", "2001:db8::1"];
+    let cases: [(_, &[&str], &[&str], _); _] = [
+        ("kubelet-serving", &hosts, &["digital signature", "server auth"], None),
+        (
+            "legacy-unknown",
+            &hosts,
+            &["signing", "key agreement", "server auth", "code signing", "any"],
+            Some(3600),
+        ),
+        ("kube-apiserver-client", &hosts, &["key encipherment", "client auth"], Some(86_400)),
+        ("kube-apiserver-client-kubelet", &[], &["digital signature", "client auth"], Some(600)),
+    ];
+    for (name, hosts, usages, seconds) in cases {
+        let mut params = CertificateParams::new(Vec::from_iter(hosts.iter().map(ToString::to_string)))?;
+        params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
+        params.distinguished_name.push(DnType::CommonName, "system:node:a");
+        let request = BASE64_STANDARD.encode(params.serialize_request(&KeyPair::generate()?)?.pem()?);
+        let signer = format!("kubernetes.io/{name}");
+        let spec =
+            json!({"signerName": signer, "request": request, "usages": usages, "expirationSeconds": seconds});
+        let metadata = json!({"name": name, "uid": name, "creationTimestamp": jiff::Timestamp::now()});
+        let csr = json!({"apiVersion": "certificates.k8s.io/v1", "kind": "CertificateSigningRequest", "metadata": metadata, "spec": spec});
+        match name {
+            // Only an API that is no longer served took such requests.
+            "legacy-unknown" => side.plant(&format!("certificatesigningrequests/{name}"), &csr).await?,
+            _ => drop(side.create::<Csr>("", &csr).await?),
+        }
+        side.kubectl(&["certificate", "approve", name]).await?;
+        let pem = BASE64_STANDARD.decode(filled::<Csr>(side, "", name, "/status/certificate").await?)?;
+        let (_, block) = x509_parser::pem::parse_x509_pem(&pem)?;
+        let issued = block.parse_x509()?;
+        let extensions = issued.extensions().iter().map(|it| match it.oid.to_id_string().as_str() {
+            // The ID of the CA's key, which each sandbox draws anew.
+            "2.5.29.35" => "authority".into(),
+            oid => format!("{oid} {} {:02x?}", it.critical, it.value),
+        });
+        let (issuer, validity) = (issued.issuer().to_string(), issued.validity());
+        let own = [("kubelet-serving", "CN=shoal-test-rsa"), ("legacy-unknown", "CN=shoal-test-p384")];
+        ensure!(own.iter().all(|it| (it.0 == name) == (it.1 == issuer)), "{name} is issued by {issuer}");
+        side.note(name, json!({
+            "issuer": issuer, "subject": issued.subject().to_string(), "extensions": Value::from_iter(extensions),
+            "algorithm": issued.signature_algorithm.algorithm.to_id_string(),
+            "seconds": validity.not_after.timestamp() - validity.not_before.timestamp(),
+        }));
     }
     Ok(())
 }
@@ -100,15 +170,4 @@ async fn aggregation(side: &Side<'_>) -> Result<()> {
     );
     side.delete::<ClusterRole>("", "gathered-part").await?;
     side.wait_for::<ClusterRole>("", "gathered", "/rules", Value::Null).await.map(drop)
-}
-
-async fn admission_policy(side: &Side<'_>) -> Result<()> {
-    side.include::<Policy>("", "observed");
-    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["configmaps"]});
-    let spec =
-        json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "true"}]});
-    side.create::<Policy>("", &json!({"metadata": {"name": "observed"}, "spec": spec})).await?;
-    side.wait_for::<Policy>("", "observed", "/status/observedGeneration", 1).await?;
-    side.patch::<Policy>("", "observed", &json!({"spec": {"failurePolicy": "Ignore"}})).await?;
-    side.wait_for::<Policy>("", "observed", "/status/observedGeneration", 2).await.map(drop)
 }

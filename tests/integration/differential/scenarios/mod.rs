@@ -1,5 +1,6 @@
 //! The scenarios, a file for each controller. A module that is left out of [`all`] fails the lint.
 
+mod admission_policy;
 mod cron_job;
 mod daemon_set;
 mod deletion;
@@ -11,6 +12,7 @@ mod nodes;
 mod policy;
 mod replica_set;
 mod root_ca;
+mod selinux;
 mod service_account;
 mod stateful_set;
 mod storage;
@@ -20,6 +22,7 @@ use super::Scenario;
 pub fn all() -> Vec<Scenario> {
     let files = [
         // In the order of the modules.
+        admission_policy::scenarios(),
         cron_job::scenarios(),
         daemon_set::scenarios(),
         deletion::scenarios(),
@@ -31,6 +34,7 @@ pub fn all() -> Vec<Scenario> {
         nodes::scenarios(),
         replica_set::scenarios(),
         root_ca::scenarios(),
+        selinux::scenarios(),
         service_account::scenarios(),
         stateful_set::scenarios(),
         storage::scenarios(),

@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::{Node, PersistentVolume as Volume, PersistentVolumeClaim as Claim, Pod};
 use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimTemplate};
@@ -12,15 +14,20 @@ use crate::differential::{Scenario, Side, Stage};
 
 const PHASE: &str = "/status/phase";
 
+pub(super) fn stage() -> Stage {
+    let flags = &["--controllers=*,selinux-warning-controller"];
+    Stage { sandbox: Cluster::sandbox().nodes(5).csi(true), flags, ..Stage::new("storage") }
+}
+
 pub fn scenarios() -> Vec<Scenario> {
-    let stage = Stage { sandbox: Cluster::sandbox().csi(true), ..Stage::new("storage") };
     let all = [
         Scenario::new("storage-binding", binding),
         Scenario::new("storage-provisioning", provisioning),
         Scenario::new("storage-attaching", attaching),
+        Scenario::new("storage-in-tree", in_tree),
         Scenario::new("storage-devices", devices),
     ];
-    all.map(|scenario| scenario.on(stage.clone())).into()
+    all.map(|scenario| scenario.on(stage())).into()
 }
 
 fn with_spec(name: &str, mut spec: Value, more: Value) -> Value {
@@ -29,7 +36,7 @@ fn with_spec(name: &str, mut spec: Value, more: Value) -> Value {
 }
 
 /// Creates a volume in the class that is named after the scenario, and waits until it is available.
-async fn volume(side: &Side<'_>, name: &str, size: &str, more: Value) -> Result<()> {
+pub(super) async fn volume(side: &Side<'_>, name: &str, size: &str, more: Value) -> Result<()> {
     let spec = json!({
         "storageClassName": side.ns, "accessModes": ["ReadWriteOnce"], "capacity": {"storage": size},
         "csi": {"driver": CSI_DRIVER, "volumeHandle": name},
@@ -43,15 +50,15 @@ fn claim_spec(class: &str) -> Value {
     json!({"storageClassName": class, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "2Gi"}}})
 }
 
-async fn claim(side: &Side<'_>, name: &str, more: Value) -> Result<()> {
+pub(super) async fn claim(side: &Side<'_>, name: &str, more: Value) -> Result<()> {
     side.create::<Claim>(side.ns, &with_spec(name, claim_spec(side.ns), more)).await.map(drop)
 }
 
-async fn pod(side: &Side<'_>, name: &str, more: Value) -> Result<()> {
+pub(super) async fn pod(side: &Side<'_>, name: &str, more: Value) -> Result<()> {
     side.create::<Pod>(side.ns, &with_spec(name, pod_template(name)["spec"].take(), more)).await.map(drop)
 }
 
-fn using(claim: &str, node: &str) -> Value {
+pub(super) fn using(claim: &str, node: &str) -> Value {
     json!({"nodeName": node, "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]})
 }
 
@@ -166,7 +173,7 @@ async fn attaching(side: &Side<'_>) -> Result<()> {
 async fn note_attachments(side: &Side<'_>, attachments: usize, entries: [usize; 2]) -> Result<()> {
     until("the attachments to settle", async || {
         let mut found = side.list::<VolumeAttachment>("", "").await?;
-        found.retain(|it| it["spec"]["nodeName"] != "node-2");
+        found.retain(|it| ["node-0", "node-1"].map(Value::from).contains(&it["spec"]["nodeName"]));
         ensure!(found.len() == attachments, "{found:?}");
         side.note("attachments", Value::from_iter(found.iter().map(|it| json!([name(it), it["spec"]]))));
         for (node, count) in ["node-0", "node-1"].into_iter().zip(entries) {
@@ -177,6 +184,48 @@ async fn note_attachments(side: &Side<'_>, attachments: usize, entries: [usize; 
         Ok(())
     })
     .await
+}
+
+/// No driver serves these, so each stays as it was asked for.
+async fn in_tree(side: &Side<'_>) -> Result<()> {
+    let ns = side.ns;
+    let gce = |name| json!({"gcePersistentDisk": {"pdName": name}, "accessModes": ["ReadWriteMany"]});
+    let uri = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/disks/d";
+    let sources = [
+        ("gce", "", gce("anywhere")),
+        ("gce-zonal", "us-east1-b", gce("zonal")),
+        ("gce-regional", "us-east1-b__us-east1-c", gce("regional")),
+        ("azure", "", json!({"azureDisk": {"diskName": "d", "diskURI": uri, "kind": "Managed"}})),
+        ("cinder", "", json!({"cinder": {"volumeID": "c-1"}})),
+        ("vsphere", "", json!({"vsphereVolume": {"volumePath": "[store] disks/v.vmdk"}})),
+        ("fc-lun", "", json!({"fc": {"targetWWNs": ["500a0982991b8dc5", "500a0982891b8dc5"], "lun": 2}})),
+        ("fc-id", "", json!({"fc": {"wwids": ["3600508b4", "3600508b5"]}})),
+    ];
+    for (name, zones, mut source) in sources {
+        source["csi"] = Value::Null;
+        let modes = source.get("accessModes").cloned().unwrap_or(json!(["ReadWriteOnce"]));
+        volume(side, name, "2Gi", source).await?;
+        let labels = json!({"metadata": {"labels": {"topology.kubernetes.io/zone": zones}}});
+        side.patch::<Volume>("", name, &labels).await?;
+        claim(side, name, json!({"volumeName": name, "accessModes": modes})).await?;
+        side.wait_for::<Claim>(ns, name, PHASE, "Bound").await?;
+        pod(side, name, using(name, "node-3")).await?;
+    }
+    until("the disks to be asked for", async || {
+        let mut found = side.list::<VolumeAttachment>("", "").await?;
+        found.retain(|it| it["spec"]["nodeName"] == "node-3");
+        let listed = side.get::<Node>("", "node-3").await?["status"]["volumesAttached"].take();
+        let listed = BTreeSet::from_iter(listed.as_array().into_iter().flatten().map(Value::to_string));
+        ensure!((found.len(), listed.len()) == (6, 2), "{found:?} and {listed:?}");
+        side.note("in-tree", Value::from_iter(found.iter().map(|it| json!([name(it), it["spec"]]))));
+        side.note("listed", json!(listed));
+        Ok(())
+    })
+    .await?;
+    // Whatever its access modes say, a GCE disk has one writer.
+    pod(side, "rival", using("gce", "node-4")).await?;
+    side.note("refusal", side.wait_for_event(ns, "rival", "FailedAttachVolume").await?);
+    Ok(())
 }
 
 async fn devices(side: &Side<'_>) -> Result<()> {
