@@ -44,6 +44,8 @@ mod kubeconfig;
 mod output;
 mod page;
 mod program;
+#[cfg(test)]
+mod properties;
 mod replica;
 mod server;
 mod signals;

@@ -213,4 +213,50 @@ mod tests {
             assert_eq!(LeaseKey::of(&RingId::default(), &lease), None, "{name}");
         }
     }
+
+    #[test]
+    fn marks_never_outgrow_the_lease() {
+        let [(key, lease), ..] = golden();
+        let Record::Table(mut table) = open(key, &lease) else { panic!("not a table") };
+        let marks =
+            |at: usize| serde_json::from_value(json!({format!("{at:0>60}.a.example"): u64::MAX})).unwrap();
+        let taken = (0..2000).take_while(|at| Arc::make_mut(&mut table).mark(&marks(*at), None)).count();
+        assert!((1500..2000).contains(&taken), "{taken}");
+        assert!(Arc::make_mut(&mut table).mark(&marks(0), None));
+        let written =
+            encode(&RingId::default(), key, None, &Record::Table(table), Timestamp::UNIX_EPOCH).unwrap();
+        assert!(written.annotations()[RECORD].len() < 200 << 10);
+    }
+
+    #[test]
+    fn a_record_with_any_value_replaced_is_unreadable_or_survives_a_rewrite() {
+        use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+        let strange = json!([null, -1, 0, 65_536, u64::MAX, 0.5, "", "é", true, [], [[]], {}, {"a": 1}]);
+        let (mut rng, ring, mut readable) = (StdRng::seed_from_u64(1), RingId::default(), 0);
+        for (key, lease) in golden().iter().cycle().take(400) {
+            let damaged = edited(lease.clone(), |mut at| {
+                loop {
+                    let width =
+                        at.as_array().map(Vec::len).or(at.as_object().map(|it| it.len())).unwrap_or(0);
+                    if width == 0 || rng.random_bool(0.1) {
+                        break *at = strange[rng.random_range(0..13)].clone();
+                    }
+                    let pick = rng.random_range(0..width);
+                    at = match at {
+                        Value::Object(fields) => fields.values_mut().nth(pick).unwrap(),
+                        items => &mut items[pick],
+                    };
+                }
+            });
+            let record = open(*key, &damaged);
+            if !matches!(record, Record::Unreadable | Record::OtherSettings(_)) {
+                let written = encode(&ring, *key, None, &record, Timestamp::UNIX_EPOCH).unwrap();
+                assert_eq!(open(*key, &written), record, "{damaged:?}");
+                assert!(!matches!(&record, Record::Table(table) if !table.is_sound()), "{damaged:?}");
+                readable += 1;
+            }
+        }
+        assert!((1..400).contains(&readable));
+    }
 }

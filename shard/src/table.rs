@@ -11,6 +11,9 @@ use crate::{
     record::{Seat, Unknown},
 };
 
+/// The marks' share of the 256 KiB that a Lease's annotations may have. Those of deleted CRDs stay.
+const MARKS_BYTES: usize = 160 << 10;
+
 /// What all members must agree on. Every future format keeps these three fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Settings {
@@ -101,14 +104,20 @@ impl Table {
         self.seats.iter().any(|listed| listed.seat.incarnation == incarnation)
     }
 
-    /// Records the marks of clean releases made under `tenure`.
-    pub fn mark(&mut self, marks: &Marks, tenure: Option<Incarnation>) {
+    /// Records the marks of clean releases made under `tenure`, if they fit. If not, those releases are not clean.
+    pub fn mark(&mut self, marks: &Marks, tenure: Option<Incarnation>) -> bool {
+        let new = marks.keys().filter(|resource| !self.marks.contains_key(resource));
+        // Each has its quotes and up to 20 digits.
+        if self.marks.keys().chain(new).map(|it| it.to_string().len() + 24).sum::<usize>() > MARKS_BYTES {
+            return false;
+        }
         if self.tenure != tenure {
             // Stock KCM may have acted since the earlier releases.
             self.entries.iter_mut().for_each(|entry| entry.clean = false);
             self.tenure = tenure;
         }
         merge_marks(&mut self.marks, marks);
+        true
     }
 
     pub fn release(&mut self, partition: Partition, clean: bool) {

@@ -51,11 +51,13 @@ pub struct RequestError {
     action: String,
     message: String,
     pub(crate) retry_after: Option<Duration>,
+    /// The answer was dropped for its size.
+    pub(super) is_too_large: bool,
 }
 
 impl RequestError {
     pub(crate) fn new(failure: Failure, action: String, message: String) -> Self {
-        Self { failure, action, message, retry_after: None }
+        Self { failure, action, message, retry_after: None, is_too_large: false }
     }
 
     pub(super) fn from_answer(action: String, code: StatusCode, body: &[u8]) -> Self {

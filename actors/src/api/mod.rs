@@ -3,6 +3,7 @@
 mod credentials;
 mod error;
 mod flow;
+mod pager;
 mod request;
 
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use http::HeaderValue;
 use http::header::RETRY_AFTER;
+use http_body_util::BodyExt;
 use kube::client::Body;
 use shoal_connection::Connection;
 use tokio::time::timeout;
@@ -19,6 +21,7 @@ pub(crate) use self::credentials::Credentials;
 pub use self::error::{Failure, RequestError};
 pub(crate) use self::flow::Flow;
 pub use self::flow::RateLimit;
+pub(crate) use self::pager::Pager;
 pub(crate) use self::request::{PAGE, Page, Request};
 use crate::metrics::Metrics;
 
@@ -102,8 +105,21 @@ impl Api {
     }
 }
 
-async fn collect(request: &Request, body: Body) -> Result<Bytes, RequestError> {
-    body.collect_bytes().await.map_err(|error| unanswered(request, &error))
+async fn collect(request: &Request, mut body: Body) -> Result<Bytes, RequestError> {
+    let Some(largest) = request.largest else {
+        return body.collect_bytes().await.map_err(|error| unanswered(request, &error));
+    };
+    let mut whole = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let data = frame.map_err(|error| unanswered(request, &error))?.into_data().unwrap_or_default();
+        if whole.len() + data.len() > largest {
+            let mut error = request.error(Failure::Malformed, "the page is too large");
+            error.is_too_large = true;
+            return Err(error);
+        }
+        whole.extend_from_slice(&data);
+    }
+    Ok(whole.into())
 }
 
 async fn within_deadline<T>(

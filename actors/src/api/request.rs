@@ -66,6 +66,8 @@ pub(crate) struct Request {
     pub body: Bytes,
     content_type: &'static str,
     pub accept: &'static str,
+    /// The most bytes that its answer may have.
+    pub(super) largest: Option<usize>,
     pub user_agent: Option<HeaderValue>,
     pub authorization: Option<HeaderValue>,
     pub traceparent: Option<HeaderValue>,
@@ -89,6 +91,7 @@ impl Request {
             user_agent: None,
             authorization: None,
             traceparent: None,
+            largest: None,
         }
     }
 

@@ -14,7 +14,7 @@ use tracing::{debug, info, warn};
 use super::feed::{Listing, Update};
 use super::streak::Streak;
 use super::{Entry, Feed, Need};
-use crate::api::{Api, Failure, PAGE, Page, Request, RequestError, describe};
+use crate::api::{Api, Failure, PAGE, Page, Pager, Request, RequestError, describe};
 use crate::backoff::Backoff;
 use crate::metrics::DecodeTimer;
 use crate::object::decode::{self, parse_revision};
@@ -114,10 +114,10 @@ impl Watcher {
             names: HashSet::new(),
             from_scratch: self.feed.progress().as_of.is_none() || self.is_rewound(),
         };
-        let mut next = String::new();
+        let (list, mut pager, mut next) = (self.request(), Pager::new(), String::new());
         loop {
-            let request = self.request().page(PAGE, &next);
-            let body = self.api.call(&request).await?;
+            let (request, body) =
+                pager.fetch(&list, &next, |page| async move { self.api.call(&page).await }).await?;
             let _timer = DecodeTimer::start(&self.api.metrics);
             let page: Page = request.parse(&body)?;
             for item in page.items.unwrap_or_default() {

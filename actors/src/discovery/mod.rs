@@ -124,13 +124,17 @@ impl Everything {
 
     /// The objects that name `owner` among their owners. A reference cannot cross namespaces.
     pub fn dependents(&self, owner: &Meta) -> Vec<Meta> {
+        self.some_dependents(owner, usize::MAX, |_| true)
+    }
+
+    /// Up to `most` of the [dependents](Self::dependents) that are `wanted`, which must not read a cache.
+    pub fn some_dependents(&self, owner: &Meta, most: usize, wanted: impl Fn(&Meta) -> bool) -> Vec<Meta> {
         let (term, mut found) = (Term::owner(&owner.uid), Vec::new());
         for feed in self.0.all() {
             let store = feed.store.read();
             let metas = store.find(term).map(|entry| entry.meta());
-            found.extend(
-                metas.filter(|it| owner.namespace.is_empty() || owner.namespace == it.namespace).cloned(),
-            );
+            let near = metas.filter(|it| owner.namespace.is_empty() || owner.namespace == it.namespace);
+            found.extend(near.filter(|it| wanted(it)).take(most - found.len()).cloned());
         }
         found
     }

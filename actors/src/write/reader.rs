@@ -11,7 +11,7 @@ use shoal_shard::Epoch;
 use super::Channel;
 use super::expect::{Expect, Expectations};
 use super::rehearsal::Rehearsal;
-use crate::api::{Failure, PAGE, Page, Request, RequestError};
+use crate::api::{Failure, Page, Pager, Request, RequestError};
 use crate::cache::Need;
 use crate::object::decode;
 use crate::run::{Site, Tenure};
@@ -153,10 +153,11 @@ impl Reader {
         list: Request,
         decode: impl Fn(&str) -> serde_json::Result<T>,
     ) -> Result<Vec<T>, RequestError> {
-        let (mut found, mut next) = (Vec::new(), String::new());
+        let (mut found, mut pager, mut next) = (Vec::new(), Pager::new(), String::new());
+        let send = &send;
         loop {
-            let request = list.clone().page(PAGE, &next);
-            let answer = send(&request).await?;
+            let (request, answer) =
+                pager.fetch(&list, &next, |page| async move { send(&page).await }).await?;
             let page: Page = request.parse(&answer)?;
             for item in page.items.unwrap_or_default() {
                 found.push(decode(item.get()).map_err(|error| request.malformed(&error))?);

@@ -132,3 +132,14 @@ fn a_promise_holds_while_its_write_can_land_and_freed_addresses_come_last() {
     let others = ["c", "d", "e", "f"].map(plain).into();
     assert_eq!(outcome(others, ledger).0, "c=[10.0.0.2] d=[10.0.0.3] e=[10.0.0.1] f!");
 }
+
+/// Every later version must read this record, and write one that this version reads.
+#[test]
+fn the_golden_record_keeps_its_promise_and_is_written_back_alike() {
+    let text = include_str!("../../tests/golden/load-balancers.json").trim_end();
+    let ledger: Ledger = serde_json::from_str(text).unwrap();
+    assert_eq!(serde_json::to_string(&ledger).unwrap(), text);
+    let metadata = json!({"uid": "6f1c2d3e-0000-4000-8000-000000000001", "resourceVersion": "41"});
+    let promised = service("a", json!({"metadata": metadata}));
+    assert_eq!(outcome(vec![promised], ledger).0, "a=[198.51.100.10, 2001:db8:1::1]");
+}

@@ -3,6 +3,7 @@
 pub mod availability;
 pub mod claim;
 pub mod control;
+pub mod flood;
 pub mod ranking;
 pub mod strikes;
 pub mod template;

@@ -101,11 +101,10 @@ impl Steward {
         tenure: Option<Incarnation>,
     ) -> Option<Request> {
         let mut table = Arc::clone(snapshot.table()?);
-        if holdings.released().any(|(_, clean)| clean) {
-            Arc::make_mut(&mut table).mark(holdings.marks(), tenure);
-        }
+        let is_marked = holdings.released().any(|(_, clean)| clean)
+            && Arc::make_mut(&mut table).mark(holdings.marks(), tenure);
         for (partition, clean) in holdings.released() {
-            Arc::make_mut(&mut table).release(partition, clean);
+            Arc::make_mut(&mut table).release(partition, clean && is_marked);
         }
         let owners = table.seats.iter().map(|listed| listed.seat.incarnation);
         for gone in owners.filter(|&owner| self.roster.is_gone(now, owner)).collect::<Vec<_>>() {

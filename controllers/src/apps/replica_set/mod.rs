@@ -1,11 +1,12 @@
 //! Keeps the number of pods that a ReplicaSet or a ReplicationController asks for.
 //!
 //! The counterpart of KCM's `replicaset-controller` and `replicationcontroller-controller`. It differs on
-//! purpose in three ways:
+//! purpose in four ways:
 //!
 //! - Pods that end soon after they were made are replaced with back-off.
 //! - A set whose pods are refused tries again as soon as a quota or its namespace changes, and at least
 //!   once a minute.
+//! - A set that asks for more pods than a cluster supports grows only as fast as they become ready.
 //! - A status that the same pass makes out of date is not written, and under backlog one that only shows
 //!   progress is written late.
 
@@ -22,6 +23,7 @@ use super::refusals;
 use crate::condition::Condition;
 use crate::pods::claim::claimants;
 use crate::pods::control::{create_pods, delete_pods};
+use crate::pods::flood;
 use crate::pods::template::Template;
 use crate::views::pod::Pod;
 use crate::views::replica_set::{PodSet, REPLICA_FAILURE, ReplicaSet, ReplicationController};
@@ -81,6 +83,11 @@ async fn scale<K: PodSet>(scaling: Scaling<K>, writer: &Writer) -> Result<(), Er
     let Scaling { set, step, mut status, is_last_step, may_defer, wake, now } = scaling;
     if let Some(time) = wake {
         writer.requeue_at(time);
+    }
+    if status.observed_generation != set.status().observed_generation
+        && let Some(warning) = flood::warning(set.spec().replicas.try_into().unwrap_or(0), "spec.replicas")
+    {
+        writer.record(&set.meta, warning);
     }
     let (outcome, reason) = match &step {
         None => (Ok(()), ""),

@@ -9,7 +9,7 @@ use shoal_actors::{Cache, Object};
 use crate::pods::availability::Availability;
 use crate::pods::claim::{Claims, Interest, claim};
 use crate::pods::ranking::sort_for_deletion;
-use crate::pods::{PodRef, count, is_active};
+use crate::pods::{PodRef, count, flood, is_active};
 use crate::views::pod::Pod;
 use crate::views::replica_set::{PodSet, SetStatus};
 
@@ -78,6 +78,7 @@ pub fn plan<K: PodSet>(set: Arc<Object<K>>, sets: &Cache<K>, pods: &Cache<Pod>, 
             size = gap.saturating_sub(held).min(BURST);
             wake = Some(wake.map_or(until, |other| other.min(until)));
         }
+        size = size.min(flood::room(wanted, &active));
         (size > 0).then_some(Step::Create(size))
     } else {
         if size < active.len() {

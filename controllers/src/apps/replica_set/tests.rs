@@ -74,10 +74,14 @@ fn summary(plan: Plan<ReplicaSet>) -> String {
 #[test]
 fn a_set_moves_towards_its_size() {
     let failures = |ages: &[i64]| ages.iter().map(|age| pod(&age.to_string(), *age, "Failed")).collect();
+    let unready = || (0..500).map(|at| pod(&at.to_string(), 9, "")).collect();
     let cases: Vec<(i32, Vec<PodRef>, &str)> = vec![
         (1, vec![pod("a", 9, "ready")], "rest"),
         (3, vec![pod("a", 9, "")], "create 2"),
         (i32::MAX, vec![], "create 500"),
+        (i32::MAX, vec![pod("a", 9, "ready"), pod("b", 9, "")], "create 499"),
+        (150_001, unready(), "rest"),
+        (150_000, unready(), "create 500"),
         (1, vec![pod("a", 9, "deleted")], "create 1"),
         (1, vec![pod("a", 9, "ready"), pod("b", 9, "")], "delete b"),
         (1, vec![pod("a", 9, "orphan"), pod("b", 9, "relabeled")], "adopt [a] release [b]"),

@@ -13,6 +13,7 @@ use super::identity::{self, NAME_LABEL, Ordinal};
 use crate::apps::revision::{self, Chore, History, Plan, RevisionRef, Versioned, label_of};
 use crate::pods::availability::Availability;
 use crate::pods::claim::{Interest, claim};
+use crate::pods::flood::MOST_PODS;
 use crate::pods::strikes::Strikes;
 use crate::pods::{PodRef, count, is_active};
 use crate::views::claim::PersistentVolumeClaim;
@@ -21,8 +22,6 @@ use crate::views::stateful_set::{Fate, StatefulSet, StatefulStatus};
 
 /// The most pods that one pass creates or deletes.
 const BURST: usize = 500;
-/// The most pods that Kubernetes supports in a whole cluster.
-const MOST_PODS: i32 = 150_000;
 const REPLACEMENT: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
 
 type SetRef = Arc<Object<StatefulSet>>;
@@ -197,7 +196,7 @@ struct Planner<'a> {
 impl Planner<'_> {
     fn run(&mut self) {
         let (spec, members) = (&self.set.spec, self.members);
-        let is_absurd = spec.replicas > MOST_PODS;
+        let is_absurd = usize::try_from(spec.replicas).is_ok_and(|it| it > MOST_PODS);
         if is_absurd {
             let message = format!(
                 "{} replicas are more than the {MOST_PODS} pods that a cluster supports, so pods are created \

@@ -112,4 +112,15 @@ mod tests {
             assert!((0..17).all(|index| left.contains(index) == a.contains(&index)), "{left}");
         }
     }
+
+    #[test]
+    fn damaged_text_yields_a_sound_set() {
+        for (text, limit) in
+            crate::testing::mutants("0,2-4,9-2147483647", 2000).zip([7, i32::MAX].into_iter().cycle())
+        {
+            let read = Indexes::parse(&text, limit);
+            assert!((0..=limit).contains(&read.count()) && !read.contains(limit), "{text:?}");
+            assert_eq!(Indexes::parse(&read.to_string(), limit), read, "{text:?}");
+        }
+    }
 }

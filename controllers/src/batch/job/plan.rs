@@ -15,7 +15,7 @@ use super::tally::{Tally, Unfinished};
 use super::verdict::{self, condition};
 use super::view::{FAILURE_TARGET, Job, JobSpec, JobStatus, SUSPENDED};
 use crate::batch::after;
-use crate::pods::PodRef;
+use crate::pods::{PodRef, flood};
 use crate::views::pod::Phase;
 
 /// The writes of one pass, in the order in which they are made.
@@ -115,6 +115,8 @@ impl Progress {
 
         let lingering = if spec.awaits_termination() { &tally.terminating[..] } else { &[] };
         let lacking = wanted.saturating_sub(tally.active.len() + lingering.len()).min(BURST);
+        let lacking = lacking.min(flood::room(wanted, tally.active.iter().copied()));
+        self.events.extend(flood::warning(wanted, "spec.parallelism").filter(|_| lacking > 0));
         let indexes: Vec<_> = match spec.indexes() {
             None => vec![None; lacking],
             Some(limit) => {

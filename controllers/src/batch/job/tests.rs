@@ -142,6 +142,12 @@ fn it_runs_as_many_pods_as_are_allowed_and_needed() {
     for spec in [absurd.clone(), indexed(absurd)] {
         assert_eq!(planned(job(spec, json!({})), "", None).create.len(), BURST);
     }
+    let unready: String = (0..BURST - 1).map(|at| format!("p{at},")).collect();
+    for (parallelism, pods, warnings) in [(150_000, BURST, 0), (150_001, 1, 1)] {
+        let plan =
+            planned(job(json!({"parallelism": parallelism, "completions": null}), json!({})), &unready, None);
+        assert_eq!((plan.create.len(), plan.events.len()), (pods, warnings));
+    }
 }
 
 #[test]

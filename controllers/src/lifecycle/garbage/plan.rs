@@ -96,17 +96,19 @@ pub fn is_suspect(object: &Meta, cache: &Everything) -> bool {
     !object.is_terminating() && !object.owners.iter().all(lives)
 }
 
-/// The dependents that keep an owner's finalizer in place.
+/// Some of the dependents that keep an owner's finalizer in place, if any do. The owner runs again as each of them
+/// goes, so to gather all would take quadratic time.
 pub fn waits_for(owner: &Meta, wait: Wait, cache: &Everything) -> Vec<Meta> {
-    let mut dependents = cache.dependents(owner);
-    if wait == Wait::Foreground {
-        dependents.retain(|dependent| dependent.owners.iter().any(|it| it.uid == owner.uid && blocks(it)));
-        if dependents.iter().any(|dependent| Wait::of(dependent) == Some(Wait::Foreground)) {
-            let cycle = waiting_above(owner, cache);
-            dependents.retain(|dependent| !cycle.contains(&dependent.uid));
-        }
+    if wait == Wait::Orphan {
+        return cache.some_dependents(owner, BATCH, |_| true);
     }
-    dependents
+    let is_blocking = |dependent: &Meta| dependent.owners.iter().any(|it| it.uid == owner.uid && blocks(it));
+    let first = cache.some_dependents(owner, 1, is_blocking);
+    if first.iter().all(|dependent| Wait::of(dependent) != Some(Wait::Foreground)) {
+        return first;
+    }
+    let cycle = waiting_above(owner, cache);
+    cache.some_dependents(owner, 1, |dependent| is_blocking(dependent) && !cycle.contains(&dependent.uid))
 }
 
 fn blocks(owner: &Owner) -> bool {
@@ -166,7 +168,8 @@ fn collect(dependent: Meta, standings: &[Standing], cache: &Everything, now: Tim
         // This also frees an owner that waits for it.
         plan.steps.push(Step::SetOwners(dependent, alive));
     } else {
-        let passes_on = standings.contains(&Standing::Waiting) && !cache.dependents(&dependent).is_empty();
+        let passes_on = standings.contains(&Standing::Waiting)
+            && !cache.some_dependents(&dependent, 1, |_| true).is_empty();
         let propagation = match Wait::asked_by(&dependent) {
             // An owner's foreground deletion overrides even a wish to orphan, as in KCM.
             _ if passes_on => Propagation::Foreground,
@@ -206,7 +209,7 @@ fn release(owner: Meta, wait: Wait, caught_up: bool, cache: &Everything) -> Plan
                 let rest = dependent.owners.iter().filter(|it| it.uid != owner.uid).cloned().collect();
                 Step::SetOwners(dependent, rest)
             };
-            dependents.into_iter().take(BATCH).map(disown).collect()
+            dependents.into_iter().map(disown).collect()
         }
     };
     Plan { steps, again: None }

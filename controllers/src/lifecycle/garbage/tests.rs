@@ -120,3 +120,21 @@ fn only_changes_that_can_matter_trigger_keys() {
         assert_eq!(names.join(" "), *expected, "{old} -> {new} {others:?}");
     }
 }
+
+#[test]
+fn deep_chains_long_cycles_and_wide_families_are_planned_in_bounded_steps() {
+    const SIZE: usize = 1000;
+    let chain = || (1..SIZE).map(|at| format!("{at} <!{} dying +fg", at - 1));
+    let release = |name: &str, cache: &Everything| {
+        let owner = cache.at(&meta(name).key()).unwrap();
+        plan::plan(Facts::Waiting { wait: Wait::of(&owner).unwrap(), owner, caught_up: true }, cache, time(0))
+    };
+    for (root, expected) in [("0 dying +fg", ""), ("0 <!999 dying +fg", "998 held by []")] {
+        let cache = chain().chain([root.into()]).map(|text| meta(&text)).collect();
+        assert_eq!(describe(release("998", &cache)), expected);
+    }
+    let family: Everything =
+        (0..SIZE).map(|at| meta(&format!("{at} <!o"))).chain([meta("o dying +orphan")]).collect();
+    assert_eq!(release("o", &family).steps.len(), crate::lifecycle::BATCH);
+    assert_eq!(plan::waits_for(&meta("o"), Wait::Foreground, &family).len(), 1);
+}

@@ -78,3 +78,13 @@ fn reservations_hold_until_their_node_shows_them_or_is_gone() {
     let again = ipam.plan(&pass, Some(Record::new("test", plan.ledger.clone()))).unwrap().unwrap();
     assert_eq!(again.ledger, plan.ledger, "a successor gives the same ranges");
 }
+
+/// Every later version must read this record, and write one that this version reads.
+#[test]
+fn the_golden_record_opens_and_is_written_back_alike() {
+    let text = include_str!("../../../tests/golden/pod-ranges.json").trim_end();
+    let (node, ranges) = ("6f1c2d3e-0000-4000-8000-000000000002", nets("10.244.7.0/24 fd00:244:0:7::/64"));
+    let ledger = Ledger { reserved: [(node.into(), ranges.clone())].into(), last: ranges };
+    assert_eq!(serde_json::from_str::<Ledger>(text).unwrap(), ledger);
+    assert_eq!(serde_json::to_string(&ledger).unwrap(), text);
+}

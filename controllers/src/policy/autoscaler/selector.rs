@@ -108,4 +108,35 @@ mod tests {
         assert_eq!(spell(Some(&with("NotIn"))).unwrap(), "a=1,b notin (1,2)");
         assert!(spell(Some(&with("Near"))).is_err());
     }
+
+    #[test]
+    fn a_spelled_selector_reads_back_and_matches_the_same_labels() {
+        use rand::rngs::StdRng;
+        use rand::{RngExt, SeedableRng};
+
+        let mut rng = StdRng::seed_from_u64(1);
+        let mut word = |words: &[&'static str]| words[rng.random_range(0..words.len())];
+        let (keys, values) = (["a", "in", "notin", "x.io/b"], ["", "1", "in", "a-b"]);
+        for _ in 0..1000 {
+            let rules = [(); 2].map(|()| {
+                let operator = word(&["In", "NotIn", "Exists", "DoesNotExist"]);
+                let listed = operator.ends_with("In").then(|| [word(&values), word(&values)]);
+                json!({"key": word(&keys), "operator": operator, "values": listed})
+            });
+            let json = json!({"matchLabels": {word(&keys): word(&values)}, "matchExpressions": rules});
+            let text = spell(Some(&LabelSelector::deserialize(&json).unwrap())).unwrap();
+            let (read, meant) = (parse(&text).unwrap(), Selector::deserialize(&json).unwrap());
+            for _ in 0..20 {
+                let labels = Labels::from_iter([(); 3].map(|()| (word(&keys), word(&values))));
+                assert_eq!(read.matches(&labels), meant.matches(&labels), "{text} on {labels:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn damaged_text_never_selects_everything() {
+        let read: Vec<_> =
+            crate::testing::mutants("a in (b,c),!d", 3000).filter_map(|it| parse(&it).ok()).collect();
+        assert!(read.len() > 100 && read.iter().all(|selector| !selector.is_empty()));
+    }
 }

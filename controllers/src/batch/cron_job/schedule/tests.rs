@@ -188,3 +188,28 @@ fn it_agrees_with_a_scan_of_every_minute() {
     }
     assert!(total > 10_000, "the schedules hardly ever start: {total}");
 }
+
+#[test]
+fn damaged_text_is_refused_or_starts_only_in_the_future() {
+    let now = at("2030-03-31T00:30:00Z");
+    let texts = ["*/5 1-3,7 29 feb mon", "TZ=Europe/Oslo 0 2 * * *", "@every 1h30.5m"];
+    let texts = texts.into_iter().flat_map(|it| crate::testing::mutants(it, 1000));
+    let read: Vec<_> = texts
+        .filter_map(|it| Some((Schedule::parse(&it, &TimeZone::UTC, &TimeZone::UTC).ok()?, it)))
+        .collect();
+    assert!(read.len() > 100);
+    for (schedule, text) in read {
+        assert!(schedule.next(now, now).is_none_or(|next| next > now), "{text:?}");
+    }
+}
+
+#[test]
+fn a_period_is_the_sum_of_its_parts() {
+    let (mut rng, now) = (StdRng::seed_from_u64(1), at("2030-01-01T00:00:00Z"));
+    for _ in 0..1000 {
+        let [hours, tenths, millis] = [(); 3].map(|()| rng.random_range(1..5000_i64));
+        let text = format!("@every {hours}h{}.{}m{millis}ms", tenths / 10, tenths % 10);
+        let period = schedule(&text).next(now, now).unwrap().duration_since(now);
+        assert_eq!(period.as_secs(), hours * 3600 + tenths * 6 + millis / 1000, "{text}");
+    }
+}
