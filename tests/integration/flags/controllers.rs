@@ -9,13 +9,11 @@ use shoal_sandbox::{Release, Signal, free_port};
 
 use super::run;
 
+const SELINUX: &str = "selinux-warning-controller";
+
 /// KCM 1.31 lacks these, or has them behind a gate that is off.
-const SINCE_1_31: [&str; 4] = [
-    "resourceclaim-controller",
-    "selinux-warning-controller",
-    "service-cidr-controller",
-    "volumeattributesclass-protection-controller",
-];
+const SINCE_1_31: [&str; 3] =
+    ["resourceclaim-controller", "service-cidr-controller", "volumeattributesclass-protection-controller"];
 
 #[derive(Deserialize)]
 struct Report {
@@ -141,7 +139,8 @@ async fn under_kubeadms_arguments_shoal_runs_what_kcm_runs() -> Result<()> {
     // The usual port may be taken on the machine that runs the tests.
     let port = free_port()?;
     let secure = format!("--secure-port={}", port.addr().port());
-    let args = [&kubeadm[..], &["--controllers=selinux-warning-controller", &secure]].concat();
+    let mut args = [&kubeadm[..], &[secure.as_str()]].concat();
+    args.extend(expected.contains(SELINUX).then_some("--controllers=selinux-warning-controller"));
     assert_eq!(enabled(&args).await?, expected);
     cluster.start_mesh(1, &args).await?;
     let served = cluster.ring().await?.controllers;

@@ -9,7 +9,8 @@ use crate::differential::{Scenario, Side};
 const WARNINGS: &str = "/status/typeChecking/expressionWarnings";
 
 pub fn scenarios() -> Vec<Scenario> {
-    vec![Scenario::new("admission-policy-status", status), Scenario::new("admission-policy-types", types)]
+    let types = (!super::is_old()).then(|| Scenario::new("admission-policy-types", types));
+    [Scenario::new("admission-policy-status", status)].into_iter().chain(types).collect()
 }
 
 fn rule(group: &str, resources: &[&str]) -> Value {

@@ -19,6 +19,11 @@ mod storage;
 
 use super::Scenario;
 
+/// Whether the sandboxes are of 1.31, which lacks some roles and parts of CEL.
+fn is_old() -> bool {
+    shoal_sandbox::Release::chosen().is_ok_and(|it| it == shoal_sandbox::Release::V1_31)
+}
+
 pub fn all() -> Vec<Scenario> {
     let files = [
         // In the order of the modules.

@@ -9,7 +9,7 @@ use super::storage::{claim, pod, stage, using, volume};
 use crate::differential::{Scenario, Side};
 
 pub fn scenarios() -> Vec<Scenario> {
-    vec![Scenario::new("storage-selinux", conflicts).on(stage())]
+    Vec::from_iter((!super::is_old()).then(|| Scenario::new("storage-selinux", conflicts).on(stage())))
 }
 
 async fn conflicts(side: &Side<'_>) -> Result<()> {

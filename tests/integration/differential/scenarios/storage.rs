@@ -15,7 +15,7 @@ use crate::differential::{Scenario, Side, Stage};
 const PHASE: &str = "/status/phase";
 
 pub(super) fn stage() -> Stage {
-    let flags = &["--controllers=*,selinux-warning-controller"];
+    let flags: &[_] = if super::is_old() { &[] } else { &["--controllers=*,selinux-warning-controller"] };
     Stage { sandbox: Cluster::sandbox().nodes(5).csi(true), flags, ..Stage::new("storage") }
 }
 
