@@ -45,15 +45,12 @@ fn run(command: &mut Command) -> Result<String> {
     Ok(text)
 }
 
-/// A clone, so that only what is committed counts.
-fn clone_into(dir: &Path) -> Result<PathBuf> {
-    run(Command::new("git").current_dir(dir).args([
-        "clone",
-        "--quiet",
-        env!("CARGO_MANIFEST_DIR"),
-        "shoal",
-    ]))?;
-    Ok(dir.join("shoal"))
+/// A clone, so that only what is committed counts. At a fixed path, what was built from it can be used again.
+fn fresh_clone() -> Result<PathBuf> {
+    let clone = target().join("shoal");
+    let _none_yet = fs::remove_dir_all(&clone);
+    run(Command::new("git").args(["clone", "--quiet", env!("CARGO_MANIFEST_DIR")]).arg(&clone))?;
+    Ok(clone)
 }
 
 fn url(clone: &Path) -> String {
@@ -71,16 +68,16 @@ fn dev_gets_ready(root: &Path) -> Result<()> {
 #[tokio::test]
 async fn an_install_from_git_runs() -> Result<()> {
     let (_turn, dir, root) = (ONE_AT_A_TIME.lock().await, tempdir()?, tempdir()?);
-    let url = url(&clone_into(dir.path())?);
+    let url = url(&fresh_clone()?);
     run(cargo(dir.path()).args(["install", "--debug", "--git", &url, "--root"]).arg(root.path()))?;
-    drop(dir);
+    fs::remove_dir_all(target().join("shoal"))?;
     dev_gets_ready(root.path())
 }
 
 #[tokio::test]
 async fn an_install_from_the_packages_runs() -> Result<()> {
     let (_turn, dir, root) = (ONE_AT_A_TIME.lock().await, tempdir()?, tempdir()?);
-    let (clone, packed) = (clone_into(dir.path())?, target().join("package"));
+    let (clone, packed) = (fresh_clone()?, target().join("package"));
     let _none_yet = fs::remove_dir_all(&packed);
     // The install below builds what `--verify` would.
     run(cargo(&clone).args(["package", "--workspace", "--no-verify"]))?;
@@ -108,7 +105,7 @@ async fn an_install_from_the_packages_runs() -> Result<()> {
 
 /// Writes the guide's files, each of which starts with a comment that names it, and runs their tests.
 fn follow_the_guide(dir: &Path) -> Result<PathBuf> {
-    let (clone, home) = (clone_into(dir)?, dir.join("guestbook"));
+    let (clone, home) = (fresh_clone()?, dir.join("guestbook"));
     let guide = fs::read_to_string(clone.join("docs/writing-a-controller.md"))?;
     for block in
         guide.split("\n```").filter_map(|it| it.strip_prefix("rs\n// ").or(it.strip_prefix("toml\n# ")))

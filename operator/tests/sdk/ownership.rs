@@ -18,11 +18,13 @@ pub async fn a_rehearsal_does_nothing_outside(rig: &Rig) -> Result<()> {
             "{}",
             shadows[0].log()
         );
-        ensure!(shadows[1].log().contains("leaves it off"), "{}", shadows[1].log());
+        ensure!(shadows[1].log().contains("may act outside the cluster"), "{}", shadows[1].log());
         Ok(())
     })
     .await?;
-    //EXPLAIN
+    let explained = rig.ask("widgets", &["explain", "widget", "default/count"]).await?;
+    ensure!(explained.contains("status"), "{explained}");
+    rig.ask("gadgets", &["explain", "gadget", "default/slow-1"]).await?;
     let rehearsed: Vec<_> = rig.notes("").into_iter().filter(|note| note.epoch == 0).collect();
     ensure!(rehearsed.is_empty(), "{rehearsed:?}");
     Ok(())

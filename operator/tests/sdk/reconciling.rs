@@ -41,7 +41,16 @@ pub async fn trouble_stays_with_its_key(rig: &Rig) -> Result<()> {
     for index in 0..20 {
         rig.wait_for::<Widget>(NS, &format!("well-{index}"), "/status/observedGeneration", 1).await?;
     }
-    //KEYS
+    until("`keys --failing` to show each trouble and nothing else", async || {
+        let table = rig.ask("widgets", &["keys", "--failing"]).await?;
+        let rows: Vec<_> = table.lines().skip(1).collect();
+        let shows = |(mode, cause): &(&str, &str)| {
+            rows.iter().any(|row| row.contains(&format!("default/{mode} ")) && row.contains(cause))
+        };
+        ensure!(rows.len() == TROUBLES.len() && TROUBLES.iter().all(shows), "{table}");
+        Ok(())
+    })
+    .await?;
     for mode in ["terminal", "plan-panics", "misfit"] {
         rig.patch::<Widget>(NS, mode, &json!({"spec": {"mode": "mended", "address": null}})).await?;
         let widget = rig.wait_for::<Widget>(NS, mode, "/status/observedGeneration", 2).await?;

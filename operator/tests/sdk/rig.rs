@@ -39,7 +39,7 @@ impl Rig {
 
     fn program(&self, operator: &str) -> Result<Command> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.env(ROLE, operator).env("KUBECONFIG", self.admin().kubeconfig());
+        command.env("RUST_BACKTRACE", "0").env(ROLE, operator).env("KUBECONFIG", self.admin().kubeconfig());
         Ok(command)
     }
 
