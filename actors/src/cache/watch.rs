@@ -40,7 +40,7 @@ pub(crate) async fn keep_current(feed: Arc<Feed>, api: Api, load: Arc<Load>) {
         let (began, first) = (Instant::now(), watcher.feed.progress().as_of.is_none());
         let cursor = match watcher.list().await {
             Ok(cursor) => cursor,
-            Err(error) if error.is(Failure::NotFound) && watcher.feed.view.is_some() => {
+            Err(error) if error.is(Failure::NotServed) && watcher.feed.view.is_some() => {
                 watcher.feed.progress.send_if_modified(|it| !std::mem::replace(&mut it.unserved, true));
                 misses = misses.saturating_add(1);
                 sleep(UNSERVED.jittered(misses / 8 + 1)).await;
@@ -149,7 +149,7 @@ impl Watcher {
             let pace = began + Duration::from_secs(1);
             match self.watch(&mut cursor, &mut streak).await {
                 Ok(()) => sleep_until(pace.into()).await,
-                Err(error) if error.is(Failure::Expired) || error.is(Failure::NotFound) => {
+                Err(error) if error.is(Failure::Expired) || error.is(Failure::NotServed) => {
                     debug!(resource = %self.feed.resource, %error, "the watch cannot resume; listing again");
                     return sleep_until(pace.into()).await;
                 }

@@ -104,7 +104,7 @@ async fn can_run(site: &Site, api: &Api) -> Result<bool, RequestError> {
             .call(&Request::list(&feed.resource, &Namespace::default()).metadata_only().page(1, ""))
             .await
         {
-            Err(error) if error.is(Failure::NotFound) => return Ok(false),
+            Err(error) if error.is(Failure::NotServed) => return Ok(false),
             answer => drop(answer?),
         }
     }
