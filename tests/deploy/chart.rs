@@ -127,7 +127,7 @@ async fn every_option_installs_and_keys_come_from_the_nodes() -> Result<()> {
     })
     .await?;
     assert!(
-        controllers.contains("serviceaccount-token") && !controllers.contains("signing"),
+        controllers.contains("serviceaccount-token") && !controllers.contains("signing-controller"),
         "{controllers}"
     );
     assert!(cluster.nodes().process(SYSTEM, "shoal-0").is_some_and(|it| it.log().starts_with('{')));

@@ -55,6 +55,49 @@ metadata:
   labels:
     app.kubernetes.io/name: shoal
 ---
+# For callers of the admin API. Grant it with a RoleBinding in kube-system.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: shoal-viewer
+  labels:
+    app.kubernetes.io/name: shoal
+rules:
+  - apiGroups: [shoal.dev]
+    resources: [rings]
+    verbs: [get]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list, watch]
+  # By name, so that it opens no other pod of kube-system. Any one replica answers for all.
+  - apiGroups: [""]
+    resources: [pods/portforward]
+    resourceNames: [shoal-0, shoal-1, shoal-2, shoal-3, shoal-4]
+    verbs: [get, create]
+---
+# For callers of the admin API. Grant it with a RoleBinding in kube-system.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: shoal-operator
+  labels:
+    app.kubernetes.io/name: shoal
+rules:
+  - apiGroups: [shoal.dev]
+    resources: [rings]
+    verbs: [get]
+  - apiGroups: [shoal.dev]
+    resources: [rings/reconcile, rings/drain]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list, watch]
+  # By name, so that it opens no other pod of kube-system. Any one replica answers for all.
+  - apiGroups: [""]
+    resources: [pods/portforward]
+    resourceNames: [shoal-0, shoal-1, shoal-2, shoal-3, shoal-4]
+    verbs: [get, create]
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -3,7 +3,7 @@
 mod install;
 mod workload;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -33,7 +33,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let stop = stop_requested()?;
-    let mut manifests = args.files.iter().map(read).collect::<Result<Vec<_>>>()?;
+    let mut manifests = args.files.iter().map(|file| read(file)).collect::<Result<Vec<_>>>()?;
     if manifests.is_empty() {
         manifests.push(Manifest::parse(SAMPLE)?);
     }
@@ -85,7 +85,7 @@ async fn show(sandbox: &Sandbox, manifests: &[Manifest], exit_when_ready: bool) 
     std::future::pending().await
 }
 
-fn read(file: &PathBuf) -> Result<Manifest> {
+fn read(file: &Path) -> Result<Manifest> {
     let manifest = Manifest::read(file)?;
     ensure!(
         manifest.objects().len() > 0,

@@ -10,6 +10,8 @@ use super::*;
 
 const NS: &str = "load";
 const DEPLOYMENTS: usize = 16;
+/// Steps that may be unfinished at once, so that a slow machine gets less work and not a growing backlog.
+const WINDOW: usize = 4;
 const PACE: Duration = Duration::from_millis(200);
 
 pub struct Load<'a> {
@@ -41,6 +43,9 @@ impl<'a> Load<'a> {
     }
 
     async fn step(&mut self) -> Result<()> {
+        if let Some(earlier) = self.steps.checked_sub(WINDOW) {
+            self.cluster.wait_for::<Job>(NS, &format!("job-{earlier}"), "/status/succeeded", 1).await?;
+        }
         let (app, replicas) = (format!("app-{}", self.steps % DEPLOYMENTS), self.steps / DEPLOYMENTS + 1);
         self.cluster.patch::<Deployment>(NS, &app, &json!({"spec": {"replicas": replicas}})).await?;
         let mut template = pod_template("job");

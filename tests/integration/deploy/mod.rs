@@ -23,6 +23,7 @@ async fn the_chart_scales_restarts_and_recovers() -> Result<()> {
     let cluster = Cluster::bare(Cluster::hosting_sandbox()).await?;
     install_from_a_static_member(&cluster).await?;
     roles::are_within_kubeadms(&cluster).await?;
+    roles::let_people_look_or_act(&cluster).await?;
     roles::put_the_ring_before_other_requests(&cluster).await?;
     only_shoal_run_becomes_a_process(&cluster).await?;
 

@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
 use k8s_openapi::api::flowcontrol::v1::FlowSchema;
+use k8s_openapi::api::rbac::v1::RoleBinding;
 use serde_json::Value;
 use shoal_harness::manifests;
 
@@ -38,6 +39,36 @@ pub async fn are_within_kubeadms(cluster: &Cluster) -> Result<()> {
     let token = |namespace, name| json!({"verb": "create", "resource": "serviceaccounts", "subresource": "token", "namespace": namespace, "name": name});
     for attributes in [token(SYSTEM, "default"), token("default", "job-controller")] {
         assert!(!allowed(cluster, ACCOUNT, &attributes).await?, "{attributes}");
+    }
+    Ok(())
+}
+
+pub async fn let_people_look_or_act(cluster: &Cluster) -> Result<()> {
+    for (role, may_act) in [("shoal-viewer", false), ("shoal-operator", true)] {
+        let binding = json!({
+            "metadata": {"name": role},
+            "roleRef": {"kind": "ClusterRole", "name": role},
+            "subjects": [{"kind": "User", "name": role}],
+        });
+        cluster.create::<RoleBinding>(SYSTEM, &binding).await?;
+        let cases = [
+            ("get", "shoal.dev", "rings", "", "shoal", true),
+            ("create", "shoal.dev", "rings", "reconcile", "shoal", may_act),
+            ("create", "shoal.dev", "rings", "drain", "shoal", may_act),
+            ("create", "", "pods", "portforward", "shoal-4", true),
+            ("create", "", "pods", "portforward", "etcd-node-0", false),
+        ];
+        for (verb, group, resource, subresource, name, expected) in cases {
+            let attributes = json!({
+                "verb": verb, "group": group, "resource": resource, "subresource": subresource,
+                "namespace": SYSTEM, "name": name,
+            });
+            until(&format!("{role} to be answered {expected} for {attributes}"), async || {
+                ensure!(allowed(cluster, role, &attributes).await? == expected);
+                Ok(())
+            })
+            .await?;
+        }
     }
     Ok(())
 }

@@ -45,7 +45,9 @@ impl Pair {
     pub async fn start(stage: &Stage) -> Result<Self> {
         let start_shoal = async {
             let cluster = Cluster::bare(stage.sandbox.clone()).await?;
-            let flags: Vec<_> = cluster.key_flags().into_iter().chain(stage.flags(&cluster)).collect();
+            let mut flags: Vec<_> = cluster.key_flags().into_iter().chain(stage.flags(&cluster)).collect();
+            // The chart's roles are within kubeadm's, so this tests both.
+            flags.push(format!("--kubeconfig={}", cluster.chart_account().await?.display()));
             cluster.start_mesh(3, &Vec::from_iter(flags.iter().map(String::as_str))).await?;
             Ok(cluster)
         };

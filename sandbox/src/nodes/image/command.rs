@@ -14,6 +14,9 @@ use k8s_openapi::{
 
 /// The port of `--http-bind`, unless the pod says otherwise.
 const HTTP_PORT: u16 = 10271;
+/// That port stays closed here, since it would be a fixed one, on every address.
+const OPEN_THE_SECURE_PORT: [&str; 4] =
+    ["secure-port", "bind-address", "tls-cert-file", "authorization-kubeconfig"];
 
 /// Where a process listens, in place of the addresses that its pod asks for.
 #[derive(Debug, Clone, Copy)]
@@ -50,7 +53,7 @@ pub(super) fn invocation(pod: &Pod, container: &Container, confines: &Confines) 
     let mut words = container.args.iter().flatten().map(|word| expand(word, &env));
     ensure!(words.next().as_deref() == Some("run"), "only `shoal run` runs here");
 
-    let (mut args, mut http_port) = (vec!["run".to_owned()], HTTP_PORT);
+    let (mut args, mut http_port, mut secure) = (vec!["run".to_owned()], HTTP_PORT, false);
     for word in words {
         ensure!(word.starts_with('-') && word != "--", "{word:?} is not a flag; write each as --flag=value");
         let Some((flag, value)) = word.split_once('=') else {
@@ -59,7 +62,9 @@ pub(super) fn invocation(pod: &Pod, container: &Container, confines: &Confines) 
         };
         ensure!(!value.split(['/', ',']).any(|part| part == ".."), "{flag} may not contain `..`");
         // Go's flag parser takes `_` for `-`.
-        match flag.replace('_', "-").trim_start_matches('-') {
+        let name = flag.replace('_', "-");
+        let name = name.trim_start_matches('-');
+        match name {
             "master" => bail!("{flag} may name a server outside the sandbox"),
             "advertise-address" => ensure!(value == "127.0.0.1", "{flag} must be $(POD_IP)"),
             "http-bind" => http_port = value.parse::<SocketAddr>().context(flag.to_owned())?.port(),
@@ -70,6 +75,7 @@ pub(super) fn invocation(pod: &Pod, container: &Container, confines: &Confines) 
             ),
             _ => {}
         }
+        secure |= OPEN_THE_SECURE_PORT.contains(&name);
         args.push(match value.starts_with('/') {
             true => format!("{flag}={}{value}", confines.root.display()),
             false => word,
@@ -78,6 +84,7 @@ pub(super) fn invocation(pod: &Pod, container: &Container, confines: &Confines) 
     // Of a repeated flag, the last counts.
     let Listeners { grpc, http } = confines.listeners;
     args.extend([format!("--grpc-bind={grpc}"), format!("--http-bind={http}")]);
+    args.extend(secure.then(|| "--secure-port=0".into()));
     Ok(Invocation { args, log_filter: env.remove("RUST_LOG"), readiness: readiness(container, http_port)? })
 }
 
@@ -157,6 +164,9 @@ mod tests {
         assert_eq!(invocation.args.join(" "), expected);
         assert_eq!(invocation.log_filter.as_deref(), Some("shoal-1=debug"));
         assert_eq!(invocation.readiness.as_deref(), Some("/readyz"));
+
+        let secure = invoke(json!({"args": ["run", "--secure-port=10257"]}))?;
+        assert_eq!(secure.args.last().map(String::as_str), Some("--secure-port=0"));
         Ok(())
     }
 
