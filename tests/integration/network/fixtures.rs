@@ -5,6 +5,7 @@ use k8s_openapi::api::core::v1::{Endpoints, Pod, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, pod_template, until};
+use shoal_sandbox::Release;
 
 /// A Service that sends port 80 to the port `http` of the pods of app `web`. `spec` overrides that.
 pub fn service(name: &str, spec: Value) -> Value {
@@ -65,7 +66,7 @@ pub async fn zoo(cluster: &Cluster, ns: &str) -> Result<()> {
         ("dual", json!({"ipFamilyPolicy": "RequireDualStack", "ipFamilies": ["IPv6", "IPv4"]})),
         ("headless", json!({"clusterIP": "None", "ports": null})),
         ("eager", json!({"publishNotReadyAddresses": true})),
-        ("near", json!({"trafficDistribution": "PreferSameNode"})),
+        ("near", json!({"trafficDistribution": distribution(cluster, "PreferSameNode")})),
         ("unmatched", json!({"ports": [{"port": 80, "targetPort": "none"}]})),
         ("empty", json!({"selector": {"app": "none"}})),
         ("external", json!({"type": "ExternalName", "externalName": "db.example"})),
@@ -134,4 +135,9 @@ pub async fn ready(cluster: &Cluster, ns: &str, service: &str, pods: &[&str]) ->
         Ok(())
     })
     .await
+}
+
+/// `wanted`, unless the cluster is of 1.31, which has only one traffic distribution.
+pub fn distribution(cluster: &Cluster, wanted: &'static str) -> &'static str {
+    if cluster.release() == Release::V1_31 { "PreferClose" } else { wanted }
 }

@@ -6,7 +6,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, Writer, name, until};
 
-use self::fixtures::{items, pod, ready, service, slices, steer, zoo};
+use self::fixtures::{distribution, items, pod, ready, service, slices, steer, zoo};
 
 /// The writes to slices and Endpoints in a namespace by shoal, or else by KCM, as `verb resource name`.
 fn writes(cluster: &Cluster, ns: &str, by_shoal: bool) -> Result<Vec<String>> {
@@ -89,7 +89,8 @@ async fn edits_are_undone(cluster: &Cluster, ns: &str) -> Result<()> {
 
 async fn zones_follow_the_node(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.namespace(ns).await?;
-    cluster.create::<Service>(ns, &service("web", json!({"trafficDistribution": "PreferSameZone"}))).await?;
+    let spec = json!({"trafficDistribution": distribution(cluster, "PreferSameZone")});
+    cluster.create::<Service>(ns, &service("web", spec)).await?;
     cluster.create::<Pod>(ns, &pod("a", &[])).await?;
     let slice = slices(cluster, ns, "web", &[1]).await?.remove(0);
     let node = slice["endpoints"][0]["nodeName"].as_str().unwrap_or_default();

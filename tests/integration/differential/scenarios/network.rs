@@ -4,7 +4,7 @@ use serde_json::json;
 use shoal_harness::Cluster;
 
 use crate::differential::{Scenario, Side, Stage};
-use crate::network::fixtures::{pod, ready, service, slices, steer, zoo};
+use crate::network::fixtures::{distribution, pod, ready, service, slices, steer, zoo};
 
 pub fn scenarios() -> Vec<Scenario> {
     let zoned = Stage { sandbox: Cluster::sandbox().zones(&["a", "b", "c"]), ..Stage::new("zones") };
@@ -48,7 +48,7 @@ async fn hints(side: &Side<'_>) -> Result<()> {
         side.create::<Pod>(ns, &pod).await?;
     }
     for (name, distribution) in
-        [("auto", None), ("few", Some("PreferClose")), ("near", Some("PreferSameNode"))]
+        [("auto", None), ("few", Some("PreferClose")), ("near", Some(distribution(side, "PreferSameNode")))]
     {
         side.create::<Service>(ns, &service(name, json!({"trafficDistribution": distribution}))).await?;
         ready(side, ns, name, &["a", "b", "c"]).await?;

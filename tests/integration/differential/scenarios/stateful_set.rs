@@ -47,7 +47,9 @@ async fn rollout(side: &Side<'_>) -> Result<()> {
     shows(side, "updatedReplicas", 2).await?;
     side.checkpoint("still stuck after the revert").await?;
     side.delete::<Pod>(ns, "db-7").await?;
-    edit(side, json!({"revisionHistoryLimit": 1, "replicas": 2})).await?;
+    // In 1.31 the limit cannot change.
+    let limit = if super::is_old() { 10 } else { 1 };
+    edit(side, json!({"revisionHistoryLimit": limit, "replicas": 2})).await?;
     settled::<StatefulSet>(side, ns, "db", 2).await
 }
 
