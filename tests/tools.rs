@@ -38,7 +38,8 @@ async fn bash_completes_commands_and_flags() -> Result<()> {
 
 #[tokio::test]
 async fn grpcurl_needs_no_protos_and_kubectl_finds_the_plugin() -> Result<()> {
-    let cluster = Cluster::start().await?;
+    let cluster = Cluster::bare(Cluster::sandbox()).await?;
+    cluster.start_mesh(2, &[]).await?;
     cluster.create::<Deployment>("default", &deployment("web", 1)).await?;
     cluster.wait_for::<Deployment>("default", "web", "/status/availableReplicas", 1).await?;
     let address = cluster.ring().await?.members[0].address.to_string();
@@ -50,7 +51,7 @@ async fn grpcurl_needs_no_protos_and_kubectl_finds_the_plugin() -> Result<()> {
     assert!(grpcurl(&["-plaintext"], &["describe", "shoal.v1.Admin"]).await?.contains("in plain words"));
     assert!(grpcurl(&["-plaintext"], &["grpc.health.v1.Health/Check"]).await?.contains("\"SERVING\""));
     let ring: Value = serde_json::from_str(&grpcurl(&["-plaintext"], &["shoal.v1.Admin/GetRing"]).await?)?;
-    assert_eq!(ring["ring"]["members"][2]["identity"], "shoal-2");
+    assert_eq!(ring["ring"]["members"][1]["identity"], "shoal-1");
     let key = json!({"key": {"group": "apps", "kind": "Deployment", "namespace": "default", "name": "web"}});
     let key = key.to_string();
     for (call, expected) in

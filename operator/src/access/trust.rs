@@ -21,6 +21,7 @@ use super::tls::{Reloaded, provider};
 use super::{AccessFlags, Chain, Refusal};
 
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(30);
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 type Authority = Arc<dyn ClientCertVerifier>;
 
@@ -28,7 +29,12 @@ pub(super) struct Trust {
     clients: Option<Reloaded<Authority>>,
     proxies: Option<(Reloaded<Authority>, Proxy)>,
     looks_up: bool,
-    published: tokio::sync::Mutex<Option<(Instant, Authorities)>>,
+    published: tokio::sync::Mutex<Option<Lookup>>,
+}
+
+struct Lookup {
+    until: Instant,
+    found: Result<Authorities, Refusal>,
 }
 
 #[derive(Clone, Default)]
@@ -104,17 +110,15 @@ impl Trust {
             return Ok(Authorities::default());
         }
         let mut known = self.published.lock().await;
-        let last = known.clone();
-        if let Some((_, last)) = last.as_ref().filter(|(at, _)| at.elapsed() < LOOKUP_INTERVAL) {
-            return Ok(last.clone());
+        if let Some(last) = known.as_ref().filter(|last| Instant::now() < last.until) {
+            return last.found.clone();
         }
-        let found = match reviews.published().await {
-            Ok(data) => Authorities::published(&data),
-            // During an outage, the last answer stands.
-            Err(refusal) => last.map(|(_, last)| last).ok_or(refusal)?,
-        };
-        *known = Some((Instant::now(), found.clone()));
-        Ok(found)
+        let answer = reviews.published().await.map(|data| Authorities::published(&data));
+        let until = Instant::now() + if answer.is_ok() { LOOKUP_INTERVAL } else { RETRY_INTERVAL };
+        // During an outage, the last answer stands.
+        let found = answer.or_else(|refusal| known.take().and_then(|last| last.found.ok()).ok_or(refusal));
+        *known = Some(Lookup { until, found: found.clone() });
+        found
     }
 }
 

@@ -9,6 +9,7 @@ use axum::extract::{Extension, Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use tokio_rustls::TlsAcceptor;
+use tracing::info;
 
 use crate::access::{Access, Action, Chain, Refusal, Tls, anonymous};
 use crate::server::{self, Seat};
@@ -19,6 +20,7 @@ pub async fn serve(
     access: Arc<Access>,
     tls: Tls,
 ) -> std::io::Result<Infallible> {
+    info!(address = %listener.local_addr()?, "serving probes and metrics over HTTPS");
     let (routes, acceptor) = (routes.layer(from_fn_with_state(access, guard)), TlsAcceptor::from(tls.0));
     let handle = |socket, seat: Seat| {
         let (handshake, routes) = (acceptor.accept(socket), routes.clone());
