@@ -16,11 +16,16 @@ pub async fn account(cluster: &Cluster, name: &str) -> Result<(String, PathBuf)>
     let path = format!("/api/v1/namespaces/default/serviceaccounts/{name}/token");
     let issued = cluster.request(http::Method::POST, &path, Some(&json!({"spec": {}}))).await?;
     let token = issued["status"]["token"].as_str().context("token")?.to_owned();
+    let file = kubeconfig_of(cluster, name, json!({"token": token}))?;
+    Ok((token, file))
+}
+
+fn kubeconfig_of(cluster: &Cluster, name: &str, user: Value) -> Result<PathBuf> {
     let mut kubeconfig: Value = serde_json::from_slice(&std::fs::read(cluster.admin().kubeconfig())?)?;
-    kubeconfig["users"][0]["user"] = json!({"token": token});
+    kubeconfig["users"][0]["user"] = user;
     let file = cluster.dir().join(format!("{name}.kubeconfig"));
     std::fs::write(&file, kubeconfig.to_string())?;
-    Ok((token, file))
+    Ok(file)
 }
 
 /// Binds `rules`, and the right to find the replicas, to the group and the ServiceAccount of that name.
@@ -58,6 +63,14 @@ pub async fn callers(cluster: &Cluster) -> Result<()> {
             }
         }
     }
+
+    let api = "client.authentication.k8s.io/v1";
+    let issued = json!({"apiVersion": api, "kind": "ExecCredential", "status": {"token": tokens[1]}});
+    let plugin = json!({"apiVersion": api, "command": "echo", "args": [issued.to_string()], "interactiveMode": "Never"});
+    run_as(&kubeconfig_of(cluster, "plugin", json!({"exec": plugin}))?, "keys --failing").await?;
+    let mut acting = json!(cluster.admin().config().auth_info);
+    (acting["as"], acting["as-groups"]) = ("ann".into(), json!(["reader"]));
+    fails(run_as(&kubeconfig_of(cluster, "acting", acting)?, "undrain shoal-0").await, "do not impersonate");
 
     let address = address(cluster, 0).await?;
     let (ring, bearer) = (format!("https://{address}/api/ring"), |token: &str| format!("Bearer {token}"));
