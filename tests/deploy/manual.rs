@@ -99,7 +99,9 @@ async fn follow(cluster: &Cluster, kubelet: &Kubelet<'_>) -> Result<()> {
 /// What a change of manager must neither make nor delete.
 async fn inventory(terminal: &Terminal) -> Result<BTreeSet<String>> {
     let kinds = "pods,replicasets,controllerrevisions,endpointslices";
-    let script = format!("kubectl -n shop get {kinds} -o custom-columns=:metadata.name,:metadata.uid");
+    // The app's CronJob makes pods as time passes.
+    let script =
+        format!("kubectl -n shop get {kinds} -l '!job-name' -o custom-columns=:metadata.name,:metadata.uid");
     Ok(terminal.run(&script).await?.lines().map(Into::into).collect())
 }
 
