@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim as Claim};
 use k8s_openapi::api::storage::v1::CSIDriver;
 use serde_json::{Value, json};
@@ -43,7 +44,7 @@ async fn conflicts(side: &Side<'_>) -> Result<()> {
         ("twice", [shared(&one), own([&one, &two])]),
         ("levels", [shared(&one), shared(&two)]),
     ];
-    for (case, specs) in pairs {
+    let plays = pairs.into_iter().map(async |(case, specs)| {
         let name = &format!("selinux-{case}");
         let driver = if case == "plain" { "plain.example" } else { "labels.example" };
         volume(side, name, "2Gi", json!({"csi": {"driver": driver, "volumeHandle": name}})).await?;
@@ -53,7 +54,9 @@ async fn conflicts(side: &Side<'_>) -> Result<()> {
             spec["volumes"] = using(name, "")["volumes"].take();
             pod(side, &format!("{case}-{at}"), spec).await?;
         }
-    }
+        anyhow::Ok(())
+    });
+    try_join_all(plays).await?;
     side.wait_for_event(side.ns, "twice-1", "MultipleSELinuxLabels").await?;
     side.wait_for_event(side.ns, "levels-0", "SELinuxLabelConflict").await?;
     side.checkpoint("told").await?;

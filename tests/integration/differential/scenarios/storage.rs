@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
+use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume as Volume, PersistentVolumeClaim as Claim, Pod};
 use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimTemplate};
 use k8s_openapi::api::storage::v1::{StorageClass, VolumeAttachment, VolumeAttributesClass};
@@ -201,7 +202,7 @@ async fn in_tree(side: &Side<'_>) -> Result<()> {
         ("fc-lun", "", json!({"fc": {"targetWWNs": ["500a0982991b8dc5", "500a0982891b8dc5"], "lun": 2}})),
         ("fc-id", "", json!({"fc": {"wwids": ["3600508b4", "3600508b5"]}})),
     ];
-    for (name, zones, mut source) in sources {
+    let uses = sources.into_iter().map(async |(name, zones, mut source)| {
         source["csi"] = Value::Null;
         let modes = source.get("accessModes").cloned().unwrap_or(json!(["ReadWriteOnce"]));
         volume(side, name, "2Gi", source).await?;
@@ -209,8 +210,9 @@ async fn in_tree(side: &Side<'_>) -> Result<()> {
         side.patch::<Volume>("", name, &labels).await?;
         claim(side, name, json!({"volumeName": name, "accessModes": modes})).await?;
         side.wait_for::<Claim>(ns, name, PHASE, "Bound").await?;
-        pod(side, name, using(name, "node-3")).await?;
-    }
+        pod(side, name, using(name, "node-3")).await
+    });
+    try_join_all(uses).await?;
     until("the disks to be asked for", async || {
         let mut found = side.list::<VolumeAttachment>("", "").await?;
         found.retain(|it| it["spec"]["nodeName"] == "node-3");
