@@ -1,4 +1,10 @@
 //! The `shoal` command.
+//!
+//! This starts a local control plane and three replicas, rolls a sample app out, and exits:
+//!
+//! ```sh
+//! shoal dev --exit-when-ready
+//! ```
 
 mod commands;
 

@@ -1,6 +1,18 @@
 //! Reads kubeconfigs as kubectl does, and keeps their credentials current.
 //!
 //! It serves shoal's other crates, and may change in any release.
+//!
+//! ```
+//! let file = tempfile::NamedTempFile::new()?;
+//! let kubeconfig = "
+//! current-context: local
+//! contexts: [{name: local, context: {cluster: proxy}}]
+//! clusters: [{name: proxy, cluster: {server: 'http://127.0.0.1:8001'}}]";
+//! std::fs::write(&file, kubeconfig)?;
+//! let source = shoal_connection::Source { files: vec![file.path().into()], ..Default::default() };
+//! assert_eq!(source.load()?.cluster_url.port_u16(), Some(8001));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod connection;
 mod credentials;
