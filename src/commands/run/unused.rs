@@ -119,7 +119,7 @@ const GROUPS: &[Group] = &[
         &[("permit-port-sharing", Switch)],
         "a probe must reach the replica that it is about; give each its own port",
     ),
-    Group(Refused(&[]), &[("tls-sni-cert-key", Text)], "one certificate serves all names"),
+    Group(Refused(&[""]), &[("tls-sni-cert-key", Text)], "one certificate serves all names"),
     Group(Refused(&["leases"]), &[("leader-elect-resource-lock", Text)], "the only lock is a Lease"),
     Group(
         Refused(&["", "1.34", "kube=1.34"]),
