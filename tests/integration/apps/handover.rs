@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{Endpoints, Pod, ReplicationController, Service}
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, Kind, Writer, until};
-use shoal_sandbox::{AuditEvent, Manifest, Process, Signal};
+use shoal_sandbox::{AuditEvent, Manifest, Process, Release, Signal};
 
 pub const KCM: &[&str] = &["--kube-api-qps=1000", "--kube-api-burst=1000"];
 
@@ -19,6 +19,12 @@ pub async fn install(cluster: &Cluster, namespace: &str) -> Result<()> {
     // Server-side apply would parse the text as YAML once more, and refuse some of it.
     for set in Manifest::parse(include_str!("takeover.yaml"))?.objects() {
         match set["kind"].as_str() {
+            // KCM 1.31 alone does not round a huge integer here; see docs/compatibility.md.
+            Some("DaemonSet") if cluster.release() == Release::V1_31 => {
+                let mut set = set.clone();
+                set["spec"]["template"]["spec"]["tolerations"][0]["tolerationSeconds"] = 3600.into();
+                cluster.create::<DaemonSet>(namespace, &set).await?
+            }
             Some("DaemonSet") => cluster.create::<DaemonSet>(namespace, set).await?,
             _ => cluster.create::<StatefulSet>(namespace, set).await?,
         };
