@@ -187,7 +187,7 @@ async fn note_attachments(side: &Side<'_>, attachments: usize, entries: [usize; 
     .await
 }
 
-/// No driver serves these, so each stays as it was asked for.
+/// No driver serves these, so the scenario answers for them.
 async fn in_tree(side: &Side<'_>) -> Result<()> {
     let ns = side.ns;
     let gce = |name| json!({"gcePersistentDisk": {"pdName": name}, "accessModes": ["ReadWriteMany"]});
@@ -213,7 +213,7 @@ async fn in_tree(side: &Side<'_>) -> Result<()> {
         pod(side, name, using(name, "node-3")).await
     });
     try_join_all(uses).await?;
-    until("the disks to be asked for", async || {
+    let asked = until("the disks to be asked for", async || {
         let mut found = side.list::<VolumeAttachment>("", "").await?;
         found.retain(|it| it["spec"]["nodeName"] == "node-3");
         let listed = side.get::<Node>("", "node-3").await?["status"]["volumesAttached"].take();
@@ -221,9 +221,15 @@ async fn in_tree(side: &Side<'_>) -> Result<()> {
         ensure!((found.len(), listed.len()) == (6, 2), "{found:?} and {listed:?}");
         side.note("in-tree", Value::from_iter(found.iter().map(|it| json!([name(it), it["spec"]]))));
         side.note("listed", json!(listed));
-        Ok(())
+        Ok(found)
     })
     .await?;
+    // KCM says nothing of a rival while an attachment is under way.
+    for attachment in &asked {
+        let status = format!("{}/status", name(attachment));
+        side.patch::<VolumeAttachment>("", &status, &json!({"status": {"attached": true}})).await?;
+    }
+    side.wait_for_event(ns, "gce", "SuccessfulAttachVolume").await?;
     // Whatever its access modes say, a GCE disk has one writer.
     pod(side, "rival", using("gce", "node-4")).await?;
     side.note("refusal", side.wait_for_event(ns, "rival", "FailedAttachVolume").await?);
