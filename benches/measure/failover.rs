@@ -8,7 +8,6 @@ use clap::value_parser;
 use futures::FutureExt;
 use futures::future::try_join_all;
 use k8s_openapi::api::apps::v1::ReplicaSet;
-use k8s_openapi::api::core::v1::Pod;
 use serde::Deserialize;
 use serde_json::json;
 use shoal_harness::{Cluster, replica_set, until};

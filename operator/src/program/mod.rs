@@ -38,7 +38,7 @@ enum Command {
     /// Print the ServiceAccount, roles and bindings that the replicas need
     Rbac(rbac::Args),
     #[command(flatten)]
-    Inspection(Inspection),
+    Inspection(Box<Inspection>),
     /// Print a script that completes commands and flags in a shell
     Completions(Completions),
 }

@@ -65,7 +65,11 @@ pub async fn keys(cluster: &Cluster) -> Result<()> {
     };
     let before = last_run().await?;
     assert!(run(cluster, "reconcile sts yard/db").await?.contains("statefulset-controller"));
-    until("a reconcile", async || Ok(ensure!(last_run().await? != before))).await?;
+    until("a reconcile", async || {
+        ensure!(last_run().await? != before);
+        Ok(())
+    })
+    .await?;
     fails(run(cluster, "reconcile sts yard/none").await, "no controller reconciles StatefulSet yard/none");
     fails(run(cluster, "reconcile sts yard/db --controller job-controller").await, "does not reconcile");
     Ok(())

@@ -37,8 +37,11 @@ pub async fn port(cluster: &Cluster) -> Result<()> {
     );
     let replica = cluster.start_replica("secure", &Vec::from_iter(flags.split(' ')))?;
     let url = |path| format!("https://{port}{path}");
-    until("readiness", async || Ok(ensure!(get(trusting.clone(), &url("/readyz"), &[]).await?.0 == 200)))
-        .await?;
+    until("readiness", async || {
+        ensure!(get(trusting.clone(), &url("/readyz"), &[]).await?.0 == 200);
+        Ok(())
+    })
+    .await?;
     assert_eq!(get(trusting.clone(), &url("/healthz"), &[]).await?, (200, "ok\n".into()));
 
     let bearer = async |name| anyhow::Ok(format!("Bearer {}", access::account(cluster, name).await?.0));

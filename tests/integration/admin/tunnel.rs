@@ -15,7 +15,6 @@ use tokio_tungstenite::tungstenite::handshake::server::{Request, Response};
 use super::*;
 
 /// One port-forward, as a kubelet serves it: channel 0 has the data, and each channel starts with the port.
-#[expect(clippy::result_large_err, reason = "the callback's type is tungstenite's")]
 async fn forward(stream: impl AsyncRead + AsyncWrite + Unpin, port: u16, to: SocketAddr) -> Result<()> {
     let agree = |request: &Request, mut response: Response| {
         assert_eq!(request.uri().query(), Some(&*format!("port={port}")));
@@ -50,7 +49,8 @@ pub async fn reaches_a_pod(cluster: &Cluster) -> Result<()> {
     let replica = cluster.start_replica("far-0", &Vec::from_iter(flags.split(' ')))?;
     let checks = async {
         until("the ring", async || {
-            Ok(ensure!(run(cluster, "shards --ring=far").await?.contains("256 of 256")))
+            ensure!(run(cluster, "shards --ring=far").await?.contains("256 of 256"));
+            Ok(())
         })
         .await?;
         fails(

@@ -62,7 +62,11 @@ async fn litter(cluster: &Cluster, ns: &str) -> Result<()> {
     }
     // KCM passes over a token that is younger than the period.
     let ripe = Timestamp::now() + SignedDuration::from_secs(1);
-    until("the tokens to age", async || Ok(ensure!(Timestamp::now() > ripe))).await
+    until("the tokens to age", async || {
+        ensure!(Timestamp::now() > ripe);
+        Ok(())
+    })
+    .await
 }
 
 async fn swept(cluster: &Cluster, ns: &str) -> Result<()> {
@@ -108,7 +112,8 @@ async fn requests(cluster: &Cluster) -> Result<()> {
     until("the old requests to go", async || {
         let requests = cluster.list::<Csr>("", "").await?;
         let left = Vec::from_iter(requests.iter().map(name));
-        Ok(ensure!(left == ["approved-61", "denied-50", "pending-1430"], "{left:?}"))
+        ensure!(left == ["approved-61", "denied-50", "pending-1430"], "{left:?}");
+        Ok(())
     })
     .await
 }
