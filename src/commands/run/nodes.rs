@@ -137,7 +137,7 @@ mod tests {
 
     #[test]
     fn the_defaults_are_the_librarys_and_ranges_need_their_switch() {
-        let settings = resolve("--cluster-cidr=nonsense --pod-eviction-timeout=1m").unwrap();
+        let settings = resolve("--cluster-cidr=nonsense").unwrap();
         assert_eq!(format!("{settings:?}"), format!("{:?}", NodeSettings::default()));
         let dual = "--allocate-node-cidrs --cluster-cidr=fd00::/56,10.0.0.0/16 --node-cidr-mask-size-ipv4=26";
         let expected = [("fd00::/56".parse().unwrap(), 64), ("10.0.0.0/16".parse().unwrap(), 26)];

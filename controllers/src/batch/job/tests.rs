@@ -10,7 +10,8 @@ use crate::views::pod::{COMPLETION_INDEX, INDEX_FAILURES, INDEX_IGNORED_FAILURES
 
 const NOW: i64 = 1000;
 
-fn merged(mut base: Value, more: Value) -> Value {
+/// Replaces whole fields, where a merge patch would go into them.
+fn overlaid(mut base: Value, more: Value) -> Value {
     base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     base
 }
@@ -20,13 +21,13 @@ fn job(spec: Value, status: Value) -> Value {
     let defaults = json!({"parallelism": 2, "completions": 3, "backoffLimit": 6});
     json!({
         "metadata": {"name": "work", "uid": "work"},
-        "spec": merged(defaults, spec),
-        "status": merged(json!({"startTime": time(0)}), status),
+        "spec": overlaid(defaults, spec),
+        "status": overlaid(json!({"startTime": time(0)}), status),
     })
 }
 
 fn indexed(spec: Value) -> Value {
-    merged(json!({"completionMode": "Indexed"}), spec)
+    overlaid(json!({"completionMode": "Indexed"}), spec)
 }
 
 fn holding(kind: &str) -> Value {
