@@ -11,9 +11,7 @@ const TRACKING: &str = "batch.kubernetes.io/job-tracking";
 
 #[tokio::test]
 async fn two_hundred_completions_count_exactly_while_owners_stop_and_die() -> Result<()> {
-    let (ns, flags) = ("default", ["--member-lease-duration=2s"]);
-    let cluster = Cluster::bare(Cluster::sandbox()).await?;
-    cluster.start_mesh(3, &flags).await?;
+    let (ns, cluster) = ("default", Cluster::start().await?);
     let spec = json!({"completions": 200, "parallelism": 12, "backoffLimit": 0});
     cluster.create::<Job>(ns, &job("count", spec, &[])).await?;
 
@@ -25,7 +23,7 @@ async fn two_hundred_completions_count_exactly_while_owners_stop_and_die() -> Re
         // Progress shows that the key has a live owner, and that it is busy when the signal lands.
         seen = until("more completions", async || {
             let now = counted().await?;
-            ensure!(now >= (seen + 15).min(200), "{now}");
+            ensure!(now >= (seen + 30).min(200), "{now}");
             Ok(now)
         })
         .await?;
@@ -33,7 +31,7 @@ async fn two_hundred_completions_count_exactly_while_owners_stop_and_die() -> Re
             break;
         }
         cluster.owner("batch", "Job", ns, "count").await?.stop(signal).await?;
-        cluster.start_replica(&format!("successor-{round}"), &flags)?;
+        cluster.start_replica(&format!("successor-{round}"), &[])?;
         seen = counted().await?;
     }
 

@@ -40,6 +40,7 @@ pub async fn full_rig(seats: usize, more: &[&str]) -> Result<Rig> {
 
 /// One round, unless `SHOAL_SOAK_MINUTES` asks for more.
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "it is long; docs/guarantees.md has its command"]
 async fn the_promises_hold() -> Result<()> {
     let seed = setting("SHOAL_SOAK_SEED")?.unwrap_or(1);
     let length = Duration::from_mins(setting("SHOAL_SOAK_MINUTES")?.unwrap_or(0));

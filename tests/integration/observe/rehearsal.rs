@@ -41,12 +41,16 @@ async fn a_takeover_is_foretold_and_nothing_is_written() -> Result<()> {
         ensure!(!passed && harms.contains(&harm), "{report:#}");
     }
     let (_, report) = check(cluster, &[]).await?;
-    ensure!(report.contains("- spec.replicas: 3\n") && report.contains("+ spec.replicas: 1\n"), "{report}");
+    for line in
+        ["+ spec.replicas: 1\n", "- status.observedGeneration: 1\n", "+ status.observedGeneration: 2\n"]
+    {
+        ensure!(report.contains(line), "{report}");
+    }
 
     let shadow = cluster.start_replica("shadow", &["--shadow"])?;
     until("the shadow to plan", async || {
         ensure!(
-            shadow.http("/readyz").await?.0 == 200 && shadow.log().contains("update ReplicaSet shop/web-")
+            shadow.http("/readyz").await?.0 == 200 && shadow.log().contains("patch ReplicaSet shop/web-")
         );
         ensure!(shadow.metric("shoal_shadow_writes_total").await? > 0.0);
         Ok(())

@@ -22,14 +22,13 @@ use super::soak::full_rig;
 use crate::differential::snapshot::Camera;
 use crate::differential::{matches, setting};
 
-/// The plays of a run that names none.
-const SAMPLE: &str = "cron";
 /// Copies that play at once, and so share a kill.
 const BATCH: usize = 24;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "it is long; docs/guarantees.md has its command"]
 async fn a_crash_at_any_write_leaves_no_trace() -> Result<()> {
-    let wanted = setting::<String>("SHOAL_CRASH_PLAYS")?.unwrap_or(SAMPLE.into());
+    let wanted = setting::<String>("SHOAL_CRASH_PLAYS")?.unwrap_or("*".into());
     let all = plays::all();
     for pattern in wanted.split(',') {
         ensure!(all.iter().any(|it| matches(pattern, it.name)), "SHOAL_CRASH_PLAYS: there is no {pattern:?}");
