@@ -26,9 +26,9 @@ use crate::cache::Terms;
 
 /// A view of one resource: a struct with the top-level fields (`spec`, `status`) that plans read.
 ///
-/// `metadata` is decoded by the runtime into the `meta` of an [`Object`]. All controllers of a process share one
-/// view per resource. Make fields lenient (`#[serde(default)]`, `#[serde(other)]`): an object that does
-/// not decode is skipped.
+/// `metadata` is decoded by the runtime into the `meta` of an [`Object`]. All controllers of a process
+/// share one view per resource. Make fields lenient (`#[serde(default)]`, `#[serde(other)]`): an object that
+/// does not decode is skipped.
 pub trait Kind: DeserializeOwned + Debug + Send + Sync + 'static {
     /// [`Whole`] if objects of this kind are written by PUT, else [`Slim`].
     type Keep: Keep;
