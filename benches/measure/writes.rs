@@ -12,6 +12,7 @@ const NOT_COUNTED: &[&str] = &[
     "nodes/status",
     "leases",
     "selfsubjectaccessreviews",
+    "selfsubjectrulesreviews",
     "serviceaccounts/token",
 ];
 

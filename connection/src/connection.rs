@@ -10,6 +10,7 @@ use thread_local::ThreadLocal;
 use tracing::{info, warn};
 
 use crate::Error;
+use crate::client::client;
 use crate::credentials::{Resolved, files};
 use crate::source::Origin;
 
@@ -64,6 +65,8 @@ impl Connection {
     }
 
     fn start(mut renewal: Renewal) -> Result<Self, Error> {
+        // kube takes the one that is installed.
+        crate::provider();
         let current = RwLock::new(Arc::new(renewal.resolve()?.config.into()));
         let shared = Arc::new(Shared { current, rejected: AtomicBool::new(false) });
         if !renewal.watched.is_empty() || renewal.config.auth_info.exec.is_some() {
@@ -82,7 +85,7 @@ impl Connection {
             Kind::Fixed(client) => Ok(client.clone()),
             Kind::Renewed(shared) => {
                 let current = shared.current.read().clone();
-                current.clients.get_or_try(|| current.config.clone().try_into()).cloned()
+                current.clients.get_or_try(|| client(&current.config)).cloned()
             }
         }
     }

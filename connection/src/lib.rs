@@ -14,17 +14,20 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod client;
 mod connection;
 mod credentials;
 mod plugin;
 mod source;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 use std::path::PathBuf;
 
 pub use crate::connection::Connection;
 pub use crate::source::Source;
+pub use crate::tls::provider;
 
 /// Why a cluster cannot be reached. No message quotes a token or a key.
 #[derive(Debug, thiserror::Error)]

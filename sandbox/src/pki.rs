@@ -11,7 +11,7 @@ use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType,
     ExtendedKeyUsagePurpose as Purpose, IsCa, KeyPair, KeyUsagePurpose,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{Result, error::During};
 
@@ -55,12 +55,14 @@ pub(crate) struct Pki {
 impl Pki {
     /// Writes every key and certificate that the control plane needs into `dir`, under kubeadm's names.
     pub(crate) fn create(dir: &Path) -> Result<Self> {
+        // For the sandbox's own clients.
+        shoal_connection::provider();
         let (ca, proxy_ca) = (authority("shoal-sandbox-ca")?, authority("shoal-sandbox-front-proxy-ca")?);
         let mut serving = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()])?;
         serving.distinguished_name = subject("kube-apiserver", None);
         let (serving_cert, serving_key) = issue(&ca, serving, Purpose::ServerAuth)?;
         let (proxy_cert, proxy_key) = issue(&proxy_ca, named(FRONT_PROXY_USER, None), Purpose::ClientAuth)?;
-        let accounts = KeyPair::generate()?;
+        let accounts = new_key()?;
         for (name, pem) in [
             (CA_CERT, ca.pem()),
             (CA_KEY, ca.key().serialize_pem()),
@@ -84,18 +86,12 @@ impl Pki {
             name.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
         let kubeconfig =
             self.dir.join(format!("{stem}-{}.kubeconfig", self.users.fetch_add(1, Ordering::Relaxed)));
-        let document = json!({
-            "apiVersion": "v1",
-            "kind": "Config",
-            "current-context": "sandbox",
-            "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": name}}],
-            "clusters": [{"name": "sandbox", "cluster": {
-                "server": server.to_string().trim_end_matches('/'),
-                "certificate-authority-data": STANDARD.encode(self.ca.pem()),
-            }}],
-            "users": [{"name": name, "user": {"client-certificate-data": cert, "client-key-data": key}}],
+        let cluster = json!({
+            "server": server.to_string().trim_end_matches('/'),
+            "certificate-authority-data": STANDARD.encode(self.ca.pem()),
         });
-        write(&kubeconfig, &format!("{document:#}\n"))?;
+        let user = json!({"client-certificate-data": cert, "client-key-data": key});
+        write(&kubeconfig, &self::kubeconfig(cluster, user))?;
 
         // Built directly, since loading a kubeconfig would also take a proxy from the environment.
         let mut config = kube::Config::new(server.clone());
@@ -125,11 +121,29 @@ fn named(name: &str, group: Option<&str>) -> CertificateParams {
     params
 }
 
+/// P-256, as the default curve makes each handshake and each token many times dearer.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
+/// A kubeconfig with one context.
+pub(crate) fn kubeconfig(cluster: Value, user: Value) -> String {
+    let document = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "sandbox",
+        "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": "sandbox"}}],
+        "clusters": [{"name": "sandbox", "cluster": cluster}],
+        "users": [{"name": "sandbox", "user": user}],
+    });
+    format!("{document:#}\n")
+}
+
 fn authority(name: &str) -> Result<Authority> {
     let mut params = named(name, None);
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
-    Ok(CertifiedIssuer::self_signed(params, KeyPair::generate()?)?)
+    Ok(CertifiedIssuer::self_signed(params, new_key()?)?)
 }
 
 /// Returns the certificate and its new key, as PEM.
@@ -137,6 +151,6 @@ fn issue(ca: &Authority, mut params: CertificateParams, purpose: Purpose) -> Res
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params.extended_key_usages = vec![purpose];
     params.use_authority_key_identifier_extension = true;
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     Ok((params.signed_by(&key, ca)?.pem(), key.serialize_pem()))
 }

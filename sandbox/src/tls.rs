@@ -9,7 +9,6 @@ use axum::serve::Listener;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio_rustls::server::TlsStream;
 
@@ -27,9 +26,7 @@ impl TlsListener {
         let identity = rcgen::generate_simple_self_signed(names).map_err(io::Error::other)?;
         let (certificate, key) =
             (identity.cert.pem(), PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der()));
-        #[expect(deprecated, reason = "it is the provider that the Kubernetes client is built with")]
-        let provider = ring::default_provider();
-        let config = ServerConfig::builder_with_provider(provider.into())
+        let config = ServerConfig::builder_with_provider(shoal_connection::provider())
             .with_safe_default_protocol_versions()
             .and_then(|it| it.with_no_client_auth().with_single_cert(vec![identity.cert.into()], key.into()))
             .map_err(io::Error::other)?;

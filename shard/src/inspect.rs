@@ -162,3 +162,12 @@ pub async fn inspect(client: kube::Client, ring: &RingId) -> Result<RingView, Me
     };
     RingView::of(ring, &snapshot, kcm)
 }
+
+/// Whether a ring has no member and, with `leader_elect`, nobody holds KCM's Lease.
+#[doc(hidden)]
+pub async fn is_vacant(client: kube::Client, ring: &RingId, leader_elect: bool) -> Result<bool, MeshError> {
+    let leases = Leases::new(client, ring.clone());
+    let kcm = if leader_elect { leases.get(LeaseKey::Kcm).await? } else { None };
+    let is_free = kcm.is_none_or(|stored| stored.record == Record::Kcm(KcmLease::Free));
+    Ok(is_free && leases.list().await?.members().next().is_none())
+}

@@ -34,7 +34,7 @@ mod tls;
 
 pub use error::MeshError;
 pub use gate::{Gate, GateClosed, Grant};
-pub use inspect::{KcmHolder, MemberView, Owner, RingView, inspect};
+pub use inspect::{KcmHolder, MemberView, Owner, RingView, inspect, is_vacant};
 pub use mesh::{DEFAULT_LEASE_DURATION, Freshness, Mesh, MeshConfig, MeshEvent, MeshStatus};
 pub use names::{ControllerName, Epoch, Identity, Incarnation, Marks, ResourceName, Revision, RingId};
 pub use peering::Peering;

@@ -93,7 +93,7 @@ impl Snapshot {
     pub fn common_controllers(&self) -> Option<BTreeSet<ControllerName>> {
         let mut sets = self.members().map(|(_, member)| &member.controllers);
         let first = sets.next()?.clone();
-        Some(sets.fold(first, |common, set| &common & set))
+        Some(sets.fold(first, |common, set| if common == *set { common } else { &common & set }))
     }
 
     /// Whether `seat` was given up or revoked. Either proves that its gate is closed for good; a slot that

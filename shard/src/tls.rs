@@ -5,10 +5,9 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use parking_lot::RwLock;
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
-    SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    CertificateError, ClientConfig, DistinguishedName, Error, ServerConfig,
+    client::danger::{ServerCertVerified, ServerCertVerifier},
+    crypto::WebPkiSupportedAlgorithms,
     pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
     server::danger::{ClientCertVerified, ClientCertVerifier},
     sign::CertifiedKey,
@@ -16,15 +15,11 @@ use rustls::{
 };
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use shoal_connection::{provider, verify_signatures};
 
 use crate::MeshError;
 
 pub(crate) const SERVER_NAME: &str = "shoal-peer";
-
-#[expect(deprecated, reason = "it is the provider that the Kubernetes client is built with")]
-fn provider() -> CryptoProvider {
-    crypto::ring::default_provider()
-}
 
 /// The SHA-256 of a certificate, in hex.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -44,10 +39,15 @@ pub(crate) struct Credentials {
 
 impl Credentials {
     pub fn generate() -> Result<Self, MeshError> {
-        let made = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])
-            .map_err(|error| MeshError::local("make a certificate for peers", error))?;
-        let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der()).into();
-        Ok(Self { certificate: made.cert.der().clone(), key })
+        let make = || {
+            let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+            let certificate = rcgen::CertificateParams::new([SERVER_NAME.to_owned()])?.self_signed(&key)?;
+            Ok(Self {
+                certificate: certificate.into(),
+                key: PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
+            })
+        };
+        make().map_err(|error: rcgen::Error| MeshError::local("make a certificate for peers", error))
     }
 
     pub fn fingerprint(&self) -> Fingerprint {
@@ -59,7 +59,7 @@ impl Credentials {
     }
 
     pub fn server(&self, clients: Arc<Pins>) -> Result<ServerConfig, Error> {
-        let mut config = ServerConfig::builder_with_provider(provider().into())
+        let mut config = ServerConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(clients)
             .with_single_cert(vec![self.certificate.clone()], self.key.clone_key())?;
@@ -70,7 +70,7 @@ impl Credentials {
     }
 
     pub fn client(&self, server: Fingerprint) -> Result<ClientConfig, Error> {
-        let mut config = ClientConfig::builder_with_provider(provider().into())
+        let mut config = ClientConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&TLS13])?
             .dangerous()
             .with_custom_certificate_verifier(Pins::only(server))
@@ -106,33 +106,6 @@ impl Pins {
         let pinned = self.allowed.read().contains(&Fingerprint::of(certificate));
         pinned.then_some(()).ok_or(CertificateError::ApplicationVerificationFailure.into())
     }
-}
-
-/// The methods that both verifier traits have.
-macro_rules! verify_signatures {
-    () => {
-        fn verify_tls12_signature(
-            &self,
-            message: &[u8],
-            certificate: &CertificateDer<'_>,
-            signature: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, Error> {
-            crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
-        }
-
-        fn verify_tls13_signature(
-            &self,
-            message: &[u8],
-            certificate: &CertificateDer<'_>,
-            signature: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, Error> {
-            crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
-        }
-
-        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-            self.algorithms.supported_schemes()
-        }
-    };
 }
 
 impl ServerCertVerifier for Pins {

@@ -15,6 +15,7 @@ use http::header::RETRY_AFTER;
 use http_body_util::BodyExt;
 use kube::client::Body;
 use shoal_connection::Connection;
+use shoal_shard::RingId;
 use tokio::time::timeout;
 
 pub(crate) use self::credentials::Credentials;
@@ -77,6 +78,12 @@ impl Api {
         let status = answer.as_ref().ok().map(|it| it.status());
         self.metrics.count_request(&self.host, &method, status, sent.elapsed());
         answer
+    }
+
+    /// Whether it is certain that nobody does the work of `ring` now.
+    pub async fn finds_vacant(&self, ring: &RingId, leader_elect: bool) -> bool {
+        let Ok(client) = self.connection.client() else { return false };
+        matches!(timeout(DEADLINE, shoal_shard::is_vacant(client, ring, leader_elect)).await, Ok(Ok(true)))
     }
 
     /// For an answer that keeps coming.

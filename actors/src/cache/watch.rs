@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http_body_util::BodyExt;
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use shoal_shard::Revision;
@@ -29,17 +30,21 @@ const LARGEST_BATCH: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Bookmarks come every minute, so a longer silence may be a dead connection.
 const SILENCE: Duration = Duration::from_secs(150);
+/// A watch this young outlives a list that shows nothing new. Each new watch costs a TLS handshake, which would
+/// add to the overload that makes a gate close again and again.
+const TRUSTED: Duration = Duration::from_secs(30);
 /// How often a resource that is not served is asked for. A CRD tends to come soon, and an upgrade late.
 const UNSERVED: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
 
 /// Runs until it is dropped.
 pub(crate) async fn keep_current(feed: Arc<Feed>, api: Api, load: Arc<Load>) {
-    let watcher = Watcher { feed, api, load };
-    let (mut streak, mut misses) = (Streak::default(), 0_u32);
+    let watcher = Watcher { feed, api, load, skip_to: Mutex::default() };
+    let (mut streak, mut misses, mut paused) = (Streak::default(), 0_u32, None);
     loop {
         let (began, first) = (Instant::now(), watcher.feed.progress().as_of.is_none());
-        let cursor = match watcher.list().await {
-            Ok(cursor) => cursor,
+        let earlier: Option<(Instant, _)> = paused.take();
+        let (cursor, was_current) = match watcher.list().await {
+            Ok(listed) => listed,
             Err(error) if error.is(Failure::NotServed) && watcher.feed.view.is_some() => {
                 watcher.feed.progress.send_if_modified(|it| !std::mem::replace(&mut it.unserved, true));
                 misses = misses.saturating_add(1);
@@ -61,9 +66,12 @@ pub(crate) async fn keep_current(feed: Arc<Feed>, api: Api, load: Arc<Load>) {
         watcher.recovered(&mut streak);
         // However often it is asked for, listing takes at most a quarter of the time.
         let rest = if first { Duration::ZERO } else { (began.elapsed() * 3).min(PATIENCE) };
+        let kept = earlier.filter(|(opened, _)| was_current && opened.elapsed() < TRUSTED);
+        *watcher.skip_to.lock() = kept.is_some().then(|| parse_revision(&cursor.0));
+        let (opened, mut watch) = kept.unwrap_or_else(|| (Instant::now(), Box::pin(watcher.follow(cursor))));
         tokio::select! {
-            () = watcher.follow(cursor) => {}
-            () = watcher.falls_short(Instant::now() + rest) => {}
+            () = &mut watch => {}
+            () = watcher.falls_short(Instant::now() + rest) => paused = Some((opened, watch)),
         }
     }
 }
@@ -72,6 +80,8 @@ struct Watcher {
     feed: Arc<Feed>,
     api: Api,
     load: Arc<Load>,
+    /// A list has overtaken the watch, whose events up to this revision would take the cache back in time.
+    skip_to: Mutex<Option<Revision>>,
 }
 
 /// Where a watch resumes. It stays text, as an aggregated API may use more than numbers.
@@ -106,7 +116,8 @@ impl Watcher {
         rewound > self.feed.progress().as_of
     }
 
-    async fn list(&self) -> Result<Cursor, RequestError> {
+    /// Also tells whether the cache had missed nothing.
+    async fn list(&self) -> Result<(Cursor, bool), RequestError> {
         let mut listing = Listing {
             began: Instant::now(),
             revision: Revision(0),
@@ -135,8 +146,12 @@ impl Watcher {
             next = page.metadata.next;
             if next.is_empty() {
                 listing.revision = parse_revision(&page.metadata.resource_version);
+                let was_current = !listing.from_scratch
+                    && listing.revision != Revision(0)
+                    && listing.changed.is_empty()
+                    && listing.names.len() == self.feed.store.read().len();
                 self.feed.replace(listing);
-                return Ok(Cursor(page.metadata.resource_version));
+                return Ok((Cursor(page.metadata.resource_version), was_current));
             }
         }
     }
@@ -196,10 +211,10 @@ impl Watcher {
     fn consume(&self, events: &[u8], cursor: &mut Cursor) -> Result<(), String> {
         let _timer = DecodeTimer::start(&self.api.metrics);
         let mut updates = Vec::new();
-        let mut last = None;
+        let (mut last, skip_to) = (None, *self.skip_to.lock());
         for event in serde_json::Deserializer::from_slice(events).into_iter::<Event>() {
             let Event { action, object } = event.map_err(|error| describe(&error))?;
-            let mut revision = Revision(0);
+            let (mut revision, before) = (Revision(0), updates.len());
             match action {
                 Action::Added | Action::Modified => {
                     let entry = self.decode(object).inspect(|entry| revision = entry.meta().revision);
@@ -213,6 +228,9 @@ impl Watcher {
                 }
                 Action::Bookmark => {}
                 Action::Error => return Err(object.get().to_owned()),
+            }
+            if skip_to >= Some(revision) {
+                updates.truncate(before);
             }
             last = Some((object, revision));
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use actix::Addr;
 use shoal_shard::{ControllerName, Freshness, Grant, Identity, Mesh, MeshError, MeshEvent, Partition};
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::spawn_local;
 
 use super::Tenure;
@@ -43,6 +44,19 @@ impl Host {
             MeshEvent::Lost(grants) => self.release(&grants).iter().for_each(|tenure| tenure.end()),
             MeshEvent::Rewound => self.rewind(),
             MeshEvent::Failed(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Handles events up to the first grant.
+    pub async fn until_acquired(
+        &mut self,
+        events: &mut UnboundedReceiver<MeshEvent>,
+    ) -> Result<(), MeshError> {
+        while self.tenures.is_empty()
+            && let Some(event) = events.recv().await
+        {
+            self.handle(event)?;
         }
         Ok(())
     }

@@ -6,8 +6,10 @@ mod key_actor;
 mod ledger;
 mod monitor;
 mod parts;
+mod planner;
 mod preflight;
 mod queue;
+mod rules;
 mod shadow;
 mod site;
 mod tenure;
@@ -22,6 +24,7 @@ use futures::future::join_all;
 use shoal_shard::{ControllerName, Identity, Mesh, MeshConfig, MeshError, Peering, RingId};
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
+use tokio::time::timeout;
 use tracing::{info, warn};
 
 use self::controller_actor::ControllerActor;
@@ -36,6 +39,9 @@ pub(crate) use self::tenure::{Tenure, Work, WorkKind};
 use crate::cache::Feed;
 use crate::trace::Sink;
 use crate::{Definition, RateLimit, RequestError, Resource};
+
+/// How long the first replica of an idle ring holds its lists back for its partitions.
+const FIRST_CLAIM: Duration = Duration::from_secs(1);
 
 /// How a replica reaches the cluster and its peers.
 #[non_exhaustive]
@@ -168,8 +174,7 @@ impl Runtime {
         let Self { options, controllers, monitor } = self;
         let look = async move || {
             let parts = Parts::build(&options, controllers, &monitor)?;
-            preflight::check(&parts.api, &[], &[]).await?;
-            let (cast, unrehearsed) = shadow::cast(&parts.sites).await;
+            let (cast, unrehearsed) = shadow::cast(&parts).await?;
             let missing_permissions = match preflight::check(&parts.api, &parts.required, &cast).await {
                 Err(RuntimeError::MissingPermissions { missing, .. }) => missing,
                 checked => checked.map(|()| Vec::new())?,
@@ -180,7 +185,8 @@ impl Runtime {
             if missing_permissions.iter().any(blind) {
                 return Ok(Forecast { missing_permissions, unrehearsed, ..Forecast::default() });
             }
-            parts.start(&monitor);
+            parts.start_actors(&monitor);
+            parts.start_watches(&monitor);
             fill(parts.required, monitor.clone()).await;
             Ok(Forecast { missing_permissions, unrehearsed, ..shadow::forecast(&monitor, &cast).await })
         };
@@ -200,22 +206,25 @@ impl Runtime {
         let prepare = async {
             let mut cast = parts.sites.clone();
             if options.shadow {
-                preflight::check(&parts.api, &[], &[]).await?;
                 let unrehearsed;
-                (cast, unrehearsed) = shadow::cast(&parts.sites).await;
+                (cast, unrehearsed) = shadow::cast(&parts).await?;
                 for Unrehearsed { controller, reason, .. } in unrehearsed {
                     warn!(controller, reason, "a shadow replica leaves this controller off");
                 }
             }
-            preflight::check(&parts.api, &parts.required, &cast).await.map(|()| cast)
+            preflight::check(&parts.api, &parts.required, &cast).await?;
+            let is_first =
+                !options.shadow && parts.api.finds_vacant(&options.ring, options.leader_elect).await;
+            Ok::<_, RuntimeError>((cast, is_first))
         };
-        let cast = tokio::select! {
+        let (cast, is_first) = tokio::select! {
             cast = prepare => cast?,
             () = &mut shutdown => return Ok(()),
         };
-        parts.start(&monitor);
-        let Parts { arbiters, required, .. } = parts;
+        parts.start_actors(&monitor);
+        let required = parts.required.clone();
         if options.shadow {
+            parts.start_watches(&monitor);
             info!("running as a shadow: it joins no ring and writes nothing");
             shadow::follow(&options.identity, &monitor, &cast);
             spawn_local(fill(required, monitor));
@@ -237,14 +246,20 @@ impl Runtime {
             unserved: options.unserved,
         };
         let (mesh, mut events) = Mesh::start_with(config, options.peering)?;
-        spawn_local(pulse(mesh.clone(), arbiters));
+        spawn_local(pulse(mesh.clone(), parts.arbiters.clone()));
         monitor.stages.mesh.get_or_init(|| mesh.clone());
         spawn_local(fill(required.clone(), monitor.clone()));
 
         let (serving, tenures) = Default::default();
-        let (identity, feeds, metrics) = (options.identity, monitor.feeds, monitor.metrics);
+        let (identity, feeds, metrics) = (options.identity, monitor.feeds.clone(), monitor.metrics.clone());
         let mut host =
             Host { identity, mesh: mesh.clone(), feeds, metrics, required, controllers, serving, tenures };
+        if is_first {
+            // Nobody loses by an early claim, and lists that begin after it need no second for the barrier.
+            mesh.set_ready(true);
+            timeout(FIRST_CLAIM, host.until_acquired(&mut events)).await.unwrap_or(Ok(()))?;
+        }
+        parts.start_watches(&monitor);
         let mut left = pin!(async {
             shutdown.await;
             info!("handing over");

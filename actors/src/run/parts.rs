@@ -94,8 +94,8 @@ impl Parts {
         Ok(Self { api, arbiters, sites, required: feeds.all(), explorer, load })
     }
 
-    /// Starts the controllers' actors, which hold no partition yet, and the watches.
-    pub fn start(&self, monitor: &Monitor) {
+    /// Starts the controllers' actors, which hold no partition yet.
+    pub fn start_actors(&self, monitor: &Monitor) {
         let start = |site: &Arc<Site>| {
             let actor = ControllerActor::new(site.clone(), self.arbiters.clone());
             Started {
@@ -104,6 +104,9 @@ impl Parts {
             }
         };
         monitor.stages.controllers.get_or_init(|| self.sites.iter().map(start).collect());
+    }
+
+    pub fn start_watches(&self, monitor: &Monitor) {
         for feed in &self.required {
             self.arbiters.next().spawn(keep_current(feed.clone(), self.api.clone(), self.load.clone()));
         }

@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
+use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+use super::rules::Rules;
 use super::{RuntimeError, Site};
 use crate::api::{Api, Failure, Request, RequestError};
 use crate::backoff::Backoff;
@@ -21,7 +23,12 @@ const REMINDER: Duration = Duration::from_secs(30);
 /// An API server that has just started refuses everyone until it has loaded its roles.
 const REFUSALS_TOLERATED: u32 = 4;
 
-/// Waits out an unreachable API server, and fails on what no retry would mend.
+/// Waits out an unreachable API server.
+pub(super) async fn reach(api: &Api) -> Result<(), RuntimeError> {
+    check(api, &[], &[]).await
+}
+
+/// The same, and checks permissions. It fails on what no retry would mend.
 pub(super) async fn check(api: &Api, feeds: &[Arc<Feed>], sites: &[Arc<Site>]) -> Result<(), RuntimeError> {
     let (mut failures, mut refusals) = (0_u32, 0);
     let mut reported: Option<Instant> = None;
@@ -73,14 +80,14 @@ async fn check_once(api: &Api, feeds: &[Arc<Feed>], sites: &[Arc<Site>]) -> Resu
             })
         })
         .collect();
-    let mut missing = denied(reads.iter().map(|permission| (None, permission)), api).await?;
+    let mut missing = denied(&reads, None, api).await?;
     if !missing.is_empty() {
         missing.sort();
         let cure = "bind a ClusterRole with these verbs to the kubeconfig's user";
         return Err(RuntimeError::MissingPermissions { missing, cure });
     }
     let lacks = async |site: &Arc<Site>| {
-        let missing = denied(site.setup.permissions.iter().map(|it| (Some(&**site), it)), api).await?;
+        let missing = denied(&site.setup.permissions, Some(site), api).await?;
         // A release that lacks a controller's resource lacks its role too, and an upgrade brings both.
         Ok::<_, RequestError>(if missing.is_empty() || can_run(site, api).await? {
             missing
@@ -88,7 +95,7 @@ async fn check_once(api: &Api, feeds: &[Arc<Feed>], sites: &[Arc<Site>]) -> Resu
             Vec::new()
         })
     };
-    let missing: Vec<_> = stream::iter(sites).map(lacks).buffered(2).try_concat().await?;
+    let missing: Vec<_> = stream::iter(sites).map(lacks).buffered(4).try_concat().await?;
     let cure = if sites.iter().any(|site| site.channel.credentials.is_some()) {
         "grant these verbs to each controller's ServiceAccount in kube-system"
     } else {
@@ -111,26 +118,41 @@ async fn can_run(site: &Site, api: &Api) -> Result<bool, RequestError> {
     Ok(true)
 }
 
-/// Asks about each permission, as its controller if it has one, and names those that are denied.
-async fn denied<'a>(
-    permissions: impl Iterator<Item = (Option<&'a Site>, &'a Permission)>,
+/// Names the permissions that are denied to a controller, or else to the process.
+async fn denied(
+    permissions: &[Permission],
+    site: Option<&Site>,
     api: &Api,
 ) -> Result<Vec<String>, RequestError> {
-    let reviews = stream::iter(permissions).map(async |(site, Permission { verb, resource, subresource })| {
+    if permissions.is_empty() {
+        return Ok(Vec::new());
+    }
+    let rules = match ask(Rules::request(), site, api).await {
+        Err(error) if error.is(Failure::NotAllowed) => Rules::default(),
+        review => Rules::of(review?),
+    };
+    let in_doubt = stream::iter(permissions.iter().filter(|it| !rules.grant(it)));
+    let reviews = in_doubt.map(async |Permission { verb, resource, subresource }| {
         let attributes =
             json!({"verb": verb, "group": resource.group(), "resource": resource.plural(), "subresource": subresource});
-        let mut request = Request::list(&Resource::of::<SelfSubjectAccessReview>(), &Namespace::default())
+        let request = Request::list(&Resource::of::<SelfSubjectAccessReview>(), &Namespace::default())
             .create(&json!({"spec": {"resourceAttributes": attributes}}));
-        let mut api = api;
-        if let Some(site) = site {
-            site.channel.authorize(&mut request).await?;
-            api = &site.channel.api;
-        }
-        let review: SelfSubjectAccessReview = request.parse(&api.call(&request).await?)?;
+        let review: SelfSubjectAccessReview = ask(request, site, api).await?;
         let slash = if subresource.is_empty() { "" } else { "/" };
         let whose = site.map(|site| format!(" ({})", site.name)).unwrap_or_default();
         let allowed = review.status.is_some_and(|status| status.allowed);
         Ok((!allowed).then(|| format!("{verb} {resource}{slash}{subresource}{whose}")))
     });
     reviews.buffered(4).try_filter_map(async |denied| Ok(denied)).try_collect().await
+}
+
+async fn ask<T: DeserializeOwned>(
+    mut request: Request,
+    site: Option<&Site>,
+    api: &Api,
+) -> Result<T, RequestError> {
+    if let Some(site) = site {
+        site.channel.authorize(&mut request).await?;
+    }
+    request.parse(&site.map_or(api, |site| &site.channel.api).call(&request).await?)
 }

@@ -10,7 +10,7 @@ use shoal_shard::{Identity, Partition};
 use tracing::warn;
 
 use super::controller_actor::Acquire;
-use super::{Monitor, Rehearse, Site, Started, Tenure};
+use super::{Monitor, Parts, Rehearse, RuntimeError, Site, Started, Tenure, preflight};
 use crate::inspect::{Intent, Rehearsed};
 use crate::{Everything, Failure, Key};
 
@@ -54,9 +54,10 @@ pub struct KeyForecast {
 }
 
 /// Parts the controllers that can be rehearsed from those that cannot.
-pub(super) async fn cast(sites: &[Arc<Site>]) -> (Vec<Arc<Site>>, Vec<Unrehearsed>) {
+pub(super) async fn cast(parts: &Parts) -> Result<(Vec<Arc<Site>>, Vec<Unrehearsed>), RuntimeError> {
+    preflight::reach(&parts.api).await?;
     let (mut cast, mut unrehearsed) = (Vec::new(), Vec::new());
-    for site in sites {
+    for site in &parts.sites {
         match objection(site).await {
             None => cast.push(site.clone()),
             Some(reason) => unrehearsed.push(Unrehearsed {
@@ -66,7 +67,7 @@ pub(super) async fn cast(sites: &[Arc<Site>]) -> (Vec<Arc<Site>>, Vec<Unrehearse
             }),
         }
     }
-    (cast, unrehearsed)
+    Ok((cast, unrehearsed))
 }
 
 async fn objection(site: &Site) -> Option<String> {

@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use shoal_shard::Identity;
 use tracing::{Span, debug, warn};
 
+use super::planner;
 use crate::cache::{Entry, Feed, RawChange};
 use crate::discovery::Explorer;
 use crate::metrics::ControllerMetrics;
@@ -22,6 +23,8 @@ use crate::{Controller, Error, Key, Pass, Resource, Writer};
 
 /// More keys than this waiting for a worker, in all controllers together, make a backlog.
 const BACKLOG: usize = 16;
+const MOST_ARBITERS: usize = 8;
+const PANICKED: &str = "the controller panicked";
 
 /// One running controller.
 pub(crate) struct Site {
@@ -53,7 +56,7 @@ impl Site {
     /// One reconcile, in which a panic is a failure.
     pub async fn reconcile(&self, pass: Pass, writer: &Writer) -> Result<(), Error> {
         let reconcile = AssertUnwindSafe(self.controller.clone().reconcile(pass, writer));
-        reconcile.catch_unwind().await.unwrap_or_else(|_| Err(Error::new("the controller panicked")))
+        reconcile.catch_unwind().await.unwrap_or_else(|_| Err(Error::new(PANICKED)))
     }
 
     /// Adds the keys that `change` triggers. A mapping that panics loses that one change.
@@ -107,7 +110,8 @@ impl Load {
     }
 }
 
-/// One arbiter per core, handed out in turn.
+/// Threads for actors, handed out in turn. They are few, as plans run elsewhere and each message between two
+/// of them costs a wake-up.
 pub(crate) struct Arbiters {
     all: Vec<ArbiterHandle>,
     turn: AtomicUsize,
@@ -116,7 +120,8 @@ pub(crate) struct Arbiters {
 impl Arbiters {
     pub fn start() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { all: (0..cores).map(|_| actix::Arbiter::new().handle()).collect(), turn: AtomicUsize::new(0) }
+        let count = (cores / 2).clamp(1, MOST_ARBITERS);
+        Self { all: (0..count).map(|_| actix::Arbiter::new().handle()).collect(), turn: AtomicUsize::new(0) }
     }
 
     pub fn next(&self) -> &ArbiterHandle {
@@ -146,10 +151,9 @@ impl<C: Controller> Reconcile for C {
         Box::pin(async move {
             let facts = self.observe(&pass, writer.live()).await?;
             pass.now = Timestamp::now();
-            let (planner, span) = (self.clone(), Span::current());
-            // Off the arbiter, so that a plan which never returns holds up only its own key.
-            let planned = tokio::task::spawn_blocking(move || span.in_scope(|| planner.plan(&pass, facts)));
-            let plan = planned.await??;
+            let (controller, span) = (self.clone(), Span::current());
+            let planned = planner::run(move || span.in_scope(|| controller.plan(&pass, facts))).await;
+            let plan = planned.ok_or_else(|| Error::new(PANICKED))??;
             debug!(?plan, "planned");
             self.execute(plan, writer).await
         })

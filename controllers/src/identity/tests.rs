@@ -24,6 +24,17 @@ fn accounts() -> Cache<ServiceAccount> {
 }
 
 #[test]
+fn a_damaged_key_is_refused_or_is_the_same_key() {
+    let pem = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().serialize_pem();
+    let public = SigningKey::parse(pem.as_bytes()).unwrap().public;
+    let read = Vec::from_iter(
+        crate::testing::mutants(&pem, 2000).filter_map(|it| SigningKey::parse(it.as_bytes()).ok()),
+    );
+    assert!((1..1000).contains(&read.len()), "{}", read.len());
+    assert!(read.iter().all(|key| key.public == public));
+}
+
+#[test]
 fn a_token_is_settled_when_it_lacks_data_or_its_account() {
     let key = SigningKey::parse(rcgen::KeyPair::generate().unwrap().serialize_pem().as_bytes()).unwrap();
     let cases = [

@@ -194,6 +194,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_name_that_is_read_is_kept_and_splits_without_loss() {
+        let mut read = 0;
+        for name in crate::testing::mutants("kubernetes.io/csi/a.example^pool^volume-1", 5000) {
+            let Some(disk) = Disk::parse(&name) else { continue };
+            let (driver, handle) = disk.csi().unwrap();
+            assert_eq!([disk.name(), &format!("{CSI_PREFIX}{driver}^{handle}")], [&name; 2]);
+            read += 1;
+        }
+        assert!((100..4900).contains(&read), "{read}");
+    }
+
+    #[test]
     fn disks_have_the_names_that_kubelets_use() {
         let gce = json!({"gcePersistentDisk": {"pdName": "d"}});
         let cases = [

@@ -7,15 +7,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::version::{TLS12, TLS13};
-use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
+use rustls::{DistinguishedName, Error, ServerConfig};
+use shoal_connection::{provider, verify_signatures};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 use tracing::warn;
@@ -23,11 +23,6 @@ use tracing::warn;
 use super::{AccessFlags, Chain};
 
 const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
-
-#[expect(deprecated, reason = "it is the provider that the Kubernetes client is built with")]
-pub(super) fn provider() -> CryptoProvider {
-    crypto::ring::default_provider()
-}
 
 /// The server's side of TLS.
 #[derive(Clone)]
@@ -43,7 +38,7 @@ impl Tls {
         let versions: &[_] =
             if flags.tls_min_version == "VersionTLS13" { &[&TLS13] } else { &[&TLS13, &TLS12] };
         let provider = with_suites(&flags.tls_cipher_suites)?;
-        let anyone = Arc::new(AnyCertificate(provider.signature_verification_algorithms));
+        let anyone = Arc::new(AnyCertificate { algorithms: provider.signature_verification_algorithms });
         let mut config = ServerConfig::builder_with_provider(provider.into())
             .with_protocol_versions(versions)?
             .with_client_cert_verifier(anyone)
@@ -60,7 +55,7 @@ impl Tls {
 
 /// As in Go, the list does not concern TLS 1.3.
 fn with_suites(names: &[String]) -> Result<CryptoProvider> {
-    let mut provider = provider();
+    let mut provider = CryptoProvider::clone(&provider());
     let names: Vec<_> = names.iter().filter(|it| !it.is_empty()).collect();
     if let Some(odd) = names.iter().find(|name| !name.starts_with("TLS_")) {
         anyhow::bail!("--tls-cipher-suites: {odd:?} is not the name of a cipher suite");
@@ -141,7 +136,9 @@ impl ResolvesServerCert for Certificates {
 }
 
 #[derive(Debug)]
-struct AnyCertificate(WebPkiSupportedAlgorithms);
+struct AnyCertificate {
+    algorithms: WebPkiSupportedAlgorithms,
+}
 
 impl ClientCertVerifier for AnyCertificate {
     fn client_auth_mandatory(&self) -> bool {
@@ -161,27 +158,7 @@ impl ClientCertVerifier for AnyCertificate {
         Ok(ClientCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(
-        &self,
-        signed: &[u8],
-        by: &CertificateDer<'_>,
-        proof: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls12_signature(signed, by, proof, &self.0)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        signed: &[u8],
-        by: &CertificateDer<'_>,
-        proof: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls13_signature(signed, by, proof, &self.0)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
-    }
+    verify_signatures!();
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ use rustls::server::danger::ClientCertVerifier;
 use x509_parser::prelude::{AttributeTypeAndValue, parse_x509_certificate};
 
 use super::reviews::Reviews;
-use super::tls::{Reloaded, provider};
+use super::tls::Reloaded;
 use super::{AccessFlags, Chain, Refusal};
 
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(30);
@@ -194,7 +194,7 @@ fn authority(pem: &[u8]) -> Result<Authority> {
         roots.add(certificate.ok().context("it is not valid PEM")?)?;
     }
     ensure!(!roots.is_empty(), "it holds no certificate in PEM");
-    Ok(WebPkiClientVerifier::builder_with_provider(roots.into(), provider().into()).build()?)
+    Ok(WebPkiClientVerifier::builder_with_provider(roots.into(), shoal_connection::provider()).build()?)
 }
 
 #[cfg(test)]

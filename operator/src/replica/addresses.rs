@@ -80,3 +80,25 @@ mod tests {
         assert!("0.0.0.0".parse::<Advertise>().is_err());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn any_address_is_advertised_as_given_unless_nobody_could_dial_it() {
+        let (mut rng, bound) = (StdRng::seed_from_u64(1), SocketAddr::from(([0, 0, 0, 0], 7)));
+        let read = |text: String| Some(advertised(Some(text.parse().ok()?), bound, &http::Uri::default()));
+        for _ in 0..2000 {
+            let bits = rng.random::<u128>().checked_shr(rng.random_range(0..140)).unwrap_or(0);
+            let ip = [Ipv4Addr::from(bits as u32).into(), IpAddr::V6(bits.into())][rng.random_range(0..2)];
+            let (whole, dialable) = (SocketAddr::new(ip, rng.random()), !ip.is_unspecified());
+            assert_eq!(read(whole.to_string()), dialable.then_some(whole));
+            assert_eq!(read(ip.to_string()), dialable.then_some((ip, 7).into()));
+            assert_eq!(read(format!("{whole}x")), None);
+        }
+    }
+}

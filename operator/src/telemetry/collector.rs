@@ -73,9 +73,7 @@ impl Trust {
             Some(pem) => certificates(pem)?,
             None => rustls_native_certs::load_native_certs().certs,
         });
-        #[expect(deprecated, reason = "it is the provider that the Kubernetes client is built with")]
-        let provider = rustls::crypto::ring::default_provider();
-        let config = rustls::ClientConfig::builder_with_provider(provider.into())
+        let config = rustls::ClientConfig::builder_with_provider(shoal_connection::provider())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots);
         let Some((chain, key)) = &self.identity else { return Ok(config.with_no_client_auth()) };

@@ -6,7 +6,6 @@ use std::{
     io::{self, BufReader, Read, Seek, Write},
     os::unix::fs::PermissionsExt,
     path::Path,
-    sync::Arc,
     time::Duration,
 };
 
@@ -88,11 +87,9 @@ pub(super) fn fetch(name: &str, release: Release, cache: &Path) -> Result<()> {
 }
 
 fn install(package: &Package, url: &str, cache: &Path) -> Result<()> {
-    #[allow(deprecated, reason = "the download is public and its checksum is pinned")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
     let tls = TlsConfig::builder()
         .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(provider);
+        .unversioned_rustls_crypto_provider(shoal_connection::provider());
     let agent = ureq::Agent::config_builder()
         .tls_config(tls.build())
         .timeout_connect(Some(Duration::from_secs(30)))

@@ -78,13 +78,8 @@ impl Proxy {
         let address = listener.local_addr().during("listen for a proxy")?;
         let token = format!("{:x}", rand::random::<u128>());
         let kubeconfig = sandbox.dir().join(format!("proxy-{}.kubeconfig", address.port()));
-        let document = json!({
-            "apiVersion": "v1", "kind": "Config", "current-context": "proxy",
-            "contexts": [{"name": "proxy", "context": {"cluster": "proxy", "user": "proxy"}}],
-            "clusters": [{"name": "proxy", "cluster": {"server": format!("http://{address}")}}],
-            "users": [{"name": "proxy", "user": {"token": token}}],
-        });
-        pki::write(&kubeconfig, &document.to_string())?;
+        let server = json!({"server": format!("http://{address}")});
+        pki::write(&kubeconfig, &pki::kubeconfig(server, json!({"token": token})))?;
         let mut config = sandbox.controller_manager().config();
         config.default_retry = false;
         let manager = kube::Client::try_from(config.clone()).during("build a client")?;

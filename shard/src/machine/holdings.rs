@@ -1,14 +1,13 @@
 //! Takes each partition that the table gives us from granted, through draining, to released.
 
 use std::{
-    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use crate::{
-    Epoch, Freshness, Grant, Incarnation, Marks, MeshEvent, Partition, gate::Permit, names::merge_marks,
-    table::Table,
+    Epoch, Freshness, Grant, Incarnation, Marks, MeshEvent, PARTITIONS, Partition, gate::Permit,
+    names::merge_marks, table::Table,
 };
 
 /// How long the host may take to answer a `Drain`.
@@ -49,7 +48,8 @@ pub(super) struct Standing<'a> {
 
 #[derive(Debug, Default)]
 pub(super) struct Holdings {
-    holds: BTreeMap<Partition, (Epoch, Phase)>,
+    /// Indexed by partition, once there has been a table.
+    holds: Vec<Option<(Epoch, Phase)>>,
     marks: Marks,
     terms: u64,
     /// The grants in `holds`, indexed by partition.
@@ -58,7 +58,7 @@ pub(super) struct Holdings {
 
 impl Holdings {
     pub fn is_empty(&self) -> bool {
-        self.holds.is_empty()
+        self.holds.iter().all(Option::is_none)
     }
 
     pub fn permit(&self, until: Option<Instant>) -> Permit {
@@ -66,14 +66,14 @@ impl Holdings {
     }
 
     fn index_grants(&mut self) {
-        let grant = |partition| self.holds.get(&partition).and_then(|(_, phase)| phase.grant());
+        let grant = |partition: Partition| self.holds.get(partition.index())?.and_then(|(_, it)| it.grant());
         self.permit.grants = Arc::new(Partition::all().map(grant).collect());
     }
 
     /// Takes back every grant.
     pub fn lapse(&mut self) -> Option<MeshEvent> {
         let mut lost = Vec::new();
-        for (_, phase) in self.holds.values_mut() {
+        for (_, phase) in self.holds.iter_mut().flatten() {
             if let Some(grant) = phase.grant() {
                 lost.push(grant);
                 *phase = Phase::Lapsed;
@@ -94,7 +94,7 @@ impl Holdings {
 
     pub fn drained(&mut self, grants: &[Grant], marks: Option<&Marks>) {
         for grant in grants {
-            if let Some((_, phase)) = self.holds.get_mut(&grant.partition)
+            if let Some(Some((_, phase))) = self.holds.get_mut(grant.partition.index())
                 && phase.grant() == Some(*grant)
             {
                 *phase = Phase::Released { clean: marks.is_some() };
@@ -110,14 +110,16 @@ impl Holdings {
         let Standing { me, table, .. } = *standing;
         let (mut lost, mut drain, mut marked, mut unknown) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         self.terms += 1;
-        self.holds.retain(|partition, (epoch, phase)| {
-            let entry = &table.entries[partition.index()];
-            let ours = entry.owner == Some(me) && entry.epoch == *epoch;
-            lost.extend(phase.grant().filter(|_| !ours));
-            ours
-        });
-        for (partition, entry) in Partition::all().zip(&table.entries).filter(|(_, e)| e.owner == Some(me)) {
-            let (_, phase) = self.holds.entry(partition).or_insert((entry.epoch, Phase::Assigned));
+        self.holds.resize(PARTITIONS, None);
+        for ((hold, entry), partition) in self.holds.iter_mut().zip(&table.entries).zip(Partition::all()) {
+            let ours = entry.owner == Some(me);
+            if let Some((_, phase)) = hold.take_if(|(epoch, _)| !ours || entry.epoch != *epoch) {
+                lost.extend(phase.grant());
+            }
+            if !ours {
+                continue;
+            }
+            let (_, phase) = hold.get_or_insert((entry.epoch, Phase::Assigned));
             let wanted = standing.active && standing.targets[partition.index()] == Some(me);
             let clean = *phase == Phase::Assigned && entry.clean && table.tenure == standing.tenure;
             *phase = match *phase {
@@ -162,8 +164,8 @@ impl Holdings {
 
     /// The partitions that are ready to be released, and whether each is clean.
     pub fn released(&self) -> impl Iterator<Item = (Partition, bool)> {
-        self.holds.iter().filter_map(|(partition, (_, phase))| match phase {
-            Phase::Released { clean } => Some((*partition, *clean)),
+        self.holds.iter().zip(Partition::all()).filter_map(|(hold, partition)| match hold {
+            Some((_, Phase::Released { clean })) => Some((partition, *clean)),
             _ => None,
         })
     }

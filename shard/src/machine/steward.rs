@@ -101,16 +101,17 @@ impl Steward {
         tenure: Option<Incarnation>,
     ) -> Option<Request> {
         let mut table = Arc::clone(snapshot.table()?);
-        let is_marked = holdings.released().any(|(_, clean)| clean)
+        let released = Vec::from_iter(holdings.released());
+        let is_marked = released.iter().any(|(_, clean)| *clean)
             && Arc::make_mut(&mut table).mark(holdings.marks(), tenure);
-        for (partition, clean) in holdings.released() {
+        for (partition, clean) in released {
             Arc::make_mut(&mut table).release(partition, clean && is_marked);
         }
         let owners = table.seats.iter().map(|listed| listed.seat.incarnation);
         for gone in owners.filter(|&owner| self.roster.is_gone(now, owner)).collect::<Vec<_>>() {
             Arc::make_mut(&mut table).evict(gone);
         }
-        if !self.roster.outlives_table(now, table.id) {
+        if table.owners().any(|owner| owner.is_none()) && !self.roster.outlives_table(now, table.id) {
             self.fill(&mut table, snapshot);
         }
         if let Some(agreed) = self.agreed.as_ref().filter(|agreed| **agreed != table.controllers) {

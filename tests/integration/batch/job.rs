@@ -50,7 +50,10 @@ async fn two_hundred_completions_count_exactly_while_owners_stop_and_die() -> Re
 
 #[tokio::test]
 async fn jobs_in_trouble() -> Result<()> {
-    let cluster = Cluster::start().await?;
+    // 1.31 drops `managedBy` by default.
+    let cluster =
+        Cluster::bare(Cluster::sandbox().api_server_arg("--feature-gates=JobManagedBy=true")).await?;
+    cluster.start_mesh(3, &[]).await?;
     tokio::try_join!(
         an_absurd_job_under_a_quota_says_why_and_goes_on(&cluster, "absurd"),
         pods_that_no_job_will_count_lose_the_finalizer(&cluster, "orphans"),

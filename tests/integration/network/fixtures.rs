@@ -45,6 +45,10 @@ pub async fn zoo(cluster: &Cluster, ns: &str) -> Result<()> {
     sidecar["spec"]["containers"][0]["ports"].take();
     sidecar["spec"]["initContainers"] =
         json!([{"name": "proxy", "image": "app.example/proxy:1", "restartPolicy": "Always", "ports": ports}]);
+    if cluster.release() == Release::V1_31 {
+        // Its KCM does not find a sidecar's ports by name.
+        sidecar["spec"]["containers"][0]["ports"] = sidecar["spec"]["initContainers"][0]["ports"].take();
+    }
     let pods = [
         (named, "Running"),
         (sidecar, "Running"),

@@ -234,15 +234,8 @@ fn write(root: &Path, files: &Files) -> Result<()> {
 
 fn account_kubeconfig(server: &str, account: &Path) -> String {
     let file = |name| account.join(name).to_string_lossy().into_owned();
-    let document = json!({
-        "apiVersion": "v1",
-        "kind": "Config",
-        "current-context": "pod",
-        "contexts": [{"name": "pod", "context": {"cluster": "pod", "user": "pod"}}],
-        "clusters": [{"name": "pod", "cluster": {"server": server, "certificate-authority": file("ca.crt")}}],
-        "users": [{"name": "pod", "user": {"tokenFile": file("token")}}],
-    });
-    document.to_string()
+    let cluster = json!({"server": server, "certificate-authority": file("ca.crt")});
+    crate::pki::kubeconfig(cluster, json!({"tokenFile": file("token")}))
 }
 
 async fn probe(address: SocketAddr, path: &str) -> bool {
