@@ -3,7 +3,7 @@ use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, pod_template, until};
-use shoal_sandbox::Signal;
+use shoal_sandbox::{Release, Signal};
 
 use super::{ENDLESS, end_pod, job, reaches, running_pod};
 
@@ -64,7 +64,12 @@ async fn jobs_in_trouble() -> Result<()> {
     let writes = cluster.writes()?;
     let invalid: Vec<_> =
         writes.iter().filter(|(_, it)| it.code == 422 && it.object.resource == "jobs").collect();
-    assert!(invalid.is_empty(), "{invalid:?}");
+    // 1.31 is among the API servers that refuse a resumed Job its new `startTime`.
+    let expected = usize::from(cluster.release() == Release::V1_31);
+    assert!(
+        invalid.len() == expected && invalid.iter().all(|(_, it)| it.object.name == "nap"),
+        "{invalid:?}"
+    );
     Ok(())
 }
 

@@ -42,7 +42,9 @@ async fn rotated_certificates_and_tokens_are_picked_up() -> Result<()> {
     };
     let mut kubeconfig = issued("embedded")?;
     kubeconfig["clusters"][0]["cluster"]["certificate-authority-data"] = "".into();
-    kubeconfig["clusters"][0]["cluster"]["certificate-authority"] = "ca.crt".into();
+    kubeconfig["clusters"][0]["cluster"]["certificate-authority"] = "trusted.crt".into();
+    let trust = |authority: &str| fs::copy(cluster.dir().join(authority), cluster.dir().join("trusted.crt"));
+    trust("ca.crt")?;
     let use_user = |user: Value| {
         let mut changed = kubeconfig.clone();
         changed["users"][0]["user"] = user;
@@ -63,7 +65,12 @@ async fn rotated_certificates_and_tokens_are_picked_up() -> Result<()> {
         .start_mesh(1, &[&flag, "--controllers=serviceaccount", "--use-service-account-credentials=false"])
         .await?;
     let replica = cluster.replicas().remove(0);
+    let logs = async |text: &str| until(text, async || Ok(ensure!(replica.log().contains(text)))).await;
     acts_as(cluster, "embedded").await?;
+
+    trust("front-proxy-ca.crt")?;
+    logs("UnknownIssuer").await?;
+    trust("ca.crt")?;
 
     // As `kubeadm certs renew` does.
     use_user(issued("renewed")?["users"][0]["user"].clone())?;
@@ -75,11 +82,7 @@ async fn rotated_certificates_and_tokens_are_picked_up() -> Result<()> {
     use_user(json!({"client-certificate": "client.crt", "client-key": "./client.key"}))?;
     acts_as(cluster, "filed").await?;
     write("client.crt", &pem(&second, "certificate")?)?;
-    until("a word on the certificate that lacks its key", async || {
-        ensure!(replica.log().contains("keeping the old ones"));
-        Ok(())
-    })
-    .await?;
+    logs("keeping the old ones").await?;
     acts_as(cluster, "filed").await?;
     write("client.key", &pem(&second, "key")?)?;
     acts_as(cluster, "refiled").await?;
@@ -103,6 +106,15 @@ async fn rotated_certificates_and_tokens_are_picked_up() -> Result<()> {
         ["certificate", "key"].map(|part| anyhow::Ok(String::from_utf8(pem(&first, part)?)?));
     answer(json!({"clientCertificateData": certificate?, "clientKeyData": key?}))?;
     acts_as(cluster, "filed").await?;
+
+    // One that names no end is asked again once the API server turns its token down.
+    let lasting =
+        |token: &str| write("answer", json!({"status": {"token": token.trim()}}).to_string().as_bytes());
+    lasting(&tokens[0])?;
+    acts_as(cluster, "mounted").await?;
+    lasting(&tokens[1])?;
+    cluster.delete::<ServiceAccount>("kube-public", "mounted").await?;
+    acts_as(cluster, "remounted").await?;
 
     let log = replica.log();
     assert!(replica.exit_status()?.is_none() && tokens.iter().all(|token| !log.contains(token.trim())));

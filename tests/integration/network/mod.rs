@@ -158,7 +158,12 @@ async fn kcm_and_shoal_take_over_each_others_objects() -> Result<()> {
     cluster.start_mesh(3, &flags).await?;
     populate("ours").await?;
     cluster.stop_mesh().await?;
-    let rewritten = writes(&cluster, "theirs", true)?;
+    let mut rewritten = writes(&cluster, "theirs", true)?;
+    if cluster.release() == shoal_sandbox::Release::V1_31 {
+        // Each Endpoints object gets the `managed-by` label, once.
+        let mut labelled = std::collections::HashSet::new();
+        rewritten.retain(|write| !write.starts_with("update endpoints ") || !labelled.insert(write.clone()));
+    }
     ensure!(rewritten.is_empty(), "{rewritten:?}");
 
     let _kcm = cluster.start_kcm(&[flags[0], flags[1], "--kube-api-qps=500"]).await?;

@@ -6,10 +6,11 @@ use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget as Budget;
 use serde_json::{Value, json};
-use shoal_harness::{Cluster, deployment, name, pod_template, until};
+use shoal_harness::{Cluster, deployment, name, until};
 use shoal_sandbox::annotations::{HOLD_TERMINATION, READY_AFTER};
 
 use super::{Flocks, deploy, pod};
+use crate::batch::{job, reaches};
 
 #[tokio::test]
 async fn budgets() -> Result<()> {
@@ -56,12 +57,10 @@ pub fn pod_of(owner: &Value, pod_name: &str, app: &str) -> Value {
     pod
 }
 
-/// Creates a Job that no controller runs, and a pod of it.
+/// Creates a pod of a Job, which has finished and so leaves it alone.
 pub async fn job_pod(cluster: &Cluster, ns: &str, app: &str) -> Result<()> {
-    let mut template = pod_template("migrate");
-    template["spec"]["restartPolicy"] = "Never".into();
-    let job = json!({"metadata": {"name": "migrate"}, "spec": {"managedBy": "test.example/nobody", "template": template}});
-    let job = cluster.create::<Job>(ns, &job).await?;
+    let job = cluster.create::<Job>(ns, &job("migrate", json!({"completions": 0}), &[])).await?;
+    reaches(cluster, ns, "migrate", "Complete", "CompletionsReached").await?;
     cluster.create::<Pod>(ns, &pod_of(&job, "migrate-1", app)).await.map(drop)
 }
 

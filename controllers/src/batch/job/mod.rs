@@ -167,7 +167,14 @@ async fn advance(progress: Progress, writer: &Writer) -> Result<(), Error> {
     }
 
     if status != job.status && !(may_defer && writer.defer()) {
-        writer.update_status(&job, &status).await?;
+        match writer.update_status(&job, &status).await {
+            // Until late 2025, API servers refused a resumed Job its new start.
+            Err(error) if error.is(Failure::Invalid) && error.message().contains("status.startTime") => {
+                status.start_time = job.status.start_time;
+                writer.update_status(&job, &status).await?
+            }
+            written => written?,
+        };
         events.into_iter().for_each(|event| writer.record(&job.meta, event));
     }
     let released = in_parallel(release.iter().map(|pod| untrack(writer, &pod.meta, removal()))).await;

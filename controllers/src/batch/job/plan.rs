@@ -100,7 +100,9 @@ impl Progress {
             self.status.start_time = None;
         }
         let start = self.status.start_time.get_or_insert(Timestamp::from_second(now.as_second()).ok()?);
-        Some(after(*start, self.job.spec.active_deadline_seconds?))
+        // Some API servers do not let `startTime` move.
+        let resumed = self.status.conditions.get(SUSPENDED).and_then(|it| it.last_transition_time);
+        Some(after(resumed.map_or(*start, |at| at.max(*start)), self.job.spec.active_deadline_seconds?))
     }
 
     fn scale(&mut self, spec: &JobSpec, tally: &Tally, now: Timestamp) {
