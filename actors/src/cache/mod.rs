@@ -1,5 +1,6 @@
 //! One watch and one indexed store per resource, shared by all controllers.
 
+mod census;
 mod feed;
 mod feeds;
 mod freshness;

@@ -14,7 +14,7 @@ use tracing::{debug, info, warn};
 
 use super::feed::{Listing, Update};
 use super::streak::Streak;
-use super::{Entry, Feed, Need};
+use super::{Entry, Feed, Need, census};
 use crate::api::{Api, Failure, PAGE, Page, Pager, Request, RequestError, describe};
 use crate::backoff::Backoff;
 use crate::metrics::DecodeTimer;
@@ -33,6 +33,8 @@ const SILENCE: Duration = Duration::from_secs(150);
 /// A watch this young outlives a list that shows nothing new. Each new watch costs a TLS handshake, which would
 /// add to the overload that makes a gate close again and again.
 const TRUSTED: Duration = Duration::from_secs(30);
+/// So many objects are listed again without a census first.
+const FEW: usize = 32;
 /// How often a resource that is not served is asked for. A CRD tends to come soon, and an upgrade late.
 const UNSERVED: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
 
@@ -125,6 +127,16 @@ impl Watcher {
             names: HashSet::new(),
             from_scratch: self.feed.progress().as_of.is_none() || self.is_rewound(),
         };
+        if !listing.from_scratch
+            && self.feed.store.read().len() > FEW
+            && let Some(revision) = census::confirm(&self.feed, &self.api).await
+        {
+            self.feed.progress.send_modify(|progress| {
+                (progress.current, progress.as_of) = (revision, Some(listing.began));
+                (progress.given_up, progress.unserved) = (false, false);
+            });
+            return Ok((Cursor(revision.0.to_string()), true));
+        }
         let (list, mut pager, mut next) = (self.request(), Pager::new(), String::new());
         loop {
             let (request, body) =

@@ -62,6 +62,9 @@ fn source_towards(url: &http::Uri) -> Option<IpAddr> {
 
 #[cfg(test)]
 mod tests {
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
     use super::*;
 
     #[test]
@@ -79,14 +82,6 @@ mod tests {
         }
         assert!("0.0.0.0".parse::<Advertise>().is_err());
     }
-}
-
-#[cfg(test)]
-mod tests {
-    use rand::rngs::StdRng;
-    use rand::{RngExt, SeedableRng};
-
-    use super::*;
 
     #[test]
     fn any_address_is_advertised_as_given_unless_nobody_could_dial_it() {

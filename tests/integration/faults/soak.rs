@@ -28,6 +28,8 @@ pub const FLAGS: &[&str] = &[
     "--node-startup-grace-period=1h",
     "--horizontal-pod-autoscaler-sync-period=2s",
 ];
+/// A slow machine goes on for longer, until it has dealt as many faults as this allows for.
+const SECONDS_A_FAULT: u64 = 9;
 const MACHINES: &str = "machines: []\npools: [{name: all, addresses: [198.51.100.0/24]}]\n...\n";
 
 /// A rig with every controller that needs no listed machine.
@@ -66,7 +68,8 @@ async fn soak(rig: &Rig, seed: u64, length: Duration) -> Result<()> {
     let mut dealer =
         Dealer { random: StdRng::seed_from_u64(seed), decks: Default::default(), dealt: BTreeMap::new() };
     let (began, mut memory, mut surplus, mut slowest) = (Instant::now(), Vec::new(), 0, Duration::ZERO);
-    while memory.is_empty() || began.elapsed() < length {
+    let least = (length.as_secs() / SECONDS_A_FAULT).max(1) as usize;
+    while dealer.total() < least || began.elapsed() < length {
         let round = round(memory.len() + 1);
         storm(rig, &round, &mut dealer, memory.len() % 3 == 1).await?;
         let calmed = Instant::now();
@@ -82,7 +85,7 @@ async fn soak(rig: &Rig, seed: u64, length: Duration) -> Result<()> {
         rig.balanced().await?;
         surplus += verdict.surplus;
         memory.push(rig.seats[0].replica().context("an empty seat")?.usage()?.rss_anon >> 10);
-        let (faults, minutes) = (dealer.dealt.values().sum::<usize>(), began.elapsed().as_secs_f64() / 60.0);
+        let (faults, minutes) = (dealer.total(), began.elapsed().as_secs_f64() / 60.0);
         rig.note(format_args!(
             "{} passed: {minutes:.1} min, {faults} faults, {} writes, {} of them late, {surplus} surplus pods, \
              settled within {slowest:.0?}, {} KiB",
@@ -129,6 +132,10 @@ struct Dealer {
 }
 
 impl Dealer {
+    fn total(&self) -> usize {
+        self.dealt.values().sum()
+    }
+
     fn deal(&mut self, deck: usize) -> (Fault, u64) {
         let cards = &mut self.decks[deck];
         if cards.is_empty() {
