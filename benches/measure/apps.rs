@@ -10,9 +10,15 @@ use k8s_openapi::api::core::v1::{Endpoints, Namespace, Pod, Service, ServiceAcco
 use serde::Deserialize;
 use serde_json::json;
 use shoal_harness::{Cluster, deployment, name};
+use shoal_sandbox::Sandbox;
 
 use crate::managers::{Manager, Running};
 use crate::watch::Watch;
+
+/// Ten nodes that bind their own pods, and no manager.
+pub async fn quiet_cluster() -> Result<Cluster> {
+    Cluster::bare(Sandbox::builder().scheduler(false).nodes(10)).await
+}
 
 /// Makes a namespace fit for pods. Otherwise the first would race the ServiceAccount controller, and back off.
 pub async fn create_namespace(cluster: &Cluster, name: &str) -> Result<()> {
@@ -89,6 +95,13 @@ impl Apps {
         let running = Running::start(cluster, Manager::Shoal, 1).await?;
         running.during(observer.finished()).await?;
         running.stop().await
+    }
+
+    /// A cluster in which these many Deployments of 20 pods run, and no manager.
+    pub async fn settled(deployments: u32) -> Result<(Cluster, Self)> {
+        let cluster = quiet_cluster().await?;
+        let apps = Self { deployments, pods: 20, namespaces: 10 };
+        apps.populate(&cluster).await.map(|()| (cluster, apps))
     }
 
     /// Exactly the right pods run, and each Deployment and Endpoints says so.

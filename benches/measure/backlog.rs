@@ -4,10 +4,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
-use shoal_harness::Cluster;
-use shoal_sandbox::Sandbox;
 
-use crate::apps::Apps;
+use crate::apps::{Apps, quiet_cluster};
 use crate::managers::{Manager, Running, server_cpu};
 use crate::report::{Figure, compare, figure};
 use crate::writes::Writes;
@@ -41,7 +39,7 @@ pub async fn run(args: Args, rounds: u32) -> Result<()> {
 }
 
 async fn round(manager: Manager, apps: Apps, replicas: u32) -> Result<Vec<Figure>> {
-    let cluster = &Cluster::bare(Sandbox::builder().scheduler(false).nodes(10)).await?;
+    let cluster = &quiet_cluster().await?;
     apps.create_namespaces(cluster).await?;
     apps.create(cluster).await?;
     let observer = apps.observe(cluster).await?;

@@ -11,7 +11,7 @@ use k8s_openapi::api::apps::v1::ReplicaSet;
 use serde::Deserialize;
 use serde_json::json;
 use shoal_harness::{Cluster, replica_set, until};
-use shoal_sandbox::{Process, Sandbox, Signal};
+use shoal_sandbox::{Process, Signal};
 
 use crate::apps::Apps;
 use crate::managers::{Manager, calm, start_kcm};
@@ -33,9 +33,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, rounds: u32) -> Result<()> {
-    let cluster = &Cluster::bare(Sandbox::builder().scheduler(false).nodes(10)).await?;
-    let apps = Apps { deployments: args.deployments, pods: 20, namespaces: 10 };
-    apps.populate(cluster).await?;
+    let (cluster, apps) = &Apps::settled(args.deployments).await?;
     let shoal = under_shoal(cluster, &args, rounds).await.context("under shoal")?;
     let kcm = under_kcm(cluster, &args, rounds).await.context("under KCM")?;
     let title = format!(

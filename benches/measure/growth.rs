@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use shoal_harness::{Cluster, Replica, until};
-use shoal_sandbox::{Sandbox, Signal, Usage};
+use shoal_harness::{Replica, until};
+use shoal_sandbox::{Signal, Usage};
 
-use crate::apps::Apps;
+use crate::apps::{Apps, quiet_cluster};
 use crate::replay::{Recording, Replay};
 use crate::report::{compare, figure};
 
@@ -18,7 +18,7 @@ const EVENTS: usize = 30_000;
 struct Pods(usize);
 
 pub async fn run(rounds: u32) -> Result<()> {
-    let cluster = &Cluster::bare(Sandbox::builder().scheduler(false).nodes(10)).await?;
+    let cluster = &quiet_cluster().await?;
     APP.populate(cluster).await?;
     let recording = Arc::new(Recording::take(cluster).await?);
     let start = async |pods: usize| {

@@ -10,9 +10,8 @@ use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::apps::v1::Deployment;
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, deployment};
-use shoal_sandbox::Sandbox;
 
-use crate::apps::{Apps, create_namespace};
+use crate::apps::{Apps, create_namespace, quiet_cluster};
 use crate::managers::{Manager, Running, calm};
 use crate::report::{Figure, compare, figure, quantile};
 use crate::watch::Watch;
@@ -27,7 +26,7 @@ pub async fn run(rounds: u32) -> Result<()> {
 }
 
 async fn round(manager: Manager) -> Result<Vec<Figure>> {
-    let cluster = &Cluster::bare(Sandbox::builder().scheduler(false).nodes(10)).await?;
+    let cluster = &quiet_cluster().await?;
     create_namespace(cluster, "quiet").await?;
     BACKLOG.create_namespaces(cluster).await?;
     let running = Running::start(cluster, manager, 1).await?;

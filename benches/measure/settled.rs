@@ -7,8 +7,7 @@ use clap::value_parser;
 use k8s_openapi::api::apps::v1::ReplicaSet;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use shoal_harness::{Cluster, replica_set};
-use shoal_sandbox::Sandbox;
+use shoal_harness::replica_set;
 
 use crate::apps::Apps;
 use crate::managers::{Manager, Running, calm};
@@ -27,9 +26,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, rounds: u32) -> Result<()> {
-    let cluster = &Cluster::bare(Sandbox::builder().scheduler(false).nodes(10)).await?;
-    let apps = Apps { deployments: args.deployments, pods: 20, namespaces: 10 };
-    apps.populate(cluster).await?;
+    let (cluster, apps) = &Apps::settled(args.deployments).await?;
     cluster.create::<ReplicaSet>("default", &replica_set("probe", 0)).await?;
     let mut replicas = 0;
     compare(&format!("{} running pods", apps.total_pods()), rounds, Manager::RIVALS, async |manager| {

@@ -77,3 +77,51 @@ pub(super) async fn confirm(feed: &Feed, api: &Api) -> Option<Revision> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use k8s_openapi::api::core::v1::Secret;
+    use serde_json::json;
+    use shoal_connection::Connection;
+    use shoal_sandbox::Sandbox;
+
+    use super::*;
+    use crate::Resource;
+    use crate::api::PAGE;
+    use crate::metrics::Metrics;
+
+    #[tokio::test]
+    async fn a_census_confirms_only_an_exact_cache() {
+        let sandbox = Sandbox::builder().scheduler(false).nodes(0).start().await.unwrap();
+        let (config, agent) = (sandbox.admin().config(), "test".try_into().unwrap());
+        let api = Api::new(config, Connection::new, agent, Arc::new(Metrics::new())).unwrap();
+        let secrets = kube::Api::<Secret>::default_namespaced(sandbox.client());
+        let create = async |name: &str| {
+            let secret = serde_json::from_value(json!({"metadata": {"name": name}})).unwrap();
+            secrets.create(&Default::default(), &secret).await.unwrap()
+        };
+        let feed = Feed::discovered(Resource::of::<Secret>());
+        let learn = |secret: &Secret| feed.seed_json(&json!(secret).to_string()).unwrap();
+        for index in 0..PAGE {
+            learn(&create(&format!("secret-{index}")).await);
+        }
+
+        let mut last = create("last").await;
+        assert_eq!(confirm(&feed, &api).await, None, "a creation was missed");
+        let created = learn(&last).meta().revision;
+        assert!(confirm(&feed, &api).await >= Some(created));
+
+        last.string_data = Some([("new".into(), "data".into())].into());
+        last = secrets.replace("last", &Default::default(), &last).await.unwrap();
+        assert_eq!(confirm(&feed, &api).await, None, "an update was missed");
+        let cached = learn(&last);
+        assert!(confirm(&feed, &api).await > Some(created));
+
+        secrets.delete("last", &Default::default()).await.unwrap();
+        assert_eq!(confirm(&feed, &api).await, None, "a deletion was missed");
+        feed.unseed(cached.meta());
+        assert!(confirm(&feed, &api).await > Some(cached.meta().revision));
+    }
+}

@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use super::placement::{Fit, GENERATION_ANNOTATION, GENERATION_LABEL};
 use super::*;
-use crate::apps::revision::tests::{child, revision, workload};
+use crate::apps::revision::tests::{child, revision, sketched, workload};
 use crate::apps::revision::{Chore, POD_LABEL};
 use crate::testing::{merged, object, time};
 use crate::views::taint::{NETWORK_UNAVAILABLE, NOT_READY, UNSCHEDULABLE};
@@ -27,27 +27,17 @@ fn node(sketch: &str) -> Value {
 /// It is named after its node and its position, and earlier ones are older.
 fn pod(position: usize, sketch: &str) -> Value {
     let words: Vec<_> = sketch.split(' ').collect();
-    let ready = |since| json!([{"type": "Ready", "status": "True", "lastTransitionTime": time(since)}]);
-    let usual = json!({
+    let own = json!({
         "metadata": {"labels": {POD_LABEL: words[1]}, "creationTimestamp": time(position as i64)},
-        "spec": {"nodeName": words[0]}, "status": {"phase": "Running", "conditions": ready(0)},
+        "spec": {"nodeName": words[0]},
     });
-    words[2..].iter().fold(
-        merged(child("DaemonSet", &format!("{}{position}", words[0])), usual),
-        |pod, word| {
-            merged(
-                pod,
-                match *word {
-                    "unready" => json!({"status": {"conditions": []}}),
-                    "fresh" => json!({"status": {"conditions": ready(95)}}),
-                    "leaving" => json!({"metadata": {"deletionTimestamp": time(200)}}),
-                    "numbered" => json!({"metadata": {"labels": {GENERATION_LABEL: "2"}}}),
-                    "unbound" => placement::pin(&json!({"spec": {"nodeName": null}}), &words[0].into()),
-                    phase => json!({"status": {"phase": phase, "conditions": []}}),
-                },
-            )
-        },
-    )
+    sketched(merged(child("DaemonSet", &format!("{}{position}", words[0])), own), &words[2..], |word| {
+        match word {
+            "numbered" => Some(json!({"metadata": {"labels": {GENERATION_LABEL: "2"}}})),
+            "unbound" => Some(placement::pin(&json!({"spec": {"nodeName": null}}), &words[0].into())),
+            _ => None,
+        }
+    })
 }
 
 fn controller(spec: Value, nodes: &[&str], pods: &[&str]) -> DaemonSets {

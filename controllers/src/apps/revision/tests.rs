@@ -1,5 +1,5 @@
 use super::*;
-use crate::testing::{merged, object};
+use crate::testing::{merged, object, time};
 use crate::views::revision::canonical;
 use crate::views::stateful_set::StatefulSet;
 
@@ -20,6 +20,20 @@ pub fn child(kind: &str, name: &str) -> Value {
     let owner =
         json!({"apiVersion": "apps/v1", "kind": kind, "name": "db", "uid": "set", "controller": true});
     json!({"metadata": {"name": name, "uid": name, "labels": {"app": "db"}, "ownerReferences": [owner]}})
+}
+
+/// `pod` running and ready, and then changed by each word: one that `own` has a patch for, `unready`, `fresh`,
+/// `leaving` or a phase.
+pub fn sketched(pod: Value, words: &[&str], own: impl Fn(&str) -> Option<Value>) -> Value {
+    let ready = |since| json!([{"type": "Ready", "status": "True", "lastTransitionTime": time(since)}]);
+    let common = |word: &str| match word {
+        "unready" => json!({"status": {"conditions": []}}),
+        "fresh" => json!({"status": {"conditions": ready(95)}}),
+        "leaving" => json!({"metadata": {"deletionTimestamp": time(200)}}),
+        phase => json!({"status": {"phase": phase, "conditions": []}}),
+    };
+    let running = merged(pod, json!({"status": {"phase": "Running", "conditions": ready(0)}}));
+    words.iter().fold(running, |pod, word| merged(pod, own(word).unwrap_or_else(|| common(word))))
 }
 
 /// A revision of the workload, with `name` as its hash too.

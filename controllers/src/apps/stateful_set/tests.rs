@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use super::plan::Mend;
 use super::*;
-use crate::apps::revision::tests::{child, revision, workload};
+use crate::apps::revision::tests::{child, revision, sketched, workload};
 use crate::apps::revision::{Chore, POD_LABEL};
 use crate::pods::template::Template;
 use crate::testing::{merged, object, time};
@@ -16,23 +16,11 @@ fn set(spec: Value) -> Value {
 fn pod(sketch: &str) -> Value {
     let words: Vec<_> = sketch.split(' ').collect();
     let name = format!("db-{}", words[0]);
-    let ready = |since| json!([{"type": "Ready", "status": "True", "lastTransitionTime": time(since)}]);
-    let usual = json!({
-        "metadata": {"labels": {POD_LABEL: words[1], identity::NAME_LABEL: name}},
-        "status": {"phase": "Running", "conditions": ready(0)},
-    });
-    words[2..].iter().fold(merged(child("StatefulSet", &name), usual), |pod, word| {
-        merged(
-            pod,
-            match *word {
-                "unready" => json!({"status": {"conditions": []}}),
-                "fresh" => json!({"status": {"conditions": ready(95)}}),
-                "leaving" => json!({"metadata": {"deletionTimestamp": time(200)}}),
-                "unlabelled" => json!({"metadata": {"labels": {identity::NAME_LABEL: ""}}}),
-                "foreign" => json!({"metadata": {"ownerReferences": [{"uid": "other", "controller": true}]}}),
-                phase => json!({"status": {"phase": phase, "conditions": []}}),
-            },
-        )
+    let own = json!({"metadata": {"labels": {POD_LABEL: words[1], identity::NAME_LABEL: name}}});
+    sketched(merged(child("StatefulSet", &name), own), &words[2..], |word| match word {
+        "unlabelled" => Some(json!({"metadata": {"labels": {identity::NAME_LABEL: ""}}})),
+        "foreign" => Some(json!({"metadata": {"ownerReferences": [{"uid": "other", "controller": true}]}})),
+        _ => None,
     })
 }
 

@@ -18,7 +18,6 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{StreamExt, stream};
 use lru::LruCache;
 use parking_lot::Mutex;
 use serde_json::json;
@@ -28,7 +27,7 @@ use shoal_actors::{
 };
 
 use self::plan::{Facts, Plan, Standing, Step, Wait};
-use super::PARALLEL;
+use crate::pods::control::in_parallel;
 
 const WITNESSED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
@@ -110,12 +109,11 @@ impl Controller for Collector {
         if let Some(delay) = plan.again {
             writer.requeue_after(delay);
         }
-        let results = stream::iter(plan.steps).map(|step| take(step, writer)).buffer_unordered(PARALLEL);
-        let results: Vec<_> = results.collect().await;
-        Ok(results
-            .into_iter()
-            .filter(|it| !it.as_ref().is_err_and(|it| it.is(Failure::NotFound)))
-            .collect::<Result<_, _>>()?)
+        let steps = plan.steps.into_iter().map(async |step| match take(step, writer).await {
+            Err(error) if error.is(Failure::NotFound) => Ok(()),
+            outcome => outcome,
+        });
+        Ok(in_parallel(steps).await?)
     }
 }
 
