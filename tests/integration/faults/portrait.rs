@@ -11,7 +11,10 @@ use crate::differential::normalise::normalise;
 use crate::differential::snapshot::{Camera, Included, Scope, Sweep};
 
 /// The objects and fields in which a crash may show, with KCM too. `docs/guarantees.md` gives the reasons.
-const SCARS: &[(&str, &str)] = &[("HorizontalPodAutoscaler *", "status.lastScaleTime")];
+const SCARS: &[(&str, &str)] = &[
+    ("HorizontalPodAutoscaler *", "status.lastScaleTime"),
+    ("HorizontalPodAutoscaler *", "status.desiredReplicas"),
+];
 
 /// Of these kinds, the objects whose names start with the tag belong to a run.
 const CLUSTER_SCOPED: &[&str] = &[

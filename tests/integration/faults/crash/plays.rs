@@ -79,7 +79,7 @@ pub fn all() -> Vec<Play> {
         nothing, tenancy: ["namespace", "serviceaccount", "root-ca-certificate-publisher"];
         a_deployment, policy: ["resourcequota", "disruption", "horizontal-pod-autoscaler"];
         namespace, node: ["node-ipam", "node-lifecycle", "ttl", "taint-eviction"];
-        namespace, storage: [
+        a_node, storage: [
             "persistentvolume-binder", "persistentvolume-attach-detach", "ephemeral-volume",
             "persistentvolume-protection", "persistentvolumeclaim-protection"
         ];
@@ -110,6 +110,12 @@ async fn nothing(_: &Cluster, _: &str) -> Result<()> {
 async fn namespace(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.namespace(ns).await?;
     filled::<ConfigMap>(cluster, ns, "kube-root-ca.crt", "/data/ca.crt").await.map(drop)
+}
+
+/// A node's status lists all its volumes, so on a shared node one copy's crash would hold up the others.
+async fn a_node(cluster: &Cluster, tag: &str) -> Result<()> {
+    namespace(cluster, tag).await?;
+    join(cluster, tag).await
 }
 
 async fn a_deployment(cluster: &Cluster, ns: &str) -> Result<()> {
@@ -227,11 +233,15 @@ async fn policy(cluster: &Cluster, ns: &str) -> Result<()> {
     says(cluster, ns, "web", "FailedGetResourceMetric").await
 }
 
-async fn node(cluster: &Cluster, tag: &str) -> Result<()> {
+async fn join(cluster: &Cluster, tag: &str) -> Result<()> {
     cluster.nodes().add(SimulatedNode::new(tag)).await?;
     filled::<Node>(cluster, "", tag, "/spec/podCIDR").await?;
     filled::<Node>(cluster, "", tag, "/metadata/annotations/node.alpha.kubernetes.io~1ttl").await?;
-    cluster.wait_for::<Node>("", tag, "/spec/taints", Value::Null).await?;
+    cluster.wait_for::<Node>("", tag, "/spec/taints", Value::Null).await.map(drop)
+}
+
+async fn node(cluster: &Cluster, tag: &str) -> Result<()> {
+    join(cluster, tag).await?;
     cluster.create::<Pod>(tag, &pod_on(tag, "evicted", Some(0))).await?;
     cluster
         .patch::<Node>("", tag, &json!({"spec": {"taints": [{"key": "mine", "effect": "NoExecute"}]}}))
@@ -241,7 +251,7 @@ async fn node(cluster: &Cluster, tag: &str) -> Result<()> {
 
 async fn storage(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.create::<Volume>("", &volume(ns, ns)).await?;
-    let mut user = pod_on("node-0", "user", None);
+    let mut user = pod_on(ns, "user", None);
     user["spec"]["volumes"] =
         json!([{"name": "data", "ephemeral": {"volumeClaimTemplate": {"spec": claim_spec(ns)}}}]);
     cluster.create::<Pod>(ns, &user).await?;
