@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     io,
     os::unix::process::CommandExt,
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::{Child, Command, ExitStatus, Stdio},
     time::Duration,
 };
@@ -126,11 +126,6 @@ impl Process {
     pub async fn stop(&self, signal: Signal) -> Result<ExitStatus> {
         self.signal(signal)?;
         self.wait().await
-    }
-
-    /// The log file, if there is one.
-    pub fn log_path(&self) -> Option<&Path> {
-        self.log.as_deref()
     }
 
     /// The log so far; empty without a log file.
