@@ -32,7 +32,9 @@ use crate::policy::autoscaler::{autoscaler, cpu, says};
 pub const STEPS: u32 = 8;
 /// The zone of the nodes that have kubelets.
 pub const ZONE: &str = "a";
-const GROWERS: usize = 6;
+const GROWERS: u32 = 6;
+/// What the Deployments, StatefulSets and the DaemonSet have at the end.
+const OTHER_PODS: u32 = 13;
 /// How many nodes, balancers and volumes are each given something that no other may get.
 const RIVALS: usize = 4;
 
@@ -243,6 +245,9 @@ impl Round<'_> {
                 status["succeeded"] == completions && status["failed"].is_null() && pods == completions;
             ensure!(exact, "Job {job} has {pods} pods, and the status {status}");
         }
+        // A quota holds on to a charge for a while, which could pass for rest.
+        let pods = GROWERS * STEPS + OTHER_PODS;
+        cluster.wait_for::<ResourceQuota>(ns, "all", "/status/used/pods", pods.to_string()).await?;
         let lottery = &self.lottery();
         self.all_differ::<Node>("", "/spec/podCIDR").await?;
         self.all_differ::<Service>(lottery, "/status/loadBalancer/ingress/0/ip").await?;
