@@ -11,7 +11,7 @@ use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message
 use jiff::Timestamp;
 use opentelemetry::KeyValue;
 use opentelemetry::trace::{SpanKind, Status};
-use tokio::time::timeout;
+use tokio::time::{sleep_until, timeout};
 use tracing::{Instrument, debug, error_span, info, warn};
 
 use super::controller_actor::{ControllerActor, Finished, WorkerFreed};
@@ -21,6 +21,7 @@ use super::{Site, Tenure, Work};
 use crate::cache::Entry;
 use crate::inspect::{Intent, LastPass};
 use crate::trace::Trail;
+use crate::write::Effects;
 use crate::{Error, Pass, RequestError, Writer};
 
 /// An error may repeat a user's text, of any length.
@@ -77,6 +78,11 @@ impl Handler<Run> for KeyActor {
                 attributes.extend(cause.map(|it| KeyValue::new("shoal.cause", it.meta().key().to_string())));
                 (format!("reconcile {}", site.name).into(), attributes, status)
             });
+            // A handover need not wait for the rest.
+            drop(work);
+            if let Some(until) = outcome.rest {
+                sleep_until(until.into()).await;
+            }
             (outcome, last)
         };
         ctx.spawn(pass.instrument(span).into_actor(self).map(|(outcome, last), actor, _| {
@@ -131,7 +137,8 @@ async fn pass(
         effects.requeue = effects.requeue.map(|at| at.max(began + SHADOW_PAUSE));
     }
     effects.expectations.settle().await;
-    (Outcome { verdict, requeue: effects.requeue, memory: effects.memory, deferred: effects.deferred }, last)
+    let Effects { requeue, memory, deferred, rest, .. } = effects;
+    (Outcome { verdict, requeue, memory, deferred, rest }, last)
 }
 
 fn report_shadow(site: &Site, intents: &[Intent]) {

@@ -9,12 +9,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::oneshot;
 use tokio::task::{spawn_blocking, yield_now};
 use tokio::time::timeout;
 
 /// How long a plan may hold up those behind it.
 const STALL: Duration = Duration::from_millis(10);
+/// A plan that takes more CPU than this earns its key a rest, of so many times that.
+const HEAVY: Duration = Duration::from_millis(1);
+const REST_FACTOR: u32 = 30;
+const LONGEST_REST: Duration = Duration::from_millis(300);
 
 #[derive(Default)]
 struct Desk {
@@ -41,6 +46,20 @@ pub(super) async fn run<T: Send + 'static>(plan: impl FnOnce() -> T + Send + 'st
         }
     }
     answer.await.ok()
+}
+
+/// Also tells until when the key should not plan again, if the plan was heavy.
+///
+/// A key with thousands of dependents reads them all for each that changes. Resting folds those changes into few passes.
+pub(super) fn with_rest<T>(plan: impl FnOnce() -> T) -> (T, Option<Instant>) {
+    let before = cpu_time();
+    let planned = plan();
+    let cost = cpu_time().saturating_sub(before);
+    (planned, (cost > HEAVY).then(|| Instant::now() + LONGEST_REST.min(cost * REST_FACTOR)))
+}
+
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 /// Calls a thread if need be, and tells whether any plan still waits for one.
@@ -74,5 +93,17 @@ mod tests {
         let outcomes =
             tokio::join!(hangs, run(|| panic!("on purpose")), run(move || release.send(7).is_ok()));
         assert_eq!(outcomes, (Some(7), None::<()>, Some(true)));
+    }
+
+    #[test]
+    fn only_work_earns_a_rest_and_it_is_bounded() {
+        let work = |cost| {
+            let until = cpu_time() + cost;
+            with_rest(|| while cpu_time() < until {}).1
+        };
+        assert_eq!(with_rest(|| std::thread::sleep(HEAVY * 5)).1, None);
+        let began = Instant::now();
+        assert!(work(HEAVY * 3) >= Some(began + HEAVY * REST_FACTOR));
+        assert!(work(HEAVY * 50).unwrap() <= Instant::now() + LONGEST_REST);
     }
 }

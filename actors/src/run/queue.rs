@@ -56,6 +56,8 @@ pub(crate) struct Outcome {
     pub requeue: Option<Instant>,
     pub memory: Option<Memory>,
     pub deferred: Option<Duration>,
+    /// The key's actor reports no earlier than this.
+    pub rest: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -152,8 +152,10 @@ impl<C: Controller> Reconcile for C {
             let facts = self.observe(&pass, writer.live()).await?;
             pass.now = Timestamp::now();
             let (controller, span) = (self.clone(), Span::current());
-            let planned = planner::run(move || span.in_scope(|| controller.plan(&pass, facts))).await;
-            let plan = planned.ok_or_else(|| Error::new(PANICKED))??;
+            let plan = move || planner::with_rest(|| span.in_scope(|| controller.plan(&pass, facts)));
+            let (plan, rested) = planner::run(plan).await.ok_or_else(|| Error::new(PANICKED))?;
+            writer.rest_until(rested);
+            let plan = plan?;
             debug!(?plan, "planned");
             self.execute(plan, writer).await
         })

@@ -62,6 +62,8 @@ pub(crate) struct Effects {
     pub memory: Option<Memory>,
     /// How long a write that it skipped may wait.
     pub deferred: Option<Duration>,
+    /// The key does not plan again before this.
+    pub rest: Option<Instant>,
     /// The writes of a rehearsal.
     pub intents: Vec<Intent>,
 }
@@ -77,6 +79,10 @@ impl Writer {
     pub(crate) fn finish(self) -> Effects {
         let intents = self.live.rehearsal.map(Rehearsal::into_intents).unwrap_or_default();
         Effects { intents, ..self.effects.into_inner() }
+    }
+
+    pub(crate) fn rest_until(&self, time: Option<Instant>) {
+        self.effects.borrow_mut().rest = time;
     }
 
     /// Live reads, for a check just before a write.
