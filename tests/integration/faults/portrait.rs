@@ -14,6 +14,7 @@ use crate::differential::snapshot::{Camera, Included, Scope, Sweep};
 const SCARS: &[(&str, &str)] = &[
     ("HorizontalPodAutoscaler *", "status.lastScaleTime"),
     ("HorizontalPodAutoscaler *", "status.desiredReplicas"),
+    ("Endpoint*", "metadata.annotations.endpoints.kubernetes.io/last-change-trigger-time"),
 ];
 
 /// Of these kinds, the objects whose names start with the tag belong to a run.
