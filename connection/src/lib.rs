@@ -18,6 +18,7 @@ mod client;
 mod connection;
 mod credentials;
 mod plugin;
+mod refusals;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -26,6 +27,7 @@ mod tls;
 use std::path::PathBuf;
 
 pub use crate::connection::Connection;
+pub use crate::refusals::Refusals;
 pub use crate::source::Source;
 pub use crate::tls::provider;
 

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use shoal_connection::Refusals;
 use tokio::{
     sync::{
         mpsc::{self, UnboundedReceiver, UnboundedSender},
@@ -24,8 +25,7 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(50);
-/// By this long after joining, a replica has used the verbs that it needs. A later refusal may be passing,
-/// as when an API server has restarted and not yet loaded its roles.
+/// By this long after joining, a replica has used the verbs that it needs. No later fault ends it.
 const PROBATION: Duration = Duration::from_secs(3);
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -85,6 +85,7 @@ struct Driver<'a> {
     /// Snapshots and nudges.
     news: (UnboundedSender<Input>, UnboundedReceiver<Input>),
     joined_at: Option<Instant>,
+    refusals: Refusals,
     complained_at: Option<Instant>,
     /// A complaint was logged, and no recovery since.
     troubled: bool,
@@ -125,6 +126,7 @@ impl<'a> Driver<'a> {
             calls: JoinSet::new(),
             news,
             joined_at: None,
+            refusals: Refusals::default(),
             complained_at: None,
             troubled: false,
         })
@@ -214,8 +216,17 @@ impl<'a> Driver<'a> {
             Err(fault) => fault,
         };
         let starting = self.joined_at.is_none_or(|at| at.elapsed() < PROBATION);
-        if starting && !matches!(fault, MeshError::Api { .. }) {
-            return Err(fault);
+        match fault {
+            MeshError::Api { .. } => self.refusals = Refusals::default(),
+            MeshError::Forbidden { .. } | MeshError::Unauthorized => {
+                if self.refusals.persist(Instant::now()) {
+                    return Err(fault);
+                } else if starting {
+                    self.refusals.note(Instant::now());
+                }
+            }
+            _ if starting => return Err(fault),
+            _ => {}
         }
         if self.complained_at.is_none_or(|at| at.elapsed() >= COMPLAINT_INTERVAL) {
             tracing::warn!(error = %fault, "a request to the API server failed; retrying until it works");

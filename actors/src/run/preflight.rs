@@ -7,6 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use serde::de::DeserializeOwned;
 use serde_json::json;
+use shoal_connection::Refusals;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -20,8 +21,6 @@ use crate::{Namespace, Resource};
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
 const REMINDER: Duration = Duration::from_secs(30);
-/// An API server that has just started refuses everyone until it has loaded its roles.
-const REFUSALS_TOLERATED: u32 = 4;
 
 /// Waits out an unreachable API server.
 pub(super) async fn reach(api: &Api) -> Result<(), RuntimeError> {
@@ -30,7 +29,7 @@ pub(super) async fn reach(api: &Api) -> Result<(), RuntimeError> {
 
 /// The same, and checks permissions. It fails on what no retry would mend.
 pub(super) async fn check(api: &Api, feeds: &[Arc<Feed>], sites: &[Arc<Site>]) -> Result<(), RuntimeError> {
-    let (mut failures, mut refusals) = (0_u32, 0);
+    let (mut failures, mut refusals) = (0_u32, Refusals::default());
     let mut reported: Option<Instant> = None;
     loop {
         let error = match check_once(api, feeds, sites).await {
@@ -47,6 +46,7 @@ pub(super) async fn check(api: &Api, feeds: &[Arc<Feed>], sites: &[Arc<Site>]) -
                 });
             }
             RuntimeError::Refused(cause) if cause.may_have_applied() || cause.is(Failure::Throttled) => {
+                refusals = Refusals::default();
                 if reported.is_none_or(|at| at.elapsed() > REMINDER) {
                     warn!(
                         server = api.host(),
@@ -56,8 +56,8 @@ pub(super) async fn check(api: &Api, feeds: &[Arc<Feed>], sites: &[Arc<Site>]) -
                     reported = Some(Instant::now());
                 }
             }
-            _ if refusals == REFUSALS_TOLERATED => return Err(error),
-            _ => refusals += 1,
+            _ if refusals.persist(Instant::now()) => return Err(error),
+            _ => refusals.note(Instant::now()),
         }
         failures = failures.saturating_add(1);
         sleep(RETRY.jittered(failures)).await;

@@ -8,3 +8,4 @@ mod rig;
 mod round;
 mod sabotage;
 mod soak;
+mod start;
