@@ -108,9 +108,10 @@ pub(super) fn plan(pod: &Pod, age: Duration, process: Option<State>) -> Step {
         return if !pod.is_finished() && !pod.metadata.finalizers.is_empty() {
             // The pod will outlive its deletion, and whoever holds it waits for a terminal phase.
             Step::Report(report(Some(script.exit_code.unwrap_or(TERMINATED)), false))
-        } else if grace == Some(0) {
+        } else if grace == Some(0) && !pod.metadata.finalizers.is_empty() {
             Step::Wait(None)
         } else {
+            // Also without a grace period: the API server deletes in two steps, and may have died between them.
             Step::Delete
         };
     }
@@ -236,6 +237,7 @@ mod tests {
         let new: fn(&mut Pod) = |pod| pod.status = Default::default();
         let job: fn(&mut Pod) = |pod| pod.spec.restart_policy = "Never".into();
         let deleted: fn(&mut Pod) = |pod| pod.metadata.deletion_grace_period_seconds = Some(30);
+        let half_gone: fn(&mut Pod) = |pod| pod.metadata.deletion_grace_period_seconds = Some(0);
         let tracked: fn(&mut Pod) = |pod| {
             pod.metadata.deletion_grace_period_seconds = Some(0);
             pod.metadata.finalizers.push("example.com/tracking".into());
@@ -251,6 +253,7 @@ mod tests {
             ("a job succeeds", &[], job, report(Some(0), false)),
             ("a job runs on", &[(EXIT_AFTER, "never")], job, Step::Wait(None)),
             ("goes", &[], deleted, Step::Delete),
+            ("is half gone", &[], half_gone, Step::Delete),
             ("is held", &[(HOLD_TERMINATION, "true")], deleted, Step::Wait(None)),
             ("ends for its finalizer", &[], tracked, report(Some(TERMINATED), false)),
         ];
