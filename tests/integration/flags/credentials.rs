@@ -65,7 +65,8 @@ async fn rotated_certificates_and_tokens_are_picked_up() -> Result<()> {
         .start_mesh(1, &[&flag, "--controllers=serviceaccount", "--use-service-account-credentials=false"])
         .await?;
     let replica = cluster.replicas().remove(0);
-    let logs = async |text: &str| until(text, async || Ok(ensure!(replica.log().contains(text)))).await;
+    let logs =
+        async |text: &str| until(text, async || replica.log().find(text).context("not in the log")).await;
     acts_as(cluster, "embedded").await?;
 
     trust("front-proxy-ca.crt")?;
