@@ -65,6 +65,8 @@ pub struct Verdict {
     pub late: usize,
     /// Pods too many that such requests made, and that were removed.
     pub surplus: usize,
+    /// Pods of Jobs that the next owner may not have seen. Such a pod can finish before anyone stops it.
+    pub late_job_pods: usize,
 }
 
 #[derive(Default)]
@@ -91,8 +93,10 @@ impl History {
             verdict.writes += writes.len();
             self.one_owner(writes, &mut verdict);
             let here = || writes.iter().enumerate().filter(|(_, it)| it.event.object.namespace == namespace);
-            let mut excuses =
-                here().filter(|(at, it)| it.is("create", "pods") && in_doubt(&writes[*at..])).count();
+            let unseen = || here().filter(|(at, it)| it.is("create", "pods") && in_doubt(&writes[*at..]));
+            let mut excuses = unseen().count();
+            verdict.late_job_pods +=
+                unseen().filter(|(_, it)| it.event.user.ends_with(":job-controller")).count();
             for (_, write) in here().filter(|(_, it)| it.event.succeeded()) {
                 let (name, user) = (&write.event.object.name, &write.event.user);
                 let is_deletion = write.event.verb == "delete";

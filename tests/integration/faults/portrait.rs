@@ -17,6 +17,14 @@ const SCARS: &[(&str, &str)] = &[
     ("Endpoint*", "metadata.annotations.endpoints.kubernetes.io/last-change-trigger-time"),
 ];
 
+/// Where it shows that a Job ran a pod too many.
+pub const SPARE_JOB_PODS: &[(&str, &str)] = &[
+    ("Job *", "status.succeeded"),
+    ("Pod run/counted-*", "*"),
+    ("Pod run/indexed-*", "*"),
+    ("Pod run/nightly-*", "*"),
+];
+
 /// Of these kinds, the objects whose names start with the tag belong to a run.
 const CLUSTER_SCOPED: &[&str] = &[
     "ClusterRole",
@@ -53,12 +61,20 @@ pub async fn at_rest(camera: &mut Camera<'_>, tag: &str) -> Result<World> {
     .await
 }
 
-/// Waits until a run has the state of the undisturbed one.
-pub async fn converges(camera: &mut Camera<'_>, tag: &str, expected: &World) -> Result<()> {
+/// Waits until a run has the state of the undisturbed one, but for the `excused` objects and fields.
+pub async fn converges(
+    camera: &mut Camera<'_>,
+    tag: &str,
+    expected: &World,
+    excused: &[(&str, &str)],
+) -> Result<()> {
     until(&format!("{tag} to reach the state of the undisturbed run"), async || {
         let mut found = differences(expected, &take(camera, tag, Sweep::InUse).await?);
         found.retain(|it| {
-            !SCARS.iter().any(|(object, field)| matches(object, &it.object) && matches(field, &it.field))
+            !SCARS
+                .iter()
+                .chain(excused)
+                .any(|(object, field)| matches(object, &it.object) && matches(field, &it.field))
         });
         let line =
             |Difference { object, field, kcm, shoal }| format!("{object}: {field} is {shoal}, not {kcm}");

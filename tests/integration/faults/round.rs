@@ -33,6 +33,8 @@ pub const STEPS: u32 = 8;
 /// The zone of the nodes that have kubelets.
 pub const ZONE: &str = "a";
 const GROWERS: u32 = 6;
+/// With their completions.
+const JOBS: [(&str, usize); 2] = [("counted", 6), ("indexed", 4)];
 /// What the Deployments, StatefulSets and the DaemonSet have at the end.
 const OTHER_PODS: u32 = 13;
 /// How many nodes, balancers and volumes are each given something that no other may get.
@@ -238,11 +240,12 @@ impl Round<'_> {
         says(cluster, ns, "scaled", "FailedGetResourceMetric").await?;
         cluster.wait_gone::<Job>(ns, "fleeting").await?;
         cluster.wait_gone::<ConfigMap>(ns, "foreground").await?;
-        for (job, completions) in [("counted", 6), ("indexed", 4)] {
+        for (job, completions) in JOBS {
             let status = reaches(cluster, ns, job, "Complete", "CompletionsReached").await?["status"].take();
             let pods = cluster.list::<Pod>(ns, &format!("app={job}")).await?.len();
+            let most = if status["completedIndexes"].is_null() { pods } else { pods.min(completions) };
             let exact =
-                status["succeeded"] == completions && status["failed"].is_null() && pods == completions;
+                (completions..=most).any(|it| status["succeeded"] == it) && status["failed"].is_null();
             ensure!(exact, "Job {job} has {pods} pods, and the status {status}");
         }
         // A quota holds on to a charge for a while, which could pass for rest.
@@ -253,6 +256,13 @@ impl Round<'_> {
         self.all_differ::<Service>(lottery, "/status/loadBalancer/ingress/0/ip").await?;
         self.all_differ::<Claim>(lottery, "/spec/volumeName").await?;
         self.all_differ::<Volume>("", "/spec/claimRef/uid").await
+    }
+
+    /// The pods that Jobs have run beyond their completions.
+    pub async fn spare_job_pods(&self) -> Result<usize> {
+        let pods = self.cluster.list::<Pod>(&self.ns, "job-name").await?.len();
+        // The CronJob's has one.
+        Ok(pods.saturating_sub(JOBS.iter().map(|(_, completions)| completions).sum::<usize>() + 1))
     }
 
     /// Waits until each rival has a value at `pointer`, which no other object of its kind may have.

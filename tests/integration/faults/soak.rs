@@ -11,7 +11,7 @@ use rand::{RngExt, SeedableRng};
 use shoal_harness::Cluster;
 
 use super::kinds::{Fault, OF_PROCESSES, OF_THE_NETWORK};
-use super::portrait::{at_rest, converges};
+use super::portrait::{SPARE_JOB_PODS, at_rest, converges};
 use super::rig::Rig;
 use super::round::{Round, STEPS, ZONE};
 use crate::differential::setting;
@@ -62,25 +62,37 @@ async fn soak(rig: &Rig, seed: u64, length: Duration) -> Result<()> {
         calm.play(step).await?;
     }
     calm.finish().await?;
+    ensure!(calm.spare_job_pods().await? == 0, "a Job ran a pod too many, without any fault");
     let expected = at_rest(&mut camera, &calm.ns).await?;
     calm.clean_up().await?;
 
     let mut dealer =
         Dealer { random: StdRng::seed_from_u64(seed), decks: Default::default(), dealt: BTreeMap::new() };
-    let (began, mut memory, mut surplus, mut slowest) = (Instant::now(), Vec::new(), 0, Duration::ZERO);
+    let (began, mut memory, mut slowest) = (Instant::now(), Vec::new(), Duration::ZERO);
+    let (mut surplus, mut spares) = (0, 0);
     let least = (length.as_secs() / SECONDS_A_FAULT).max(1) as usize;
     while dealer.total() < least || began.elapsed() < length {
         let round = round(memory.len() + 1);
         storm(rig, &round, &mut dealer, memory.len() % 3 == 1).await?;
         let calmed = Instant::now();
-        let settled =
-            async { round.finish().await.and(converges(&mut camera, &round.ns, &expected).await) }.await;
+        let settled = async {
+            round.finish().await?;
+            let spare = round.spare_job_pods().await?;
+            let excused = if spare > 0 { SPARE_JOB_PODS } else { &[] };
+            converges(&mut camera, &round.ns, &expected, excused).await.map(|()| spare)
+        };
+        let settled = settled.await;
         slowest = slowest.max(calmed.elapsed());
         rig.nobody_has_exited()?;
         rig.read_audit()?;
         let verdict = rig.history.borrow().judge(&round.ns);
         ensure!(verdict.violations.is_empty(), "{:#?}", verdict.violations);
-        settled?;
+        let (spare, late) = (settled?, verdict.late_job_pods);
+        ensure!(
+            spare <= late,
+            "Jobs ran {spare} pods too many, and only {late} of their creations were late"
+        );
+        spares += spare;
         round.clean_up().await?;
         rig.balanced().await?;
         surplus += verdict.surplus;
@@ -88,7 +100,7 @@ async fn soak(rig: &Rig, seed: u64, length: Duration) -> Result<()> {
         let (faults, minutes) = (dealer.total(), began.elapsed().as_secs_f64() / 60.0);
         rig.note(format_args!(
             "{} passed: {minutes:.1} min, {faults} faults, {} writes, {} of them late, {surplus} surplus pods, \
-             settled within {slowest:.0?}, {} KiB",
+             {spares} more of Jobs, settled within {slowest:.0?}, {} KiB",
             round.ns,
             verdict.writes,
             verdict.late,

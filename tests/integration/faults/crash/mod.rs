@@ -133,7 +133,7 @@ async fn crash_everywhere(rig: &Rig, play: &Play, tag: &mut impl FnMut() -> Stri
             crashes += usize::from(point(tag).is_some());
             // Each failure takes long to establish, and most have one cause.
             let outcome = if outcome.is_ok() && failures.is_empty() {
-                converges(&mut camera, tag, &expected).await
+                converges(&mut camera, tag, &expected, &[]).await
             } else {
                 outcome
             };
