@@ -28,7 +28,7 @@ async fn start(config: &str, more: &[&str]) -> Result<(Cluster, PathBuf)> {
     Ok((cluster, file))
 }
 
-async fn register(cluster: &Cluster, name: &str, ready: &str) -> Result<Value> {
+pub async fn register(cluster: &Cluster, name: &str, ready: &str) -> Result<Value> {
     let taint = json!({"key": "node.cloudprovider.kubernetes.io/uninitialized", "effect": "NoSchedule"});
     let node = json!({
         "metadata": {"name": name},

@@ -21,9 +21,7 @@ const FLAGS: [&str; 3] = [
 #[tokio::test]
 async fn the_cleaners_leave_what_kcms_leave() -> Result<()> {
     let cluster = Cluster::bare(Cluster::sandbox().nodes(0)).await?;
-    let tracking = "kube-apiserver-legacy-service-account-token-tracking";
-    filled::<ConfigMap>(&cluster, "kube-system", tracking, "/data/since").await?;
-    cluster.patch::<ConfigMap>("kube-system", tracking, &json!({"data": {"since": "2020-01-01"}})).await?;
+    track_tokens_since(&cluster, "2020-01-01").await?;
 
     litter(&cluster, "kcm").await?;
     let kcm = cluster.start_kcm(&FLAGS).await?;
@@ -34,6 +32,12 @@ async fn the_cleaners_leave_what_kcms_leave() -> Result<()> {
     cluster.start_mesh(1, &FLAGS).await?;
     swept(&cluster, "shoal").await?;
     requests(&cluster).await
+}
+
+pub async fn track_tokens_since(cluster: &Cluster, day: &str) -> Result<()> {
+    let tracking = "kube-apiserver-legacy-service-account-token-tracking";
+    filled::<ConfigMap>(cluster, "kube-system", tracking, "/data/since").await?;
+    cluster.patch::<ConfigMap>("kube-system", tracking, &json!({"data": {"since": day}})).await.map(drop)
 }
 
 async fn litter(cluster: &Cluster, ns: &str) -> Result<()> {
@@ -87,8 +91,6 @@ async fn swept(cluster: &Cluster, ns: &str) -> Result<()> {
 
 /// KCM is no oracle for these: its first sweep of requests meets an empty cache, and the next is an hour later.
 async fn requests(cluster: &Cluster) -> Result<()> {
-    let ago =
-        |minutes| (Timestamp::now() - SignedDuration::from_mins(minutes)).strftime("%FT%TZ").to_string();
     let cases = [
         ("Approved", 61),
         ("Denied", 50),
@@ -98,16 +100,7 @@ async fn requests(cluster: &Cluster) -> Result<()> {
         ("Pending", 1441),
     ];
     for (kind, minutes) in cases {
-        let name = format!("{kind}-{minutes}").to_lowercase();
-        let mut csr = request(&name, "a.example/b", ["a", "b"], &KeyPair::generate()?)?;
-        (csr["apiVersion"], csr["kind"]) =
-            ("certificates.k8s.io/v1".into(), "CertificateSigningRequest".into());
-        csr["metadata"] = json!({"name": name, "uid": name, "creationTimestamp": ago(minutes)});
-        if kind != "Pending" {
-            csr["status"] =
-                json!({"conditions": [{"type": kind, "status": "True", "lastUpdateTime": ago(minutes)}]});
-        }
-        cluster.plant(&format!("certificatesigningrequests/{name}"), &csr).await?;
+        plant_request(cluster, &format!("{kind}-{minutes}").to_lowercase(), kind, minutes).await?;
     }
     until("the old requests to go", async || {
         let requests = cluster.list::<Csr>("", "").await?;
@@ -116,4 +109,16 @@ async fn requests(cluster: &Cluster) -> Result<()> {
         Ok(())
     })
     .await
+}
+
+/// A certificate request that has been in this state for so many minutes.
+pub async fn plant_request(cluster: &Cluster, name: &str, state: &str, minutes: i64) -> Result<()> {
+    let then = (Timestamp::now() - SignedDuration::from_mins(minutes)).strftime("%FT%TZ").to_string();
+    let mut csr = request(name, "a.example/b", ["a", "b"], &KeyPair::generate()?)?;
+    (csr["apiVersion"], csr["kind"]) = ("certificates.k8s.io/v1".into(), "CertificateSigningRequest".into());
+    csr["metadata"] = json!({"name": name, "uid": name, "creationTimestamp": then});
+    if state != "Pending" {
+        csr["status"] = json!({"conditions": [{"type": state, "status": "True", "lastUpdateTime": then}]});
+    }
+    cluster.plant(&format!("certificatesigningrequests/{name}"), &csr).await
 }

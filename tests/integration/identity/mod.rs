@@ -1,4 +1,4 @@
-mod cleaners;
+pub mod cleaners;
 pub mod credentials;
 mod root_ca;
 mod service_account;

@@ -3,6 +3,7 @@
 //! Each crash point has a copy of the play, with a tag of its own. From its point on, the proxy lets nothing
 //! of a copy through. When all have come that far the owner is killed, and its successor finishes them.
 
+mod chores;
 mod plays;
 
 use std::collections::{BTreeSet, HashMap};
@@ -15,7 +16,7 @@ use shoal_harness::{agent_field, until};
 use shoal_sandbox::Signal;
 use shoal_sandbox::faults::{Call, Fate};
 
-use self::plays::{Play, UNPLAYED};
+use self::plays::Play;
 use super::portrait::{at_rest, converges};
 use super::rig::Rig;
 use super::soak::full_rig;
@@ -29,24 +30,40 @@ const BATCH: usize = 24;
 #[ignore = "it is long; docs/guarantees.md has its command"]
 async fn a_crash_at_any_write_leaves_no_trace() -> Result<()> {
     let wanted = setting::<String>("SHOAL_CRASH_PLAYS")?.unwrap_or("*".into());
-    let all = plays::all();
+    let is_wanted = |play: &&Play| wanted.split(',').any(|pattern| matches(pattern, play.name));
+    let (plays, chores) = (plays::all(), chores::all());
+    let all = || plays.iter().chain(&chores);
     for pattern in wanted.split(',') {
-        ensure!(all.iter().any(|it| matches(pattern, it.name)), "SHOAL_CRASH_PLAYS: there is no {pattern:?}");
+        ensure!(all().any(|it| matches(pattern, it.name)), "SHOAL_CRASH_PLAYS: there is no {pattern:?}");
     }
-    let rig = &full_rig(1, &["--leader-elect=false"]).await?;
+    let covered = BTreeSet::from_iter(all().flat_map(|it| it.controllers).copied());
+    let [plays, chores] = [&plays, &chores].map(|list| Vec::from_iter(list.iter().filter(is_wanted)));
+    if !plays.is_empty() {
+        stage(&full_rig(1, &["--leader-elect=false"]).await?, &plays, &covered).await?;
+    }
+    if !chores.is_empty() {
+        stage(&chores::rig().await?, &chores, &covered).await?;
+    }
+    Ok(())
+}
+
+/// It has the form of a bootstrap token's ID.
+fn tag(copy: usize) -> String {
+    format!("cp{copy:04}")
+}
+
+async fn stage(rig: &Rig, plays: &[&Play], covered: &BTreeSet<&str>) -> Result<()> {
     rig.fill(&rig.seats[0])?;
     let served = rig.balanced().await?.controllers;
-    let covered = BTreeSet::from_iter(all.iter().flat_map(|it| it.controllers).chain(UNPLAYED));
     let forgotten = Vec::from_iter(
-        served.iter().filter(|it| !covered.contains(&it.as_str().trim_end_matches("-controller"))),
+        served.iter().filter(|it| !covered.contains(it.as_str().trim_end_matches("-controller"))),
     );
     ensure!(forgotten.is_empty(), "no play has {forgotten:?}");
 
     let (mut failures, mut copies) = (Vec::new(), 0..);
-    let mut tag = || format!("copy{:04}", copies.next().unwrap_or_default());
-    for play in all.iter().filter(|it| wanted.split(',').any(|pattern| matches(pattern, it.name))) {
-        let outcome = crash_everywhere(rig, play, &mut tag).await;
-        if let Err(error) = outcome {
+    let mut next_tag = || tag(copies.next().unwrap_or_default());
+    for play in plays {
+        if let Err(error) = crash_everywhere(rig, play, &mut next_tag).await {
             rig.note(format_args!("{}: {error:#}", play.name));
             failures.push(play.name);
         }
@@ -67,11 +84,12 @@ struct Trap {
 
 type Traps = Arc<Mutex<HashMap<String, Trap>>>;
 
-fn rule(traps: Traps) -> impl FnMut(&Call) -> Fate {
+fn rule(traps: Traps, alone: bool) -> impl FnMut(&Call) -> Fate {
     move |call| {
         let is_write = call.method != Method::GET && agent_field(call.user_agent, "partition").is_some();
         let mut traps = traps.lock().unwrap();
-        let concerns = |(tag, _): &(&String, &mut Trap)| call.path.contains(*tag) || call.body.contains(*tag);
+        let concerns =
+            |(tag, _): &(&String, &mut Trap)| alone || call.path.contains(*tag) || call.body.contains(*tag);
         let Some((_, trap)) = traps.iter_mut().find(concerns).filter(|_| is_write) else { return Fate::Pass };
         if trap.sprung_by.is_some() {
             return Fate::Drop;
@@ -95,7 +113,7 @@ async fn crash_everywhere(rig: &Rig, play: &Play, tag: &mut impl FnMut() -> Stri
         traps.lock().unwrap().insert(tag.into(), Trap { point, ..Trap::default() });
         (play.act)(rig, tag).await
     };
-    seat.proxy.set_rule(rule(traps.clone()));
+    seat.proxy.set_rule(rule(traps.clone(), play.alone));
     perform(&calm, None).await.context("undisturbed")?;
     let expected = at_rest(&mut camera, &calm).await?;
     let (writes, pods) = (traps.lock().unwrap()[&calm].writes, rig.created("pods", &calm)?);
@@ -103,9 +121,9 @@ async fn crash_everywhere(rig: &Rig, play: &Play, tag: &mut impl FnMut() -> Stri
 
     let points = Vec::from_iter((1..=writes).flat_map(|at| [(at, false), (at, true)]));
     let (mut failures, mut crashes) = (Vec::new(), 0);
-    for batch in points.chunks(BATCH) {
+    for batch in points.chunks(if play.alone { 1 } else { BATCH }) {
         traps.lock().unwrap().clear();
-        seat.proxy.set_rule(rule(traps.clone()));
+        seat.proxy.set_rule(rule(traps.clone(), play.alone));
         let tags = Vec::from_iter(batch.iter().map(|_| tag()));
         let copies = join_all(tags.iter().zip(batch).map(async |(tag, point)| {
             let outcome = perform(tag, Some(*point)).await;

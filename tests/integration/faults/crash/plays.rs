@@ -33,15 +33,6 @@ use crate::policy::autoscaler::{autoscaler, cpu, says};
 use crate::policy::disruption::{allows, protect};
 use crate::policy::{pod, quota};
 
-/// Controllers whose every reconcile is one write, about an object that cannot be had in copies or in time.
-pub const UNPLAYED: &[&str] = &[
-    "bootstrap-signer",
-    "certificatesigningrequest-cleaner",
-    "legacy-serviceaccount-token-cleaner",
-    "persistentvolume-expander",
-    "token-cleaner",
-];
-
 type Script = for<'a> fn(&'a Cluster, &'a str) -> LocalBoxFuture<'a, Result<()>>;
 
 pub struct Play {
@@ -52,6 +43,8 @@ pub struct Play {
     pub set_up: Script,
     /// Returns when the controllers have all but finished.
     pub act: Script,
+    /// Its copies cannot be told apart by their writes, so they take turns.
+    pub alone: bool,
 }
 
 macro_rules! plays {
@@ -61,9 +54,11 @@ macro_rules! plays {
             controllers: &[$($controller),*],
             set_up: |cluster, tag| Box::pin($set_up(cluster, tag)),
             act: |cluster, tag| Box::pin($act(cluster, tag)),
+            alone: false,
         }),*]
     };
 }
+pub(super) use plays;
 
 pub fn all() -> Vec<Play> {
     plays! {
@@ -99,15 +94,15 @@ pub async fn clean_up(cluster: &Cluster, tag: &str) -> Result<()> {
     remove::<Namespace>(cluster, "", tag, "Background").await
 }
 
-fn named(name: &str, spec: Value) -> Value {
+pub fn named(name: &str, spec: Value) -> Value {
     json!({"metadata": {"name": name}, "spec": spec})
 }
 
-async fn nothing(_: &Cluster, _: &str) -> Result<()> {
+pub async fn nothing(_: &Cluster, _: &str) -> Result<()> {
     Ok(())
 }
 
-async fn namespace(cluster: &Cluster, ns: &str) -> Result<()> {
+pub async fn namespace(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.namespace(ns).await?;
     filled::<ConfigMap>(cluster, ns, "kube-root-ca.crt", "/data/ca.crt").await.map(drop)
 }
