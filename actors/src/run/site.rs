@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use shoal_shard::Identity;
 use tracing::{Span, debug, warn};
 
-use super::planner;
+use super::{Load, planner};
 use crate::cache::{Entry, Feed, RawChange};
 use crate::discovery::Explorer;
 use crate::metrics::ControllerMetrics;
@@ -21,8 +21,6 @@ use crate::trace::Tracer;
 use crate::write::{Channel, Outbox, Shelf};
 use crate::{Controller, Error, Key, Pass, Resource, Writer};
 
-/// More keys than this waiting for a worker, in all controllers together, make a backlog.
-const BACKLOG: usize = 16;
 const MOST_ARBITERS: usize = 8;
 const PANICKED: &str = "the controller panicked";
 
@@ -90,23 +88,6 @@ impl Site {
         let sees = |watch: &&Watch| watch.feed.as_ref().is_none_or(|feed| feed.resource == resource);
         self.setup.watches.iter().filter(sees).for_each(|watch| self.map(watch, &change, &mut keys));
         keys.contains(key)
-    }
-}
-
-/// How busy the replica is.
-#[derive(Default)]
-pub(crate) struct Load {
-    waiting: AtomicUsize,
-}
-
-impl Load {
-    pub fn is_backlog(&self) -> bool {
-        self.waiting.load(Ordering::Relaxed) > BACKLOG
-    }
-
-    /// Reports that one controller's queue went from one length to another.
-    pub fn shift(&self, from: usize, to: usize) {
-        self.waiting.fetch_add(to.wrapping_sub(from), Ordering::Relaxed);
     }
 }
 

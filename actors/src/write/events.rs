@@ -26,6 +26,8 @@ const BURST: u32 = 25;
 const REFILL: Duration = Duration::from_secs(300);
 /// Under backlog Events trickle at this pace, so that they are late but not absent.
 const TRICKLE: Duration = Duration::from_millis(200);
+/// The writes that follow from the one that an Event tells of get this long to go first.
+const RIGHT_OF_WAY: Duration = Duration::from_millis(30);
 
 /// Something that a user should see in `kubectl describe`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -63,6 +65,7 @@ pub(crate) struct Letter {
     about: Meta,
     event: Event,
     time: Timestamp,
+    due: Instant,
 }
 
 /// One controller's Events on their way out.
@@ -78,10 +81,10 @@ impl Outbox {
     }
 
     pub fn post(&self, tenure: &Arc<Tenure>, trail: Trail, about: &Meta, event: Event) {
-        let work = tenure.begin(WorkKind::Event);
+        let (work, due) = (tenure.begin(WorkKind::Event), Instant::now() + RIGHT_OF_WAY);
         if self
             .letters
-            .try_send(Letter { work, trail, about: about.clone(), event, time: Timestamp::now() })
+            .try_send(Letter { work, trail, about: about.clone(), event, time: Timestamp::now(), due })
             .is_err()
         {
             self.dropped.inc();
@@ -97,8 +100,12 @@ pub(crate) async fn deliver_events(site: Arc<Site>, mut letters: mpsc::Receiver<
         if !courier.allowances.spend(&letter.about.uid, letter.event.severity, Instant::now()) {
             continue;
         }
-        if courier.site.load.is_backlog() && tenure.is_active() {
-            sleep(TRICKLE).await;
+        let pause = match courier.site.load.is_backlog() {
+            true => TRICKLE,
+            false => letter.due.saturating_duration_since(Instant::now()),
+        };
+        if tenure.is_active() && !pause.is_zero() {
+            sleep(pause).await;
         }
         let sent = tokio::select! {
             sent = courier.send(&letter) => sent.inspect_err(|error| debug!(%error, "dropping an Event")).is_ok(),
@@ -119,7 +126,7 @@ struct Courier {
 
 impl Courier {
     async fn send(&mut self, letter: &Letter) -> Result<(), RequestError> {
-        let Letter { work, trail, about, event, time } = letter;
+        let Letter { work, trail, about, event, time, .. } = letter;
         let (events, channel) = (Resource::of::<core::Event>(), &self.site.channel);
         let namespace =
             if about.namespace.is_empty() { Namespace::from("default") } else { about.namespace.clone() };

@@ -133,7 +133,7 @@ impl ControllerActor {
     fn advance(&mut self, ctx: &mut Context<Self>) {
         let now = Instant::now();
         self.queue.fire_timers(now);
-        if !self.site.load.is_backlog() {
+        if self.queue.has_deferred() && self.site.load.is_calm(now) {
             self.queue.flush_deferred(now);
         }
         while self.busy_workers < self.site.setup.workers {
@@ -162,7 +162,7 @@ impl ControllerActor {
 
     fn publish(&mut self, ctx: &mut Context<Self>) {
         let (metrics, waiting) = (&self.site.metrics, self.queue.waiting());
-        self.site.load.shift(std::mem::replace(&mut self.reported_waiting, waiting), waiting);
+        self.site.load.shift(std::mem::replace(&mut self.reported_waiting, waiting), waiting, Instant::now());
         metrics.queued.iter().for_each(|queued| _ = queued.set(waiting as i64));
         metrics.adds.inc_by(self.queue.take_added());
         metrics.actors.set(self.actors.len() as i64);
