@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::{Key, Reader, RequestError, Writer};
+use crate::{Key, Reader, RequestError, Resource, Writer};
+
+/// No change tells that a resource is served again, so a pass that waits for one is retried this often.
+const UNSERVED_RETRY: Duration = Duration::from_secs(10);
 
 /// Brings the cluster in line with one key at a time.
 ///
@@ -92,6 +95,15 @@ impl Error {
     /// Whether it is [terminal](Self::terminal).
     pub fn is_terminal(&self) -> bool {
         self.retry_within.is_none()
+    }
+
+    /// The failure of a pass that would plan from a cache which has lost sight of its objects.
+    pub(crate) fn unserved(resource: &Resource) -> Self {
+        let version = resource.version();
+        Self::new(format!(
+            "the API server does not serve {resource} as {version}, so its objects are unknown"
+        ))
+        .retry_within(UNSERVED_RETRY)
     }
 
     pub(crate) fn request(&self) -> Option<&RequestError> {

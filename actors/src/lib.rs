@@ -82,4 +82,6 @@ pub use crate::object::{
 };
 pub use crate::run::{Monitor, Options, Runtime, RuntimeError};
 pub use crate::setup::{Change, Definition, Setup};
-pub use crate::write::{CatchUp, Deletion, Event, Patch, Propagation, Reader, Record, Scale, Writer};
+pub use crate::write::{
+    Absent, CatchUp, Deletion, Event, LiveList, Lookup, Patch, Propagation, Reader, Record, Scale, Writer,
+};

@@ -115,7 +115,7 @@ impl Definition {
 pub struct Change<'a, T> {
     /// `None` if the object is new.
     pub old: Option<&'a T>,
-    /// `None` if the object is gone.
+    /// `None` if the object was deleted. One whose resource is no longer served does not count as that.
     pub new: Option<&'a T>,
 }
 
@@ -162,6 +162,8 @@ pub struct Setup {
     pub(crate) reads: Vec<Arc<Feed>>,
     /// The resources among those that it can work without.
     optional: Vec<Resource>,
+    /// Its own lookups fail while their kind is not served, so passes that make none may go on.
+    pub(crate) checks_lookups: bool,
     pub(crate) watches: Vec<Watch>,
     pub(crate) permissions: Vec<Permission>,
     pub(crate) workers: usize,
@@ -177,6 +179,7 @@ impl Setup {
             feeds,
             reads,
             optional: Vec::new(),
+            checks_lookups: false,
             watches,
             permissions,
             workers: 16,
@@ -187,7 +190,7 @@ impl Setup {
 
     /// A cache to plan from, whose changes trigger nothing.
     pub fn reads<K: Kind>(&mut self) -> Cache<K> {
-        Cache::new(self.feed::<K>().store.clone())
+        Cache::of(&self.feed::<K>())
     }
 
     /// A cache whose every object is a key.
@@ -205,7 +208,8 @@ impl Setup {
 
     /// A cache whose changes trigger the keys that `map` adds.
     ///
-    /// `map` runs on every replica for every change, so it must be quick. It may read other caches.
+    /// `map` runs for every change on every replica, also on one that holds no key, so it must be quick. It may
+    /// read other caches.
     pub fn watches<K: Kind>(
         &mut self,
         map: impl Fn(Change<'_, Object<K>>, &mut Vec<Key>) + Send + Sync + 'static,
@@ -218,9 +222,8 @@ impl Setup {
 
     /// Shows `note` each change of a cache once, in order, and before it triggers any key.
     ///
-    /// Unlike a mapping, it runs whether or not the replica holds keys, and nothing is replayed. So it suits
-    /// facts that must outlive a move, such as when something was first seen. It holds up the watch, so it
-    /// must be quick, and must not read a cache.
+    /// Unlike for a mapping, nothing is replayed. So it suits facts that must outlive a move, such as when
+    /// something was first seen. It holds up the watch, so it must be quick, and must not read a cache.
     pub fn tracks<K: Kind>(&mut self, note: impl Fn(Change<'_, Object<K>>) + Send + Sync + 'static) {
         self.feed::<K>().listen(Arc::new(move |batch: &Batch| {
             for change in batch.iter() {
@@ -249,8 +252,8 @@ impl Setup {
         everything
     }
 
-    /// Lets the controller run where the API server does not serve `K`, whose cache is then empty. Otherwise
-    /// it waits until every kind that it reads is served.
+    /// Lets the controller run while the API server does not serve `K`. The cache then keeps what it last showed,
+    /// which may be nothing. Otherwise the controller waits whenever a kind that it reads is not served.
     pub fn works_without<K: Kind>(&mut self) {
         self.optional.push(K::resource());
     }

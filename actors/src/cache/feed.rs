@@ -9,6 +9,7 @@ use parking_lot::{Mutex, RwLock};
 use shoal_shard::Revision;
 use tokio::sync::watch;
 
+use super::deletions::Deletions;
 use super::freshness::{Need, Progress};
 use super::{Entry, RawChange, Store};
 use crate::object::decode;
@@ -46,6 +47,8 @@ pub(super) struct Demand {
 pub(crate) struct Feed {
     pub resource: Resource,
     pub store: Arc<RwLock<Store>>,
+    /// Kept only for a discovered resource outside the core group, as only such a one stops being served.
+    pub deletions: Arc<Deletions>,
     /// The type of its views; `None` for a discovered resource, of which it holds only metadata.
     pub(super) view: Option<TypeId>,
     pub(super) decode: fn(&Resource, &str) -> serde_json::Result<Entry>,
@@ -67,12 +70,22 @@ impl Feed {
         Self {
             resource,
             store: Arc::default(),
+            deletions: Arc::default(),
             view: None,
             decode: |resource, json| Ok(Arc::new(decode::meta(resource, json)?)),
             progress: watch::Sender::default(),
             demand: watch::Sender::default(),
             listeners: Mutex::default(),
         }
+    }
+
+    /// A feed of `resource` that starts with what this one holds of the same kind, so that its first list shows
+    /// what was deleted meanwhile.
+    pub(super) fn successor(&self, resource: Resource) -> Self {
+        let store = Arc::new(RwLock::new(self.store.read().clone()));
+        let feed = Self { store, deletions: self.deletions.clone(), ..Self::discovered(resource) };
+        feed.progress.send_modify(|progress| progress.broken = self.progress().broken);
+        feed
     }
 
     pub fn listen(&self, listener: Listener) {
@@ -85,8 +98,9 @@ impl Feed {
 
     /// Waits until `holds` is true, trying it after each change of the cache, or until the feed is given up.
     pub async fn until(&self, mut holds: impl FnMut(&Progress) -> bool) {
+        let is_over = |progress: &Progress| progress.given_up || progress.retired || holds(progress);
         // The sender is `self`, so the channel cannot close.
-        let _ = self.progress.subscribe().wait_for(|progress| progress.given_up || holds(progress)).await;
+        let _ = self.progress.subscribe().wait_for(is_over).await;
     }
 
     /// Waits until the cache meets `need`, which the watch loop brings about by a relist if it must.
@@ -112,17 +126,24 @@ impl Feed {
 
     /// Declares every revision seen so far void, which only a new list mends.
     pub fn rewind(&self) {
+        self.deletions.clear();
         self.demand.send_modify(|demand| demand.rewound = Some(Instant::now()));
     }
 
-    /// Empties the feed of a resource that is no longer served, and lets its waiters go.
+    /// Lets the waiters of a feed go that is no longer kept current.
     pub(super) fn retire(&self) {
-        let mut store = self.store.write();
-        let gone = std::mem::take(&mut *store)
-            .all()
-            .map(|old| RawChange { old: Some(old.clone()), new: None })
-            .collect();
-        self.publish(store, gone, |progress| progress.given_up = true);
+        self.progress.send_modify(|progress| progress.retired = true);
+    }
+
+    /// Removes objects that are known to be deleted, although no watch or list can say so.
+    pub fn remove<'a>(&self, deleted: impl Iterator<Item = &'a Meta>) {
+        let (mut store, mut changes) = (self.store.write(), Vec::new());
+        for Meta { namespace, name, uid, .. } in deleted {
+            if store.get(namespace, name).is_some_and(|cached| cached.meta().uid == *uid) {
+                store.remove(namespace, name, &mut changes);
+            }
+        }
+        self.publish(store, changes, |_| {});
     }
 
     /// Adds an object to a feed that no watch fills.
@@ -204,6 +225,9 @@ impl Feed {
     ) {
         let listeners = self.listeners.lock();
         drop(store);
+        if self.view.is_none() && !self.resource.group().is_empty() {
+            self.deletions.note(&changes, Instant::now());
+        }
         // Triggers go first, so that a key waiting for its own writes folds them into its next pass.
         if !changes.is_empty() {
             let batch = changes.into();

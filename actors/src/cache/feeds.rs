@@ -37,8 +37,12 @@ impl Feeds {
         (feed.view == Some(TypeId::of::<K>())).then_some(feed)
     }
 
+    /// Adds a metadata-only feed. It takes over from the feed of that kind, if there is one.
     pub fn add_discovered(&self, resource: Resource) -> Arc<Feed> {
-        self.add(Feed::discovered(resource))
+        let Some(earlier) = self.get(&resource) else { return self.add(Feed::discovered(resource)) };
+        let feed = self.add(earlier.successor(resource));
+        earlier.retire();
+        feed
     }
 
     pub fn remove(&self, resource: &Resource) {

@@ -20,17 +20,26 @@ pub(crate) struct Progress {
     pub changed: Revision,
     /// The cache shows every change made before this moment. Unset until the first list.
     pub as_of: Option<Instant>,
-    /// Nobody waits for it: its resource was discovered, and is gone or cannot be listed.
+    /// Nobody waits for it: its resource was discovered, and is not served or cannot be listed.
     pub given_up: bool,
-    /// The API server does not have its resource, as before an upgrade or without the CRD. Only the
-    /// controllers that need it wait for it.
+    /// The API server does not have its resource, as before an upgrade or without the CRD. The cache keeps
+    /// what it last showed, and only the controllers that need it wait for it.
     pub unserved: bool,
+    /// When its resource was last served, lists or watches of it kept failing.
+    pub broken: bool,
+    /// Its watch was stopped for good, so nobody waits for it.
+    pub retired: bool,
 }
 
 impl Progress {
     /// Whether the first list has come, or none can.
     pub fn is_filled(&self) -> bool {
         self.as_of.is_some() || self.unserved
+    }
+
+    /// Whether the cache was filled, and can still follow its resource.
+    pub fn is_in_sight(&self) -> bool {
+        self.as_of.is_some() && !self.unserved && !self.given_up
     }
 }
 

@@ -1,6 +1,7 @@
 //! One watch and one indexed store per resource, shared by all controllers.
 
 mod census;
+mod deletions;
 mod feed;
 mod feeds;
 mod freshness;
@@ -20,6 +21,7 @@ use parking_lot::RwLock;
 
 pub(crate) use self::feed::{Batch, Feed};
 pub(crate) use self::feeds::Feeds;
+use self::freshness::Progress;
 pub(crate) use self::freshness::{Barrier, Need};
 pub(crate) use self::index::Term;
 pub use self::index::{Index, Terms};
@@ -34,18 +36,30 @@ use crate::{Key, Kind, Labels, Meta, Name, Namespace, Object, Resource, Selector
 pub struct Cache<K> {
     resource: Resource,
     store: Arc<RwLock<Store>>,
+    /// `None` if no watch fills it.
+    progress: Option<tokio::sync::watch::Receiver<Progress>>,
     kind: PhantomData<fn() -> K>,
 }
 
 impl<K> Clone for Cache<K> {
     fn clone(&self) -> Self {
-        Self { resource: self.resource.clone(), store: self.store.clone(), kind: PhantomData }
+        let Self { resource, store, progress, kind } = self;
+        Self { resource: resource.clone(), store: store.clone(), progress: progress.clone(), kind: *kind }
     }
 }
 
 impl<K: Kind> Cache<K> {
-    pub(crate) fn new(store: Arc<RwLock<Store>>) -> Self {
-        Self { resource: K::resource(), store, kind: PhantomData }
+    pub(crate) fn of(feed: &Feed) -> Self {
+        Self { progress: Some(feed.progress.subscribe()), ..Self::new(feed.store.clone()) }
+    }
+
+    fn new(store: Arc<RwLock<Store>>) -> Self {
+        Self { resource: K::resource(), store, progress: None, kind: PhantomData }
+    }
+
+    /// Whether the API server has stopped serving its resource, so that what it shows may be long out of date.
+    pub(crate) fn is_unserved(&self) -> bool {
+        self.progress.as_ref().is_some_and(|progress| progress.borrow().unserved)
     }
 
     /// The resource that it holds.

@@ -9,7 +9,8 @@ use crate::{Name, Namespace};
 
 pub(crate) type Entry = Arc<dyn Stored>;
 
-/// One object's change, with its kind erased. Both sides, when present, have the same UID.
+/// One object's change, with its kind erased. Both sides, when present, have the same UID. Without `new`, the
+/// object was deleted: a cache never reports one that it has only lost sight of.
 pub(crate) struct RawChange {
     pub old: Option<Entry>,
     pub new: Option<Entry>,
@@ -17,7 +18,7 @@ pub(crate) struct RawChange {
 
 type Slot = u32;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Store {
     slots: Vec<Option<Entry>>,
     free: Vec<Slot>,

@@ -47,8 +47,11 @@ pub(crate) async fn keep_current(feed: Arc<Feed>, api: Api, load: Arc<Load>) {
         let earlier: Option<(Instant, _)> = paused.take();
         let (cursor, was_current) = match watcher.list().await {
             Ok(listed) => listed,
-            Err(error) if error.is(Failure::NotServed) && watcher.feed.view.is_some() => {
-                watcher.feed.progress.send_if_modified(|it| !std::mem::replace(&mut it.unserved, true));
+            Err(error) if error.is(Failure::NotServed) => {
+                watcher.feed.progress.send_if_modified(|progress| {
+                    progress.given_up |= watcher.feed.view.is_none();
+                    !std::mem::replace(&mut progress.unserved, true)
+                });
                 misses = misses.saturating_add(1);
                 sleep(UNSERVED.jittered(misses / 8 + 1)).await;
                 continue;
@@ -62,7 +65,7 @@ pub(crate) async fn keep_current(feed: Arc<Feed>, api: Api, load: Arc<Load>) {
                 continue;
             }
         };
-        if std::mem::take(&mut misses) > 0 {
+        if std::mem::take(&mut misses) > 0 && watcher.feed.view.is_some() {
             info!(resource = %watcher.feed.resource, "the API server now serves this resource");
         }
         watcher.recovered(&mut streak);
@@ -321,6 +324,7 @@ impl Watcher {
         let (resource, was_broken) = (&self.feed.resource, streak.is_broken);
         let pause = streak.fail(error.failure(), began, Instant::now());
         if streak.is_broken && !was_broken {
+            self.feed.progress.send_modify(|progress| progress.broken = true);
             warn!(%resource, %error, "cannot keep a cache current; retrying");
         } else {
             debug!(%resource, %error, "a list or a watch failed");
@@ -330,6 +334,7 @@ impl Watcher {
     }
 
     fn recovered(&self, streak: &mut Streak) {
+        self.feed.progress.send_if_modified(|progress| std::mem::take(&mut progress.broken));
         if std::mem::take(streak).is_broken {
             info!(resource = %self.feed.resource, "the cache is current again");
         }

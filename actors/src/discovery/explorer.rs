@@ -1,4 +1,7 @@
-//! Asks the API server what it serves, and starts and stops metadata-only watches to match.
+//! Asks the API server what it serves, and keeps a metadata-only cache of each resource.
+//!
+//! Discovery only ever starts a watch or moves it to another version. A resource that leaves discovery keeps its
+//! cache, because its objects may all still exist.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,16 +14,21 @@ use tokio::sync::{Mutex, Notify};
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 
-use super::{Discovery, Served};
-use crate::Resource;
+use super::definitions::{self, Definitions};
+use super::{Discovery, Everything, Served};
 use crate::api::{Api, Request, RequestError};
 use crate::backoff::Backoff;
-use crate::cache::{Feeds, keep_current};
+use crate::cache::{Batch, Feed, Feeds, keep_current};
 use crate::run::{Arbiters, Load};
+use crate::{Name, Resource, Text};
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
 /// Discovery trails a CRD's change by a moment, so look soon after one, then ever less often.
 const INTERVAL: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
+/// How old an answer may be while no CRD or APIService has changed.
+const USUAL_AGE: Duration = Duration::from_secs(60);
+/// A resource that discovery still shows this long after its CRD's deletion has a new CRD, or another server.
+const TRAILING: Duration = Duration::from_secs(10);
 
 pub(crate) struct Explorer {
     /// The connection of the caches, with the process's own credentials.
@@ -29,38 +37,83 @@ pub(crate) struct Explorer {
     arbiters: Arc<Arbiters>,
     load: Arc<Load>,
     latest: parking_lot::Mutex<Option<(Instant, Arc<Discovery>)>>,
+    changes: Arc<Changes>,
     /// Held while asking, so that concurrent callers share one answer.
-    watches: Mutex<HashMap<Resource, AbortHandle>>,
+    state: Mutex<State>,
+}
+
+/// What the caches of CRDs and APIServices have shown.
+#[derive(Default)]
+struct Changes {
+    notify: Notify,
+    last: parking_lot::Mutex<Option<Instant>>,
+    /// The CRDs that were deleted, until the caches of their resources agree.
+    deleted: parking_lot::Mutex<HashMap<Name, Instant>>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By group and kind.
+    informers: HashMap<(Text, Text), Informer>,
+    definitions: Definitions,
+}
+
+/// The cache of a resource that discovery has shown.
+struct Informer {
+    served: Served,
+    feed: Arc<Feed>,
+    /// `None` if a controller has a view of the resource, as that watch runs for good.
+    watch: Option<AbortHandle>,
+}
+
+impl Changes {
+    fn note(&self, batch: &Batch) {
+        let Some(first) = batch.iter().find_map(|change| change.new.as_ref().or(change.old.as_ref())) else {
+            return;
+        };
+        let (resource, now) = (&first.meta().resource, Instant::now());
+        if !matches!(resource.group().as_str(), "apiextensions.k8s.io" | "apiregistration.k8s.io") {
+            return;
+        }
+        if *resource == definitions::resource() {
+            let gone = batch.iter().filter(|it| it.new.is_none()).filter_map(|it| it.old.as_ref());
+            self.deleted.lock().extend(gone.map(|definition| (definition.meta().name.clone(), now)));
+        }
+        *self.last.lock() = Some(now);
+        self.notify.notify_one();
+    }
 }
 
 impl Explorer {
     pub fn new(api: Api, feeds: Arc<Feeds>, arbiters: Arc<Arbiters>, load: Arc<Load>) -> Self {
-        Self { api, feeds, arbiters, load, latest: Default::default(), watches: Mutex::default() }
+        let (latest, changes, state) = Default::default();
+        Self { api, feeds, arbiters, load, latest, changes, state }
     }
 
     /// Keeps the watches in step with discovery, for as long as the process runs.
     pub async fn keep_exploring(self: Arc<Self>) {
-        let changed = Arc::new(Notify::new());
-        let notify = changed.clone();
-        self.feeds.listen(move |batch| {
-            let kinds = batch.iter().filter_map(|change| change.new.as_ref().or(change.old.as_ref()));
-            let mut groups = kinds.map(|object| object.meta().resource.group().as_str());
-            if matches!(groups.next(), Some("apiextensions.k8s.io" | "apiregistration.k8s.io")) {
-                notify.notify_one();
-            }
-        });
+        let changes = self.changes.clone();
+        self.feeds.listen(move |batch| changes.note(batch));
         let mut calm = 0_u32;
         loop {
-            if let Err(error) = self.since(Instant::now()).await {
+            if let Err(error) = self.explore().await {
                 debug!(%error, "discovery failed; retrying");
                 calm = calm.min(3);
             }
             calm = calm.saturating_add(1);
-            if timeout(INTERVAL.after(calm + 1), changed.notified()).await.is_ok() {
+            if timeout(INTERVAL.after(calm + 1), self.changes.notify.notified()).await.is_ok() {
                 calm = 0;
                 sleep(INTERVAL.after(1)).await;
             }
         }
+    }
+
+    /// What the API server serves, going by the last change of a CRD or an APIService that the caches showed.
+    pub async fn current(&self) -> Result<Arc<Discovery>, RequestError> {
+        let now = Instant::now();
+        let oldest = now.checked_sub(USUAL_AGE).unwrap_or(now);
+        let since = self.changes.last.lock().map_or(oldest, |changed| changed.max(oldest));
+        self.since(since).await
     }
 
     /// What the API server served at some moment after `since`.
@@ -70,16 +123,23 @@ impl Explorer {
         if let Some(discovery) = known() {
             return Ok(discovery);
         }
-        let mut watches = self.watches.lock().await;
+        let mut state = self.state.lock().await;
         if let Some(discovery) = known() {
             return Ok(discovery);
         }
         let asked = Instant::now();
         let (core, others) = tokio::try_join!(self.groups("/api"), self.groups("/apis"))?;
-        let discovery = Arc::new(Discovery::new(core.items.into_iter().chain(others.items)));
+        let mut discovery = Discovery::new(core.items.into_iter().chain(others.items));
         if self.feeds.wants_everything() {
-            self.adjust(&mut watches, &discovery);
+            state.definitions.complete(&mut discovery, &self.feeds, &self.api).await?;
+            self.start_watches(&mut state, &discovery, asked);
+            // A watch that still works shows that its resource is served, whatever this one answer says.
+            for informer in state.informers.values().filter(|it| it.feed.progress().is_in_sight()) {
+                discovery.add_missing(std::slice::from_ref(&informer.served));
+            }
+            discovery.mark_custom(|resource| definitions::is_cached(&self.feeds, resource));
         }
+        let discovery = Arc::new(discovery);
         *self.latest.lock() = Some((asked, discovery.clone()));
         Ok(discovery)
     }
@@ -90,30 +150,82 @@ impl Explorer {
         request.parse(&self.api.call(&request).await?)
     }
 
-    fn adjust(&self, watches: &mut HashMap<Resource, AbortHandle>, discovery: &Discovery) {
-        watches.retain(|resource, watch| {
-            let served = discovery
-                .versions(resource.group(), resource.kind())
-                .iter()
-                .any(|it| it.resource == *resource);
-            // An API that is down has not lost its objects.
-            let keep = served || discovery.failed().contains(resource.api_version());
-            if !keep {
-                watch.abort();
-                self.feeds.remove(resource);
+    fn start_watches(&self, state: &mut State, discovery: &Discovery, asked: Instant) {
+        for served in discovery.resources().filter(|it| it.supports(&["list", "watch"])) {
+            let resource = &served.resource;
+            if is_event(resource) {
+                continue;
             }
-            keep
-        });
-        for Served { resource, .. } in discovery.resources().filter(|it| it.supports(&["list", "watch"])) {
-            // Events are many, change all the time, and expire by themselves.
-            let is_event =
-                *resource.kind() == "Event" && matches!(resource.group().as_str(), "" | "events.k8s.io");
-            if !is_event && self.feeds.get(resource).is_none() {
-                let feed = self.feeds.add_discovered(resource.clone());
-                let (watch, handle) = abortable(keep_current(feed, self.api.clone(), self.load.clone()));
-                self.arbiters.next().spawn(watch.map(drop));
-                watches.insert(resource.clone(), handle);
-            }
+            let name = definitions::name_of(resource);
+            self.changes.deleted.lock().retain(|deleted, seen| *deleted != name || asked < *seen + TRAILING);
+            let id = (resource.group().clone(), resource.kind().clone());
+            let (feed, watch) = match (state.informers.remove(&id), self.feeds.get(resource)) {
+                (None, Some(feed)) => (feed, None),
+                (None, None) => self.watch(resource),
+                // An unserved resource is asked for only now and then, and discovery says that it is back.
+                (Some(Informer { feed, watch: Some(watch), .. }), _)
+                    if feed.resource != *resource || feed.progress().unserved =>
+                {
+                    watch.abort();
+                    self.watch(resource)
+                }
+                (Some(Informer { feed, watch, .. }), _) => (feed, watch),
+            };
+            state.informers.insert(id, Informer { served: served.clone(), feed, watch });
         }
     }
+
+    fn watch(&self, resource: &Resource) -> (Arc<Feed>, Option<AbortHandle>) {
+        let feed = self.feeds.add_discovered(resource.clone());
+        let (watch, handle) = abortable(keep_current(feed.clone(), self.api.clone(), self.load.clone()));
+        self.arbiters.next().spawn(watch.map(drop));
+        (feed, Some(handle))
+    }
+
+    /// Asks once, and then drops what is known to be gone.
+    async fn explore(&self) -> Result<(), RequestError> {
+        self.since(Instant::now()).await?;
+        let mut state = self.state.lock().await;
+        self.follow_deleted_definitions(&state).await?;
+        let everything = Everything(self.feeds.clone());
+        state.informers.retain(|_, Informer { feed, watch, .. }| {
+            feed.deletions.expire(Instant::now(), |owner| everything.has_dependents(owner));
+            let is_spent =
+                feed.progress().unserved && feed.store.read().len() == 0 && feed.deletions.is_empty();
+            let Some(watch) = watch.as_ref().filter(|_| is_spent) else { return true };
+            watch.abort();
+            self.feeds.remove(&feed.resource);
+            false
+        });
+        Ok(())
+    }
+
+    /// Removes the objects that went with their CRD, if no watch told of that: it may have been down, or the
+    /// resource was no longer served.
+    ///
+    /// The API server deletes a CRD's objects before the CRD, unless a user cuts that short because it hangs.
+    /// It can hang on a finalizer, or on a resource that cannot be listed, so in those cases the objects stay.
+    async fn follow_deleted_definitions(&self, state: &State) -> Result<(), RequestError> {
+        let deleted = Vec::from_iter(self.changes.deleted.lock().keys().cloned());
+        for name in deleted {
+            let mut feeds = state.informers.values().map(|informer| &informer.feed);
+            if let Some(feed) = feeds.find(|feed| definitions::name_of(&feed.resource) == name) {
+                let progress = feed.progress();
+                if !progress.unserved {
+                    continue;
+                }
+                let cached = Vec::from_iter(feed.store.read().all().map(|entry| entry.meta().clone()));
+                if !cached.is_empty() && !progress.broken && !definitions::exists(&self.api, &name).await? {
+                    feed.remove(cached.iter().filter(|object| object.finalizers.is_empty()));
+                }
+            }
+            self.changes.deleted.lock().remove(&name);
+        }
+        Ok(())
+    }
+}
+
+/// Events are many, change all the time, and expire by themselves.
+fn is_event(resource: &Resource) -> bool {
+    *resource.kind() == "Event" && matches!(resource.group().as_str(), "" | "events.k8s.io")
 }

@@ -1,15 +1,17 @@
 //! Kinds that are known only at run time: what the API server serves, and a cache of all of it.
 
+mod definitions;
+mod everything;
 mod explorer;
+mod mapper;
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use kube::core::discovery::v2::{APIGroupDiscovery, APIResourceDiscovery};
 
+pub use self::everything::Everything;
 pub(crate) use self::explorer::Explorer;
-use crate::cache::{Feeds, Term};
-use crate::{Key, Meta, Name, Namespace, Resource, Text};
+use crate::{Resource, Text};
 
 /// One version of a resource, as discovery describes it.
 #[derive(Clone, Debug)]
@@ -18,6 +20,7 @@ pub struct Served {
     pub resource: Resource,
     verbs: Vec<Text>,
     subresources: Vec<Text>,
+    is_custom: bool,
 }
 
 impl Served {
@@ -29,6 +32,12 @@ impl Served {
     /// Whether it has that subresource, such as `scale`.
     pub fn has_subresource(&self, name: &str) -> bool {
         self.subresources.iter().any(|it| it == name)
+    }
+
+    /// Whether a CRD is known to define it. If an API server then answers that it has no such resource, it has
+    /// yet to load the CRD. This is known only while a controller watches [`Everything`].
+    pub fn is_custom(&self) -> bool {
+        self.is_custom
     }
 
     fn new(group: &str, version: &str, found: &APIResourceDiscovery) -> Option<Self> {
@@ -47,11 +56,12 @@ impl Served {
                 .iter()
                 .filter_map(|it| Some(it.subresource.as_deref()?.into()))
                 .collect(),
+            is_custom: false,
         })
     }
 }
 
-/// What the API server served at one moment.
+/// What the API server served at one moment. A kind that is missing from it may still have objects.
 #[derive(Debug, Default)]
 pub struct Discovery {
     /// By group and kind, the preferred version first.
@@ -80,6 +90,19 @@ impl Discovery {
         discovery
     }
 
+    /// Adds the versions of one kind that is known to be served, unless discovery has it or reports its failure.
+    fn add_missing(&mut self, versions: &[Served]) {
+        let Some(Served { resource, .. }) = versions.first() else { return };
+        if !self.failed.contains(resource.api_version()) {
+            let id = (resource.group().clone(), resource.kind().clone());
+            self.kinds.entry(id).or_insert_with(|| versions.to_vec());
+        }
+    }
+
+    fn mark_custom(&mut self, is_custom: impl Fn(&Resource) -> bool) {
+        self.kinds.values_mut().flatten().for_each(|it| it.is_custom = is_custom(&it.resource));
+    }
+
     /// Each resource once, in its preferred version, and in no particular order.
     pub fn resources(&self) -> impl Iterator<Item = &Served> {
         self.kinds.values().filter_map(|versions| versions.first())
@@ -93,68 +116,5 @@ impl Discovery {
     /// The `group/version` of each API that could not be asked, as when an APIService is down.
     pub fn failed(&self) -> &[Text] {
         &self.failed
-    }
-}
-
-/// The metadata of every object of every resource that can be watched, Events apart.
-///
-/// Resources come and go, and any one of these caches may be behind or, if its resource cannot be listed,
-/// empty. [`Reader::catch_up`](crate::Reader::catch_up) waits for them.
-#[derive(Clone, Default)]
-pub struct Everything(pub(crate) Arc<Feeds>);
-
-impl Everything {
-    /// The object of that key.
-    pub fn at(&self, key: &Key) -> Option<Meta> {
-        self.get(&key.group, &key.kind, &key.namespace, &key.name)
-    }
-
-    /// The object of that kind and name. `namespace` is ignored for a cluster-scoped kind.
-    pub fn get(&self, group: &str, kind: &Text, namespace: &Namespace, name: &Name) -> Option<Meta> {
-        let feed = self.0.by_kind(&group.into(), kind)?;
-        let scope = if feed.resource.is_namespaced() { namespace.clone() } else { Namespace::default() };
-        feed.store.read().get(&scope, name).map(|entry| entry.meta().clone())
-    }
-
-    /// The objects of that kind and name, in any namespace. It visits each namespace.
-    pub fn namesakes(&self, group: &str, kind: &Text, name: &Name) -> Vec<Meta> {
-        let Some(feed) = self.0.by_kind(&group.into(), kind) else { return Vec::new() };
-        feed.store.read().namesakes(name).map(|entry| entry.meta().clone()).collect()
-    }
-
-    /// The objects that name `owner` among their owners. A reference cannot cross namespaces.
-    pub fn dependents(&self, owner: &Meta) -> Vec<Meta> {
-        self.some_dependents(owner, usize::MAX, |_| true)
-    }
-
-    /// Up to `most` of the [dependents](Self::dependents) that are `wanted`, which must not read a cache.
-    pub fn some_dependents(&self, owner: &Meta, most: usize, wanted: impl Fn(&Meta) -> bool) -> Vec<Meta> {
-        let (term, mut found) = (Term::owner(&owner.uid), Vec::new());
-        for feed in self.0.all() {
-            let store = feed.store.read();
-            let metas = store.find(term).map(|entry| entry.meta());
-            let near = metas.filter(|it| owner.namespace.is_empty() || owner.namespace == it.namespace);
-            found.extend(near.filter(|it| wanted(it)).take(most - found.len()).cloned());
-        }
-        found
-    }
-
-    /// How many objects of a resource a namespace has; `None` until that resource has been listed.
-    pub fn count(&self, resource: &Resource, namespace: &Namespace) -> Option<usize> {
-        let feed = self.0.get(resource).filter(|feed| feed.progress().as_of.is_some())?;
-        Some(feed.store.read().count(namespace))
-    }
-}
-
-/// Fixed content, for testing a plan without a cluster.
-impl FromIterator<Meta> for Everything {
-    fn from_iter<I: IntoIterator<Item = Meta>>(objects: I) -> Self {
-        let feeds = Feeds::default();
-        for meta in objects {
-            let feed =
-                feeds.get(&meta.resource).unwrap_or_else(|| feeds.add_discovered(meta.resource.clone()));
-            feed.seed(Arc::new(meta));
-        }
-        Self(Arc::new(feeds))
     }
 }

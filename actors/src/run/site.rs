@@ -53,6 +53,9 @@ impl Site {
 
     /// One reconcile, in which a panic is a failure.
     pub async fn reconcile(&self, pass: Pass, writer: &Writer) -> Result<(), Error> {
+        if let Some(resource) = self.setup.awaited().filter(|_| !self.setup.checks_lookups) {
+            return Err(Error::unserved(resource));
+        }
         let reconcile = AssertUnwindSafe(self.controller.clone().reconcile(pass, writer));
         reconcile.catch_unwind().await.unwrap_or_else(|_| Err(Error::new(PANICKED)))
     }

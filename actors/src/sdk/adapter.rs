@@ -73,7 +73,7 @@ impl<K: Typed> Controller for Adapter<K> {
     type Plan = Option<Arc<Cached<K>>>;
 
     fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        Ok(self.rules.objects.at(&pass.key))
+        self.rules.object(&pass.key)
     }
 
     async fn execute(&self, object: Self::Plan, writer: &Writer) -> Result<(), Error> {

@@ -42,7 +42,7 @@ impl<R: Reconciler> Driver<R> {
 
     /// Runs the reconciler's `plan`. `None` if there is nothing to do for the key.
     pub fn begin(&self, key: &Key, now: Timestamp) -> Result<Option<Begun<R::Object>>, Error> {
-        let Some(cached) = self.rules.objects.at(key) else { return Ok(None) };
+        let Some(cached) = self.rules.object(key)? else { return Ok(None) };
         let is_going = cached.meta.is_terminating();
         if is_going && !self.rules.finalizer.is_some_and(|it| cached.meta.has_finalizer(it)) {
             return Ok(None);

@@ -10,9 +10,9 @@ use kube::runtime::reflector::ObjectRef;
 use tracing::warn;
 
 use super::status::Echoes;
-use super::view::{Lazy, Postings, typed};
+use super::view::{Cached, Lazy, Postings, typed};
 use super::{Typed, View};
-use crate::{Cache, Error, Key, Resource, Setup};
+use crate::{Error, Key, Resource, Setup};
 
 /// Collects what a reconciler of `K` watches and writes. A replica refuses to start without the permissions
 /// for it, and a [`Plan`](super::Plan) refuses what was not declared.
@@ -26,7 +26,6 @@ pub struct Uses<K> {
 /// The finished declarations.
 pub(super) struct Rules<K> {
     pub name: &'static str,
-    pub objects: Cache<Lazy<K>>,
     pub view: View,
     pub owned: HashSet<TypeId>,
     pub verbs: HashSet<(TypeId, &'static str)>,
@@ -39,17 +38,22 @@ pub(super) struct Rules<K> {
 }
 
 impl<K: Typed> Rules<K> {
+    /// The object to reconcile; `None` if it is gone.
+    pub fn object(&self, key: &Key) -> Result<Option<Arc<Cached<K>>>, Error> {
+        Ok(self.view.cache::<K>()?.at(key))
+    }
+
     pub fn collect(name: &'static str, setup: &mut Setup, declare: impl FnOnce(&mut Uses<K>)) -> Arc<Self> {
+        setup.checks_lookups = true;
         let echoes = Arc::new(Echoes::default());
         let heard = echoes.clone();
-        let objects = setup.watches::<Lazy<K>>(move |change, keys| {
+        setup.watches::<Lazy<K>>(move |change, keys| {
             if !heard.is_echo(change.old.map(|it| &it.meta), change.new.map(|it| &it.meta)) {
                 keys.extend(change.sides().take(1).map(|object| object.meta.key()));
             }
         });
         let rules = Self {
             name,
-            objects,
             view: View { caches: HashMap::new(), indexes: HashMap::new() },
             owned: HashSet::new(),
             verbs: HashSet::new(),

@@ -72,8 +72,8 @@ impl Postings {
 
 /// The cached objects of the kinds that a reconciler [uses](super::Uses). Reading costs no request.
 ///
-/// A lookup fails if its kind was not declared, or if an object does not fit its Rust type. The empty
-/// namespace is the cluster scope.
+/// A lookup fails if its kind was not declared or is not served, or if an object does not fit its Rust type. The
+/// empty namespace is the cluster scope.
 pub struct View {
     pub(super) caches: HashMap<TypeId, Box<dyn Any + Send + Sync>>,
     pub(super) indexes: HashMap<(TypeId, &'static str), Arc<Postings>>,
@@ -94,13 +94,15 @@ impl View {
     pub fn find<T: Typed>(&self, index: &'static str, value: &str) -> Result<Vec<Arc<T>>, Error> {
         let postings = self.indexes.get(&(TypeId::of::<T>(), index));
         let postings = postings.ok_or_else(|| undeclared::<T>("index", &format!("{index:?}, ..")))?;
+        self.cache::<T>()?;
         let ids = postings.find(value);
         ids.iter().filter_map(|(namespace, name)| self.get(namespace, name).transpose()).collect()
     }
 
     pub(super) fn cache<T: Typed>(&self) -> Result<&Cache<Lazy<T>>, Error> {
         let cache = self.caches.get(&TypeId::of::<T>()).and_then(|cache| cache.downcast_ref());
-        cache.ok_or_else(|| undeclared::<T>("reads", ""))
+        let cache: &Cache<Lazy<T>> = cache.ok_or_else(|| undeclared::<T>("reads", ""))?;
+        if cache.is_unserved() { Err(Error::unserved(cache.resource())) } else { Ok(cache) }
     }
 }
 

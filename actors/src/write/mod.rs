@@ -1,5 +1,6 @@
 //! Everything that a controller does to the cluster.
 
+mod absence;
 mod channel;
 mod events;
 mod expect;
@@ -21,6 +22,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::time::sleep;
 
+pub use self::absence::{Absent, LiveList, Lookup};
 pub(crate) use self::channel::Channel;
 pub use self::events::Event;
 pub(crate) use self::events::{Outbox, deliver_events};

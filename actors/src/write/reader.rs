@@ -12,7 +12,7 @@ use super::Channel;
 use super::expect::{Expect, Expectations};
 use super::rehearsal::Rehearsal;
 use crate::api::{Failure, Page, Pager, Request, RequestError};
-use crate::cache::Need;
+use crate::cache::{Feed, Need};
 use crate::object::decode;
 use crate::run::{Site, Tenure};
 use crate::trace::Trail;
@@ -22,6 +22,8 @@ use crate::{Discovery, Kind, Meta, Name, Namespace, Object, Resource};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CatchUp {
+    /// Each has had its first list. This is free, except just after a resource has appeared.
+    Listed,
     /// They show all that the key's last owner saw. This is free, except just after the key moved.
     Predecessor,
     /// They show all that has happened so far. This can cost a list of every resource.
@@ -107,7 +109,8 @@ impl Reader {
 
     /// The metadata of all objects of a resource in one namespace, as they are now and without annotations.
     pub async fn list(&self, resource: &Resource, namespace: &Namespace) -> Result<Vec<Meta>, RequestError> {
-        Self::list_through(async |request| self.send(request).await, resource, namespace).await
+        let list = Request::list(resource, namespace);
+        Self::list_through(async |request| self.send(request).await, resource, list).await
     }
 
     /// Decodes the answer to a GET of any path, given as its segments, for APIs that serve no objects.
@@ -130,8 +133,8 @@ impl Reader {
     pub async fn catch_up_in(&self, resource: &Resource, namespace: &Namespace) -> Result<(), RequestError> {
         let Some(feed) = self.site.feed(resource) else { return Ok(()) };
         let api = &self.site.explorer.api;
-        let objects =
-            Self::list_through(async |request| api.call(request).await, resource, namespace).await?;
+        let list = Request::list(resource, namespace);
+        let objects = Self::list_through(async |request| api.call(request).await, resource, list).await?;
         let newest = objects.iter().map(|object| object.revision).max().unwrap_or_default();
         let mut expectations = Expectations::default();
         expectations.add(feed, Expect::Revision(newest));
@@ -139,13 +142,12 @@ impl Reader {
         Ok(())
     }
 
-    async fn list_through(
+    pub(super) async fn list_through(
         send: impl AsyncFn(&Request) -> Result<Bytes, RequestError>,
         resource: &Resource,
-        namespace: &Namespace,
+        list: Request,
     ) -> Result<Vec<Meta>, RequestError> {
-        let list = Request::list(resource, namespace).metadata_only();
-        Self::pages(send, list, |json| decode::meta(resource, json)).await
+        Self::pages(send, list.metadata_only(), |json| decode::meta(resource, json)).await
     }
 
     async fn pages<T>(
@@ -178,14 +180,27 @@ impl Reader {
     /// Waits until the caches of [`Everything`](crate::Everything) are fresh enough. It does not wait for
     /// a resource that no controller has a view of and that cannot be listed.
     pub async fn catch_up(&self, with: CatchUp) -> Result<(), RequestError> {
-        let everything = Need::everything();
-        self.discover(if with == CatchUp::Now { Duration::ZERO } else { Duration::from_secs(60) }).await?;
-        let feeds = self.site.setup.feeds.all();
+        let (everything, explorer) = (Need::everything(), &self.site.explorer);
         match with {
-            CatchUp::Predecessor => self.tenure.barrier.pass(&feeds).await,
-            CatchUp::Now => drop(join_all(feeds.iter().map(|feed| feed.reach_if_served(everything))).await),
+            CatchUp::Listed | CatchUp::Predecessor => explorer.current().await?,
+            CatchUp::Now => explorer.since(everything.since).await?,
+        };
+        loop {
+            let feeds = self.site.setup.feeds.all();
+            match with {
+                CatchUp::Listed => _ = join_all(feeds.iter().map(|feed| feed.until(|it| it.is_filled()))).await,
+                CatchUp::Predecessor => self.tenure.barrier.pass(&feeds).await,
+                CatchUp::Now => _ = join_all(feeds.iter().map(|feed| feed.reach_if_served(everything))).await,
+            }
+            // A cache that has moved to another version of its resource has yet to catch up in that one.
+            let has_moved = |feed: &Arc<Feed>| {
+                let successor = self.site.setup.feeds.get(&feed.resource);
+                successor.is_some_and(|successor| successor.resource != feed.resource)
+            };
+            if !feeds.iter().any(has_moved) {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 
     async fn find<T>(

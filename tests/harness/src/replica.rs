@@ -9,9 +9,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 /// The `shoal` program that cargo built for this run, cut off from the user's own clusters.
+///
+/// `SHOAL_PROGRAM` names another build, to show that a test catches a fault of an earlier release.
 pub fn shoal() -> Command {
-    let program =
-        std::env::var_os("CARGO_BIN_EXE_shoal").expect("run this through `cargo test` or `cargo bench`");
+    let program = std::env::var_os("SHOAL_PROGRAM").or_else(|| std::env::var_os("CARGO_BIN_EXE_shoal"));
+    let program = program.expect("run this through `cargo test` or `cargo bench`");
     let mut command = Command::new(program);
     command.env("KUBECONFIG", "/nonexistent/kubeconfig").env_remove("KUBERNETES_SERVICE_HOST");
     command

@@ -235,9 +235,7 @@ impl Handler<Changed> for ControllerActor {
     type Result = ();
 
     fn handle(&mut self, Changed { watch, batch }: Changed, ctx: &mut Context<Self>) {
-        if self.open.is_empty() {
-            return;
-        }
+        // Mappings run even while no partition is held, as they may keep state that a later owner needs.
         let (now, mut keys) = (Instant::now(), Vec::new());
         for change in batch.iter() {
             let Some(object) = change.new.as_ref().or(change.old.as_ref()) else { continue };

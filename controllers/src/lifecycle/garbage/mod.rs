@@ -5,51 +5,44 @@
 //! its owners are then read live, and the deletion names the UID and the revision that were read.
 //!
 //! Deliberate differences:
-//! - An `orphan` finalizer is lifted only after every cache has caught up with the present, so a dependent
-//!   that a slow watch has not delivered yet is orphaned too, and not collected later.
+//! - An owner that was deleted with the policy `Orphan` is [recorded](orphaned), so a dependent that a slow watch
+//!   has not delivered yet is orphaned too, and not collected later.
+//! - A reference finds its owner in any served version of the kind. KCM gives up once the named one is retired.
 //! - A cycle of foreground deletions ends because one member sees the cycle. KCM edits references to break
 //!   it, and hangs if users deleted all of its members.
 
+mod orphaned;
 mod plan;
 #[cfg(test)]
 mod tests;
 
-use std::num::NonZeroUsize;
-use std::sync::Arc;
 use std::time::Duration;
 
-use lru::LruCache;
-use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 use shoal_actors::{
-    CatchUp, Change, Controller, Definition, Deletion, Error, Everything, Failure, Key, Meta, Owner, Pass,
-    Patch, Reader, RequestError, Uid, Writer,
+    CatchUp, Change, Controller, Definition, Deletion, Error, Everything, Failure, Key, Lookup, Meta, Owner,
+    Pass, Patch, Reader, RequestError, Writer,
 };
+use tracing::debug;
 
+use self::orphaned::OrphaningOwners;
 use self::plan::{Facts, Plan, Standing, Step, Wait};
 use crate::pods::control::in_parallel;
 
-const WITNESSED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+const DISCOVERY_AGE: Duration = Duration::from_secs(60);
+/// No change tells that an object's resource is served again.
+const UNSERVED_RETRY: Duration = Duration::from_secs(10);
 
 pub fn definition() -> Definition {
     Definition::new("garbage-collector-controller", |setup| {
-        let witnessed = Arc::new(Mutex::new(LruCache::sparse(WITNESSED)));
-        let witness = witnessed.clone();
-        let cache = setup.watches_everything(move |change, cache, keys| {
-            let had_dependents = triggers(&change, cache, keys);
-            // The cache may not show a dependent yet, and a custom kind may be gone by the time that it does.
-            let matters = |gone: &&Meta| had_dependents || gone.resource.group().contains('.');
-            if let (Some(gone), None) = (change.old.filter(matters), change.new) {
-                witness.lock().put(gone.uid.clone(), ());
-            }
-        });
-        Collector { cache, witnessed }
+        let cache = setup.watches_everything(|change, cache, keys| triggers(&change, cache, keys));
+        Collector { cache, orphaning: OrphaningOwners::default() }
     })
     .account("generic-garbage-collector")
 }
 
-/// Adds the keys that a change gives work to, and tells whether dependents are among them.
-fn triggers(change: &Change<'_, Meta>, cache: &Everything, keys: &mut Vec<Key>) -> bool {
+/// Adds the keys that a change gives work to.
+fn triggers(change: &Change<'_, Meta>, cache: &Everything, keys: &mut Vec<Key>) {
     let waits_changed = change.alters(Wait::of);
     let owners_changed = change.alters(|object| &object.owners);
     if let Some(new) = change.new.filter(|_| waits_changed || owners_changed)
@@ -57,22 +50,19 @@ fn triggers(change: &Change<'_, Meta>, cache: &Everything, keys: &mut Vec<Key>) 
     {
         keys.push(new.key());
     }
-    let Some(old) = change.old else { return false };
+    let Some(old) = change.old else { return };
     if owners_changed {
         let owners = old.owners.iter().filter_map(|owner| plan::cached_owner(cache, old, owner));
         keys.extend(owners.filter(|owner| Wait::of(owner).is_some()).map(|owner| owner.key()));
     }
-    let before = keys.len();
     if waits_changed {
         keys.extend(cache.dependents(old).iter().map(Meta::key));
     }
-    keys.len() > before
 }
 
 struct Collector {
     cache: Everything,
-    /// Owners that a watch saw go. When a CRD goes with its objects, nothing else can show that they did.
-    witnessed: Arc<Mutex<LruCache<Uid, ()>>>,
+    orphaning: OrphaningOwners,
 }
 
 impl Controller for Collector {
@@ -84,19 +74,29 @@ impl Controller for Collector {
         if let Some(wait) = Wait::of(&cached) {
             let caught_up = plan::waits_for(&cached, wait, &self.cache).is_empty();
             if caught_up {
-                // Missing a dependent only ends a foreground deletion early, but it would doom an orphan.
-                live.catch_up(if wait == Wait::Orphan { CatchUp::Now } else { CatchUp::Predecessor }).await?;
+                // Missing a dependent only ends a foreground deletion early, and the record protects an orphan.
+                let how = if wait == Wait::Orphan { CatchUp::Listed } else { CatchUp::Predecessor };
+                live.catch_up(how).await?;
             }
             return Ok(Facts::Waiting { owner: cached, wait, caught_up });
         }
         if !plan::is_suspect(&cached, &self.cache) {
             return Ok(Facts::Nothing);
         }
-        let dependent = live.meta(&cached.resource, &cached.namespace, &cached.name).await?;
+        let dependent = live.meta(&cached.resource, &cached.namespace, &cached.name).await.map_err(retry)?;
         let Some(dependent) = dependent.filter(|it| !it.is_terminating()) else { return Ok(Facts::Nothing) };
         let mut owners = Vec::new();
         for owner in dependent.owners.iter() {
             owners.push(self.standing(&dependent, owner, live).await?);
+        }
+        // An owner is recorded before it goes, so this must be read last.
+        if owners.iter().any(|standing| matches!(standing, Standing::Gone(_))) {
+            let orphaning = self.orphaning.read(live).await?;
+            for (standing, owner) in owners.iter_mut().zip(dependent.owners.iter()) {
+                if matches!(standing, Standing::Gone(_)) && orphaning.owners.contains(&owner.uid) {
+                    *standing = Standing::Orphaning;
+                }
+            }
         }
         Ok(Facts::Suspect { dependent, owners })
     }
@@ -109,11 +109,11 @@ impl Controller for Collector {
         if let Some(delay) = plan.again {
             writer.requeue_after(delay);
         }
-        let steps = plan.steps.into_iter().map(async |step| match take(step, writer).await {
+        let steps = plan.steps.into_iter().map(async |step| match self.take(step, writer).await {
             Err(error) if error.is(Failure::NotFound) => Ok(()),
             outcome => outcome,
         });
-        Ok(in_parallel(steps).await?)
+        in_parallel(steps).await.map_err(retry)
     }
 }
 
@@ -124,41 +124,55 @@ impl Collector {
         owner: &Owner,
         live: &Reader,
     ) -> Result<Standing, RequestError> {
-        let witnessed = self.witnessed.lock().contains(&owner.uid);
-        let unserved = if witnessed { Standing::Gone } else { Standing::Unknown };
-        let discovery = live.discover(Duration::from_secs(60)).await?;
-        let mut versions =
-            discovery.versions(owner.group(), &owner.kind).iter().map(|served| &served.resource);
-        let Some(resource) = versions.find(|resource| *resource.api_version() == owner.api_version) else {
-            return Ok(unserved);
-        };
-        if resource.is_namespaced() && dependent.namespace.is_empty() {
-            return Ok(Standing::OutOfScope);
+        let discovery = live.discover(DISCOVERY_AGE).await?;
+        let served = discovery.resolve(owner.group(), &owner.kind).iter();
+        // All versions show the same objects, but another than the named one may need a conversion webhook.
+        let (named, others): (Vec<_>, Vec<_>) =
+            served.map(|it| &it.resource).partition(|it| *it.api_version() == owner.api_version);
+        for resource in named.into_iter().chain(others) {
+            if resource.is_namespaced() && dependent.namespace.is_empty() {
+                return Ok(Standing::OutOfScope);
+            }
+            match live.lookup_meta(resource, &dependent.namespace, &owner.name, Some(&owner.uid)).await {
+                Ok(Lookup::Found(found)) => return Ok(Standing::of(&found)),
+                Ok(Lookup::Absent(absent)) => return Ok(Standing::Gone(absent)),
+                Err(error) if error.is(Failure::NotServed) => {}
+                Err(error) => return Err(error),
+            }
         }
-        match live.meta(resource, &dependent.namespace, &owner.name).await {
-            Ok(Some(found)) if found.uid == owner.uid => Ok(Standing::of(&found)),
-            Ok(_) if witnessed => Ok(Standing::Gone),
-            Ok(_) => Ok(Standing::NotHere),
-            Err(error) if error.is(Failure::NotServed) => Ok(unserved),
-            Err(error) => Err(error),
+        Ok(self.cache.deletion_of(owner).map_or(Standing::Unknown, Standing::Gone))
+    }
+
+    async fn take(&self, step: Step, writer: &Writer) -> Result<(), RequestError> {
+        match step {
+            Step::Delete { dependent, propagation, absent } => {
+                debug!(?absent, "collecting an object that has no living owner");
+                writer.delete(&dependent, Deletion::default().propagate(propagation).if_unchanged()).await?;
+            }
+            Step::Warn(object, event) => writer.record(&object, event),
+            Step::SetOwners(object, owners) => {
+                patch_metadata(writer, &object, json!({"ownerReferences": owners})).await?;
+            }
+            Step::Release(owner, wait) => {
+                if wait == Wait::Orphan {
+                    self.orphaning.add(&owner.uid, &self.cache, writer).await?;
+                    if !plan::waits_for(&owner, wait, &self.cache).is_empty() {
+                        writer.requeue_after(Duration::ZERO);
+                        return Ok(());
+                    }
+                }
+                patch_metadata(writer, &owner, json!({"finalizers": wait.finalizers_after(&owner)})).await?;
+            }
         }
+        Ok(())
     }
 }
 
-async fn take(step: Step, writer: &Writer) -> Result<(), RequestError> {
-    let (object, metadata) = match step {
-        Step::Delete(object, propagation) => {
-            return writer
-                .delete(&object, Deletion::default().propagate(propagation).if_unchanged())
-                .await
-                .map(drop);
-        }
-        Step::Warn(object, event) => {
-            writer.record(&object, event);
-            return Ok(());
-        }
-        Step::SetOwners(object, owners) => (object, json!({"ownerReferences": owners})),
-        Step::SetFinalizers(object, finalizers) => (object, json!({"finalizers": finalizers})),
-    };
-    writer.patch(&object, Patch::merge(json!({"metadata": metadata})).if_unchanged()).await.map(drop)
+async fn patch_metadata(writer: &Writer, object: &Meta, metadata: Value) -> Result<(), RequestError> {
+    writer.patch(object, Patch::merge(json!({"metadata": metadata})).if_unchanged()).await.map(drop)
+}
+
+fn retry(error: RequestError) -> Error {
+    let longest = if error.is(Failure::NotServed) { UNSERVED_RETRY } else { Duration::MAX };
+    Error::from(error).retry_within(longest)
 }

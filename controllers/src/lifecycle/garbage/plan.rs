@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use shoal_actors::{Event, Everything, Meta, Owner, Propagation, Text};
+use shoal_actors::{Absent, Event, Everything, Meta, Owner, Propagation, Text};
 
 use crate::lifecycle::BATCH;
 
@@ -28,6 +28,11 @@ impl Wait {
         [Self::Orphan, Self::Foreground].into_iter().find(|wait| object.has_finalizer(wait.finalizer()))
     }
 
+    /// The finalizers that an owner has left once this wait is over.
+    pub fn finalizers_after(self, owner: &Meta) -> Vec<Text> {
+        owner.finalizers.iter().filter(|it| *it != self.finalizer()).cloned().collect()
+    }
+
     fn finalizer(self) -> &'static str {
         match self {
             Self::Orphan => "orphan",
@@ -37,15 +42,15 @@ impl Wait {
 }
 
 /// What a live read showed of one owner.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Standing {
     Alive,
     /// It waits for its dependents to go.
     Waiting,
-    /// It was seen to go.
-    Gone,
-    /// It is not where the reference points. It is gone, or in another namespace.
-    NotHere,
+    /// It is not where the reference points. It was deleted, or is in another namespace.
+    Gone(Absent),
+    /// It is gone, and its dependents were to stay.
+    Orphaning,
     /// Its kind is not served, so nobody can tell.
     Unknown,
     /// It is namespaced and the dependent is not, so the reference names nothing.
@@ -71,9 +76,15 @@ pub enum Facts {
 /// Each write holds only if the object is still as it was read.
 #[derive(Debug, PartialEq)]
 pub enum Step {
-    Delete(Meta, Propagation),
+    /// Each of its owners is among the `absent`, or waits for it to go.
+    Delete {
+        dependent: Meta,
+        propagation: Propagation,
+        absent: Vec<Absent>,
+    },
     SetOwners(Meta, Vec<Owner>),
-    SetFinalizers(Meta, Vec<Text>),
+    /// Lifts the finalizer of that wait.
+    Release(Meta, Wait),
     Warn(Meta, Event),
 }
 
@@ -146,7 +157,7 @@ fn collect(dependent: Meta, standings: &[Standing], cache: &Everything, now: Tim
     };
     let misplaced = owners().filter(|(owner, standing)| match standing {
         Standing::OutOfScope => true,
-        Standing::NotHere => elsewhere(owner),
+        Standing::Gone(_) => elsewhere(owner),
         _ => false,
     });
     let mut plan = Plan::default();
@@ -164,7 +175,7 @@ fn collect(dependent: Meta, standings: &[Standing], cache: &Everything, now: Tim
     }
     if unknown || alive.len() == standings.len() || standings.contains(&Standing::OutOfScope) {
         // Not garbage, or not shown to be.
-    } else if !alive.is_empty() {
+    } else if !alive.is_empty() || standings.contains(&Standing::Orphaning) {
         // This also frees an owner that waits for it.
         plan.steps.push(Step::SetOwners(dependent, alive));
     } else {
@@ -177,7 +188,12 @@ fn collect(dependent: Meta, standings: &[Standing], cache: &Everything, now: Tim
             Some(Wait::Foreground) => Propagation::Foreground,
             None => Propagation::Background,
         };
-        plan.steps.push(Step::Delete(dependent, propagation));
+        let evidence = |standing: &Standing| match standing {
+            Standing::Gone(absent) => Some(absent.clone()),
+            _ => None,
+        };
+        let absent = standings.iter().filter_map(evidence).collect();
+        plan.steps.push(Step::Delete { dependent, propagation, absent });
     }
     plan
 }
@@ -198,10 +214,7 @@ fn release(owner: Meta, wait: Wait, caught_up: bool, cache: &Everything) -> Plan
         _ if dependents.is_empty() && !caught_up => {
             return Plan { steps: Vec::new(), again: Some(Duration::ZERO) };
         }
-        _ if dependents.is_empty() => {
-            let rest = owner.finalizers.iter().filter(|it| *it != wait.finalizer()).cloned().collect();
-            vec![Step::SetFinalizers(owner, rest)]
-        }
+        _ if dependents.is_empty() => vec![Step::Release(owner, wait)],
         // Each dependent's own key deletes it.
         Wait::Foreground => Vec::new(),
         Wait::Orphan => {

@@ -1,5 +1,6 @@
-use serde_json::Value;
+use shoal_actors::Absent;
 
+use super::orphaned::Stored;
 use super::plan::Standing::*;
 use super::*;
 use crate::testing::{object, time};
@@ -30,11 +31,11 @@ fn cache(objects: &[&str]) -> Everything {
 
 fn describe(plan: Plan) -> String {
     let steps = plan.steps.iter().map(|step| match step {
-        Step::Delete(object, how) => format!("delete {} {how:?}", object.name),
+        Step::Delete { dependent, propagation, .. } => format!("delete {} {propagation:?}", dependent.name),
         Step::SetOwners(object, owners) => {
             format!("{} owned by {:?}", object.name, owners.iter().map(|it| &it.name).collect::<Vec<_>>())
         }
-        Step::SetFinalizers(object, finalizers) => format!("{} held by {finalizers:?}", object.name),
+        Step::Release(owner, wait) => format!("{} held by {:?}", owner.name, wait.finalizers_after(owner)),
         Step::Warn(object, _) => format!("warn {}", object.name),
     });
     steps.chain(plan.again.map(|_| "again".into())).collect::<Vec<_>>().join("; ").replace('"', "")
@@ -42,24 +43,29 @@ fn describe(plan: Plan) -> String {
 
 #[test]
 fn a_dependent_is_deleted_only_when_no_owner_can_be_alive() {
+    let gone = || Gone(Absent::assumed());
     let cases: &[(&str, &[Standing], &[&str], &str)] = &[
         // The dependent, its owners as read live, other cached objects, and the plan.
-        ("d <o", &[Gone], &[], "delete d Background"),
-        ("d <o", &[NotHere], &[], "delete d Background"),
+        ("d <o", &[gone()], &[], "delete d Background"),
+        ("d <o", &[Unknown], &[], "again"),
+        ("d <o", &[Orphaning], &[], "d owned by []"),
+        ("d <o <p", &[Orphaning, gone()], &[], "d owned by []"),
+        ("d <o <!p", &[Orphaning, Waiting], &[], "d owned by []"),
+        ("d <o <p", &[Orphaning, Alive], &["p"], "d owned by [p]"),
         ("d <o", &[Alive], &["o"], ""),
         ("d <o", &[Alive], &[], "again"),
         ("d", &[], &[], ""),
-        ("d <o <p", &[Gone, Alive], &["p"], "d owned by [p]"),
+        ("d <o <p", &[gone(), Alive], &["p"], "d owned by [p]"),
         ("d <!o <p", &[Waiting, Alive], &["p"], "d owned by [p]"),
-        ("d <o <p", &[Gone, Unknown], &[], "again"),
-        ("d <o <p", &[Gone, OutOfScope], &[], "warn d"),
-        ("d <o", &[NotHere], &["o @b"], "warn d; delete d Background"),
-        ("d <o", &[NotHere], &["o"], "delete d Background"),
+        ("d <o <p", &[gone(), Unknown], &[], "again"),
+        ("d <o <p", &[gone(), OutOfScope], &[], "warn d"),
+        ("d <o", &[gone()], &["o @b"], "warn d; delete d Background"),
+        ("d <o", &[gone()], &["o"], "delete d Background"),
         ("d <!o", &[Waiting], &[], "delete d Background"),
         ("d <!o", &[Waiting], &["child <d"], "delete d Foreground"),
-        ("d <o", &[Gone], &["child <d"], "delete d Background"),
-        ("d <o +orphan", &[Gone], &["child <d"], "delete d Orphan"),
-        ("d <o +fg", &[Gone], &[], "delete d Foreground"),
+        ("d <o", &[gone()], &["child <d"], "delete d Background"),
+        ("d <o +orphan", &[gone()], &["child <d"], "delete d Orphan"),
+        ("d <o +fg", &[gone()], &[], "delete d Foreground"),
     ];
     for (dependent, owners, others, expected) in cases {
         let facts = Facts::Suspect { dependent: meta(dependent), owners: owners.to_vec() };
@@ -137,4 +143,18 @@ fn deep_chains_long_cycles_and_wide_families_are_planned_in_bounded_steps() {
         (0..SIZE).map(|at| meta(&format!("{at} <!o"))).chain([meta("o dying +orphan")]).collect();
     assert_eq!(release("o", &family).steps.len(), crate::lifecycle::BATCH);
     assert_eq!(plan::waits_for(&meta("o"), Wait::Foreground, &family).len(), 1);
+}
+
+#[test]
+fn a_full_record_keeps_the_newest_owners_and_those_with_dependents() {
+    let mut stored = Stored { owners: (0..400).map(|uid| uid.to_string().into()).collect() };
+    stored.prune(&cache(&["late <7", "elsewhere <300 @b", "7"]));
+    let kept = Vec::from_iter(stored.owners.iter().map(|uid| uid.parse::<usize>().unwrap()));
+    assert_eq!(kept, Vec::from_iter([7, 300].into_iter().chain(350..400)));
+}
+
+#[test]
+fn the_record_of_the_first_format_is_read() {
+    let stored: Stored = serde_json::from_str(r#"{"owners":["a","b"],"newer":1}"#).unwrap();
+    assert_eq!(json!(stored), json!({"owners": ["a", "b"]}));
 }

@@ -53,13 +53,19 @@ impl Controller for Emptier {
         // Pods go first, so that none runs on without its NetworkPolicies.
         survey.add(live.list(&pods, &name).await.map_err(|error| error.to_string()));
         if survey.objects.is_empty() && survey.failures.is_empty() {
-            let rest =
-                discovery.resources().filter(|it| it.supports(&["list", "delete"])).map(|it| &it.resource);
-            let rest = rest.filter(|it| it.is_namespaced() && **it != pods && !is_alias(it));
-            let mut lists = stream::iter(rest).map(|resource| live.list(resource, &name)).buffer_unordered(4);
-            while let Some(list) = lists.next().await {
+            let is_content = |it: &Resource| it.is_namespaced() && *it != pods && !is_alias(it);
+            let rest = discovery
+                .resources()
+                .filter(|it| it.supports(&["list", "delete"]) && is_content(&it.resource));
+            let lists =
+                stream::iter(rest).map(async |it| (it.is_custom(), live.list(&it.resource, &name).await));
+            let mut lists = lists.buffer_unordered(4);
+            while let Some((is_custom, list)) = lists.next().await {
                 match list {
-                    Err(error) if error.is(Failure::NotServed) || error.is(Failure::Unsupported) => {}
+                    // An aggregated API may announce a list that it does not have. A CRD's objects are in etcd,
+                    // whether or not this API server has loaded the CRD.
+                    Err(error) if error.is(Failure::NotServed) && !is_custom => {}
+                    Err(error) if error.is(Failure::Unsupported) => {}
                     list => survey.add(list.map_err(|error| error.to_string())),
                 }
             }

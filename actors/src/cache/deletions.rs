@@ -1,0 +1,51 @@
+//! The objects that one cache saw deleted.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::RawChange;
+use crate::{Key, Uid};
+
+/// How long a deletion is kept although nothing refers to it, as a slow watch may yet show a dependent.
+const RETENTION: Duration = Duration::from_mins(2);
+
+#[derive(Default)]
+pub(crate) struct Deletions(Mutex<HashMap<Uid, (Key, Instant)>>);
+
+impl Deletions {
+    pub(super) fn note(&self, changes: &[RawChange], now: Instant) {
+        let mut deletions = self.0.lock();
+        for RawChange { old, new } in changes {
+            match (old, new) {
+                (Some(old), None) => _ = deletions.insert(old.meta().uid.clone(), (old.meta().key(), now)),
+                // An aggregated API's storage can be restored on its own.
+                (None, Some(new)) => _ = deletions.remove(&new.meta().uid),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn get(&self, uid: &Uid) -> Option<Key> {
+        self.0.lock().get(uid).map(|(key, _)| key.clone())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
+    pub(super) fn clear(&self) {
+        self.0.lock().clear();
+    }
+
+    /// Forgets the old deletions that are not `needed`, which may read a cache.
+    pub fn expire(&self, now: Instant, needed: impl Fn(&Uid) -> bool) {
+        let is_old = |(_, (_, seen)): &(&Uid, &(Key, Instant))| now - *seen > RETENTION;
+        let mut old = Vec::from_iter(self.0.lock().iter().filter(is_old).map(|(uid, _)| uid.clone()));
+        old.retain(|uid| !needed(uid));
+        let mut deletions = self.0.lock();
+        old.iter().for_each(|uid| _ = deletions.remove(uid));
+        deletions.shrink_to_fit();
+    }
+}

@@ -1,0 +1,104 @@
+//! The record of owners that were deleted with the policy `Orphan`.
+//!
+//! When the `orphan` finalizer is lifted, a slow watch may still hide a dependent, which would then pass for
+//! garbage. To rule that out takes a list of every resource. So the owner's UID is stored first, and the collector
+//! reads the record after it has found an owner absent. The lists are made only when the record is full.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures::lock::Mutex as AsyncMutex;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use shoal_actors::{CatchUp, Everything, Failure, Reader, RequestError, Uid, Writer};
+
+const RECORD: &str = "orphaning-owners";
+/// So many UIDs make a record of 16 KB, and share the cost of one list of every resource.
+const CAPACITY: usize = 400;
+/// The newest stay when it is full, for the dependents of a resource that cannot be listed just then.
+const NEWEST: usize = 50;
+/// How often a write is tried, as the other replicas compete for the record.
+const TRIES: usize = 8;
+
+/// The stored record.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stored {
+    /// The oldest first.
+    pub owners: Vec<Uid>,
+}
+
+impl Stored {
+    /// Drops the owners that no object refers to. The caches must have caught up since it was read.
+    pub fn prune(&mut self, cache: &Everything) {
+        let newest = self.owners.split_off(self.owners.len().saturating_sub(NEWEST));
+        self.owners.retain(|owner| cache.has_dependents(owner));
+        self.owners.extend(newest);
+    }
+}
+
+/// One replica's access to the record. Passes that run at the same time share their requests.
+#[derive(Default)]
+pub struct OrphaningOwners {
+    /// The last read, and when it was sent.
+    read: AsyncMutex<Option<(Instant, Arc<Stored>)>>,
+    /// The UIDs that passes wait to have stored.
+    pending: Mutex<HashSet<Uid>>,
+    writing: AsyncMutex<()>,
+}
+
+impl OrphaningOwners {
+    /// The record as it was at some moment after this call began.
+    pub async fn read(&self, live: &Reader) -> Result<Arc<Stored>, RequestError> {
+        let asked = Instant::now();
+        let mut last = self.read.lock().await;
+        if let Some((_, stored)) = last.as_ref().filter(|(sent, _)| *sent > asked) {
+            return Ok(stored.clone());
+        }
+        let sent = Instant::now();
+        let stored = Arc::new(live.record::<Stored>(RECORD).await?.value);
+        *last = Some((sent, stored.clone()));
+        Ok(stored)
+    }
+
+    /// Returns once the record holds `owner`.
+    pub async fn add(&self, owner: &Uid, cache: &Everything, writer: &Writer) -> Result<(), RequestError> {
+        // A write that is only rehearsed must not pass for that of the other passes.
+        if writer.live().is_rehearsal() {
+            return Ok(());
+        }
+        self.pending.lock().insert(owner.clone());
+        let _turn = self.writing.lock().await;
+        let mut tries = 0;
+        while self.pending.lock().contains(owner) {
+            tries += 1;
+            match self.store_pending(cache, writer).await {
+                Err(error) if tries < TRIES && is_lost_race(&error) => {}
+                outcome => outcome?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn store_pending(&self, cache: &Everything, writer: &Writer) -> Result<(), RequestError> {
+        let record = writer.live().record::<Stored>(RECORD).await?;
+        let mut stored = record.value.clone();
+        if stored.owners.len() >= CAPACITY {
+            writer.live().catch_up(CatchUp::Now).await?;
+            stored.prune(cache);
+        }
+        let batch = self.pending.lock().clone();
+        stored.owners.retain(|owner| !batch.contains(owner));
+        stored.owners.extend(batch.iter().cloned());
+        if stored != record.value {
+            writer.store(&record, stored).await?;
+        }
+        self.pending.lock().retain(|owner| !batch.contains(owner));
+        Ok(())
+    }
+}
+
+fn is_lost_race(error: &RequestError) -> bool {
+    error.is(Failure::Conflict) || error.is(Failure::AlreadyExists)
+}
