@@ -1,6 +1,7 @@
 //! Quotas, disruption budgets and autoscaling.
 
 pub mod autoscaler;
+mod autoscaler_sizes;
 pub mod disruption;
 pub mod quota;
 

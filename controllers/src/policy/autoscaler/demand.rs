@@ -30,6 +30,8 @@ pub struct Demand {
 pub struct Load<'a> {
     pub scale: &'a Scale,
     pub pods: &'a [Arc<Object<Pod>>],
+    /// Whether the pods may be more, fewer or others than the target has at rest.
+    pub is_rolling_out: bool,
     /// The ratios of figure to target that change nothing.
     pub tolerated: RangeInclusive<f64>,
     pub settings: &'a AutoscalerSettings,
@@ -168,18 +170,24 @@ impl Load<'_> {
         let (Goal::Utilization(target) | Goal::Average(target) | Goal::Total(target)) = goal;
         let is_relative = matches!(goal, Goal::Utilization(_));
         let [mut measured, mut starting, mut silent] = [Group::default(); 3];
-        for pod in self
-            .some_pods()?
-            .iter()
-            .filter(|it| !it.meta.is_terminating() && it.status.phase != Phase::Failed)
-        {
+        // Those of the measured pods that are ready, and whether a ready pod's figure is still of its start.
+        let (mut serving, mut is_warming_up) = (Group::default(), false);
+        for pod in self.some_pods()?.iter().filter(|it| !it.meta.is_terminating() && !it.is_finished()) {
             let requested = if is_relative { request(pod, resource, container)? } else { 0 };
             let (group, used) = match samples.get(&pod.meta.name) {
                 _ if pod.status.phase == Phase::Pending => (&mut starting, 0),
                 None if is_relative => (&mut silent, requested * target.max(100) / 100),
                 None => (&mut silent, target),
-                Some(sample) if resource == "cpu" && self.is_warming_up(pod, sample) => (&mut starting, 0),
-                Some(sample) => (&mut measured, sample.value),
+                Some(sample) if resource == "cpu" && self.is_warming_up(pod, sample) => {
+                    is_warming_up |= pod.is_ready();
+                    (&mut starting, 0)
+                }
+                Some(sample) => {
+                    if pod.is_ready() {
+                        serving = serving.and(Group { pods: 1, used: sample.value, requested });
+                    }
+                    (&mut measured, sample.value)
+                }
             };
             *group = group.and(Group { pods: 1, used, requested });
         }
@@ -208,7 +216,30 @@ impl Load<'_> {
             average_utilization: is_relative.then(|| measured.percent().try_into().unwrap_or(i32::MAX)),
             value: None,
         };
-        Ok((if turns_round || self.tolerated.contains(&ratio(all)) { current } else { replicas }, status))
+        let replicas = if turns_round || self.tolerated.contains(&ratio(all)) { current } else { replicas };
+        if self.is_rolling_out || is_warming_up {
+            let typical = if serving.pods > 0 { serving } else { measured };
+            return Ok((self.despite_rollout(replicas, ratio(typical), typical.pods as f64), status));
+        }
+        Ok((replicas, status))
+    }
+
+    /// As much of the change to `proposed` as the load explains, given the ratio that was `measured` on so many pods.
+    ///
+    /// A figure such as CPU is shared among the pods that serve, and one such as memory stays the same however many
+    /// there are. Nothing tells which it is, nor whether the pods without a figure serve. So the scale moves only as
+    /// far as the lowest and the highest count of pods both take it.
+    fn despite_rollout(&self, proposed: i32, ratio: f64, measured: f64) -> i32 {
+        let (current, wanted) = (self.scale.wanted, f64::from(self.scale.wanted));
+        let by_count = |pods: f64| {
+            if self.tolerated.contains(&(ratio * (pods / wanted))) { current } else { whole(ratio * pods) }
+        };
+        let (fewest, most) = (wanted.min(measured), wanted.max(measured).max(self.ready_pods()));
+        current.clamp(by_count(fewest).min(proposed), by_count(most).max(proposed))
+    }
+
+    fn ready_pods(&self) -> f64 {
+        self.pods.iter().filter(|pod| pod.status.phase == Phase::Running && pod.is_ready()).count() as f64
     }
 
     /// For a metric with one figure.
@@ -223,18 +254,22 @@ impl Load<'_> {
                     ratio if wanted == 0 => whole(ratio),
                     ratio if self.tolerated.contains(&ratio) => wanted,
                     ratio => {
-                        let pods =
-                            self.some_pods().map_err(|it| format!("unable to calculate ready pods: {it}"))?;
-                        let ready =
-                            pods.iter().filter(|pod| pod.status.phase == Phase::Running && pod.is_ready());
-                        whole(ratio * ready.count() as f64)
+                        self.some_pods().map_err(|it| format!("unable to calculate ready pods: {it}"))?;
+                        let ready = self.ready_pods();
+                        let replicas = whole(ratio * ready);
+                        if self.is_rolling_out {
+                            self.despite_rollout(replicas, ratio, ready)
+                        } else {
+                            replicas
+                        }
                     }
                 }
             }
             Goal::Average(target) | Goal::Utilization(target) => {
                 status.average_value = spelled((value as f64 / f64::from(actual.max(1))).ceil() as i128);
-                let ratio = value as f64 / (target as f64 * f64::from(actual));
-                if self.tolerated.contains(&ratio) { actual } else { whole(value as f64 / target as f64) }
+                // The pods that it has include a rollout's surge, so the tolerance is around those that it wants.
+                let ratio = value as f64 / (target as f64 * f64::from(wanted));
+                if self.tolerated.contains(&ratio) { wanted } else { whole(value as f64 / target as f64) }
             }
         };
         Ok((replicas, status))

@@ -3,18 +3,24 @@
 //! The counterpart of KCM's `horizontal-pod-autoscaler-controller`. It differs on purpose in these ways:
 //!
 //! - A new or edited autoscaler acts at once, not one period later.
-//! - After its key has moved, a rate policy allows no change until one period after `lastScaleTime`. KCM
-//!   forgets, when it restarts, how much of the allowance was used.
+//! - After its key has moved, a rate policy allows no scale-down until one period after `lastScaleTime`, and no
+//!   scale-up if the status says that its allowance is used up. KCM forgets all that when it restarts.
+//! - During a rollout the scale changes only as far as every way to count the pods agrees. KCM multiplies by the
+//!   pods of the moment, so a surge pod adds a replica and an unavailable one takes a replica away.
+//! - An external metric that is not found in lower case is asked for as it is written.
 //! - Percentages in policies are worked out in whole numbers, so 10% of 100 is never 11.
 //! - A pod that lacks the container of a `ContainerResource` metric counts as having no figure, and a
-//!   terminating or failed pod needs no requests. Neither fails the metric.
+//!   pod that is terminating or has ended is left out. Neither fails the metric.
 //! - Two autoscalers are found to share pods through their targets, the pods' owners and the selectors of
-//!   built-in workloads. The selector of another autoscaler's custom resource is not consulted.
+//!   built-in workloads. The selector of another autoscaler's custom resource is not consulted. One whose
+//!   target is at zero never counts, where KCM counts it if it has run since KCM started.
 
 mod demand;
+mod overlap;
 mod pace;
 mod plan;
 mod readings;
+mod rollout;
 mod selector;
 #[cfg(test)]
 mod tests;
@@ -25,13 +31,14 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Failure, Object, Pass, Reader, RequestError, Scale, Setup,
-    Writer,
+    Cache, Controller, Definition, Error, Event, Failure, Namespace, Object, Pass, Reader, RequestError,
+    Scale, Setup, Writer,
 };
 
 use self::plan::{ABLE, Plan, Rescale};
 use self::readings::{Apis, Samples, Source};
-use self::view::Autoscaler;
+use self::view::{Autoscaler, Reference};
+use super::DISCOVERY_AGE;
 use super::workloads::{NoScale, Workloads, read_scale};
 use crate::condition::Condition;
 use crate::views::pod::Pod;
@@ -113,9 +120,8 @@ impl Controller for Autoscalers {
 
     async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Option<Facts>, Error> {
         let Some(autoscaler) = self.autoscalers.at(&pass.key) else { return Ok(None) };
-        let (namespace, target) = (&autoscaler.meta.namespace, &autoscaler.spec.scale_target_ref);
-        let scale =
-            read_scale(live, (view::group(&target.api_version), &target.kind), namespace, &target.name).await;
+        let namespace = &autoscaler.meta.namespace;
+        let scale = read_target(live, namespace, &autoscaler.spec.scale_target_ref).await;
         let mut readings = Vec::new();
         if let Some(scale) = scale.as_ref().ok().filter(|it| plan::is_in_bounds(&autoscaler, it))
             && selector::parse(&scale.selector).is_ok()
@@ -151,7 +157,7 @@ impl Controller for Autoscalers {
             if let Some(history) =
                 history.as_mut().filter(|_| outcome.as_ref().err().is_none_or(may_have_landed))
             {
-                history.note_change(from.wanted, to, now);
+                history.note_change(&autoscaler.spec, from.wanted, to, now);
             }
             match outcome {
                 Ok(()) => {
@@ -184,6 +190,13 @@ impl Controller for Autoscalers {
         writer.update_status(&autoscaler, &status).await?;
         Ok(())
     }
+}
+
+async fn read_target(live: &Reader, namespace: &Namespace, target: &Reference) -> Result<Scale, NoScale> {
+    let discovery = live.discover(DISCOVERY_AGE).await.map_err(NoScale::Request)?;
+    let group = view::group(&target.api_version);
+    let kind = discovery.resolve(group, &target.kind).first().map_or(&target.kind, |it| it.resource.kind());
+    read_scale(live, (group, kind), namespace, &target.name).await
 }
 
 fn may_have_landed(error: &RequestError) -> bool {

@@ -5,10 +5,12 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use shoal_actors::Uid;
 
-use super::view::{Policy, Rules, Spec};
+use super::view::{Policy, Rules, Spec, Status};
 
 /// The longest window or period that the API accepts.
 const LONGEST: SignedDuration = SignedDuration::from_hours(1);
+
+pub const LIMITED: &str = "ScalingLimited";
 
 /// The reason and message of a condition.
 pub type Why = (&'static str, &'static str);
@@ -30,16 +32,18 @@ const UP_TOO_FAST: Why =
 const DOWN_TOO_FAST: Why =
     ("ScaleDownLimit", "the desired replica count is decreasing faster than the maximum scale rate");
 
-/// One autoscaler's recent past. It is lost when the key moves, and then starts again on the cautious side.
+/// One autoscaler's recent past. It is lost when the key moves, and then starts again from the status.
 #[derive(Clone, Debug)]
 pub struct History {
     pub autoscaler: Uid,
     /// What the metrics asked for. Of a run of equal figures only the last is kept.
     demands: Vec<(Timestamp, i32)>,
-    /// By how much the scale was changed.
+    /// By how much the scale was changed under a `behavior`.
     changes: Vec<(Timestamp, i64)>,
     /// When an earlier owner last changed it, by an amount that is not known.
     inherited: Option<Timestamp>,
+    /// Whether that owner had used up what the policies for scaling up allow.
+    inherited_up_limit: bool,
 }
 
 /// Where the scale goes now.
@@ -52,13 +56,32 @@ pub struct Paced {
 
 impl History {
     /// The current scale stands for the demands that are not known, so a full window passes before it falls.
-    pub fn new(autoscaler: Uid, current: i32, last_scaled: Option<Timestamp>, now: Timestamp) -> Self {
-        Self { autoscaler, demands: vec![(now, current)], changes: Vec::new(), inherited: last_scaled }
+    pub fn new(autoscaler: Uid, current: i32, status: &Status, now: Timestamp) -> Self {
+        Self {
+            autoscaler,
+            demands: vec![(now, current)],
+            changes: Vec::new(),
+            inherited: status.last_scale_time,
+            inherited_up_limit: status.conditions.get(LIMITED).is_some_and(|it| it.because(UP_TOO_FAST.0)),
+        }
     }
 
-    pub fn note_change(&mut self, from: i32, to: i32, now: Timestamp) {
+    /// A change in one direction adds to the allowance in the other, so no more is kept than KCM keeps: nothing
+    /// without a `behavior`, and each change in the place of one that its own policies no longer look back to.
+    pub fn note_change(&mut self, spec: &Spec, from: i32, to: i32, now: Timestamp) {
+        let Some(behavior) = spec.behavior.as_ref().filter(|_| from != to) else { return };
+        let change = i64::from(to) - i64::from(from);
+        let rules = if change > 0 { &behavior.scale_up } else { &behavior.scale_down };
+        let period = seconds(rules.policies.iter().map(|it| it.period_seconds).max().unwrap_or(0));
         self.changes.retain(|(at, _)| now.duration_since(*at) < LONGEST);
-        self.changes.push((now, i64::from(to) - i64::from(from)));
+        let outdated = self
+            .changes
+            .iter_mut()
+            .rfind(|(at, earlier)| earlier.signum() == change.signum() && now.duration_since(*at) > period);
+        match outdated {
+            Some(outdated) => *outdated = (now, change),
+            None => self.changes.push((now, change)),
+        }
     }
 
     /// Notes a demand, and says how far to follow it. `current` is within the spec's bounds.
@@ -113,7 +136,8 @@ impl History {
     fn allowance(&self, rules: &Rules, sign: i64, current: i64, now: Timestamp) -> i64 {
         let of_policy = |policy: &Policy| {
             let is_recent = |at: Timestamp| now.duration_since(at) < seconds(policy.period_seconds);
-            if self.inherited.is_some_and(is_recent) {
+            // To wait on a guess costs only money when scaling down, but requests when scaling up.
+            if self.inherited.is_some_and(is_recent) && (sign < 0 || self.inherited_up_limit) {
                 return 0;
             }
             let moved: i64 = self.changes.iter().filter(|it| is_recent(it.0)).map(|it| it.1).sum();

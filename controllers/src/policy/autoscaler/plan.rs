@@ -1,23 +1,21 @@
 //! One autoscaler's next scale and status.
 
-use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::autoscaling::v2::MetricStatus;
-use shoal_actors::{Event, Meta, Object, Pass, Scale};
+use shoal_actors::{Event, Object, Pass, Scale};
 
 use super::demand::{Demand, Load};
-use super::pace::History;
+use super::pace::{History, LIMITED};
 use super::readings::{Samples, Source};
-use super::view::{Autoscaler, BY_TARGET, Rules, Status};
-use super::{Autoscalers, Facts, selector};
+use super::view::{Autoscaler, Rules, Status};
+use super::{Autoscalers, Facts, rollout, selector};
 use crate::condition::Condition;
 use crate::views::pod::Pod;
 
 pub const ABLE: &str = "AbleToScale";
 const ACTIVE: &str = "ScalingActive";
-const LIMITED: &str = "ScalingLimited";
 
 #[derive(Debug)]
 pub struct Plan {
@@ -83,8 +81,7 @@ impl Autoscalers {
             }
         };
         let (spec, current) = (&autoscaler.spec, scale.wanted);
-        let fresh =
-            || History::new(autoscaler.meta.uid.clone(), current, autoscaler.status.last_scale_time, now);
+        let fresh = || History::new(autoscaler.meta.uid.clone(), current, &autoscaler.status, now);
         let mut history = plan.history.take().unwrap_or_else(fresh);
         let found = "the HPA controller was able to get the target's current scale";
         let able = plan.able.insert(Condition::new(ABLE, true, "SucceededGetScale", found, now));
@@ -133,7 +130,9 @@ impl Autoscalers {
         };
         let (up, down) = autoscaler.spec.behavior.as_ref().map(|it| (&it.scale_up, &it.scale_down)).unzip();
         let tolerated = 1.0 - tolerance(down)..=1.0 + tolerance(up);
-        let load = Load { scale, pods: &pods, tolerated, settings: &self.settings, now: plan.now };
+        let is_rolling_out = rollout::is_in_progress(&self.workloads, scale, &pods);
+        let load =
+            Load { scale, pods: &pods, is_rolling_out, tolerated, settings: &self.settings, now: plan.now };
 
         let (mut highest, mut failures, mut statuses) = (None::<Demand>, Vec::new(), Vec::new());
         for (metric, read) in autoscaler.spec.metrics.iter().zip(readings) {
@@ -200,25 +199,6 @@ impl Autoscalers {
         plan.events.push(Event::warning(reason, &message));
         plan.fail(reason, &message, &message);
         None
-    }
-
-    /// The autoscalers, this one among them, whose targets own or select any of these pods.
-    fn claimants(&self, own: &Meta, target: &Meta, pods: &[Arc<Object<Pod>>]) -> BTreeSet<String> {
-        let namespace = &own.namespace;
-        let labels: HashSet<_> = pods.iter().map(|pod| &pod.meta.labels).collect();
-        let selecting = labels.into_iter().flat_map(|labels| self.workloads.selecting(namespace, labels));
-        let owners = pods.iter().filter_map(|pod| pod.meta.controller());
-        let owners = owners.map(|it| (it.group().into(), it.kind.clone(), it.name.clone()));
-        let targets: HashSet<_> =
-            selecting.chain([target.key()]).map(|it| (it.group, it.kind, it.name)).chain(owners).collect();
-        let mut names = BTreeSet::from([own.name.clone()]);
-        for (group, kind, name) in targets {
-            let found = self.autoscalers.find(&BY_TARGET, &(namespace.clone(), kind, name));
-            let found =
-                found.iter().filter(|it| group == super::view::group(&it.spec.scale_target_ref.api_version));
-            names.extend(found.map(|it| it.meta.name.clone()));
-        }
-        names.iter().map(|name| format!("{namespace}/{name}")).collect()
     }
 }
 

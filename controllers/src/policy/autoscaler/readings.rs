@@ -113,11 +113,7 @@ impl Apis<'_> {
                 Ok(figures.into_iter().map(|it| (it.described_object.name, sample(it.value))).collect())
             }
             Source::Object(source) => self.of_object(source).await.map(total),
-            Source::External(metric) => {
-                let query = [("labelSelector", &*spell(metric.selector.as_ref())?)];
-                let answer = self.list("external.metrics.k8s.io", "v1beta1", &[&metric.name], &query).await;
-                some("external", answer).map(total)
-            }
+            Source::External(metric) => self.external(metric).await.map(total),
         }
     }
 
@@ -137,6 +133,26 @@ impl Apis<'_> {
         Ok(some("resource", answer)?.into_iter().filter_map(sample).collect())
     }
 
+    /// KCM's client puts the name in lower case, so that is what adapters know. Some know it only as written.
+    async fn external(&self, metric: &MetricIdentifier) -> Result<Vec<Figure>, String> {
+        let query = [("labelSelector", &*spell(metric.selector.as_ref())?)];
+        let ask = async |name: &str| self.list("external.metrics.k8s.io", "v1beta1", &[name], &query).await;
+        let lower_case = metric.name.to_lowercase();
+        let answer = ask(&lower_case).await;
+        // Adapters have no one way to say that they do not know a name, but one that is silent is not asked twice.
+        let may_be_unknown = match &answer {
+            Ok(figures) => figures.is_empty(),
+            Err(error) => !error.is(Failure::Unanswered),
+        };
+        if may_be_unknown
+            && lower_case != metric.name
+            && let Ok(figures) = some("external", ask(&metric.name).await)
+        {
+            return Ok(figures);
+        }
+        some("external", answer)
+    }
+
     async fn of_object(&self, source: &ObjectMetricSource) -> Result<Vec<Figure>, String> {
         let object = &source.described_object;
         let (group, kind) =
@@ -146,7 +162,7 @@ impl Apis<'_> {
             return self.custom(&["metrics"], &source.metric, "").await;
         }
         let discovery = self.live.discover(DISCOVERY_AGE).await.map_err(|error| error.to_string())?;
-        let served = discovery.versions(group, &kind).first();
+        let served = discovery.resolve(group, &kind).first();
         let served = served.ok_or_else(|| NoScale::UnknownKind { group: group.into(), kind }.to_string())?;
         self.custom(&[&served.resource.to_string(), &object.name], &source.metric, "").await
     }

@@ -18,9 +18,10 @@ fn pod(index: usize, state: &str) -> Value {
         "spec": {"containers": [container]},
     });
     let (phase, started, ready, changed) = match state {
-        "pending" => ("Pending", -10, "False", -10),
+        "pending" | "new pending" => ("Pending", -10, "False", -10),
+        "completed" => ("Succeeded", -900, "False", -10),
         "failed" => ("Failed", -900, "False", -10),
-        "starting" => ("Running", -10, "False", -10),
+        "starting" | "new starting" => ("Running", -10, "False", -10),
         "just ready" => ("Running", -20, "True", -10),
         "never ready" => ("Running", -900, "False", -890),
         "overloaded" => ("Running", -900, "False", -10),
@@ -28,8 +29,11 @@ fn pod(index: usize, state: &str) -> Value {
     };
     let ready = json!({"type": "Ready", "status": ready, "lastTransitionTime": time(changed)});
     pod["status"] = json!({"phase": phase, "startTime": time(started), "conditions": [ready]});
+    let revision = if state.starts_with("new") { "new" } else { "old" };
+    pod["metadata"]["ownerReferences"] = json!([{"uid": revision, "controller": true}]);
     match state {
-        "no request" => pod["spec"]["containers"][0]["resources"] = json!({}),
+        "terminating" => pod["metadata"]["deletionTimestamp"] = json!(time(30)),
+        "no request" | "completed" => pod["spec"]["containers"][0]["resources"] = json!({}),
         "pod-level" => pod["spec"]["resources"] = json!({"requests": {"cpu": "2"}}),
         "sidecar" => {
             let sidecar =
@@ -120,6 +124,109 @@ fn pods_without_a_trustworthy_figure_only_damp_the_change() {
 }
 
 #[test]
+fn a_completed_pod_is_left_out() {
+    let plan = decide(&[cpu(50)], &[("ready", Some(1500)), ("completed", None)], |_, facts| {
+        facts.scale = scale(1, "app=web");
+    });
+    assert_eq!(outcome(&plan), (Some(3), "ValidMetricFound"));
+}
+
+#[test]
+fn a_rollout_alone_changes_no_size() {
+    let memory =
+        json!({"type": "Resource", "resource": {"name": "memory", "target": {"averageValue": "800m"}}});
+    let external =
+        |target| json!({"type": "External", "external": {"metric": {"name": "a"}, "target": target}});
+    let (total, average) = (external(json!({"value": "1"})), external(json!({"averageValue": "1"})));
+    let pods = |groups: &[(usize, &'static str, i128)]| {
+        Vec::from_iter(groups.iter().flat_map(|&(count, state, used)| vec![(state, Some(used)); count]))
+    };
+    let cases = [
+        // The name, the metric, the scale, its pods, the figure of a metric about no pod, and the new scale.
+        ("a surge pod", cpu(80), 2, pods(&[(2, "ready", 620), (1, "new", 620)]), 0, None),
+        ("load spread over the surge", cpu(80), 10, pods(&[(10, "ready", 615), (3, "new", 615)]), 0, None),
+        ("load on fewer pods", cpu(80), 10, pods(&[(8, "ready", 1070)]), 0, None),
+        ("load on old pods", cpu(80), 4, pods(&[(4, "new", 530), (2, "terminating", 530)]), 0, None),
+        ("figures of the start", cpu(80), 4, pods(&[(1, "ready", 620), (3, "just ready", 0)]), 0, None),
+        ("a pod is missing", memory.clone(), 4, pods(&[(3, "ready", 620), (1, "new pending", 0)]), 0, None),
+        ("empty new pods", memory, 10, pods(&[(8, "ready", 800), (5, "new starting", 0)]), 0, None),
+        ("a value and a surge", total.clone(), 2, pods(&[(2, "ready", 0), (1, "new", 0)]), 775, None),
+        ("a value and a gap", total.clone(), 4, pods(&[(3, "ready", 0), (1, "new pending", 0)]), 800, None),
+        ("an average and a surge", average, 4, pods(&[(4, "ready", 0), (1, "new", 0)]), 3000, Some(3)),
+        ("more load", cpu(80), 2, pods(&[(2, "ready", 1600), (1, "new", 1600)]), 0, Some(4)),
+        ("less load", cpu(80), 4, pods(&[(4, "ready", 200), (1, "new", 200)]), 0, Some(2)),
+        ("a higher value", total, 2, pods(&[(2, "ready", 0), (1, "new", 0)]), 2000, Some(4)),
+        ("a pod cache that is behind", cpu(80), 6, pods(&[(2, "ready", 1200)]), 0, None),
+    ];
+    for (name, metric, wanted, members, value, expected) in cases {
+        let plan = decide(&[metric], &members, |_, facts| {
+            facts.scale.as_mut().unwrap().wanted = wanted;
+            facts.readings[0].as_mut().unwrap().insert("".into(), Sample { value, ..Sample::default() });
+        });
+        assert_eq!(outcome(&plan), (expected, "ValidMetricFound"), "{name}");
+    }
+}
+
+#[test]
+fn an_average_is_tolerated_around_the_scale_and_not_the_surge() {
+    let source = json!({"metric": {"name": "a"}, "target": {"averageValue": "1"}});
+    let plan = decide(
+        &[json!({"type": "External", "external": source})],
+        &[("ready", Some(950)); 11],
+        |_, facts| {
+            facts.scale.as_mut().unwrap().wanted = 10;
+        },
+    );
+    assert_eq!(outcome(&plan), (None, "ValidMetricFound"));
+}
+
+#[test]
+fn pods_that_do_not_start_hold_the_scale_only_during_an_update() {
+    let cases = [
+        ("1", "ReplicaSetUpdated", Some(1)),
+        ("2", "ReplicaSetUpdated", None),
+        ("2", "ProgressDeadlineExceeded", None),
+        ("2", "NewReplicaSetAvailable", Some(1)),
+    ];
+    for (revision, reason, expected) in cases {
+        let annotations = json!({"deployment.kubernetes.io/revision": revision});
+        let deployment = object(json!({
+            "metadata": {"namespace": "shop", "name": "web", "uid": "1", "annotations": annotations},
+            "status": {"conditions": [{"type": "Progressing", "status": "True", "reason": reason}]},
+        }));
+        let plan = decide(&[cpu(80)], &[("ready", Some(620)), ("pending", None)], |world, facts| {
+            facts.scale.as_mut().unwrap().meta.uid = "1".into();
+            world.workloads.deployments = Cache::from_iter([deployment]);
+        });
+        assert_eq!(outcome(&plan).0, expected, "{revision} {reason}");
+    }
+}
+
+#[test]
+fn an_autoscaler_that_shares_the_pods_counts_unless_it_is_switched_off() {
+    let cases = [
+        // The other target's kind and replicas, its autoscaler's minimum, and the reason.
+        ("Deployment", 1, 1, "AmbiguousSelector"),
+        ("deployment", 1, 1, "AmbiguousSelector"),
+        ("DEPLOYMENT", 1, 1, "ValidMetricFound"),
+        ("Deployment", 0, 1, "ValidMetricFound"),
+        ("Deployment", 0, 0, "AmbiguousSelector"),
+    ];
+    for (kind, replicas, least, expected) in cases {
+        let metadata = json!({"namespace": "shop", "name": "other"});
+        let spec = json!({"replicas": replicas, "selector": {"matchLabels": {"app": "web"}}});
+        let target = json!({"apiVersion": "apps/v1", "kind": kind, "name": "other"});
+        let other = json!({"metadata": metadata, "spec": {"scaleTargetRef": target, "minReplicas": least}});
+        let plan = decide(&[cpu(50)], &[("ready", Some(500))], |world, facts| {
+            world.workloads.deployments =
+                Cache::from_iter([object(json!({"metadata": metadata, "spec": spec}))]);
+            world.autoscalers = Cache::from_iter([facts.autoscaler.clone(), object(other)]);
+        });
+        assert_eq!(outcome(&plan).1, expected, "{kind} {replicas} {least}");
+    }
+}
+
+#[test]
 fn every_type_of_metric_is_weighed_and_reported() {
     let (average, total) =
         (json!({"type": "AverageValue", "averageValue": "1"}), json!({"type": "Value", "value": "2"}));
@@ -182,10 +289,10 @@ fn windows_and_policies_set_the_pace() {
     let rules = |select, window| json!({"selectPolicy": select, "stabilizationWindowSeconds": window, "policies": both});
     let behavior =
         |select, window| json!({"scaleUp": rules(select, window), "scaleDown": rules(select, window)});
-    // Behavior, an earlier owner's last change, the first scale; then the second, demand, scale and limit.
+    // Behavior, an earlier owner's last change and limit, the first scale; then the second, demand, scale and limit.
     type Steps<'a> = &'a [(i64, i32, i32, &'a str)];
     let (fits, up, down) = ("DesiredWithinRange", "ScaleUpLimit", "ScaleDownLimit");
-    let cases: [(Value, Option<i64>, i32, Steps); 8] = [
+    let cases: [(Value, Option<(i64, &str)>, i32, Steps); _] = [
         (
             Value::Null,
             None,
@@ -208,16 +315,47 @@ fn windows_and_policies_set_the_pace() {
             5,
             &[(0, 8, 5, fits), (20, 7, 5, fits), (30, 9, 7, fits), (40, 1, 7, fits)],
         ),
-        (behavior("Max", 0), Some(-20), 10, &[(0, 1, 10, down), (40, 1, 6, down)]),
+        (behavior("Max", 0), Some((-20, fits)), 10, &[(0, 1, 10, down), (40, 1, 6, down)]),
+        (behavior("Max", 0), Some((-20, fits)), 10, &[(0, 20, 14, up)]),
+        (behavior("Max", 0), Some((-20, down)), 10, &[(0, 20, 14, up)]),
+        (behavior("Max", 0), Some((-20, up)), 10, &[(0, 20, 10, up), (40, 20, 14, up)]),
     ];
     for (behavior, inherited, mut current, steps) in cases {
         let spec: Spec = serde_json::from_value(json!({"maxReplicas": 120, "behavior": behavior})).unwrap();
-        let mut history = History::new("uid".into(), current, inherited.map(time), time(0));
+        let status = inherited.map_or(json!({}), |(second, limit)| {
+            let limited = json!({"type": "ScalingLimited", "status": "True", "reason": limit});
+            json!({"lastScaleTime": time(second), "conditions": [limited]})
+        });
+        let mut history =
+            History::new("uid".into(), current, &serde_json::from_value(status).unwrap(), time(0));
         for &(second, demand, expected, limit) in steps {
             let paced = history.follow(&spec, current, demand, Duration::from_mins(5), time(second));
             assert_eq!((paced.replicas, paced.limit.0), (expected, limit), "{behavior} at {second}");
-            history.note_change(current, paced.replicas, time(second));
+            history.note_change(&spec, current, paced.replicas, time(second));
             current = paced.replicas;
         }
+    }
+}
+
+#[test]
+fn a_scale_up_adds_to_the_allowance_for_scaling_down_no_more_than_under_kcm() {
+    let rules = |value, period| {
+        let policy = json!({"type": "Pods", "value": value, "periodSeconds": period});
+        json!({"stabilizationWindowSeconds": 0, "policies": [policy]})
+    };
+    let spec = |behavior: &Value| -> Spec {
+        serde_json::from_value(json!({"maxReplicas": 6, "behavior": behavior})).unwrap()
+    };
+    let slow = json!({"scaleUp": rules(2, 15), "scaleDown": rules(1, 600)});
+    // The behavior under which it went from 2 to 4 to 6, and where it then goes with no load.
+    for (earlier, expected) in [(&Value::Null, 5), (&slow, 3)] {
+        let mut history = History::new("uid".into(), 2, &Default::default(), time(0));
+        history.note_change(&spec(earlier), 2, 4, time(0));
+        history.note_change(&spec(earlier), 4, 6, time(20));
+        assert_eq!(
+            history.follow(&spec(&slow), 6, 0, Duration::ZERO, time(30)).replicas,
+            expected,
+            "{earlier}"
+        );
     }
 }
