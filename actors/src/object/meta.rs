@@ -63,14 +63,25 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// The owner's API group.
+    /// The owner's API group, as the reference spells it.
     pub fn group(&self) -> &str {
         self.api_version.split_once('/').map_or("", |(group, _)| group)
     }
 
-    /// Whether it names an object of `resource`, in any version.
+    /// The API group that serves the owner's kind. Some kinds began in `extensions`, and the references
+    /// that were written then still say so.
+    pub fn serving_group(&self) -> &str {
+        match (self.group(), self.kind.as_str()) {
+            ("extensions", "DaemonSet" | "Deployment" | "ReplicaSet") => "apps",
+            ("extensions", "Ingress" | "NetworkPolicy") => "networking.k8s.io",
+            ("extensions", "Job") => "batch",
+            (group, _) => group,
+        }
+    }
+
+    /// Whether it names an object of `resource`, in any version that it has or had.
     pub fn is(&self, resource: &Resource) -> bool {
-        self.kind == *resource.kind() && *resource.group() == self.group()
+        self.kind == *resource.kind() && *resource.group() == self.serving_group()
     }
 }
 

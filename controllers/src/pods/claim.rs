@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
-use shoal_actors::{Cache, Change, Failure, Key, Kind, Meta, Object, Patch, RequestError, Writer};
+use shoal_actors::{
+    Cache, Change, Failure, Key, Kind, Meta, Namespace, Object, Owner, Patch, RequestError, Writer,
+};
 
 use super::control::in_parallel;
 
@@ -58,11 +60,30 @@ pub fn claim<O: Kind, K: Kind>(
     (owned, due.then(|| Claims { owner: owner.meta.clone(), adopt, release, finalizer: None }))
 }
 
+/// The cached object that `owner` names. Its UID decides, as it does in [`claim`], so the reference's
+/// `apiVersion` does not matter.
+pub fn resolve<O: Kind>(owners: &Cache<O>, namespace: &Namespace, owner: &Owner) -> Option<Arc<Object<O>>> {
+    if owner.kind != *owners.resource().kind() {
+        return None;
+    }
+    owners.get(namespace, &owner.name).filter(|it| it.meta.uid == owner.uid)
+}
+
+/// The one of `owners` that manages `object`.
+pub fn controller_of<O: Kind>(owners: &Cache<O>, object: &Meta) -> Option<Arc<Object<O>>> {
+    resolve(owners, &object.namespace, object.controller()?)
+}
+
+/// The key of that owner. If the reference has the right group, the owner need not be cached.
+pub fn controller_key<O: Kind>(owners: &Cache<O>, object: &Meta) -> Option<Key> {
+    object.controller_key(owners.resource()).or_else(|| Some(controller_of(owners, object)?.meta.key()))
+}
+
 /// Adds the keys of the `owners` that a change concerns: the object's own, or all that might adopt it.
 pub fn claimants<O: Kind, K: Kind>(owners: &Cache<O>, change: &Change<'_, Object<K>>, keys: &mut Vec<Key>) {
     for meta in change.sides().map(|it| &it.meta) {
         if meta.controller().is_some() {
-            keys.extend(meta.controller_key(owners.resource()));
+            keys.extend(controller_key(owners, meta));
         } else {
             keys.extend(owners.selecting(&meta.namespace, &meta.labels).iter().map(|it| it.meta.key()));
         }

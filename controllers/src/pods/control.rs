@@ -3,7 +3,8 @@
 use futures::StreamExt;
 use futures::stream;
 use serde_json::Value;
-use shoal_actors::{Deletion, Event, Failure, Meta, RequestError, Writer};
+use shoal_actors::{Absent, Deletion, Event, Failure, Meta, RequestError, Writer};
+use tracing::debug;
 
 use crate::views::pod::Pod;
 
@@ -73,7 +74,27 @@ pub async fn create_pod(writer: &Writer, owner: &Meta, body: Value) -> Result<()
 
 /// Deletes one pod, and tells its owner how that went. One that is gone already is no failure.
 pub async fn delete_pod(writer: &Writer, owner: &Meta, pod: &Meta) -> Result<(), RequestError> {
-    let existed = writer.delete(pod, Deletion::default()).await.inspect_err(|error| {
+    delete_and_report(writer, owner, pod, Deletion::default()).await
+}
+
+/// Deletes a pod that waits for a node that does not exist, unless it has changed since it was read.
+pub async fn delete_stranded_pod(
+    writer: &Writer,
+    owner: &Meta,
+    pod: &Meta,
+    node: &Absent,
+) -> Result<(), RequestError> {
+    debug!(?pod, evidence = %node, "deleting a pod that can never be scheduled");
+    delete_and_report(writer, owner, pod, Deletion::default().if_unchanged()).await
+}
+
+async fn delete_and_report(
+    writer: &Writer,
+    owner: &Meta,
+    pod: &Meta,
+    how: Deletion,
+) -> Result<(), RequestError> {
+    let existed = writer.delete(pod, how).await.inspect_err(|error| {
         if !error.is_routine() {
             let message = format!("Error deleting: {}", error.message());
             writer.record(owner, Event::warning("FailedDelete", message));

@@ -5,6 +5,7 @@ pub mod claim;
 pub mod control;
 pub mod flood;
 pub mod ranking;
+pub mod spread;
 pub mod strikes;
 pub mod template;
 

@@ -1,43 +1,73 @@
 //! Which pods to give up first.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use jiff::Timestamp;
 use shoal_actors::Text;
 
 use super::PodRef;
+use super::spread::Spread;
 use crate::views::pod::{DELETION_COST, Phase, Pod};
 
 /// Sorts `pods` so that the least valuable come first.
 ///
-/// Among equals, pods go first from the nodes that run most of `related`, the active pods of the same
-/// application. Ages count by their power of two, so that a scale-down does not just undo the last
-/// scale-up, whose pods may be the ones that balanced the zones.
-pub fn sort_for_deletion(pods: &mut [PodRef], related: &[PodRef], now: Timestamp) {
+/// Their state and deletion cost decide. Among equals, pods go first from the fullest domains of `spread`,
+/// and then from the nodes that run most of `related`, the active pods of the same application. Ages count
+/// by their power of two, so that a scale-down does not just undo the last scale-up, whose pods may be the
+/// ones that balanced the zones.
+pub fn sort_for_deletion(pods: &mut [PodRef], related: &[PodRef], spread: &Spread, now: Timestamp) {
     let mut crowds = HashMap::<&Text, usize>::new();
     for node in related.iter().filter_map(|pod| pod.spec.node_name.as_ref()) {
         *crowds.entry(node).or_default() += 1;
     }
     let age = |since: Timestamp| now.duration_since(since).as_nanos().checked_ilog2();
     pods.sort_by_cached_key(|pod| {
-        let node = pod.spec.node_name.as_ref();
-        let phase = match pod.status.phase {
-            Phase::Running => 2,
-            Phase::Unknown => 1,
-            _ => 0,
-        };
-        let cost = pod.meta.annotations.get(DELETION_COST).and_then(|cost| cost.parse::<i32>().ok());
         (
-            (node.is_some(), phase, pod.is_ready()),
-            cost.unwrap_or(0),
-            Reverse(node.and_then(|node| crowds.get(node)).copied()),
+            worth(pod),
+            Reverse(pod.spec.node_name.as_ref().and_then(|node| crowds.get(node)).copied()),
             pod.ready_since().and_then(age),
             Reverse(restarts(pod)),
             age(pod.meta.created),
             pod.meta.uid.clone(),
         )
     });
+    even_out(pods, related, spread);
+}
+
+/// Whether it is scheduled, how far it has started, whether it is ready, and its deletion cost.
+fn worth(pod: &PodRef) -> (bool, u8, bool, i32) {
+    let phase = match pod.status.phase {
+        Phase::Running => 2,
+        Phase::Unknown => 1,
+        _ => 0,
+    };
+    let cost = pod.meta.annotations.get(DELETION_COST).and_then(|cost| cost.parse::<i32>().ok());
+    (pod.spec.node_name.is_some(), phase, pod.is_ready(), cost.unwrap_or(0))
+}
+
+/// Reorders sorted `pods` of equal worth, so that each comes from the domain that is fullest by its turn.
+fn even_out(pods: &mut [PodRef], related: &[PodRef], spread: &Spread) {
+    let mut counted = Vec::from_iter(spread.constraints.iter().map(|constraint| {
+        let (mut sizes, mut seen) = (HashMap::<Text, usize>::new(), HashSet::new());
+        let all = pods.iter().chain(related).filter(|pod| seen.insert(&pod.meta.uid));
+        for domain in all.filter_map(|pod| spread.domain(constraint, pod)) {
+            *sizes.entry(domain).or_default() += 1;
+        }
+        (constraint, sizes)
+    }));
+    // The last sort decides most. So zones come after nodes, and a zone's pods keep the order of its nodes.
+    counted.sort_by_key(|(_, sizes)| Reverse(sizes.len()));
+    for (constraint, mut sizes) in counted {
+        let mut ranked = Vec::with_capacity(pods.len());
+        for pod in pods.iter() {
+            let size = spread.domain(constraint, pod).and_then(|domain| sizes.get_mut(&domain));
+            let at_its_turn = size.map_or(0, |size| std::mem::replace(size, size.saturating_sub(1)));
+            ranked.push(((worth(pod), Reverse(at_its_turn)), pod.clone()));
+        }
+        ranked.sort_by_key(|(rank, _)| *rank);
+        pods.iter_mut().zip(ranked).for_each(|(place, (_, pod))| *place = pod);
+    }
 }
 
 /// The most restarts of any container, and of any sidecar.
@@ -52,8 +82,10 @@ fn restarts(pod: &Pod) -> (i32, i32) {
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
+    use shoal_actors::Cache;
 
     use super::*;
+    use crate::pods::template::Template;
     use crate::testing::{object, time};
 
     #[test]
@@ -90,7 +122,13 @@ mod tests {
         });
         let expected: Vec<PodRef> = pods.collect();
         let mut sorted: Vec<_> = expected.iter().rev().cloned().collect();
-        sort_for_deletion(&mut sorted, &expected[5..6], time(1000));
+        let nodes = Cache::default();
+        sort_for_deletion(
+            &mut sorted,
+            &expected[5..6],
+            &Spread::new(&Template(Value::Null), &nodes),
+            time(1000),
+        );
         assert_eq!(sorted, expected);
     }
 }

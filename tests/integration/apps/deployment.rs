@@ -1,19 +1,25 @@
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
 use k8s_openapi::api::core::v1::Pod;
-use serde_json::json;
+use serde_json::{Value, json};
 use shoal_harness::{Cluster, deployment, name, until};
 use shoal_sandbox::Signal;
 use shoal_sandbox::annotations::{EXIT_CODE, HOLD_TERMINATION};
 
 use super::rollouts::{edit, reports, rolled_out, version};
-use super::webhook::{MIRROR, image, rewrite_images};
+use super::webhook::{MIRROR, annotate_kinds, image, rewrite_images};
 
 #[tokio::test]
 async fn rollouts() -> Result<()> {
     let cluster = Cluster::start().await?;
-    tokio::try_join!(kubectl_drives_a_rollout(&cluster), recreate_waits_for_the_last_live_pod(&cluster))?;
+    tokio::try_join!(
+        kubectl_drives_a_rollout(&cluster),
+        recreate_waits_for_the_last_live_pod(&cluster),
+        an_edited_replica_set_gives_way(&cluster, "edited"),
+        an_edit_is_told_from_a_webhook(&cluster, "edited-and-rewritten"),
+        an_overruled_annotation_is_not_sent_again(&cluster, "overruled"),
+    )?;
     // Last, as it restarts the mesh.
     a_rewritten_template_is_no_collision(&cluster).await
 }
@@ -86,6 +92,76 @@ async fn recreate_waits_for_the_last_live_pod(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
+/// Gives the ReplicaSet that has pods this container, and waits until the Deployment has replaced it.
+async fn edit_current_set(cluster: &Cluster, ns: &str, container: Value, next_revision: u32) -> Result<()> {
+    let sets = cluster.list::<ReplicaSet>(ns, "").await?;
+    let current = sets.iter().find(|set| set["spec"]["replicas"] == 1).context("no set has a pod")?;
+    let patch = json!({"spec": {"template": {"spec": {"containers": [container]}}}});
+    cluster.patch::<ReplicaSet>(ns, name(current), &patch).await?;
+    rolled_out(cluster, ns, "web", next_revision).await?;
+    cluster.wait_for::<ReplicaSet>(ns, name(current), "/spec/replicas", 0).await.map(drop)
+}
+
+async fn an_edited_replica_set_gives_way(cluster: &Cluster, ns: &str) -> Result<()> {
+    cluster.namespace(ns).await?;
+    let mut web = deployment("web", 1);
+    web["spec"]["template"]["spec"]["containers"][0]["env"] = json!([{"name": "MODE", "value": "safe"}]);
+    let container = web["spec"]["template"]["spec"]["containers"][0].clone();
+    cluster.create::<Deployment>(ns, &web).await?;
+    rolled_out(cluster, ns, "web", 1).await?;
+    for (revision, field, value) in [(2, "image", json!("app.example/other:1")), (3, "env", json!([]))] {
+        let mut edited = container.clone();
+        edited[field] = value;
+        edit_current_set(cluster, ns, edited, revision).await?;
+        let sets = cluster.list::<ReplicaSet>(ns, "").await?;
+        let current = sets.iter().find(|set| set["spec"]["replicas"] == 1).context("no set has a pod")?;
+        ensure!(current["spec"]["template"]["spec"]["containers"][0][field] == container[field], "{current}");
+    }
+    ensure!(cluster.created("replicasets", ns)? == 3);
+    Ok(())
+}
+
+async fn an_edit_is_told_from_a_webhook(cluster: &Cluster, ns: &str) -> Result<()> {
+    cluster.namespace(ns).await?;
+    rewrite_images(cluster, ns).await?;
+    cluster.create::<Deployment>(ns, &deployment("web", 1)).await?;
+    rolled_out(cluster, ns, "web", 1).await?;
+    edit_current_set(cluster, ns, json!({"name": "app", "image": "app.example/other:1"}), 2).await?;
+    edit(cluster, ns, "web", json!({"replicas": 2})).await?;
+    rolled_out(cluster, ns, "web", 2).await?;
+    ensure!(cluster.list::<ReplicaSet>(ns, "").await?.len() == 2);
+    Ok(())
+}
+
+async fn an_overruled_annotation_is_not_sent_again(cluster: &Cluster, ns: &str) -> Result<()> {
+    cluster.namespace(ns).await?;
+    annotate_kinds(cluster, ns).await?;
+    let mut web = deployment("web", 1);
+    web["spec"]["revisionHistoryLimit"] = 1.into();
+    cluster.create::<Deployment>(ns, &web).await?;
+    for revision in 1..=4 {
+        edit(cluster, ns, "web", version(revision)).await?;
+        rolled_out(cluster, ns, "web", revision).await?;
+    }
+    until("the history to be pruned", async || {
+        let sets = cluster.list::<ReplicaSet>(ns, "").await?.len();
+        ensure!(sets == 2, "{sets} sets");
+        Ok(())
+    })
+    .await?;
+    // Each of these makes a whole pass, which has nothing to tell a ReplicaSet.
+    for seconds in [601, 602] {
+        edit(cluster, ns, "web", json!({"progressDeadlineSeconds": seconds})).await?;
+        rolled_out(cluster, ns, "web", 4).await?;
+    }
+    let mut patches = cluster.writes()?;
+    patches.retain(|(_, it)| {
+        it.object.namespace == ns && it.object.resource == "replicasets" && it.verb == "patch"
+    });
+    ensure!(patches.len() == 3, "only three sets were scaled down: {patches:#?}");
+    Ok(())
+}
+
 async fn a_rewritten_template_is_no_collision(cluster: &Cluster) -> Result<()> {
     let ns = "rewritten";
     let check = async |revision: u32, sets: usize| {
@@ -98,19 +174,28 @@ async fn a_rewritten_template_is_no_collision(cluster: &Cluster) -> Result<()> {
     };
     cluster.namespace(ns).await?;
     rewrite_images(cluster, ns).await?;
-    cluster.create::<Deployment>(ns, &deployment("web", 1)).await?;
+    // What the webhook removes must not pass for a user's edit either.
+    let limited = |tag: u32| {
+        let mut spec = version(tag);
+        spec["template"]["spec"]["containers"][0]["resources"] = json!({"limits": {"cpu": "1"}});
+        spec["template"]["spec"]["containers"][0]["ports"] = json!([{"containerPort": 80}]);
+        spec
+    };
+    let mut web = deployment("web", 1);
+    web["spec"]["template"]["spec"] = limited(1)["template"]["spec"].take();
+    cluster.create::<Deployment>(ns, &web).await?;
     check(1, 1).await?;
 
     cluster.stop_mesh().await?;
     cluster.start_mesh(3, &[]).await?;
     edit(cluster, ns, "web", json!({"replicas": 2})).await?;
     check(1, 1).await?;
-    edit(cluster, ns, "web", version(2)).await?;
+    edit(cluster, ns, "web", limited(2)).await?;
     check(2, 2).await?;
     cluster.kubectl(&["-n", ns, "rollout", "undo", "deploy/web"]).await?;
     check(3, 2).await?;
     // The undo copied the rewritten template. Going back to the user's own changes no pod.
-    edit(cluster, ns, "web", version(1)).await?;
+    edit(cluster, ns, "web", limited(1)).await?;
     check(3, 2).await?;
     ensure!(cluster.created("pods", ns)? == 6);
     Ok(())

@@ -1,9 +1,9 @@
 use anyhow::{Context, Result, ensure};
 use jiff::SignedDuration;
 use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
-use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, ResourceQuota};
 use serde_json::{Value, json};
-use shoal_harness::{Cluster, deployment, pod_template, replica_set, until};
+use shoal_harness::{Cluster, deployment, name, pod_template, replica_set, until};
 use shoal_sandbox::AuditEvent;
 use shoal_sandbox::annotations::{EXIT_AFTER, EXIT_CODE};
 
@@ -16,6 +16,8 @@ async fn failures() -> Result<()> {
         pods_that_fail_at_once_are_replaced_with_back_off(&cluster),
         a_freed_quota_ends_the_back_off(&cluster),
         a_refused_replica_set_is_reported_and_retried(&cluster),
+        a_pod_that_names_an_old_api_group_is_replaced(&cluster, "old-group"),
+        a_halved_set_keeps_a_pod_in_each_zone(&cluster, "spread"),
     )
     .map(drop)
 }
@@ -95,4 +97,71 @@ async fn a_refused_replica_set_is_reported_and_retried(cluster: &Cluster) -> Res
     cluster.patch::<Deployment>(ns, "web", &json!({"spec": {"replicas": 2}})).await?;
     cluster.delete::<ResourceQuota>(ns, "limit").await?;
     rolled_out(cluster, ns, "web", 1).await
+}
+
+async fn a_pod_that_names_an_old_api_group_is_replaced(cluster: &Cluster, ns: &str) -> Result<()> {
+    cluster.namespace(ns).await?;
+    cluster.create::<ReplicaSet>(ns, &replica_set("web", 1)).await?;
+    // The second names no group that ReplicaSets ever had, and its UID is still the set's.
+    for version in ["extensions/v1beta1", "v1"] {
+        let pod = until("a running pod", async || {
+            let pods = cluster.list::<Pod>(ns, "").await?;
+            pods.into_iter().find(|pod| pod["status"]["phase"] == "Running").context("there is none")
+        })
+        .await?;
+        let mut owners = pod["metadata"]["ownerReferences"].clone();
+        owners[0]["apiVersion"] = version.into();
+        cluster.patch::<Pod>(ns, name(&pod), &json!({"metadata": {"ownerReferences": owners}})).await?;
+        // After this pass, nothing but the pod's deletion is left to wake the set.
+        let poke = json!({"spec": {"template": {"metadata": {"annotations": {"poke": version}}}}});
+        let generation =
+            cluster.patch::<ReplicaSet>(ns, "web", &poke).await?["metadata"]["generation"].take();
+        cluster.wait_for::<ReplicaSet>(ns, "web", "/status/observedGeneration", generation).await?;
+        cluster.wait_for::<ReplicaSet>(ns, "web", "/status/availableReplicas", 1).await?;
+        cluster.delete::<Pod>(ns, name(&pod)).await?;
+        until("a replacement", async || {
+            let pods = cluster.list::<Pod>(ns, "").await?;
+            ensure!(matches!(&pods[..], [only] if name(only) != name(&pod)), "{} pods", pods.len());
+            Ok(())
+        })
+        .await?;
+    }
+    Ok(())
+}
+
+async fn a_halved_set_keeps_a_pod_in_each_zone(cluster: &Cluster, ns: &str) -> Result<()> {
+    const ZONE: &str = "example.com/zone";
+    let nodes = cluster.nodes().names();
+    cluster.namespace(ns).await?;
+    for (node, zone) in nodes.iter().zip(["a", "b", "b"]) {
+        cluster.patch::<Node>("", node, &json!({"metadata": {"labels": {ZONE: zone}}})).await?;
+    }
+    // The pods of zone `a` share a node, for which both would go first if zones did not count.
+    for (at, node) in [0, 0, 1, 2].into_iter().enumerate() {
+        let mut pod = pod_template("web");
+        pod["metadata"]["name"] = format!("web-{at}").into();
+        pod["spec"]["nodeName"] = nodes[node].as_str().into();
+        cluster.create::<Pod>(ns, &pod).await?;
+        cluster.wait_for::<Pod>(ns, name(&pod), "/status/phase", "Running").await?;
+    }
+    let owner = cluster.create::<ConfigMap>(ns, &json!({"metadata": {"name": "owner"}})).await?;
+    let mut set = replica_set("web", 4);
+    // Only a set with a controller ranks its pods by how many share a node.
+    set["metadata"]["ownerReferences"] = json!([{
+        "apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": owner["metadata"]["uid"], "controller": true,
+    }]);
+    set["spec"]["template"]["spec"]["topologySpreadConstraints"] = json!([{
+        "topologyKey": ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule",
+        "labelSelector": {"matchLabels": {"app": "web"}},
+    }]);
+    cluster.create::<ReplicaSet>(ns, &set).await?;
+    cluster.wait_for::<ReplicaSet>(ns, "web", "/status/readyReplicas", 4).await?;
+
+    cluster.patch::<ReplicaSet>(ns, "web", &json!({"spec": {"replicas": 2}})).await?;
+    cluster.wait_for::<ReplicaSet>(ns, "web", "/status/replicas", 2).await?;
+    let mut left = cluster.list::<Pod>(ns, "").await?;
+    left.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+    let in_first_zone = left.iter().filter(|pod| pod["spec"]["nodeName"] == *nodes[0]).count();
+    ensure!((left.len(), in_first_zone) == (2, 1), "{:?}", Vec::from_iter(left.iter().map(name)));
+    Ok(())
 }

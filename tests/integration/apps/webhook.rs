@@ -1,4 +1,4 @@
-//! A mutating admission webhook on loopback that rewrites the image in ReplicaSets' templates.
+//! Mutating admission webhooks on loopback, for Deployments and ReplicaSets.
 
 use anyhow::{Result, ensure};
 use axum::serve::Listener;
@@ -13,19 +13,53 @@ use shoal_sandbox::TlsListener;
 pub const IMAGE: &str = "/spec/template/spec/containers/0/image";
 pub const MIRROR: &str = "mirror.example/";
 
-/// Serves until the test's runtime ends. Returns once the API server calls it for `namespace`.
+/// Moves the image in ReplicaSets' templates to a mirror, and takes their resources away.
 pub async fn rewrite_images(cluster: &Cluster, namespace: &str) -> Result<()> {
+    let rewrite = |set: &Value| {
+        let image = format!("{MIRROR}{}", image(set).trim_start_matches(MIRROR));
+        json!([
+            {"op": "replace", "path": IMAGE, "value": image},
+            {"op": "add", "path": "/spec/template/spec/containers/0/resources", "value": {}},
+        ])
+    };
+    install(cluster, namespace, &["replicasets"], rewrite, |set| image(set).starts_with(MIRROR)).await
+}
+
+/// Gives Deployments and ReplicaSets their kind as the annotation `kind`.
+pub async fn annotate_kinds(cluster: &Cluster, namespace: &str) -> Result<()> {
+    let annotate = |object: &Value| {
+        let mut annotations = object["metadata"]["annotations"].clone();
+        annotations["kind"] = object["kind"].clone();
+        json!([{"op": "add", "path": "/metadata/annotations", "value": annotations}])
+    };
+    let is_patched = |set: &Value| set["metadata"]["annotations"]["kind"] == "ReplicaSet";
+    install(cluster, namespace, &["deployments", "replicasets"], annotate, is_patched).await
+}
+
+pub fn image(workload: &Value) -> &str {
+    workload.pointer(IMAGE).and_then(Value::as_str).unwrap_or_default()
+}
+
+/// Serves JSON patches until the test's runtime ends. Returns once the API server asks for them in `namespace`.
+async fn install(
+    cluster: &Cluster,
+    namespace: &str,
+    resources: &[&str],
+    patch: fn(&Value) -> Value,
+    is_patched: fn(&Value) -> bool,
+) -> Result<()> {
     let listener = TlsListener::bind().await?;
     let bundle = STANDARD.encode(listener.certificate());
     let url = format!("https://{}/", listener.local_addr()?);
-    tokio::spawn(axum::serve(listener, Router::new().fallback(review)).into_future());
+    let router = Router::new().fallback(move |Json(question)| async move { Json(review(question, patch)) });
+    tokio::spawn(axum::serve(listener, router).into_future());
 
     let webhook = json!({
-        "name": "images.shoal.example", "admissionReviewVersions": ["v1"], "sideEffects": "None",
+        "name": "workloads.shoal.example", "admissionReviewVersions": ["v1"], "sideEffects": "None",
         "clientConfig": {"url": url, "caBundle": bundle},
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
         "rules": [{
-            "apiGroups": ["apps"], "apiVersions": ["v1"], "resources": ["replicasets"],
+            "apiGroups": ["apps"], "apiVersions": ["v1"], "resources": resources,
             "operations": ["CREATE", "UPDATE"],
         }],
     });
@@ -34,21 +68,16 @@ pub async fn rewrite_images(cluster: &Cluster, namespace: &str) -> Result<()> {
     until("the webhook to be called", async || {
         let path = format!("/apis/apps/v1/namespaces/{namespace}/replicasets?dryRun=All");
         let set = cluster.request(http::Method::POST, &path, Some(&replica_set("probe", 0))).await?;
-        ensure!(image(&set).starts_with(MIRROR), "{}", image(&set));
+        ensure!(is_patched(&set), "{set}");
         Ok(())
     })
     .await
 }
 
-pub fn image(workload: &Value) -> &str {
-    workload.pointer(IMAGE).and_then(Value::as_str).unwrap_or_default()
-}
-
-async fn review(Json(mut review): Json<Value>) -> Json<Value> {
+fn review(mut review: Value, patch: fn(&Value) -> Value) -> Value {
     let request = review["request"].take();
-    let image = format!("{MIRROR}{}", image(&request["object"]).trim_start_matches(MIRROR));
-    let patch = STANDARD.encode(json!([{"op": "replace", "path": IMAGE, "value": image}]).to_string());
+    let patch = STANDARD.encode(patch(&request["object"]).to_string());
     review["response"] =
         json!({"uid": request["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch});
-    Json(review)
+    review
 }

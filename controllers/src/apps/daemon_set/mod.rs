@@ -5,7 +5,8 @@
 //! - The back-off for failed pods also holds for pods that succeed, and when `maxSurge` is set.
 //! - A rollout goes through the nodes in the order of their names, and pods on deleted nodes do not hold
 //!   it up.
-//! - Of two revisions with the same bytes, only the pods of the older are relabelled.
+//! - Of two revisions with the same bytes, only the pods of the older are relabelled, and it goes when both
+//!   are a minute old.
 //! - Refused creations are retried as [`refusals`] says.
 
 mod placement;
@@ -13,13 +14,17 @@ mod plan;
 #[cfg(test)]
 mod tests;
 
-use shoal_actors::{Cache, Change, Controller, Definition, Error, Key, Object, Pass, Setup, Writer};
+use shoal_actors::{
+    Cache, Change, Controller, Definition, Error, Key, Meta, Namespace, Object, Pass, RequestError, Setup,
+    Writer,
+};
 
 use self::plan::Work;
 use super::refusals;
 use super::revision::{self, Plan};
+use crate::pods::PodRef;
 use crate::pods::claim::claimants;
-use crate::pods::control::{create_pods, delete_pods};
+use crate::pods::control::{create_pods, delete_pods, delete_stranded_pod, in_parallel};
 use crate::pods::template::Template;
 use crate::views::daemon_set::DaemonSet;
 use crate::views::node::Node;
@@ -83,13 +88,13 @@ impl Controller for DaemonSets {
             None => Ok(()),
             Some(Plan::Claim(claims)) => Ok(claims.execute(writer).await?),
             Some(Plan::Record(draft)) => draft.execute(writer).await,
-            Some(Plan::Work(work)) => execute(*work, writer).await,
+            Some(Plan::Work(work)) => execute(*work, &self.nodes, writer).await,
         }
     }
 }
 
-async fn execute(work: Work, writer: &Writer) -> Result<(), Error> {
-    let Work { set, hash, events, chores, create, delete, replace, status, strikes, wake } = work;
+async fn execute(work: Work, nodes: &Cache<Node>, writer: &Writer) -> Result<(), Error> {
+    let Work { set, hash, events, chores, create, delete, stranded, replace, status, strikes, wake } = work;
     strikes.keep(writer);
     if let Some(time) = wake {
         writer.requeue_at(time);
@@ -104,6 +109,8 @@ async fn execute(work: Work, writer: &Writer) -> Result<(), Error> {
     // While pods are refused, a rollout would only take away more.
     let doomed = delete.iter().chain(replace.iter().filter(|_| created.is_ok()));
     let deleted = delete_pods(writer, &set.meta, doomed.map(|pod| &pod.meta)).await;
+    let cleared =
+        in_parallel(stranded.iter().map(|pod| delete_if_stranded(&set.meta, pod, nodes, writer))).await;
 
     let old = &set.status;
     let is_midway = status.observed_generation == old.observed_generation
@@ -112,5 +119,22 @@ async fn execute(work: Work, writer: &Writer) -> Result<(), Error> {
     if status != *old && !(is_midway && created.is_ok() && writer.defer()) {
         writer.update_status(&set, &status).await?;
     }
-    created.and(deleted).and(chores).map_err(refusals::retry)
+    created.and(deleted).and(cleared).and(chores).map_err(refusals::retry)
+}
+
+/// The cache of pods may be ahead of the cache of nodes. If the node exists, its arrival brings the next pass.
+async fn delete_if_stranded(
+    set: &Meta,
+    pod: &PodRef,
+    nodes: &Cache<Node>,
+    writer: &Writer,
+) -> Result<(), RequestError> {
+    let Some(node) = pod.spec.affinity.pinned_node() else { return Ok(()) };
+    // Validation lets only a node's name stand there, so it needs no escaping.
+    let named =
+        writer.live().list_now(nodes, &Namespace::default(), &format!("metadata.name={node}")).await?;
+    match named.none(|_| true) {
+        Some(absent) => delete_stranded_pod(writer, set, &pod.meta, &absent).await,
+        None => Ok(()),
+    }
 }

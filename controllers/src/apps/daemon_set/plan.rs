@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use shoal_actors::{Backoff, Error, Event, Name, Object, Pass};
 
 use super::DaemonSets;
@@ -20,6 +20,9 @@ use crate::views::pod::Phase;
 /// The most pods in each list of one pass.
 pub const BURST: usize = 250;
 const REPLACEMENT: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_mins(15));
+/// How long equal revisions stand side by side. Whoever made a copy expects to find both, as the
+/// conformance test of ControllerRevisions does.
+const DUPLICATE_GRACE: SignedDuration = SignedDuration::from_mins(1);
 
 type SetRef = Arc<Object<DaemonSet>>;
 
@@ -38,6 +41,8 @@ pub struct Work {
     pub create: Vec<Name>,
     /// Pods that have no business where they are.
     pub delete: Vec<PodRef>,
+    /// Pods that wait for a node that the cache lacks. They go if it really does not exist.
+    pub stranded: Vec<PodRef>,
     /// Pods that the rollout takes down.
     pub replace: Vec<PodRef>,
     /// The status before all that.
@@ -76,7 +81,7 @@ pub fn plan(caches: &DaemonSets, set: &SetRef, pass: &Pass) -> Result<Plan<Daemo
     if let Some(claims) = claims {
         return Ok(Plan::Claim(claims));
     }
-    revision::with_history(set, &caches.revisions, |history| {
+    revision::with_history(set, &pods, &caches.revisions, |history| {
         let hashes = history.all.iter().filter(|it| it.data == history.update.data).map(hash_of).collect();
         let mut availability = Availability::new(set.spec.min_ready_seconds, pass.now);
         let mut by_node = by_node(set, &pods, &hashes, &mut availability);
@@ -88,19 +93,22 @@ pub fn plan(caches: &DaemonSets, set: &SetRef, pass: &Pass) -> Result<Plan<Daemo
         let posts: Vec<_> = caches.nodes.all().into_iter().map(post).collect();
         // The pod collector sees only to pods that were bound to their lost node.
         let stranded = by_node.into_values().flatten().map(|it| it.pod);
+        let duplicates_kept = duplicates_kept_until(&history).filter(|until| *until > pass.now);
         let mut work = Work {
             set: set.clone(),
             hash: hash_of(&history.update).into(),
             events: Vec::new(),
-            chores: chores(set, &history, &pods, &hashes),
+            chores: chores(set, &history, &pods, &hashes, duplicates_kept.is_some()),
             create: Vec::new(),
-            delete: stranded
+            delete: Vec::new(),
+            stranded: stranded
                 .filter(|pod| pod.spec.node_name.is_none() && !pod.meta.is_terminating())
+                .take(BURST)
                 .collect(),
             replace: Vec::new(),
             status: status(set, &posts),
             strikes: Strikes::recall(pass, &set.meta),
-            wake: availability.next_change,
+            wake: availability.next_change.into_iter().chain(duplicates_kept).min(),
         };
         work.steer(&posts);
         work
@@ -149,13 +157,27 @@ fn status(set: &SetRef, posts: &[Post]) -> DaemonStatus {
     }
 }
 
+/// When the revisions that equal the template's may go, if there are any.
+fn duplicates_kept_until(history: &History) -> Option<Timestamp> {
+    let newest =
+        history.past().filter(|it| it.data == history.update.data).map(|it| it.meta.created).max()?;
+    newest.max(history.update.meta.created).checked_add(DUPLICATE_GRACE).ok()
+}
+
 /// `hashes` are those of the revisions that are equal to the template's. Only one of them is kept.
-fn chores(set: &SetRef, history: &History, pods: &[PodRef], hashes: &HashSet<&str>) -> Vec<Chore> {
+fn chores(
+    set: &SetRef,
+    history: &History,
+    pods: &[PodRef],
+    hashes: &HashSet<&str>,
+    keeps_duplicates: bool,
+) -> Vec<Chore> {
     let (hash, in_use) = (hash_of(&history.update), revision::in_use(pods));
     let (twins, old): (Vec<_>, Vec<_>) = history.past().partition(|it| it.data == history.update.data);
     let is_unused = |it: &&RevisionRef| !in_use.contains(hash_of(it));
     let excess = revision::excess(old.len(), set.spec.revision_history_limit);
-    let doomed = twins.into_iter().filter(is_unused).chain(old.into_iter().filter(is_unused).take(excess));
+    let twins = twins.into_iter().filter(|it| !keeps_duplicates && is_unused(it));
+    let doomed = twins.chain(old.into_iter().filter(is_unused).take(excess));
     let strays = pods.iter().filter(|pod| label_of(pod).is_some_and(|it| it != hash && hashes.contains(it)));
     let relabel = strays.take(BURST).map(|pod| Chore::Relabel(pod.clone(), hash.into()));
     doomed.cloned().map(Chore::Delete).chain(relabel).chain(history.promotion()).collect()
@@ -246,8 +268,11 @@ impl Work {
                 if !old.is_available || take(&mut room) {
                     self.create.push(post.node.clone());
                 }
-            // No new pod can follow here, so the old one goes when enough others serve.
-            } else if old.is_available && take(&mut spare) {
+            } else if !old.is_available {
+                // No new pod can follow here, and the old one serves nobody.
+                self.delete.push(old.pod.clone());
+            } else if take(&mut spare) {
+                // One that does serve goes when enough others do.
                 self.replace.push(old.pod.clone());
             }
         }

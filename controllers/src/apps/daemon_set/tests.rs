@@ -60,6 +60,7 @@ fn work(controller: &DaemonSets, earlier: Option<Work>) -> Work {
 
 fn told(work: &Work) -> String {
     let deletes = work.delete.iter().chain(&work.replace).map(|pod| format!("-{}", pod.meta.name));
+    let deletes = deletes.chain(work.stranded.iter().map(|pod| format!("?{}", pod.meta.name)));
     let events = work.events.iter().map(|it| it.reason().to_owned());
     Vec::from_iter(work.create.iter().map(|node| format!("+{node}")).chain(deletes).chain(events)).join(" ")
 }
@@ -133,7 +134,7 @@ fn each_node_is_brought_to_one_pod() {
             (&["a new Failed leaving"], "+a"),
             (&["a new Failed"], "-a0 FailedDaemonPod"),
             (&["a new Succeeded"], "-a0 SucceededDaemonPod"),
-            (&["a new", "gone new", "gone new unbound"], "-gone2"),
+            (&["a new", "gone new", "gone new unbound"], "?gone2"),
         ],
     );
 }
@@ -178,7 +179,16 @@ fn a_surge_keeps_the_old_pod_until_the_new_one_is_available() {
             (&["a new leaving", "b new"], "+a"),
         ],
     );
-    check(spec, &["a NoSchedule", "b"], &[(&["a old", "b new fresh"], ""), (&["a old", "b new"], "-a0")]);
+    check(
+        spec,
+        &["a NoSchedule", "b"],
+        &[
+            (&["a old", "b new fresh"], ""),
+            (&["a old", "b new"], "-a0"),
+            (&["a old unready", "b new fresh"], "-a0"),
+            (&["a new unready", "b new"], ""),
+        ],
+    );
 }
 
 #[test]
@@ -223,6 +233,17 @@ fn revisions_go_once_no_pod_names_them() {
     assert_eq!(chores(&["a new"]), ("twin old".into(), 0));
     assert_eq!(chores(&["a old"]), ("twin".into(), 1));
     assert_eq!(chores(&["a twin"]), ("old a0=new".into(), 0));
+}
+
+#[test]
+fn a_copy_of_a_revision_stands_beside_it_for_a_minute() {
+    for (made, deletions, wake) in [(99, 0, Some(time(159))), (40, 1, None)] {
+        let mut controller = controller(rolling(json!(1), json!(0)), &[], &[]);
+        let copy = merged(revision("copy", 4, "new"), json!({"metadata": {"creationTimestamp": time(made)}}));
+        controller.revisions = controller.revisions.all().into_iter().chain([object(copy)]).collect();
+        let work = work(&controller, None);
+        assert_eq!((work.chores.len(), work.wake), (deletions, wake));
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use shoal_actors::{Meta, Name, Object};
 
 use super::SetRef;
+use super::memory::Memory;
 use crate::pods::template::Template;
 use crate::views::deployment::Deployment;
 use crate::views::template::TEMPLATE_HASH;
@@ -28,7 +29,7 @@ const LONGEST_NAME: usize = 253;
 const SALTS: i32 = 32;
 
 /// Annotations to set.
-#[derive(Default, Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct Annotations(pub BTreeMap<String, String>);
 
 impl Annotations {
@@ -67,20 +68,17 @@ pub struct History {
 }
 
 impl History {
-    pub fn new(deployment: &Object<Deployment>, mut sets: Vec<SetRef>) -> Self {
+    pub fn new(deployment: &Object<Deployment>, mut sets: Vec<SetRef>, memory: &Memory) -> Self {
         // Creation times have whole seconds; within one, the revision knows better than the name.
         sets.sort_by_key(|set| (set.meta.created, revision(set)));
         let wanted = deployment.spec.template.fingerprint;
         // Of equal templates KCM takes the oldest, then the first by name, and so must we.
-        let equal = sets.iter().enumerate().filter(|(_, set)| set.spec.template.fingerprint == wanted);
-        let equal = equal.min_by_key(|(_, set)| (set.meta.created, &set.meta.name)).map(|(at, _)| at);
-        let current = equal.or_else(|| {
-            let latest = deployment.status.collision_count.unwrap_or(0);
-            let mut names =
-                (latest.saturating_sub(SALTS).max(0)..=latest).rev().map(|it| name(deployment, it));
-            names.find_map(|name| sets.iter().position(|set| set.meta.name == name))
-        });
-        Self { current: current.map(|at| sets.remove(at)), old: sets }
+        let equal = sets.iter().filter(|set| set.spec.template.fingerprint == wanted);
+        let equal = equal.min_by_key(|set| (set.meta.created, &set.meta.name));
+        let rewritten = || named_after(deployment, &sets).find(|set| memory.is_edited(set) != Some(true));
+        let current = equal.or_else(rewritten).cloned();
+        sets.retain(|set| current.as_ref().is_none_or(|it| it.meta.name != set.meta.name));
+        Self { current, old: sets }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &SetRef> + Clone {
@@ -125,6 +123,16 @@ impl History {
         kept.truncate(kept.len().saturating_sub(limit));
         kept.into_iter().filter(|set| is_drained(set)).cloned().collect()
     }
+}
+
+/// Those of `sets` that were made from the present template, by their names. The latest comes first.
+pub fn named_after<'a>(
+    deployment: &'a Object<Deployment>,
+    sets: &'a [SetRef],
+) -> impl Iterator<Item = &'a SetRef> {
+    let latest = deployment.status.collision_count.unwrap_or(0);
+    let names = (latest.saturating_sub(SALTS).max(0)..=latest).rev().map(|it| name(deployment, it));
+    names.filter_map(|name| sets.iter().find(|set| set.meta.name == name))
 }
 
 /// Whether a set wants no pods, and its controller has confirmed that it has no active one.

@@ -2,8 +2,9 @@
 //!
 //! The counterpart of KCM's `deployment-controller`. It differs on purpose in these ways:
 //!
-//! - A ReplicaSet that is named after the present template is the current one, even if a webhook or a
-//!   user rewrote its own template. KCM calls that a collision, and makes another.
+//! - A ReplicaSet that is named after the present template is the current one, even if a webhook rewrote
+//!   its own template. KCM calls that a collision, and makes another, as both do when a user edits it.
+//! - An annotation that a webhook overrules on the current ReplicaSet is sent once, and not at every pass.
 //! - The hash in that name is not KCM's. Neither controller needs the other's to know a ReplicaSet.
 //! - `Recreate` goes on as soon as the last old pod has ended, whatever ended pods remain, and starts no
 //!   new pod before then, not even while paused.
@@ -11,7 +12,9 @@
 //! - A refused ReplicaSet is tried again as soon as a quota or the namespace changes.
 //! - One pass writes the status once at most; under backlog, late if it only shows progress.
 
+mod authorship;
 mod history;
+mod memory;
 mod plan;
 mod rollback;
 mod sizes;
@@ -23,14 +26,16 @@ use std::sync::Arc;
 
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Event, Meta, Object, Pass, Patch, RequestError, Setup,
-    Writer,
+    Cache, Controller, Definition, Deletion, Error, Event, Meta, Object, Pass, Patch, Reader, RequestError,
+    Setup, Writer,
 };
 
 use self::history::{NewSet, REVISION};
+use self::memory::{Memory, Verdict};
 use self::plan::{Edit, Plan, Rollout};
 use super::refusals;
-use crate::pods::claim::claimants;
+use crate::pods::claim::{claimants, controller_of};
+use crate::pods::template::Template;
 use crate::views::deployment::{CREATE_ERROR, Deployment};
 use crate::views::pod::Pod;
 use crate::views::replica_set::ReplicaSet;
@@ -61,20 +66,44 @@ impl Deployments {
         let (owners, parents) = (deployments.clone(), sets.clone());
         let pods = setup.watches::<Pod>(move |change, keys| {
             let ended = change.old.filter(|_| change.alters(|pod| (pod.is_finished(), &pod.meta.owners)));
-            let set = ended.and_then(|pod| parents.at(&pod.meta.controller_key(parents.resource())?));
-            let key = set.and_then(|set| set.meta.controller_key(owners.resource()));
-            keys.extend(key.filter(|key| owners.at(key).is_some_and(|it| it.spec.strategy.is_recreate())));
+            let set = ended.and_then(|pod| controller_of(&parents, &pod.meta));
+            let deployment = set.and_then(|set| controller_of(&owners, &set.meta));
+            keys.extend(deployment.filter(|it| it.spec.strategy.is_recreate()).map(|it| it.meta.key()));
         });
         Self { deployments, sets, pods }
     }
 }
 
 impl Controller for Deployments {
-    type Facts = ();
+    type Facts = Vec<Verdict>;
     type Plan = Option<Plan>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Option<Plan>, Error> {
-        Ok(self.deployments.at(&pass.key).map(|it| plan::plan(it, &self.sets, &self.pods, pass.now)))
+    /// If no ReplicaSet has the template, finds out why those that were made from it do not.
+    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Vec<Verdict>, Error> {
+        let mut verdicts = Vec::new();
+        let Some(deployment) = self.deployments.at(&pass.key) else { return Ok(verdicts) };
+        let sets = self.sets.controlled_by(&deployment.meta);
+        if sets.iter().any(|set| set.spec.template.fingerprint == deployment.spec.template.fingerprint) {
+            return Ok(verdicts);
+        }
+        for set in history::named_after(&deployment, &sets) {
+            let is_edited = match pass.memory::<Memory>().and_then(|memory| memory.is_edited(set)) {
+                Some(known) => known,
+                // Any edit of the spec would have counted as a generation.
+                None if set.meta.generation == 1 => false,
+                None => authorship::is_edited(live, &set.meta, &Template::of(&deployment)?.0).await?,
+            };
+            verdicts.push(Verdict::new(set, is_edited));
+            if !is_edited {
+                break;
+            }
+        }
+        Ok(verdicts)
+    }
+
+    fn plan(&self, pass: &Pass, verdicts: Vec<Verdict>) -> Result<Option<Plan>, Error> {
+        let memory = Memory { verdicts, sent: pass.memory::<Memory>().and_then(|it| it.sent.clone()) };
+        Ok(self.deployments.at(&pass.key).map(|it| plan::plan(it, &self.sets, &self.pods, memory, pass.now)))
     }
 
     async fn execute(&self, plan: Option<Plan>, writer: &Writer) -> Result<(), Error> {
@@ -93,7 +122,7 @@ impl Controller for Deployments {
 }
 
 async fn roll(rollout: &Rollout, writer: &Writer) -> Result<(), Error> {
-    let Rollout { deployment, create, edits, prune, report } = rollout;
+    let Rollout { deployment, create, edits, prune, report, memory } = rollout;
     if let Some(time) = report.wake {
         writer.requeue_at(time);
     }
@@ -106,6 +135,9 @@ async fn roll(rollout: &Rollout, writer: &Writer) -> Result<(), Error> {
     }
     for edit in edits {
         apply(edit, &deployment.meta, writer).await?;
+    }
+    if !memory.is_empty() {
+        writer.remember(memory.clone());
     }
     let is_due = report.revision.is_some() || report.status != deployment.status;
     if is_due && !(report.may_defer && writer.defer()) {

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use shoal_actors::{Cache, Object};
+use shoal_actors::{Cache, Name, Object};
 
 use super::SetRef;
-use super::history::{self, Annotations, DESIRED_REPLICAS, History, MAX_REPLICAS, NewSet, is_drained};
+use super::history::{
+    self, Annotations, DESIRED_REPLICAS, History, MAX_REPLICAS, NewSet, is_drained, travels,
+};
+use super::memory::{Memory, Sent};
 use super::rollback::Rollback;
 use super::sizes::{Bounds, Sizes, is_outdated, size};
 use super::status::{Report, report};
@@ -31,6 +34,8 @@ pub struct Rollout {
     pub edits: Vec<Edit>,
     pub prune: Vec<SetRef>,
     pub report: Report,
+    /// For the next pass, once `create` and `edits` are carried out.
+    pub memory: Memory,
 }
 
 /// A change to a ReplicaSet.
@@ -46,13 +51,14 @@ pub fn plan(
     deployment: Arc<Object<Deployment>>,
     sets: &Cache<ReplicaSet>,
     pods: &Cache<Pod>,
+    mut memory: Memory,
     now: Timestamp,
 ) -> Plan {
     let (owned, claims) = claim(&deployment, sets, |_| Interest::Member);
     if let Some(claims) = claims {
         return Plan::Claim(claims);
     }
-    let history = History::new(&deployment, owned);
+    let history = History::new(&deployment, owned, &memory);
     let (meta, spec) = (&deployment.meta, &deployment.spec);
     if meta.is_terminating() {
         let report = report(&deployment, &history, None, Sizes::unchanged(&history).total(), now);
@@ -62,6 +68,7 @@ pub fn plan(
             edits: Vec::new(),
             prune: Vec::new(),
             report,
+            memory,
         });
     }
     if let Some(rollback) = Rollback::plan(&deployment, &history).filter(|_| !spec.paused) {
@@ -71,10 +78,16 @@ pub fn plan(
     let bounds = Bounds::of(spec);
     let sizes = next_sizes(&deployment, &history, bounds, pods);
     let mut annotations = history.missing_annotations(meta);
-    let (mut create, mut edits) = (None, Vec::new());
+    let (mut create, mut edits, sent) = (None, Vec::new(), memory.sent.take());
     match (&history.current, sizes.current) {
         (Some(set), Some(size)) => {
-            let min_ready = Some(spec.min_ready_seconds).filter(|it| *it != set.spec.min_ready_seconds);
+            let mut min_ready = Some(spec.min_ready_seconds).filter(|it| *it != set.spec.min_ready_seconds);
+            memory.sent = to_send(&set.meta.name, &annotations, min_ready);
+            // Admission has overruled what was sent and is still missing, and would do so again.
+            if let Some(sent) = sent.filter(|it| it.set == set.meta.name) {
+                annotations.0.retain(|key, value| sent.annotations.0.get(key) != Some(value));
+                min_ready = min_ready.filter(|it| sent.min_ready_seconds != Some(*it));
+            }
             edits.extend(edit(set, size, bounds, annotations, min_ready));
         }
         (None, Some(size)) => {
@@ -82,6 +95,7 @@ pub fn plan(
             if sets.get(&meta.namespace, &name).is_some() {
                 return Plan::Collide(deployment);
             }
+            memory.sent = to_send(&name, &annotations, Some(spec.min_ready_seconds));
             note_bounds(&mut annotations, bounds);
             create = Some(NewSet { name, size, annotations });
         }
@@ -91,9 +105,18 @@ pub fn plan(
     edits.extend(old.filter_map(|(set, size)| edit(set, *size, bounds, Annotations::default(), None)));
 
     let report = report(&deployment, &history, create.as_ref().map(|set| &set.name), sizes.total(), now);
-    let is_at_rest = (report.is_complete || spec.paused) && create.is_none() && edits.is_empty();
+    let is_scaling = create.is_some() || edits.iter().any(|edit| edit.size.is_some());
+    let is_at_rest = (report.is_complete || spec.paused) && !is_scaling;
     let prune = if is_at_rest { history.expired(spec.revision_history_limit) } else { Vec::new() };
-    Plan::Roll(Rollout { deployment, create, edits, prune, report })
+    Plan::Roll(Rollout { deployment, create, edits, prune, report, memory })
+}
+
+/// What a ReplicaSet is due from its Deployment's own annotations and spec, if anything.
+fn to_send(set: &Name, annotations: &Annotations, min_ready_seconds: Option<i32>) -> Option<Sent> {
+    let mut annotations = annotations.clone();
+    annotations.0.retain(|key, _| travels(key));
+    let is_due = !annotations.0.is_empty() || min_ready_seconds.is_some();
+    is_due.then(|| Sent { set: set.clone(), annotations, min_ready_seconds })
 }
 
 fn next_sizes(deployment: &Deployment, history: &History, bounds: Bounds, pods: &Cache<Pod>) -> Sizes {

@@ -20,6 +20,7 @@ struct World {
     deployment: Value,
     sets: Vec<Value>,
     pods: Vec<Value>,
+    memory: Memory,
 }
 
 fn rolling(replicas: i32, surge: impl Into<Value>, unavailable: impl Into<Value>) -> World {
@@ -31,7 +32,7 @@ fn rolling(replicas: i32, surge: impl Into<Value>, unavailable: impl Into<Value>
             "strategy": {"type": "RollingUpdate", "rollingUpdate": bounds}, "progressDeadlineSeconds": 60,
         },
     });
-    World { deployment, sets: Vec::new(), pods: Vec::new() }
+    World { deployment, sets: Vec::new(), pods: Vec::new(), memory: Memory::default() }
 }
 
 fn recreate(replicas: i32) -> World {
@@ -92,6 +93,17 @@ impl World {
         self
     }
 
+    /// Has it know that a user edited the template of the set that was added last.
+    fn edited(mut self) -> Self {
+        self.memory.verdicts.push(Verdict::new(&object(self.sets.last().unwrap().clone()), true));
+        self
+    }
+
+    /// The world at the next pass, if no write of this one has any effect.
+    fn overruled(self) -> Self {
+        Self { memory: self.rollout().memory, ..self }
+    }
+
     fn set_name(&self, collisions: i32) -> String {
         history::name(&object(self.deployment.clone()), collisions).to_string()
     }
@@ -99,7 +111,7 @@ impl World {
     fn plan(&self) -> Plan {
         let sets = self.sets.iter().cloned().map(object).collect();
         let pods = self.pods.iter().cloned().map(object).collect();
-        plan::plan(object(self.deployment.clone()), &sets, &pods, time(NOW))
+        plan::plan(object(self.deployment.clone()), &sets, &pods, self.memory.clone(), time(NOW))
     }
 
     fn rollout(&self) -> Rollout {
@@ -227,6 +239,8 @@ fn a_set_is_known_by_its_template_or_its_name() {
         (collided(named(1)), ""),
         (named(0).spec("template", template("rewritten")), ""),
         (named(0).spec("template", template("newer")), "create 1"),
+        (named(0).edited(), "collide"),
+        (collided(named(0).edited()), "create 1"),
         (foreign(), "collide"),
         (collided(foreign()), "create 1"),
         (one().set("new", 1, 1).with("metadata", "ownerReferences", json!([])), "adopt 1 release 0"),
@@ -245,6 +259,20 @@ fn history_is_pruned_only_at_rest_and_only_where_no_pod_is() {
         (history().set("b", 0, 0).set("new", 1, 0), ""),
         (history().set("b", 0, 0).set("new", 1, 0).spec("paused", true), "delete a"),
         (history().with("metadata", "generation", 2).set("b", 0, 0).set("new", 1, 1), ""),
+    ]);
+}
+
+#[test]
+fn what_admission_overrules_is_sent_once_and_holds_nothing_up() {
+    let due = || rolling(1, 1, 0).set("new", 1, 1).annotated("team", "a").spec("minReadySeconds", 5);
+    let history = rolling(1, 1, 0).spec("revisionHistoryLimit", 0).set("a", 0, 0).set("new", 1, 1);
+    check([
+        (due(), "note new"),
+        (due().overruled(), ""),
+        (due().overruled().overruled(), ""),
+        (due().overruled().annotated("team", "b"), "note new"),
+        (due().overruled().spec("minReadySeconds", 6), "note new"),
+        (history.annotated("team", "a"), "note new, delete a"),
     ]);
 }
 

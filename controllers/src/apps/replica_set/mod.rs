@@ -1,8 +1,9 @@
 //! Keeps the number of pods that a ReplicaSet or a ReplicationController asks for.
 //!
 //! The counterpart of KCM's `replicaset-controller` and `replicationcontroller-controller`. It differs on
-//! purpose in four ways:
+//! purpose in these ways:
 //!
+//! - A scale-down keeps the pods spread as the template's `topologySpreadConstraints` ask.
 //! - Pods that end soon after they were made are replaced with back-off.
 //! - A set whose pods are refused tries again as soon as a quota or its namespace changes, and at least
 //!   once a minute.
@@ -25,6 +26,7 @@ use crate::pods::claim::claimants;
 use crate::pods::control::{create_pods, delete_pods};
 use crate::pods::flood;
 use crate::pods::template::Template;
+use crate::views::node::Node;
 use crate::views::pod::Pod;
 use crate::views::replica_set::{PodSet, REPLICA_FAILURE, ReplicaSet, ReplicationController};
 
@@ -41,6 +43,7 @@ pub fn replication_controller_definition() -> Definition {
 struct Sets<K> {
     sets: Cache<K>,
     pods: Cache<Pod>,
+    nodes: Cache<Node>,
 }
 
 impl<K: PodSet> Sets<K> {
@@ -58,7 +61,7 @@ impl<K: PodSet> Sets<K> {
             }
         });
         refusals::watch(setup, &sets);
-        Self { sets, pods }
+        Self { sets, pods, nodes: setup.reads() }
     }
 }
 
@@ -67,7 +70,7 @@ impl<K: PodSet> Controller for Sets<K> {
     type Plan = Option<Plan<K>>;
 
     fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        Ok(self.sets.at(&pass.key).map(|set| plan::plan(set, &self.sets, &self.pods, pass.now)))
+        Ok(self.sets.at(&pass.key).map(|set| plan::plan(set, &self.sets, &self.pods, &self.nodes, pass.now)))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {

@@ -4,12 +4,16 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
 use shoal_actors::{Cache, Object};
 
 use crate::pods::availability::Availability;
 use crate::pods::claim::{Claims, Interest, claim};
 use crate::pods::ranking::sort_for_deletion;
+use crate::pods::spread::Spread;
+use crate::pods::template::Template;
 use crate::pods::{PodRef, count, flood, is_active};
+use crate::views::node::Node;
 use crate::views::pod::Pod;
 use crate::views::replica_set::{PodSet, SetStatus};
 
@@ -46,7 +50,13 @@ pub enum Step {
     Delete(Vec<PodRef>),
 }
 
-pub fn plan<K: PodSet>(set: Arc<Object<K>>, sets: &Cache<K>, pods: &Cache<Pod>, now: Timestamp) -> Plan<K> {
+pub fn plan<K: PodSet>(
+    set: Arc<Object<K>>,
+    sets: &Cache<K>,
+    pods: &Cache<Pod>,
+    nodes: &Cache<Node>,
+    now: Timestamp,
+) -> Plan<K> {
     let interest = |pod: &Object<Pod>| if is_active(pod) { Interest::Member } else { Interest::Bystander };
     let (owned, claims) = claim(&set, pods, interest);
     if let Some(claims) = claims {
@@ -84,7 +94,9 @@ pub fn plan<K: PodSet>(set: Arc<Object<K>>, sets: &Cache<K>, pods: &Cache<Pod>, 
         if size < active.len() {
             let family = family(&set, sets);
             let related = family.iter().flat_map(|set| pods.controlled_by(&set.meta));
-            sort_for_deletion(&mut active, &Vec::from_iter(related.filter(|pod| is_active(pod))), now);
+            let related = Vec::from_iter(related.filter(|pod| is_active(pod)));
+            let template = Template::of(&set).unwrap_or(Template(Value::Null));
+            sort_for_deletion(&mut active, &related, &Spread::new(&template, nodes), now);
         }
         active.truncate(size);
         Some(Step::Delete(active))

@@ -3,6 +3,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::pods::PodRef;
 use crate::testing::{object, time};
+use crate::views::pod::DELETION_COST;
 
 const NOW: i64 = 1000;
 
@@ -35,6 +36,8 @@ fn pod(name: &str, age: i64, traits: &str) -> PodRef {
             }
             "Failed" | "Succeeded" => pod["status"]["phase"] = word.into(),
             "deleted" => pod["metadata"]["deletionTimestamp"] = json!(time(NOW)),
+            "cheap" => pod["metadata"]["annotations"] = json!({DELETION_COST: "-1"}),
+            "canary" => pod["metadata"]["labels"]["track"] = "canary".into(),
             "orphan" => pod["metadata"]["ownerReferences"] = json!([]),
             "sibling's" => pod["metadata"]["ownerReferences"] = owner("sibling"),
             "relabeled" => pod["metadata"]["labels"] = json!({}),
@@ -46,7 +49,10 @@ fn pod(name: &str, age: i64, traits: &str) -> PodRef {
 
 fn planned(sets: &[Value], pods: &[PodRef]) -> Plan<ReplicaSet> {
     let cache = sets.iter().cloned().map(object).collect();
-    plan::plan(object(sets[0].clone()), &cache, &pods.iter().cloned().collect(), time(NOW))
+    // A node's zone is the first letter of its name.
+    let node = |name: &str| json!({"metadata": {"name": name, "labels": {"zone": name[..1], "host": name}}});
+    let nodes = ["x1", "x2", "y1", "y2"].into_iter().map(|name| object(node(name))).collect();
+    plan::plan(object(sets[0].clone()), &cache, &pods.iter().cloned().collect(), &nodes, time(NOW))
 }
 
 fn scaling(sets: &[Value], pods: &[PodRef]) -> Scaling<ReplicaSet> {
@@ -141,6 +147,38 @@ fn pods_go_first_from_nodes_that_siblings_share() {
 }
 
 #[test]
+fn a_scale_down_keeps_pods_spread() {
+    let over = |key: &str| json!({"topologyKey": key, "labelSelector": {"matchLabels": {"app": "web"}}});
+    let mut by_track = over("zone");
+    by_track["matchLabelKeys"] = json!(["track"]);
+    let (zones, even) = (json!([over("zone")]), ["@x1", "@x2", "@y1", "@y2"]);
+    let cases: [(_, _, &[&str], _); _] = [
+        (json!([]), 2, &even, "ab"),
+        (json!([{"topologyKey": "zone"}]), 2, &even, "ab"),
+        (zones.clone(), 2, &even, "ac"),
+        (zones.clone(), 2, &["@x1", "@y1", "@y2", "@y2"], "cd"),
+        (zones.clone(), 2, &["@x1", "@x2", "@y1 ready", "@y2 ready"], "ab"),
+        (zones.clone(), 2, &["@x1", "@x2", "@y1 cheap", "@y2 cheap"], "cd"),
+        (zones.clone(), 2, &["@x1 cheap", "@x2", "@y1", "@y2"], "ac"),
+        (zones.clone(), 2, &["@x1", "@lost", "@unknown"], "b"),
+        (zones, 1, &["@x1", "@y1", "@y2 sibling's"], "b"),
+        (json!([by_track]), 1, &["@x1 canary", "@y1 canary", "@y2 sibling's"], "a"),
+        (json!([over("host"), over("zone")]), 4, &["@x1", "@x1", "@x2", "@x2", "@y1", "@y2"], "ac"),
+    ];
+    for (constraints, replicas, sketches, expected) in cases {
+        let mut sets = siblings(replicas, 1);
+        sets[0]["spec"]["template"]["metadata"]["labels"]["track"] = "canary".into();
+        sets[0]["spec"]["template"]["spec"] = json!({"topologySpreadConstraints": constraints});
+        let pods = Vec::from_iter(('a'..).zip(sketches).map(|(name, it)| pod(&name.to_string(), 9, it)));
+        assert_eq!(
+            summary(planned(&sets, &pods)),
+            format!("delete {expected}"),
+            "{constraints} {sketches:?}"
+        );
+    }
+}
+
+#[test]
 fn only_a_status_that_nothing_waits_for_may_be_late() {
     // The sibling's size, the available pods before and now, and whether the write may wait.
     let cases = [(0, 0, 0, true), (0, 0, 1, true), (0, 1, 2, false), (0, 2, 1, false), (1, 0, 1, false)];
@@ -157,6 +195,12 @@ fn a_replication_controller_selects_by_a_plain_map() {
     let mut json = set(1);
     json["spec"]["selector"] = json!({"app": "web"});
     let pods = Cache::from_iter([pod("a", 9, "orphan"), pod("b", 9, "orphan relabeled")]);
-    let plan = plan::plan::<ReplicationController>(object(json), &Cache::default(), &pods, time(NOW));
+    let plan = plan::plan::<ReplicationController>(
+        object(json),
+        &Cache::default(),
+        &pods,
+        &Cache::default(),
+        time(NOW),
+    );
     assert!(matches!(plan, Plan::Claim(claims) if claims.adopt.len() == 1));
 }

@@ -5,6 +5,7 @@
 //!
 //! - Any revision can match by meaning, and not only a StatefulSet's newest.
 //! - A name that is taken is passed over without a change to `status.collisionCount`.
+//! - A name is cut to fit the label in which a StatefulSet's pods repeat it.
 //! - A revision whose labels stop matching the selector stays in its owner's history.
 
 #[cfg(test)]
@@ -26,6 +27,11 @@ use crate::views::revision::{ControllerRevision, Digests};
 /// The label by which a pod names its revision.
 pub const POD_LABEL: &str = "controller-revision-hash";
 
+/// A name keeps this much of its hash. With less, two templates of one set might get the same name.
+const SHORTEST_HASH: usize = 6;
+/// What KCM keeps of a set's name.
+const LONGEST_STEM: usize = 223;
+
 /// A cached revision.
 pub type RevisionRef = Arc<Object<ControllerRevision>>;
 
@@ -33,6 +39,13 @@ pub type RevisionRef = Arc<Object<ControllerRevision>>;
 pub trait Versioned: HasStatus {
     /// The label in which its revisions carry their hash.
     const HASH_LABEL: &str;
+    /// The longest name of a revision that it can make pods from.
+    const LONGEST_NAME: usize = 253;
+
+    /// Whether it can make pods from the revision of that name.
+    fn can_use(revision: &Name) -> bool {
+        revision.len() <= Self::LONGEST_NAME
+    }
 
     /// The revision of the present template, if its status vouches for one.
     fn vouched(_set: &Object<Self>) -> Option<&Name> {
@@ -62,7 +75,7 @@ pub struct History {
 
 /// The cache of revisions, whose changes trigger the `sets` that they concern.
 pub fn watch<K: Versioned>(setup: &mut Setup, sets: &Cache<K>) -> Cache<ControllerRevision> {
-    setup.needs::<ControllerRevision>(&["get", "create", "patch", "delete"]);
+    setup.needs::<ControllerRevision>(&["get", "list", "create", "patch", "delete"]);
     let sets = sets.clone();
     setup.watches(move |change, keys| claimants(&sets, &change, keys))
 }
@@ -70,6 +83,7 @@ pub fn watch<K: Versioned>(setup: &mut Setup, sets: &Cache<K>) -> Cache<Controll
 /// Plans `work` if the history of `set` holds its template, and otherwise the step towards that.
 pub fn with_history<K: Versioned, W>(
     set: &Arc<Object<K>>,
+    pods: &[PodRef],
     revisions: &Cache<ControllerRevision>,
     work: impl FnOnce(History) -> W,
 ) -> Result<Plan<K, W>, Error> {
@@ -84,7 +98,8 @@ pub fn with_history<K: Versioned, W>(
     all.sort_by_key(|it| (it.revision, it.meta.created));
 
     let digests = Digests::of(data(Template::of(set)?));
-    let newest = |wanted: &dyn Fn(&RevisionRef) -> bool| all.iter().rev().find(|it| wanted(it)).cloned();
+    let usable = || all.iter().rev().filter(|it| K::can_use(&it.meta.name));
+    let newest = |wanted: &dyn Fn(&RevisionRef) -> bool| usable().find(|it| wanted(it)).cloned();
     let found = newest(&|it| it.data.exact == digests.exact)
         .or_else(|| newest(&|it| it.data.meaning == digests.meaning));
     let update = match found {
@@ -94,7 +109,9 @@ pub fn with_history<K: Versioned, W>(
             // If that is one of its own, a webhook or a newer API server has made the two differ.
             let Some(update) = newest(&|it| it.meta.name == name) else {
                 let forerunners = forerunners(set, digests, revisions);
-                return Ok(Plan::Record(Draft { set: set.clone(), name, number: next(&all), forerunners }));
+                let is_history_missing = all.is_empty() && !pods.is_empty();
+                let (set, number) = (set.clone(), next(&all));
+                return Ok(Plan::Record(Draft { set, name, number, forerunners, is_history_missing }));
             };
             update
         }
@@ -118,11 +135,21 @@ fn next(all: &[RevisionRef]) -> i64 {
 /// as pods refer to it.
 fn name_for<K: Versioned>(set: &Object<K>, digests: Digests, revisions: &Cache<ControllerRevision>) -> Name {
     let meta = &set.meta;
-    let fresh =
-        (0..i32::MAX).map(|salt| format!("{:.223}-{}", meta.name, digests.meaning.spell(salt)).into());
+    let stem: String =
+        meta.name.chars().take(LONGEST_STEM.min(K::LONGEST_NAME - 1 - SHORTEST_HASH)).collect();
+    // A cut may end on a dot, which no dash may follow.
+    let stem = stem.trim_end_matches('.');
+    let room = K::LONGEST_NAME.saturating_sub(stem.len() + 1);
+    let fresh = (0..i32::MAX).map(|salt| format!("{stem}-{:.room$}", digests.meaning.spell(salt)).into());
     let is_free =
         |name: &Name| revisions.get(&meta.namespace, name).is_none_or(|it| it.meta.is_controlled_by(meta));
-    K::vouched(set).cloned().into_iter().chain(fresh).find(is_free).unwrap_or_default()
+    K::vouched(set)
+        .filter(|name| K::can_use(name))
+        .cloned()
+        .into_iter()
+        .chain(fresh)
+        .find(is_free)
+        .unwrap_or_default()
 }
 
 /// The revisions of this template that still seem to belong to an earlier set of the same name.

@@ -45,7 +45,7 @@ pub fn revision(name: &str, number: i64, image: &str) -> Value {
 }
 
 fn decide(set: Value, revisions: Vec<Value>) -> Plan<StatefulSet, History> {
-    with_history(&object(set), &revisions.into_iter().map(object).collect(), |history| history).unwrap()
+    with_history(&object(set), &[], &revisions.into_iter().map(object).collect(), |history| history).unwrap()
 }
 
 fn draft(set: Value, revisions: Vec<Value>) -> Draft<StatefulSet> {
@@ -138,4 +138,20 @@ fn a_lost_revision_gets_back_the_name_that_pods_know() {
 fn an_orphan_is_adopted_before_anything_is_recorded() {
     let orphan = merged(revision("a", 1, "new"), json!({"metadata": {"ownerReferences": []}}));
     assert!(matches!(decide(workload(), vec![orphan]), Plan::Claim(claims) if claims.adopt.len() == 1));
+}
+
+#[test]
+fn a_name_fits_the_label_of_a_pod() {
+    let named = |name: &str| merged(workload(), json!({"metadata": {"name": name}}));
+    // The length of the set's name, and what a revision's keeps of it and of the hash.
+    for (length, expected) in [(52, (52, 10)), (53, (53, 9)), (56, (56, 6)), (61, (56, 6))] {
+        let name = draft(named(&"a".repeat(length)), vec![]).name;
+        assert_eq!(name.split_once('-').map(|(stem, hash)| (stem.len(), hash.len())), Some(expected));
+    }
+    assert!(!draft(named(&"a.".repeat(30)), vec![]).name.contains(".-"));
+
+    let too_long = format!("{}-bcdfghjklm", "a".repeat(53));
+    let status = json!({"status": {"observedGeneration": 2, "updateRevision": too_long}});
+    let second = draft(merged(named(&"a".repeat(53)), status), vec![revision(&too_long, 1, "new")]);
+    assert_eq!((second.name.len(), second.number), (63, 2));
 }

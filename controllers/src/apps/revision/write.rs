@@ -6,7 +6,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use shoal_actors::{Deletion, Error, Event, Kind, Name, Object, Patch, RequestError, Resource, Slim, Writer};
+use shoal_actors::{
+    Deletion, Error, Event, Kind, Meta, Name, Object, Patch, RequestError, Resource, Slim, Writer,
+};
 
 use super::{POD_LABEL, RevisionRef, Versioned, data};
 use crate::apps::refusals;
@@ -23,6 +25,8 @@ pub struct Draft<K: Versioned> {
     pub number: i64,
     /// Revisions that would do instead, if they turn out to have been orphaned.
     pub forerunners: Vec<RevisionRef>,
+    /// Whether the workload has pods, and the cache none of its revisions.
+    pub is_history_missing: bool,
 }
 
 /// Upkeep of a history, for which pods do not wait.
@@ -55,6 +59,13 @@ impl<K: Versioned> Draft<K> {
             }
         }
         let set = &self.set.meta;
+        // The pods would be replaced for naming another revision, so theirs must really be gone.
+        if self.is_history_missing {
+            let live = writer.live().list(&ControllerRevision::resource(), &set.namespace).await?;
+            if live.iter().any(|revision| self.would_own(revision)) {
+                return Ok(());
+            }
+        }
         let created = writer.create_verbatim::<ControllerRevision>(&set.namespace, &self.body()?).await;
         created.map(drop).map_err(|error| {
             if !error.is_routine() {
@@ -63,6 +74,14 @@ impl<K: Versioned> Draft<K> {
             }
             refusals::retry(error)
         })
+    }
+
+    /// Whether the workload has `revision`, or will adopt it once the cache shows it.
+    fn would_own(&self, revision: &Meta) -> bool {
+        let is_selected =
+            self.set.selector().is_some_and(|it| !it.is_empty() && it.matches(&revision.labels));
+        let is_free = revision.controller().is_none() && !revision.is_terminating();
+        revision.is_controlled_by(&self.set.meta) || is_selected && is_free
     }
 
     pub(super) fn body(&self) -> serde_json::Result<Box<RawValue>> {

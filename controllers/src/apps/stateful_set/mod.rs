@@ -6,6 +6,7 @@
 //! - A pod that keeps ending is replaced with back-off.
 //! - A set larger than any cluster gets a Warning, and grows by one pod at a time whatever its policy.
 //! - A `Parallel` rollout waits while a pod is missing.
+//! - `currentRevision` advances under `OnDelete` too, once every pod is replaced and ready.
 //! - A pod that lacks a volume of the templates is left as it is, since no update could give it one.
 //! - New claims have their owner from the start, and the claims of pods that are not ready are kept in line
 //!   with the retention policy too.

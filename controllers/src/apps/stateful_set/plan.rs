@@ -29,6 +29,8 @@ pub type ClaimRef = Arc<Object<PersistentVolumeClaim>>;
 
 impl Versioned for StatefulSet {
     const HASH_LABEL: &str = "controller.kubernetes.io/hash";
+    /// Its pods carry the whole name in a label.
+    const LONGEST_NAME: usize = 63;
 
     fn vouched(set: &Object<Self>) -> Option<&Name> {
         let name = &set.status.update_revision;
@@ -112,10 +114,10 @@ pub fn plan(caches: &StatefulSets, set: &SetRef, pass: &Pass) -> Result<Plan<Sta
     if set.meta.is_terminating() {
         return Ok(Plan::Work(Box::new(work)));
     }
-    revision::with_history(set, &caches.revisions, |history| {
+    revision::with_history(set, &pods, &caches.revisions, |history| {
         let update = &history.update;
-        let current =
-            history.all.iter().find(|it| it.meta.name == set.status.current_revision).unwrap_or(update);
+        let current = history.all.iter().find(|it| it.meta.name == set.status.current_revision);
+        let current = current.filter(|it| StatefulSet::can_use(&it.meta.name)).unwrap_or(update);
         work.status = status(set, &members, &current.meta.name, &update.meta.name);
         work.steps.chores = chores(set, &history, &pods, current);
         let start = Ordinal::from(set.spec.ordinals.start);
@@ -158,8 +160,7 @@ fn status(
     let of = |revision: &Name| those(&|it| it.is_of(revision) && !it.pod.meta.is_terminating());
     let (replicas, ready_replicas, updated_replicas) =
         (count(members), those(&|it| is_ready(&it.pod)), of(update));
-    let is_complete =
-        is_rolling(set) && [replicas, ready_replicas, updated_replicas] == [set.spec.replicas; 3];
+    let is_complete = [replicas, ready_replicas, updated_replicas] == [set.spec.replicas; 3];
     let current = if is_complete { update } else { current };
     StatefulStatus {
         observed_generation: set.meta.generation,

@@ -238,6 +238,11 @@ fn status_counts_pods_and_completes_a_rollout() {
     assert_eq!(midway.wake, Some(time(105)));
     let done = work(set(json!({})), &["0 new", "1 new", "2 new"], vec![]).status;
     assert_eq!((done.current_replicas, &*done.current_revision), (3, "new"));
+    let on_delete = set(json!({"updateStrategy": {"type": "OnDelete", "rollingUpdate": null}}));
+    for (last, expected) in [("2 old", "old"), ("2 new unready", "old"), ("2 new", "new")] {
+        let status = work(on_delete.clone(), &["0 new", "1 new", last], vec![]).status;
+        assert_eq!(status.current_revision, expected, "{last}");
+    }
 }
 
 #[test]
