@@ -1,9 +1,10 @@
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use jiff::tz::Offset;
 use k8s_openapi::api::batch::v1::{CronJob, Job};
 use serde_json::json;
-use shoal_harness::{Cluster, name};
+use shoal_harness::{Cluster, name, until};
+use shoal_sandbox::Signal;
 
 use super::{back_date, cron_job, daily, hours_before};
 
@@ -16,7 +17,8 @@ async fn cron_jobs_in_trouble() -> Result<()> {
         what_cannot_start_says_why(&cluster, "never"),
         the_timer_starts_a_job(&cluster, "timer"),
     )?;
-    Ok(())
+    // Last, as it ends the mesh.
+    a_replica_that_holds_nothing_notes_a_start(&cluster, "successor").await
 }
 
 async fn three_hundred_missed_starts_make_one_job(cluster: &Cluster, ns: &str) -> Result<()> {
@@ -66,4 +68,40 @@ async fn the_timer_starts_a_job(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.namespace(ns).await?;
     cluster.create::<CronJob>(ns, &cron_job("soon", json!({"schedule": "@every 3s"}), &[])).await?;
     cluster.wait_for_event(ns, "soon", "SawCompletedJob").await.map(drop)
+}
+
+async fn a_replica_that_holds_nothing_notes_a_start(cluster: &Cluster, ns: &str) -> Result<()> {
+    cluster.namespace(ns).await?;
+    let start = hours_before(Timestamp::now(), 1);
+    let spec = json!({"schedule": daily(start, Offset::UTC)});
+    let cron = cluster.create::<CronJob>(ns, &cron_job("once", spec, &[])).await?;
+    for replica in cluster.replicas() {
+        replica.stop(Signal::Kill).await?;
+    }
+
+    // This is what an owner leaves that dies between the Job and the status.
+    back_date(cluster, ns, "once", hours_before(start, 1)).await?;
+    let job_name = format!("once-{}", start.as_second() / 60);
+    let metadata = json!({
+        "name": job_name, "annotations": {"batch.kubernetes.io/cronjob-scheduled-timestamp": start},
+        "ownerReferences": [{
+            "apiVersion": "batch/v1", "kind": "CronJob", "name": "once", "uid": cron["metadata"]["uid"],
+            "controller": true,
+        }],
+    });
+    cluster
+        .create::<Job>(ns, &json!({"metadata": metadata, "spec": cron["spec"]["jobTemplate"]["spec"]}))
+        .await?;
+
+    // It gets no partition until the dead have been silent for six seconds.
+    let successor = cluster.start_replica("successor", &[])?;
+    until("the successor's caches to fill", async || {
+        ensure!(successor.http("/readyz").await?.0 == 200);
+        Ok(())
+    })
+    .await?;
+    cluster.kubectl(&["-n", ns, "delete", "job", &job_name, "--wait=false"]).await?;
+    cluster.wait_for::<CronJob>(ns, "once", "/status/lastScheduleTime", start.to_string()).await?;
+    ensure!(cluster.created("jobs", ns)? == 1, "the start was repeated");
+    Ok(())
 }

@@ -1,6 +1,7 @@
 use anyhow::{Result, ensure};
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
+use k8s_openapi::api::core::v1::{Namespace, Pod, ResourceQuota};
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, pod_template, until};
 use shoal_sandbox::{Release, Signal};
@@ -59,8 +60,10 @@ async fn jobs_in_trouble() -> Result<()> {
         pods_that_no_job_will_count_lose_the_finalizer(&cluster, "orphans"),
         the_deadline_restarts_on_resumption(&cluster, "resumed"),
         a_ttl_can_be_shortened(&cluster, "ttl"),
+        a_job_with_a_limit_per_index_lets_its_namespace_go(&cluster, "per-index"),
     )?;
     back_off_outlasts_the_owner(&cluster, "back-off").await?;
+    a_success_before_the_deadline_counts_when_it_is_seen_after(&cluster, "unseen").await?;
     let writes = cluster.writes()?;
     let invalid: Vec<_> =
         writes.iter().filter(|(_, it)| it.code == 422 && it.object.resource == "jobs").collect();
@@ -151,7 +154,7 @@ async fn back_off_outlasts_the_owner(cluster: &Cluster, ns: &str) -> Result<()> 
     cluster.owner("batch", "Job", ns, "flaky").await?.stop(Signal::Term).await?;
 
     let second = running_pod(cluster, ns, "flaky", None).await?;
-    let time = async |pod: &str, pointer: &str| -> Result<jiff::Timestamp> {
+    let time = async |pod: &str, pointer: &str| -> Result<Timestamp> {
         let pod = cluster.get::<Pod>(ns, pod).await?;
         Ok(pod.pointer(pointer).and_then(Value::as_str).unwrap_or_default().parse()?)
     };
@@ -159,4 +162,42 @@ async fn back_off_outlasts_the_owner(cluster: &Cluster, ns: &str) -> Result<()> 
     let replaced = time(&second, "/metadata/creationTimestamp").await?;
     assert!(replaced.duration_since(failed).as_secs() >= 10, "failed at {failed}, replaced at {replaced}");
     Ok(())
+}
+
+async fn a_job_with_a_limit_per_index_lets_its_namespace_go(cluster: &Cluster, ns: &str) -> Result<()> {
+    cluster.namespace(ns).await?;
+    let spec =
+        json!({"completionMode": "Indexed", "completions": 2, "parallelism": 2, "backoffLimitPerIndex": 1});
+    cluster.create::<Job>(ns, &job("shards", spec, &[ENDLESS])).await?;
+    cluster.wait_for::<Job>(ns, "shards", "/status/ready", 2).await?;
+    cluster.delete::<Namespace>("", ns).await?;
+    cluster.wait_gone::<Namespace>("", ns).await
+}
+
+async fn a_success_before_the_deadline_counts_when_it_is_seen_after(
+    cluster: &Cluster,
+    ns: &str,
+) -> Result<()> {
+    let time = |value: &Value| value.as_str().unwrap_or_default().parse::<Timestamp>();
+    cluster.namespace(ns).await?;
+    cluster.create::<Job>(ns, &job("quick", json!({}), &[ENDLESS])).await?;
+    let start =
+        time(&cluster.wait_for::<Job>(ns, "quick", "/status/ready", 1).await?["status"]["startTime"])?;
+    let pod = running_pod(cluster, ns, "quick", None).await?;
+    cluster.stop_mesh().await?;
+    end_pod(cluster, ns, "quick", None, 0).await?;
+
+    // The deadline is set afterwards, so that no machine is too slow to meet it.
+    let status = cluster.get::<Pod>(ns, &pod).await?["status"].take();
+    let ended = time(&status["containerStatuses"][0]["state"]["terminated"]["finishedAt"])?;
+    let deadline = ended + SignedDuration::from_secs(1);
+    let limit = json!({"spec": {"activeDeadlineSeconds": deadline.duration_since(start).as_secs()}});
+    cluster.patch::<Job>(ns, "quick", &limit).await?;
+    until("the deadline to pass", async || {
+        ensure!(Timestamp::now() > deadline);
+        Ok(())
+    })
+    .await?;
+    cluster.start_mesh(1, &[]).await?;
+    reaches(cluster, ns, "quick", "Complete", "CompletionsReached").await.map(drop)
 }

@@ -5,19 +5,19 @@
 //! - A start at a local time that happens twice runs once.
 //! - A Job that the status does not show yet is recognised by its name and annotation, so the concurrency
 //!   policy covers it, and its start is not run again if it is deleted first.
-//! - An edited schedule does not start a Job for a time before the edit, unless the key moves first. KCM
-//!   starts one at its next pass, whatever causes that.
+//! - An edited schedule does not start a Job for a time before the edit, unless a start was waiting or the
+//!   key moves first. KCM starts one at its next pass, whatever causes that.
 //! - `@every` counts from the last start even when there is a starting deadline.
 //! - A start that is past its deadline, or whose name another Job has, is told in a Warning Event.
 //! - `TooManyMissedTimes` goes by a count and not an estimate, and only if there is no starting deadline.
 
 mod plan;
 mod schedule;
+mod seen_starts;
 #[cfg(test)]
 mod tests;
 mod view;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,12 +26,14 @@ use jiff::tz::TimeZone;
 use parking_lot::Mutex;
 use shoal_actors::{
     Cache, Controller, Definition, Deletion, Error, Event, Failure, Meta, Object, Pass, Propagation,
-    RequestError, Setup, Uid, Writer,
+    RequestError, Setup, Writer,
 };
 
-use self::plan::{Plan, Start, World, start_of};
+use self::plan::{Plan, Start, World};
+use self::seen_starts::SeenStarts;
 use self::view::{CronJob, CronJobStatus};
 use super::job::view::Job;
+use crate::pods::claim::controller_key;
 use crate::pods::control::in_parallel;
 
 /// No watch shows the end of a refusal, and a start should not be much later than it must.
@@ -46,9 +48,7 @@ pub fn definition() -> Definition {
 struct CronJobs {
     crons: Cache<CronJob>,
     jobs: Cache<Job>,
-    /// The latest start of each CronJob that a Job was seen for. Every replica keeps this, as a short Job
-    /// with a TTL can come and go between its maker's death and the key's move.
-    witnessed: Arc<Mutex<HashMap<Uid, Timestamp>>>,
+    witnessed: Arc<Mutex<SeenStarts>>,
     local: TimeZone,
 }
 
@@ -59,13 +59,16 @@ struct Memory {
     notices: Vec<Event>,
     /// See [`World::edited`].
     edited: Option<Timestamp>,
+    /// See [`Plan::is_start_due`].
+    was_start_due: bool,
 }
 
 impl Memory {
     fn edited(&self, cron: &CronJob, now: Timestamp) -> Option<Timestamp> {
         let (old, new) = (&self.cron.spec, &cron.spec);
         let is_same = (&old.schedule, &old.time_zone) == (&new.schedule, &new.time_zone);
-        let edited = if is_same { self.edited } else { Some(now) };
+        // An edit must not cancel a start that only waits for a running Job, or for a quota.
+        let edited = if is_same || self.was_start_due { self.edited } else { Some(now) };
         edited.filter(|_| self.cron.status.last_schedule_time == cron.status.last_schedule_time)
     }
 }
@@ -74,29 +77,17 @@ impl CronJobs {
     fn new(setup: &mut Setup) -> Self {
         setup.needs::<CronJob>(&["update status"]);
         setup.needs::<Job>(&["create", "delete"]);
-        let witnessed = Arc::<Mutex<HashMap<Uid, Timestamp>>>::default();
-
+        let witnessed = Arc::<Mutex<SeenStarts>>::default();
         let seen = witnessed.clone();
-        let crons = setup.watches::<CronJob>(move |change, keys| {
-            keys.extend(change.sides().take(1).map(|cron| cron.meta.key()));
-            if let (Some(gone), None) = (change.old, change.new) {
-                seen.lock().remove(&gone.meta.uid);
-            }
-        });
-        let (seen, owners) = (witnessed.clone(), crons.clone());
+        setup.tracks::<CronJob>(move |change| seen.lock().note_cron_job(&change));
+        let seen = witnessed.clone();
+        setup.tracks::<Job>(move |change| seen.lock().note_job(&change));
+
+        let crons = setup.reconciles::<CronJob>();
+        let owners = crons.clone();
         let jobs = setup.watches::<Job>(move |change, keys| {
-            if !change.alters(|job| (&job.meta.owners, job.ending().is_some())) {
-                return;
-            }
-            for job in change.sides().map(|job| &job.meta) {
-                let Some(key) = job.controller_key(owners.resource()) else { continue };
-                let owner = owners.at(&key).filter(|cron| job.is_controlled_by(&cron.meta));
-                if let Some((cron, start)) = owner.zip(start_of(job)) {
-                    let mut seen = seen.lock();
-                    let latest = seen.entry(cron.meta.uid.clone()).or_insert(start);
-                    *latest = start.max(*latest);
-                }
-                keys.push(key);
+            if change.alters(|job| (&job.meta.owners, job.ending().is_some())) {
+                keys.extend(change.sides().filter_map(|job| controller_key(&owners, &job.meta)));
             }
         });
         Self { crons, jobs, witnessed, local: local_zone() }
@@ -117,17 +108,18 @@ impl Controller for CronJobs {
         let Some(cron) = self.crons.at(&pass.key) else { return Ok(None) };
         let memory = pass.memory::<Memory>().filter(|memory| memory.cron.meta.uid == cron.meta.uid);
         let edited = memory.and_then(|memory| memory.edited(&cron, pass.now));
-        let witnessed = self.witnessed.lock().get(&cron.meta.uid).copied();
+        let witnessed = self.witnessed.lock().latest(&cron.meta.uid);
         let world = World { jobs: &self.jobs, witnessed, edited, local: &self.local, now: pass.now };
         let mut plan = plan::plan(&cron, &world);
         let notices = plan.notices.clone();
         plan.notices.retain(|notice| memory.is_none_or(|memory| !memory.notices.contains(notice)));
-        Ok(Some((plan, Memory { cron, notices, edited })))
+        let memory = Memory { cron, notices, edited, was_start_due: plan.is_start_due };
+        Ok(Some((plan, memory)))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
         let Some((plan, memory)) = plan else { return Ok(()) };
-        let Plan { cron, notices, start, mut status, events, expired, wake } = plan;
+        let Plan { cron, notices, start, mut status, events, expired, wake, .. } = plan;
         if let Some(time) = wake {
             writer.requeue_at(time);
             writer.requeue_after(LONGEST_WAIT);

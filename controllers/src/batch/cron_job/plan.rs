@@ -22,6 +22,8 @@ pub struct Plan {
     pub cron: Arc<Object<CronJob>>,
     /// What stands in its way. Each is told once, however many passes find it.
     pub notices: Vec<Event>,
+    /// Whether a start is due, even if the concurrency policy holds it back.
+    pub is_start_due: bool,
     pub start: Option<Start>,
     /// It does not show `start`.
     pub status: CronJobStatus,
@@ -68,6 +70,7 @@ pub fn plan(cron: &Arc<Object<CronJob>>, world: &World) -> Plan {
     let mut plan = Plan {
         cron: cron.clone(),
         notices: Vec::new(),
+        is_start_due: false,
         start: None,
         status: cron.status.clone(),
         events: Vec::new(),
@@ -183,6 +186,7 @@ impl Plan {
                 format!("Missed scheduled time to start a job: {}", time.strftime("%a, %d %b %Y %T +0000"));
             return Err(Event::warning("MissSchedule", message));
         }
+        self.is_start_due = true;
         if due.are_many && spec.starting_deadline_seconds.is_none() {
             let message = "too many missed start times. Set or decrease .spec.startingDeadlineSeconds or check clock skew";
             self.notices.push(Event::warning("TooManyMissedTimes", message));

@@ -191,3 +191,23 @@ fn an_edit_does_not_reach_back_and_a_notice_is_told_once() {
         memory = Some(next);
     }
 }
+
+#[test]
+fn an_edit_keeps_a_start_that_waits_for_a_running_job() {
+    let passes = [
+        ("0 * * * *", "Running", 121, "JobAlreadyActive active=60 wake=180"),
+        ("0 0-22 * * *", "Running", 122, "active=60 wake=180"),
+        ("0 0-22 * * *", "Failed", 123, "SawCompletedJob start=120 wake=180"),
+    ];
+    let mut memory: Option<Memory> = None;
+    for (schedule, state, now, expected) in passes {
+        let spec = json!({"schedule": schedule, "concurrencyPolicy": "Forbid"});
+        let cron = object::<CronJob>(cron(spec, Some(60), &[60]));
+        let pass = memory.into_iter().fold(Pass::new(cron.meta.key(), minute(now)), Pass::remembering);
+        let (crons, jobs) = (Cache::from_iter([cron]), Cache::from_iter([object(job(60, state))]));
+        let controller = CronJobs { crons, jobs, witnessed: Arc::default(), local: TimeZone::UTC };
+        let (plan, next) = controller.plan(&pass, ()).unwrap().unwrap();
+        assert_eq!(summary(&plan), expected, "at {now}");
+        memory = Some(next);
+    }
+}

@@ -8,7 +8,10 @@
 //! - A pod that the Job itself gave up cannot match its failure policy, and one that ends just as it is
 //!   given up is still counted.
 //! - An index that has failed stays failed, even if a pod of it succeeds after all.
-//! - A Job whose pods are refused tries again as soon as a quota changes, and at least once a minute.
+//! - A Job whose pods succeeded before its deadline is complete, however late that is seen.
+//! - In a terminating namespace, a failed pod does not wait for its replacement.
+//! - A Job whose pods are refused tries again as soon as a quota or its namespace changes, and at least once
+//!   a minute.
 //! - Under backlog, a status that only shows progress is written late.
 
 mod backoff;
@@ -22,13 +25,15 @@ mod tests;
 mod verdict;
 pub(super) mod view;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Failure, Key, Meta, Pass, Patch, RequestError, Setup, Writer,
+    Absent, Cache, Controller, Definition, Error, Failure, Key, Meta, Pass, Patch, RequestError, Setup,
+    Writer,
 };
+use tracing::debug;
 
 use self::plan::Progress;
 use self::pod::is_tracked;
@@ -37,6 +42,7 @@ use crate::pods::claim::{Claims, Interest, claim, claimants};
 use crate::pods::control::{create_pods, delete_pod, in_parallel};
 use crate::pods::template::Template;
 use crate::pods::{PodRef, count};
+use crate::views::namespace::NamespaceView;
 use crate::views::pod::{JOB_TRACKING, Pod, TRACKED_FOR};
 use crate::views::quota::ResourceQuota;
 
@@ -53,6 +59,7 @@ pub fn definition() -> Definition {
 struct Jobs {
     jobs: Cache<Job>,
     pods: Cache<Pod>,
+    namespaces: Cache<NamespaceView>,
 }
 
 #[derive(Debug)]
@@ -91,7 +98,17 @@ impl Jobs {
             let short = change.old.map(|quota| waiting.find(&SHORT_OF_PODS, &quota.meta.namespace));
             keys.extend(short.iter().flatten().map(|job| job.meta.key()));
         });
-        Self { jobs, pods }
+        let waiting = jobs.clone();
+        let namespaces = setup.watches::<NamespaceView>(move |change, keys| {
+            let Some(name) = change.old.map(|namespace| namespace.meta.name.as_str().into()) else { return };
+            let concerned = if change.alters(|namespace| namespace.meta.is_terminating()) {
+                waiting.in_namespace(&name)
+            } else {
+                waiting.find(&SHORT_OF_PODS, &name)
+            };
+            keys.extend(concerned.iter().map(|job| job.meta.key()));
+        });
+        Self { jobs, pods, namespaces }
     }
 }
 
@@ -123,25 +140,54 @@ impl Controller for Jobs {
             _ if job.meta.is_terminating() => self.pods.controlled_by(&job.meta),
             (pods, None) => pods,
         };
-        Ok(Plan::Advance(Box::new(plan::plan(&job, &pods, pass.memory(), pass.now))))
+        let namespace = self.namespaces.get(&job.meta.namespace, &job.meta.namespace.as_str().into());
+        let is_namespace_terminating = namespace.is_some_and(|it| it.meta.is_terminating());
+        Ok(Plan::Advance(Box::new(plan::plan(
+            &job,
+            &pods,
+            is_namespace_terminating,
+            pass.memory(),
+            pass.now,
+        ))))
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
-        let pods = match plan {
-            Plan::Rest => return Ok(()),
-            Plan::Claim(claims) => return Ok(claims.execute(writer).await?),
-            Plan::Advance(progress) => return advance(*progress, writer).await,
-            Plan::Release(pods) => pods,
-            Plan::ReleaseOrphans(key, mut pods) => {
-                // The cache of pods may be ahead of the cache of Jobs.
-                let live = writer.live().meta(self.jobs.resource(), &key.namespace, &key.name).await?;
-                pods.retain(|pod| live.as_ref().is_none_or(|job| !pod.meta.is_controlled_by(job)));
-                pods
+        match plan {
+            Plan::Rest => Ok(()),
+            Plan::Claim(claims) => Ok(claims.execute(writer).await?),
+            Plan::Advance(progress) => advance(*progress, writer).await,
+            Plan::Release(pods) => Ok(release(writer, &pods).await?),
+            Plan::ReleaseOrphans(key, pods) => {
+                let mut by_job = BTreeMap::<_, Vec<_>>::new();
+                for pod in pods {
+                    by_job.entry(pod.meta.controller().map(|job| job.uid.clone())).or_default().push(pod);
+                }
+                for (uid, pods) in by_job {
+                    // The cache of pods may be ahead of the cache of Jobs.
+                    let job = writer.live().lookup_meta(
+                        self.jobs.resource(),
+                        &key.namespace,
+                        &key.name,
+                        uid.as_ref(),
+                    );
+                    if let Some(absent) = job.await?.absent() {
+                        release_orphans(writer, &pods, &absent).await?;
+                    }
+                }
+                Ok(())
             }
-        };
-        // A pod that changed may have been adopted.
-        Ok(in_parallel(pods.iter().map(|pod| untrack(writer, &pod.meta, removal().if_unchanged()))).await?)
+        }
     }
+}
+
+async fn release(writer: &Writer, pods: &[PodRef]) -> Result<(), RequestError> {
+    // A pod that changed may have been adopted.
+    in_parallel(pods.iter().map(|pod| untrack(writer, &pod.meta, removal().if_unchanged()))).await
+}
+
+async fn release_orphans(writer: &Writer, pods: &[PodRef], job: &Absent) -> Result<(), RequestError> {
+    debug!(pods = pods.len(), evidence = %job, "releasing the pods of a Job that is gone");
+    release(writer, pods).await
 }
 
 async fn advance(progress: Progress, writer: &Writer) -> Result<(), Error> {

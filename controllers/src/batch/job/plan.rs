@@ -10,7 +10,7 @@ use shoal_actors::{Event, Object};
 use super::BURST;
 use super::backoff::{Streak, retry_time};
 use super::pod::{Failures, NewPod, ended, index, is_tracked};
-use super::policy::{Action, action};
+use super::policy::{Action, action, met_success_rule};
 use super::tally::{Tally, Unfinished};
 use super::verdict::{self, condition};
 use super::view::{FAILURE_TARGET, Job, JobSpec, JobStatus, SUSPENDED};
@@ -35,8 +35,18 @@ pub struct Progress {
     pub streak: Streak,
 }
 
-pub fn plan(job: &Arc<Object<Job>>, pods: &[PodRef], streak: Option<&Streak>, now: Timestamp) -> Progress {
-    let (spec, tally) = (&job.spec, Tally::of(job, pods));
+pub fn plan(
+    job: &Arc<Object<Job>>,
+    pods: &[PodRef],
+    is_namespace_terminating: bool,
+    streak: Option<&Streak>,
+    now: Timestamp,
+) -> Progress {
+    let (spec, mut tally) = (&job.spec, Tally::of(job, pods));
+    if is_namespace_terminating {
+        // No replacement can be made there, and the Job is deleted only after the last pod has gone.
+        tally.predecessors.retain(|_, pod| !pod.meta.is_terminating());
+    }
     let mut next = Progress {
         job: job.clone(),
         create: Vec::new(),
@@ -51,7 +61,9 @@ pub fn plan(job: &Arc<Object<Job>>, pods: &[PodRef], streak: Option<&Streak>, no
 
     let verdict = verdict::recorded(&job.status).cloned().or_else(|| {
         let deadline = next.run_clock(now);
-        let verdict = verdict::judge(spec, &tally, deadline, now);
+        let is_overdue =
+            deadline.is_some_and(|deadline| deadline <= now && !succeeded_before(deadline, job, pods));
+        let verdict = verdict::judge(spec, &tally, is_overdue, now);
         match &verdict {
             Some(verdict) => next.status.conditions.renew(verdict.clone()),
             None => next.wake = deadline,
@@ -80,6 +92,15 @@ pub fn plan(job: &Arc<Object<Job>>, pods: &[PodRef], streak: Option<&Streak>, no
         next.scale(spec, &tally, now);
     }
     next
+}
+
+/// Whether the Job had met its goal by `deadline`. No manager may have been there to see it.
+fn succeeded_before(deadline: Timestamp, job: &Object<Job>, pods: &[PodRef]) -> bool {
+    let (late, others): (Vec<_>, Vec<_>) =
+        pods.iter().cloned().partition(|pod| pod.is_finished() && ended(pod) >= deadline);
+    let tally = Tally::of(job, &others);
+    met_success_rule(&job.spec, &tally.completed_indexes).is_some()
+        || !late.iter().any(|pod| is_tracked(pod)) && verdict::has_completions(&job.spec, &tally)
 }
 
 impl Progress {

@@ -73,7 +73,7 @@ fn pods(list: &str) -> Vec<PodRef> {
 }
 
 fn planned(job: Value, list: &str, streak: Option<&Streak>) -> Progress {
-    plan::plan(&object(job), &pods(list), streak, time(NOW))
+    plan::plan(&object(job), &pods(list), false, streak, time(NOW))
 }
 
 fn names(pods: &[PodRef]) -> String {
@@ -232,6 +232,36 @@ fn a_verdict_stops_the_pods_and_the_job_ends_after_them() {
 }
 
 #[test]
+fn a_deadline_is_held_against_the_time_at_which_pods_ended() {
+    let (met, missed) = ("SuccessCriteriaMet", "FailureTarget");
+    let first_index = indexed(json!({"successPolicy": {"rules": [{"succeededIndexes": "0"}]}}));
+    let cases = [
+        (json!({"completions": 1}), "a exit=0 ago=11", met),
+        (json!({"completions": 1}), "a exit=0 ago=10", missed),
+        (json!({"completions": 2}), "a exit=0 ago=11", missed),
+        (json!({"completions": 2}), "a exit=0 ago=11,b exit=0 ago=9", missed),
+        (json!({"completions": null}), "a exit=0 ago=11,b exit=1 ago=11", met),
+        (json!({"completions": null}), "a exit=0 ago=11,b exit=1 ago=9", missed),
+        (json!({"completions": null}), "a exit=0 ago=11,b", missed),
+        (first_index.clone(), "a index=0 exit=0 ago=11,b index=1 exit=0 ago=9,c index=2", met),
+        (first_index, "a index=0 exit=0 ago=9,b index=1 exit=0 ago=11", missed),
+    ];
+    for (spec, pods, expected) in cases {
+        let spec = overlaid(spec, json!({"activeDeadlineSeconds": NOW - 10}));
+        assert!(planned(job(spec, json!({})), pods, None).status.conditions.holds(expected), "{pods}");
+    }
+}
+
+#[test]
+fn a_deleted_pod_awaits_no_replacement_in_a_terminating_namespace() {
+    let job = object(job(indexed(json!({"backoffLimitPerIndex": 1})), json!({})));
+    let pods = pods("a index=0 exit=143 ago=0 deleted,b index=1 exit=1 ago=0");
+    for (is_terminating, expected) in [(false, ""), (true, "a")] {
+        assert_eq!(names(&plan::plan(&job, &pods, is_terminating, None, time(NOW)).release), expected);
+    }
+}
+
+#[test]
 fn suspension_stops_pods_and_the_clock() {
     let paused = json!({"suspend": true, "activeDeadlineSeconds": 60});
     check(paused.clone(), json!({}), &[("a", "is=Suspended/JobSuspended event=Suspended stop=a")]);
@@ -378,8 +408,11 @@ fn finalizers_go_from_pods_that_nothing_will_count() {
         (None, "a ownerless", "release a"),
     ];
     for (job, list, expected) in cases {
-        let controller =
-            Jobs { jobs: job.into_iter().map(object).collect(), pods: pods(list).into_iter().collect() };
+        let controller = Jobs {
+            jobs: job.into_iter().map(object).collect(),
+            pods: pods(list).into_iter().collect(),
+            namespaces: Cache::default(),
+        };
         let pod = &pods(list)[0].meta;
         let key = pod.controller_key(controller.jobs.resource()).unwrap_or(pod.key());
         let found = match controller.plan(&Pass::new(key, time(NOW)), ()).unwrap() {

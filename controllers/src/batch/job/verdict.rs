@@ -29,12 +29,7 @@ pub fn recorded(status: &JobStatus) -> Option<&Condition> {
 }
 
 /// The verdict that is due, if any. Failure outranks success.
-pub fn judge(
-    spec: &JobSpec,
-    tally: &Tally,
-    deadline: Option<Timestamp>,
-    now: Timestamp,
-) -> Option<Condition> {
+pub fn judge(spec: &JobSpec, tally: &Tally, is_overdue: bool, now: Timestamp) -> Option<Condition> {
     let failure = |reason, message: &str| Some(condition(FAILURE_TARGET, true, reason, message, now));
     let success = |reason, message: &str| Some(condition(SUCCESS_CRITERIA_MET, true, reason, message, now));
     let mut matches = tally.newly_failed.iter().filter_map(|pod| first_match(spec, pod));
@@ -45,7 +40,7 @@ pub fn judge(
         failure(POD_FAILURE_POLICY, &why)
     } else if tally.failed > spec.backoff_limit || restarts_too_often(spec, tally) {
         failure(BACKOFF_LIMIT_EXCEEDED, "Job has reached the specified backoff limit")
-    } else if deadline.is_some_and(|deadline| deadline <= now) {
+    } else if is_overdue {
         failure(DEADLINE_EXCEEDED, "Job was active longer than specified deadline")
     } else if spec.max_failed_indexes.is_some_and(|most| failed_indexes > most) {
         failure(
@@ -56,11 +51,16 @@ pub fn judge(
         failure(FAILED_INDEXES, "Job has failed indexes")
     } else if let Some(rule) = met_success_rule(spec, &tally.completed_indexes) {
         success("SuccessPolicy", &format!("Matched rules at index {rule}"))
-    } else if tally.succeeded >= completions && tally.active.is_empty() {
+    } else if has_completions(spec, tally) {
         success("CompletionsReached", "Reached expected number of succeeded pods")
     } else {
         None
     }
+}
+
+/// Whether enough pods have succeeded, and no other is active.
+pub fn has_completions(spec: &JobSpec, tally: &Tally) -> bool {
+    tally.succeeded >= spec.completions.unwrap_or(1) && tally.active.is_empty()
 }
 
 fn restarts_too_often(spec: &JobSpec, tally: &Tally) -> bool {

@@ -1,0 +1,44 @@
+//! The starts for which this replica has seen a Job.
+//!
+//! A short Job with a TTL can come and go between its maker's death and the key's move. So every replica
+//! keeps this record, even one that holds no keys.
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+use shoal_actors::{Change, Object, Uid};
+
+use super::plan::start_of;
+use super::view::CronJob;
+use crate::batch::job::view::Job;
+
+/// It has an entry for each cached CronJob and no others, so Jobs that outlive theirs leave nothing behind.
+#[derive(Debug, Default)]
+pub struct SeenStarts(HashMap<Uid, Option<Timestamp>>);
+
+impl SeenStarts {
+    pub fn note_cron_job(&mut self, change: &Change<'_, Object<CronJob>>) {
+        match (change.old, change.new) {
+            (None, Some(cron)) => _ = self.0.entry(cron.meta.uid.clone()).or_default(),
+            (Some(cron), None) => _ = self.0.remove(&cron.meta.uid),
+            _ => {}
+        }
+    }
+
+    /// A Job is noted when it goes too, as it may have been listed before its CronJob.
+    pub fn note_job(&mut self, change: &Change<'_, Object<Job>>) {
+        if !change.alters(|job| &job.meta.owners) {
+            return;
+        }
+        for job in change.sides().map(|job| &job.meta) {
+            if let Some(latest) = job.controller().and_then(|owner| self.0.get_mut(&owner.uid)) {
+                *latest = start_of(job).max(*latest);
+            }
+        }
+    }
+
+    /// The latest one of a CronJob.
+    pub fn latest(&self, cron: &Uid) -> Option<Timestamp> {
+        *self.0.get(cron)?
+    }
+}
