@@ -5,6 +5,7 @@ use shoal_actors::{
 };
 
 use super::DISCOVERY_AGE;
+use crate::pods::claim::resolve;
 use crate::views::deployment::Deployment;
 use crate::views::replica_set::{ReplicaSet, ReplicationController};
 use crate::views::stateful_set::StatefulSet;
@@ -55,8 +56,7 @@ fn find<K: Kind>(
     owner: &Owner,
     replicas: fn(&K) -> i32,
 ) -> Option<(Meta, i32)> {
-    let found = cache.get(namespace, &owner.name);
-    let found = found.filter(|it| owner.is(cache.resource()) && it.meta.uid == owner.uid)?;
+    let found = resolve(cache, namespace, owner)?;
     Some((found.meta.clone(), replicas(&found)))
 }
 

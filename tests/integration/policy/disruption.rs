@@ -1,7 +1,7 @@
 use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use http::Method;
-use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget as Budget;
@@ -10,6 +10,7 @@ use shoal_harness::{Cluster, deployment, name, until};
 use shoal_sandbox::annotations::{HOLD_TERMINATION, READY_AFTER};
 
 use super::{Flocks, deploy, pod};
+use crate::apps::rollouts::{edit, rolled_out};
 use crate::batch::{job, reaches};
 
 #[tokio::test]
@@ -19,6 +20,7 @@ async fn budgets() -> Result<()> {
         a_rush_of_evictions_gets_only_the_allowance(&cluster, "rush"),
         a_jobs_pod_makes_the_total_unknown(&cluster, "job"),
         any_owner_with_a_scale_counts(&cluster, "scaled"),
+        a_pod_of_a_pruned_replica_set_blocks_no_eviction(&cluster, "pruned"),
     )?;
     a_drain_keeps_within_the_budget(&cluster, "drain").await
 }
@@ -125,6 +127,29 @@ async fn any_owner_with_a_scale_counts(cluster: &Cluster, ns: &str) -> Result<()
         .await?;
     cluster.patch::<Budget>(ns, "geese", &json!({"spec": {"minAvailable": "49%"}})).await?;
     allows(cluster, ns, "geese", 2).await.map(drop)
+}
+
+async fn a_pod_of_a_pruned_replica_set_blocks_no_eviction(cluster: &Cluster, ns: &str) -> Result<()> {
+    cluster.namespace(ns).await?;
+    let mut web = deployment("web", 2);
+    web["spec"]["revisionHistoryLimit"] = 0.into();
+    cluster.create::<Deployment>(ns, &web).await?;
+    rolled_out(cluster, ns, "web", 1).await?;
+    let slow = cluster.list::<Pod>(ns, "").await?.remove(0);
+    cluster
+        .patch::<Pod>(ns, name(&slow), &json!({"metadata": {"annotations": {HOLD_TERMINATION: "true"}}}))
+        .await?;
+    edit(cluster, ns, "web", json!({"template": {"metadata": {"labels": {"version": "2"}}}})).await?;
+    rolled_out(cluster, ns, "web", 2).await?;
+    let old_set = slow["metadata"]["ownerReferences"][0]["name"].as_str().context("no owner")?;
+    cluster.wait_gone::<ReplicaSet>(ns, old_set).await?;
+
+    protect(cluster, ns, "web", json!({"maxUnavailable": 1})).await?;
+    ensure!(allows(cluster, ns, "web", 1).await?["status"]["expectedPods"] == 2);
+    let victim = cluster.list::<Pod>(ns, "version=2").await?.remove(0);
+    ensure!(evict(cluster, ns, name(&victim)).await?, "the eviction was refused");
+    ensure!(cluster.exists::<Pod>(ns, name(&slow)).await?, "the old pod was to stay");
+    Ok(())
 }
 
 async fn a_drain_keeps_within_the_budget(cluster: &Cluster, ns: &str) -> Result<()> {

@@ -1,12 +1,13 @@
 //! Works out how many evictions each PodDisruptionBudget allows, and clears `DisruptionTarget` conditions
 //! that no deletion followed.
 //!
-//! The counterpart of KCM's `disruption-controller`. It differs on purpose in five ways:
+//! The counterpart of KCM's `disruption-controller`. It differs on purpose in these ways:
 //!
 //! - A granted eviction is forgotten only once the cache is known to have seen its pod.
 //! - A pod that replaces an evicted one under the same name counts as soon as it is ready.
 //! - A change of an owner's replicas takes effect at once, without waiting for a pod to change.
 //! - When a pod's owner has no scale, the condition names the pod and the cure.
+//! - A pod that is terminating or has ended, and whose owner is gone, does not make the total unknown.
 //! - An Event is recorded when its cause arises, not on every pass.
 
 mod budget;
@@ -70,7 +71,9 @@ impl Budgets {
         let budgets = setup.reconciles::<Budget>();
         let all = budgets.clone();
         let pods = setup.watches::<Pod>(move |change, keys| {
-            if change.alters(|it| (&it.meta.labels, &it.meta.owners, it.meta.deleted, it.is_ready())) {
+            if change.alters(|it| (&it.meta.labels, &it.meta.owners, it.meta.deleted))
+                || change.alters(|it| (it.is_ready(), it.is_finished()))
+            {
                 let selecting =
                     change.sides().flat_map(|it| all.selecting(&it.meta.namespace, &it.meta.labels));
                 keys.extend(selecting.map(|budget| budget.meta.key()));
@@ -129,8 +132,9 @@ impl Controller for Budgets {
         let pods = if budget.spec.needs_total() { self.selected(&budget) } else { Vec::new() };
         for owner in pods.iter().filter_map(|pod| pod.meta.controller()) {
             if !facts.scales.contains_key(&owner.uid) && self.workloads.behind(namespace, owner).is_none() {
-                let scale = read_scale(live, (owner.group(), &owner.kind), namespace, &owner.name).await;
-                let failed = scale.is_err();
+                let scale =
+                    read_scale(live, (owner.serving_group(), &owner.kind), namespace, &owner.name).await;
+                let failed = scale.as_ref().is_err_and(|error| !error.is_missing());
                 facts.scales.insert(owner.uid.clone(), scale);
                 if failed {
                     break;

@@ -9,6 +9,7 @@ use shoal_actors::{Event, Meta, Object, Pass};
 use super::budget::{Budget, BudgetStatus};
 use super::{Budgets, DISRUPTION_TARGET, Facts, Reported, Step};
 use crate::condition::Condition;
+use crate::pods::is_active;
 use crate::policy::workloads::NoScale;
 use crate::views::Truth;
 use crate::views::int_or_percent::IntOrPercent;
@@ -144,7 +145,16 @@ impl Budgets {
     /// How many pods the owners of these pods want.
     fn total(&self, pods: &Pods, facts: &Facts) -> Result<i32, NoTotal> {
         let mut scales = BTreeMap::new();
-        for (pod, owner) in pods.iter().filter_map(|pod| Some((&pod.meta, pod.meta.controller()?))) {
+        for (pod, owner) in pods.iter().filter_map(|pod| Some((pod, pod.meta.controller()?))) {
+            let is_owner_gone = facts.scales.get(&owner.uid).is_some_and(|scale| match scale {
+                Ok(scale) => scale.meta.uid != owner.uid,
+                Err(error) => error.is_missing(),
+            });
+            // A pruned ReplicaSet leaves such pods behind. They serve nobody, and nothing will replace them.
+            if is_owner_gone && !is_active(pod) {
+                continue;
+            }
+            let pod = &pod.meta;
             let orphaned = || format!("found no controllers for pod {:?}", pod.name);
             let (uid, replicas) = match (self.workloads.behind(&pod.namespace, owner), facts.scales.get(&owner.uid)) {
                 (Some((workload, replicas)), _) => Ok((workload.uid, replicas)),

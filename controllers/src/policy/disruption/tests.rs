@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 use shoal_actors::Key;
 
 use super::*;
-use crate::testing::{object, time};
+use crate::testing::{merged, object, time};
 use crate::views::replica_set::ReplicaSet;
 
 fn meta(name: &str, owner: Option<(&str, &str)>) -> Value {
@@ -134,6 +134,25 @@ fn an_owner_that_no_cache_holds_is_asked_for_its_scale() {
         assert_eq!((status.disruptions_allowed, condition.message.as_deref()), (allowed, Some(message)));
     }
     assert_eq!(world.plan(&pass(), Facts::default()).unwrap(), [Step::Wake(time(0))]);
+}
+
+#[test]
+fn a_pod_whose_owner_is_gone_matters_only_while_it_is_active() {
+    let namesake = json!({"metadata": {"name": "pruned", "uid": "a namesake"}, "spec": {"replicas": 2}});
+    let cases = [
+        (json!({"metadata": {"deletionTimestamp": time(0)}}), 1),
+        (json!({"status": {"phase": "Failed", "conditions": []}}), 1),
+        (json!({}), 0),
+    ];
+    for (state, allowed) in cases {
+        let left = merged(pod("left", Some(("ReplicaSet", "pruned"))), state.clone());
+        let mut pods = [pods(4, "ReplicaSet", "new"), vec![left]].concat();
+        pods[0]["metadata"]["ownerReferences"][0]["apiVersion"] = "extensions/v1beta1".into();
+        let scale = Scale::from_json(&ReplicaSet::resource(), &namesake.to_string()).unwrap();
+        let facts = Facts { scales: [("pruned".into(), Ok(scale))].into(), ..Facts::default() };
+        let (status, _) = run(&world(json!({"maxUnavailable": 1}), json!({}), pods), facts);
+        assert_eq!(status.disruptions_allowed, allowed, "{state}");
+    }
 }
 
 #[test]
