@@ -10,7 +10,8 @@ use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Kind, Meta, Pass, Patch, Reader, Resource, Slim, Writer,
+    Absent, Cache, Controller, Definition, Deletion, Error, Kind, Meta, Object, Pass, Patch, Reader,
+    Resource, Slim, Writer,
 };
 
 use super::{after, before};
@@ -77,11 +78,12 @@ pub(super) struct Cleaner {
     pub period: Duration,
 }
 
+/// `E` is the evidence that no pod uses the token.
 #[derive(Debug)]
-pub(super) enum Step {
+pub(super) enum Step<E = Absent> {
     Wait(Timestamp),
-    Invalidate(Meta, String),
-    Delete(Meta),
+    Invalidate(Meta, String, E),
+    Delete(Meta, E),
 }
 
 /// The end of a day that is written as `2030-01-31`.
@@ -92,7 +94,7 @@ fn end_of(day: &str) -> Option<Timestamp> {
 
 impl Cleaner {
     /// What becomes of the token if no pod uses it.
-    fn verdict(&self, pass: &Pass) -> Option<Step> {
+    fn verdict(&self, pass: &Pass) -> Option<Step<()>> {
         let secret = self.secrets.at(&pass.key).filter(|it| it.is_token() && !it.meta.is_terminating())?;
         let token = &secret.meta;
         let cutoff = before(pass.now, self.period);
@@ -109,37 +111,48 @@ impl Cleaner {
             return None;
         }
         match token.labels.get(INVALID_SINCE).and_then(end_of) {
-            None => Some(Step::Invalidate(token.clone(), pass.now.strftime("%Y-%m-%d").to_string())),
-            Some(end) => (end <= cutoff).then(|| Step::Delete(token.clone())),
+            None => Some(Step::Invalidate(token.clone(), pass.now.strftime("%Y-%m-%d").to_string(), ())),
+            Some(end) => (end <= cutoff).then(|| Step::Delete(token.clone(), ())),
         }
     }
 }
 
 impl Controller for Cleaner {
-    /// Whether the pods were listed, and none uses the token.
-    type Facts = bool;
+    /// The evidence that no pod uses the token, if it is due.
+    type Facts = Option<Absent>;
     type Plan = Option<Step>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<bool, Error> {
+    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Option<Absent>, Error> {
         if matches!(self.verdict(pass), None | Some(Step::Wait(_))) {
-            return Ok(false);
+            return Ok(None);
         }
+        let uses = |pod: &Object<PodSecrets>| pod.0.iter().any(|name| name == pass.key.name.as_str());
         let pods = live.peek_all::<PodSecrets>(&pass.key.namespace).await?;
-        Ok(!pods.iter().flat_map(|pod| &pod.0).any(|name| name == pass.key.name.as_str()))
+        if pods.iter().any(uses) {
+            return Ok(None);
+        }
+        // No cache has this view of pods, and without one the evidence would cost a request for each.
+        Ok(live.list_now(&Cache::from_iter(pods), &pass.key.namespace, "").await?.none(uses))
     }
 
-    fn plan(&self, pass: &Pass, unmounted: bool) -> Result<Self::Plan, Error> {
-        Ok(self.verdict(pass).filter(|step| unmounted || matches!(step, Step::Wait(_))))
+    fn plan(&self, pass: &Pass, unused: Option<Absent>) -> Result<Self::Plan, Error> {
+        Ok(self.verdict(pass).and_then(|step| match step {
+            Step::Wait(time) => Some(Step::Wait(time)),
+            Step::Invalidate(token, today, ()) => Some(Step::Invalidate(token, today, unused?)),
+            Step::Delete(token, ()) => Some(Step::Delete(token, unused?)),
+        }))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
         match plan {
             Some(Step::Wait(time)) => writer.requeue_at(time),
-            Some(Step::Invalidate(token, today)) => {
+            Some(Step::Invalidate(token, today, evidence)) => {
+                tracing::debug!(?token, %evidence, "invalidating a token that has long gone unused");
                 let label = Patch::merge(json!({"metadata": {"labels": {INVALID_SINCE: today}}}));
                 writer.patch(&token, label.if_unchanged()).await?;
             }
-            Some(Step::Delete(token)) => {
+            Some(Step::Delete(token, evidence)) => {
+                tracing::debug!(?token, %evidence, "deleting a token that has long been invalid");
                 _ = writer.delete(&token, Deletion::default().if_unchanged()).await?
             }
             // The resync, twice a day, looks again.

@@ -4,8 +4,11 @@ pub mod admission_policy;
 pub mod aggregation;
 pub mod bootstrap;
 pub mod certificates;
+mod curve;
+mod der;
 mod key;
 pub mod legacy_token;
+mod private_key;
 pub mod root_ca;
 pub mod service_account;
 #[cfg(test)]

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
-use shoal_actors::{Cache, Controller, Pass};
+use shoal_actors::{Absent, Cache, Controller, Pass};
 
 use super::legacy_token::{Cleaner, INVALID_SINCE, LAST_USED, PodSecrets};
 use super::{SigningKey, aggregation, bootstrap, token};
@@ -90,7 +90,7 @@ fn a_legacy_token_goes_in_two_steps_and_only_if_unused() {
             maps: Cache::from_iter([object(map)]),
             period: Duration::from_hours(240),
         };
-        let step = format!("{:?}", cleaner.plan(&pass, unmounted).unwrap());
+        let step = format!("{:?}", cleaner.plan(&pass, unmounted.then(Absent::assumed)).unwrap());
         assert!(step.starts_with(expected), "{patch} {since}: {step}");
     }
 }

@@ -1,7 +1,8 @@
 //! Fills the Secrets that ask for a ServiceAccount's token, and deletes those whose account is gone.
 //!
 //! The counterpart of KCM's `serviceaccount-token-controller`, which also acts as the manager's own user.
-//! Unlike KCM, it reads the account live before it issues a token.
+//! Unlike KCM, it reads the account live before it issues a token, and a deleted Secret before it takes it off the
+//! account's list.
 
 use std::marker::PhantomData;
 
@@ -9,7 +10,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Key, Kind, Meta, Name, Pass, Resource, Whole, Writer,
+    Absent, Cache, Controller, Definition, Deletion, Error, Key, Kind, Lookup, Meta, Name, Object, Pass,
+    Reader, Resource, Uid, Whole, Writer,
 };
 
 use super::SigningKey;
@@ -74,7 +76,7 @@ pub(super) struct Tokens {
 pub(super) enum Step {
     /// Fill the Secret, or delete it if a live read finds no account.
     Settle(Meta),
-    /// Take a deleted Secret off the account's list.
+    /// Take a Secret off the account's list, if a live read does not find it.
     Unlist(Meta, Name),
 }
 
@@ -88,15 +90,26 @@ impl Tokens {
         (gone && listed).then(|| Step::Unlist(account.meta.clone(), secret.into()))
     }
 
+    /// The account that a token is for, as it is now.
+    async fn account_of(&self, token: &Meta, live: &Reader) -> Result<Lookup<Meta>, Error> {
+        let (namespace, name) = (&token.namespace, account_name(token));
+        // What cannot be a name must not become a path.
+        if matches!(name, "" | "." | "..") || name.contains(['/', '%']) {
+            let accounts = live.list_now(&self.accounts, namespace, "").await?;
+            let absent = accounts.none(|account| account.meta.name == name);
+            return absent
+                .map(Lookup::Absent)
+                .ok_or_else(|| Error::new(format!("cannot read the account {name:?}")));
+        }
+        let uid = token.annotations.get(ACCOUNT_UID).filter(|uid| !uid.is_empty()).map(Uid::from);
+        Ok(live.lookup_meta(self.accounts.resource(), namespace, &name.into(), uid.as_ref()).await?)
+    }
+
     async fn settle(&self, token: &Meta, writer: &Writer) -> Result<(), Error> {
         let (live, namespace, name) = (writer.live(), &token.namespace, account_name(token));
-        // What cannot be a name must not become a path.
-        let named = !matches!(name, "" | "." | "..") && !name.contains(['/', '%']);
-        let account =
-            if named { live.meta(self.accounts.resource(), namespace, &name.into()).await? } else { None };
-        let Some(account) = account.filter(|account| belongs_to(token, account)) else {
-            writer.delete(token, Deletion::default().if_unchanged()).await?;
-            return Ok(());
+        let account = match self.account_of(token, live).await? {
+            Lookup::Found(account) => account,
+            Lookup::Absent(account) => return delete_token(token, &account, writer).await,
         };
         let secret = live.get::<Live<Secret>>(namespace, &token.name).await?;
         // A newer version brings a pass of its own.
@@ -125,6 +138,27 @@ impl Tokens {
     }
 }
 
+async fn delete_token(token: &Meta, account: &Absent, writer: &Writer) -> Result<(), Error> {
+    tracing::debug!(?token, evidence = %account, "deleting a token whose account is gone");
+    writer.delete(token, Deletion::default().if_unchanged()).await?;
+    Ok(())
+}
+
+async fn remove_from_list(
+    account: &Object<Live<ServiceAccount>>,
+    (secret, absent): (&Name, &Absent),
+    writer: &Writer,
+) -> Result<(), Error> {
+    tracing::debug!(account = ?account.meta, evidence = %absent, "taking a deleted token off its account's list");
+    let remove = |account: &mut serde_json::Value| {
+        if let Some(list) = account.get_mut("secrets").and_then(|it| it.as_array_mut()) {
+            list.retain(|it| it["name"] != secret.as_str());
+        }
+    };
+    writer.update(account, remove).await?;
+    Ok(())
+}
+
 impl Controller for Tokens {
     type Facts = ();
     type Plan = Option<Step>;
@@ -145,15 +179,15 @@ impl Controller for Tokens {
         match plan {
             Some(Step::Settle(token)) => self.settle(&token, writer).await?,
             Some(Step::Unlist(account, secret)) => {
-                let live =
-                    writer.live().get::<Live<ServiceAccount>>(&account.namespace, &account.name).await?;
-                let Some(live) = live.filter(|it| it.meta.uid == account.uid) else { return Ok(()) };
-                let unlist = |account: &mut serde_json::Value| {
-                    if let Some(list) = account.get_mut("secrets").and_then(|it| it.as_array_mut()) {
-                        list.retain(|it| it["name"] != secret.as_str());
-                    }
-                };
-                writer.update(&live, unlist).await?;
+                let (live, namespace) = (writer.live(), &account.namespace);
+                let current = live.get::<Live<ServiceAccount>>(namespace, &account.name).await?;
+                let Some(current) = current.filter(|it| it.meta.uid == account.uid) else { return Ok(()) };
+                // It may have been made again, which the cache does not show yet.
+                if let Some(absent) =
+                    live.lookup_meta(self.secrets.resource(), namespace, &secret, None).await?.absent()
+                {
+                    remove_from_list(&current, (&secret, &absent), writer).await?;
+                }
             }
             None => {}
         }

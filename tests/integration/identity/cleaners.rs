@@ -90,9 +90,11 @@ async fn swept(cluster: &Cluster, ns: &str) -> Result<()> {
 }
 
 /// KCM is no oracle for these: its first sweep of requests meets an empty cache, and the next is an hour later.
+/// It also keeps an approved request for good, if no certificate comes.
 async fn requests(cluster: &Cluster) -> Result<()> {
     let cases = [
         ("Approved", 61),
+        ("Approved", 3 * 1440),
         ("Denied", 50),
         ("Pending", 1430),
         ("Denied", 61),

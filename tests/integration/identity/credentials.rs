@@ -14,6 +14,8 @@ use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, shoal, until};
 
+use super::admission_policy::a_parameter_kind_in_lower_case_is_checked;
+
 pub const KUBELET: &str = "kubernetes.io/kube-apiserver-client-kubelet";
 pub const INVALID_SINCE: &str = "kubernetes.io/legacy-token-invalid-since";
 
@@ -61,22 +63,32 @@ async fn start(cluster: &Cluster, replicas: usize, [token_key, ca, ca_key]: [Pat
 
 #[tokio::test]
 async fn the_api_server_accepts_what_is_issued() -> Result<()> {
-    const KINDS: [&str; 2] = ["rsa", "p384"];
+    const KINDS: [&str; 7] = ["rsa", "p384", "p521", "rsa1537", "p256-bare", "p224", "ed25519"];
+    // The last two kinds may be a CA's, but sign no tokens.
+    let token_kinds = &KINDS[..5];
     let keys = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/integration/identity/keys");
     let file = |kind: &str, extension| keys.join(kind).with_extension(extension);
-    let trusted = KINDS.map(|kind| format!("--service-account-key-file={}", file(kind, "crt").display()));
-    let cluster =
-        Cluster::bare(trusted.iter().fold(Cluster::sandbox(), |it, flag| it.api_server_arg(flag))).await?;
+    let trusted =
+        token_kinds.iter().map(|kind| format!("--service-account-key-file={}", file(kind, "crt").display()));
+    let cluster = Cluster::bare(trusted.fold(Cluster::sandbox(), |it, flag| it.api_server_arg(flag))).await?;
     start(&cluster, 3, [cluster.service_account_key_file(), cluster.ca_file(), cluster.ca_key_file()])
         .await?;
-    tokio::try_join!(tokens(&cluster, "tokens"), certificates(&cluster), legacy_tokens(&cluster))?;
+    tokio::try_join!(
+        tokens(&cluster, "tokens"),
+        certificates(&cluster),
+        legacy_tokens(&cluster),
+        a_parameter_kind_in_lower_case_is_checked(&cluster)
+    )?;
 
+    // The API server reloads its client CAs.
+    let mut bundle = std::fs::OpenOptions::new().append(true).open(cluster.ca_file())?;
+    for kind in KINDS {
+        bundle.write_all(&std::fs::read(file(kind, "crt"))?)?;
+    }
     for kind in KINDS {
         cluster.stop_mesh().await?;
-        // The API server reloads its client CAs.
-        let mut bundle = std::fs::OpenOptions::new().append(true).open(cluster.ca_file())?;
-        bundle.write_all(&std::fs::read(file(kind, "crt"))?)?;
-        start(&cluster, 1, [file(kind, "key"), file(kind, "crt"), file(kind, "key")]).await?;
+        let token_key = file(if token_kinds.contains(&kind) { kind } else { "rsa" }, "key");
+        start(&cluster, 1, [token_key, file(kind, "crt"), file(kind, "key")]).await?;
         tokio::try_join!(tokens(&cluster, kind), renewal(&cluster, kind))?;
     }
     Ok(())
@@ -190,16 +202,22 @@ async fn legacy_tokens(cluster: &Cluster) -> Result<()> {
 #[test]
 fn bad_keys_are_one_clear_error() -> Result<()> {
     let dir = tempfile::tempdir()?;
+    let ed25519 = KeyPair::generate_for(&rcgen::PKCS_ED25519)?;
+    std::fs::write(dir.path().join("ed25519.key"), ed25519.serialize_pem())?;
     let ca = CertificateParams::default().self_signed(&KeyPair::generate()?)?;
     std::fs::write(dir.path().join("ca.crt"), ca.pem())?;
-    std::fs::write(dir.path().join("other.key"), KeyPair::generate()?.serialize_pem())?;
     let cases = [
         ("--service-account-private-key-file=missing", "No such file"),
         ("--service-account-private-key-file=ca.crt", "no unencrypted PEM private key"),
         ("--cluster-signing-cert-file=ca.crt", "pass both or neither"),
+        ("--service-account-private-key-file=ed25519.key", "takes no token of such a key"),
         (
-            "--cluster-signing-cert-file=ca.crt --cluster-signing-key-file=other.key",
-            "does not belong to the key",
+            "--cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.crt",
+            "no unencrypted PEM private key",
+        ),
+        (
+            "--cluster-signing-cert-file=ed25519.key --cluster-signing-key-file=ed25519.key",
+            "no well-formed PEM certificate",
         ),
     ];
     for (flags, cause) in cases {

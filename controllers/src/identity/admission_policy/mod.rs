@@ -104,14 +104,14 @@ fn served(discovery: &Discovery) -> Vec<Resource> {
 
 impl Subjects {
     async fn fetch(spec: &admission::ValidatingAdmissionPolicySpec, live: &Reader) -> Result<Self, Error> {
-        let served = served(&*live.discover(Duration::ZERO).await?);
+        let discovery = live.discover(Duration::ZERO).await?;
         let rules = spec.match_constraints.as_ref().and_then(|it| it.resource_rules.as_deref());
-        let kinds = matched(rules.unwrap_or_default(), &served);
+        let kinds = matched(rules.unwrap_or_default(), &served(&discovery));
         let params = spec.param_kind.as_ref().and_then(|wanted| {
-            served.into_iter().find(|it| {
-                wanted.api_version.as_deref() == Some(it.api_version().as_str())
-                    && wanted.kind.as_deref() == Some(it.kind().as_str())
-            })
+            let (api_version, kind) = (wanted.api_version.as_deref()?, wanted.kind.as_deref()?);
+            let group = api_version.split_once('/').map_or("", |(group, _)| group);
+            let mut versions = discovery.resolve(group, &kind.into()).iter().map(|it| &it.resource);
+            versions.find(|it| *it.api_version() == api_version).cloned()
         });
         let mut documents = BTreeMap::new();
         for resource in kinds.iter().chain(&params) {

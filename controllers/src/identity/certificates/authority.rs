@@ -12,6 +12,7 @@ use yasna::tags::{TAG_GENERALIZEDTIME, TAG_UTCTIME};
 use yasna::{Tag, construct_der as der};
 
 use super::x509::{ALTERNATIVE_NAMES, ATTRIBUTES, Certificate, DNS, EMAIL, IP, Request, URI};
+use crate::identity::curve::Curve;
 use crate::identity::key::{Algorithm, CredentialError, SigningKey, load};
 use crate::identity::{after, before};
 
@@ -28,17 +29,28 @@ pub struct Authority {
 }
 
 impl Authority {
-    /// Checks that the files hold one PEM certificate and its key.
+    /// Checks that the files hold one PEM certificate and a key.
+    ///
+    /// The two need not belong together yet, as they are replaced one after the other. Until they do, each request
+    /// fails, and the other controllers run.
     pub fn open(certificate: PathBuf, key: PathBuf) -> Result<Self, CredentialError> {
-        let authority = Self { certificate, key };
-        authority.load()?;
-        Ok(authority)
+        load(&key, SigningKey::parse)?;
+        load(&certificate, only_certificate)?;
+        Ok(Self { certificate, key })
     }
 
     pub(super) fn load(&self) -> Result<Issuer, CredentialError> {
-        let key = SigningKey::read(&self.key)?;
+        let key = load(&self.key, SigningKey::parse)?;
         load(&self.certificate, |pem| Issuer::new(pem, key))
     }
+}
+
+fn only_certificate(pem: &[u8]) -> Result<Certificate, &'static str> {
+    let certificate = Certificate::parse(pem).ok_or("it holds no well-formed PEM certificate")?;
+    if String::from_utf8_lossy(pem).matches("-----BEGIN CERTIFICATE-----").count() > 1 {
+        return Err("it holds several certificates; leave only the one that signs");
+    }
+    Ok(certificate)
 }
 
 pub(super) struct Issuer {
@@ -48,10 +60,7 @@ pub(super) struct Issuer {
 
 impl Issuer {
     pub fn new(pem: &[u8], key: SigningKey) -> Result<Self, &'static str> {
-        let certificate = Certificate::parse(pem).ok_or("it holds no well-formed PEM certificate")?;
-        if String::from_utf8_lossy(pem).matches("-----BEGIN CERTIFICATE-----").count() > 1 {
-            return Err("it holds several certificates; leave only the one that signs");
-        }
+        let certificate = only_certificate(pem)?;
         if certificate.public_key != key.public {
             return Err("its certificate does not belong to the key");
         }
@@ -76,8 +85,10 @@ impl Issuer {
         SystemRandom::new().fill(&mut serial).map_err(|_| Error::new("the system gave no random numbers"))?;
         let algorithm = match self.key.algorithm {
             Algorithm::Rsa => sequence([oid(&[1, 2, 840, 113_549, 1, 1, 11]), der(|it| it.write_null())]),
-            Algorithm::P256 => sequence([oid(&[1, 2, 840, 10045, 4, 3, 2])]),
-            Algorithm::P384 => sequence([oid(&[1, 2, 840, 10045, 4, 3, 3])]),
+            Algorithm::Ecdsa(Curve::P224 | Curve::P256) => sequence([oid(&[1, 2, 840, 10045, 4, 3, 2])]),
+            Algorithm::Ecdsa(Curve::P384) => sequence([oid(&[1, 2, 840, 10045, 4, 3, 3])]),
+            Algorithm::Ecdsa(Curve::P521) => sequence([oid(&[1, 2, 840, 10045, 4, 3, 4])]),
+            Algorithm::Ed25519 => sequence([oid(&[1, 3, 101, 112])]),
         };
         let extensions = self.extensions(request, usages)?;
         let body = sequence([

@@ -1,7 +1,8 @@
 //! Deletes requests an hour after their answer, after a day without one, or when their certificate expires.
 //!
 //! The counterpart of KCM's `certificatesigningrequest-cleaner-controller`. Unlike KCM, which sweeps hourly, it acts
-//! when the time is up.
+//! when the time is up. It also deletes a request that no signer has answered a day after its approval, which KCM
+//! keeps for good.
 
 use std::time::Duration;
 
@@ -29,7 +30,7 @@ pub(super) fn end(csr: &Object<Csr>) -> Option<Timestamp> {
     }
     let ends = csr.conditions().iter().filter_map(|condition| {
         let kept = match condition.type_.as_str() {
-            "Approved" if csr.certificate().is_none() => return None,
+            "Approved" if csr.certificate().is_none() => PENDING,
             "Approved" | "Denied" | "Failed" => ANSWERED,
             _ => return None,
         };

@@ -4,6 +4,7 @@ pub mod approver;
 pub mod authority;
 pub mod cleaner;
 pub mod policy;
+mod signature;
 pub mod signer;
 #[cfg(test)]
 mod tests;

@@ -1,7 +1,7 @@
 //! Issues the certificates of approved requests, or marks the requests as failed.
 //!
 //! The counterpart of KCM's `certificatesigningrequest-signing-controller`. Unlike KCM, it leaves alone a request
-//! whose signature `ring` cannot check, or that has more than one PEM block.
+//! with an RSA key of over 16384 bits, or with several PEM blocks of which the first is not plainly a request.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,6 +23,9 @@ pub fn definition(settings: &Settings) -> Option<Definition> {
     let longest = settings.identity.certificate_lifetime;
     let definition = Definition::new("certificatesigningrequest-signing-controller", move |setup| {
         setup.needs::<Csr>(&["update status"]);
+        if let Some(error) = authorities.values().find_map(|it| it.load().err()) {
+            tracing::warn!(%error, "a signing CA is unusable, so its requests wait; mend its files");
+        }
         Signing { requests: setup.reconciles(), authorities, longest }
     });
     Some(definition.account(ACCOUNT))

@@ -81,7 +81,6 @@ fn no_altered_or_truncated_request_passes() {
     };
     let der = genuine.der().to_vec();
     assert!(Request::verified(pem(&der).as_bytes()).is_ok());
-    assert!(Request::verified(pem(&der).repeat(2).as_bytes()).is_err());
     for at in 0..der.len() {
         let mut altered = der.clone();
         altered[at] ^= 0x21;
@@ -89,6 +88,47 @@ fn no_altered_or_truncated_request_passes() {
             [&altered[..], &der[..at]].iter().all(|der| Request::verified(pem(der).as_bytes()).is_err()),
             "{at}"
         );
+    }
+}
+
+#[test]
+fn only_a_plain_first_block_of_several_is_read() {
+    let [first, second] = ["first", "second"].map(|name| request("a", name, &[]).pem().unwrap());
+    let cases = [
+        (format!("{first}{second}"), Some("first")),
+        (format!("Some words.\n{first}{second}").replace('\n', "\r\n"), Some("first")),
+        // Another reader may skip each of these first blocks, and read the second.
+        (format!(" {first}{second}"), None),
+        (format!("{}{second}", first.replacen("-----\n", "-----\n!", 1)), None),
+        (format!("{}{second}", first.replace("END CERTIFICATE REQUEST", "END OTHER")), None),
+        (format!("{}x\n{second}", first.trim_end()), None),
+    ];
+    for (pem, expected) in cases {
+        let read = Request::verified(pem.as_bytes()).ok();
+        assert_eq!(read.as_ref().map(Request::common_name), expected, "{pem}");
+    }
+}
+
+#[test]
+fn every_key_and_hash_verifies_its_own_request_and_no_other() {
+    use rustls::pki_types::CertificateSigningRequestDer;
+    use rustls::pki_types::pem::PemObject;
+
+    let all = include_bytes!("../../../tests/golden/requests.pem");
+    let all: Vec<_> = CertificateSigningRequestDer::pem_slice_iter(all).map(Result::unwrap).collect();
+    assert!(all.len() > 30);
+    let verified = |der: &[u8]| {
+        let body = BASE64_STANDARD.encode(der);
+        let pem = format!("-----BEGIN CERTIFICATE REQUEST-----\n{body}\n-----END CERTIFICATE REQUEST-----\n");
+        Request::verified(pem.as_bytes())
+    };
+    for (index, der) in all.iter().enumerate() {
+        let name = verified(der).unwrap_or_else(|cause| panic!("{index}: {cause}")).common_name().to_owned();
+        // The request's version, which is signed and not read.
+        let version = der.windows(3).position(|it| it == [2, 1, 0]).unwrap() + 2;
+        let mut altered = der.to_vec();
+        altered[version] = 1;
+        assert!(verified(&altered).is_err_and(|cause| cause.contains("signature")), "{name}");
     }
 }
 
@@ -149,7 +189,7 @@ fn requests_are_kept_for_an_hour_or_a_day() {
         (status("Failed", Value::Null), Some(3610)),
         (status("Approved", "AAAA".into()), Some(3610)),
         (status("Approved", expired.into()), Some(0)),
-        (status("Approved", Value::Null), None),
+        (status("Approved", Value::Null), Some(86_410)),
         (status("Other", Value::Null), None),
     ];
     for (status, end) in cases {

@@ -1,13 +1,18 @@
 //! Reads the parts of certificate requests and certificates that signing needs. Only strict DER passes.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, CertificateSigningRequestDer};
 use yasna::models::TaggedDerValue;
 use yasna::tags::{
-    TAG_GENERALIZEDTIME, TAG_IA5STRING, TAG_PRINTABLESTRING, TAG_TELETEXSTRING, TAG_UTCTIME, TAG_UTF8STRING,
+    TAG_BMPSTRING, TAG_GENERALIZEDTIME, TAG_IA5STRING, TAG_NUMERICSTRING, TAG_PRINTABLESTRING,
+    TAG_TELETEXSTRING, TAG_UTCTIME, TAG_UTF8STRING,
 };
 use yasna::{Tag, TagClass};
+
+use super::signature;
+use crate::identity::der::{exactly, octets, oid, parts, tagged};
 
 /// The last arcs of the attributes under 2.5.4 that reach a certificate, in their order there: country, province,
 /// locality, street, postal code, organization, unit, common name and serial number.
@@ -27,36 +32,6 @@ pub const ALTERNATIVE_NAMES: u64 = 17;
 const SUBJECT_KEY_ID: u64 = 14;
 const EXTENSION_REQUEST: [u64; 7] = [1, 2, 840, 113_549, 1, 9, 14];
 
-/// The encodings of the values in a SEQUENCE, a SET or an explicit tag.
-fn parts(der: &[u8]) -> Option<Vec<Vec<u8>>> {
-    let value = tagged(der).filter(|it| it.pcbit() == yasna::PCBit::Constructed)?;
-    let sequence =
-        TaggedDerValue::from_tag_pc_and_bytes(yasna::tags::TAG_SEQUENCE, value.pcbit(), value.value().into());
-    let der = yasna::construct_der(|writer| writer.write_tagged_der(&sequence));
-    yasna::parse_der(&der, |it| it.collect_sequence_of(|it| it.read_der())).ok()
-}
-
-fn exactly<const N: usize>(der: &[u8]) -> Option<[Vec<u8>; N]> {
-    parts(der)?.try_into().ok()
-}
-
-fn tagged(der: &[u8]) -> Option<TaggedDerValue> {
-    yasna::parse_der(der, |it| it.read_tagged_der()).ok()
-}
-
-fn oid(der: &[u8]) -> Option<Vec<u64>> {
-    Some(yasna::parse_der(der, |it| it.read_oid()).ok()?.components().clone())
-}
-
-fn octets(der: &[u8]) -> Option<Vec<u8>> {
-    yasna::parse_der(der, |it| it.read_bytes()).ok()
-}
-
-fn bits(der: &[u8]) -> Option<Vec<u8>> {
-    let (bytes, length) = yasna::parse_der(der, |it| it.read_bitvec_bytes()).ok()?;
-    (length == bytes.len() * 8).then_some(bytes)
-}
-
 /// The contents of the extensions with that last arc.
 fn extensions(list: &[u8], arc: u64) -> Option<Vec<Vec<u8>>> {
     let mut found = Vec::new();
@@ -67,6 +42,46 @@ fn extensions(list: &[u8], arc: u64) -> Option<Vec<Vec<u8>>> {
         }
     }
     Some(found)
+}
+
+/// The text of an attribute. It is `Some(None)` for a type that Go takes for no string, and so leaves out.
+fn text(value: &TaggedDerValue) -> Option<Option<String>> {
+    let bytes = value.value();
+    let utf8 = str::from_utf8(bytes).ok().map(str::to_owned);
+    let text = match value.tag() {
+        _ if value.pcbit() == yasna::PCBit::Constructed => return Some(None),
+        TAG_UTF8STRING => utf8?,
+        TAG_PRINTABLESTRING | TAG_IA5STRING | TAG_NUMERICSTRING => utf8.filter(|it| it.is_ascii())?,
+        // Tools put UTF-8 or Latin-1 there, and never true T.61.
+        TAG_TELETEXSTRING => utf8.unwrap_or_else(|| bytes.iter().copied().map(char::from).collect()),
+        TAG_BMPSTRING => {
+            let (units, []) = bytes.strip_suffix(&[0, 0]).unwrap_or(bytes).as_chunks() else { return None };
+            String::from_utf16(&Vec::from_iter(units.iter().copied().map(u16::from_be_bytes))).ok()?
+        }
+        _ => return Some(None),
+    };
+    Some(Some(text))
+}
+
+/// The request in the first PEM block.
+///
+/// Readers of PEM differ in the blocks that they skip, and the approver must have seen the one that is signed. So
+/// the first of several blocks counts only if it is so plain that no reader skips it.
+fn first_block(pem: &[u8]) -> Option<Vec<u8>> {
+    if pem.windows(10).filter(|it| it == b"-----BEGIN").count() == 1 {
+        return Some(CertificateSigningRequestDer::from_pem_slice(pem).ok()?.to_vec());
+    }
+    let text = String::from_utf8_lossy(pem);
+    let mut lines = text.lines().skip_while(|line| !line.contains("-----"));
+    lines.next().filter(|line| *line == "-----BEGIN CERTIFICATE REQUEST-----")?;
+    let mut body = String::new();
+    for line in lines {
+        if line == "-----END CERTIFICATE REQUEST-----" {
+            return BASE64_STANDARD.decode(body).ok();
+        }
+        body += line;
+    }
+    None
 }
 
 /// All that a certificate takes from a request. What else it asks for, such as to be a CA, is dropped.
@@ -82,19 +97,15 @@ impl Request {
     /// Reads a PEM request, and checks that its author holds the key.
     pub fn verified(pem: &[u8]) -> Result<Self, &'static str> {
         const MALFORMED: &str = "it is malformed, or uses an encoding that shoal does not read";
-        // Readers of PEM differ in the blocks that they skip, and the approver must have seen the one that is signed.
-        if pem.windows(10).filter(|it| it == b"-----BEGIN").count() != 1 {
-            return Err("it is not exactly one PEM block");
-        }
-        let der = CertificateSigningRequestDer::from_pem_slice(pem).or(Err(MALFORMED))?;
+        let der = first_block(pem).ok_or("its first PEM block is not a well-formed request")?;
         let [info, algorithm, signature] = exactly(&der).ok_or(MALFORMED)?;
         let request = Self::read(&info).ok_or(MALFORMED)?;
-        match request.signed(&info, &algorithm, &signature) {
-            Some(true) => Ok(request),
-            _ => Err(
-                "its signature is wrong, or its key is not RSA of 2048 bits or more, P-256, P-384 or Ed25519 with SHA-2",
-            ),
+        if !signature::is_valid(&request.public_key, &algorithm, &info, &signature) {
+            return Err(
+                "its signature is wrong, or its key is not RSA of 1024 to 16384 bits, on a NIST curve or Ed25519",
+            );
         }
+        Ok(request)
     }
 
     fn read(info: &[u8]) -> Option<Self> {
@@ -105,14 +116,8 @@ impl Request {
                 let [kind, value] = exactly(&attribute)?;
                 if let [2, 5, 4, arc] = oid(&kind)?[..]
                     && ATTRIBUTES.contains(&arc)
+                    && let Some(text) = text(&tagged(&value)?)?
                 {
-                    let value = tagged(&value)?;
-                    let ascii = [TAG_PRINTABLESTRING, TAG_IA5STRING, TAG_TELETEXSTRING]
-                        .contains(&value.tag())
-                        && value.value().is_ascii();
-                    let text = str::from_utf8(value.value())
-                        .ok()
-                        .filter(|_| ascii || value.tag() == TAG_UTF8STRING)?;
                     // Of these two, the last value counts.
                     if [COMMON_NAME, SERIAL_NUMBER].contains(&arc) {
                         request.subject.retain(|(earlier, _)| *earlier != arc);
@@ -120,7 +125,7 @@ impl Request {
                             continue;
                         }
                     }
-                    request.subject.push((arc, text.into()));
+                    request.subject.push((arc, text));
                 }
             }
         }
@@ -144,20 +149,6 @@ impl Request {
             }
         }
         Some(request)
-    }
-
-    fn signed(&self, info: &[u8], algorithm: &[u8], signature: &[u8]) -> Option<bool> {
-        let [key_algorithm, key] = exactly(&self.public_key)?;
-        let sequence = |der| tagged(der).filter(|it| it.tag() == yasna::tags::TAG_SEQUENCE);
-        let (key_algorithm, algorithm) = (sequence(&key_algorithm)?, sequence(algorithm)?);
-        let (key, signature) = (bits(&key)?, bits(signature)?);
-        #[expect(deprecated, reason = "it is the provider that the Kubernetes client is built with")]
-        let known = rustls::crypto::ring::default_provider().signature_verification_algorithms.all;
-        Some(known.iter().any(|it| {
-            *it.public_key_alg_id() == *key_algorithm.value()
-                && *it.signature_alg_id() == *algorithm.value()
-                && it.verify_signature(&key, info, &signature).is_ok()
-        }))
     }
 
     pub fn values(&self, attribute: u64) -> Vec<&str> {
