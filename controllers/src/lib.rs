@@ -42,7 +42,7 @@ pub use crate::network::SliceLimits;
 pub use crate::nodes::{NodeSettings, PodRanges, PodRangesError};
 pub use crate::policy::autoscaler::AutoscalerSettings;
 pub use crate::policy::quota::QuotaSettings;
-pub use crate::storage::StorageSettings;
+pub use crate::storage::{Recycler, RecyclerTemplateError, StorageSettings};
 pub use crate::views::address::parse_range;
 
 /// What the operator can tune in the built-in controllers. The defaults are kube-controller-manager's.

@@ -17,6 +17,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use shoal_actors::{Cache, Key, Kind, Meta, Namespace, Object};
 
+pub use self::binder::recycler::{Recycler, RecyclerTemplateError};
 use crate::views::claim::PersistentVolumeClaim;
 use crate::views::pod::Pod;
 use crate::views::pod_claims::USING_CLAIM;
@@ -39,8 +40,12 @@ pub struct StorageSettings {
     pub dynamic_provisioning: bool,
     /// The longest wait before the binder repeats a write that failed.
     pub binder_retry: Duration,
-    /// Whether a volume that a node which is not ready still uses is detached after six minutes.
+    /// Whether a volume that a node which is deleted or not ready still uses is detached after six minutes.
     pub force_detach_on_timeout: bool,
+    /// How NFS volumes are recycled. With `None` they fail instead, and keep their data.
+    pub nfs_recycler: Option<Recycler>,
+    /// The same for host path volumes.
+    pub host_path_recycler: Option<Recycler>,
 }
 
 impl Default for StorageSettings {
@@ -49,6 +54,8 @@ impl Default for StorageSettings {
             dynamic_provisioning: true,
             binder_retry: Duration::from_secs(15),
             force_detach_on_timeout: true,
+            nfs_recycler: Some(Recycler::new(300, 30)),
+            host_path_recycler: Some(Recycler::new(60, 30)),
         }
     }
 }

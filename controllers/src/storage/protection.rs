@@ -9,11 +9,11 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::storage::v1 as storage;
 use serde::Deserialize;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Key, Kind, Meta, Namespace, Object, Pass, Reader, RequestError,
+    Absent, Cache, Controller, Definition, Error, Key, Kind, LiveList, Meta, Namespace, Object, Pass, Reader,
     Resource, Whole, Writer,
 };
 
-use super::{key_of, set_finalizer};
+use super::{Claim, key_of, set_finalizer};
 use crate::views::claim::{IN_DELETION, PersistentVolumeClaim};
 use crate::views::pod::Pod;
 use crate::views::pod_claims::{USING_CLAIM, Volume};
@@ -25,8 +25,17 @@ const CLASS_FINALIZER: &str = "kubernetes.io/vac-protection";
 /// The deleted claims of a namespace are one key, so that they share a list of its pods.
 const DELETED_CLAIMS: &str = "DeletedClaims";
 
-/// The objects whose finalizer is to be added, or removed if they have it.
-type Toggles<K> = Vec<Arc<Object<K>>>;
+/// What to do with an object's finalizer.
+#[derive(Debug)]
+enum Step {
+    Add,
+    /// Lifts it, as the volume's own status says that it is not bound.
+    LiftUnbound,
+    /// Lifts it, as nothing uses the object.
+    LiftUnused(Absent),
+}
+
+type Steps<K> = Vec<(Arc<Object<K>>, Step)>;
 
 fn lacks(object: &Meta, finalizer: &str) -> bool {
     !object.is_terminating() && !object.has_finalizer(finalizer)
@@ -36,33 +45,26 @@ fn is_held(object: &Meta, finalizer: &str) -> bool {
     object.is_terminating() && object.has_finalizer(finalizer)
 }
 
-async fn toggle<K: Kind<Keep = Whole>>(
-    objects: Toggles<K>,
+/// Adds the finalizer, if the key's object lacks it.
+fn protect<K: Kind>(cache: &Cache<K>, key: &Key, finalizer: &str) -> Steps<K> {
+    Vec::from_iter(cache.at(key).filter(|it| lacks(&it.meta, finalizer)).map(|it| (it, Step::Add)))
+}
+
+async fn execute<K: Kind<Keep = Whole>>(
+    steps: Steps<K>,
     finalizer: &str,
     writer: &Writer,
 ) -> Result<(), Error> {
-    let writes = stream::iter(&objects).map(|object| {
-        writer.update(object, |json| {
-            set_finalizer(json, &object.meta, finalizer, !object.meta.is_terminating())
+    let writes = stream::iter(&steps).map(|(object, step)| {
+        if let Step::LiftUnused(evidence) = step {
+            tracing::info!(object = %object.meta.key(), finalizer, %evidence, "lifting a finalizer");
+        }
+        writer.update(object, move |json| {
+            set_finalizer(json, &object.meta, finalizer, matches!(step, Step::Add))
         })
     });
     let outcomes = writes.buffer_unordered(16).map(|outcome| outcome.map(drop)).collect::<Vec<_>>().await;
     Ok(outcomes.into_iter().collect::<Result<(), _>>()?)
-}
-
-/// The objects that exist now and that `cache` does not show as they are.
-async fn unseen<K: Kind>(
-    cache: &Cache<K>,
-    namespace: &Namespace,
-    live: &Reader,
-) -> Result<Cache<K>, RequestError> {
-    let mut found = Vec::new();
-    for meta in live.list(cache.resource(), namespace).await? {
-        if cache.get(&meta.namespace, &meta.name).is_none_or(|cached| cached.meta.revision < meta.revision) {
-            found.extend(live.get::<K>(&meta.namespace, &meta.name).await?);
-        }
-    }
-    Ok(found.into_iter().collect())
 }
 
 pub fn volume_definition() -> Definition {
@@ -77,24 +79,25 @@ struct Volumes(Cache<PersistentVolume>);
 
 impl Controller for Volumes {
     type Facts = ();
-    type Plan = Toggles<PersistentVolume>;
+    type Plan = Steps<PersistentVolume>;
 
     fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        Ok(Vec::from_iter(self.0.at(&pass.key).filter(|it| {
-            lacks(&it.meta, VOLUME_FINALIZER)
-                || (is_held(&it.meta, VOLUME_FINALIZER) && it.status.phase != VolumePhase::Bound)
-        })))
+        let mut steps = protect(&self.0, &pass.key, VOLUME_FINALIZER);
+        let held = self.0.at(&pass.key).filter(|it| is_held(&it.meta, VOLUME_FINALIZER));
+        steps.extend(
+            held.filter(|it| it.status.phase != VolumePhase::Bound).map(|it| (it, Step::LiftUnbound)),
+        );
+        Ok(steps)
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        toggle(plan, VOLUME_FINALIZER, writer).await
+        execute(plan, VOLUME_FINALIZER, writer).await
     }
 }
 
 pub fn claim_definition() -> Definition {
     Definition::new("persistentvolumeclaim-protection-controller", |setup| {
         setup.needs::<PersistentVolumeClaim>(&["update"]);
-        setup.needs::<Pod>(&["get", "list"]);
         let claims = setup.watches::<PersistentVolumeClaim>(|change, keys| {
             for claim in change.new.map(|claim| &claim.meta).into_iter() {
                 keys.extend(lacks(claim, CLAIM_FINALIZER).then(|| claim.key()));
@@ -120,43 +123,51 @@ struct Claims {
 
 impl Claims {
     /// The deleted claims of the key's namespace that no cached pod holds.
-    fn unused(&self, key: &Key) -> Toggles<PersistentVolumeClaim> {
+    fn unused(&self, key: &Key) -> Vec<Claim> {
         let mut claims = self.claims.find(&IN_DELETION, &key.name);
-        claims.retain(|claim| is_held(&claim.meta, CLAIM_FINALIZER) && !in_use(&claim.meta, &self.pods));
+        claims.retain(|claim| is_held(&claim.meta, CLAIM_FINALIZER) && !self.seems_used(&claim.meta));
         claims
+    }
+
+    fn seems_used(&self, claim: &Meta) -> bool {
+        let pods = self.pods.find(&USING_CLAIM, &(claim.namespace.clone(), claim.name.clone()));
+        pods.iter().any(|pod| holds(pod, claim))
     }
 }
 
 /// A pod holds a claim from its scheduling until it is gone; its own ephemeral one, until it has shut down.
-fn in_use(claim: &Meta, pods: &Cache<Pod>) -> bool {
-    pods.find(&USING_CLAIM, &(claim.namespace.clone(), claim.name.clone())).iter().any(|pod| {
-        let shut_down = pod.meta.is_terminating() && pod.meta.grace_seconds == Some(0);
-        let holds = |it: &Volume| it.uses(&pod.meta, claim) && (matches!(it, Volume::Claim(_)) || !shut_down);
-        pod.spec.node_name.is_some() && pod.spec.volumes.iter().any(holds)
-    })
+fn holds(pod: &Object<Pod>, claim: &Meta) -> bool {
+    let shut_down = pod.meta.is_terminating() && pod.meta.grace_seconds == Some(0);
+    let holds = |it: &Volume| it.uses(&pod.meta, claim) && (matches!(it, Volume::Claim(_)) || !shut_down);
+    pod.spec.node_name.is_some() && pod.spec.volumes.iter().any(holds)
 }
 
 impl Controller for Claims {
-    /// The claims that seemed unused before the pods were read live, and the pods that were news.
-    type Facts = (Toggles<PersistentVolumeClaim>, Cache<Pod>);
-    type Plan = Toggles<PersistentVolumeClaim>;
+    /// The claims that seemed unused, and the pods of their namespace as they were after that.
+    type Facts = Option<(Vec<Claim>, LiveList<Pod>)>;
+    type Plan = Steps<PersistentVolumeClaim>;
 
     async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
         let unused = if pass.key.kind == DELETED_CLAIMS { self.unused(&pass.key) } else { Vec::new() };
         if unused.is_empty() {
-            return Ok(Self::Facts::default());
+            return Ok(None);
         }
-        Ok((unused, unseen(&self.pods, &pass.key.name.as_str().into(), live).await?))
+        Ok(Some((unused, live.list_now(&self.pods, &pass.key.name.as_str().into(), "").await?)))
     }
 
-    fn plan(&self, pass: &Pass, (mut unused, news): Self::Facts) -> Result<Self::Plan, Error> {
-        unused.retain(|claim| !in_use(&claim.meta, &news) && !in_use(&claim.meta, &self.pods));
-        unused.extend(self.claims.at(&pass.key).filter(|claim| lacks(&claim.meta, CLAIM_FINALIZER)));
-        Ok(unused)
+    fn plan(&self, pass: &Pass, facts: Self::Facts) -> Result<Self::Plan, Error> {
+        let Some((unused, pods)) = facts else {
+            return Ok(protect(&self.claims, &pass.key, CLAIM_FINALIZER));
+        };
+        let lift = |claim: Claim| {
+            let evidence = pods.none(|pod| holds(pod, &claim.meta))?;
+            (!self.seems_used(&claim.meta)).then_some((claim, Step::LiftUnused(evidence)))
+        };
+        Ok(unused.into_iter().filter_map(lift).collect())
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        toggle(plan, CLAIM_FINALIZER, writer).await
+        execute(plan, CLAIM_FINALIZER, writer).await
     }
 }
 
@@ -182,23 +193,25 @@ pub fn class_definition() -> Definition {
         let claims = setup.watches::<PersistentVolumeClaim>(move |change, keys| {
             keys.extend(change.old.iter().flat_map(|claim| claim.attributes_classes()).map(key));
         });
-        Classes { classes: setup.reconciles(), users: ClassUsers { volumes, claims } }
+        Classes { classes: setup.reconciles(), volumes, claims }
     })
 }
 
 struct Classes {
     classes: Cache<AttributesClass>,
-    users: ClassUsers,
-}
-
-#[derive(Default)]
-struct ClassUsers {
     volumes: Cache<PersistentVolume>,
     claims: Cache<PersistentVolumeClaim>,
 }
 
-impl ClassUsers {
-    fn spare(&self, class: &Meta) -> bool {
+/// A class that seemed unused, and all volumes and claims as they were after that.
+struct ClassUsers {
+    class: Arc<Object<AttributesClass>>,
+    volumes: LiveList<PersistentVolume>,
+    claims: LiveList<PersistentVolumeClaim>,
+}
+
+impl Classes {
+    fn seems_unused(&self, class: &Meta) -> bool {
         is_held(class, CLASS_FINALIZER)
             && self.volumes.find(&WITH_ATTRIBUTES, &class.name).is_empty()
             && self.claims.find(&WITH_ATTRIBUTES, &class.name).is_empty()
@@ -206,29 +219,31 @@ impl ClassUsers {
 }
 
 impl Controller for Classes {
-    /// The volumes and claims that were news, if they were read live.
     type Facts = Option<ClassUsers>;
-    type Plan = Toggles<AttributesClass>;
+    type Plan = Steps<AttributesClass>;
 
     async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
-        if !self.classes.at(&pass.key).is_some_and(|class| self.users.spare(&class.meta)) {
+        let Some(class) = self.classes.at(&pass.key).filter(|class| self.seems_unused(&class.meta)) else {
             return Ok(None);
-        }
+        };
         let everywhere = Namespace::default();
-        let volumes = unseen(&self.users.volumes, &everywhere, live).await?;
-        Ok(Some(ClassUsers { volumes, claims: unseen(&self.users.claims, &everywhere, live).await? }))
+        let volumes = live.list_now(&self.volumes, &everywhere, "").await?;
+        Ok(Some(ClassUsers { class, volumes, claims: live.list_now(&self.claims, &everywhere, "").await? }))
     }
 
-    fn plan(&self, pass: &Pass, news: Self::Facts) -> Result<Self::Plan, Error> {
-        let spare =
-            |class: &Meta| self.users.spare(class) && news.as_ref().is_some_and(|news| news.spare(class));
-        Ok(Vec::from_iter(
-            self.classes.at(&pass.key).filter(|it| lacks(&it.meta, CLASS_FINALIZER) || spare(&it.meta)),
-        ))
+    fn plan(&self, pass: &Pass, users: Self::Facts) -> Result<Self::Plan, Error> {
+        let Some(ClassUsers { class, volumes, claims }) = users else {
+            return Ok(protect(&self.classes, &pass.key, CLASS_FINALIZER));
+        };
+        let is_it = |name: &shoal_actors::Text| name.as_str() == class.meta.name.as_str();
+        let no_volume = volumes.none(|volume| volume.spec.volume_attributes_class_name.iter().any(is_it));
+        let no_claim = claims.none(|claim| claim.attributes_classes().any(is_it));
+        let evidence = no_volume.and(no_claim).filter(|_| self.seems_unused(&class.meta));
+        Ok(Vec::from_iter(evidence.map(|evidence| (class, Step::LiftUnused(evidence)))))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        toggle(plan, CLASS_FINALIZER, writer).await
+        execute(plan, CLASS_FINALIZER, writer).await
     }
 }
 
@@ -238,7 +253,7 @@ mod tests {
 
     use super::*;
     use crate::storage::fixtures::*;
-    use crate::testing::time;
+    use crate::testing::{object, time};
 
     fn held(object: Value, finalizer: &str) -> Value {
         deleted(with(object, json!({"metadata": {"finalizers": [finalizer]}})))
@@ -274,10 +289,11 @@ mod tests {
         ];
         let pass = Pass::new(Key::synthetic(DELETED_CLAIMS, "shop"), time(0));
         for (claim, pod, writes) in cases {
-            for [cached, news] in [[Some(pod.clone()), None], [None, Some(pod.clone())]] {
+            for [cached, live] in [[Some(pod.clone()), None], [None, Some(pod.clone())]] {
                 let claims =
                     Claims { claims: cache([held(claim.clone(), CLAIM_FINALIZER)]), pods: cache(cached) };
-                let plan = claims.plan(&pass, (claims.unused(&pass.key), cache(news))).unwrap();
+                let facts = (claims.unused(&pass.key), LiveList::assumed(live.map(object)));
+                let plan = claims.plan(&pass, Some(facts)).unwrap();
                 assert_eq!(plan.len(), writes, "{claim} {pod}");
             }
         }
@@ -286,19 +302,29 @@ mod tests {
     #[test]
     fn a_class_goes_only_once_a_live_read_finds_no_user() {
         let user = with(claim("c", "1"), json!({"status": {"currentVolumeAttributesClassName": "gold"}}));
-        let users =
-            |claim: Option<&Value>| ClassUsers { claims: cache(claim.cloned()), ..ClassUsers::default() };
+        let tuned = spec(volume("v", "1"), json!({"volumeAttributesClassName": "gold"}));
         let cases = [
-            (None, Some(None), 1),
+            // A cached claim, and the claim and the volume that a live list has, if one was made.
+            (None, Some((None, None)), 1),
             (None, None, 0),
-            (Some(&user), Some(None), 0),
-            (None, Some(Some(&user)), 0),
+            (Some(&user), Some((None, None)), 0),
+            (None, Some((Some(&user), None)), 0),
+            (None, Some((None, Some(&tuned))), 0),
         ];
         let pass = Pass::new(key_of::<AttributesClass>(&Namespace::default(), "gold"), time(0));
-        for (cached, news, writes) in cases {
-            let classes = cache([held(json!({"metadata": {"name": "gold"}}), CLASS_FINALIZER)]);
-            let plan = Classes { classes, users: users(cached) }.plan(&pass, news.map(users)).unwrap();
-            assert_eq!(plan.len(), writes, "{cached:?} {news:?}");
+        let class = held(json!({"metadata": {"name": "gold"}}), CLASS_FINALIZER);
+        for (cached, live, writes) in cases {
+            let users = live.map(|(claim, volume)| ClassUsers {
+                class: object(class.clone()),
+                claims: LiveList::assumed(claim.cloned().map(object)),
+                volumes: LiveList::assumed(volume.cloned().map(object)),
+            });
+            let classes = Classes {
+                classes: cache([class.clone()]),
+                volumes: Cache::default(),
+                claims: cache(cached.cloned()),
+            };
+            assert_eq!(classes.plan(&pass, users).unwrap().len(), writes, "{cached:?} {live:?}");
         }
     }
 }

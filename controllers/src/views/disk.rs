@@ -19,14 +19,16 @@ pub struct Migrated {
     pub driver: &'static str,
 }
 
-const EBS: Migrated = Migrated { plugin: "kubernetes.io/aws-ebs", driver: "ebs.csi.aws.com" };
-const GCE: Migrated = Migrated { plugin: "kubernetes.io/gce-pd", driver: "pd.csi.storage.gke.io" };
-const AZURE_DISK: Migrated = Migrated { plugin: "kubernetes.io/azure-disk", driver: "disk.csi.azure.com" };
+pub(super) const EBS: Migrated = Migrated { plugin: "kubernetes.io/aws-ebs", driver: "ebs.csi.aws.com" };
+pub(super) const GCE: Migrated = Migrated { plugin: "kubernetes.io/gce-pd", driver: "pd.csi.storage.gke.io" };
+pub(super) const AZURE_DISK: Migrated =
+    Migrated { plugin: "kubernetes.io/azure-disk", driver: "disk.csi.azure.com" };
 const AZURE_FILE: Migrated = Migrated { plugin: "kubernetes.io/azure-file", driver: "file.csi.azure.com" };
 const CINDER: Migrated = Migrated { plugin: "kubernetes.io/cinder", driver: "cinder.csi.openstack.org" };
-const VSPHERE: Migrated =
+pub(super) const VSPHERE: Migrated =
     Migrated { plugin: "kubernetes.io/vsphere-volume", driver: "csi.vsphere.vmware.com" };
-const PORTWORX: Migrated = Migrated { plugin: "kubernetes.io/portworx-volume", driver: "pxd.portworx.com" };
+pub(super) const PORTWORX: Migrated =
+    Migrated { plugin: "kubernetes.io/portworx-volume", driver: "pxd.portworx.com" };
 
 impl Migrated {
     /// The migration of the plugin of that name, if it has one.
@@ -149,20 +151,37 @@ pub(super) struct Details {
     #[serde(rename = "targetWWNs")]
     targets: Vec<String>,
     wwids: Vec<String>,
+    pub fs_type: Option<Name>,
+    pub read_only: Option<bool>,
+    pub partition: Option<i32>,
+    /// Whether an Azure disk is `Managed`.
+    pub kind: Option<Name>,
+    pub caching_mode: Option<Name>,
+    pub storage_policy_name: Option<Name>,
+}
+
+impl Source {
+    /// Its plugin and details, if it is an in-tree volume that a CSI driver serves.
+    pub fn migrated(&self) -> Option<(Migrated, &Details)> {
+        let in_tree = [
+            (EBS, &self.aws_elastic_block_store),
+            (GCE, &self.gce_persistent_disk),
+            (AZURE_DISK, &self.azure_disk),
+            (AZURE_FILE, &self.azure_file),
+            (CINDER, &self.cinder),
+            (VSPHERE, &self.vsphere_volume),
+            (PORTWORX, &self.portworx_volume),
+        ];
+        in_tree.into_iter().find_map(|(plugin, details)| Some((plugin, details.as_ref()?)))
+    }
 }
 
 impl From<Source> for Medium {
     fn from(source: Source) -> Self {
         let direct = |name: String| Self::Direct(Disk(name.into()));
-        let in_tree = [
-            (EBS, source.aws_elastic_block_store),
-            (GCE, source.gce_persistent_disk),
-            (AZURE_DISK, source.azure_disk),
-            (AZURE_FILE, source.azure_file),
-            (CINDER, source.cinder),
-            (VSPHERE, source.vsphere_volume),
-            (PORTWORX, source.portworx_volume),
-        ];
+        if let Some((plugin, details)) = source.migrated() {
+            return Self::Migrated(plugin, details.id.clone().unwrap_or_default());
+        }
         // A pod's own `csi` volume has no handle, and is never attached.
         if let Some(Details { driver: Some(driver), id: Some(handle), .. }) = source.csi {
             Self::Csi(csi_disk(&driver, &handle))
@@ -174,9 +193,7 @@ impl From<Source> for Medium {
                 false => direct(format!("{FC_PREFIX}[{}]:{lun}", targets.join(" "))),
             }
         } else {
-            let migrated =
-                |(plugin, it): (_, Option<Details>)| Some(Self::Migrated(plugin, it?.id.unwrap_or_default()));
-            in_tree.into_iter().find_map(migrated).unwrap_or_default()
+            Self::Other
         }
     }
 }

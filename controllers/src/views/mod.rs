@@ -9,6 +9,7 @@ pub mod config_map;
 pub mod daemon_set;
 pub mod deployment;
 pub mod disk;
+pub mod inline_volume;
 pub mod int_or_percent;
 pub mod namespace;
 pub mod node;

@@ -129,6 +129,8 @@ pub struct PodStatus {
     pub container_statuses: SharedList<ContainerStatus>,
     /// Its init containers' states.
     pub init_container_statuses: SharedList<ContainerStatus>,
+    /// The states of the containers that were added to debug it.
+    pub ephemeral_container_statuses: SharedList<ContainerStatus>,
 }
 
 /// A container's state.
@@ -153,7 +155,13 @@ pub struct ContainerStatus {
 pub struct ContainerState {
     /// Set once it has ended.
     pub terminated: Option<Termination>,
+    /// Set until it starts, and between its runs.
+    pub waiting: Option<Waiting>,
 }
+
+/// The state of a container that has yet to run.
+#[derive(Debug, PartialEq, Eq, Hash, Deserialize)]
+pub struct Waiting {}
 
 /// How a container ended.
 #[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]

@@ -1,10 +1,13 @@
 //! The volumes and devices that a pod lays claim to.
 
+use std::sync::Arc;
+
 use serde::Deserialize;
 use shoal_actors::{Index, Labels, Meta, Name, Namespace, Object, SharedList, Terms, Text};
 
 use super::disk::{BY_DISK, Disk, Medium, Source};
-use super::pod::Pod;
+use super::inline_volume::InlineVolume;
+use super::pod::{ContainerStatus, Pod};
 
 /// Finds the pods that use the PersistentVolumeClaim of that name.
 pub const USING_CLAIM: Index<(Namespace, Name)> = Index::new("volume claim");
@@ -30,8 +33,8 @@ pub enum Volume {
         /// The claim's template, as JSON.
         template: Text,
     },
-    /// A disk that the pod names itself.
-    Inline(Disk),
+    /// A disk that the pod names itself, and its translation if a CSI driver serves it.
+    Inline(Disk, Option<Arc<InlineVolume>>),
 }
 
 impl From<Option<Vec<Source>>> for Volumes {
@@ -43,7 +46,10 @@ impl From<Option<Vec<Source>>> for Volumes {
                     name: source.name,
                     template: it.volume_claim_template.to_string().into(),
                 }),
-                _ => Medium::from(source).disk(&Labels::default()).map(Volume::Inline),
+                _ => {
+                    let translated = InlineVolume::of(&source).map(Arc::new);
+                    Some(Volume::Inline(Medium::from(source).disk(&Labels::default())?, translated))
+                }
             };
         Self(Vec::from_iter(sources.into_iter().flatten().filter_map(volume)).into())
     }
@@ -62,7 +68,7 @@ impl Volume {
         match self {
             Self::Claim(name) => Some(name.clone()),
             Self::Ephemeral { name, .. } => Some(format!("{}-{name}", pod.name).into()),
-            Self::Inline(_) => None,
+            Self::Inline(..) => None,
         }
     }
 
@@ -93,12 +99,20 @@ impl Pod {
     }
 }
 
+/// Whether a pod still has a use for its volumes. One that is being deleted starts no container, so it has none
+/// once no container runs. Only its node can say whether they are still mounted.
+pub fn needs_volumes(pod: &Object<Pod>) -> bool {
+    let mut containers = pod.container_statuses().chain(pod.status.ephemeral_container_statuses.iter());
+    let may_run = |it: &ContainerStatus| it.state.terminated.is_none() && it.state.waiting.is_none();
+    !pod.is_finished() && (!pod.meta.is_terminating() || containers.any(may_run))
+}
+
 pub(super) fn index(pod: &Object<Pod>, terms: &mut Terms) {
     let here = |name: &Name| (pod.meta.namespace.clone(), name.clone());
     for volume in pod.spec.volumes.iter() {
         if let Some(claim) = volume.claim_name(&pod.meta) {
             terms.add(&USING_CLAIM, &here(&claim));
-        } else if let Volume::Inline(disk) = volume {
+        } else if let Volume::Inline(disk, _) = volume {
             terms.add(&BY_DISK, disk.name());
         }
     }

@@ -66,19 +66,7 @@ const GROUPS: &[Group] = &[
         &[("attach-detach-reconcile-sync-period", Time), ("disable-attach-detach-reconcile-sync", Switch)],
         "shoal watches every VolumeAttachment",
     ),
-    Group(
-        NoEffect,
-        &[
-            ("flex-volume-plugin-dir", Text),
-            ("pv-recycler-increment-timeout-nfs", Integer),
-            ("pv-recycler-minimum-timeout-hostpath", Integer),
-            ("pv-recycler-minimum-timeout-nfs", Integer),
-            ("pv-recycler-pod-template-filepath-hostpath", Text),
-            ("pv-recycler-pod-template-filepath-nfs", Text),
-            ("pv-recycler-timeout-increment-hostpath", Integer),
-        ],
-        "shoal runs no in-tree volume plugin",
-    ),
+    Group(NoEffect, &[("flex-volume-plugin-dir", Text)], "shoal runs no FlexVolume driver"),
     Group(NoEffect, &[("pod-eviction-timeout", Time)], "a pod's tolerationSeconds say how long it stays"),
     Group(NoEffect, &[("show-hidden-metrics-for-version", Text)], "shoal hides no metric"),
     Group(

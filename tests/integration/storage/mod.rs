@@ -1,12 +1,14 @@
 //! A StatefulSet's volumes while its nodes fail. The other storage controllers are in the differential test.
 
 mod binding;
+mod detaching;
+mod recycling;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::apps::v1::StatefulSet;
-use k8s_openapi::api::core::v1::{Node, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, name, until};
@@ -52,6 +54,8 @@ async fn a_volume_stays_on_a_silent_node_until_that_is_known_to_be_off() -> Resu
 
     let taint = json!({"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"});
     cluster.patch::<Node>("", &members[0].node, &json!({"spec": {"taints": [taint]}})).await?;
+    cluster.patch::<Node>("", &members[1].node, &json!({"spec": {"taints": [taint]}})).await?;
+    // The taint still counts once its Node is deleted.
     cluster.nodes().remove(&members[1].node).await?;
     for member in &members {
         until("the member and its volume to move", async || {
@@ -65,6 +69,24 @@ async fn a_volume_stays_on_a_silent_node_until_that_is_known_to_be_off() -> Resu
     }
     ensure!(cluster.created("volumeattachments", "")? == 4);
     Ok(())
+}
+
+/// Creates a volume with that spec, and a claim of the same name that is bound to it.
+async fn bound_claim(cluster: &Cluster, name: &str, mut spec: Value) -> Result<()> {
+    let (modes, size) = (json!(["ReadWriteOnce"]), json!({"storage": "1Gi"}));
+    let claim = json!({"volumeName": name, "accessModes": modes, "resources": {"requests": size}});
+    (spec["accessModes"], spec["capacity"]) = (modes, size);
+    cluster.create::<PersistentVolume>("", &json!({"metadata": {"name": name}, "spec": spec})).await?;
+    cluster.create::<PersistentVolumeClaim>(NS, &json!({"metadata": {"name": name}, "spec": claim})).await?;
+    cluster.wait_for::<PersistentVolumeClaim>(NS, name, "/status/phase", "Bound").await.map(drop)
+}
+
+async fn create_pod(cluster: &Cluster, name: &str, claim: &str, node: &str) -> Result<()> {
+    let mut pod = shoal_harness::pod_template(name);
+    pod["metadata"]["name"] = name.into();
+    pod["spec"]["nodeName"] = node.into();
+    pod["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]);
+    cluster.create::<Pod>(NS, &pod).await.map(drop)
 }
 
 /// A member of the set, as it first ran.

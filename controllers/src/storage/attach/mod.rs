@@ -5,9 +5,10 @@
 //! a node's `volumesAttached` by compare-and-swap before its attachment is deleted: a kubelet reports a disk in
 //! use before it mounts it, so one of the two writes must see the other.
 //!
-//! Unlike KCM, it keeps a disk attached until its pod has ended or is gone, detaches from a deleted Node without
-//! waiting six minutes, and makes no attachment for an in-tree cloud disk that a pod names inline.
+//! A deleted Node counts as one that is not ready, with the disks that it last had in use. Unlike KCM, it lists a
+//! node's pods live before it forces a detach.
 
+mod deleted_nodes;
 pub(super) mod objects;
 mod plan;
 mod survey;
@@ -16,7 +17,6 @@ mod tests;
 mod watch;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -26,8 +26,10 @@ use shoal_actors::{
     RequestError, Text, Writer,
 };
 
+use self::deleted_nodes::DeletedNodes;
 use self::objects::{Attachment, Driver};
-use self::plan::{Memory, Plan, Step};
+use self::plan::{Detach, Memory, Plan, Step};
+use self::survey::LiveNode;
 use super::LONGEST_RETRY;
 use crate::Settings;
 use crate::views::claim::PersistentVolumeClaim;
@@ -51,6 +53,7 @@ pub fn definition(settings: &Settings) -> Definition {
             nodes: setup.reads(),
             attachments: setup.reads(),
             drivers: setup.reads(),
+            deleted_nodes: DeletedNodes::default(),
             force_on_timeout,
         };
         attacher.watch(setup);
@@ -68,11 +71,12 @@ struct Attacher {
     nodes: Cache<Node>,
     attachments: Cache<Attachment>,
     drivers: Cache<Driver>,
+    deleted_nodes: DeletedNodes,
     force_on_timeout: bool,
 }
 
 /// The nodes that the disk is to be detached from, as they are now.
-type LiveNodes = BTreeMap<Text, Option<Arc<Object<Node>>>>;
+type LiveNodes = BTreeMap<Text, LiveNode>;
 
 impl Controller for Attacher {
     type Facts = LiveNodes;
@@ -81,9 +85,15 @@ impl Controller for Attacher {
     async fn observe(&self, pass: &Pass, live: &Reader) -> Result<LiveNodes, Error> {
         let mut nodes = LiveNodes::new();
         let unconfirmed = self.plan(pass, LiveNodes::new())?.map(|(_, plan)| plan.unconfirmed);
-        for name in unconfirmed.unwrap_or_default() {
-            let node = live.get(&Namespace::default(), &name.as_str().into()).await.map_err(retry)?;
-            nodes.insert(name, node.map(Arc::new));
+        let everywhere = Namespace::default();
+        for (name, forced) in unconfirmed.unwrap_or_default() {
+            let node = live.lookup(&everywhere, &name.as_str().into(), None).await.map_err(retry)?;
+            let mut pods = None;
+            if forced {
+                let on_node = format!("spec.nodeName={name}");
+                pods = Some(live.list_now(&self.pods, &everywhere, &on_node).await.map_err(retry)?);
+            }
+            nodes.insert(name, LiveNode { node, pods });
         }
         Ok(nodes)
     }
@@ -114,10 +124,9 @@ fn retry(error: RequestError) -> Error {
 
 async fn execute(disk: &Disk, step: Step, writer: &Writer) -> Result<(), RequestError> {
     match step {
-        Step::Attach { name, node, volume, pods } => {
+        Step::Attach { name, node, volume, source, pods } => {
             let attacher = disk.csi().map(|(driver, _)| driver);
-            let spec =
-                json!({"attacher": attacher, "nodeName": node, "source": {"persistentVolumeName": volume}});
+            let spec = json!({"attacher": attacher, "nodeName": node, "source": source});
             let body = json!({"metadata": {"name": name}, "spec": spec});
             let created = writer.create::<Attachment>(&Namespace::default(), body).await;
             if let Some(error) = created.as_ref().err().filter(|error| !error.is_routine()) {
@@ -130,15 +139,26 @@ async fn execute(disk: &Disk, step: Step, writer: &Writer) -> Result<(), Request
             let message = format!("AttachVolume.Attach succeeded for volume {volume:?} ");
             pods.iter().for_each(|pod| writer.record(pod, Event::normal("SuccessfulAttachVolume", &message)));
         }
-        Step::Detach { reported_by, attachment, forced } => {
-            if let Some(why) = forced {
-                tracing::warn!(disk = ?disk.name(), why, "detaching a volume that may still be mounted");
+        Step::Unreport(node) => report(writer, &node, disk, false).await?,
+        Step::Detach { from, forced } => {
+            if let Some((why, no_user)) = forced {
+                let (disk, evidence) = (disk.name(), no_user);
+                tracing::warn!(?disk, why, %evidence, "detaching a volume that may still be mounted");
             }
-            if let Some(node) = reported_by {
-                report(writer, &node, disk, false).await?;
-            }
-            if let Some(attachment) = attachment {
-                writer.delete(&attachment, Deletion::default()).await?;
+            match from {
+                Detach::Node { reported_by, attachment } => {
+                    if let Some(node) = reported_by {
+                        report(writer, &node, disk, false).await?;
+                    }
+                    if let Some(attachment) = attachment {
+                        writer.delete(&attachment, Deletion::default()).await?;
+                    }
+                }
+                Detach::DeletedNode { attachment, evidence } => {
+                    tracing::info!(disk = ?disk.name(), %evidence, "detaching a volume from a deleted node");
+                    // The plan may rest on the attachment being unfinished.
+                    writer.delete(&attachment, Deletion::default().if_unchanged()).await?;
+                }
             }
         }
     }

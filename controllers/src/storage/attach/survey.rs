@@ -1,32 +1,47 @@
 //! Gathers, node by node, who has a disk and who wants it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use shoal_actors::{Name, Object, Text};
+use shoal_actors::{Absent, LiveList, Lookup, Name, Namespace, Object, Text};
 
+use super::deleted_nodes::LastSeen;
 use super::objects::{Attachment, OF_VOLUME, attachment_name};
 use super::{Attacher, LiveNodes};
-use crate::storage::{Volume, named, users};
+use crate::storage::{Claim, Volume, named};
 use crate::views::claim::ON_VOLUME;
 use crate::views::disk::{BY_DISK, Disk};
+use crate::views::inline_volume::InlineVolume;
 use crate::views::node::Node;
 use crate::views::pod::Pod;
-use crate::views::pod_claims::USING_CLAIM;
+use crate::views::pod_claims::{self, USING_CLAIM, needs_volumes};
 use crate::views::volume::VolumePhase;
+
+/// A node as it is now.
+pub struct LiveNode {
+    pub node: Lookup<Arc<Object<Node>>>,
+    /// Its pods, if a detach is to be forced.
+    pub pods: Option<LiveList<Pod>>,
+}
 
 /// What a disk has to do with one node.
 #[derive(Default)]
 pub struct Site {
-    /// `None` if it does not exist.
+    /// `None` if it does not seem to exist.
     pub node: Option<Arc<Object<Node>>>,
     /// Whether `node` comes from a live read.
     pub confirmed: bool,
+    /// Set if that read found none.
+    pub node_absent: Option<Absent>,
+    /// What it showed before its deletion, if this replica saw that.
+    pub last_seen: Option<LastSeen>,
     pub attachment: Option<Arc<Object<Attachment>>>,
-    /// Whether the volume has an attachment here under a name that is not ours.
-    pub foreign: bool,
-    /// The pods that have not ended.
+    /// An attachment that the volume has here under a name that is not ours.
+    pub foreign: Option<Name>,
+    /// The pods that need the disk.
     pub users: Vec<User>,
+    /// Set if a live list of the node's pods has no such pod either.
+    pub users_absent: Option<Absent>,
 }
 
 pub struct User {
@@ -39,7 +54,7 @@ pub enum Via {
     /// A claim that is bound to this volume, both ways.
     Volume(Volume),
     /// Its own spec.
-    Inline,
+    Inline(Option<Arc<InlineVolume>>),
     /// A binding of which a part is missing. That keeps an attachment, and makes none.
     Doubtful,
 }
@@ -64,20 +79,35 @@ impl Attacher {
             if attachment_name(disk, node).as_ref() == Some(&attachment.meta.name) {
                 volume_names.extend(attachment.spec.source.persistent_volume_name.clone());
             } else {
-                site.foreign = true;
+                site.foreign = Some(attachment.meta.name.clone());
+            }
+        }
+        if disk.csi().is_none() {
+            for node in self.deleted_nodes.that_mounted(disk) {
+                sites.entry(node.as_str().into()).or_default();
             }
         }
         let driver = disk.csi().and_then(|(driver, _)| named(&self.drivers, driver));
-        if driver.is_none_or(|driver| driver.spec.attach_required != Some(false)) {
-            for user in self.users(disk, &volumes, &volume_names) {
-                if let Some(node) = user.pod.spec.node_name.clone().filter(|_| !user.pod.is_finished()) {
-                    sites.entry(node).or_default().users.push(user);
-                }
+        let attachable = driver.is_none_or(|driver| driver.spec.attach_required != Some(false));
+        let claims = self.claims_on(&volumes, &volume_names);
+        let via = |pod: &Object<Pod>| claims.via(disk, pod).filter(|_| attachable && needs_volumes(pod));
+        let claimants = claims.names().flat_map(|claim| self.pods.find(&USING_CLAIM, &claim));
+        let mut seen = HashSet::new();
+        for pod in self.pods.find(&BY_DISK, disk.name()).into_iter().chain(claimants) {
+            if let (Some(node), Some(via)) = (pod.spec.node_name.clone(), via(&pod))
+                && seen.insert((pod.meta.namespace.clone(), pod.meta.name.clone()))
+            {
+                sites.entry(node).or_default().users.push(User { pod, via });
             }
         }
         for (name, site) in &mut sites {
-            site.confirmed = live.contains_key(name);
-            site.node = live.get(name).cloned().unwrap_or_else(|| named(&self.nodes, name));
+            site.node = named(&self.nodes, name);
+            if let Some(LiveNode { node, pods }) = live.get(name) {
+                (site.confirmed, site.node) = (true, node.found().cloned());
+                site.node_absent = node.clone().absent();
+                site.users_absent = pods.as_ref().and_then(|pods| pods.none(|pod| via(pod).is_some()));
+            }
+            site.last_seen = site.node.is_none().then(|| self.deleted_nodes.get(name)).flatten();
             site.attachment = self.attachment(disk, name);
         }
         sites
@@ -87,24 +117,54 @@ impl Attacher {
         named(&self.attachments, &attachment_name(disk, node)?)
     }
 
-    fn users(&self, disk: &Disk, volumes: &[Volume], volume_names: &BTreeSet<Name>) -> Vec<User> {
-        let inline = self.pods.find(&BY_DISK, disk.name()).into_iter();
-        let mut found: Vec<_> = inline.map(|pod| User { pod, via: Via::Inline }).collect();
+    fn claims_on(&self, volumes: &[Volume], volume_names: &BTreeSet<Name>) -> Claims {
+        let mut claims = Claims::default();
         for name in volume_names {
             for claim in self.claims.find(&ON_VOLUME, name) {
                 let volume = volumes.iter().find(|it| it.meta.name == *name && it.is_bound_to(&claim.meta));
-                let volume = volume.filter(|_| claim.status.phase == VolumePhase::Bound);
-                let via = || volume.cloned().map_or(Via::Doubtful, Via::Volume);
-                found.extend(users(&self.pods, &claim.meta).into_iter().map(|pod| User { pod, via: via() }));
+                let volume = volume.filter(|_| claim.status.phase == VolumePhase::Bound).cloned();
+                claims.cached.push((claim, volume));
             }
         }
-        // A claim can be deleted by force from under a running pod.
         for claim in volumes.iter().flat_map(|volume| &volume.spec.claim_ref) {
             if self.claims.get(&claim.namespace, &claim.name).is_none() {
-                let pods = self.pods.find(&USING_CLAIM, &(claim.namespace.clone(), claim.name.clone()));
-                found.extend(pods.into_iter().map(|pod| User { pod, via: Via::Doubtful }));
+                claims.missing.push((claim.namespace.clone(), claim.name.clone()));
             }
         }
-        found
+        claims
+    }
+}
+
+/// The claims that lead to a disk.
+#[derive(Default)]
+struct Claims {
+    /// Each with its volume, if the two are bound both ways.
+    cached: Vec<(Claim, Option<Volume>)>,
+    /// Those that only a volume names. A claim can be deleted by force from under a running pod.
+    missing: Vec<(Namespace, Name)>,
+}
+
+impl Claims {
+    fn names(&self) -> impl Iterator<Item = (Namespace, Name)> {
+        let cached = self.cached.iter().map(|(it, _)| (it.meta.namespace.clone(), it.meta.name.clone()));
+        cached.chain(self.missing.iter().cloned())
+    }
+
+    /// How `pod` uses the disk, if it does.
+    fn via(&self, disk: &Disk, pod: &Object<Pod>) -> Option<Via> {
+        let ways = pod.spec.volumes.iter().filter_map(|used| {
+            if let pod_claims::Volume::Inline(named, translated) = used {
+                return (named == disk).then(|| Via::Inline(translated.clone()));
+            }
+            let is_used = |claim: &Claim| {
+                claim.meta.namespace == pod.meta.namespace && used.uses(&pod.meta, &claim.meta)
+            };
+            if let Some((_, volume)) = self.cached.iter().find(|(claim, _)| is_used(claim)) {
+                return Some(volume.clone().map_or(Via::Doubtful, Via::Volume));
+            }
+            let claim = (pod.meta.namespace.clone(), used.claim_name(&pod.meta)?);
+            self.missing.contains(&claim).then_some(Via::Doubtful)
+        });
+        ways.min_by_key(|via| matches!(via, Via::Doubtful))
     }
 }

@@ -1,10 +1,13 @@
 use serde_json::{Value, json};
+use shoal_actors::{Absent, Change, Key, LiveList, Lookup};
 
 use super::objects::attachment_name;
 use super::*;
 use crate::storage::fixtures::*;
+use crate::storage::named;
 use crate::testing::{object, time};
 use crate::views::node::CONTROLLER_ATTACHES;
+use crate::views::pod::ON_NODE;
 use crate::views::taint::OUT_OF_SERVICE;
 
 const DISK: &str = "kubernetes.io/csi/x.io^v";
@@ -46,6 +49,7 @@ fn world(a: &str, attachment: Option<Value>, pods: &[&str]) -> Attacher {
         nodes: cache((a != "gone").then(|| node("a", a)).into_iter().chain([node("b", "")])),
         attachments: cache(attachment),
         drivers: Cache::default(),
+        deleted_nodes: DeletedNodes::default(),
         force_on_timeout: true,
     }
 }
@@ -54,16 +58,17 @@ fn summary(plan: &Plan) -> String {
     let steps = plan.steps.iter().map(|step| match step {
         Step::Attach { node, .. } => format!("attach {node}"),
         Step::Report { node, .. } => format!("report {}", node.meta.name),
-        Step::Detach { reported_by, attachment, forced } => {
-            let parts = [
-                forced.map(|_| "force"),
-                reported_by.as_ref().map(|_| "unreport"),
-                attachment.as_ref().map(|_| "delete"),
-            ];
-            Vec::from_iter(parts.into_iter().flatten()).join(" ")
+        Step::Unreport(_) => "unreport".into(),
+        Step::Detach { from, forced } => {
+            let (unreport, delete) = match from {
+                Detach::Node { reported_by, attachment } => (reported_by.is_some(), attachment.is_some()),
+                Detach::DeletedNode { .. } => (false, true),
+            };
+            let parts = [(forced.is_some(), "force"), (unreport, "unreport"), (delete, "delete")];
+            Vec::from_iter(parts.into_iter().filter_map(|(applies, part)| applies.then_some(part))).join(" ")
         }
     });
-    let reads = plan.unconfirmed.iter().map(|node| format!("read {node}"));
+    let reads = plan.unconfirmed.iter().map(|(node, _)| format!("read {node}"));
     let told = plan.notices.fresh.iter().map(|(pod, _)| format!("tell {}", pod.name));
     Vec::from_iter(steps.chain(reads).chain(told)).join(", ")
 }
@@ -74,6 +79,28 @@ fn plan_of(attacher: &Attacher, pass: &Pass, live: LiveNodes) -> Plan {
 
 fn pass(seconds: i64) -> Pass {
     Pass::new(watch::key(disk()), time(seconds))
+}
+
+/// Plans as a pass does whose live reads agree with the caches.
+fn confirmed_plan(attacher: &Attacher, pass: &Pass) -> Plan {
+    let asked = plan_of(attacher, pass, LiveNodes::new()).unconfirmed;
+    let live = asked.into_iter().map(|(name, forced)| {
+        let node = named(&attacher.nodes, &name).map_or(Lookup::Absent(Absent::assumed()), Lookup::Found);
+        let pods = forced.then(|| LiveList::assumed(attacher.pods.find(&ON_NODE, &name)));
+        (name, LiveNode { node, pods })
+    });
+    plan_of(attacher, pass, live.collect())
+}
+
+/// The plan that many seconds after a first one.
+fn plan_after(attacher: &Attacher, key: &Key, seconds: i64) -> Plan {
+    let unwanted_since = confirmed_plan(attacher, &Pass::new(key.clone(), time(0))).unwanted_since;
+    let memory = Memory { said: None, unwanted_since };
+    confirmed_plan(attacher, &Pass::new(key.clone(), time(seconds)).remembering(memory))
+}
+
+fn see_deleted(attacher: &Attacher, node: Value) {
+    attacher.deleted_nodes.note(&Change::new(Some(&*object(node)), None));
 }
 
 fn run(attacher: &Attacher) -> String {
@@ -109,10 +136,11 @@ fn an_exclusive_disk_moves_one_safe_step_at_a_time() {
         // The pod has moved.
         ("reported mounted", done(), &["b"], "tell b"),
         ("reported mounted down", done(), &["b"], "tell b"),
-        ("reported mounted down out", done(), &["b"], "force unreport delete, tell b"),
+        ("reported mounted down out", done(), &["b"], "read a, tell b"),
         ("reported", done(), &["b"], "unreport delete, tell b"),
         ("", pending(), &["b"], "read a, tell b"),
-        ("gone", done(), &["b"], "read a, tell b"),
+        ("gone", pending(), &["b"], "read a, tell b"),
+        ("gone", done(), &["b"], "tell b"),
         ("", done().map(deleted), &["b"], "tell b"),
         ("", foreign, &["b"], "tell b"),
         ("", None, &["b"], "attach b"),
@@ -125,9 +153,113 @@ fn an_exclusive_disk_moves_one_safe_step_at_a_time() {
 #[test]
 fn a_live_node_has_the_last_word_on_a_detach() {
     for (state, expected) in [(None, "delete"), (Some(""), "delete"), (Some("mounted"), "")] {
-        let live = LiveNodes::from([("a".into(), state.map(|state| object(node("a", state))))]);
-        let plan = plan_of(&world("gone", Some(attachment("a", true)), &[]), &pass(0), live);
+        let found = state.map(|state| Lookup::Found(object(node("a", state))));
+        let node = found.unwrap_or(Lookup::Absent(Absent::assumed()));
+        let live = LiveNodes::from([("a".into(), LiveNode { node, pods: None })]);
+        let plan = plan_of(&world("gone", Some(attachment("a", false)), &[]), &pass(0), live);
         assert_eq!(summary(&plan), expected, "{state:?}");
+    }
+}
+
+#[test]
+fn a_detach_is_forced_only_if_a_live_list_has_no_pod_that_needs_the_disk() {
+    const STATE: &str = "reported mounted down out";
+    let unseen = || pod("unseen", Some("a"));
+    let cases = [
+        (None, "read a"),
+        (Some(unseen()), "read a"),
+        (Some(phase(unseen(), "Failed")), "force unreport delete"),
+        (Some(with(unseen(), json!({"metadata": {"namespace": "other"}}))), "force unreport delete"),
+    ];
+    for (listed, expected) in cases {
+        let pods = listed.clone().map(|pod| LiveList::assumed([object(pod)]));
+        let live =
+            LiveNodes::from([("a".into(), LiveNode { node: Lookup::Found(object(node("a", STATE))), pods })]);
+        let plan = plan_of(&world(STATE, Some(attachment("a", true)), &[]), &pass(0), live);
+        assert_eq!(
+            (summary(&plan).as_str(), plan.due.is_some()),
+            (expected, expected == "read a"),
+            "{listed:?}"
+        );
+    }
+}
+
+#[test]
+fn a_deleted_node_keeps_what_it_may_have_mounted() {
+    let cases = [
+        // What it last showed, whether a timeout may force a detach, and the seconds since its pod went.
+        (Some("reported mounted"), true, 359, ""),
+        (Some("reported mounted"), true, 360, "force delete"),
+        (Some("reported mounted"), false, 9999, ""),
+        (Some("reported mounted out"), false, 0, "force delete"),
+        (Some("reported"), false, 0, "delete"),
+        (Some(""), false, 9999, ""),
+        (None, true, 359, ""),
+        (None, true, 360, "force delete"),
+        (None, false, 9999, ""),
+    ];
+    for (last, force_on_timeout, seconds, expected) in cases {
+        let attacher = Attacher { force_on_timeout, ..world("gone", Some(attachment("a", true)), &[]) };
+        last.into_iter().for_each(|state| see_deleted(&attacher, node("a", state)));
+        let plan = plan_after(&attacher, &watch::key(disk()), seconds);
+        assert_eq!(summary(&plan), expected, "{last:?} {force_on_timeout} {seconds}");
+    }
+}
+
+#[test]
+fn a_deleted_node_keeps_a_device_that_has_no_attachment() {
+    const LUN: &str = "kubernetes.io/iscsi/p:q:0";
+    let key = watch::key(Disk::parse(LUN).unwrap());
+    let cases = [(true, 359, "tell b"), (true, 360, "report b"), (false, 9999, "tell b")];
+    for (force_on_timeout, seconds, expected) in cases {
+        let volume = spec(bound_volume(), json!({"csi": null, "iscsi": {"targetPortal": "p", "iqn": "q"}}));
+        let attacher = Attacher { volumes: cache([volume]), force_on_timeout, ..world("gone", None, &["b"]) };
+        see_deleted(&attacher, with(node("a", ""), json!({"status": {"volumesInUse": [LUN]}})));
+        assert_eq!(summary(&plan_after(&attacher, &key, seconds)), expected, "{force_on_timeout} {seconds}");
+
+        attacher.deleted_nodes.note(&Change::new(None, Some(&*object(node("a", "")))));
+        assert_eq!(summary(&plan_after(&attacher, &key, 0)), "report b");
+    }
+}
+
+#[test]
+fn a_terminating_pod_needs_its_disk_only_while_a_container_runs() {
+    let cases = [
+        ("reported down", "containerStatuses", json!([]), "unreport delete"),
+        ("reported mounted down", "containerStatuses", json!([]), ""),
+        ("reported", "containerStatuses", json!([{"state": {"waiting": {}}}]), "unreport delete"),
+        ("reported", "containerStatuses", json!([{"state": {"terminated": {}}}]), "unreport delete"),
+        (
+            "reported",
+            "containerStatuses",
+            json!([{"state": {"waiting": {}}}, {"state": {"running": {}}}]),
+            "",
+        ),
+        ("reported", "containerStatuses", json!([{"state": {}}]), ""),
+        ("reported", "initContainerStatuses", json!([{"state": {"running": {}}}]), ""),
+        ("reported", "ephemeralContainerStatuses", json!([{"state": {"running": {}}}]), ""),
+    ];
+    for (state, field, statuses, expected) in cases {
+        let pods = cache([with(deleted(pod("a", Some("a"))), json!({"status": {field: statuses}}))]);
+        let attacher = Attacher { pods, ..world(state, Some(attachment("a", true)), &[]) };
+        assert_eq!(run(&attacher), expected, "{state} {field} {statuses}");
+    }
+}
+
+#[test]
+fn a_pod_that_waits_is_told_the_way_out() {
+    let ours = attachment("a", true);
+    let delete = format!("delete VolumeAttachment {}", attachment_name(&disk(), "a").unwrap());
+    let cases = [
+        ("reported mounted", ours.clone(), "can't be attached to another"),
+        ("reported mounted down", ours.clone(), OUT_OF_SERVICE),
+        ("gone", ours.clone(), &delete),
+        ("", with(ours, json!({"metadata": {"name": "theirs"}})), "delete VolumeAttachment theirs"),
+    ];
+    for (state, attachment, end) in cases {
+        let plan = confirmed_plan(&world(state, Some(attachment), &["b"]), &pass(0));
+        let message = plan.notices.fresh[0].1.message();
+        assert!(message.ends_with(end), "{message}");
     }
 }
 
@@ -142,12 +274,7 @@ fn only_a_node_that_is_down_loses_a_mounted_disk_after_six_minutes() {
     for (state, force_on_timeout, seconds, expected, due) in cases {
         let world = world(&format!("reported mounted {state}"), Some(attachment("a", true)), &[]);
         let attacher = Attacher { force_on_timeout, ..world };
-        let unwanted_since = plan_of(&attacher, &pass(0), LiveNodes::new()).unwanted_since;
-        let plan = plan_of(
-            &attacher,
-            &pass(seconds).remembering(Memory { said: None, unwanted_since }),
-            LiveNodes::new(),
-        );
+        let plan = plan_after(&attacher, &watch::key(disk()), seconds);
         assert_eq!((summary(&plan).as_str(), plan.due), (expected, due), "{state} {seconds}");
     }
 }
@@ -164,7 +291,6 @@ fn volumes_drivers_and_pods_decide_what_is_wanted() {
         (Attacher { drivers: cache([driver]), ..idle(&["a"]) }, ""),
         (Attacher { claims: cache([phase(bound_claim(), "Pending")]), ..idle(&["a"]) }, ""),
         (Attacher { pods: cache([deleted(on_a())]), ..idle(&[]) }, ""),
-        (Attacher { pods: cache([deleted(on_a())]), ..busy() }, ""),
         (Attacher { pods: cache([phase(on_a(), "Failed")]), ..busy() }, "unreport delete"),
         (Attacher { claims: Cache::default(), ..busy() }, ""),
         (Attacher { volumes: Cache::default(), ..busy() }, ""),
@@ -177,16 +303,22 @@ fn volumes_drivers_and_pods_decide_what_is_wanted() {
 
 #[test]
 fn a_pod_may_name_a_disk_itself() {
+    const GCE: &str = "csi/pd.csi.storage.gke.io^projects/UNSPECIFIED/zones/UNSPECIFIED/disks/d";
     let cases = [
-        (json!({"iscsi": {"targetPortal": "p", "iqn": "q"}}), "kubernetes.io/iscsi/p:q:0", "report a"),
-        (json!({"cinder": {"volumeID": "i"}}), "kubernetes.io/csi/cinder.csi.openstack.org^i", "tell a"),
+        (json!({"iscsi": {"targetPortal": "p", "iqn": "q"}}), "iscsi/p:q:0", "report a, report b"),
+        (json!({"cinder": {"volumeID": "i"}}), "csi/cinder.csi.openstack.org^i", "attach a, tell b"),
+        (json!({"gcePersistentDisk": {"pdName": "d"}}), GCE, "attach a, tell b"),
+        (json!({"gcePersistentDisk": {"pdName": "d", "readOnly": true}}), GCE, "attach a, attach b"),
+        (
+            json!({"azureDisk": {"diskURI": "u", "kind": "Shared"}}),
+            "csi/disk.csi.azure.com^u",
+            "tell a, tell b",
+        ),
     ];
     for (source, name, expected) in cases {
-        let pods = cache([spec(pod("a", Some("a")), json!({"volumes": [source]}))]);
-        let pass = Pass::new(watch::key(Disk::parse(name).unwrap()), time(0));
-        assert_eq!(
-            summary(&plan_of(&Attacher { pods, ..world("", None, &[]) }, &pass, LiveNodes::new())),
-            expected
-        );
+        let pods = cache(["a", "b"].map(|node| spec(pod(node, Some(node)), json!({"volumes": [source]}))));
+        let pass = Pass::new(watch::key(Disk::parse(&format!("kubernetes.io/{name}")).unwrap()), time(0));
+        let plan = plan_of(&Attacher { pods, ..world("", None, &[]) }, &pass, LiveNodes::new());
+        assert_eq!(summary(&plan), expected, "{source}");
     }
 }

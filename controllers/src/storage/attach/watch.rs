@@ -12,7 +12,7 @@ use crate::views::claim::PersistentVolumeClaim;
 use crate::views::disk::Disk;
 use crate::views::node::Node;
 use crate::views::pod::{ON_NODE, Pod};
-use crate::views::pod_claims::Volume;
+use crate::views::pod_claims::{Volume, needs_volumes};
 use crate::views::volume::{CLAIMED_BY, PersistentVolume, disk_of};
 
 pub fn key(disk: Disk) -> Key {
@@ -21,9 +21,11 @@ pub fn key(disk: Disk) -> Key {
 
 impl Attacher {
     pub(super) fn watch(&self, setup: &mut Setup) {
+        let deleted_nodes = self.deleted_nodes.clone();
+        setup.tracks::<Node>(move |change| deleted_nodes.note(&change));
         let this = self.clone();
         setup.watches::<Pod>(move |change, keys| {
-            if change.alters(|pod| (&pod.spec.node_name, pod.is_finished())) {
+            if change.alters(|pod| (&pod.spec.node_name, needs_volumes(pod))) {
                 change.new.or(change.old).into_iter().for_each(|pod| this.of_pod(pod, keys));
             }
         });
@@ -57,7 +59,7 @@ impl Attacher {
     fn of_pod(&self, pod: &Object<Pod>, keys: &mut Vec<Key>) {
         let Some(node) = &pod.spec.node_name else { return };
         for volume in pod.spec.volumes.iter() {
-            if let Volume::Inline(disk) = volume {
+            if let Volume::Inline(disk, _) = volume {
                 keys.push(key(disk.clone()));
             }
             let Some(name) = volume.claim_name(&pod.meta) else { continue };

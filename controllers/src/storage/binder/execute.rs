@@ -19,15 +19,12 @@ impl Step {
             Self::MarkBound(claim, volume) => {
                 edit_status(writer, &claim, |status| bound_status(status, &claim, &volume)).await?;
             }
-            Self::MarkClaim(claim, phase, why) => {
-                edit_status(writer, &claim, |status| {
-                    status["phase"] = json!(phase);
-                    ["accessModes", "capacity", CURRENT_ATTRIBUTES]
-                        .iter()
-                        .for_each(|it| set_field(status, it, None));
-                })
-                .await?;
-                why.into_iter().for_each(|why| writer.record(&claim.meta, why));
+            Self::MarkClaim(claim, phase, why) => mark_claim(writer, &claim, phase, why).await?,
+            Self::Lose(claim, evidence) => {
+                tracing::warn!(claim = %claim.meta.key(), %evidence, "marking a claim as lost");
+                let message = "Bound claim has lost its PersistentVolume. Data on the volume is lost!";
+                mark_claim(writer, &claim, VolumePhase::Lost, Some(Event::warning("ClaimLost", message)))
+                    .await?;
             }
             Self::SetClass(claim, class) => {
                 writer
@@ -40,12 +37,6 @@ impl Step {
                         PROVISIONER.iter().for_each(|key| annotate(json, key, Some(&name)))
                     })
                     .await?;
-                let message = format!(
-                    "Waiting for a volume to be created either by the external provisioner '{name}' or manually by \
-                     the system administrator. If volume creation is delayed, please verify that the provisioner is \
-                     running and correctly registered."
-                );
-                writer.record(&claim.meta, Event::normal("ExternalProvisioning", message));
             }
             Self::MigrateClaim(claim, driver) => {
                 writer.update(&claim, |json| annotate(json, MIGRATED_TO, driver)).await?;
@@ -63,6 +54,11 @@ impl Step {
                 set_phase(writer, &volume, phase, why.as_ref().map(Event::message)).await?;
                 why.into_iter().for_each(|why| writer.record(&volume.meta, why));
             }
+            Self::Release(volume, evidence) => {
+                tracing::info!(volume = %volume.meta.name, %evidence, "releasing a volume");
+                set_phase(writer, &volume, VolumePhase::Released, None).await?;
+            }
+            Self::ReleaseSurplus(volume) => set_phase(writer, &volume, VolumePhase::Released, None).await?,
             Self::Unbind(volume) => {
                 // A user's reservation stays.
                 let edit = |json: &mut Value| match is_bound_by_controller(&volume.meta) {
@@ -77,6 +73,21 @@ impl Step {
         }
         Ok(())
     }
+}
+
+async fn mark_claim(
+    writer: &Writer,
+    claim: &Claim,
+    phase: VolumePhase,
+    why: Option<Event>,
+) -> Result<(), RequestError> {
+    let edit = |status: &mut Value| {
+        status["phase"] = json!(phase);
+        ["accessModes", "capacity", CURRENT_ATTRIBUTES].iter().for_each(|it| set_field(status, it, None));
+    };
+    edit_status(writer, claim, edit).await?;
+    why.into_iter().for_each(|why| writer.record(&claim.meta, why));
+    Ok(())
 }
 
 async fn bind(writer: &Writer, claim: &Claim, volume: &Volume) -> Result<(), RequestError> {

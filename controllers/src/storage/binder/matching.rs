@@ -51,6 +51,15 @@ pub(super) fn modes_differ(claim: &Claim, volume: &Volume) -> bool {
     mode(&claim.spec.volume_mode) != mode(&volume.spec.volume_mode)
 }
 
+fn awaits_provisioner(name: &str) -> Event {
+    let message = format!(
+        "Waiting for a volume to be created either by the external provisioner '{name}' or manually by the system \
+         administrator. If volume creation is delayed, please verify that the provisioner is running and correctly \
+         registered."
+    );
+    Event::normal("ExternalProvisioning", message)
+}
+
 impl Binder {
     pub(super) fn plan_class(&self, name: &str, said: Option<&Notices>) -> Plan {
         let mut plan = Plan::default();
@@ -82,6 +91,11 @@ impl Binder {
             match outcome {
                 // Two claims ask for one volume. The first one's write brings another pass.
                 Outcome::Act(Step::Bind(_, volume)) if !taken.insert(volume.meta.name.clone()) => {}
+                Outcome::Act(Step::HandOff(claim, name)) => {
+                    // A quick provisioner leaves no later pass in which to say it.
+                    plan.notices.add(said, &claim.meta, awaits_provisioner(&name));
+                    plan.steps.push(Step::HandOff(claim, name));
+                }
                 Outcome::Act(step) => plan.steps.push(step),
                 Outcome::Wait(why) => {
                     why.into_iter().for_each(|why| plan.notices.add(said, &claim.meta, why));
@@ -161,8 +175,7 @@ impl Binder {
                 } else if annotations.get(PROVISIONER[0]) != Some(name) {
                     return Outcome::Act(Step::HandOff(claim.clone(), name.into()));
                 } else {
-                    // The hand-off has said so.
-                    return Outcome::Wait(None);
+                    awaits_provisioner(name)
                 }
             }
         }))

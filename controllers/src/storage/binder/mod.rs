@@ -1,17 +1,19 @@
 //! Binds claims to volumes, hands claims to provisioners, and releases volumes whose claim is gone.
 //!
-//! The counterpart of KCM's `persistentvolume-binder-controller`. It has three kinds of key. One for each
+//! The counterpart of KCM's `persistentvolume-binder-controller`. It has four kinds of key. One for each
 //! StorageClass chooses volumes for all unbound claims of the class, so that no two choices cross. A bound
-//! claim and a volume are each a key too, for their own upkeep. Every write is a compare-and-swap, the volume
-//! before the claim, and nothing is released or declared lost without a live read of the other half.
+//! claim and a volume are each a key too, for their own upkeep, and so is the recycling of a volume. Every update
+//! is a compare-and-swap, the volume before the claim, and nothing is released or declared lost without a live
+//! read of the other half.
 //!
-//! Unlike KCM, it runs no in-tree plugin: it never recycles, provisions or deletes storage itself, and says so
-//! on the object. A volume that is kept for a claim always beats a free one. An Event is recorded once for each
-//! cause, and not every 15 s.
+//! Unlike KCM, it never provisions or deletes storage itself, and says so on the object. A volume that is kept for
+//! a claim always beats a free one. An Event is repeated every half hour, and not every 15 s.
 
 mod classes;
 mod execute;
 mod matching;
+mod recycle;
+pub(super) mod recycler;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -20,7 +22,8 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Key, Namespace, Object, Pass, Reader, Setup, Writer,
+    Absent, Cache, Controller, Definition, Error, Event, Key, Lookup, Namespace, Object, Pass, Reader, Setup,
+    Writer,
 };
 
 use self::classes::StorageClass;
@@ -49,6 +52,7 @@ pub fn definition(settings: &Settings) -> Definition {
     Definition::new("persistentvolume-binder-controller", |setup| {
         setup.needs::<PersistentVolume>(&["get", "update", "update status"]);
         setup.needs::<PersistentVolumeClaim>(&["get", "update", "update status"]);
+        setup.needs::<Pod>(&["create", "delete"]);
         let binder = Binder {
             claims: setup.reads(),
             volumes: setup.reads(),
@@ -80,6 +84,8 @@ enum Step {
     MarkBound(Claim, Volume),
     /// Gives a claim a phase in which it has no volume.
     MarkClaim(Claim, VolumePhase, Option<Event>),
+    /// Marks a claim lost, as its volume does not exist.
+    Lose(Claim, Absent),
     SetClass(Claim, Arc<Object<StorageClass>>),
     /// Names the provisioner that is to make a claim's volume.
     HandOff(Claim, String),
@@ -87,6 +93,10 @@ enum Step {
     /// Sets the driver that a volume is migrated to, and drops the in-tree finalizer if that is `true`.
     MigrateVolume(Volume, Option<&'static str>, bool),
     MarkVolume(Volume, VolumePhase, Option<Event>),
+    /// Marks a volume released, as its claim does not exist. That lets its provisioner delete it.
+    Release(Volume, Absent),
+    /// Releases a volume that was provisioned for a claim which took another.
+    ReleaseSurplus(Volume),
     /// Frees a volume whose claim took another.
     Unbind(Volume),
 }
@@ -96,6 +106,7 @@ struct Plan {
     /// No two concern the same object.
     steps: Vec<Step>,
     notices: Notices,
+    recycle: Option<recycle::Plan>,
 }
 
 /// The other half of a binding as it is now, where the cache's word would release or lose something.
@@ -105,8 +116,9 @@ struct Plan {
 enum Live {
     #[default]
     Unread,
-    Claim(Volume, Option<Claim>),
-    Volume(Claim, Option<Volume>),
+    Claim(Volume, Lookup<Claim>),
+    Volume(Claim, Lookup<Volume>),
+    Recycle(recycle::Facts),
 }
 
 fn class_key(class: &str) -> Key {
@@ -132,6 +144,7 @@ impl Binder {
         setup.watches::<PersistentVolume>(move |change, keys| {
             for volume in change.sides() {
                 keys.push(volume.meta.key());
+                keys.extend(recycle::is_due(volume).then(|| recycle::key(&volume.meta.name)));
                 keys.extend(claims.find(&ON_VOLUME, &volume.meta.name).iter().map(|claim| claim_key(claim)));
                 keys.extend(match &volume.spec.claim_ref {
                     Some(it) => claims.get(&it.namespace, &it.name).map(|claim| claim_key(&claim)),
@@ -146,6 +159,7 @@ impl Binder {
         // A claim that waits for its first consumer says which pods those are.
         let claims = self.claims.clone();
         setup.watches::<Pod>(move |change, keys| {
+            keys.extend(change.sides().next().and_then(|pod| recycle::key_of_pod(&pod.meta)));
             let Some(pod) = change.new.filter(|pod| change.old.is_none() && pod.spec.node_name.is_none())
             else {
                 return;
@@ -171,17 +185,21 @@ impl Controller for Binder {
 
     async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Live, Error> {
         let retry = |error| Error::from(error).retry_within(self.settings.binder_retry);
+        if pass.key.kind == recycle::KEY {
+            let facts = self.observe_recycling(pass, live).await.map_err(retry)?;
+            return Ok(facts.map_or(Live::Unread, Live::Recycle));
+        }
         if let Some(volume) = self.volume_at(&pass.key)
             && let Some(claim) = self.doubted_claim(&volume)
         {
-            let claim = live.get(&claim.namespace, &claim.name).await.map_err(retry)?;
-            return Ok(Live::Claim(volume, claim.map(Arc::new)));
+            let claim = live.lookup(&claim.namespace, &claim.name, Some(&claim.uid)).await.map_err(retry)?;
+            return Ok(Live::Claim(volume, claim));
         }
         if let Some(claim) = self.bound_claim_at(&pass.key)
             && let Some(volume) = self.doubted_volume(&claim)
         {
-            let volume = live.get(&Namespace::default(), volume).await.map_err(retry)?;
-            return Ok(Live::Volume(claim, volume.map(Arc::new)));
+            let volume = live.lookup(&Namespace::default(), volume, None).await.map_err(retry)?;
+            return Ok(Live::Volume(claim, volume));
         }
         Ok(Live::Unread)
     }
@@ -189,6 +207,10 @@ impl Controller for Binder {
     fn plan(&self, pass: &Pass, live: Live) -> Result<Plan, Error> {
         if pass.key.kind == CLASS_KEY {
             return Ok(self.plan_class(&pass.key.name, pass.memory()));
+        }
+        if pass.key.kind == recycle::KEY {
+            let facts = if let Live::Recycle(facts) = live { Some(facts) } else { None };
+            return Ok(Plan { recycle: Some(self.plan_recycling(pass, facts)), ..Plan::default() });
         }
         let mut plan = Plan::default();
         let step = match (self.volume_at(&pass.key), self.bound_claim_at(&pass.key)) {
@@ -203,10 +225,14 @@ impl Controller for Binder {
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
+        let retry = |error| Error::from(error).retry_within(self.settings.binder_retry);
+        if let Some(plan) = plan.recycle {
+            return plan.execute(writer).await.map_err(retry);
+        }
         plan.notices.record_and_remember(writer);
         let steps = stream::iter(plan.steps).map(|step| step.execute(writer)).buffer_unordered(CONCURRENCY);
         // One claim's failure does not stop the others.
         let outcome: Result<(), _> = steps.collect::<Vec<_>>().await.into_iter().collect();
-        outcome.map_err(|error| Error::from(error).retry_within(self.settings.binder_retry))
+        outcome.map_err(retry)
     }
 }

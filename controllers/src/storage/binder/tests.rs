@@ -1,6 +1,8 @@
 use serde_json::{Value, json};
+use shoal_actors::{Kind, LiveList};
 
 use super::*;
+use crate::storage::Recycler;
 use crate::storage::fixtures::*;
 use crate::testing::{object, time};
 
@@ -21,6 +23,8 @@ fn summary(plan: &Plan) -> String {
         Step::MigrateClaim(_, driver) => format!("migrate {driver:?}"),
         Step::MigrateVolume(_, driver, lift) => format!("migrate {driver:?} {lift}"),
         Step::MarkVolume(_, phase, why) => format!("{phase:?}{}", reason(why)),
+        Step::Lose(..) => "claim Lost ClaimLost".into(),
+        Step::Release(..) | Step::ReleaseSurplus(_) => "Released".into(),
         Step::Unbind(_) => "unbind".into(),
     });
     Vec::from_iter(steps.chain(plan.notices.fresh.iter().map(|(_, it)| it.reason().into()))).join(", ")
@@ -28,6 +32,10 @@ fn summary(plan: &Plan) -> String {
 
 fn run(binder: &Binder, key: Key, live: Live) -> String {
     summary(&binder.plan(&Pass::new(key, time(0)), live).unwrap())
+}
+
+fn lookup<K: Kind>(found: Option<Value>) -> Lookup<Arc<Object<K>>> {
+    found.map_or(Lookup::Absent(Absent::assumed()), |json| Lookup::Found(object(json)))
 }
 
 fn kept(volume: Value, claim: &str, uid: &str) -> Value {
@@ -82,12 +90,12 @@ fn a_claim_without_a_volume_goes_to_its_provisioner() {
     let (csi, free) = (|| class("gold", "x.io"), || gold(volume("v", "1Gi")));
     let late = || with(csi(), json!({"volumeBindingMode": "WaitForFirstConsumer"}));
     let cases = [
-        (c(), None, csi(), "ask x.io"),
-        (annotated(c(), PROVISIONER[0], "x.io"), None, csi(), ""),
+        (c(), None, csi(), "ask x.io, ExternalProvisioning"),
+        (annotated(c(), PROVISIONER[0], "x.io"), None, csi(), "ExternalProvisioning"),
         (c(), Some(free()), csi(), "c=v"),
         (c(), None, class("other", "x.io"), "ProvisioningFailed"),
         (c(), None, class("gold", "kubernetes.io/no-provisioner"), "ProvisioningFailed"),
-        (c(), None, class("gold", "kubernetes.io/aws-ebs"), "ask ebs.csi.aws.com"),
+        (c(), None, class("gold", "kubernetes.io/aws-ebs"), "ask ebs.csi.aws.com, ExternalProvisioning"),
         (
             annotated(c(), PROVISIONER[1], "kubernetes.io/aws-ebs"),
             None,
@@ -96,7 +104,12 @@ fn a_claim_without_a_volume_goes_to_its_provisioner() {
         ),
         (c(), Some(free()), late(), "WaitForFirstConsumer"),
         (c(), Some(kept(free(), "c", "c")), late(), "c=v"),
-        (annotated(c(), "volume.kubernetes.io/selected-node", "a"), Some(free()), late(), "ask x.io"),
+        (
+            annotated(c(), "volume.kubernetes.io/selected-node", "a"),
+            Some(free()),
+            late(),
+            "ask x.io, ExternalProvisioning",
+        ),
     ];
     for (claim, volume, class, expected) in cases {
         let about = json!([claim, volume, class]);
@@ -129,7 +142,7 @@ fn a_claim_that_names_no_class_gets_the_newest_default() {
 
 #[test]
 fn a_claim_is_lost_only_on_a_live_read() {
-    let live = |volume: Option<Value>| Live::Volume(object(bound_claim()), volume.map(object));
+    let live = |volume: Option<Value>| Live::Volume(object(bound_claim()), lookup(volume));
     let stolen = || kept(bound_volume(), "d", "d");
     let cases = [
         (bound_claim(), Some(bound_volume()), Live::Unread, ""),
@@ -149,7 +162,7 @@ fn a_claim_is_lost_only_on_a_live_read() {
 
 #[test]
 fn a_volume_is_released_only_on_a_live_read() {
-    let live = |claim: Option<Value>| Live::Claim(object(bound_volume()), claim.map(object));
+    let live = |claim: Option<Value>| Live::Claim(object(bound_volume()), lookup(claim));
     let namesake = || with(bound_claim(), json!({"metadata": {"uid": "later"}}));
     let elsewhere = || Some(spec(bound_claim(), json!({"volumeName": "w"})));
     let policy = |volume, policy| spec(volume, json!({"persistentVolumeReclaimPolicy": policy}));
@@ -165,7 +178,8 @@ fn a_volume_is_released_only_on_a_live_read() {
         (bound_volume(), None, Live::Unread, ""),
         (bound_volume(), Some(namesake()), Live::Unread, ""),
         (bound_volume(), Some(namesake()), live(Some(bound_claim())), ""),
-        (bound_volume(), None, live(Some(namesake())), "Released"),
+        (bound_volume(), Some(namesake()), live(None), "Released"),
+        (spec(bound_volume(), json!({"claimRef": {"namespace": null}})), None, Live::Unread, ""),
         (bound_volume(), None, live(None), "Released"),
         (with(bound_volume(), json!({"metadata": {"resourceVersion": "2"}})), None, live(None), ""),
         (bound_volume(), elsewhere(), Live::Unread, "unbind"),
@@ -174,7 +188,8 @@ fn a_volume_is_released_only_on_a_live_read() {
         (released("Delete"), None, Live::Unread, ""),
         (made_by(nfs(released("Delete")), "x.io/nfs"), None, Live::Unread, ""),
         (nfs(released("Delete")), None, Live::Unread, "Failed VolumeFailedDelete"),
-        (nfs(released("Recycle")), None, Live::Unread, "Failed VolumeFailedRecycle"),
+        (released("Recycle"), None, Live::Unread, "Failed VolumeFailedRecycle"),
+        (nfs(released("Recycle")), None, Live::Unread, ""),
         (phase(nfs(released("Recycle")), "Failed"), None, Live::Unread, ""),
         (
             held(made_by(released("Delete"), "kubernetes.io/aws-ebs")),
@@ -207,5 +222,105 @@ fn a_claim_takes_its_size_only_as_it_becomes_bound() {
         let mut status = bound_claim()["status"].take();
         execute::bound_status(&mut status, &object(phase(bound_claim(), was)), &object(volume));
         assert_eq!(status["capacity"]["storage"], expected);
+    }
+}
+
+fn recyclable() -> Value {
+    let nfs = json!({"csi": null, "nfs": {"server": "s", "path": "/p"}, "persistentVolumeReclaimPolicy": "Recycle"});
+    phase(spec(bound_volume(), nfs), "Released")
+}
+
+fn recycler_pod(uid: &str, state: &str) -> Value {
+    phase(json!({"metadata": {"namespace": "default", "name": "recycler-for-v", "uid": uid}}), state)
+}
+
+fn recycling(binder: &Binder, memory: recycle::Memory, facts: Option<recycle::Facts>) -> &'static str {
+    let plan = binder.plan_recycling(&Pass::new(recycle::key("v"), time(0)).remembering(memory), facts);
+    match plan.step {
+        Some(recycle::Step::Start { .. }) => "start",
+        Some(recycle::Step::Discard(_)) => "discard",
+        Some(recycle::Step::Finish(..)) => "finish",
+        Some(recycle::Step::Fail(..)) => "fail",
+        None if plan.unconfirmed => "read",
+        None if !plan.notices.fresh.is_empty() => "tell",
+        None => "",
+    }
+}
+
+#[test]
+fn a_volume_is_emptied_only_on_live_evidence_that_nothing_uses_it() {
+    let made = |object, at| with(object, json!({"metadata": {"creationTimestamp": time(at)}}));
+    let namesake = || Some(made(with(claim("c", "1"), json!({"metadata": {"uid": "later"}})), 5));
+    let user = |at| Some(made(pod("p", Some("a")), at));
+    let cases = [
+        // The cached claim and pod, and the live ones if they were read.
+        ((None, None), None, "read"),
+        ((None, None), Some((None, None)), "start"),
+        ((None, None), Some((Some(bound_claim()), None)), "read"),
+        ((None, None), Some((None, user(0))), "read"),
+        ((None, None), Some((None, user(0).map(|it| phase(it, "Succeeded")))), "start"),
+        ((Some(bound_claim()), None), None, ""),
+        ((None, user(0)), None, "tell"),
+        ((namesake(), user(0)), None, "tell"),
+        ((namesake(), user(5)), Some((None, user(5))), "start"),
+        ((None, Some(recycler_pod("forged", "Succeeded"))), None, "discard"),
+        ((None, Some(deleted(recycler_pod("earlier", "Running")))), None, ""),
+    ];
+    for (index, ((claim, pod), live, expected)) in cases.into_iter().enumerate() {
+        let binder = Binder { pods: cache(pod), ..binder(claim.as_slice(), &[recyclable()], &[]) };
+        let facts = live.map(|(claim, pod): (_, Option<Value>)| recycle::Facts {
+            volume: object(recyclable()),
+            claim: lookup(claim),
+            pods: LiveList::assumed(pod.map(object)),
+        });
+        assert_eq!(recycling(&binder, recycle::Memory::default(), facts), expected, "{index}");
+    }
+}
+
+#[test]
+fn only_the_success_of_our_own_recycler_pod_frees_a_volume() {
+    let retained = spec(recyclable(), json!({"persistentVolumeReclaimPolicy": "Retain"}));
+    let cases = [
+        (recyclable(), recycler_pod("ours", "Running"), ""),
+        (recyclable(), recycler_pod("ours", "Succeeded"), "finish"),
+        (recyclable(), deleted(recycler_pod("ours", "Succeeded")), ""),
+        (recyclable(), recycler_pod("ours", "Failed"), "fail"),
+        (recyclable(), recycler_pod("forged", "Succeeded"), "discard"),
+        (kept(recyclable(), "d", "d"), recycler_pod("ours", "Succeeded"), "discard"),
+        (retained, recycler_pod("ours", "Running"), "discard"),
+    ];
+    for (index, (volume, pod, expected)) in cases.into_iter().enumerate() {
+        let started = recycle::Started {
+            pod: object::<Pod>(recycler_pod("ours", "Pending")).meta.clone(),
+            claim: "c".into(),
+        };
+        let memory = recycle::Memory { started: Some(started), ..recycle::Memory::default() };
+        let binder = Binder { pods: cache([pod]), ..binder(&[], &[volume], &[]) };
+        assert_eq!(recycling(&binder, memory, None), expected, "{index}");
+    }
+    for (retry_at, expected) in [(1, ""), (0, "read")] {
+        let memory = recycle::Memory { retry_at: Some(time(retry_at)), ..recycle::Memory::default() };
+        assert_eq!(recycling(&binder(&[], &[recyclable()], &[]), memory, None), expected);
+    }
+}
+
+#[test]
+fn a_recycler_pod_mounts_the_volume_on_a_node_that_has_it() {
+    let named_a = json!({"key": "metadata.name", "operator": "In", "values": ["a"]});
+    let nodes = json!({"nodeSelectorTerms": [{"matchFields": [named_a]}]});
+    let local = json!({
+        "nfs": null, "hostPath": {"path": "/d"}, "capacity": {"storage": "3500Mi"},
+        "nodeAffinity": {"required": nodes},
+    });
+    let pod = Binder::default().recycler_pod(&object(spec(recyclable(), local))).unwrap();
+    assert_eq!(pod["spec"]["volumes"], json!([{"name": "vol", "hostPath": {"path": "/d"}}]));
+    assert_eq!(
+        pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"],
+        nodes
+    );
+    assert_eq!(pod["spec"]["activeDeadlineSeconds"], 90);
+
+    for text in ["", "[", "spec: {containers: []}", "kind: Secret", "spec: {containers: [], volumes: [1]}"] {
+        assert!(Recycler::new(1, 1).with_template(text).is_err(), "{text}");
     }
 }

@@ -1,6 +1,6 @@
 //! Keeps a bound claim, and any volume, true to the other half of its binding.
 
-use shoal_actors::{Event, Meta, Name};
+use shoal_actors::{Event, Lookup, Meta, Name};
 
 use super::matching::modes_differ;
 use super::{
@@ -10,7 +10,7 @@ use super::{
 use crate::storage::{Claim, Volume, named};
 use crate::views::disk::{Medium, Migrated};
 use crate::views::volume::VolumePhase::{Available, Bound, Failed, Lost, Released};
-use crate::views::volume::{ClaimRef, VolumePhase};
+use crate::views::volume::{ClaimRef, PersistentVolume, VolumePhase};
 
 impl Binder {
     /// The name of the claim's volume, if by the cache the claim would become lost.
@@ -42,23 +42,21 @@ impl Binder {
         let volume = match live {
             Live::Volume(asked, volume) if asked == claim => volume,
             // If the cache changed after `observe`, that change brings another pass.
-            _ => Some(named(&self.volumes, name).filter(|volume| !is_anothers(volume, &claim))?),
+            _ => Lookup::Found(named(&self.volumes, name).filter(|volume| !is_anothers(volume, &claim))?),
         };
         match volume {
-            None => {
-                lose("ClaimLost", "Bound claim has lost its PersistentVolume. Data on the volume is lost!")
-            }
-            Some(volume) if is_anothers(&volume, &claim) => lose(
+            Lookup::Absent(evidence) => (claim.status.phase != Lost).then_some(Step::Lose(claim, evidence)),
+            Lookup::Found(volume) if is_anothers(&volume, &claim) => lose(
                 "ClaimMisbound",
                 "Two claims are bound to the same volume, this one is bound incorrectly",
             ),
-            Some(volume) if volume.spec.claim_ref.is_none() => Some(Step::Bind(claim, volume)),
-            Some(volume)
+            Lookup::Found(volume) if volume.spec.claim_ref.is_none() => Some(Step::Bind(claim, volume)),
+            Lookup::Found(volume)
                 if claim.status.phase != Bound || claim.status.access_modes != volume.spec.access_modes =>
             {
                 Some(Step::MarkBound(claim, volume))
             }
-            Some(_) => None,
+            Lookup::Found(_) => None,
         }
     }
 
@@ -76,14 +74,15 @@ impl Binder {
         };
         let cached = self.claims.get(&reference.namespace, &reference.name);
         let claim = match (cached.filter(|claim| claim.meta.uid == reference.uid), live) {
-            (Some(claim), _) => Some(claim),
-            (None, Live::Claim(asked, claim)) if asked == volume => {
-                claim.filter(|claim| claim.meta.uid == reference.uid)
-            }
-            (None, _) if self.doubted_claim(&volume).is_some() => return None,
-            (None, _) => None,
+            (Some(claim), _) => claim,
+            (None, Live::Claim(asked, claim)) if asked == volume => match claim {
+                Lookup::Found(claim) => claim,
+                Lookup::Absent(evidence) => return Some(Step::Release(volume, evidence)),
+            },
+            (None, _) if is_released(&volume) => return self.reclaim(volume),
+            // Either the cache changed after `observe`, or the reference lacks a name by which to look.
+            (None, _) => return None,
         };
-        let Some(claim) = claim else { return release(volume) };
         let annotations = &volume.meta.annotations;
         match claim.volume_name() {
             None if modes_differ(&claim, &volume) => {
@@ -104,10 +103,41 @@ impl Binder {
             Some(_)
                 if annotations.get(PROVISIONED_BY).is_some() && volume.spec.reclaim_policy == "Delete" =>
             {
-                release(volume)
+                if is_released(&volume) {
+                    self.reclaim(volume)
+                } else {
+                    Some(Step::ReleaseSurplus(volume))
+                }
             }
             Some(_) => Some(Step::Unbind(volume)),
         }
+    }
+
+    /// Fails a released volume if nothing will reclaim it as its policy asks.
+    fn reclaim(&self, volume: Volume) -> Option<Step> {
+        let annotations = &volume.meta.annotations;
+        let provisioner = annotations.get(PROVISIONED_BY).filter(|name| !name.is_empty());
+        let external = provisioner
+            .map_or(matches!(volume.spec.medium, Medium::Csi(_)), |it| !it.starts_with(IN_TREE_PREFIX));
+        let failure = match volume.spec.reclaim_policy.as_str() {
+            _ if annotations.get(MIGRATED_TO).is_some() => return None,
+            "Retain" => return None,
+            "Delete" if external => return None,
+            "Delete" => Event::warning(
+                "VolumeFailedDelete",
+                format!(
+                    "error getting deleter volume plugin for volume {:?}: no deletable volume plugin matched",
+                    volume.meta.name
+                ),
+            ),
+            "Recycle" if self.recycler_pod(&volume).is_some() => return None,
+            "Recycle" => Event::warning("VolumeFailedRecycle", "No recycler plugin found for the volume!"),
+            _ => Event::warning(
+                "VolumeUnknownReclaimPolicy",
+                "Volume has unrecognized PersistentVolumeReclaimPolicy",
+            ),
+        };
+        mark_volume(volume, Failed, Some(failure))
     }
 }
 
@@ -115,40 +145,8 @@ fn is_anothers(volume: &Volume, claim: &Claim) -> bool {
     volume.spec.claim_ref.as_ref().is_some_and(|it| it.uid != claim.meta.uid)
 }
 
-fn is_released(volume: &Volume) -> bool {
+pub(super) fn is_released(volume: &PersistentVolume) -> bool {
     matches!(volume.status.phase, Released | Failed)
-}
-
-/// Releases a volume, which is the sign for its provisioner to delete it, and then fails it if none will.
-fn release(volume: Volume) -> Option<Step> {
-    if !is_released(&volume) {
-        return mark_volume(volume, Released, None);
-    }
-    let annotations = &volume.meta.annotations;
-    let provisioner = annotations.get(PROVISIONED_BY).filter(|name| !name.is_empty());
-    let external = provisioner
-        .map_or(matches!(volume.spec.medium, Medium::Csi(_)), |it| !it.starts_with(IN_TREE_PREFIX));
-    let failure = match volume.spec.reclaim_policy.as_str() {
-        _ if annotations.get(MIGRATED_TO).is_some() => return None,
-        "Retain" => return None,
-        "Delete" if external => return None,
-        "Delete" => Event::warning(
-            "VolumeFailedDelete",
-            format!(
-                "error getting deleter volume plugin for volume {:?}: no deletable volume plugin matched",
-                volume.meta.name
-            ),
-        ),
-        "Recycle" => Event::warning(
-            "VolumeFailedRecycle",
-            "No recycler plugin found for the volume! shoal does not recycle: empty the volume and remove its claimRef",
-        ),
-        _ => Event::warning(
-            "VolumeUnknownReclaimPolicy",
-            "Volume has unrecognized PersistentVolumeReclaimPolicy",
-        ),
-    };
-    mark_volume(volume, Failed, Some(failure))
 }
 
 fn mark_volume(volume: Volume, phase: VolumePhase, why: Option<Event>) -> Option<Step> {

@@ -9,12 +9,13 @@ mod plan;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Event, Key, Kind, Meta, Pass, Patch, Reader,
-    RequestError, Setup, Text, Uid, Writer,
+    Cache, Controller, Definition, Deletion, Error, Event, Key, Kind, Lookup, Meta, Object, Pass, Patch,
+    Reader, RequestError, Setup, Text, Uid, Writer,
 };
 
 use self::objects::{RESERVED_FOR, ResourceClaim, Template};
@@ -78,31 +79,31 @@ fn is_pod(key: &Key) -> bool {
     key.kind == *Pod::resource().kind()
 }
 
+/// Those consumers of a claim that the cache lacks, as they are now.
+type LivePods = HashMap<Uid, Lookup<Arc<Object<Pod>>>>;
+
 impl Controller for Devices {
-    /// The consumers of the claim that a live read found gone or done.
-    type Facts = HashSet<Uid>;
+    type Facts = LivePods;
     type Plan = Vec<Step>;
 
     async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
-        let mut gone = HashSet::new();
-        let Some(claim) = self.claims.at(&pass.key).filter(|_| !is_pod(&pass.key)) else { return Ok(gone) };
+        let mut pods = LivePods::new();
+        let Some(claim) = self.claims.at(&pass.key).filter(|_| !is_pod(&pass.key)) else { return Ok(pods) };
         let namespace = &pass.key.namespace;
         for consumer in claim.status.reserved_for.iter().filter(|it| it.is_pod()) {
             if self.pods.get(namespace, &consumer.name).is_none_or(|pod| pod.meta.uid != consumer.uid) {
-                let pod = live.get::<Pod>(namespace, &consumer.name).await?;
-                if pod.is_none_or(|pod| pod.meta.uid != consumer.uid || is_done(&pod)) {
-                    gone.insert(consumer.uid.clone());
-                }
+                let pod = live.lookup(namespace, &consumer.name, Some(&consumer.uid)).await?;
+                pods.insert(consumer.uid.clone(), pod);
             }
         }
-        Ok(gone)
+        Ok(pods)
     }
 
-    fn plan(&self, pass: &Pass, gone: Self::Facts) -> Result<Vec<Step>, Error> {
+    fn plan(&self, pass: &Pass, live: Self::Facts) -> Result<Vec<Step>, Error> {
         Ok(match is_pod(&pass.key) {
             true => self.pods.at(&pass.key).map(|pod| self.plan_pod(&pod)).unwrap_or_default(),
             false => {
-                Vec::from_iter(self.claims.at(&pass.key).and_then(|claim| self.plan_claim(claim, &gone)))
+                Vec::from_iter(self.claims.at(&pass.key).and_then(|claim| self.plan_claim(claim, &live)))
             }
         })
     }
@@ -143,7 +144,10 @@ async fn execute(step: Step, writer: &Writer) -> Result<(), RequestError> {
             );
             writer.record(&pod, failure(&entry, &cause));
         }
-        Step::Reserve { claim, consumers, free } => {
+        Step::Reserve { claim, consumers, free, gone } => {
+            for evidence in gone {
+                tracing::info!(claim = %claim.meta.key(), %evidence, "clearing a pod's reservation");
+            }
             let edit = |json: &mut Value| {
                 set_field(
                     &mut json["status"],

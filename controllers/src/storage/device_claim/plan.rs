@@ -1,13 +1,12 @@
 //! What a pod's entries lack, and what a claim no longer needs.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde_json::Value;
-use shoal_actors::{Kind, Meta, Name, Object, Text, Uid};
+use shoal_actors::{Absent, Kind, Lookup, Meta, Name, Object, Text, Uid};
 
-use super::Devices;
 use super::objects::{Consumer, ResourceClaim};
+use super::{Devices, LivePods};
 use crate::storage::{annotate, claim_from};
 use crate::views::pod::Pod;
 use crate::views::pod_claims::DeviceClaim;
@@ -43,6 +42,8 @@ pub enum Step {
         claim: Claim,
         consumers: Vec<Consumer>,
         free: bool,
+        /// The evidence for each pod that is left out because it does not exist.
+        gone: Vec<Absent>,
     },
     Delete(Meta),
 }
@@ -85,21 +86,30 @@ impl Devices {
         Some(Step::Create { pod, entry, body })
     }
 
-    pub(super) fn plan_claim(&self, claim: Claim, gone: &HashSet<Uid>) -> Option<Step> {
+    pub(super) fn plan_claim(&self, claim: Claim, live: &LivePods) -> Option<Step> {
         let done = |name: &Name, uid: &Uid| {
             self.pods
                 .get(&claim.meta.namespace, name)
                 .is_some_and(|pod| pod.meta.uid == *uid && is_done(&pod))
         };
         let mut consumers = claim.status.reserved_for.clone();
-        consumers.retain(|it| !(it.is_pod() && (gone.contains(&it.uid) || done(&it.name, &it.uid))));
+        let mut gone = Vec::new();
+        consumers.retain(|consumer| match live.get(&consumer.uid) {
+            _ if !consumer.is_pod() => true,
+            Some(Lookup::Absent(evidence)) => {
+                gone.push(evidence.clone());
+                false
+            }
+            Some(Lookup::Found(pod)) => !is_done(pod),
+            None => !done(&consumer.name, &consumer.uid),
+        });
         let shrinks = consumers.len() < claim.status.reserved_for.len();
         // An allocation that nobody has reserved yet is about to be used, unless the claim is deleted.
         let free = consumers.is_empty()
             && claim.meta.has_finalizer(FINALIZER)
             && (shrinks || claim.meta.is_terminating());
         if shrinks || free {
-            return Some(Step::Reserve { claim, consumers, free });
+            return Some(Step::Reserve { claim, consumers, free, gone });
         }
         let owner = claim.meta.controller().filter(|owner| owner.is(&Pod::resource()))?;
         let spent = consumers.is_empty() && !claim.meta.is_terminating() && done(&owner.name, &owner.uid);
@@ -121,7 +131,7 @@ fn reserve(claim: Claim, pod: &Object<Pod>) -> Option<Step> {
     let (name, uid) = (pod.meta.name.clone(), pod.meta.uid.clone());
     let consumer = Consumer { api_group: Text::default(), resource: "pods".into(), name, uid };
     let consumers = reserved.iter().cloned().chain([consumer]).collect();
-    Some(Step::Reserve { claim, consumers, free: false })
+    Some(Step::Reserve { claim, consumers, free: false, gone: Vec::new() })
 }
 
 /// Both names, each cut by the same share if they leave no room for the random part.

@@ -1,4 +1,5 @@
 use serde_json::{Value, json};
+use shoal_actors::Absent;
 
 use super::plan::{ENTRY, name_prefix};
 use super::*;
@@ -9,7 +10,8 @@ use crate::testing::time;
 fn run(key: Key, pod: Option<Value>, claim: Option<Value>, gone: &[&str]) -> String {
     let templates = cache([spec(namespaced("t"), json!({"spec": {}}))]);
     let devices = Devices { pods: cache(pod), claims: cache(claim), templates };
-    let plan = devices.plan(&Pass::new(key, time(0)), gone.iter().map(|&uid| uid.into()).collect()).unwrap();
+    let live = gone.iter().map(|&uid| (uid.into(), Lookup::Absent(Absent::assumed())));
+    let plan = devices.plan(&Pass::new(key, time(0)), live.collect()).unwrap();
     String::from_iter(plan.iter().map(|step| match step {
         Step::Create { body, .. } => format!("create {}", body["metadata"]["generateName"]),
         Step::Announce { claim, .. } => format!("announce {claim}"),

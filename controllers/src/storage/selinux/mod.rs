@@ -93,7 +93,7 @@ impl Warner {
     }
 
     fn disk(&self, pod: &Meta, volume: &Volume) -> Option<Disk> {
-        if let Volume::Inline(disk) = volume {
+        if let Volume::Inline(disk, _) = volume {
             return Some(disk.clone());
         }
         let claim = self.claims.get(&pod.namespace, &volume.claim_name(pod)?)?;

@@ -17,7 +17,7 @@ const PHASE: &str = "/status/phase";
 
 pub(super) fn stage() -> Stage {
     let flags: &[_] = if super::is_old() { &[] } else { &["--controllers=*,selinux-warning-controller"] };
-    Stage { sandbox: Cluster::sandbox().nodes(5).csi(true), flags, ..Stage::new("storage") }
+    Stage { sandbox: Cluster::sandbox().nodes(7).csi(true), flags, ..Stage::new("storage") }
 }
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -26,6 +26,8 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new("storage-provisioning", provisioning),
         Scenario::new("storage-attaching", attaching),
         Scenario::new("storage-in-tree", in_tree),
+        Scenario::new("storage-inline", inline),
+        Scenario::new("storage-recycling", recycling),
         Scenario::new("storage-devices", devices),
     ];
     all.map(|scenario| scenario.on(stage())).into()
@@ -234,6 +236,76 @@ async fn in_tree(side: &Side<'_>) -> Result<()> {
     pod(side, "rival", using("gce", "node-4")).await?;
     side.note("refusal", side.wait_for_event(ns, "rival", "FailedAttachVolume").await?);
     Ok(())
+}
+
+/// No driver serves these either.
+async fn inline(side: &Side<'_>) -> Result<()> {
+    let uri = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/disks/inline";
+    let ebs = json!({"name": "ebs", "awsElasticBlockStore": {"volumeID": "aws://zone-a/vol-2"}});
+    let shared = json!({"name": "shared", "gcePersistentDisk": {"pdName": "shared", "readOnly": true}});
+    let volumes = json!([
+        ebs,
+        shared,
+        {"name": "part", "awsElasticBlockStore": {"volumeID": "vol-3", "partition": 2, "fsType": "xfs", "readOnly": true}},
+        {"name": "gce", "gcePersistentDisk": {"pdName": "own", "partition": 1, "fsType": "ext4"}},
+        {"name": "azure", "azureDisk": {"diskName": "inline", "diskURI": uri, "kind": "Managed", "readOnly": true}},
+        {"name": "cinder", "cinder": {"volumeID": "c-2", "fsType": "xfs", "readOnly": true}},
+        {"name": "vsphere", "vsphereVolume": {"volumePath": "[store] disks/inline.vmdk", "fsType": "ext4"}},
+    ]);
+    let attachments = async |node: &str, count: usize| {
+        until(&format!("{count} attachments to {node}"), async || {
+            let mut found = side.list::<VolumeAttachment>("", "").await?;
+            found.retain(|it| it["spec"]["nodeName"] == node);
+            ensure!(found.len() == count, "{found:?}");
+            side.note(node, Value::from_iter(found.iter().map(|it| json!([name(it), it["spec"]]))));
+            Ok(found)
+        })
+        .await
+    };
+    pod(side, "app", json!({"nodeName": "node-5", "volumes": volumes})).await?;
+    for attachment in attachments("node-5", 7).await? {
+        let status = format!("{}/status", name(&attachment));
+        side.patch::<VolumeAttachment>("", &status, &json!({"status": {"attached": true}})).await?;
+    }
+    until("the node to be told of all", async || {
+        let listed = side.get::<Node>("", "node-5").await?["status"]["volumesAttached"].take();
+        let listed = BTreeSet::from_iter(listed.as_array().into_iter().flatten().map(Value::to_string));
+        ensure!(listed.len() == 7, "{listed:?}");
+        side.note("listed", json!(listed));
+        Ok(())
+    })
+    .await?;
+    pod(side, "rival", json!({"nodeName": "node-6", "volumes": [ebs, shared]})).await?;
+    side.note("refusal", side.wait_for_event(side.ns, "rival", "FailedAttachVolume").await?);
+    attachments("node-6", 1).await?;
+    side.checkpoint("attached").await?;
+
+    side.delete::<Pod>(side.ns, "app").await?;
+    attachments("node-5", 0).await?;
+    attachments("node-6", 2).await.map(drop)
+}
+
+async fn recycling(side: &Side<'_>) -> Result<()> {
+    let sources = [
+        ("export", "nfs", json!({"server": "nfs.example", "path": "/export"}), Value::Null),
+        (
+            "folder",
+            "hostPath",
+            json!({"path": "/srv/folder"}),
+            json!({"namespace": side.ns, "name": "folder"}),
+        ),
+    ];
+    let uses = sources.into_iter().map(async |(name, kind, source, kept_for)| {
+        let spec = json!({"csi": null, kind: source, "claimRef": kept_for, "persistentVolumeReclaimPolicy": "Recycle"});
+        volume(side, name, "2Gi", spec).await?;
+        claim(side, name, json!({"volumeName": name})).await?;
+        side.wait_for::<Claim>(side.ns, name, PHASE, "Bound").await?;
+        side.delete::<Claim>(side.ns, name).await?;
+        side.wait_for_event("default", name, "VolumeRecycled").await?;
+        side.wait_for::<Volume>("", name, PHASE, "Available").await?;
+        side.wait_gone::<Pod>("default", &format!("recycler-for-{name}")).await
+    });
+    try_join_all(uses).await.map(drop)
 }
 
 async fn devices(side: &Side<'_>) -> Result<()> {

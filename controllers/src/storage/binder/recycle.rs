@@ -1,0 +1,253 @@
+//! Empties a released NFS or host path volume whose policy is `Recycle`, and offers it again.
+//!
+//! A pod does the work. Anyone may make a pod of its name, so only one that this key remembers making counts. Any
+//! other is deleted, and the work begins again.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use shoal_actors::{
+    Absent, Deletion, Event, Key, LiveList, Lookup, Meta, Namespace, Object, Pass, Reader, RequestError, Uid,
+    Writer,
+};
+
+use super::recycler::NAME_PREFIX;
+use super::upkeep::is_released;
+use super::{Binder, MIGRATED_TO, Step as VolumeStep};
+use crate::storage::notices::Notices;
+use crate::storage::{Claim, Volume, named};
+use crate::views::pod::{Phase, Pod};
+use crate::views::pod_claims::{USING_CLAIM, needs_volumes};
+use crate::views::volume::{ClaimRef, PersistentVolume, VolumePhase};
+
+pub const KEY: &str = "RecycledVolume";
+const FAILED: &str = "VolumeFailedRecycle";
+
+pub fn key(volume: &str) -> Key {
+    Key::synthetic(KEY, volume)
+}
+
+pub fn key_of_pod(pod: &Meta) -> Option<Key> {
+    pod.name.strip_prefix(NAME_PREFIX).map(key)
+}
+
+/// Whether its own fields say that it is to be recycled.
+pub fn is_due(volume: &Object<PersistentVolume>) -> bool {
+    volume.spec.reclaim_policy == "Recycle"
+        && is_released(volume)
+        && former_claim(volume).is_some()
+        && !volume.meta.is_terminating()
+        && volume.meta.annotations.get(MIGRATED_TO).is_none()
+}
+
+fn former_claim(volume: &PersistentVolume) -> Option<&ClaimRef> {
+    volume
+        .spec
+        .claim_ref
+        .as_ref()
+        .filter(|it| !it.uid.is_empty() && !it.name.is_empty() && !it.namespace.is_empty())
+}
+
+/// A volume, its claim and the pods of that claim's namespace, as they are now.
+pub struct Facts {
+    pub volume: Volume,
+    pub claim: Lookup<Claim>,
+    pub pods: LiveList<Pod>,
+}
+
+/// A recycler pod that this key made.
+#[derive(Clone, Debug)]
+pub struct Started {
+    pub pod: Meta,
+    /// The claim whose data it removes.
+    pub claim: Uid,
+}
+
+/// Losing this only repeats the work.
+#[derive(Debug, Default)]
+pub struct Memory {
+    pub started: Option<Started>,
+    /// When to try again after a failure.
+    pub retry_at: Option<Timestamp>,
+    pub said: Option<Notices>,
+}
+
+#[derive(Debug)]
+pub enum Step {
+    /// Creates the pod, as the claim is gone and no pod uses the volume.
+    Start { volume: Volume, pod: Value, claim: Uid, no_claim: Absent, no_user: Absent },
+    /// Deletes a pod that is not wanted, or not ours.
+    Discard(Meta),
+    /// Deletes the pod that has emptied the volume, and unbinds that.
+    Finish(Volume, Meta),
+    /// Deletes the pod that has failed to, and says so.
+    Fail(Volume, Arc<Object<Pod>>),
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub step: Option<Step>,
+    pub notices: Notices,
+    started: Option<Started>,
+    retry_at: Option<Timestamp>,
+    /// Whether only a live read is missing for a start.
+    pub unconfirmed: bool,
+    /// When to look again, since no watch may show the end of the wait.
+    wake_at: Option<Timestamp>,
+}
+
+impl Binder {
+    /// The pod that would empty a volume, if its type has a recycler.
+    pub(super) fn recycler_pod(&self, volume: &Volume) -> Option<Value> {
+        let spec = volume.json().ok()?["spec"].take();
+        let (recycler, source) = match (&spec["nfs"], &spec["hostPath"]) {
+            (nfs @ Value::Object(_), _) => {
+                (&self.settings.nfs_recycler, json!({"nfs": {"server": nfs["server"], "path": nfs["path"]}}))
+            }
+            (_, host @ Value::Object(_)) => {
+                (&self.settings.host_path_recycler, json!({"hostPath": {"path": host["path"]}}))
+            }
+            _ => return None,
+        };
+        Some(recycler.as_ref()?.pod(volume, source, &spec["nodeAffinity"]["required"]))
+    }
+
+    pub(super) async fn observe_recycling(
+        &self,
+        pass: &Pass,
+        live: &Reader,
+    ) -> Result<Option<Facts>, RequestError> {
+        if !self.plan_recycling(pass, None).unconfirmed {
+            return Ok(None);
+        }
+        let Some(cached) = named(&self.volumes, &pass.key.name) else { return Ok(None) };
+        let Some(former) = former_claim(&cached) else { return Ok(None) };
+        let claim = live.lookup(&former.namespace, &former.name, Some(&former.uid)).await?;
+        let pods = live.list_now(&self.pods, &former.namespace, "").await?;
+        // A create has no precondition, so the volume is read last.
+        let volume = live.get::<PersistentVolume>(&Namespace::default(), &pass.key.name).await?;
+        let unchanged = volume
+            .is_some_and(|it| it.meta.uid == cached.meta.uid && it.meta.revision == cached.meta.revision);
+        Ok(unchanged.then_some(Facts { volume: cached, claim, pods }))
+    }
+
+    pub(super) fn plan_recycling(&self, pass: &Pass, facts: Option<Facts>) -> Plan {
+        let memory = pass.memory::<Memory>();
+        let started = memory.and_then(|memory| memory.started.as_ref());
+        let ours = started.and_then(|it| {
+            self.pods.get(&it.pod.namespace, &it.pod.name).filter(|pod| pod.meta.uid == it.pod.uid)
+        });
+        let volume = named(&self.volumes, &pass.key.name).filter(|volume| is_due(volume));
+        let later = pass.now.checked_add(self.settings.binder_retry).ok();
+        let Some((pod, started)) = ours.zip(started) else {
+            let retry_at = memory.and_then(|memory| memory.retry_at).filter(|at| pass.now < *at);
+            return match volume {
+                Some(_) if retry_at.is_some() => Plan { retry_at, wake_at: retry_at, ..Plan::default() },
+                Some(volume) => {
+                    let said = memory.and_then(|memory| memory.said.as_ref());
+                    self.plan_start(volume, facts, said, later).unwrap_or_default()
+                }
+                None => Plan::default(),
+            };
+        };
+        let volume = volume.filter(|volume| former_claim(volume).is_some_and(|it| it.uid == started.claim));
+        let (step, retry_at) = match (volume, pod.status.phase) {
+            // Someone has taken the volume back, so the pod must stop.
+            (None, _) => (Step::Discard(pod.meta.clone()), None),
+            (Some(volume), Phase::Succeeded) if !pod.meta.is_terminating() => {
+                (Step::Finish(volume, pod.meta.clone()), None)
+            }
+            (Some(volume), Phase::Failed) => (Step::Fail(volume, pod), later),
+            _ => return Plan { started: Some(started.clone()), ..Plan::default() },
+        };
+        Plan { step: Some(step), retry_at, wake_at: retry_at, ..Plan::default() }
+    }
+
+    fn plan_start(
+        &self,
+        volume: Volume,
+        facts: Option<Facts>,
+        said: Option<&Notices>,
+        later: Option<Timestamp>,
+    ) -> Option<Plan> {
+        let (former, pod) = (former_claim(&volume)?, self.recycler_pod(&volume)?);
+        let namesake = self.claims.get(&former.namespace, &former.name);
+        if namesake.iter().any(|claim| claim.meta.uid == former.uid) {
+            return None;
+        }
+        let (namespace, name) = (pod["metadata"]["namespace"].as_str()?, pod["metadata"]["name"].as_str()?);
+        if let Some(other) = self.pods.get(&namespace.into(), &name.into()) {
+            let step = (!other.meta.is_terminating()).then(|| Step::Discard(other.meta.clone()));
+            return Some(Plan { step, ..Plan::default() });
+        }
+        let uses = |pod: &Object<Pod>| {
+            // A later claim of the same name may be waiting for this very volume, and so may its pods.
+            let is_earlier =
+                |claim: &Claim| pod.spec.node_name.is_some() && pod.meta.created < claim.meta.created;
+            pod.spec.volumes.iter().any(|it| it.claim_name(&pod.meta).as_ref() == Some(&former.name))
+                && needs_volumes(pod)
+                && namesake.iter().all(is_earlier)
+        };
+        let mut plan = Plan { wake_at: later, ..Plan::default() };
+        let users = self.pods.find(&USING_CLAIM, &(former.namespace.clone(), former.name.clone()));
+        let users = users.iter().filter(|pod| uses(pod)).take(10);
+        let users = Vec::from_iter(users.map(|pod| format!("{}/{}", pod.meta.namespace, pod.meta.name)));
+        if !users.is_empty() {
+            let message = format!("Volume is used by pods: {}", users.join(","));
+            plan.notices.add(said, &volume.meta, Event::normal(FAILED, message));
+            return Some(plan);
+        }
+        let evidence =
+            facts.filter(|it| it.volume == volume).and_then(|it| it.claim.absent().zip(it.pods.none(uses)));
+        plan.unconfirmed = evidence.is_none();
+        let claim = former.uid.clone();
+        plan.step = evidence.map(|(no_claim, no_user)| Step::Start { volume, pod, claim, no_claim, no_user });
+        Some(plan)
+    }
+}
+
+impl Plan {
+    pub(super) async fn execute(self, writer: &Writer) -> Result<(), RequestError> {
+        let Self { step, notices, mut started, retry_at, wake_at, .. } = self;
+        match step {
+            None => {}
+            Some(Step::Start { volume, pod, claim, no_claim, no_user }) => {
+                tracing::info!(volume = %volume.meta.name, %no_claim, %no_user, "emptying a volume to recycle it");
+                let namespace = pod["metadata"]["namespace"].as_str().unwrap_or_default().into();
+                let created = writer.create::<Pod>(&namespace, pod).await;
+                if let Some(error) = created.as_ref().err().filter(|error| !error.is_routine()) {
+                    fail(writer, volume, error.message()).await?;
+                }
+                started = Some(Started { pod: created?.meta.clone(), claim });
+            }
+            Some(Step::Discard(pod)) => drop(writer.delete(&pod, Deletion::default()).await?),
+            Some(Step::Finish(volume, pod)) => {
+                writer.delete(&pod, Deletion::default()).await?;
+                VolumeStep::Unbind(volume.clone()).execute(writer).await?;
+                writer.record(&volume.meta, Event::normal("VolumeRecycled", "Volume recycled"));
+            }
+            Some(Step::Fail(volume, pod)) => {
+                let reason = pod.status.reason.as_deref().unwrap_or("a container exited with an error");
+                fail(
+                    writer,
+                    volume,
+                    &format!("pod {}/{} failed: {reason}", pod.meta.namespace, pod.meta.name),
+                )
+                .await?;
+                writer.delete(&pod.meta, Deletion::default()).await?;
+            }
+        }
+        let said = notices.record(writer);
+        if started.is_some() || retry_at.is_some() || said.is_some() {
+            writer.remember(Memory { started, retry_at, said });
+        }
+        wake_at.into_iter().for_each(|at| writer.requeue_at(at));
+        Ok(())
+    }
+}
+
+async fn fail(writer: &Writer, volume: Volume, cause: &str) -> Result<(), RequestError> {
+    let why = Event::warning(FAILED, format!("Recycle failed: {cause}"));
+    VolumeStep::MarkVolume(volume, VolumePhase::Failed, Some(why)).execute(writer).await
+}
