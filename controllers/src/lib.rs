@@ -25,6 +25,7 @@ mod nodes;
 mod pods;
 mod policy;
 mod queues;
+mod reservations;
 mod storage;
 #[cfg(test)]
 mod testing;

@@ -19,6 +19,7 @@ use shoal_actors::{
 use super::{Cloud, CloudProvider};
 use crate::nodes::ipam::ranges::Pool;
 use crate::pods::control::in_parallel;
+use crate::reservations::{self, Gone};
 use crate::views::address::{Family, parse_ip};
 use crate::views::service::{BALANCED, BALANCER_CLEANUP, Service, concerns_balancers};
 
@@ -172,11 +173,17 @@ impl Stock {
     }
 }
 
-pub(super) fn allot(mut services: Vec<ServiceRef>, pools: &[IpNet], mut ledger: Ledger) -> Allotment {
-    // The cache has seen every version that was promised something. If it has moved on, the write has landed or
-    // never will.
+pub(super) fn allot(
+    mut services: Vec<ServiceRef>,
+    pools: &[IpNet],
+    mut ledger: Ledger,
+    gone: &Gone,
+) -> Allotment {
+    // If a Service has moved on from the version that was promised something, the write has landed or never will.
     let revisions: HashMap<_, _> = services.iter().map(|it| (&it.meta.uid, it.meta.revision.0)).collect();
-    ledger.reserved.retain(|uid, promise| revisions.get(uid).is_some_and(|seen| *seen <= promise.revision));
+    ledger.reserved.retain(|uid, promise| {
+        !gone.contains_key(uid) && revisions.get(uid).is_none_or(|seen| *seen <= promise.revision)
+    });
     let mut taken: HashSet<_> = services.iter().flat_map(|service| held(service)).collect();
     taken.extend(services.iter().flat_map(|it| it.spec.external_ips.iter().filter_map(|ip| parse_ip(ip))));
     taken.extend(ledger.reserved.values().flat_map(|promise| &promise.addresses));
@@ -203,22 +210,27 @@ pub(super) fn allot(mut services: Vec<ServiceRef>, pools: &[IpNet], mut ledger: 
 }
 
 impl Controller for Balancer {
-    type Facts = Option<(Vec<IpNet>, Record<Ledger>)>;
+    type Facts = Option<(Vec<IpNet>, Record<Ledger>, Gone)>;
     type Plan = Plan;
 
     async fn observe(&self, _: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
         if !self.services.find(&BALANCED, &()).iter().any(|service| is_open(service)) {
             return Ok(None);
         }
-        Ok(Some((self.provider.address_pools().await?, live.record("load-balancers").await?)))
+        let pools = self.provider.address_pools().await?;
+        let read: Record<Ledger> = live.record("load-balancers").await?;
+        let gone = reservations::gone(read.value.reserved.keys(), &self.services, live).await;
+        Ok(Some((pools, read, gone)))
     }
 
     fn plan(&self, pass: &Pass, facts: Self::Facts) -> Result<Plan, Error> {
         let services = self.services.find(&BALANCED, &());
         let ended = services.iter().filter(|it| has_ended(it) && it.meta.has_finalizer(BALANCER_CLEANUP));
         let release = ended.cloned().collect();
-        let (allotment, read) =
-            facts.map(|(pools, read)| (allot(services, &pools, read.value.clone()), read)).unzip();
+        // A Service that has a reservation may no longer be a balancer.
+        let allotted = facts
+            .map(|(pools, read, gone)| (allot(self.services.all(), &pools, read.value.clone(), &gone), read));
+        let (allotment, read) = allotted.unzip();
         let told = pass.memory().cloned().unwrap_or_default();
         Ok(Plan { read, allotment: allotment.unwrap_or_default(), release, told })
     }

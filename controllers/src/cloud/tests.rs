@@ -93,7 +93,11 @@ fn showing(ip: &str, spec: Value) -> Value {
 /// Allots from 10.0.0.1 to 10.0.0.3 and an IPv6 range, and tells the outcome in words.
 fn outcome(services: Vec<Arc<Object<Service>>>, ledger: Ledger) -> (String, Ledger) {
     let pools = ["10.0.0.1/32", "10.0.0.2/31", "10.0.0.3/32", "fd00::/8"].map(|it| it.parse().unwrap());
-    let Allotment { ledger, assign, unserved } = allot(services, &pools, ledger);
+    let reserved: std::collections::BTreeMap<shoal_actors::Uid, Value> =
+        serde_json::from_value(json!(ledger)["reserved"].take()).unwrap();
+    let missing = reserved.into_keys().filter(|uid| services.iter().all(|it| it.meta.uid != *uid));
+    let gone = missing.map(|uid| (uid, shoal_actors::Absent::assumed())).collect();
+    let Allotment { ledger, assign, unserved } = allot(services, &pools, ledger, &gone);
     let given = assign.iter().map(|(service, ips)| format!("{}={ips:?}", service.meta.name));
     let words: Vec<_> =
         given.chain(unserved.iter().map(|(service, _)| format!("{}!", service.meta.name))).collect();

@@ -33,6 +33,7 @@ const HINTS_OFF: &str = "TopologyAwareHintsDisabled";
 pub fn definition(settings: &Settings) -> Definition {
     let limit = settings.slice_limits.per_slice.into();
     Definition::new("endpointslice-controller", move |setup| {
+        setup.needs::<Service>(&["get"]);
         let services = setup.reconciles::<Service>();
         let pods = watch_pods(setup, services.clone());
         let shares = SharesCache::default();
@@ -80,8 +81,10 @@ pub(super) struct Slicer {
 
 #[derive(Debug)]
 pub(super) enum Plan {
-    /// The Service is gone, or its endpoints are someone else's business. These slices outlived it.
-    Delete(Vec<Slice>),
+    /// The Service's endpoints are someone else's business.
+    Ignore,
+    /// The cache lacks the Service, which these slices seem to have outlived.
+    Leftovers(Key, Vec<Slice>),
     Keep(Box<Upkeep>),
 }
 
@@ -105,9 +108,9 @@ impl Controller for Slicer {
             slices.retain(|it| {
                 it.meta.owners.len() == 1 && it.meta.controller_key(services).as_ref() == Some(&pass.key)
             });
-            return Ok(Plan::Delete(slices));
+            return Ok(Plan::Leftovers(pass.key.clone(), slices));
         };
-        let Some(members) = Members::of(service, &self.pods) else { return Ok(Plan::Delete(Vec::new())) };
+        let Some(members) = Members::of(service, &self.pods) else { return Ok(Plan::Ignore) };
         let service = &members.service.meta;
         let mut header = Header {
             owner: service.clone(),
@@ -138,7 +141,10 @@ impl Controller for Slicer {
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
         let Upkeep { header, changes, urgency, events, memo } = match plan {
-            Plan::Delete(slices) => return Ok(slices::delete(&slices, writer).await?),
+            Plan::Ignore => return Ok(()),
+            Plan::Leftovers(key, slices) => {
+                return Ok(slices::delete_if_absent(self.services.resource(), &key, &slices, writer).await?);
+            }
             Plan::Keep(upkeep) => *upkeep,
         };
         if urgency.defers(writer) {

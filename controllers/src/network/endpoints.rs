@@ -5,8 +5,8 @@
 //! - Under backlog, an empty object and additions wait for the pods that are still starting.
 //! - An edit of the object is undone at once, not at the Service's next change.
 //! - Over capacity, the addresses that are listed stay listed. KCM lists the lowest.
-//! - Endpoints without a Service are deleted only if they are labelled as this controller's. KCM also
-//!   deletes users' own, each time that it starts.
+//! - Endpoints without a Service are deleted only if they are labelled as this controller's, and are
+//!   [left over](super::leftovers). KCM also deletes users' own, each time that it starts.
 
 use std::sync::Arc;
 
@@ -17,6 +17,7 @@ use shoal_actors::{
     RequestError, Writer,
 };
 
+use super::leftovers::Leftovers;
 use super::members::{Members, Urgency, watch_pods};
 use super::memo::Memo;
 use super::objects::{Endpoints, Subset, annotate, stamp};
@@ -32,6 +33,7 @@ pub(super) const LEADER: &str = "control-plane.alpha.kubernetes.io/leader";
 pub fn definition() -> Definition {
     Definition::new("endpoints-controller", |setup| {
         setup.needs::<Endpoints>(&["create", "update", "delete"]);
+        setup.needs::<Service>(&["get"]);
         let services = setup.reconciles::<Service>();
         let resource = Service::resource();
         let endpoints = setup.watches::<Endpoints>(move |change, keys| {
@@ -39,7 +41,10 @@ pub fn definition() -> Definition {
                 change.sides().take(1).map(|it| Key::new(&resource, &it.meta.namespace, &it.meta.name)),
             );
         });
-        Lister { pods: watch_pods(setup, services.clone()), services, endpoints }
+        let leftovers = Arc::new(Leftovers::new(Timestamp::now()));
+        let noted = leftovers.clone();
+        setup.tracks::<Service>(move |change| noted.note(&change, Timestamp::now()));
+        Lister { pods: watch_pods(setup, services.clone()), services, endpoints, leftovers }
     })
     .account("endpoint-controller")
     .event_source("endpoint-controller")
@@ -49,12 +54,15 @@ pub(super) struct Lister {
     pub services: Cache<Service>,
     pub pods: Cache<Pod>,
     pub endpoints: Cache<Endpoints>,
+    pub leftovers: Arc<Leftovers>,
 }
 
 #[derive(Debug)]
 pub(super) enum Step {
-    /// It outlived its Service.
+    /// It seems to have outlived its Service.
     Delete(Meta),
+    /// Its Service has until then to come.
+    WaitUntil(Timestamp),
     Write(Write),
 }
 
@@ -120,11 +128,14 @@ impl Controller for Lister {
     fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
         let current = self.endpoints.at(&pass.key);
         let Some(service) = self.services.at(&pass.key) else {
-            let is_leftover = |meta: &Meta| {
+            let is_ours = |meta: &Meta| {
                 let ours = meta.labels.get(MANAGED_BY.0) == Some(MANAGED_BY.1);
                 ours && meta.annotations.get(LEADER).is_none() && !meta.is_terminating()
             };
-            return Ok(current.filter(|it| is_leftover(&it.meta)).map(|it| Step::Delete(it.meta.clone())));
+            let Some(current) = current.filter(|it| is_ours(&it.meta)) else { return Ok(None) };
+            let step =
+                |due| if due <= pass.now { Step::Delete(current.meta.clone()) } else { Step::WaitUntil(due) };
+            return Ok(self.leftovers.due(&pass.key, &current.meta).map(step));
         };
         let Some(members) = Members::of(service, &self.pods) else { return Ok(None) };
         let listed = current.as_ref().map_or(&[][..], |endpoints| &endpoints.subsets);
@@ -151,10 +162,13 @@ impl Controller for Lister {
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
         match plan {
-            // A restore may create both at once, and the Service's watch may be the slower.
+            Some(Step::WaitUntil(time)) => writer.requeue_at(time),
             Some(Step::Delete(leftover)) => {
                 let Meta { namespace, name, .. } = &leftover;
-                if writer.live().meta(self.services.resource(), namespace, name).await?.is_none() {
+                let service =
+                    writer.live().lookup_meta(self.services.resource(), namespace, name, None).await?;
+                if let Some(evidence) = service.absent() {
+                    tracing::debug!(%evidence, "deleting leftover Endpoints");
                     writer.delete(&leftover, Deletion::default().if_unchanged()).await?;
                 }
             }

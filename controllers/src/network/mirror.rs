@@ -3,7 +3,7 @@
 //! The counterpart of KCM's `endpointslice-mirroring-controller`. One deliberate difference: an Event about
 //! addresses that were left out is sent when their number changes, not at every pass.
 
-use shoal_actors::{Cache, Controller, Definition, Error, Event, Key, Kind, Object, Pass, Writer};
+use shoal_actors::{Cache, Controller, Definition, Error, Event, Key, Kind, Object, Pass, Resource, Writer};
 
 use super::endpoints::LEADER;
 use super::memo::Memo;
@@ -22,6 +22,8 @@ const NOT_COPIED: [&str; 2] = [TRIGGER_TIME, "kubectl.kubernetes.io/last-applied
 pub fn definition(settings: &Settings) -> Definition {
     let limit = settings.slice_limits.per_mirrored_subset.into();
     Definition::new("endpointslice-mirroring-controller", move |setup| {
+        setup.needs::<Service>(&["get"]);
+        setup.needs::<Endpoints>(&["get"]);
         let resource = Endpoints::resource();
         let services = setup.watches::<Service>(move |change, keys| {
             let manual = change.sides().find(|service| service.spec.selector.is_none());
@@ -49,8 +51,10 @@ pub(super) struct Mirror {
 
 #[derive(Debug)]
 pub(super) enum Plan {
-    /// There is nothing to mirror.
+    /// The Service and its Endpoints are not to be mirrored.
     Delete(Vec<Slice>),
+    /// The cache of that resource lacks the object, which these slices seem to have outlived.
+    Leftovers(Resource, Key, Vec<Slice>),
     Copy {
         header: Box<Header>,
         changes: Changes,
@@ -65,11 +69,17 @@ impl Controller for Mirror {
 
     fn plan(&self, pass: &Pass, (): ()) -> Result<Plan, Error> {
         let slices = MANAGER.slices(&self.slices, &pass.key);
-        let is_manual = self.services.at(&pass.key).is_some_and(|service| service.spec.selector.is_none());
-        let source = self.endpoints.at(&pass.key).filter(|it| {
-            is_manual && it.meta.labels.get(SKIP) != Some("true") && it.meta.annotations.get(LEADER).is_none()
-        });
-        let Some(source) = source else { return Ok(Plan::Delete(slices)) };
+        let Some(service) = self.services.at(&pass.key) else {
+            return Ok(Plan::Leftovers(Service::resource(), pass.key.clone(), slices));
+        };
+        let Some(source) = self.endpoints.at(&pass.key) else {
+            return Ok(Plan::Leftovers(Endpoints::resource(), pass.key.clone(), slices));
+        };
+        let is_skipped =
+            source.meta.labels.get(SKIP) == Some("true") || source.meta.annotations.get(LEADER).is_some();
+        if is_skipped || service.spec.selector.is_some() {
+            return Ok(Plan::Delete(slices));
+        }
         let annotations = source.meta.annotations.iter().filter(|(key, _)| !NOT_COPIED.contains(key));
         let header = Box::new(Header {
             owner: source.meta.clone(),
@@ -86,6 +96,9 @@ impl Controller for Mirror {
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
         match plan {
             Plan::Delete(slices) => slices::delete(&slices, writer).await?,
+            Plan::Leftovers(source, key, slices) => {
+                slices::delete_if_absent(&source, &key, &slices, writer).await?
+            }
             Plan::Copy { header, changes, events, memo } => {
                 changes.apply(&header, &memo, writer).await?;
                 events.into_iter().for_each(|event| memo.tell(writer, &header.owner, event));

@@ -3,6 +3,7 @@
 pub mod endpoint_slice;
 pub mod endpoints;
 mod hints;
+mod leftovers;
 mod members;
 mod memo;
 pub mod mirror;

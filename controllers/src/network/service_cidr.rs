@@ -12,8 +12,8 @@ use k8s_openapi::api::networking::v1 as networking;
 use serde::Deserialize;
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Kind, Meta, Namespace, Object, Pass, Patch, Resource,
-    SharedList, Slim, Text, Writer,
+    Cache, Controller, Definition, Error, Event, Kind, Namespace, Object, Pass, Patch, Resource, SharedList,
+    Slim, Text, Writer,
 };
 
 use crate::condition::{Condition, Conditions};
@@ -80,7 +80,6 @@ impl Kind for IpAddress {
 pub fn definition() -> Definition {
     Definition::new("service-cidr-controller", |setup| {
         setup.needs::<ServiceCidr>(&["patch", "patch status"]);
-        setup.needs::<IpAddress>(&["list"]);
         let cidrs = setup.reconciles::<ServiceCidr>();
         let all = cidrs.clone();
         let leaving =
@@ -106,14 +105,15 @@ enum Step {
 }
 
 impl ServiceCidrs {
-    /// Whether one of `addresses` would be left without a range if `cidr` went.
-    fn is_needed<'a>(&self, cidr: &ServiceCidr, addresses: impl Iterator<Item = &'a Meta>) -> bool {
+    /// Tells whether an address would be left without a range if `cidr` went.
+    fn needs<'a>(&self, cidr: &'a ServiceCidr) -> impl Fn(&Object<IpAddress>) -> bool + use<'a> {
         let mut staying = self.cidrs.all();
         staying.retain(|it| !it.meta.is_terminating());
-        addresses
-            .filter(|it| it.labels.get("ipaddress.kubernetes.io/managed-by") == Some("ipallocator.k8s.io"))
-            .filter_map(|it| parse_ip(&it.name))
-            .any(|ip| cidr.offers(ip) && !staying.iter().any(|other| other.offers(ip)))
+        move |address| {
+            let manager = address.meta.labels.get("ipaddress.kubernetes.io/managed-by");
+            let ip = parse_ip(&address.meta.name).filter(|_| manager == Some("ipallocator.k8s.io"));
+            ip.is_some_and(|ip| cidr.offers(ip) && !staying.iter().any(|other| other.offers(ip)))
+        }
     }
 
     fn step(&self, cidr: &Object<ServiceCidr>, now: Timestamp) -> Option<Step> {
@@ -127,7 +127,8 @@ impl ServiceCidrs {
         let Some(deleted) = cidr.meta.deleted else {
             return if protected { report(true, "", READY) } else { Some(Step::Protect) };
         };
-        if self.is_needed(cidr, self.addresses.all().iter().map(|it| &it.meta)) {
+        let needs = self.needs(cidr);
+        if self.addresses.all().iter().any(|address| needs(address)) {
             return report(false, "Terminating", IN_USE);
         }
         let safe = deleted.checked_add(GRACE).unwrap_or(deleted);
@@ -160,8 +161,9 @@ impl Controller for ServiceCidrs {
             }
             Step::Release => {
                 // An address that the cache has yet to show will trigger the key when it does.
-                let addresses = writer.live().list(&IpAddress::resource(), &Namespace::default()).await?;
-                if !self.is_needed(&cidr, addresses.iter()) {
+                let addresses = writer.live().list_now(&self.addresses, &Namespace::default(), "").await?;
+                if let Some(evidence) = addresses.none(self.needs(&cidr)) {
+                    tracing::debug!(%evidence, "letting a ServiceCIDR go");
                     writer.patch(&cidr.meta, finalizers("$deleteFromPrimitiveList/finalizers")).await?;
                 }
             }

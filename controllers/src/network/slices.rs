@@ -142,6 +142,23 @@ pub async fn delete(slices: &[Slice], writer: &Writer) -> Result<(), RequestErro
     Ok(())
 }
 
+/// Deletes the slices of an object that a cache lacks, if a live read does not find it either.
+pub async fn delete_if_absent(
+    source: &Resource,
+    key: &Key,
+    slices: &[Slice],
+    writer: &Writer,
+) -> Result<(), RequestError> {
+    if !slices.is_empty()
+        && let Some(evidence) =
+            writer.live().lookup_meta(source, &key.namespace, &key.name, None).await?.absent()
+    {
+        tracing::debug!(%evidence, "deleting leftover slices");
+        delete(slices, writer).await?;
+    }
+    Ok(())
+}
+
 async fn write(
     slice: Option<&Slice>,
     content: &Content,

@@ -8,6 +8,7 @@ use shoal_actors::{Cache, Controller, Key, Kind, Object, Pass};
 
 use super::endpoint_slice::{self, Slicer, Upkeep};
 use super::endpoints::{Lister, Step, Write};
+use super::leftovers::Leftovers;
 use super::members::Urgency;
 use super::mirror::{self, Mirror};
 use super::objects::{EndpointSlice, Endpoints};
@@ -103,7 +104,8 @@ impl World {
 
     fn plan_endpoints(&self) -> Option<Step> {
         let (services, pods) = (cache(&self.services), cache(&self.pods));
-        Lister { services, pods, endpoints: cache(&self.endpoints) }.plan(&pass(), ()).unwrap()
+        let leftovers = Arc::new(Leftovers::new(time(0)));
+        Lister { services, pods, endpoints: cache(&self.endpoints), leftovers }.plan(&pass(), ()).unwrap()
     }
 
     fn plan_mirror(&self) -> mirror::Plan {
@@ -349,7 +351,8 @@ fn slices_follow_the_service_and_go_with_it() {
     }
 
     let doomed = |world: &World| match world.plan_slices() {
-        endpoint_slice::Plan::Delete(slices) => (slices.len(), world.plan_endpoints().is_some()),
+        endpoint_slice::Plan::Ignore => (0, world.plan_endpoints().is_some()),
+        endpoint_slice::Plan::Leftovers(_, slices) => (slices.len(), world.plan_endpoints().is_some()),
         plan => panic!("{plan:?}"),
     };
     for spec in [json!({"selector": null}), json!({"type": "ExternalName"})] {
@@ -363,6 +366,28 @@ fn slices_follow_the_service_and_go_with_it() {
         vec![object(with(world.slices[0].json().unwrap(), json!({"metadata": {"ownerReferences": []}})))];
     world.endpoints[0]["metadata"]["labels"] = json!({});
     assert_eq!(doomed(&world), (0, false), "an orphan, and a user's own");
+}
+
+#[test]
+fn endpoints_are_left_over_only_after_their_service_went_or_before_the_replica_started() {
+    let selecting = World::new(json!({}), []).services.remove(0);
+    let manual = with(selecting.clone(), json!({"spec": {"selector": null}}));
+    let cases = [
+        // The Service that went at second 100, when the Endpoints were made, and from when they may go.
+        (None, 0, Some(10)),
+        (None, 1, None),
+        (Some(&selecting), 101, Some(100)),
+        (Some(&selecting), 160, None),
+        (Some(&manual), 101, None),
+    ];
+    for (service, created, expected) in cases {
+        let leftovers = Leftovers::new(time(0));
+        let service = service.cloned().map(object::<Service>);
+        leftovers.note(&shoal_actors::Change::new(service.as_deref(), None), time(100));
+        let endpoints =
+            object::<Service>(json!({"metadata": {"name": "web", "creationTimestamp": time(created)}}));
+        assert_eq!(leftovers.due(&pass().key, &endpoints.meta), expected.map(time), "{service:?} {created}");
+    }
 }
 
 #[test]
@@ -469,6 +494,11 @@ fn users_endpoints_are_mirrored_up_to_the_limit() {
     ];
     for (case, objects) in unmirrored.into_iter().enumerate() {
         (world.services, world.endpoints) = objects;
-        assert!(matches!(world.plan_mirror(), mirror::Plan::Delete(it) if it.len() == 2), "case {case}");
+        let is_missing = world.services.is_empty() || world.endpoints.is_empty();
+        match world.plan_mirror() {
+            mirror::Plan::Leftovers(_, _, slices) => assert!(is_missing && slices.len() == 2, "case {case}"),
+            mirror::Plan::Delete(slices) => assert!(!is_missing && slices.len() == 2, "case {case}"),
+            plan => panic!("case {case}: {plan:?}"),
+        }
     }
 }

@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Key, Name, Namespace, Object, Pass, Patch, RequestError,
-    Writer,
+    Absent, Cache, Controller, Definition, Deletion, Error, Key, Name, Namespace, Object, Pass, Patch,
+    RequestError, Writer,
 };
+use tracing::debug;
 
 use super::{Now, disruption, node_key, node_of};
 use crate::Settings;
@@ -155,15 +156,16 @@ impl Controller for PodGc {
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
         plan.since.into_iter().for_each(|since| writer.remember(since));
         plan.wake.into_iter().for_each(|delay| writer.requeue_after(delay));
+        let mut absent = None;
         if let Some((node, cause)) = plan.because.as_ref().filter(|_| !plan.remove.is_empty()) {
-            let live = writer.live().get::<Node>(&Namespace::default(), node).await?;
-            if Cause::of(live.as_ref()) != Some(*cause) {
+            let live = writer.live().lookup::<Node>(&Namespace::default(), node, None).await?;
+            if Cause::of(live.found().map(|node| &**node)) != Some(*cause) {
                 writer.requeue_after(COUNT_PERIOD);
                 return Ok(());
             }
+            absent = live.absent();
         }
-        let orphaned = matches!(plan.because, Some((_, Cause::Gone)));
-        Ok(in_parallel(plan.remove.iter().map(|pod| remove(writer, pod, orphaned, plan.time))).await?)
+        Ok(in_parallel(plan.remove.iter().map(|pod| remove(writer, pod, absent.as_ref(), plan.time))).await?)
     }
 }
 
@@ -171,12 +173,13 @@ impl Controller for PodGc {
 async fn remove(
     writer: &Writer,
     pod: &Object<Pod>,
-    orphaned: bool,
+    absent_node: Option<&Absent>,
     time: Timestamp,
 ) -> Result<(), RequestError> {
     if !pod.is_finished() {
         let mut status = json!({"phase": "Failed", "observedGeneration": pod.meta.generation});
-        if orphaned {
+        if let Some(evidence) = absent_node {
+            debug!(pod = ?pod.meta, %evidence, "ending a pod whose node is gone");
             let message = "PodGC: node no longer exists";
             status["conditions"] = json!([disruption(&pod.meta, "DeletionByPodGC", message, time)]);
         }

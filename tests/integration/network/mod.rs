@@ -26,6 +26,7 @@ async fn services_list_their_pods() -> Result<()> {
         one_pods_change_rewrites_one_slice(&cluster, "packed"),
         mirroring_stops_at_the_limit(&cluster, "mirrored"),
         edits_are_undone(&cluster, "edited"),
+        restored_endpoints_wait_for_their_service(&cluster, "restored"),
     )?;
     zones_follow_the_node(&cluster, "zoned").await?;
     leftovers_go_after_an_outage(&cluster, "left").await
@@ -71,6 +72,27 @@ async fn mirroring_stops_at_the_limit(cluster: &Cluster, ns: &str) -> Result<()>
     ensure!(message.ends_with("1 addresses were skipped"), "{message}");
     cluster.delete::<Endpoints>(ns, "db").await?;
     slices(cluster, ns, "db", &[]).await.map(drop)
+}
+
+async fn restored_endpoints_wait_for_their_service(cluster: &Cluster, ns: &str) -> Result<()> {
+    cluster.namespace(ns).await?;
+    let labels = json!({"endpoints.kubernetes.io/managed-by": "endpoint-controller"});
+    let subsets = json!([{"addresses": [{"ip": "192.0.2.1"}]}]);
+    let restored = json!({"metadata": {"name": "db", "labels": labels}, "subsets": subsets});
+    let uid = cluster.create::<Endpoints>(ns, &restored).await?["metadata"]["uid"].take();
+    // Meanwhile the controller shows that it works, on Endpoints that a late write left of a deleted Service.
+    cluster.create::<Service>(ns, &service("web", json!({}))).await?;
+    ready(cluster, ns, "web", &[]).await?;
+    cluster.delete::<Service>(ns, "web").await?;
+    let late = json!({"metadata": {"name": "web", "labels": labels}});
+    until("a late write", async || cluster.create::<Endpoints>(ns, &late).await).await?;
+    cluster.wait_gone::<Endpoints>(ns, "web").await?;
+
+    cluster.create::<Service>(ns, &service("db", json!({"selector": null}))).await?;
+    ensure!(cluster.get::<Endpoints>(ns, "db").await?["metadata"]["uid"] == uid);
+    let mirrored = slices(cluster, ns, "db", &[1]).await?;
+    ensure!(mirrored[0]["endpoints"][0]["addresses"] == json!(["192.0.2.1"]), "{mirrored:?}");
+    Ok(())
 }
 
 async fn edits_are_undone(cluster: &Cluster, ns: &str) -> Result<()> {

@@ -24,6 +24,7 @@ use super::{ACCOUNT, NodeRef};
 use crate::Settings;
 use crate::network::service_cidr::ServiceCidr;
 use crate::pods::control::in_parallel;
+use crate::reservations::{self, Gone};
 use crate::views::address::parse_range;
 use crate::views::node::Node;
 
@@ -78,25 +79,26 @@ struct Plan {
 }
 
 impl Controller for Ipam {
-    type Facts = Option<Record<Ledger>>;
+    type Facts = Option<(Record<Ledger>, Gone)>;
     type Plan = Option<Plan>;
 
     async fn observe(&self, _: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
         if !self.nodes.all().iter().any(|node| lacks_ranges(node)) {
             return Ok(None);
         }
-        Ok(Some(live.record("pod-ranges").await?))
+        let read: Record<Ledger> = live.record("pod-ranges").await?;
+        let gone = reservations::gone(read.value.reserved.keys(), &self.nodes, live).await;
+        Ok(Some((read, gone)))
     }
 
-    fn plan(&self, pass: &Pass, read: Self::Facts) -> Result<Self::Plan, Error> {
-        let Some(read) = read else { return Ok(None) };
+    fn plan(&self, pass: &Pass, facts: Self::Facts) -> Result<Self::Plan, Error> {
+        let Some((read, gone)) = facts else { return Ok(None) };
         let mut nodes = self.nodes.all();
         let mut ledger = read.value.clone();
-        // The cache has seen every node that was promised a range. If one is missing, it is gone for good, and
-        // a late write fails on its UID.
-        let open: HashSet<_> =
-            nodes.iter().filter(|it| it.spec.pod_cidrs.is_empty()).map(|it| &it.meta.uid).collect();
-        ledger.reserved.retain(|node, _| open.contains(node));
+        // A late write to a node that is gone fails on its UID.
+        let served: HashSet<_> =
+            nodes.iter().filter(|it| !it.spec.pod_cidrs.is_empty()).map(|it| &it.meta.uid).collect();
+        ledger.reserved.retain(|node, _| !served.contains(node) && !gone.contains_key(node));
         let mut used = self.ranges.services.clone();
         used.extend(self.services.all().iter().flat_map(|it| it.ranges()));
         used.extend(

@@ -66,7 +66,11 @@ fn reservations_hold_until_their_node_shows_them_or_is_gone() {
         last: nets(reserved[2].1),
     };
     let pass = Pass::new(node_key(""), time(0));
-    let plan = ipam.plan(&pass, Some(Record::new("test", ledger))).unwrap().unwrap();
+    let plan_of =
+        |ledger, gone| ipam.plan(&pass, Some((Record::new("test", ledger), gone))).unwrap().unwrap();
+    let unconfirmed = plan_of(ledger.clone(), Gone::new()).ledger.reserved;
+    assert_eq!(unconfirmed[&Uid::from("gone")], nets(reserved[2].1), "the cache alone frees nothing");
+    let plan = plan_of(ledger, [("gone".into(), shoal_actors::Absent::assumed())].into());
     let expected = [("a", "10.0.3.0/24 fd00:0:0:3::/64"), ("b", "10.0.2.0/24 fd00:0:0:4::/64"), reserved[1]];
     let expected = BTreeMap::from(expected.map(|(it, ranges)| (Uid::from(it), nets(ranges))));
     assert_eq!(plan.ledger.reserved, expected);
@@ -75,7 +79,7 @@ fn reservations_hold_until_their_node_shows_them_or_is_gone() {
         expected
     );
     assert_eq!(plan.unserved, [blank("c")]);
-    let again = ipam.plan(&pass, Some(Record::new("test", plan.ledger.clone()))).unwrap().unwrap();
+    let again = plan_of(plan.ledger.clone(), Gone::new());
     assert_eq!(again.ledger, plan.ledger, "a successor gives the same ranges");
 }
 

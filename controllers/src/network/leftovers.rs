@@ -1,0 +1,54 @@
+//! Tells Endpoints that outlived their Service from those whose Service is yet to come.
+//!
+//! The API server deletes a Service's Endpoints with it, so only a write of the controller that lands just then
+//! leaves any. A restore also creates Endpoints with the controller's label, and may take long to get to the Services.
+
+use std::num::NonZeroUsize;
+
+use jiff::{SignedDuration, Timestamp};
+use lru::LruCache;
+use parking_lot::Mutex;
+use shoal_actors::{Change, Key, Meta, Object};
+
+use crate::views::service::Service;
+
+/// How long after a Service's deletion a write for it can land.
+const LATE_WRITE: SignedDuration = SignedDuration::from_mins(1);
+/// How long Endpoints that are older than the replica get for their Service to come.
+const GRACE: SignedDuration = SignedDuration::from_secs(10);
+const MOST_DELETIONS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+
+/// What this replica has seen of Services.
+pub struct Leftovers {
+    started: Timestamp,
+    /// When each Service with a selector was seen to go.
+    deletions: Mutex<LruCache<Key, Timestamp>>,
+}
+
+impl Leftovers {
+    pub fn new(started: Timestamp) -> Self {
+        Self { started, deletions: Mutex::new(LruCache::sparse(MOST_DELETIONS)) }
+    }
+
+    pub fn note(&self, change: &Change<'_, Object<Service>>, now: Timestamp) {
+        match (change.old, change.new) {
+            (Some(old), None) if old.spec.selector.is_some() => {
+                _ = self.deletions.lock().put(old.meta.key(), now)
+            }
+            (None, Some(new)) => _ = self.deletions.lock().pop(&new.meta.key()),
+            _ => {}
+        }
+    }
+
+    /// From when Endpoints without their `service` count as left over; `None` if they never do.
+    pub fn due(&self, service: &Key, endpoints: &Meta) -> Option<Timestamp> {
+        let deleted = self.deletions.lock().peek(service).copied();
+        if let Some(deleted) =
+            deleted.filter(|deleted| endpoints.created.duration_since(*deleted) < LATE_WRITE)
+        {
+            return Some(deleted);
+        }
+        // The deletion may have come while no replica ran. KCM looks for such Endpoints when it starts, too.
+        self.started.checked_add(GRACE).ok().filter(|_| endpoints.created <= self.started)
+    }
+}
