@@ -50,6 +50,7 @@ async fn steps(rig: &mut Rig) -> Result<()> {
     step!(reconciling::only_changes_and_timers_trigger);
     step!(reconciling::a_finalizer_waits_for_cleanup);
     step!(reconciling::the_adapter_runs_kube_runtime_code);
+    step!(reconciling::an_unserved_kind_is_not_acted_on);
     step!(ownership::a_rehearsal_does_nothing_outside);
     step!(reconciling::trouble_stays_with_its_key);
     step!(ownership::a_frozen_owner_does_not_go_on);

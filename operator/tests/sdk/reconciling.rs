@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition as Crd;
 use serde_json::json;
 use shoal_harness::until;
 
@@ -140,4 +141,33 @@ pub async fn the_adapter_runs_kube_runtime_code(rig: &Rig) -> Result<()> {
         Ok(())
     })
     .await
+}
+
+pub async fn an_unserved_kind_is_not_acted_on(rig: &Rig) -> Result<()> {
+    let serve = async |served: bool| {
+        let mut versions = rig.get::<Crd>("", "gadgets.example.com").await?["spec"]["versions"].take();
+        versions[0]["served"] = served.into();
+        rig.patch::<Crd>("", "gadgets.example.com", &json!({"spec": {"versions": versions}})).await
+    };
+    let refusals = async |least: usize| {
+        until("passes to be refused", async || {
+            let logs = String::from_iter(rig.replicas.iter().map(|replica| replica.log()));
+            let refused = |line: &&str| line.contains("unseen") && line.contains("does not serve gadgets");
+            let count = logs.lines().filter(refused).count();
+            ensure!(count >= least, "{count}");
+            Ok(count)
+        })
+        .await
+    };
+    // Its error policy runs it again and again, with no change.
+    rig.make::<Gadget>("unseen", json!({"mode": "fails"})).await?;
+    rig.repeats("unseen", "policy", 1).await?;
+    serve(false).await?;
+    let (refused, passes) = (refusals(1).await?, rig.count("unseen", "policy"));
+    refusals(refused + 2).await?;
+    ensure!(rig.count("unseen", "policy") == passes && rig.count("unseen", "cleanup") == 0);
+    serve(true).await?;
+    rig.repeats("unseen", "policy", 1).await?;
+    rig.delete::<Gadget>(NS, "unseen").await?;
+    rig.wait_gone::<Gadget>(NS, "unseen").await
 }

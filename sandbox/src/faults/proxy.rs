@@ -18,6 +18,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use super::discovery::Hidden;
 use super::watch::{Cut, Weather, relay};
 use crate::error::During;
 use crate::{Result, Sandbox, pki};
@@ -66,6 +67,7 @@ struct State {
     manager: kube::Client,
     anonymous: kube::Client,
     rule: Mutex<Rule>,
+    hidden: Mutex<Hidden>,
     rules_set: watch::Sender<()>,
     weather: watch::Sender<Weather>,
     applying: watch::Sender<usize>,
@@ -89,6 +91,7 @@ impl Proxy {
             manager,
             anonymous: kube::Client::try_from(config).during("build a client")?,
             rule: Mutex::new(Box::new(|_| Fate::Pass)),
+            hidden: Mutex::default(),
             rules_set: watch::Sender::default(),
             weather: watch::Sender::default(),
             applying: watch::Sender::default(),
@@ -125,7 +128,12 @@ impl Proxy {
         self.state.weather.send_modify(|weather| weather.cuts = (weather.cuts.0 + 1, Some(cut)));
     }
 
-    /// Passes everything again.
+    /// Answers as an API server that has yet to load some of its APIs, whatever the rule. The default ends that.
+    pub fn hide(&self, hidden: Hidden) {
+        *self.state.hidden.lock() = hidden;
+    }
+
+    /// Ends the rule, and lets watches flow again.
     pub fn heal(&self) {
         self.set_rule(|_| Fate::Pass);
         self.state.weather.send_modify(|weather| weather.held = None);
@@ -153,6 +161,10 @@ impl State {
             Fate::Refuse(code) => return Ok(failure(code)),
             Fate::Pass | Fate::LoseReply | Fate::Misreport(_) => {}
         }
+        let hidden = self.hidden.lock().clone();
+        if hidden.refuses(&path) {
+            return Ok(failure(404));
+        }
         let is_watch = head.uri.query().is_some_and(|query| query.contains("watch=true"));
         let weather = self.weather.subscribe();
         self.applying.send_modify(|count| *count += 1);
@@ -163,6 +175,10 @@ impl State {
             Fate::Misreport(code) => Ok(failure(code)),
             _ if is_watch && answer.status().is_success() => {
                 Ok(answer.map(|body| relay(path, body, weather)))
+            }
+            _ if path == "/apis" && answer.status().is_success() => {
+                let whole = answer.into_body().collect_bytes().await.map_err(io::Error::other)?;
+                Ok(Response::new(hidden.filter(&whole)?.into()))
             }
             _ => Ok(answer.map(Body::new)),
         }

@@ -67,6 +67,8 @@ pub struct Verdict {
     pub surplus: usize,
     /// Pods of Jobs that the next owner may not have seen. Such a pod can finish before anyone stops it.
     pub late_job_pods: usize,
+    /// For each pod that the next owner may not have seen, its workload. That may remove any one of its pods.
+    pub late_pod_owners: Vec<String>,
 }
 
 #[derive(Default)]
@@ -97,6 +99,7 @@ impl History {
             let mut excuses = unseen().count();
             verdict.late_job_pods +=
                 unseen().filter(|(_, it)| it.event.user.ends_with(":job-controller")).count();
+            verdict.late_pod_owners.extend(unseen().filter_map(|(_, it)| Some(it.event.owner.clone()?.name)));
             for (_, write) in here().filter(|(_, it)| it.event.succeeded()) {
                 let (name, user) = (&write.event.object.name, &write.event.user);
                 let is_deletion = write.event.verb == "delete";

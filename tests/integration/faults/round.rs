@@ -22,6 +22,7 @@ use serde_json::{Value, json};
 use shoal_harness::{Cluster, Kind, daemon_set, deployment, name, replica_set, stateful_set, until};
 use shoal_sandbox::CSI_DRIVER;
 
+use super::bystanders::Bystander;
 use super::oracles::{GROWS, KEPT};
 use crate::apps::rollouts::{rolled_out, version};
 use crate::apps::sets::{annotate, settled};
@@ -86,6 +87,17 @@ pub fn volume(name: &str, class: &str) -> Value {
         "csi": {"driver": CSI_DRIVER, "volumeHandle": name},
     });
     json!({"metadata": {"name": name}, "spec": spec})
+}
+
+/// Whether an action up to that step names the object, so that it may go.
+pub fn is_named(object: &Bystander, step: u32) -> bool {
+    match (object.kind.as_str(), object.app.as_str()) {
+        (_, "fleeting") => true,
+        ("Pod", "web") => step >= 4,
+        ("Pod", "agent" | "db") => step >= 6,
+        ("ConfigMap", _) => !object.name.starts_with(KEPT),
+        _ => false,
+    }
 }
 
 pub struct Round<'a> {

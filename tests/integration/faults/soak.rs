@@ -1,6 +1,7 @@
 //! Rounds of work under random faults, each judged by the oracles and compared with a round without faults.
 
 use std::collections::BTreeMap;
+use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -10,10 +11,12 @@ use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use shoal_harness::Cluster;
 
+use super::apis::{ApiFault, Apis};
+use super::bystanders::{Bystander, Bystanders};
 use super::kinds::{Fault, OF_PROCESSES, OF_THE_NETWORK};
 use super::portrait::{SPARE_JOB_PODS, at_rest, converges};
 use super::rig::Rig;
-use super::round::{Round, STEPS, ZONE};
+use super::round::{Round, STEPS, ZONE, is_named};
 use crate::differential::setting;
 use crate::differential::snapshot::Camera;
 
@@ -29,7 +32,7 @@ pub const FLAGS: &[&str] = &[
     "--horizontal-pod-autoscaler-sync-period=2s",
 ];
 /// A slow machine goes on for longer, until it has dealt as many faults as this allows for.
-const SECONDS_A_FAULT: u64 = 9;
+const SECONDS_A_FAULT: u64 = 6;
 const MACHINES: &str = "machines: []\npools: [{name: all, addresses: [198.51.100.0/24]}]\n...\n";
 
 /// A rig with every controller that needs no listed machine.
@@ -66,20 +69,26 @@ async fn soak(rig: &Rig, seed: u64, length: Duration) -> Result<()> {
     let expected = at_rest(&mut camera, &calm.ns).await?;
     calm.clean_up().await?;
 
-    let mut dealer =
-        Dealer { random: StdRng::seed_from_u64(seed), decks: Default::default(), dealt: BTreeMap::new() };
+    let (mut dealer, mut apis) = (Dealer::new(seed), Apis::start(rig, "apis").await?);
     let (began, mut memory, mut slowest) = (Instant::now(), Vec::new(), Duration::ZERO);
-    let (mut surplus, mut spares) = (0, 0);
+    let (mut surplus, mut spares, mut watched, mut excused) = (0, 0, 0, 0);
     let least = (length.as_secs() / SECONDS_A_FAULT).max(1) as usize;
     while dealer.total() < least || began.elapsed() < length {
         let round = round(memory.len() + 1);
-        storm(rig, &round, &mut dealer, memory.len() % 3 == 1).await?;
+        let mut bystanders = Bystanders::new(rig, &round.ns);
+        let mut lost = storm(rig, &round, &mut dealer, &mut apis, &mut bystanders).await?;
+        // Last, as it would undo what the users do after its snapshot.
+        if memory.len() % 3 == 1 {
+            dealer.count(Fault::RestoreEtcd);
+            round.unsettle().await?;
+            Fault::RestoreEtcd.strike(rig, dealer.random.random()).await?;
+        }
         let calmed = Instant::now();
         let settled = async {
             round.finish().await?;
             let spare = round.spare_job_pods().await?;
-            let excused = if spare > 0 { SPARE_JOB_PODS } else { &[] };
-            converges(&mut camera, &round.ns, &expected, excused).await.map(|()| spare)
+            let fields = if spare > 0 { SPARE_JOB_PODS } else { &[] };
+            converges(&mut camera, &round.ns, &expected, fields).await.map(|()| spare)
         };
         let settled = settled.await;
         slowest = slowest.max(calmed.elapsed());
@@ -93,6 +102,12 @@ async fn soak(rig: &Rig, seed: u64, length: Duration) -> Result<()> {
             "Jobs ran {spare} pods too many, and only {late} of their creations were late"
         );
         spares += spare;
+        apis.collected().await?;
+        apis.check().await?;
+        watched += bystanders.count();
+        lost.extend(bystanders.lost().await?);
+        excused += lost.len();
+        only_surplus_pods(lost, verdict.late_pod_owners)?;
         round.clean_up().await?;
         rig.balanced().await?;
         surplus += verdict.surplus;
@@ -100,7 +115,7 @@ async fn soak(rig: &Rig, seed: u64, length: Duration) -> Result<()> {
         let (faults, minutes) = (dealer.total(), began.elapsed().as_secs_f64() / 60.0);
         rig.note(format_args!(
             "{} passed: {minutes:.1} min, {faults} faults, {} writes, {} of them late, {surplus} surplus pods, \
-             {spares} more of Jobs, settled within {slowest:.0?}, {} KiB",
+             {spares} more of Jobs, {watched} bystanders, {excused} of them surplus, settled within {slowest:.0?}, {} KiB",
             round.ns,
             verdict.writes,
             verdict.late,
@@ -116,22 +131,44 @@ async fn soak(rig: &Rig, seed: u64, length: Duration) -> Result<()> {
     Ok(())
 }
 
-async fn storm(rig: &Rig, round: &Round<'_>, dealer: &mut Dealer, restore: bool) -> Result<()> {
+/// Plays the steps of a round under faults, and returns the round's bystanders that were lost.
+async fn storm(
+    rig: &Rig,
+    round: &Round<'_>,
+    dealer: &mut Dealer,
+    apis: &mut Apis<'_>,
+    bystanders: &mut Bystanders<'_>,
+) -> Result<Vec<Bystander>> {
+    let (mut lost, proxies) = (Vec::new(), Vec::from_iter(rig.seats.iter().map(|seat| &seat.proxy)));
     for step in 0..STEPS {
         round.prepare(step).await?;
-        rig.note(format_args!("step {step} of {}", round.ns));
-        let [(first, a), (second, b)] = [0, 1].map(|deck| dealer.deal(deck));
-        tokio::try_join!(round.play(step), first.strike(rig, a), second.strike(rig, b))?;
+        lost.extend(bystanders.lost().await?);
+        bystanders.excuse(|object| is_named(object, step));
+        let ([(first, a), (second, b)], (third, c)) = dealer.deal();
+        rig.note(format_args!("step {step} of {}, with {third:?}", round.ns));
+        tokio::try_join!(
+            round.play(step),
+            first.strike(rig, a),
+            second.strike(rig, b),
+            apis.strike(third, c, &proxies)
+        )?;
         rig.nobody_has_exited()?;
+        apis.check().await?;
         if first.destroys_a_lease() {
             rig.balanced().await?;
         }
     }
-    // Last, as it would undo what the users do after its snapshot.
-    if restore {
-        *dealer.dealt.entry(Fault::RestoreEtcd).or_default() += 1;
-        round.unsettle().await?;
-        Fault::RestoreEtcd.strike(rig, dealer.random.random()).await?;
+    lost.extend(bystanders.lost().await?);
+    bystanders.excuse(|object| is_named(object, STEPS));
+    Ok(lost)
+}
+
+/// Fails unless each lost bystander is a pod whose workload had one too many, which a late request had made.
+fn only_surplus_pods(lost: Vec<Bystander>, mut late_pod_owners: Vec<String>) -> Result<()> {
+    for bystander in &lost {
+        let excuse =
+            late_pod_owners.iter().position(|owner| bystander.kind == "Pod" && *owner == bystander.owner);
+        late_pod_owners.swap_remove(excuse.with_context(|| format!("{bystander} was deleted, of {lost:?}"))?);
     }
     Ok(())
 }
@@ -139,23 +176,38 @@ async fn storm(rig: &Rig, round: &Round<'_>, dealer: &mut Dealer, restore: bool)
 /// Deals from shuffled decks, so that every kind of fault soon has its turn.
 struct Dealer {
     random: StdRng,
-    decks: [Vec<Fault>; 2],
-    dealt: BTreeMap<Fault, usize>,
+    decks: ([Vec<Fault>; 2], Vec<ApiFault>),
+    dealt: BTreeMap<String, usize>,
 }
 
 impl Dealer {
+    fn new(seed: u64) -> Self {
+        Self { random: StdRng::seed_from_u64(seed), decks: Default::default(), dealt: BTreeMap::new() }
+    }
+
     fn total(&self) -> usize {
         self.dealt.values().sum()
     }
 
-    fn deal(&mut self, deck: usize) -> (Fault, u64) {
-        let cards = &mut self.decks[deck];
-        if cards.is_empty() {
-            cards.extend([OF_PROCESSES, OF_THE_NETWORK][deck]);
-            cards.shuffle(&mut self.random);
-        }
-        let fault = cards.remove(0);
-        *self.dealt.entry(fault).or_default() += 1;
-        (fault, self.random.random())
+    fn count(&mut self, fault: impl Debug) {
+        *self.dealt.entry(format!("{fault:?}")).or_default() += 1;
     }
+
+    /// One fault of each deck, each with its seed.
+    fn deal(&mut self) -> ([(Fault, u64); 2], (ApiFault, u64)) {
+        let (([processes, network], apis), random) = (&mut self.decks, &mut self.random);
+        let faults = [draw(processes, OF_PROCESSES, random), draw(network, OF_THE_NETWORK, random)];
+        let of_apis = draw(apis, ApiFault::ALL, random);
+        faults.iter().for_each(|(fault, _)| self.count(fault));
+        self.count(of_apis.0);
+        (faults, of_apis)
+    }
+}
+
+fn draw<T: Copy>(deck: &mut Vec<T>, all: &[T], random: &mut StdRng) -> (T, u64) {
+    if deck.is_empty() {
+        deck.extend(all);
+        deck.shuffle(random);
+    }
+    (deck.remove(0), random.random())
 }

@@ -3,6 +3,8 @@
 mod cascade_crash;
 mod garbage;
 mod namespace;
+mod orphaning;
+mod out_of_sight;
 
 use anyhow::Result;
 use http::Method;

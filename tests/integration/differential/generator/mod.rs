@@ -1,4 +1,5 @@
-//! Scenarios made of random user actions, with a checkpoint after each.
+//! Scenarios made of random user actions and faults of APIs. After each comes a checkpoint, and a look at the
+//! objects that no action named.
 
 mod model;
 
@@ -12,9 +13,11 @@ use serde_json::{Value, json};
 use shoal_harness::{deployment, name, replica_set, until};
 use shoal_sandbox::annotations::EXIT_CODE;
 
-use self::model::{Action, Id, Kind, Step, Wish, Wishes, steps};
+use self::model::{Action, Id, Kind, Step, Wish, Wishes, api_faults, steps};
 use super::normalise::{items, text};
 use super::{Scenario, Side, run, setting};
+use crate::faults::apis::{ApiFault, Apis};
+use crate::faults::bystanders::Bystanders;
 
 const SEEDS: std::ops::Range<u64> = 0..4;
 const STEPS: usize = 14;
@@ -45,15 +48,25 @@ fn parse_seeds(text: &str) -> Option<std::ops::Range<u64>> {
 fn scenario(seed: u64) -> Scenario {
     Scenario::new(format!("seed-{seed}"), async move |side: &Side| {
         let mut story = format!("SHOAL_SEEDS={seed}, after");
-        for step in steps(seed).take(STEPS) {
+        // How soon a manager notices a new kind is up to it, so that namespace is not compared.
+        let mut apis = Apis::start(side, &format!("{}-apis", side.ns)).await?;
+        let mut bystanders = Bystanders::new(side, side.ns);
+        for (step, fault) in steps(seed).zip(api_faults(seed)).take(STEPS) {
             story += &format!("\n  {step}");
-            act(side, &step).await.with_context(|| story.clone())?;
+            story.extend(fault.map(|(fault, _)| format!(", with {fault:?}")));
+            bystanders.excuse(|object| step.names(&object.app));
+            let strike = async {
+                let Some((fault, seed)) = fault else { return Ok(()) };
+                apis.strike(fault, seed, &[]).await
+            };
+            tokio::try_join!(act(side, &step), strike).with_context(|| story.clone())?;
             until("the action to take effect", async || realised(side, &step).await)
                 .await
                 .context(story.clone())?;
             side.checkpoint(&story).await?;
+            tokio::try_join!(bystanders.check(), apis.check()).with_context(|| story.clone())?;
         }
-        Ok(())
+        apis.stop().await
     })
 }
 
@@ -188,6 +201,9 @@ fn the_usual_seeds_use_every_action_and_kind() {
     let all: Vec<_> = SEEDS.flat_map(|seed| steps(seed).take(STEPS)).collect();
     let actions: BTreeSet<_> = all.iter().map(|step| format!("{:?}", step.action)).collect();
     assert_eq!(actions.len(), 8, "{actions:?}");
+    let faults =
+        BTreeSet::from_iter(SEEDS.flat_map(|seed| api_faults(seed).take(STEPS).flatten().map(|it| it.0)));
+    assert_eq!(faults.len(), ApiFault::ALL.len() - 1, "{faults:?}");
     for kind in Kind::ALL {
         assert!(all.iter().any(|step| step.id.0 == kind && step.action == Action::Edit), "{kind:?}");
     }

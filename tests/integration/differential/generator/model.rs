@@ -6,6 +6,8 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
+use crate::faults::apis::ApiFault;
+
 const MOST_REPLICAS: u32 = 4;
 
 /// To add a kind, list it in [`Kind::ALL`] and give it a path and a manifest.
@@ -70,6 +72,26 @@ pub struct Step {
     pub id: Id,
     /// All that should exist afterwards.
     pub after: Wishes,
+}
+
+impl Step {
+    /// Whether the action may end objects whose label `app` has that value.
+    pub fn names(&self, app: &str) -> bool {
+        // A new object adopts the orphans of its name as they are.
+        !matches!(self.action, Action::Create | Action::Delete(Cascade::Orphan)) && app == self.id.name()
+    }
+}
+
+/// The fault, if any, that strikes during each step, with its seed.
+pub fn api_faults(seed: u64) -> impl Iterator<Item = Option<(ApiFault, u64)>> {
+    let mut faults = ApiFault::ALL.to_vec();
+    // Neither manager has a proxy here.
+    faults.retain(|fault| *fault != ApiFault::IncompleteDiscovery);
+    let mut rng = StdRng::seed_from_u64(!seed);
+    std::iter::repeat_with(move || {
+        let fault = (faults[rng.random_range(0..faults.len())], rng.random());
+        rng.random_bool(0.4).then_some(fault)
+    })
 }
 
 impl std::fmt::Display for Step {

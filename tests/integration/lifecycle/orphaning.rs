@@ -1,0 +1,150 @@
+//! An orphaning deletion loses no dependent, and costs the API server little.
+
+use anyhow::{Context, ensure};
+use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Pod, Secret};
+use shoal_sandbox::Signal;
+
+use super::*;
+use crate::batch::{ENDLESS, job};
+use crate::faults::bystanders::Bystanders;
+use crate::faults::custom::Widgets;
+use crate::faults::rig::Rig;
+
+const RECORD: &str = "shoal-record-orphaning-owners";
+const JOBS: usize = 20;
+
+/// What the API server has answered so far, by its own metrics.
+#[derive(Clone, Copy, Debug)]
+struct Cost {
+    cluster_wide_lists: f64,
+    requests: f64,
+    bytes: f64,
+}
+
+impl Cost {
+    async fn so_far(cluster: &Cluster) -> Result<Self> {
+        let metrics = cluster.client().request_text(http::Request::get("/metrics").body(Vec::new())?).await?;
+        let sum = |metric: &str, labels: &[&str]| {
+            let series =
+                metrics.lines().filter(|line| line.starts_with(metric) && !line.contains("/metrics"));
+            let series = series.filter(|line| labels.iter().all(|label| line.contains(label)));
+            series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum::<f64>()
+        };
+        Ok(Self {
+            cluster_wide_lists: sum("apiserver_request_total{", &["verb=\"LIST\"", "scope=\"cluster\""]),
+            requests: sum("apiserver_request_total{", &[]),
+            bytes: sum("apiserver_response_sizes_sum{", &[]),
+        })
+    }
+}
+
+/// Makes Jobs with a running pod each, beside 1,500 Secrets.
+async fn populate(cluster: &Cluster, ns: &str) -> Result<()> {
+    cluster.namespace(ns).await?;
+    let secret =
+        async |index| cluster.create::<Secret>(ns, &owned(&format!("secret-{index}"), &[])).await.map(drop);
+    stream::iter(0..1500).map(secret).buffer_unordered(8).try_collect::<()>().await?;
+    try_join_all((0..JOBS).map(async |index| {
+        let name = format!("job-{index}");
+        cluster.create::<Job>(ns, &job(&name, json!({}), &[ENDLESS])).await?;
+        cluster.wait_for::<Job>(ns, &name, "/status/ready", 1).await
+    }))
+    .await
+    .map(drop)
+}
+
+/// Deletes the Jobs one after the other, with no policy, and returns what that cost.
+async fn orphan_pods(cluster: &Cluster, ns: &str) -> Result<Cost> {
+    let mut bystanders = Bystanders::new(cluster, ns);
+    bystanders.check().await?;
+    ensure!(bystanders.count() == 1500 + JOBS, "{}", bystanders.count());
+    let before = Cost::so_far(cluster).await?;
+    for name in (0..JOBS).map(|index| format!("job-{index}")) {
+        cluster.delete::<Job>(ns, &name).await?;
+        cluster.wait_gone::<Job>(ns, &name).await?;
+    }
+    let after = Cost::so_far(cluster).await?;
+    bystanders.check().await?;
+    let pods = cluster.list::<Pod>(ns, "").await?;
+    ensure!(pods.iter().all(|pod| pod["metadata"]["ownerReferences"].is_null()), "a pod has an owner");
+    Ok(Cost {
+        cluster_wide_lists: after.cluster_wide_lists - before.cluster_wide_lists,
+        requests: after.requests - before.requests,
+        bytes: after.bytes - before.bytes,
+    })
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn orphaning_takes_no_more_than_one_list_for_each_deletion() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    populate(&cluster, "jobs").await?;
+    let cost = orphan_pods(&cluster, "jobs").await?;
+    ensure!(cost.requests > JOBS as f64 && cost.cluster_wide_lists <= JOBS as f64, "{cost:?}");
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "it makes 120 CRDs; docs/performance.md has its command"]
+async fn orphaning_beside_many_crds_costs_about_what_it_does_under_kcm() -> Result<()> {
+    let cluster = Cluster::bare(Cluster::sandbox()).await?;
+    let define =
+        async |index| Widgets::define(&cluster, &format!("group-{index}.example"), "default").await.map(drop);
+    stream::iter(0..120).map(define).buffer_unordered(8).try_collect::<()>().await?;
+    let kcm =
+        cluster.start_kcm(&["--leader-elect=false", "--kube-api-qps=5000", "--kube-api-burst=10000"]).await?;
+    populate(&cluster, "theirs").await?;
+    let theirs = orphan_pods(&cluster, "theirs").await?;
+    drop(kcm);
+    cluster.start_mesh(3, &[]).await?;
+    populate(&cluster, "ours").await?;
+    let ours = orphan_pods(&cluster, "ours").await?;
+    eprintln!("{JOBS} deletions under KCM: {theirs:?}\n{JOBS} deletions under shoal: {ours:?}");
+    ensure!(ours.cluster_wide_lists <= JOBS as f64 && ours.requests <= 2.0 * theirs.requests);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_dependent_that_a_slow_watch_hides_is_orphaned_too() -> Result<()> {
+    let (ns, flags) = ("default", ["--controllers=garbagecollector,serviceaccount", "--leader-elect=false"]);
+    let rig = &Rig::start(Cluster::sandbox().nodes(0), 1, &flags).await?;
+    let seat = &rig.seats[0];
+    rig.fill(seat)?;
+    let orphan = async |name: &str| {
+        let owner = config_map(rig, ns, name, &[]).await?;
+        rig.create::<Secret>(ns, &owned(name, &[&owner])).await?;
+        cascade(rig, ns, name, "Orphan").await?;
+        rig.wait_gone::<ConfigMap>(ns, name).await.map(|()| owner["metadata"]["uid"].clone())
+    };
+    let disowned =
+        async |name| rig.wait_for::<Secret>(ns, name, "/metadata/ownerReferences", Value::Null).await;
+    orphan("seen").await?;
+    disowned("seen").await?;
+
+    // The replica that lets the owner go never sees the dependent, and its successor never sees the owner.
+    seat.proxy.hold_watches("/secrets");
+    orphan("hidden").await?;
+    seat.vacate(Signal::Term).await?;
+    seat.proxy.heal();
+    rig.fill(seat)?;
+    disowned("hidden").await?;
+
+    // When the record is full, it must not forget an owner whose dependent is still hidden.
+    seat.proxy.hold_watches("/secrets");
+    let old = orphan("old").await?;
+    let owners = Vec::from_iter([old].into_iter().chain((0..400).map(|index| json!(index.to_string()))));
+    let full =
+        json!({"metadata": {"annotations": {"shoal.dev/record": json!({"owners": owners}).to_string()}}});
+    rig.patch::<Lease>("kube-system", RECORD, &full).await?;
+    orphan("new").await?;
+    seat.proxy.heal();
+    tokio::try_join!(disowned("old"), disowned("new"))?;
+    let record = rig.get::<Lease>("kube-system", RECORD).await?;
+    let record = record["metadata"]["annotations"]["shoal.dev/record"].as_str().context("no record")?;
+    let left = serde_json::from_str::<Value>(record)?["owners"].as_array().map(Vec::len);
+    ensure!(left.is_some_and(|left| left <= 52), "{record}");
+    Ok(())
+}
