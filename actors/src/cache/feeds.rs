@@ -10,6 +10,7 @@ use shoal_shard::Marks;
 
 use super::feed::Listener;
 use super::{Batch, Feed};
+use crate::discovery::is_lower_case_of;
 use crate::{Kind, Resource, Text};
 
 #[derive(Default)]
@@ -56,6 +57,18 @@ impl Feeds {
 
     pub fn by_kind(&self, group: &Text, kind: &Text) -> Option<Arc<Feed>> {
         self.state.read().by_kind.get(&(group.clone(), kind.clone())).cloned()
+    }
+
+    /// The feed of a kind as a reference may spell it, by the rule of `Discovery::resolve`.
+    pub fn resolve(&self, group: &str, kind: &Text) -> Option<Arc<Feed>> {
+        self.by_kind(&group.into(), kind).or_else(|| {
+            let state = self.state.read();
+            let named = state
+                .by_kind
+                .iter()
+                .filter(|((of, served), _)| *of == group && is_lower_case_of(kind, served));
+            named.min_by_key(|((_, served), _)| served).map(|(_, feed)| feed.clone())
+        })
     }
 
     pub fn all(&self) -> Vec<Arc<Feed>> {

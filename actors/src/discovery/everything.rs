@@ -19,16 +19,17 @@ impl Everything {
         self.get(&key.group, &key.kind, &key.namespace, &key.name)
     }
 
-    /// The object of that kind and name. `namespace` is ignored for a cluster-scoped kind.
+    /// The object of that kind, which may be in lower case, and that name. `namespace`
+    /// is ignored for a cluster-scoped kind.
     pub fn get(&self, group: &str, kind: &Text, namespace: &Namespace, name: &Name) -> Option<Meta> {
-        let feed = self.0.by_kind(&group.into(), kind)?;
+        let feed = self.0.resolve(group, kind)?;
         let scope = if feed.resource.is_namespaced() { namespace.clone() } else { Namespace::default() };
         feed.store.read().get(&scope, name).map(|entry| entry.meta().clone())
     }
 
     /// The objects of that kind and name, in any namespace. It visits each namespace.
     pub fn namesakes(&self, group: &str, kind: &Text, name: &Name) -> Vec<Meta> {
-        let Some(feed) = self.0.by_kind(&group.into(), kind) else { return Vec::new() };
+        let Some(feed) = self.0.resolve(group, kind) else { return Vec::new() };
         feed.store.read().namesakes(name).map(|entry| entry.meta().clone()).collect()
     }
 
@@ -59,7 +60,7 @@ impl Everything {
     ///
     /// A deletion is remembered for a few minutes, and for as long as the object has dependents.
     pub fn deletion_of(&self, owner: &Owner) -> Option<Absent> {
-        let feed = self.0.by_kind(&owner.group().into(), &owner.kind)?;
+        let feed = self.0.resolve(owner.serving_group(), &owner.kind)?;
         feed.deletions.get(&owner.uid).map(|key| Absent::deleted(&key))
     }
 

@@ -15,10 +15,14 @@ impl Discovery {
             return exact;
         }
         let in_group = self.resources().map(|it| &it.resource).filter(|it| *it.group() == group);
-        let matching = in_group.map(|it| it.kind()).filter(|it| *kind == it.to_ascii_lowercase().as_str());
+        let matching = in_group.map(|it| it.kind()).filter(|it| is_lower_case_of(kind, it));
         // Of two kinds that differ only in case, every replica must take the same.
         matching.min_by_key(|it| it.as_str()).map_or(&[], |served| self.versions(group, served))
     }
+}
+
+pub(crate) fn is_lower_case_of(spelled: &str, kind: &str) -> bool {
+    spelled.bytes().eq(kind.bytes().map(|letter| letter.to_ascii_lowercase()))
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ use kube::core::discovery::v2::{APIGroupDiscovery, APIResourceDiscovery};
 
 pub use self::everything::Everything;
 pub(crate) use self::explorer::Explorer;
+pub(crate) use self::mapper::is_lower_case_of;
 use crate::{Resource, Text};
 
 /// One version of a resource, as discovery describes it.

@@ -100,6 +100,12 @@ impl Monitor {
         Ok(self.page(&request).await?.0)
     }
 
+    /// The kind that a reference names, as the API server spells it.
+    pub fn served_kind(&self, group: &str, kind: &str) -> String {
+        let feed = self.feeds.resolve(group, &kind.into());
+        feed.map_or_else(|| kind.to_owned(), |feed| feed.resource.kind().to_string())
+    }
+
     /// The cached objects in a namespace that are `wanted`.
     pub fn contents(&self, namespace: &str, wanted: impl Fn(&Meta) -> bool) -> Vec<Meta> {
         let (namespace, mut found) = (namespace.into(), Vec::new());

@@ -84,7 +84,7 @@ impl Stories {
         for _ in 0..DEEPEST {
             let Some(owner) = next.take() else { break };
             found = self.running(&owner.uid).or(found);
-            if let Some(feed) = self.feeds.by_kind(&owner.group().into(), &owner.kind) {
+            if let Some(feed) = self.feeds.resolve(owner.serving_group(), &owner.kind) {
                 let scope =
                     if feed.resource.is_namespaced() { &object.namespace } else { &Namespace::default() };
                 let store = feed.store.read();

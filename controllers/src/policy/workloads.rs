@@ -86,7 +86,7 @@ pub async fn read_scale(
     name: &Name,
 ) -> Result<Scale, NoScale> {
     let discovery = live.discover(DISCOVERY_AGE).await.map_err(NoScale::Request)?;
-    let versions = discovery.versions(group, kind);
+    let versions = discovery.resolve(group, kind);
     // Whoever may write in one namespace must not reach a cluster-scoped object through it.
     let scalable = versions.iter().find(|it| it.has_subresource("scale") && it.resource.is_namespaced());
     match (scalable, versions.first()) {

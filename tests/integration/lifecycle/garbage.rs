@@ -175,7 +175,11 @@ async fn an_owner_of_an_unknown_kind_keeps_its_dependent(cluster: &Cluster) -> R
     config_map(cluster, ns, "kept", &[&owner("nowhere.example/v1", "Ghost", "a")]).await?;
     config_map(cluster, ns, "odd-name", &[&owner("v1", "Secret", "a/b")]).await?;
     config_map(cluster, ns, "collected", &[&owner("v1", "Secret", "a")]).await?;
-    cluster.wait_gone::<ConfigMap>(ns, "collected").await?;
+    config_map(cluster, ns, "lower-case", &[&owner("v1", "secret", "a")]).await?;
+    config_map(cluster, ns, "old-group", &[&owner("extensions/v1beta1", "Deployment", "a")]).await?;
+    for name in ["collected", "lower-case", "old-group"] {
+        cluster.wait_gone::<ConfigMap>(ns, name).await?;
+    }
     ensure!(
         cluster.exists::<ConfigMap>(ns, "kept").await? && cluster.exists::<ConfigMap>(ns, "odd-name").await?
     );

@@ -125,7 +125,7 @@ impl Collector {
         live: &Reader,
     ) -> Result<Standing, RequestError> {
         let discovery = live.discover(DISCOVERY_AGE).await?;
-        let served = discovery.resolve(owner.group(), &owner.kind).iter();
+        let served = discovery.resolve(owner.serving_group(), &owner.kind).iter();
         // All versions show the same objects, but another than the named one may need a conversion webhook.
         let (named, others): (Vec<_>, Vec<_>) =
             served.map(|it| &it.resource).partition(|it| *it.api_version() == owner.api_version);

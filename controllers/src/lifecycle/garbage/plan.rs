@@ -96,7 +96,7 @@ pub struct Plan {
 
 pub fn cached_owner(cache: &Everything, dependent: &Meta, owner: &Owner) -> Option<Meta> {
     cache
-        .get(owner.group(), &owner.kind, &dependent.namespace, &owner.name)
+        .get(owner.serving_group(), &owner.kind, &dependent.namespace, &owner.name)
         .filter(|found| found.uid == owner.uid)
 }
 
@@ -151,7 +151,7 @@ fn collect(dependent: Meta, standings: &[Standing], cache: &Everything, now: Tim
     let owners = || dependent.owners.iter().zip(standings);
     let elsewhere = |owner: &Owner| {
         cache
-            .namesakes(owner.group(), &owner.kind, &owner.name)
+            .namesakes(owner.serving_group(), &owner.kind, &owner.name)
             .iter()
             .any(|it| it.uid == owner.uid && it.namespace != dependent.namespace)
     };

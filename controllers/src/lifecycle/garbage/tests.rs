@@ -153,8 +153,11 @@ fn a_full_record_keeps_the_newest_owners_and_those_with_dependents() {
     assert_eq!(kept, Vec::from_iter([7, 300].into_iter().chain(350..400)));
 }
 
+/// Every later version must read this record, and write one that this version reads.
 #[test]
-fn the_record_of_the_first_format_is_read() {
-    let stored: Stored = serde_json::from_str(r#"{"owners":["a","b"],"newer":1}"#).unwrap();
-    assert_eq!(json!(stored), json!({"owners": ["a", "b"]}));
+fn the_golden_record_opens_and_is_written_back_alike() {
+    let text = include_str!("../../../tests/golden/orphaning-owners.json").trim_end();
+    let stored = Stored { owners: vec!["6f1c2d3e-0000-4000-8000-000000000003".into()] };
+    assert_eq!(serde_json::from_str::<Stored>(text).unwrap(), stored);
+    assert_eq!(serde_json::to_string(&stored).unwrap(), text);
 }

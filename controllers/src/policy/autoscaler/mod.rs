@@ -31,14 +31,13 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Failure, Namespace, Object, Pass, Reader, RequestError,
-    Scale, Setup, Writer,
+    Cache, Controller, Definition, Error, Event, Failure, Object, Pass, Reader, RequestError, Scale, Setup,
+    Writer,
 };
 
 use self::plan::{ABLE, Plan, Rescale};
 use self::readings::{Apis, Samples, Source};
-use self::view::{Autoscaler, Reference};
-use super::DISCOVERY_AGE;
+use self::view::Autoscaler;
 use super::workloads::{NoScale, Workloads, read_scale};
 use crate::condition::Condition;
 use crate::views::pod::Pod;
@@ -120,8 +119,9 @@ impl Controller for Autoscalers {
 
     async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Option<Facts>, Error> {
         let Some(autoscaler) = self.autoscalers.at(&pass.key) else { return Ok(None) };
-        let namespace = &autoscaler.meta.namespace;
-        let scale = read_target(live, namespace, &autoscaler.spec.scale_target_ref).await;
+        let (namespace, target) = (&autoscaler.meta.namespace, &autoscaler.spec.scale_target_ref);
+        let scale =
+            read_scale(live, (view::group(&target.api_version), &target.kind), namespace, &target.name).await;
         let mut readings = Vec::new();
         if let Some(scale) = scale.as_ref().ok().filter(|it| plan::is_in_bounds(&autoscaler, it))
             && selector::parse(&scale.selector).is_ok()
@@ -190,13 +190,6 @@ impl Controller for Autoscalers {
         writer.update_status(&autoscaler, &status).await?;
         Ok(())
     }
-}
-
-async fn read_target(live: &Reader, namespace: &Namespace, target: &Reference) -> Result<Scale, NoScale> {
-    let discovery = live.discover(DISCOVERY_AGE).await.map_err(NoScale::Request)?;
-    let group = view::group(&target.api_version);
-    let kind = discovery.resolve(group, &target.kind).first().map_or(&target.kind, |it| it.resource.kind());
-    read_scale(live, (group, kind), namespace, &target.name).await
 }
 
 fn may_have_landed(error: &RequestError) -> bool {

@@ -21,7 +21,8 @@ impl Autoscalers {
         let selecting = labels.into_iter().flat_map(|labels| self.workloads.selecting(namespace, labels));
         let owners = active.filter_map(|pod| pod.meta.controller()).map(|owner| {
             let mut key = target.key();
-            (key.group, key.kind, key.name) = (owner.group().into(), owner.kind.clone(), owner.name.clone());
+            (key.group, key.kind, key.name) =
+                (owner.serving_group().into(), owner.kind.clone(), owner.name.clone());
             key
         });
         let targets: HashSet<_> = selecting.chain(owners).chain([target.key()]).collect();

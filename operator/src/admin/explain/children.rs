@@ -66,7 +66,9 @@ pub async fn choose(
     let troubled = children.iter().filter(|it| health(it) > Some(Health::Healthy)).count();
     let rest = children.split_off(troubled.clamp(ENOUGH, MOST).min(children.len()));
     let omitted = rest.iter().filter(|it| health(it).is_some()).count();
-    let keys = children.iter().map(|it| to_wire(&it.key())).chain(reading.related.iter().cloned()).collect();
+    let related =
+        reading.related.iter().map(|it| Key { kind: monitor.served_kind(&it.group, &it.kind), ..it.clone() });
+    let keys = children.iter().map(|it| to_wire(&it.key())).chain(related).collect();
     Chosen { keys, omitted, unexamined: rest.len() - omitted }
 }
 
