@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rand::rngs::StdRng;
-use rand::seq::IndexedRandom;
+use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 
 use crate::faults::apis::ApiFault;
@@ -88,10 +88,11 @@ pub fn api_faults(seed: u64) -> impl Iterator<Item = Option<(ApiFault, u64)>> {
     // Neither manager has a proxy here.
     faults.retain(|fault| *fault != ApiFault::IncompleteDiscovery);
     let mut rng = StdRng::seed_from_u64(!seed);
-    std::iter::repeat_with(move || {
-        let fault = (faults[rng.random_range(0..faults.len())], rng.random());
-        rng.random_bool(0.4).then_some(fault)
-    })
+    faults.shuffle(&mut rng);
+    let mut deck = faults.into_iter().cycle();
+    std::iter::repeat_with(
+        move || if rng.random_bool(0.4) { deck.next().zip(Some(rng.random())) } else { None },
+    )
 }
 
 impl std::fmt::Display for Step {
