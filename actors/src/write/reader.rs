@@ -188,7 +188,9 @@ impl Reader {
         loop {
             let feeds = self.site.setup.feeds.all();
             match with {
-                CatchUp::Listed => _ = join_all(feeds.iter().map(|feed| feed.until(|it| it.is_filled()))).await,
+                CatchUp::Listed => {
+                    _ = join_all(feeds.iter().map(|feed| feed.until(|it| it.is_filled()))).await
+                }
                 CatchUp::Predecessor => self.tenure.barrier.pass(&feeds).await,
                 CatchUp::Now => _ = join_all(feeds.iter().map(|feed| feed.reach_if_served(everything))).await,
             }

@@ -292,7 +292,7 @@ fn windows_and_policies_set_the_pace() {
     // Behavior, an earlier owner's last change and limit, the first scale; then the second, demand, scale and limit.
     type Steps<'a> = &'a [(i64, i32, i32, &'a str)];
     let (fits, up, down) = ("DesiredWithinRange", "ScaleUpLimit", "ScaleDownLimit");
-    let cases: [(Value, Option<(i64, &str)>, i32, Steps); _] = [
+    let cases: [(Value, _, _, Steps); _] = [
         (
             Value::Null,
             None,
