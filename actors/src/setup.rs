@@ -284,7 +284,7 @@ impl Setup {
 
     /// A resource that it needs and that the API server does not serve.
     pub(crate) fn awaited(&self) -> Option<&Resource> {
-        self.essential().find(|feed| feed.progress().unserved).map(|feed| &feed.resource)
+        self.essential().find(|feed| feed.is_out_of_sight()).map(|feed| &feed.resource)
     }
 
     pub(crate) fn feed_of(&self, resource: &Resource) -> Option<Arc<Feed>> {

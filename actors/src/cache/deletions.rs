@@ -1,6 +1,7 @@
 //! The objects that one cache saw deleted.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -12,11 +13,22 @@ use crate::{Key, Uid};
 const RETENTION: Duration = Duration::from_mins(2);
 
 #[derive(Default)]
-pub(crate) struct Deletions(Mutex<HashMap<Uid, (Key, Instant)>>);
+pub(crate) struct Deletions {
+    enabled: AtomicBool,
+    seen: Mutex<HashMap<Uid, (Key, Instant)>>,
+}
 
 impl Deletions {
+    /// Starts to note deletions. Whoever calls this must [expire](Self::expire) them.
+    pub fn enable(&self) {
+        self.enabled.store(true, Ordering::Relaxed);
+    }
+
     pub(super) fn note(&self, changes: &[RawChange], now: Instant) {
-        let mut deletions = self.0.lock();
+        if !self.enabled.load(Ordering::Relaxed) {
+            return;
+        }
+        let mut deletions = self.seen.lock();
         for RawChange { old, new } in changes {
             match (old, new) {
                 (Some(old), None) => _ = deletions.insert(old.meta().uid.clone(), (old.meta().key(), now)),
@@ -28,23 +40,23 @@ impl Deletions {
     }
 
     pub fn get(&self, uid: &Uid) -> Option<Key> {
-        self.0.lock().get(uid).map(|(key, _)| key.clone())
+        self.seen.lock().get(uid).map(|(key, _)| key.clone())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.lock().is_empty()
+        self.seen.lock().is_empty()
     }
 
     pub(super) fn clear(&self) {
-        self.0.lock().clear();
+        self.seen.lock().clear();
     }
 
     /// Forgets the old deletions that are not `needed`, which may read a cache.
     pub fn expire(&self, now: Instant, needed: impl Fn(&Uid) -> bool) {
         let is_old = |(_, (_, seen)): &(&Uid, &(Key, Instant))| now - *seen > RETENTION;
-        let mut old = Vec::from_iter(self.0.lock().iter().filter(is_old).map(|(uid, _)| uid.clone()));
+        let mut old = Vec::from_iter(self.seen.lock().iter().filter(is_old).map(|(uid, _)| uid.clone()));
         old.retain(|uid| !needed(uid));
-        let mut deletions = self.0.lock();
+        let mut deletions = self.seen.lock();
         old.iter().for_each(|uid| _ = deletions.remove(uid));
         deletions.shrink_to_fit();
     }

@@ -47,7 +47,7 @@ pub(super) struct Demand {
 pub(crate) struct Feed {
     pub resource: Resource,
     pub store: Arc<RwLock<Store>>,
-    /// Kept only for a discovered resource outside the core group, as only such a one stops being served.
+    /// Enabled only for a resource that may stop being served, so that no read could show a deletion.
     pub deletions: Arc<Deletions>,
     /// The type of its views; `None` for a discovered resource, of which it holds only metadata.
     pub(super) view: Option<TypeId>,
@@ -122,6 +122,11 @@ impl Feed {
             () = self.reach(need) => {}
             () = self.until(|progress| progress.unserved) => {}
         }
+    }
+
+    /// Whether its resource is not served, and may have objects.
+    pub fn is_out_of_sight(&self) -> bool {
+        self.progress().is_out_of_sight(&self.store)
     }
 
     /// Declares every revision seen so far void, which only a new list mends.
@@ -225,9 +230,7 @@ impl Feed {
     ) {
         let listeners = self.listeners.lock();
         drop(store);
-        if self.view.is_none() && !self.resource.group().is_empty() {
-            self.deletions.note(&changes, Instant::now());
-        }
+        self.deletions.note(&changes, Instant::now());
         // Triggers go first, so that a key waiting for its own writes folds them into its next pass.
         if !changes.is_empty() {
             let batch = changes.into();

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures::future::join_all;
+use parking_lot::RwLock;
 use shoal_shard::{Freshness, Revision};
 
-use super::Feed;
+use super::{Feed, Store};
 use crate::Setup;
 use crate::rig::Switch;
 
@@ -29,12 +30,20 @@ pub(crate) struct Progress {
     pub broken: bool,
     /// Its watch was stopped for good, so nobody waits for it.
     pub retired: bool,
+    /// A watch of it is open.
+    pub watching: bool,
 }
 
 impl Progress {
     /// Whether the first list has come, or none can.
     pub fn is_filled(&self) -> bool {
         self.as_of.is_some() || self.unserved
+    }
+
+    /// Whether the resource is not served, and may have objects. One that was last seen empty, as before the
+    /// deletion of its CRD, counts as empty: it may never come back, and a cleanup must not wait for that.
+    pub fn is_out_of_sight(&self, store: &RwLock<Store>) -> bool {
+        self.unserved && (self.as_of.is_none() || store.read().len() > 0)
     }
 
     /// Whether the cache was filled, and can still follow its resource.

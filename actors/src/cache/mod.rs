@@ -57,9 +57,10 @@ impl<K: Kind> Cache<K> {
         Self { resource: K::resource(), store, progress: None, kind: PhantomData }
     }
 
-    /// Whether the API server has stopped serving its resource, so that what it shows may be long out of date.
-    pub(crate) fn is_unserved(&self) -> bool {
-        self.progress.as_ref().is_some_and(|progress| progress.borrow().unserved)
+    /// Whether its resource is not served, so that what it shows may be long out of date.
+    pub(crate) fn is_out_of_sight(&self) -> bool {
+        let progress = self.progress.as_ref().map(|progress| *progress.borrow());
+        progress.is_some_and(|progress| progress.is_out_of_sight(&self.store))
     }
 
     /// The resource that it holds.

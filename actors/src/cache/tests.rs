@@ -140,3 +140,47 @@ fn indexes_agree_with_a_scan() {
         }
     }
 }
+
+#[test]
+fn a_deletion_is_remembered_while_it_is_needed_and_until_a_restore() {
+    let feed = Feed::of::<Pod>();
+    feed.deletions.enable();
+    list(&feed, 10, &[pod("a", "needed", 1), pod("b", "unneeded", 2), pod("c", "back", 3)]);
+    list(&feed, 20, &[]);
+    list(&feed, 30, &[pod("c", "back", 25)]);
+    let remembered = || ["needed", "unneeded", "back"].map(|uid| feed.deletions.get(&uid.into()).is_some());
+    for (minutes, expected) in [(1, [true, true, false]), (3, [true, false, false])] {
+        let later = Instant::now() + std::time::Duration::from_mins(minutes);
+        feed.deletions.expire(later, |uid| *uid == "needed");
+        assert_eq!(remembered(), expected, "{minutes}");
+    }
+    feed.rewind();
+    assert_eq!(remembered(), [false; 3]);
+}
+
+#[test]
+fn a_successor_reports_only_what_its_own_list_lacks() {
+    let feeds = Feeds::default();
+    let first = feeds.add_discovered(Pod::resource());
+    list(&first, 10, &[pod("stays", "s", 1), pod("goes", "g", 2)]);
+    let (sender, deleted) = std::sync::mpsc::channel();
+    feeds.listen(move |batch| {
+        let gone = batch.iter().filter(|change| change.new.is_none()).flat_map(|change| &change.old);
+        gone.for_each(|entry| sender.send(entry.meta().name.to_string()).unwrap());
+    });
+    let second = feeds.add_discovered(Pod::resource());
+    assert_eq!((second.store.read().len(), deleted.try_iter().count()), (2, 0));
+    list(&second, 20, &[pod("stays", "s", 1)]);
+    assert_eq!(Vec::from_iter(deleted.try_iter()), ["goes"]);
+}
+
+#[test]
+fn an_unserved_resource_is_out_of_sight_unless_it_was_seen_empty() {
+    for (listed, expected) in [(None, true), (Some(vec![pod("a", "1", 1)]), true), (Some(vec![]), false)] {
+        let feed = Feed::of::<Pod>();
+        listed.iter().for_each(|objects| list(&feed, 10, objects));
+        assert!(!feed.is_out_of_sight());
+        feed.progress.send_modify(|progress| progress.unserved = true);
+        assert_eq!(Cache::<Pod>::of(&feed).is_out_of_sight(), expected);
+    }
+}

@@ -89,6 +89,22 @@ struct Watcher {
     skip_to: Mutex<Option<Revision>>,
 }
 
+/// Shows in a feed's progress that a watch is open, until it ends or is dropped.
+struct OpenWatch<'a>(&'a Feed);
+
+impl<'a> OpenWatch<'a> {
+    fn new(feed: &'a Feed) -> Self {
+        feed.progress.send_modify(|progress| progress.watching = true);
+        Self(feed)
+    }
+}
+
+impl Drop for OpenWatch<'_> {
+    fn drop(&mut self) {
+        self.0.progress.send_modify(|progress| progress.watching = false);
+    }
+}
+
 /// Where a watch resumes. It stays text, as an aggregated API may use more than numbers.
 struct Cursor(String);
 
@@ -192,6 +208,7 @@ impl Watcher {
         let request = self.request().watch(&cursor.0, rand::random_range(300..600));
         let mut body = self.api.open(&request).await?;
         self.recovered(streak);
+        let _open = OpenWatch::new(&self.feed);
         let (mut buffer, mut applied) = (Vec::new(), Instant::now());
         // How much of the buffer is whole events.
         let mut whole = 0;

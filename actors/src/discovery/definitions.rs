@@ -6,6 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use shoal_shard::Revision;
@@ -15,6 +16,8 @@ use crate::api::{Api, Page, Request, RequestError};
 use crate::cache::Feeds;
 use crate::{Meta, Name, Namespace, Resource, Uid};
 
+/// This is `true` on the APIServices that the API server makes for CRDs.
+const AUTOMANAGED: &str = "kube-aggregator.kubernetes.io/automanaged";
 const VERBS: [&str; 8] = ["create", "delete", "deletecollection", "get", "list", "patch", "update", "watch"];
 
 /// The CRDs that discovery lacked, each with the version that was read and what that serves.
@@ -72,10 +75,25 @@ pub(super) fn name_of(resource: &Resource) -> Name {
     resource.to_string().into()
 }
 
-/// Whether the cache of CRDs has one for `resource`.
-pub(super) fn is_cached(feeds: &Feeds, custom: &Resource) -> bool {
-    let definitions = feeds.get(&resource());
-    definitions.is_some_and(|feed| feed.store.read().get(&Namespace::default(), &name_of(custom)).is_some())
+/// How discovery describes the CRDs themselves, which every API server has.
+pub(super) fn served() -> Served {
+    Served {
+        resource: resource(),
+        verbs: VERBS.map(Into::into).into(),
+        subresources: Vec::new(),
+        is_custom: false,
+    }
+}
+
+/// Whether the caches show a CRD for `custom`, and no APIService that sends its requests elsewhere.
+pub(super) fn is_custom(feeds: &Feeds, custom: &Resource) -> bool {
+    let cached = |resource: Resource, name: Name| {
+        Some(feeds.get(&resource)?.store.read().get(&Namespace::default(), &name)?.meta().clone())
+    };
+    let api_service =
+        || cached(Resource::of::<APIService>(), format!("{}.{}", custom.version(), custom.group()).into());
+    cached(resource(), name_of(custom)).is_some()
+        && api_service().is_none_or(|api| api.labels.get(AUTOMANAGED) == Some("true"))
 }
 
 /// Whether a live read finds a CRD of that name.
@@ -110,7 +128,9 @@ impl Definitions {
                 let served = read(api, &definition.name).await?.map(Definition::served).unwrap_or_default();
                 self.0.insert(definition.uid.clone(), (definition.revision, served));
             }
-            discovery.add_missing(&self.0[&definition.uid].1);
+            let mut versions = self.0[&definition.uid].1.clone();
+            versions.retain(|served| is_custom(feeds, &served.resource));
+            discovery.add_missing(&versions);
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use futures::future::{AbortHandle, abortable};
 use kube::core::discovery::v2::APIGroupDiscoveryList;
 use tokio::sync::{Mutex, Notify};
 use tokio::time::{sleep, timeout};
-use tracing::debug;
+use tracing::{debug, warn};
 
 use super::definitions::{self, Definitions};
 use super::{Discovery, Everything, Served};
@@ -27,6 +27,8 @@ const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGrou
 const INTERVAL: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
 /// How old an answer may be while no CRD or APIService has changed.
 const USUAL_AGE: Duration = Duration::from_secs(60);
+/// Longer than a starting API server refuses the list of CRDs before nobody waits for it.
+const FIRST_LIST: Duration = Duration::from_secs(30);
 /// A resource that discovery still shows this long after its CRD's deletion has a new CRD, or another server.
 const TRAILING: Duration = Duration::from_secs(10);
 
@@ -131,13 +133,19 @@ impl Explorer {
         let (core, others) = tokio::try_join!(self.groups("/api"), self.groups("/apis"))?;
         let mut discovery = Discovery::new(core.items.into_iter().chain(others.items));
         if self.feeds.wants_everything() {
+            // Without the CRDs, nothing could show that this answer lacks something.
+            discovery.add_missing(&[definitions::served()]);
+            self.start_watches(&mut state, &discovery, asked);
+            if let Some(feed) = self.feeds.get(&definitions::resource()) {
+                let _ = timeout(FIRST_LIST, feed.until(|progress| progress.is_filled())).await;
+            }
             state.definitions.complete(&mut discovery, &self.feeds, &self.api).await?;
             self.start_watches(&mut state, &discovery, asked);
             // A watch that still works shows that its resource is served, whatever this one answer says.
             for informer in state.informers.values().filter(|it| it.feed.progress().is_in_sight()) {
                 discovery.add_missing(std::slice::from_ref(&informer.served));
             }
-            discovery.mark_custom(|resource| definitions::is_cached(&self.feeds, resource));
+            discovery.mark_custom(|resource| definitions::is_custom(&self.feeds, resource));
         }
         let discovery = Arc::new(discovery);
         *self.latest.lock() = Some((asked, discovery.clone()));
@@ -162,15 +170,19 @@ impl Explorer {
             let (feed, watch) = match (state.informers.remove(&id), self.feeds.get(resource)) {
                 (None, Some(feed)) => (feed, None),
                 (None, None) => self.watch(resource),
-                // An unserved resource is asked for only now and then, and discovery says that it is back.
                 (Some(Informer { feed, watch: Some(watch), .. }), _)
-                    if feed.resource != *resource || feed.progress().unserved =>
+                    if is_superseded(&feed, resource, discovery) =>
                 {
                     watch.abort();
                     self.watch(resource)
                 }
                 (Some(Informer { feed, watch, .. }), _) => (feed, watch),
             };
+            if watch.is_some() && !resource.group().is_empty()
+                || definitions::is_custom(&self.feeds, resource)
+            {
+                feed.deletions.enable();
+            }
             state.informers.insert(id, Informer { served: served.clone(), feed, watch });
         }
     }
@@ -215,14 +227,31 @@ impl Explorer {
                     continue;
                 }
                 let cached = Vec::from_iter(feed.store.read().all().map(|entry| entry.meta().clone()));
-                if !cached.is_empty() && !progress.broken && !definitions::exists(&self.api, &name).await? {
-                    feed.remove(cached.iter().filter(|object| object.finalizers.is_empty()));
+                if !cached.is_empty() && !definitions::exists(&self.api, &name).await? {
+                    let (gone, doubtful): (Vec<_>, Vec<_>) =
+                        cached.iter().partition(|object| object.finalizers.is_empty() && !progress.broken);
+                    feed.remove(gone.into_iter());
+                    if !doubtful.is_empty() {
+                        let (definition, objects) = (name.as_str(), doubtful.len());
+                        warn!(
+                            definition,
+                            objects, "a CRD is gone, but its objects may not be; their dependents stay"
+                        );
+                    }
                 }
             }
             self.changes.deleted.lock().remove(&name);
         }
         Ok(())
     }
+}
+
+/// Whether a feed's watch should start anew, on the `preferred` version of its resource.
+fn is_superseded(feed: &Feed, preferred: &Resource, discovery: &Discovery) -> bool {
+    // Another version may have another server, whose list would not show that anything was deleted.
+    let is_down = discovery.failed().contains(feed.resource.api_version());
+    // An unserved resource is asked for only now and then, and discovery says that it is back.
+    !is_down && (feed.resource != *preferred || feed.progress().unserved)
 }
 
 /// Events are many, change all the time, and expire by themselves.

@@ -102,7 +102,7 @@ impl View {
     pub(super) fn cache<T: Typed>(&self) -> Result<&Cache<Lazy<T>>, Error> {
         let cache = self.caches.get(&TypeId::of::<T>()).and_then(|cache| cache.downcast_ref());
         let cache: &Cache<Lazy<T>> = cache.ok_or_else(|| undeclared::<T>("reads", ""))?;
-        if cache.is_unserved() { Err(Error::unserved(cache.resource())) } else { Ok(cache) }
+        if cache.is_out_of_sight() { Err(Error::unserved(cache.resource())) } else { Ok(cache) }
     }
 }
 

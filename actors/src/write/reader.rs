@@ -22,8 +22,9 @@ use crate::{Discovery, Kind, Meta, Name, Namespace, Object, Resource};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CatchUp {
-    /// Each has had its first list. This is free, except just after a resource has appeared.
-    Listed,
+    /// Each has an open watch, however far that lags, or else shows all that has happened so far. This is free
+    /// while the watches work.
+    Watching,
     /// They show all that the key's last owner saw. This is free, except just after the key moved.
     Predecessor,
     /// They show all that has happened so far. This can cost a list of every resource.
@@ -182,14 +183,15 @@ impl Reader {
     pub async fn catch_up(&self, with: CatchUp) -> Result<(), RequestError> {
         let (everything, explorer) = (Need::everything(), &self.site.explorer);
         match with {
-            CatchUp::Listed | CatchUp::Predecessor => explorer.current().await?,
+            CatchUp::Watching | CatchUp::Predecessor => explorer.current().await?,
             CatchUp::Now => explorer.since(everything.since).await?,
         };
         loop {
             let feeds = self.site.setup.feeds.all();
             match with {
-                CatchUp::Listed => {
-                    _ = join_all(feeds.iter().map(|feed| feed.until(|it| it.is_filled()))).await
+                CatchUp::Watching => {
+                    let unwatched = feeds.iter().filter(|feed| !feed.progress().watching);
+                    join_all(unwatched.map(|feed| feed.reach_if_served(everything))).await;
                 }
                 CatchUp::Predecessor => self.tenure.barrier.pass(&feeds).await,
                 CatchUp::Now => _ = join_all(feeds.iter().map(|feed| feed.reach_if_served(everything))).await,

@@ -174,7 +174,7 @@ impl Controller for Lister {
             }
             Some(Step::Write(write)) if write.urgency.defers(writer) => write.memo.carry_over(writer),
             Some(Step::Write(write)) => {
-                write.send(writer).await.inspect_err(|error| write.report(error, writer))?;
+                write.send(&self.leftovers, writer).await.inspect_err(|error| write.report(error, writer))?;
                 write.memo.save(writer);
             }
             None => {}
@@ -184,7 +184,7 @@ impl Controller for Lister {
 }
 
 impl Write {
-    async fn send(&self, writer: &Writer) -> Result<(), RequestError> {
+    async fn send(&self, leftovers: &Leftovers, writer: &Writer) -> Result<(), RequestError> {
         let Self { listing, service, .. } = self;
         let fill = |json: &mut Value| {
             listing.put_in(json);
@@ -193,7 +193,8 @@ impl Write {
         let Some(current) = &self.current else {
             let mut json = json!({"metadata": {"name": service.meta.name}});
             fill(&mut json);
-            return writer.create::<Endpoints>(&service.meta.namespace, json).await.map(drop);
+            leftovers.note_made(&writer.create::<Endpoints>(&service.meta.namespace, json).await?.meta);
+            return Ok(());
         };
         self.memo.update(writer, current, listing, fill, |stored| listing.is_in(stored)).await
     }

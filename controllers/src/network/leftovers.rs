@@ -8,26 +8,36 @@ use std::num::NonZeroUsize;
 use jiff::{SignedDuration, Timestamp};
 use lru::LruCache;
 use parking_lot::Mutex;
-use shoal_actors::{Change, Key, Meta, Object};
+use shoal_actors::{Change, Key, Meta, Object, Uid};
 
 use crate::views::service::Service;
 
 /// How long after a Service's deletion a write for it can land.
 const LATE_WRITE: SignedDuration = SignedDuration::from_mins(1);
-/// How long Endpoints that are older than the replica get for their Service to come.
+/// How long Endpoints that look left over, and that this replica did not make, get for a Service to come.
 const GRACE: SignedDuration = SignedDuration::from_secs(10);
-const MOST_DELETIONS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+const CAPACITY: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 /// What this replica has seen of Services.
 pub struct Leftovers {
     started: Timestamp,
     /// When each Service with a selector was seen to go.
     deletions: Mutex<LruCache<Key, Timestamp>>,
+    /// The Endpoints that it made last.
+    made: Mutex<LruCache<Uid, ()>>,
 }
 
 impl Leftovers {
     pub fn new(started: Timestamp) -> Self {
-        Self { started, deletions: Mutex::new(LruCache::sparse(MOST_DELETIONS)) }
+        Self {
+            started,
+            deletions: LruCache::sparse(CAPACITY).into(),
+            made: LruCache::sparse(CAPACITY).into(),
+        }
+    }
+
+    pub fn note_made(&self, endpoints: &Meta) {
+        self.made.lock().put(endpoints.uid.clone(), ());
     }
 
     pub fn note(&self, change: &Change<'_, Object<Service>>, now: Timestamp) {
@@ -42,13 +52,16 @@ impl Leftovers {
 
     /// From when Endpoints without their `service` count as left over; `None` if they never do.
     pub fn due(&self, service: &Key, endpoints: &Meta) -> Option<Timestamp> {
-        let deleted = self.deletions.lock().peek(service).copied();
-        if let Some(deleted) =
-            deleted.filter(|deleted| endpoints.created.duration_since(*deleted) < LATE_WRITE)
-        {
-            return Some(deleted);
+        if self.made.lock().contains(&endpoints.uid) {
+            return Some(Timestamp::MIN);
         }
-        // The deletion may have come while no replica ran. KCM looks for such Endpoints when it starts, too.
-        self.started.checked_add(GRACE).ok().filter(|_| endpoints.created <= self.started)
+        let deleted = self.deletions.lock().peek(service).copied();
+        let since = match deleted.filter(|deleted| endpoints.created.duration_since(*deleted) < LATE_WRITE) {
+            Some(deleted) => deleted.max(endpoints.created),
+            // The deletion may have come while no replica ran. KCM looks for such Endpoints when it starts, too.
+            None if endpoints.created <= self.started => self.started,
+            None => return None,
+        };
+        since.checked_add(GRACE).ok()
     }
 }

@@ -376,7 +376,7 @@ fn endpoints_are_left_over_only_after_their_service_went_or_before_the_replica_s
         // The Service that went at second 100, when the Endpoints were made, and from when they may go.
         (None, 0, Some(10)),
         (None, 1, None),
-        (Some(&selecting), 101, Some(100)),
+        (Some(&selecting), 101, Some(111)),
         (Some(&selecting), 160, None),
         (Some(&manual), 101, None),
     ];
@@ -387,6 +387,8 @@ fn endpoints_are_left_over_only_after_their_service_went_or_before_the_replica_s
         let endpoints =
             object::<Service>(json!({"metadata": {"name": "web", "creationTimestamp": time(created)}}));
         assert_eq!(leftovers.due(&pass().key, &endpoints.meta), expected.map(time), "{service:?} {created}");
+        leftovers.note_made(&endpoints.meta);
+        assert!(leftovers.due(&pass().key, &endpoints.meta).is_some_and(|due| due < time(created)));
     }
 }
 

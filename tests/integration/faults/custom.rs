@@ -64,7 +64,8 @@ impl<'a> Widgets<'a> {
         format!("/apis/{}/{}/namespaces/{}/widgets", self.group, VERSIONS[version], self.namespace)
     }
 
-    fn versions(&self) -> Value {
+    /// The CRD's `spec.versions`.
+    pub fn versions(&self) -> Value {
         let version = |(index, served): (usize, &bool)| {
             let schema = json!({"openAPIV3Schema": {"type": "object"}});
             json!({"name": VERSIONS[index], "served": served, "storage": index == self.storage, "schema": schema})

@@ -173,6 +173,7 @@ async fn an_owner_of_an_unknown_kind_keeps_its_dependent(cluster: &Cluster) -> R
     cluster.namespace(ns).await?;
     let owner = |version, kind, name| json!({"apiVersion": version, "kind": kind, "metadata": {"name": name, "uid": "1"}});
     config_map(cluster, ns, "kept", &[&owner("nowhere.example/v1", "Ghost", "a")]).await?;
+    config_map(cluster, ns, "misspelled", &[&owner("serving.example", "Service", "a")]).await?;
     config_map(cluster, ns, "odd-name", &[&owner("v1", "Secret", "a/b")]).await?;
     config_map(cluster, ns, "collected", &[&owner("v1", "Secret", "a")]).await?;
     config_map(cluster, ns, "lower-case", &[&owner("v1", "secret", "a")]).await?;
@@ -180,9 +181,9 @@ async fn an_owner_of_an_unknown_kind_keeps_its_dependent(cluster: &Cluster) -> R
     for name in ["collected", "lower-case", "old-group"] {
         cluster.wait_gone::<ConfigMap>(ns, name).await?;
     }
-    ensure!(
-        cluster.exists::<ConfigMap>(ns, "kept").await? && cluster.exists::<ConfigMap>(ns, "odd-name").await?
-    );
+    for name in ["kept", "misspelled", "odd-name"] {
+        ensure!(cluster.exists::<ConfigMap>(ns, name).await?, "{name} was collected");
+    }
     Ok(())
 }
 

@@ -3,8 +3,8 @@
 use anyhow::ensure;
 use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::{ResourceQuota, Secret};
-use shoal_sandbox::Signal;
 use shoal_sandbox::faults::{Cut, Hidden};
+use shoal_sandbox::{Signal, free_port};
 
 use super::*;
 use crate::faults::aggregated::Gadgets;
@@ -61,14 +61,19 @@ async fn upgrade<'a>(rig: &'a Rig, ns: &str) -> Result<(Widgets<'a>, Bystanders<
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_resource_that_leaves_discovery_keeps_its_objects() -> Result<()> {
     let rig = &rig().await?;
-    let (retired, deleted, unserved, aggregated) = tokio::join!(
+    let (retired, deleted, unserved, aggregated, held, broken) = tokio::join!(
         a_retired_version_deletes_nothing(rig, "retired"),
         references_to_a_retired_version_are_followed(rig, "followed"),
         an_unserved_kind_is_unknown_until_its_crd_is_deleted(rig, "unserved"),
         an_api_service_comes_and_goes(rig, "aggregated"),
+        a_crd_that_is_deleted_by_force_proves_nothing(rig, "held", false),
+        a_crd_that_is_deleted_by_force_proves_nothing(rig, "broken", true),
     );
+    let shadowed = a_crd_behind_an_api_service_holds_no_namespace(rig, "shadowed").await;
     let unloaded = a_namespace_waits_for_a_crd_that_is_not_loaded(rig, "unloaded").await;
-    let failures = [retired, deleted, unserved, aggregated, unloaded].into_iter().filter_map(Result::err);
+    let failures = [retired, deleted, unserved, aggregated, held, broken, shadowed, unloaded]
+        .into_iter()
+        .filter_map(Result::err);
     let failures = Vec::from_iter(failures.map(|error| format!("{error:#}")));
     ensure!(failures.is_empty(), "{failures:#?}");
     Ok(())
@@ -137,6 +142,55 @@ async fn an_unserved_kind_is_unknown_until_its_crd_is_deleted(rig: &Rig, ns: &st
     rig.seats.iter().for_each(|seat| seat.proxy.cut_watches(Cut::Broken));
     widgets.delete().await?;
     collected(rig, ns, "owner").await
+}
+
+/// The API server's cleanup hangs on a finalizer or on a dead conversion webhook, and a user cuts it short.
+async fn a_crd_that_is_deleted_by_force_proves_nothing(rig: &Rig, ns: &str, is_broken: bool) -> Result<()> {
+    rig.namespace(ns).await?;
+    let (mut widgets, dead) = (Widgets::define(rig, &format!("{ns}.example"), ns).await?, free_port()?);
+    let crd = widgets.name();
+    let logged = async |text: &str| {
+        until(text, async || {
+            let has_line = |log: String| log.lines().any(|line| line.contains(text) && line.contains(&crd));
+            ensure!(rig.replicas().iter().all(|replica| has_line(replica.log())));
+            Ok(())
+        })
+        .await
+    };
+    widgets.add_owner("owner").await?;
+    cached(rig, &crd, 1).await?;
+    let mut bystanders = Bystanders::new(rig, ns);
+    bystanders.check().await?;
+    if is_broken {
+        (widgets.served, widgets.storage) = (vec![false, true], 1);
+        let client = json!({"url": format!("https://{dead}/")});
+        let webhook = json!({"conversionReviewVersions": ["v1"], "clientConfig": client});
+        let spec = json!({"versions": widgets.versions(), "conversion": {"strategy": "Webhook", "webhook": webhook}});
+        rig.patch::<CustomResourceDefinition>("", &crd, &json!({"spec": spec})).await?;
+        logged("cannot keep a cache current").await?;
+    } else {
+        let hold = json!({"metadata": {"finalizers": [HOLD]}});
+        rig.request(Method::PATCH, &format!("{}/owner", widgets.path(0)), Some(&hold)).await?;
+    }
+    rig.delete::<CustomResourceDefinition>("", &crd).await?;
+    rig.patch::<CustomResourceDefinition>("", &crd, &json!({"metadata": {"finalizers": null}})).await?;
+    logged("its objects may not be").await?;
+    collector_has_looked(rig, ns, "sentinel").await?;
+    bystanders.check().await?;
+    // The owner was there all along.
+    let widgets = Widgets::define(rig, &widgets.group, ns).await?;
+    rig.request(Method::GET, &format!("{}/owner", widgets.path(0)), None).await.map(drop)
+}
+
+async fn a_crd_behind_an_api_service_holds_no_namespace(rig: &Rig, ns: &str) -> Result<()> {
+    let group = format!("{ns}.example");
+    tokio::try_join!(rig.namespace(ns), rig.namespace("doomed"))?;
+    let gadgets = Gadgets::start(rig, &group, ns).await?;
+    rig.create::<CustomResourceDefinition>("", &crd(&group)).await?;
+    collector_has_looked(rig, ns, "sentinel").await?;
+    rig.delete::<Namespace>("", "doomed").await?;
+    rig.wait_gone::<Namespace>("", "doomed").await?;
+    gadgets.unregister().await
 }
 
 async fn an_api_service_comes_and_goes(rig: &Rig, ns: &str) -> Result<()> {

@@ -75,7 +75,7 @@ impl Controller for Collector {
             let caught_up = plan::waits_for(&cached, wait, &self.cache).is_empty();
             if caught_up {
                 // Missing a dependent only ends a foreground deletion early, and the record protects an orphan.
-                let how = if wait == Wait::Orphan { CatchUp::Listed } else { CatchUp::Predecessor };
+                let how = if wait == Wait::Orphan { CatchUp::Watching } else { CatchUp::Predecessor };
                 live.catch_up(how).await?;
             }
             return Ok(Facts::Waiting { owner: cached, wait, caught_up });
@@ -125,6 +125,12 @@ impl Collector {
         live: &Reader,
     ) -> Result<Standing, RequestError> {
         let discovery = live.discover(DISCOVERY_AGE).await?;
+        // Without a slash, a misspelled `apiVersion` would pass for the core group. And while the named version's
+        // server is down, that of another version may be one that has never had the owner.
+        let is_misspelled = owner.group().is_empty() && owner.api_version != "v1";
+        if is_misspelled || discovery.failed().contains(&owner.api_version) {
+            return Ok(Standing::Unknown);
+        }
         let served = discovery.resolve(owner.serving_group(), &owner.kind).iter();
         // All versions show the same objects, but another than the named one may need a conversion webhook.
         let (named, others): (Vec<_>, Vec<_>) =

@@ -170,7 +170,7 @@ impl Load<'_> {
         let (Goal::Utilization(target) | Goal::Average(target) | Goal::Total(target)) = goal;
         let is_relative = matches!(goal, Goal::Utilization(_));
         let [mut measured, mut starting, mut silent] = [Group::default(); 3];
-        // Those of the measured pods that are ready, and whether a ready pod's figure is still of its start.
+        // Those of the measured pods that have served, and whether a ready pod's figure is still of its start.
         let (mut serving, mut is_warming_up) = (Group::default(), false);
         for pod in self.some_pods()?.iter().filter(|it| !it.meta.is_terminating() && !it.is_finished()) {
             let requested = if is_relative { request(pod, resource, container)? } else { 0 };
@@ -183,7 +183,7 @@ impl Load<'_> {
                     (&mut starting, 0)
                 }
                 Some(sample) => {
-                    if pod.is_ready() {
+                    if self.has_served(pod) {
                         serving = serving.and(Group { pods: 1, used: sample.value, requested });
                     }
                     (&mut measured, sample.value)
@@ -278,6 +278,14 @@ impl Load<'_> {
     fn some_pods(&self) -> Result<&[Arc<Object<Pod>>], String> {
         let none = || "no pods returned by selector while calculating replica count".to_owned();
         Some(self.pods).filter(|pods| !pods.is_empty()).ok_or_else(none)
+    }
+
+    /// Whether it is ready, or was for a while. A pod that its load has made unready is all the more reason to scale.
+    fn has_served(&self, pod: &Pod) -> bool {
+        let changed = pod.condition("Ready").and_then(|ready| ready.last_transition_time);
+        let started =
+            pod.status.start_time.and_then(|at| at.checked_add(self.settings.initial_readiness_delay).ok());
+        pod.is_ready() || started.zip(changed).is_some_and(|(started, changed)| changed >= started)
     }
 
     /// Whether a CPU figure may show the pod's start and not its load.

@@ -154,6 +154,7 @@ fn a_rollout_alone_changes_no_size() {
         ("a value and a gap", total.clone(), 4, pods(&[(3, "ready", 0), (1, "new pending", 0)]), 800, None),
         ("an average and a surge", average, 4, pods(&[(4, "ready", 0), (1, "new", 0)]), 3000, Some(3)),
         ("more load", cpu(80), 2, pods(&[(2, "ready", 1600), (1, "new", 1600)]), 0, Some(4)),
+        ("overload", cpu(80), 10, pods(&[(4, "new", 1600), (6, "overloaded", 1600)]), 0, Some(20)),
         ("less load", cpu(80), 4, pods(&[(4, "ready", 200), (1, "new", 200)]), 0, Some(2)),
         ("a higher value", total, 2, pods(&[(2, "ready", 0), (1, "new", 0)]), 2000, Some(4)),
         ("a pod cache that is behind", cpu(80), 6, pods(&[(2, "ready", 1200)]), 0, None),

@@ -12,7 +12,7 @@ use shoal_actors::{
     Writer,
 };
 
-use super::recycler::NAME_PREFIX;
+use super::recycler::{LABEL, NAME_PREFIX};
 use super::upkeep::is_released;
 use super::{Binder, MIGRATED_TO, Step as VolumeStep};
 use crate::storage::notices::Notices;
@@ -148,7 +148,8 @@ impl Binder {
                     let said = memory.and_then(|memory| memory.said.as_ref());
                     self.plan_start(volume, facts, said, later).unwrap_or_default()
                 }
-                None => Plan::default(),
+                // The volume is taken back, and its pod was made by an earlier owner of the key, or landed late.
+                None => Plan { step: self.stray_pod(&pass.key.name).map(Step::Discard), ..Plan::default() },
             };
         };
         let volume = volume.filter(|volume| former_claim(volume).is_some_and(|it| it.uid == started.claim));
@@ -162,6 +163,15 @@ impl Binder {
             _ => return Plan { started: Some(started.clone()), ..Plan::default() },
         };
         Plan { step: Some(step), retry_at, wake_at: retry_at, ..Plan::default() }
+    }
+
+    fn stray_pod(&self, volume: &str) -> Option<Meta> {
+        let name = format!("{NAME_PREFIX}{volume}").into();
+        let recyclers =
+            [&self.settings.nfs_recycler, &self.settings.host_path_recycler].into_iter().flatten();
+        let mut pods = recyclers.filter_map(|recycler| self.pods.get(&recycler.namespace().into(), &name));
+        pods.find(|pod| pod.meta.labels.get(LABEL).is_some() && !pod.meta.is_terminating())
+            .map(|pod| pod.meta.clone())
     }
 
     fn plan_start(

@@ -7,6 +7,8 @@ use crate::storage::Volume;
 /// The image that KCM uses, which a cluster that recycles can therefore pull.
 const IMAGE: &str = "registry.k8s.io/build-image/debian-base:bookworm-v1.0.6";
 pub(super) const NAME_PREFIX: &str = "recycler-for-";
+/// Tells shoal's recycler pods from a user's pod of such a name.
+pub(super) const LABEL: &str = "shoal.dev/recycler";
 
 /// How one type of volume is emptied under the reclaim policy `Recycle`.
 #[derive(Clone, Debug)]
@@ -54,10 +56,11 @@ impl Recycler {
     /// The pod for `volume`, which has that `source` and may be reached only from the nodes of `node_affinity`.
     pub(super) fn pod(&self, volume: &Volume, mut source: Value, node_affinity: &Value) -> Value {
         let given = &self.template["metadata"];
-        let metadata = json!({
+        let mut metadata = json!({
             "namespace": self.namespace(), "name": format!("{NAME_PREFIX}{}", volume.meta.name),
             "labels": given["labels"], "annotations": given["annotations"],
         });
+        metadata["labels"][LABEL] = "true".into();
         let mut spec = self.template["spec"].clone();
         let gibibytes = i64::try_from((volume.size().millis() / 1000) >> 30).unwrap_or(i64::MAX);
         let timeout = gibibytes.saturating_mul(self.timeout_increment).max(self.minimum_timeout);

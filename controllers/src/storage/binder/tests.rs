@@ -305,6 +305,18 @@ fn only_the_success_of_our_own_recycler_pod_frees_a_volume() {
 }
 
 #[test]
+fn a_recycler_pod_that_the_key_does_not_remember_stops_when_its_volume_is_taken_back() {
+    let made = Binder::default().recycler_pod(&object(recyclable())).unwrap();
+    let retained = spec(recyclable(), json!({"persistentVolumeReclaimPolicy": "Retain"}));
+    for (pod, expected) in
+        [(made.clone(), "discard"), (deleted(made), ""), (recycler_pod("a user's", "Running"), "")]
+    {
+        let binder = Binder { pods: cache([pod]), ..binder(&[], std::slice::from_ref(&retained), &[]) };
+        assert_eq!(recycling(&binder, recycle::Memory::default(), None), expected);
+    }
+}
+
+#[test]
 fn a_recycler_pod_mounts_the_volume_on_a_node_that_has_it() {
     let named_a = json!({"key": "metadata.name", "operator": "In", "values": ["a"]});
     let nodes = json!({"nodeSelectorTerms": [{"matchFields": [named_a]}]});

@@ -54,7 +54,6 @@ fn scenario(seed: u64) -> Scenario {
         for (step, fault) in steps(seed).zip(api_faults(seed)).take(STEPS) {
             story += &format!("\n  {step}");
             story.extend(fault.map(|(fault, _)| format!(", with {fault:?}")));
-            bystanders.excuse(|object| step.names(&object.app));
             let strike = async {
                 let Some((fault, seed)) = fault else { return Ok(()) };
                 apis.strike(fault, seed, &[]).await
@@ -64,7 +63,11 @@ fn scenario(seed: u64) -> Scenario {
                 .await
                 .context(story.clone())?;
             side.checkpoint(&story).await?;
-            tokio::try_join!(bystanders.check(), apis.check()).with_context(|| story.clone())?;
+            let (lost, ()) =
+                tokio::try_join!(bystanders.lost(), apis.check()).with_context(|| story.clone())?;
+            let is_named =
+                lost.len() <= step.may_end && lost.iter().all(|object| object.app == step.id.name());
+            ensure!(is_named, "{story}\nthese were deleted: {lost:?}");
         }
         apis.stop().await
     })
@@ -117,7 +120,7 @@ fn manifest(id: Id, wish: &Wish) -> Value {
     object
 }
 
-async fn act(side: &Side<'_>, &Step { action, id, ref after }: &Step) -> Result<()> {
+async fn act(side: &Side<'_>, &Step { action, id, ref after, .. }: &Step) -> Result<()> {
     let (collection, wanted) = (collection(side, id.0), after.get(&id).map(|wish| manifest(id, wish)));
     let path = format!("{collection}/{}", id.name());
     match action {

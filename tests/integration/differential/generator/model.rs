@@ -72,14 +72,8 @@ pub struct Step {
     pub id: Id,
     /// All that should exist afterwards.
     pub after: Wishes,
-}
-
-impl Step {
-    /// Whether the action may end objects whose label `app` has that value.
-    pub fn names(&self, app: &str) -> bool {
-        // A new object adopts the orphans of its name as they are.
-        !matches!(self.action, Action::Create | Action::Delete(Cascade::Orphan)) && app == self.id.name()
-    }
+    /// How many of the object's pods and ReplicaSets the action may end.
+    pub may_end: usize,
 }
 
 /// The fault, if any, that strikes during each step, with its seed.
@@ -114,8 +108,17 @@ pub fn steps(seed: u64) -> impl Iterator<Item = Step> {
             .copied()
             .filter(|_| known.len() > 1 && rng.random_bool(0.7))
             .unwrap_or(any);
+        let replicas = |wishes: &Wishes| wishes.get(&id).map_or(0, |wish| wish.replicas as usize);
+        let before = replicas(&wishes);
         let action = draw(&mut rng, id, &mut wishes);
-        Step { action, id, after: wishes.clone() }
+        let may_end = match action {
+            Action::Delete(Cascade::Background | Cascade::Foreground) => usize::MAX,
+            Action::Edit if id.0 == Kind::Deployment => before,
+            Action::Scale => before.saturating_sub(replicas(&wishes)),
+            Action::DeletePod => 1,
+            Action::Create | Action::Edit | Action::Delete(Cascade::Orphan) | Action::FailPod => 0,
+        };
+        Step { action, id, after: wishes.clone(), may_end }
     })
 }
 
