@@ -48,14 +48,18 @@ fn parse_seeds(text: &str) -> Option<std::ops::Range<u64>> {
 fn scenario(seed: u64) -> Scenario {
     Scenario::new(format!("seed-{seed}"), async move |side: &Side| {
         let mut story = format!("SHOAL_SEEDS={seed}, after");
-        // How soon a manager notices a new kind is up to it, so that namespace is not compared.
-        let mut apis = Apis::start(side, &format!("{}-apis", side.ns)).await?;
+        // KCM can take the 404 of an unserved kind for its owner's, and so is no oracle under these faults. They
+        // strike only shoal, in a namespace that is not compared, and must leave no difference in the other.
+        let mut apis = None;
+        if !side.replicas().is_empty() {
+            apis = Some(Apis::start(side, &format!("{}-apis", side.ns)).await?);
+        }
         let mut bystanders = Bystanders::new(side, side.ns);
         for (step, fault) in steps(seed).zip(api_faults(seed)).take(STEPS) {
             story += &format!("\n  {step}");
             story.extend(fault.map(|(fault, _)| format!(", with {fault:?}")));
             let strike = async {
-                let Some((fault, seed)) = fault else { return Ok(()) };
+                let Some((apis, (fault, seed))) = apis.as_mut().zip(fault) else { return Ok(()) };
                 apis.strike(fault, seed, &[]).await
             };
             tokio::try_join!(act(side, &step), strike).with_context(|| story.clone())?;
@@ -63,12 +67,16 @@ fn scenario(seed: u64) -> Scenario {
                 .await
                 .context(story.clone())?;
             side.checkpoint(&story).await?;
-            let (lost, ()) =
-                tokio::try_join!(bystanders.lost(), apis.check()).with_context(|| story.clone())?;
+            let lost = bystanders.lost().await.with_context(|| story.clone())?;
             let is_named =
                 lost.len() <= step.may_end && lost.iter().all(|object| object.app == step.id.name());
             ensure!(is_named, "{story}\nthese were deleted: {lost:?}");
+            if let Some(apis) = &mut apis {
+                apis.check().await.with_context(|| story.clone())?;
+            }
         }
+        let Some(apis) = apis else { return Ok(()) };
+        apis.collected().await.context(story)?;
         apis.stop().await
     })
 }

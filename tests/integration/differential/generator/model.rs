@@ -79,7 +79,7 @@ pub struct Step {
 /// The fault, if any, that strikes during each step, with its seed.
 pub fn api_faults(seed: u64) -> impl Iterator<Item = Option<(ApiFault, u64)>> {
     let mut faults = ApiFault::ALL.to_vec();
-    // Neither manager has a proxy here.
+    // The replicas have no proxies here.
     faults.retain(|fault| *fault != ApiFault::IncompleteDiscovery);
     let mut rng = StdRng::seed_from_u64(!seed);
     faults.shuffle(&mut rng);
@@ -140,7 +140,11 @@ fn draw(rng: &mut StdRng, id: Id, wishes: &mut Wishes) -> Action {
     if wish.replicas > 0 {
         actions.extend([Action::FailPod, Action::DeletePod]);
     }
-    let action = actions[rng.random_range(0..actions.len())];
+    let action = match actions[rng.random_range(0..actions.len())] {
+        // With an ended pod left, KCM may miss the end of the others, and never finish a `Recreate`.
+        Action::FailPod if id.0 == Kind::Deployment && wish.variant => Action::DeletePod,
+        action => action,
+    };
     match action {
         Action::Scale => {
             let fits = |n: &u32| *n != wish.replicas && (!wish.mixed || *n == 0 || *n > wish.replicas);
