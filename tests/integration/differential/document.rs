@@ -1,6 +1,8 @@
-//! The tables of `docs/compatibility.md`, which alone can excuse a difference.
+//! Reads `allowed-differences.md`, which lists the only differences from KCM that the test accepts.
 
-use anyhow::{Result, ensure};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use shoal_sandbox::Release;
 
@@ -8,6 +10,9 @@ use super::compare::Difference;
 use super::matches;
 use super::normalise::text;
 
+const FILE: &str = "tests/integration/differential/allowed-differences.md";
+
+// The header of a table says what its rows mean.
 const DIFFERENCES: [&str; 5] = ["Object", "Field", "KCM", "shoal", "Why"];
 /// These pass only against KCM 1.31.
 const OLDER: [&str; 5] = ["Object", "Field", "KCM 1.31", "shoal", "Why"];
@@ -18,15 +23,15 @@ const RACES: [&str; 4] = ["Object", "Event", "Message", "Race"];
 pub struct Document {
     differences: Vec<[String; 5]>,
     races: Vec<[String; 4]>,
-    /// Scenarios that this release cannot play, each with the API path that it lacks.
+    /// Scenarios that this release cannot run, each with the API path that it lacks.
     pub unplayable: Vec<[String; 2]>,
 }
 
 impl Document {
     pub fn read() -> Result<Self> {
         // Read at run time, so that a new row needs no new build.
-        let markdown =
-            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/compatibility.md"))?;
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(FILE);
+        let markdown = std::fs::read_to_string(path).with_context(|| format!("cannot read {FILE}"))?;
         let mut document = Self::parse(&markdown)?;
         let (older, unplayable) = (rows(&markdown, OLDER)?, rows(&markdown, NEWER_SCENARIOS)?);
         if Release::chosen()? == Release::V1_31 {
@@ -54,7 +59,7 @@ impl Document {
         })
     }
 
-    /// Whether an Event only tells of a lost race, which any run may or may not have.
+    /// Whether an Event only reports a lost race, so that it may appear in one run and not in the next.
     pub fn is_race(&self, event: &Value) -> bool {
         self.races.iter().any(|[kind, reason, message, _]| {
             matches(kind, text(&event["involvedObject"]["kind"]))
@@ -74,7 +79,7 @@ fn rows<const N: usize>(markdown: &str, header: [&str; N]) -> Result<Vec<[String
             inside = cells == header;
         } else if inside && !cells[0].starts_with("---") {
             let whole = cells.len() == N && cells.iter().all(|cell| !cell.is_empty());
-            ensure!(whole, "docs/compatibility.md: this row must fill in {header:?}: {line}");
+            ensure!(whole, "{FILE}: this row must fill in {header:?}: {line}");
             rows.extend(<[String; N]>::try_from(cells));
         }
     }
