@@ -116,7 +116,7 @@ async fn pods_reach_each_other() -> Result<()> {
     fs::write(&file, format!("machines: {}\n...\n", json!(machines)))?;
     let config = format!("--cloud-config={}", file.display());
     cluster
-        .start_mesh(1, &["--controllers=route,serviceaccount", "--cloud-provider=static", &config])
+        .start_ring(1, &["--controllers=route,serviceaccount", "--cloud-provider=static", &config])
         .await?;
 
     let _servers = [

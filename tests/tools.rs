@@ -39,7 +39,7 @@ async fn bash_completes_commands_and_flags() -> Result<()> {
 #[tokio::test]
 async fn grpcurl_needs_no_protos_and_kubectl_finds_the_plugin() -> Result<()> {
     let cluster = Cluster::bare(Cluster::sandbox()).await?;
-    cluster.start_mesh(2, &[]).await?;
+    cluster.start_ring(2, &[]).await?;
     cluster.create::<Deployment>("default", &deployment("web", 1)).await?;
     cluster.wait_for::<Deployment>("default", "web", "/status/availableReplicas", 1).await?;
     let address = cluster.ring().await?.members[0].address.to_string();

@@ -14,7 +14,7 @@ use serde_json::json;
 use shoal_harness::{Cluster, pod_template};
 use shoal_sandbox::Release;
 
-use self::handover::{KCM, install, nudge, standby, to_shoal, turns, undisturbed};
+use self::handover::{KCM, install, managers_in_order, standby, to_shoal, touch_workloads, undisturbed};
 
 const RANGES: &[&str] = &["--allocate-node-cidrs", "--cluster-cidr=10.244.0.0/16"];
 const WAITING: [&str; 3] =
@@ -29,11 +29,11 @@ async fn from_kcm_1_31_and_back_and_on_to_1_34() -> Result<()> {
     let since = Timestamp::now();
     to_shoal(cluster, kcm, RANGES).await?;
     let kcm = standby(cluster, RANGES).await?;
-    nudge(cluster, "shop", 2).await?;
+    touch_workloads(cluster, "shop", 2).await?;
     install(cluster, "later").await?;
     let later = Timestamp::now();
-    cluster.stop_mesh().await?;
-    tokio::try_join!(nudge(cluster, "shop", 3), nudge(cluster, "later", 3))?;
+    cluster.stop_ring().await?;
+    tokio::try_join!(touch_workloads(cluster, "shop", 3), touch_workloads(cluster, "later", 3))?;
     to_shoal(cluster, kcm, RANGES).await?;
 
     let replicas = cluster.replicas();
@@ -57,11 +57,11 @@ async fn from_kcm_1_31_and_back_and_on_to_1_34() -> Result<()> {
     cluster.wait_for::<Node>("", "late", "/spec/podCIDR", "10.244.3.0/24").await?;
 
     cluster.upgrade(Release::V1_34).await?;
-    tokio::try_join!(nudge(cluster, "shop", 4), nudge(cluster, "later", 4))?;
+    tokio::try_join!(touch_workloads(cluster, "shop", 4), touch_workloads(cluster, "later", 4))?;
     new_kinds_are_served(cluster).await?;
     undisturbed(cluster, "shop", since)?;
     undisturbed(cluster, "later", later)?;
-    assert_eq!(turns(cluster)?, ["KCM", "shoal", "KCM", "shoal"]);
+    assert_eq!(managers_in_order(cluster)?, ["KCM", "shoal", "KCM", "shoal"]);
     assert!(replicas.iter().all(|replica| matches!(replica.exit_status(), Ok(None))));
     Ok(())
 }

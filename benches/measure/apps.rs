@@ -12,7 +12,7 @@ use serde_json::json;
 use shoal_harness::{Cluster, deployment, name};
 use shoal_sandbox::Sandbox;
 
-use crate::managers::{Manager, Running};
+use crate::managers::{Manager, RunningManager};
 use crate::watch::Watch;
 
 /// Ten nodes that bind their own pods, and no manager.
@@ -20,28 +20,30 @@ pub async fn quiet_cluster() -> Result<Cluster> {
     Cluster::bare(Sandbox::builder().scheduler(false).nodes(10)).await
 }
 
-/// Makes a namespace fit for pods. Otherwise the first would race the ServiceAccount controller, and back off.
+/// Creates a namespace with its `default` ServiceAccount. Otherwise the first pod would race the ServiceAccount
+/// controller, and back off.
 pub async fn create_namespace(cluster: &Cluster, name: &str) -> Result<()> {
     cluster.create::<Namespace>("", &json!({"metadata": {"name": name}})).await?;
     cluster.create::<ServiceAccount>(name, &json!({"metadata": {"name": "default"}})).await.map(drop)
 }
 
+/// A number of Deployments, each with a Service, spread over namespaces.
 #[derive(Clone, Copy)]
 pub struct Apps {
     pub deployments: u32,
-    /// In each.
+    /// The pods of each Deployment.
     pub pods: u32,
     pub namespaces: u32,
 }
 
-/// Follows their progress.
-pub struct Observer {
+/// Watches the Deployments and EndpointSlices of some [`Apps`] until they are complete.
+pub struct ProgressWatcher {
     apps: Apps,
-    deployments: Watch<Seen>,
-    slices: Watch<Seen>,
+    deployments: Watch<WatchedObject>,
+    slices: Watch<WatchedObject>,
 }
 
-impl Observer {
+impl ProgressWatcher {
     /// When every Deployment was available, and every EndpointSlice listed its ready pods.
     pub async fn finished(self) -> Result<Instant> {
         let ends = tokio::try_join!(
@@ -68,10 +70,10 @@ impl Apps {
         Ok(())
     }
 
-    pub async fn observe(&self, cluster: &Cluster) -> Result<Observer> {
+    pub async fn observe(&self, cluster: &Cluster) -> Result<ProgressWatcher> {
         let deployments = Watch::start(cluster, "/apis/apps/v1/deployments").await?;
         let slices = Watch::start(cluster, "/apis/discovery.k8s.io/v1/endpointslices").await?;
-        Ok(Observer { apps: *self, deployments, slices })
+        Ok(ProgressWatcher { apps: *self, deployments, slices })
     }
 
     pub async fn create(&self, cluster: &Cluster) -> Result<()> {
@@ -91,9 +93,9 @@ impl Apps {
     pub async fn populate(&self, cluster: &Cluster) -> Result<()> {
         self.create_namespaces(cluster).await?;
         self.create(cluster).await?;
-        let observer = self.observe(cluster).await?;
-        let running = Running::start(cluster, Manager::Shoal, 1).await?;
-        running.during(observer.finished()).await?;
+        let progress = self.observe(cluster).await?;
+        let running = RunningManager::start(cluster, Manager::Shoal, 1).await?;
+        running.during(progress.finished()).await?;
         running.stop().await
     }
 
@@ -104,7 +106,7 @@ impl Apps {
         apps.populate(&cluster).await.map(|()| (cluster, apps))
     }
 
-    /// Exactly the right pods run, and each Deployment and Endpoints says so.
+    /// Checks that exactly the right pods run, and that each Deployment and Endpoints says so.
     pub async fn verify(&self, cluster: &Cluster) -> Result<()> {
         let (wanted, mut running, mut listed) = (self.total_pods(), 0, 0);
         for namespace in (0..self.namespaces).map(|index| self.namespace(index)) {
@@ -127,10 +129,10 @@ impl Apps {
     }
 }
 
-/// The little that the observer decodes of a Deployment or an EndpointSlice. Names are unique across namespaces.
+/// The few fields that are decoded of a Deployment or an EndpointSlice. Names are unique across namespaces.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Seen {
+struct WatchedObject {
     metadata: Metadata,
     status: Status,
     endpoints: Option<Vec<Endpoint>>,
@@ -166,7 +168,7 @@ struct Conditions {
 }
 
 /// When every Deployment had all its pods available.
-async fn all_available(mut watch: Watch<Seen>, apps: &Apps) -> Result<Instant> {
+async fn all_available(mut watch: Watch<WatchedObject>, apps: &Apps) -> Result<Instant> {
     let mut available = HashSet::new();
     loop {
         let change =
@@ -182,12 +184,12 @@ async fn all_available(mut watch: Watch<Seen>, apps: &Apps) -> Result<Instant> {
 }
 
 /// When every Service's slices listed all its pods as ready.
-async fn all_listed(mut watch: Watch<Seen>, apps: &Apps) -> Result<Instant> {
+async fn all_listed(mut watch: Watch<WatchedObject>, apps: &Apps) -> Result<Instant> {
     let (mut ready, mut complete) = (HashMap::<String, HashMap<String, usize>>::new(), HashSet::new());
     loop {
         let change =
             watch.next().await.with_context(|| format!("{} Services are complete", complete.len()))?;
-        let Seen { metadata: Metadata { name, labels }, endpoints, .. } = change.object;
+        let WatchedObject { metadata: Metadata { name, labels }, endpoints, .. } = change.object;
         let count = endpoints.iter().flatten().filter(|it| it.conditions.ready == Some(true)).count();
         let slices = ready.entry(labels.service.clone()).or_default();
         slices.insert(name, if change.kind == "DELETED" { 0 } else { count });

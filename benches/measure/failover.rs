@@ -14,9 +14,9 @@ use shoal_harness::{Cluster, replica_set, until};
 use shoal_sandbox::{Process, Signal};
 
 use crate::apps::Apps;
-use crate::managers::{Manager, calm, start_kcm};
-use crate::report::{Figure, figure, print};
-use crate::watch::{Change, Watch};
+use crate::managers::{Manager, start_kcm, wait_until_idle};
+use crate::report::{Measurement, measurement, print};
+use crate::watch::{Watch, WatchEvent};
 
 const NAMESPACE: &str = "default";
 const SIGNALS: [(&str, Signal); 2] = [("SIGTERM", Signal::Term), ("SIGKILL", Signal::Kill)];
@@ -40,15 +40,15 @@ pub async fn run(args: Args, rounds: u32) -> Result<()> {
         "Seconds until every key is served, with {} pods; median of {rounds} (range)",
         apps.total_pods()
     );
-    print(&title, Manager::RIVALS, &[kcm, shoal]);
+    print(&title, Manager::COMPARED, &[kcm, shoal]);
     Ok(())
 }
 
-async fn under_shoal(cluster: &Cluster, args: &Args, rounds: u32) -> Result<Vec<Figure>> {
+async fn under_shoal(cluster: &Cluster, args: &Args, rounds: u32) -> Result<Vec<Measurement>> {
     let flags = cluster.key_flags();
     let flags = &flags.each_ref().map(String::as_str);
-    cluster.start_mesh(3, flags).await?;
-    let mut load = Load::create(cluster, args, "shoal").await?;
+    cluster.start_ring(3, flags).await?;
+    let mut load = ReplicaSetLoad::create(cluster, args, "shoal").await?;
     for round in 0..rounds {
         load.grow("No signal", Instant::now()).await?;
         for (label, signal) in SIGNALS {
@@ -59,15 +59,15 @@ async fn under_shoal(cluster: &Cluster, args: &Args, rounds: u32) -> Result<Vec<
             load.fail_over(&victim, label, signal).await?;
             cluster.start_replica(&victim.identity, flags)?;
             cluster.balanced().await?;
-            calm(cluster).await?;
+            wait_until_idle(cluster).await?;
             load.verify().await?;
         }
     }
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
     Ok(load.times)
 }
 
-async fn under_kcm(cluster: &Cluster, args: &Args, rounds: u32) -> Result<Vec<Figure>> {
+async fn under_kcm(cluster: &Cluster, args: &Args, rounds: u32) -> Result<Vec<Measurement>> {
     let start = async |sign: &str| {
         let kcm = start_kcm(cluster).await?;
         until(sign, async || kcm.log().to_lowercase().find(sign).context("not in KCM's log")).await?;
@@ -76,13 +76,13 @@ async fn under_kcm(cluster: &Cluster, args: &Args, rounds: u32) -> Result<Vec<Fi
     let start_standby = async || start("attempting to acquire leader lease").await;
     // The leader is at the front.
     let mut managers = VecDeque::from([start("successfully acquired lease").await?, start_standby().await?]);
-    let mut load = Load::create(cluster, args, "kcm").await?;
+    let mut load = ReplicaSetLoad::create(cluster, args, "kcm").await?;
     for _ in 0..rounds {
         load.grow("No signal", Instant::now()).await?;
         for (label, signal) in SIGNALS {
             load.fail_over(&managers.pop_front().context("no leader")?, label, signal).await?;
             managers.push_back(start_standby().await?);
-            calm(cluster).await?;
+            wait_until_idle(cluster).await?;
             load.verify().await?;
         }
     }
@@ -90,7 +90,7 @@ async fn under_kcm(cluster: &Cluster, args: &Args, rounds: u32) -> Result<Vec<Fi
 }
 
 #[derive(Deserialize)]
-struct SeenPod {
+struct WatchedPod {
     metadata: Metadata,
 }
 
@@ -101,17 +101,17 @@ struct Metadata {
 }
 
 /// The ReplicaSets, and every pod that they ever had.
-struct Load<'a> {
+struct ReplicaSetLoad<'a> {
     cluster: &'a Cluster,
     names: Vec<String>,
     /// Of each ReplicaSet.
     replicas: usize,
-    pods: Watch<SeenPod>,
+    pods: Watch<WatchedPod>,
     created: HashMap<String, usize>,
-    times: Vec<Figure>,
+    times: Vec<Measurement>,
 }
 
-impl<'a> Load<'a> {
+impl<'a> ReplicaSetLoad<'a> {
     async fn create(cluster: &'a Cluster, args: &Args, prefix: &str) -> Result<Self> {
         let names: Vec<_> = (0..args.replica_sets).map(|index| format!("{prefix}-{index}")).collect();
         let pods = Watch::start(cluster, "/api/v1/pods").await?;
@@ -121,7 +121,7 @@ impl<'a> Load<'a> {
         let mut load = Self { cluster, names, replicas: 1, pods, created: HashMap::new(), times: Vec::new() };
         load.last_pod().await?;
         load.verify().await?;
-        calm(cluster).await?;
+        wait_until_idle(cluster).await?;
         Ok(load)
     }
 
@@ -140,7 +140,7 @@ impl<'a> Load<'a> {
             .await?;
         let seconds = (self.last_pod().await? - since).as_secs_f64();
         eprintln!("{label}: {seconds:.2} s");
-        self.times.push(figure(label, 2, seconds));
+        self.times.push(measurement(label, 2, seconds));
         self.verify().await
     }
 
@@ -155,7 +155,7 @@ impl<'a> Load<'a> {
         }
     }
 
-    fn count(&mut self, change: Change<SeenPod>) -> Result<()> {
+    fn count(&mut self, change: WatchEvent<WatchedPod>) -> Result<()> {
         let prefix = change.object.metadata.generate_name;
         ensure!(change.kind != "DELETED", "a pod {prefix}* was deleted");
         let created = self.created.entry(prefix.clone()).or_default();

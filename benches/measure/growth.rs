@@ -9,13 +9,13 @@ use shoal_sandbox::{Signal, Usage};
 
 use crate::apps::{Apps, quiet_cluster};
 use crate::replay::{Recording, Replay};
-use crate::report::{compare, figure};
+use crate::report::{compare, measurement};
 
 const APP: Apps = Apps { deployments: 1, pods: 20, namespaces: 1 };
 const EVENTS: usize = 30_000;
 
 #[derive(Clone, Copy, Debug)]
-struct Pods(usize);
+struct PodCount(usize);
 
 pub async fn run(rounds: u32) -> Result<()> {
     let cluster = &quiet_cluster().await?;
@@ -36,8 +36,8 @@ pub async fn run(rounds: u32) -> Result<()> {
     compare(
         "Beyond a replica with 20 pods",
         rounds,
-        &[Pods(1000), Pods(10_000), Pods(100_000)],
-        async |Pods(pods)| {
+        &[PodCount(1000), PodCount(10_000), PodCount(100_000)],
+        async |PodCount(pods)| {
             let (base, _, replica) = start(APP.pods as usize).await?;
             replica.stop(Signal::Kill).await?;
             let (filled, replay, replica) = start(pods).await?;
@@ -46,20 +46,24 @@ pub async fn run(rounds: u32) -> Result<()> {
             replica.stop(Signal::Kill).await?;
             let micros = |from: &Usage, to: &Usage| (to.cpu.as_secs_f64() - from.cpu.as_secs_f64()) * 1e6;
             Ok(vec![
-                figure(
+                measurement(
                     "Memory a pod, bytes",
                     0,
                     (filled.rss_anon as f64 - base.rss_anon as f64) / pods as f64,
                 ),
-                figure("CPU to list and plan a pod, µs", 0, micros(&base, &filled) / pods as f64),
-                figure("CPU a pod event, with its plans, µs", 0, micros(&filled, &changed) / EVENTS as f64),
+                measurement("CPU to list and plan a pod, µs", 0, micros(&base, &filled) / pods as f64),
+                measurement(
+                    "CPU a pod event, with its plans, µs",
+                    0,
+                    micros(&filled, &changed) / EVENTS as f64,
+                ),
             ])
         },
     )
     .await
 }
 
-/// Fails unless the replica rests for a second.
+/// Fails unless the replica is idle for a second.
 async fn idle(replica: &Replica) -> Result<Usage> {
     let before = replica.usage()?;
     tokio::time::sleep(Duration::from_secs(1)).await;

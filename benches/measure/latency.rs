@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use shoal_harness::{Cluster, deployment};
 
 use crate::apps::{Apps, create_namespace, quiet_cluster};
-use crate::managers::{Manager, Running, calm};
-use crate::report::{Figure, compare, figure, quantile};
+use crate::managers::{Manager, RunningManager, wait_until_idle};
+use crate::report::{Measurement, compare, measurement, quantile};
 use crate::watch::Watch;
 
 const PROBES: usize = 100;
@@ -22,42 +22,45 @@ const PACE: Duration = Duration::from_millis(100);
 const BACKLOG: Apps = Apps { deployments: 300, pods: 10, namespaces: 1 };
 
 pub async fn run(rounds: u32) -> Result<()> {
-    compare("From a scale-up to its pod, ms", rounds, Manager::RIVALS, round).await
+    compare("From a scale-up to its pod, ms", rounds, Manager::COMPARED, round).await
 }
 
-async fn round(manager: Manager) -> Result<Vec<Figure>> {
+async fn round(manager: Manager) -> Result<Vec<Measurement>> {
     let cluster = &quiet_cluster().await?;
     create_namespace(cluster, "quiet").await?;
     BACKLOG.create_namespaces(cluster).await?;
-    let running = Running::start(cluster, manager, 1).await?;
+    let running = RunningManager::start(cluster, manager, 1).await?;
     for index in 0..PROBES {
         cluster.create::<Deployment>("quiet", &deployment(&format!("probe-{index}"), 0)).await?;
     }
     let last = format!("probe-{}", PROBES - 1);
     cluster.wait_for::<Deployment>("quiet", &last, "/status/observedGeneration", 1).await?;
-    calm(cluster).await?;
+    wait_until_idle(cluster).await?;
 
-    let mut prober =
-        Prober { cluster, pods: Watch::start(cluster, "/api/v1/namespaces/quiet/pods").await?, sent: 0 };
+    let mut prober = LatencyProbe {
+        cluster,
+        pods: Watch::start(cluster, "/api/v1/namespaces/quiet/pods").await?,
+        sent: 0,
+    };
     let mut quiet = running.during(prober.probe(tokio::time::sleep(PACE * 150).map(Ok))).await?;
-    let observer = BACKLOG.observe(cluster).await?;
-    let backlog = async { BACKLOG.create(cluster).await.and(observer.finished().await).map(drop) };
+    let progress = BACKLOG.observe(cluster).await?;
+    let backlog = async { BACKLOG.create(cluster).await.and(progress.finished().await).map(drop) };
     let mut busy = running.during(prober.probe(backlog)).await?;
     Ok(vec![
-        figure("Quiet cluster, median", 0, quantile(&mut quiet, 0.5)),
-        figure("Quiet cluster, p99", 0, quantile(&mut quiet, 0.99)),
-        figure("Beside a backlog, median", 0, quantile(&mut busy, 0.5)),
-        figure("Beside a backlog, p99", 0, quantile(&mut busy, 0.99)),
+        measurement("Quiet cluster, median", 0, quantile(&mut quiet, 0.5)),
+        measurement("Quiet cluster, p99", 0, quantile(&mut quiet, 0.99)),
+        measurement("Beside a backlog, median", 0, quantile(&mut busy, 0.5)),
+        measurement("Beside a backlog, p99", 0, quantile(&mut busy, 0.99)),
     ])
 }
 
-struct Prober<'a> {
+struct LatencyProbe<'a> {
     cluster: &'a Cluster,
     pods: Watch<Value>,
     sent: usize,
 }
 
-impl Prober<'_> {
+impl LatencyProbe<'_> {
     /// Scales the probes up in turn until `end`, and returns how long each took.
     async fn probe(&mut self, end: impl Future<Output = Result<()>>) -> Result<Vec<f64>> {
         let (mut end, mut ticks, mut patches) =

@@ -1,4 +1,4 @@
-//! Starts the rivals, each with every default controller, and reads what they use.
+//! Starts KCM or shoal, with every default controller, and reads the CPU and memory that it uses.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +19,7 @@ pub enum Manager {
 }
 
 impl Manager {
-    pub const RIVALS: &[Self] = &[Self::Kcm, Self::Shoal];
+    pub const COMPARED: &[Self] = &[Self::Kcm, Self::Shoal];
 }
 
 /// KCM with the best settings known.
@@ -27,14 +27,14 @@ pub async fn start_kcm(cluster: &Cluster) -> Result<Process> {
     Ok(cluster.start_kcm(&["--kube-api-qps=5000", "--kube-api-burst=10000"]).await?)
 }
 
-pub struct Running<'a> {
+pub struct RunningManager<'a> {
     cluster: &'a Cluster,
     kcm: Option<Process>,
     pub replicas: Vec<Arc<Replica>>,
     pub collector: Option<Collector>,
 }
 
-impl<'a> Running<'a> {
+impl<'a> RunningManager<'a> {
     /// Does not wait for it to act. KCM has one process, whatever `replicas` says.
     pub async fn start(cluster: &'a Cluster, manager: Manager, replicas: u32) -> Result<Self> {
         let mut running = Self { cluster, kcm: None, replicas: Vec::new(), collector: None };
@@ -95,7 +95,7 @@ pub fn server_cpu(cluster: &Cluster) -> Result<f64> {
 }
 
 /// Waits for a second in which the API server has little to do.
-pub async fn calm(cluster: &Cluster) -> Result<()> {
+pub async fn wait_until_idle(cluster: &Cluster) -> Result<()> {
     until("the API server to be idle", async || {
         let before = server_cpu(cluster)?;
         tokio::time::sleep(Duration::from_secs(1)).await;

@@ -67,7 +67,7 @@ pub struct Replay {
 }
 
 #[derive(Clone)]
-struct Source {
+struct ReplayState {
     recording: Arc<Recording>,
     copies: usize,
     changes: watch::Receiver<usize>,
@@ -88,7 +88,7 @@ impl Replay {
         });
         std::fs::write(&kubeconfig, document.to_string())?;
         let (changes, mut tasks) = (watch::Sender::new(0), JoinSet::new());
-        let source = Source { recording, copies, changes: changes.subscribe(), real: cluster.client() };
+        let source = ReplayState { recording, copies, changes: changes.subscribe(), real: cluster.client() };
         let routes = axum::Router::new().nest_service(&secret, axum::routing::any(answer).with_state(source));
         tasks.spawn(axum::serve(listener, routes).into_future());
         Ok(Self { kubeconfig, changes, _server: tasks })
@@ -101,7 +101,7 @@ impl Replay {
 }
 
 async fn answer(
-    State(Source { recording, copies, mut changes, real }): State<Source>,
+    State(ReplayState { recording, copies, mut changes, real }): State<ReplayState>,
     Query(query): Query<HashMap<String, String>>,
     request: Request,
 ) -> Result<Response, String> {

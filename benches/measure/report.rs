@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use comfy_table::{CellAlignment, Table, presets};
 
 /// A row's label, its digits after the point, and its value in one round.
-pub type Figure = (String, usize, f64);
+pub type Measurement = (String, usize, f64);
 
-pub fn figure(label: impl Into<String>, digits: usize, value: f64) -> Figure {
+pub fn measurement(label: impl Into<String>, digits: usize, value: f64) -> Measurement {
     (label.into(), digits, value)
 }
 
@@ -17,16 +17,19 @@ pub async fn compare<S: Copy + Debug>(
     title: &str,
     rounds: u32,
     sides: &[S],
-    mut measure: impl AsyncFnMut(S) -> Result<Vec<Figure>>,
+    mut measure: impl AsyncFnMut(S) -> Result<Vec<Measurement>>,
 ) -> Result<()> {
     let mut results = vec![Vec::new(); sides.len()];
     for round in 0..rounds as usize {
         // Taking turns to go first evens out a machine that drifts.
         for index in (0..sides.len()).map(|turn| (turn + round) % sides.len()) {
             let side = sides[index];
-            let figures = measure(side).await.with_context(|| format!("round {round} of {side:?}"))?;
-            eprintln!("round {round} of {side:?}: {:.3?}", Vec::from_iter(figures.iter().map(|it| it.2)));
-            results[index].extend(figures);
+            let measurements = measure(side).await.with_context(|| format!("round {round} of {side:?}"))?;
+            eprintln!(
+                "round {round} of {side:?}: {:.3?}",
+                Vec::from_iter(measurements.iter().map(|it| it.2))
+            );
+            results[index].extend(measurements);
         }
     }
     print(&format!("{title}; median of {rounds} (range)"), sides, &results);
@@ -34,7 +37,7 @@ pub async fn compare<S: Copy + Debug>(
 }
 
 /// Prints Markdown. `results` has each side's figures, of all rounds.
-pub fn print<S: Debug>(title: &str, sides: &[S], results: &[Vec<Figure>]) {
+pub fn print<S: Debug>(title: &str, sides: &[S], results: &[Vec<Measurement>]) {
     let names = sides.iter().map(|side| format!("{side:?}"));
     let ratios = names.clone().skip(1).map(|name| format!("{name} / {:?}", sides[0]));
     let mut table = Table::new();
@@ -46,11 +49,13 @@ pub fn print<S: Debug>(title: &str, sides: &[S], results: &[Vec<Figure>]) {
         if !printed.contains(&label) {
             printed.push(label);
             let values =
-                |side: &Vec<Figure>| Summary::of(side.iter().filter(|it| it.0 == *label).map(|it| it.2));
+                |side: &Vec<Measurement>| Summary::of(side.iter().filter(|it| it.0 == *label).map(|it| it.2));
             let summaries = Vec::from_iter(results.iter().map(values));
             let shown = summaries.iter().map(|it| it.as_ref().map_or("-".into(), |it| it.show(*digits)));
-            let ratios = summaries[1..].iter().map(|it| match (&summaries[0], it) {
-                (Some(first), Some(it)) if first.median > 0.0 => format!("{:.2}", it.median / first.median),
+            let ratios = summaries[1..].iter().map(|summary| match (&summaries[0], summary) {
+                (Some(first), Some(summary)) if first.median > 0.0 => {
+                    format!("{:.2}", summary.median / first.median)
+                }
                 _ => "-".into(),
             });
             table.add_row([label.clone()].into_iter().chain(shown).chain(ratios));

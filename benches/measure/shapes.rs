@@ -11,8 +11,8 @@ use shoal_harness::{Cluster, daemon_set};
 use shoal_sandbox::{Sandbox, SimulatedNode};
 
 use crate::apps::{Apps, create_namespace};
-use crate::managers::{Manager, Running, calm};
-use crate::report::{Figure, compare, figure};
+use crate::managers::{Manager, RunningManager, wait_until_idle};
+use crate::report::{Measurement, compare, measurement};
 use crate::watch::Watch;
 
 const NODES: usize = 1000;
@@ -20,10 +20,10 @@ const OBJECTS: usize = 10_000;
 const SERVICE: Apps = Apps { deployments: 1, pods: 5000, namespaces: 1 };
 
 pub async fn run(rounds: u32) -> Result<()> {
-    compare("One large object", rounds, Manager::RIVALS, round).await
+    compare("One large object", rounds, Manager::COMPARED, round).await
 }
 
-async fn round(manager: Manager) -> Result<Vec<Figure>> {
+async fn round(manager: Manager) -> Result<Vec<Measurement>> {
     let cluster =
         &Cluster::bare(Sandbox::builder().scheduler(false).heartbeat(Duration::from_secs(30))).await?;
     SERVICE.create_namespaces(cluster).await?;
@@ -32,16 +32,16 @@ async fn round(manager: Manager) -> Result<Vec<Figure>> {
         cluster.create::<ConfigMap>("doomed", &json!({"metadata": {"name": format!("map-{index}")}})).await
     };
     stream::iter(0..OBJECTS).map(create).buffer_unordered(8).map_ok(drop).try_collect::<()>().await?;
-    let running = Running::start(cluster, manager, 1).await?;
+    let running = RunningManager::start(cluster, manager, 1).await?;
     cluster.namespace("agents").await?;
 
-    let mut figures = Vec::new();
+    let mut measurements = Vec::new();
     let mut time = async |label: &str, work: std::pin::Pin<Box<dyn Future<Output = Result<()>> + '_>>| {
-        calm(cluster).await?;
+        wait_until_idle(cluster).await?;
         let (began, cpu) = (Instant::now(), running.cpu()?);
         running.during(work).await.context(label.to_owned())?;
-        figures.push(figure(format!("{label}, s"), 1, began.elapsed().as_secs_f64()));
-        figures.push(figure(format!("{label}, manager's CPU, s"), 1, running.cpu()? - cpu));
+        measurements.push(measurement(format!("{label}, s"), 1, began.elapsed().as_secs_f64()));
+        measurements.push(measurement(format!("{label}, manager's CPU, s"), 1, running.cpu()? - cpu));
         anyhow::Ok(())
     };
     let deletion = async {
@@ -52,8 +52,8 @@ async fn round(manager: Manager) -> Result<Vec<Figure>> {
     };
     time(&format!("Deleting a namespace with {OBJECTS} objects"), Box::pin(deletion)).await?;
     let service = async {
-        let observer = SERVICE.observe(cluster).await?;
-        SERVICE.create(cluster).await.and(observer.finished().await).map(drop)
+        let progress = SERVICE.observe(cluster).await?;
+        SERVICE.create(cluster).await.and(progress.finished().await).map(drop)
     };
     time(&format!("A Service with {} new pods", SERVICE.pods), Box::pin(service)).await?;
 
@@ -67,5 +67,5 @@ async fn round(manager: Manager) -> Result<Vec<Figure>> {
         Ok(())
     };
     time(&format!("A DaemonSet on {NODES} nodes"), Box::pin(daemons)).await?;
-    Ok(figures)
+    Ok(measurements)
 }

@@ -1,4 +1,4 @@
-//! A cheap observer.
+//! A watch that decodes only a few fields, so that measuring costs little CPU.
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 
 /// One change of an object, of which `T` decodes what it needs.
 #[derive(Deserialize)]
-pub struct Change<T> {
+pub struct WatchEvent<T> {
     /// `ADDED`, `MODIFIED` or `DELETED`.
     #[serde(rename = "type")]
     pub kind: String,
@@ -22,7 +22,7 @@ pub struct Change<T> {
 }
 
 /// Every change of a resource from now on.
-pub struct Watch<T>(mpsc::UnboundedReceiver<Result<Change<T>>>);
+pub struct Watch<T>(mpsc::UnboundedReceiver<Result<WatchEvent<T>>>);
 
 impl<T: DeserializeOwned + Send + 'static> Watch<T> {
     pub async fn start(cluster: &Cluster, path: &'static str) -> Result<Self> {
@@ -39,7 +39,7 @@ impl<T: DeserializeOwned + Send + 'static> Watch<T> {
     }
 
     /// Fails if nothing happens for so long that the manager must be stuck. Safe to cancel.
-    pub async fn next(&mut self) -> Result<Change<T>> {
+    pub async fn next(&mut self) -> Result<WatchEvent<T>> {
         let next = tokio::time::timeout(Duration::from_secs(300), self.0.recv()).await;
         next.context("nothing has changed for five minutes")?.context("the watch ended")?
     }
@@ -49,7 +49,7 @@ async fn follow<T: DeserializeOwned>(
     client: kube::Client,
     path: &str,
     mut version: String,
-    sender: &mpsc::UnboundedSender<Result<Change<T>>>,
+    sender: &mpsc::UnboundedSender<Result<WatchEvent<T>>>,
 ) -> Result<()> {
     // The API server ends a watch that falls behind, so resume from the last line.
     while !sender.is_closed() {

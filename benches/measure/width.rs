@@ -18,17 +18,17 @@ use shoal_actors::{
 use shoal_harness::{Cluster, replica_set, until};
 use shoal_sandbox::Sandbox;
 
-use crate::managers::calm;
-use crate::report::{Figure, compare, figure, quantile};
+use crate::managers::wait_until_idle;
+use crate::report::{Measurement, compare, measurement, quantile};
 use crate::watch::Watch;
 
 #[derive(Clone, Copy, Debug)]
-enum Replicas {
+enum ReplicaCount {
     One = 1,
     Five = 5,
 }
 
-const SIDES: &[Replicas] = &[Replicas::One, Replicas::Five];
+const SIDES: &[ReplicaCount] = &[ReplicaCount::One, ReplicaCount::Five];
 const SETS: usize = 400;
 
 pub async fn by_rate(rounds: u32) -> Result<()> {
@@ -38,8 +38,8 @@ pub async fn by_rate(rounds: u32) -> Result<()> {
         SIDES,
         async |replicas| {
             let cluster = &Cluster::bare(Sandbox::builder().scheduler(false)).await?;
-            cluster.start_mesh(replicas as usize, &["--kube-api-qps=10", "--kube-api-burst=10"]).await?;
-            calm(cluster).await?;
+            cluster.start_ring(replicas as usize, &["--kube-api-qps=10", "--kube-api-burst=10"]).await?;
+            wait_until_idle(cluster).await?;
             let mut pods = Watch::<IgnoredAny>::start(cluster, "/api/v1/pods").await?;
             let began = Instant::now();
             let create = async |index| {
@@ -51,7 +51,7 @@ pub async fn by_rate(rounds: u32) -> Result<()> {
                 let change = pods.next().await?;
                 (created, last) = (created + usize::from(change.kind == "ADDED"), change.seen);
             }
-            Ok(vec![figure("Pods a second", 1, SETS as f64 / (last - began).as_secs_f64())])
+            Ok(vec![measurement("Pods a second", 1, SETS as f64 / (last - began).as_secs_f64())])
         },
     )
     .await
@@ -66,21 +66,21 @@ const WINDOW: Duration = Duration::from_secs(3);
 pub async fn by_workers(rounds: u32) -> Result<()> {
     let cluster = &Cluster::bare(Sandbox::builder().scheduler(false).nodes(0)).await?;
     let create = async |index| {
-        cluster.create::<ConfigMap>("default", &json!({"metadata": {"name": order(index)}})).await
+        cluster.create::<ConfigMap>("default", &json!({"metadata": {"name": config_map_name(index)}})).await
     };
     stream::iter(0..KEYS).map(create).buffer_unordered(8).map_ok(drop).try_collect::<()>().await?;
     let title = format!("{WORKERS} workers a replica, {WAIT:?} a reconcile");
-    compare(&title, rounds, SIDES, async |replicas| mesh(cluster, replicas as usize).await).await
+    compare(&title, rounds, SIDES, async |replicas| measure_ring(cluster, replicas as usize).await).await
 }
 
-fn order(index: usize) -> String {
-    format!("order-{}", index % KEYS)
+fn config_map_name(index: usize) -> String {
+    format!("map-{}", index % KEYS)
 }
 
 #[derive(Debug, serde::Deserialize)]
-struct Order {}
+struct ConfigMapView {}
 
-impl Kind for Order {
+impl Kind for ConfigMapView {
     type Keep = Slim;
     fn resource() -> Resource {
         Resource::of::<ConfigMap>()
@@ -88,26 +88,27 @@ impl Kind for Order {
 }
 
 #[derive(Default)]
-struct Ledger {
+struct QueueTimes {
     /// When the change that each key has yet to be reconciled for was sent.
     waiting: HashMap<Name, Instant>,
     /// When each reconcile began, and the seconds since its change.
     served: Vec<(Instant, f64)>,
 }
 
-struct Clerk {
-    orders: Cache<Order>,
-    ledger: Arc<Mutex<Ledger>>,
+/// Waits for [`WAIT`] in each reconcile that a change caused, and records how long the change was queued.
+struct SlowController {
+    config_maps: Cache<ConfigMapView>,
+    queue_times: Arc<Mutex<QueueTimes>>,
 }
 
-impl Controller for Clerk {
+impl Controller for SlowController {
     type Facts = ();
     type Plan = bool;
 
     fn plan(&self, pass: &Pass, (): ()) -> Result<bool, Error> {
-        let mut ledger = self.ledger.lock().expect("nothing panics under this lock");
-        let sent = self.orders.at(&pass.key).and_then(|it| ledger.waiting.remove(&it.meta.name));
-        ledger.served.extend(sent.map(|sent| (Instant::now(), sent.elapsed().as_secs_f64())));
+        let mut queue_times = self.queue_times.lock().expect("nothing panics under this lock");
+        let sent = self.config_maps.at(&pass.key).and_then(|it| queue_times.waiting.remove(&it.meta.name));
+        queue_times.served.extend(sent.map(|sent| (Instant::now(), sent.elapsed().as_secs_f64())));
         Ok(sent.is_some())
     }
 
@@ -119,19 +120,19 @@ impl Controller for Clerk {
     }
 }
 
-/// The replicas share this process, and nothing in it but the ledger.
-async fn mesh(cluster: &Cluster, replicas: usize) -> Result<Vec<Figure>> {
-    let (ledger, mut runtimes) = (Arc::<Mutex<Ledger>>::default(), Vec::new());
+/// Runs a ring in this process, and measures its highest rate. The replicas share nothing but the queue times.
+async fn measure_ring(cluster: &Cluster, replicas: usize) -> Result<Vec<Measurement>> {
+    let (queue_times, mut runtimes) = (Arc::<Mutex<QueueTimes>>::default(), Vec::new());
     for index in 0..replicas {
-        let (listener, ledger) = (TcpListener::bind("127.0.0.1:0")?, ledger.clone());
+        let (listener, queue_times) = (TcpListener::bind("127.0.0.1:0")?, queue_times.clone());
         let address = listener.local_addr()?;
-        let clerk = Definition::new("clerk", |setup| {
+        let controller = Definition::new("slow", |setup| {
             setup.workers(WORKERS);
-            Clerk { orders: setup.reconciles(), ledger }
+            SlowController { config_maps: setup.reconciles(), queue_times }
         });
         let options =
             Options::new(cluster.admin().config(), format!("shoal-{index}").parse()?, listener, address);
-        runtimes.push(Runtime::new(options, vec![clerk]));
+        runtimes.push(Runtime::new(options, vec![controller]));
     }
     let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
     let stopped = stopped.map(drop).shared();
@@ -147,24 +148,24 @@ async fn mesh(cluster: &Cluster, replicas: usize) -> Result<Vec<Figure>> {
             Ok(())
         })
         .await?;
-        calm(cluster).await?;
-        ramp(cluster, &ledger, (replicas * WORKERS) as f64 / WAIT.as_secs_f64()).await
+        wait_until_idle(cluster).await?;
+        ramp(cluster, &queue_times, (replicas * WORKERS) as f64 / WAIT.as_secs_f64()).await
     };
     let (served, rate) = tokio::join!(serve, measure);
     served?;
-    Ok(vec![figure("Reconciles a second, at p99 queue time under 1 s", 0, rate?)])
+    Ok(vec![measurement("Reconciles a second, at p99 queue time under 1 s", 0, rate?)])
 }
 
-/// Changes orders ever faster, from 70% of `capacity`, and returns the last rate that was served in time.
-async fn ramp(cluster: &Cluster, ledger: &Mutex<Ledger>, capacity: f64) -> Result<f64> {
-    let lock = || ledger.lock().expect("nothing panics under this lock");
+/// Changes ConfigMaps ever faster, from 70% of `capacity`, and returns the last rate that was served in time.
+async fn ramp(cluster: &Cluster, queue_times: &Mutex<QueueTimes>, capacity: f64) -> Result<f64> {
+    let lock = || queue_times.lock().expect("nothing panics under this lock");
     let (began, mut carried) = (Instant::now(), None);
     let paced = stream::iter(0..).then(async |index: usize| {
         // The rate rises by 1% of the capacity each second.
         let due = ((0.49 + 0.02 * index as f64 / capacity).sqrt() - 0.7) * 100.0;
         let due = began + Duration::from_secs_f64(due.max(0.0));
         tokio::time::sleep_until(due.into()).await;
-        (order(index), due)
+        (config_map_name(index), due)
     });
     let changes = paced.map(async |(name, due)| {
         lock().waiting.entry(name.as_str().into()).or_insert(due);
@@ -173,9 +174,9 @@ async fn ramp(cluster: &Cluster, ledger: &Mutex<Ledger>, capacity: f64) -> Resul
     let mut changes = std::pin::pin!(changes.buffer_unordered(64).chunks(50));
     while let Some(batch) = changes.next().await {
         batch.into_iter().try_for_each(|changed| changed.map(drop))?;
-        let mut ledger = lock();
-        ledger.served.retain(|(at, _)| at.elapsed() < WINDOW);
-        let mut times = Vec::from_iter(ledger.served.iter().map(|(_, waited)| *waited));
+        let mut queue_times = lock();
+        queue_times.served.retain(|(at, _)| at.elapsed() < WINDOW);
+        let mut times = Vec::from_iter(queue_times.served.iter().map(|(_, waited)| *waited));
         if began.elapsed() > WINDOW {
             if times.is_empty() || quantile(&mut times, 0.99) > 1.0 {
                 break;

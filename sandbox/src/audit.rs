@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::Deserialize;
 
-use crate::{Result, error::During};
+use crate::{Result, error::ActionContext};
 
 /// Only a create's response reveals a generated name, so bodies are logged there, unless they hold secrets.
 pub(crate) const POLICY: &str = "\
@@ -83,7 +83,7 @@ pub struct AuditObject {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Line {
+struct LogLine {
     verb: String,
     user: UserInfo,
     user_agent: String,
@@ -119,8 +119,8 @@ struct Metadata {
     owner_references: Vec<OwnerReference>,
 }
 
-impl From<Line> for AuditEvent {
-    fn from(line: Line) -> Self {
+impl From<LogLine> for AuditEvent {
+    fn from(line: LogLine) -> Self {
         let (mut object, created) = (line.object_ref, line.response_object.metadata);
         if object.name.is_empty() {
             object.name = created.name;
@@ -146,7 +146,7 @@ pub(crate) fn read(path: &Path, from: u64) -> Result<(Vec<AuditEvent>, u64)> {
         file.read_to_end(&mut log)?;
         // A last line without its newline is still being written.
         log.truncate(log.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1));
-        let lines = serde_json::Deserializer::from_slice(&log).into_iter::<Line>();
+        let lines = serde_json::Deserializer::from_slice(&log).into_iter::<LogLine>();
         Ok((lines.map(|line| line.map(Into::into)).collect::<Result<_, _>>()?, from + log.len() as u64))
     };
     events().during(format_args!("read {}", path.display()))

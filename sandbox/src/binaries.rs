@@ -12,7 +12,7 @@ use std::{
 #[cfg(feature = "fetch")]
 use fetch::fetch;
 
-use crate::{Error, Result, error::During};
+use crate::{Error, Result, error::ActionContext};
 
 pub(crate) const ETCD: &str = "etcd";
 pub(crate) const API_SERVER: &str = "kube-apiserver";

@@ -171,7 +171,7 @@ async fn until_logged(process: &Process, text: &str) -> Result<()> {
     Ok(())
 }
 
-/// Pauses between two looks at a starting process, or fails if there is no point in another.
+/// Pauses between two looks at a starting process, or fails if it has exited or is too late.
 async fn keep_waiting(process: &Process, deadline: Instant) -> Result<()> {
     let problem = match process.exit_status()? {
         Some(status) => format!("stopped while starting ({status})"),

@@ -16,8 +16,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use self::plan::{World, Write};
-use crate::nodes::Fleet;
+use self::plan::{StorageState, Write};
+use crate::nodes::NodeRegistry;
 
 /// The name of the simulated CSI driver, for volumes written by hand.
 pub const CSI_DRIVER: &str = "csi.sandbox.shoal.dev";
@@ -33,17 +33,17 @@ const ATTACHMENTS: &str = "/apis/storage.k8s.io/v1/volumeattachments";
 /// The least time between two rounds.
 const PAUSE: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_millis(500);
-/// A node that revives changes no object at once.
+/// Resuming a node's heartbeats changes no object at once, so rounds also run on this timer.
 const RESYNC: Duration = Duration::from_secs(10);
 const ROUND_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(crate) async fn run(client: Client, fleet: Arc<Fleet>) {
+pub(crate) async fn run(client: Client, registry: Arc<NodeRegistry>) {
     let changed = Arc::new(Notify::new());
     for path in [CLAIMS, VOLUMES, PODS, NODES, CLASSES, DRIVERS, ATTACHMENTS] {
         tokio::spawn(watch(client.clone(), path, changed.clone()));
     }
     loop {
-        let wait = match timeout(ROUND_TIMEOUT, round(&client, &fleet)).await {
+        let wait = match timeout(ROUND_TIMEOUT, round(&client, &registry)).await {
             Ok(Ok(())) => RESYNC,
             outcome => {
                 tracing::debug!(?outcome, "a round of the simulated storage failed");
@@ -69,7 +69,7 @@ async fn watch(client: Client, path: &str, changed: Arc<Notify>) {
     }
 }
 
-async fn round(client: &Client, fleet: &Fleet) -> anyhow::Result<()> {
+async fn round(client: &Client, registry: &NodeRegistry) -> anyhow::Result<()> {
     let list = async |path| {
         let mut list: Value = client.request(Request::get(path).body(Vec::new())?).await?;
         anyhow::Ok(list["items"].as_array_mut().map(std::mem::take).unwrap_or_default())
@@ -80,9 +80,10 @@ async fn round(client: &Client, fleet: &Fleet) -> anyhow::Result<()> {
     }
     let (pods, mut nodes, classes, drivers) =
         tokio::try_join!(list(PODS), list(NODES), list(CLASSES), list(DRIVERS))?;
-    nodes.retain(|node| node["metadata"]["name"].as_str().is_some_and(|name| fleet.is_alive(name)));
-    let (writes, mounted) = World { claims, volumes, attachments, pods, nodes, classes, drivers }.plan();
-    fleet.set_mounted(mounted);
+    nodes.retain(|node| node["metadata"]["name"].as_str().is_some_and(|name| registry.is_alive(name)));
+    let (writes, mounted) =
+        StorageState { claims, volumes, attachments, pods, nodes, classes, drivers }.plan();
+    registry.set_mounted(mounted);
     let outcomes = stream::iter(writes).map(|write| send(client, write)).buffer_unordered(16);
     outcomes.collect::<Vec<_>>().await.into_iter().collect()
 }

@@ -53,17 +53,17 @@ impl From<rcgen::Error> for Error {
 }
 
 /// Names the action that a lower-level error interrupted.
-pub(crate) trait During<T> {
+pub(crate) trait ActionContext<T> {
     fn during(self, action: impl fmt::Display) -> Result<T>;
 }
 
-impl<T> During<T> for io::Result<T> {
+impl<T> ActionContext<T> for io::Result<T> {
     fn during(self, action: impl fmt::Display) -> Result<T> {
         self.map_err(|cause| Error::Io { action: action.to_string(), cause })
     }
 }
 
-impl<T> During<T> for kube::Result<T> {
+impl<T> ActionContext<T> for kube::Result<T> {
     fn during(self, action: impl fmt::Display) -> Result<T> {
         self.map_err(|cause| Error::Api { action: action.to_string(), cause: Box::new(cause) })
     }

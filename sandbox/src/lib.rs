@@ -17,13 +17,13 @@
 pub mod annotations;
 mod audit;
 mod binaries;
+mod cleanup;
 mod control_plane;
 mod csi;
 mod error;
 mod etcd;
 #[doc(hidden)]
 pub mod faults;
-mod guardian;
 mod manifest;
 mod metrics;
 mod nodes;

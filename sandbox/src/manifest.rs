@@ -9,7 +9,7 @@ use kube::{
 };
 use serde_json::Value;
 
-use crate::{Error, Result, error::During};
+use crate::{Error, Result, error::ActionContext};
 
 /// The objects of a YAML or JSON file, checked as far as is possible without an API server.
 #[derive(Debug, Clone)]

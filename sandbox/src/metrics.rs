@@ -1,6 +1,6 @@
-//! The three metrics APIs, served through real APIServices, with figures that the caller sets.
+//! The three metrics APIs, served through real APIServices, with values that the caller sets.
 
-mod figures;
+mod values;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
-use self::figures::Figures;
-use crate::{Result, Sandbox, error::During, eventually};
+use self::values::MetricValues;
+use crate::{Result, Sandbox, error::ActionContext, eventually};
 
 const RESOURCE: &str = "metrics.k8s.io";
 const CUSTOM: &str = "custom.metrics.k8s.io";
@@ -27,8 +27,8 @@ const APIS: [[&str; 5]; 3] = [
 
 /// Serves `metrics.k8s.io`, `custom.metrics.k8s.io` and `external.metrics.k8s.io` until it is dropped.
 ///
-/// Values are quantities such as `250m`. A figure for a `prefix` holds for every object whose name starts
-/// with it, and the longest prefix wins. Only running pods have figures.
+/// Values are quantities such as `250m`. A value for a `prefix` holds for every object whose name starts with it, and
+/// the longest prefix wins. Only running pods have metrics.
 pub struct Metrics {
     adapter: Arc<Adapter>,
     server: JoinHandle<io::Result<()>>,
@@ -36,7 +36,7 @@ pub struct Metrics {
 
 struct Adapter {
     client: kube::Client,
-    figures: Mutex<Figures>,
+    values: Mutex<MetricValues>,
 }
 
 impl Metrics {
@@ -45,7 +45,7 @@ impl Metrics {
     pub async fn start(sandbox: &Sandbox) -> Result<Self> {
         let listener = crate::TlsListener::bind().await.during("listen for metrics requests")?;
         let port = listener.local_addr().during("listen for metrics requests")?.port();
-        let adapter = Arc::new(Adapter { client: sandbox.client(), figures: Mutex::default() });
+        let adapter = Arc::new(Adapter { client: sandbox.client(), values: Mutex::default() });
         let router = Router::new().fallback(answer).with_state(adapter.clone());
         let metrics = Self { adapter, server: tokio::spawn(axum::serve(listener, router).into_future()) };
 
@@ -80,22 +80,18 @@ impl Metrics {
 
     /// Sets how much of a resource, such as `cpu`, each container of some pods uses.
     pub fn set_usage(&self, namespace: &str, prefix: &str, resource: &str, value: &str) {
-        self.adapter.figures.lock().usage.insert([namespace, resource, prefix].map(Into::into), value.into());
+        self.adapter.values.lock().usage.insert([namespace, resource, prefix].map(Into::into), value.into());
     }
 
     /// Sets a custom metric of some objects of a resource, such as `pods` or `ingresses.networking.k8s.io`.
     pub fn set_custom(&self, namespace: &str, resource: &str, prefix: &str, metric: &str, value: &str) {
         let key = [namespace, &format!("{resource}/{metric}"), prefix].map(Into::into);
-        self.adapter.figures.lock().custom.insert(key, value.into());
+        self.adapter.values.lock().custom.insert(key, value.into());
     }
 
     /// Sets one series of an external metric, whose labels are given as in `queue=jobs,zone=a`.
     pub fn set_external(&self, namespace: &str, metric: &str, labels: &str, value: &str) {
-        self.adapter
-            .figures
-            .lock()
-            .external
-            .insert([namespace, metric, labels].map(Into::into), value.into());
+        self.adapter.values.lock().external.insert([namespace, metric, labels].map(Into::into), value.into());
     }
 }
 
@@ -117,10 +113,10 @@ async fn answer(State(adapter): State<Arc<Adapter>>, uri: Uri) -> (StatusCode, J
     }
 }
 
-type Refusal = (StatusCode, String);
+type ErrorResponse = (StatusCode, String);
 
 impl Adapter {
-    async fn answer(&self, uri: &Uri) -> Result<Value, Refusal> {
+    async fn answer(&self, uri: &Uri) -> Result<Value, ErrorResponse> {
         let path = percent_encoding::percent_decode_str(uri.path()).decode_utf8_lossy();
         let mut query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
         let selector = query.find(|(name, _)| name == "labelSelector").map(|it| it.1).unwrap_or_default();
@@ -139,21 +135,21 @@ impl Adapter {
             }
             (RESOURCE, ["namespaces", namespace, "pods"]) => {
                 let pods = self.running_pods(namespace, &selector).await?;
-                Some(self.figures.lock().usage(namespace, &pods))
+                Some(self.values.lock().usage(namespace, &pods))
             }
             (CUSTOM, ["namespaces", namespace, "pods", "*", metric]) => {
                 let pods = self.running_pods(namespace, &selector).await?;
                 let names = pods.iter().filter_map(|pod| pod.metadata.name.as_deref());
-                self.figures.lock().custom(namespace, "pods", names, metric)
+                self.values.lock().custom(namespace, "pods", names, metric)
             }
             (CUSTOM, ["namespaces", namespace, "metrics", metric]) => {
-                self.figures.lock().custom(namespace, "namespaces", [*namespace], metric)
+                self.values.lock().custom(namespace, "namespaces", [*namespace], metric)
             }
             (CUSTOM, ["namespaces", namespace, resource, name, metric]) => {
-                self.figures.lock().custom(namespace, resource, [*name], metric)
+                self.values.lock().custom(namespace, resource, [*name], metric)
             }
             (EXTERNAL, ["namespaces", namespace, metric]) => {
-                Some(self.figures.lock().external(namespace, metric, &selector)?)
+                Some(self.values.lock().external(namespace, metric, &selector)?)
             }
             _ => None,
         };
@@ -163,7 +159,7 @@ impl Adapter {
         }))
     }
 
-    async fn running_pods(&self, namespace: &str, selector: &str) -> Result<Vec<Pod>, Refusal> {
+    async fn running_pods(&self, namespace: &str, selector: &str) -> Result<Vec<Pod>, ErrorResponse> {
         let running = ListParams::default().labels(selector).fields("status.phase=Running");
         let pods = Api::<Pod>::namespaced(self.client.clone(), namespace).list(&running).await;
         Ok(pods.map_err(|error| (StatusCode::BAD_GATEWAY, error.to_string()))?.items)

@@ -25,9 +25,9 @@ use kube::{
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-pub(crate) use self::image::Image;
 pub use self::image::PodProcess;
-use crate::{Error, Manifest, Result, User, error::During};
+pub(crate) use self::image::ShoalImage;
+use crate::{Error, Manifest, Result, User, error::ActionContext};
 
 /// A node to [add](Nodes::add).
 #[derive(Debug, Clone)]
@@ -59,12 +59,12 @@ impl SimulatedNode {
     }
 }
 
-pub(crate) struct Settings {
+pub(crate) struct NodeSettings {
     /// There is no scheduler, so the nodes bind pods.
     pub(crate) bind: bool,
     pub(crate) csi: bool,
     pub(crate) heartbeat: Duration,
-    pub(crate) image: Option<Image>,
+    pub(crate) image: Option<ShoalImage>,
 }
 
 #[derive(Clone)]
@@ -74,33 +74,33 @@ struct Kubelet {
     alive: bool,
 }
 
-/// What the handle shares with the simulation's thread.
+/// The state of the simulated kubelets, which [`Nodes`] shares with the simulation's thread.
 #[derive(Default)]
-pub(crate) struct Fleet {
+pub(crate) struct NodeRegistry {
     kubelets: Mutex<BTreeMap<String, Kubelet>>,
-    /// A node came or revived, so pods that waited for it need another look.
-    grew: Notify,
+    /// Notified when a node joins or resumes, or a volume is mounted, since waiting pods may then start.
+    recheck_pods: Notify,
     /// The UIDs of the pods whose claims are mounted; `None` if storage is not simulated.
     mounted: Mutex<Option<BTreeSet<String>>>,
     /// `None` if shoal's pods are simulated like any other.
-    image: Option<Arc<Image>>,
+    image: Option<Arc<ShoalImage>>,
 }
 
-impl Fleet {
+impl NodeRegistry {
     pub(crate) fn is_alive(&self, node: &str) -> bool {
         self.kubelets.lock().get(node).is_some_and(|kubelet| kubelet.alive)
     }
 
     pub(crate) fn set_mounted(&self, pods: BTreeSet<String>) {
         if self.mounted.lock().replace(pods.clone()) != Some(pods) {
-            self.grew.notify_one();
+            self.recheck_pods.notify_one();
         }
     }
 }
 
 /// The simulated nodes of a sandbox.
 pub struct Nodes {
-    fleet: Arc<Fleet>,
+    registry: Arc<NodeRegistry>,
     client: Client,
     addresses: Mutex<std::ops::RangeFrom<u32>>,
     /// The thread ends when the sender is dropped.
@@ -114,7 +114,7 @@ impl Drop for Nodes {
             // Once it has ended, no process can start.
             let _ = thread.join();
         }
-        self.fleet.image.iter().for_each(|image| image.kill_all());
+        self.registry.image.iter().for_each(|image| image.kill_all());
     }
 }
 
@@ -122,32 +122,33 @@ impl Nodes {
     /// The user as whom all nodes write, as the audit log shows it.
     pub const USER: &str = "sandbox:nodes";
 
-    pub(crate) fn start(user: &User, settings: Settings) -> Result<Self> {
+    pub(crate) fn start(user: &User, settings: NodeSettings) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.during("start the nodes' runtime")?;
         let client = {
             let _context = runtime.enter();
             user.client()?
         };
-        let fleet = Arc::new(Fleet { image: settings.image.map(Arc::new), ..Fleet::default() });
+        let registry =
+            Arc::new(NodeRegistry { image: settings.image.map(Arc::new), ..NodeRegistry::default() });
         let (stop, stopped) = oneshot::channel();
-        runtime.spawn(heartbeat::run(client.clone(), fleet.clone(), settings.heartbeat));
-        runtime.spawn(pods::run(client.clone(), fleet.clone(), settings.bind));
+        runtime.spawn(heartbeat::run(client.clone(), registry.clone(), settings.heartbeat));
+        runtime.spawn(pods::run(client.clone(), registry.clone(), settings.bind));
         if settings.csi {
-            fleet.set_mounted(BTreeSet::new());
-            runtime.spawn(crate::csi::run(client.clone(), fleet.clone()));
+            registry.set_mounted(BTreeSet::new());
+            runtime.spawn(crate::csi::run(client.clone(), registry.clone()));
         }
         let thread = thread::Builder::new().name("sandbox-nodes".into());
         let thread =
             thread.spawn(move || drop(runtime.block_on(stopped))).during("start the nodes' thread")?;
         // 198.18.0.0/15 is set aside for benchmarks, so it names no real host.
         let addresses = Mutex::new(Ipv4Addr::new(198, 18, 0, 1).to_bits()..);
-        Ok(Self { fleet, client, addresses, thread: Some((stop, thread)) })
+        Ok(Self { registry, client, addresses, thread: Some((stop, thread)) })
     }
 
     /// The nodes' names, sorted.
     pub fn names(&self) -> Vec<String> {
-        self.fleet.kubelets.lock().keys().cloned().collect()
+        self.registry.kubelets.lock().keys().cloned().collect()
     }
 
     /// Registers a ready node. It has the `not-ready` taint until a controller lifts that.
@@ -156,14 +157,14 @@ impl Nodes {
         let kubelet = Kubelet { labels: node.labels, ip, alive: true };
         let registered = heartbeat::register(&self.client, &node.name, &kubelet);
         registered.await.during(format_args!("register node {}", node.name))?;
-        self.fleet.kubelets.lock().insert(node.name, kubelet);
-        self.fleet.grew.notify_one();
+        self.registry.kubelets.lock().insert(node.name, kubelet);
+        self.registry.recheck_pods.notify_one();
         Ok(())
     }
 
     /// Stops a node's kubelet and deletes its Node and Lease. Its pods are left to the controllers.
     pub async fn remove(&self, name: &str) -> Result<()> {
-        self.fleet.kubelets.lock().remove(name).ok_or_else(|| unknown(name))?;
+        self.registry.kubelets.lock().remove(name).ok_or_else(|| unknown(name))?;
         let params = DeleteParams::default();
         let nodes = Api::<Node>::all(self.client.clone());
         let leases = Api::<Lease>::namespaced(self.client.clone(), heartbeat::LEASE_NAMESPACE);
@@ -185,13 +186,13 @@ impl Nodes {
     /// Brings a silent node back. Its next heartbeat reports it ready.
     pub fn resume_heartbeats(&self, name: &str) -> Result<()> {
         self.set_alive(name, true)?;
-        self.fleet.grew.notify_one();
+        self.registry.recheck_pods.notify_one();
         Ok(())
     }
 
     /// The process of a pod of [shoal's image](crate::Builder::shoal_image), while it runs.
     pub fn process(&self, namespace: &str, name: &str) -> Option<PodProcess> {
-        self.fleet.image.as_ref()?.process(namespace, name)
+        self.registry.image.as_ref()?.process(namespace, name)
     }
 
     /// Runs a manifest's pod as a static pod of `node`, and returns its name, which ends in the node's.
@@ -212,7 +213,7 @@ impl Nodes {
     }
 
     fn set_alive(&self, name: &str, alive: bool) -> Result<()> {
-        self.fleet.kubelets.lock().get_mut(name).ok_or_else(|| unknown(name))?.alive = alive;
+        self.registry.kubelets.lock().get_mut(name).ok_or_else(|| unknown(name))?.alive = alive;
         Ok(())
     }
 }

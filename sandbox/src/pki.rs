@@ -13,7 +13,7 @@ use rcgen::{
 };
 use serde_json::{Value, json};
 
-use crate::{Result, error::During};
+use crate::{Result, error::ActionContext};
 
 pub(crate) const CA_CERT: &str = "ca.crt";
 pub(crate) const CA_KEY: &str = "ca.key";
@@ -82,10 +82,10 @@ impl Pki {
     pub(crate) fn user(&self, server: &http::Uri, name: &str, group: Option<&str>) -> Result<User> {
         let (cert, key) = issue(&self.ca, named(name, group), Purpose::ClientAuth)?;
         let (cert, key) = (STANDARD.encode(cert), STANDARD.encode(key));
-        let stem: String =
+        let file_stem: String =
             name.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
         let kubeconfig =
-            self.dir.join(format!("{stem}-{}.kubeconfig", self.users.fetch_add(1, Ordering::Relaxed)));
+            self.dir.join(format!("{file_stem}-{}.kubeconfig", self.users.fetch_add(1, Ordering::Relaxed)));
         let cluster = json!({
             "server": server.to_string().trim_end_matches('/'),
             "certificate-authority-data": STANDARD.encode(self.ca.pem()),
@@ -121,7 +121,7 @@ fn named(name: &str, group: Option<&str>) -> CertificateParams {
     params
 }
 
-/// P-256, as the default curve makes each handshake and each token many times dearer.
+/// Uses P-256, since the default curve makes each handshake and each token many times slower.
 fn new_key() -> Result<KeyPair> {
     Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }

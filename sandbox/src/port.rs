@@ -6,7 +6,7 @@ use std::{
     ops::Range,
 };
 
-use crate::{Result, error::During};
+use crate::{Result, error::ActionContext};
 
 /// Below the ranges from which kernels serve outgoing connections and `bind` to port 0.
 const RANGE: Range<u16> = 15_000..30_000;

@@ -12,7 +12,7 @@ use std::{
 use parking_lot::Mutex;
 use rustix::process::{self as os, Pid};
 
-use crate::{Result, error::During, guardian::Guardian};
+use crate::{Result, cleanup::CleanupShell, error::ActionContext};
 
 /// Where a [`Process`] writes its standard output and error.
 #[derive(Debug, Clone)]
@@ -55,7 +55,7 @@ pub struct Process {
     name: String,
     child: Mutex<Child>,
     log: Option<PathBuf>,
-    _guardian: Guardian,
+    _cleanup: CleanupShell,
 }
 
 impl Process {
@@ -71,12 +71,12 @@ impl Process {
                 Some(path)
             }
         };
-        // The guardian comes first and the child joins its group, so the child is never unguarded.
-        let guardian = Guardian::spawn("kill -s KILL 0", program.as_os_str())?;
-        command.stdin(Stdio::null()).process_group(guardian.group().as_raw_nonzero().get());
+        // The clean-up shell starts first and the child joins its group, so the child can never be left behind.
+        let cleanup = CleanupShell::spawn("kill -s KILL 0", program.as_os_str())?;
+        command.stdin(Stdio::null()).process_group(cleanup.group().as_raw_nonzero().get());
         let child = spawn_when_idle(&mut command).during(format_args!("start {}", program.display()))?;
         let name = program.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self { name, child: Mutex::new(child), log, _guardian: guardian })
+        Ok(Self { name, child: Mutex::new(child), log, _cleanup: cleanup })
     }
 
     /// The program's file name.

@@ -13,12 +13,12 @@ use parking_lot::Mutex;
 use crate::{
     AuditEvent, Error, Manifest, Nodes, Output, Port, Process, Release, Result, SimulatedNode, User, audit,
     binaries,
+    cleanup::ScratchDir,
     control_plane::{AUDIT_LOG, AUDIT_POLICY, Launcher},
-    error::During,
-    etcd::{Etcd, Snapshot},
+    error::ActionContext,
+    etcd::{Etcd, EtcdSnapshot},
     free_port,
-    guardian::Scratch,
-    nodes::{self, Image},
+    nodes::{self, ShoalImage},
     pki::{self, Pki},
 };
 
@@ -48,7 +48,7 @@ impl Builder {
         Self { nodes, ..self }
     }
 
-    /// Zones over which those nodes are dealt in turn. By default they have none.
+    /// Zones over which those nodes are spread, round-robin. By default they have none.
     pub fn zones(self, zones: &[&str]) -> Self {
         Self { zones: zones.iter().map(|&zone| zone.to_owned()).collect(), ..self }
     }
@@ -99,7 +99,7 @@ impl Builder {
     }
 
     async fn try_start(&self) -> Result<Sandbox> {
-        let dir = Scratch::new()?;
+        let dir = ScratchDir::new()?;
         let api_port = free_port()?;
         let url = format!("https://{api_port}").parse().expect("a socket address is a valid authority");
         let pki = Pki::create(dir.path())?;
@@ -112,7 +112,7 @@ impl Builder {
             api_server_args.extend([
                 format!("--audit-policy-file={AUDIT_POLICY}"),
                 format!("--audit-log-path={AUDIT_LOG}"),
-                // In megabytes: rotation would hide events from the reader.
+                // The size is in megabytes. It is huge because rotation would hide events from the reader.
                 "--audit-log-maxsize=1000000".to_owned(),
             ]);
         }
@@ -124,9 +124,9 @@ impl Builder {
 
         let controller_manager = pki.user(&url, "system:kube-controller-manager", None)?;
         let image =
-            self.shoal.as_ref().map(|it| Image::new(it, dir.path(), &controller_manager)).transpose()?;
+            self.shoal.as_ref().map(|it| ShoalImage::new(it, dir.path(), &controller_manager)).transpose()?;
         let settings =
-            nodes::Settings { bind: !self.scheduler, csi: self.csi, heartbeat: self.heartbeat, image };
+            nodes::NodeSettings { bind: !self.scheduler, csi: self.csi, heartbeat: self.heartbeat, image };
         let nodes = Nodes::start(&pki.user(&url, Nodes::USER, Some("system:masters"))?, settings)?;
         for index in 0..self.nodes {
             let mut node = SimulatedNode::new(format!("node-{index}"));
@@ -175,7 +175,7 @@ pub struct Sandbox {
     api_server_args: Vec<String>,
     audit: bool,
     api_port: Port,
-    dir: Scratch,
+    dir: ScratchDir,
 }
 
 impl Sandbox {
@@ -261,13 +261,13 @@ impl Sandbox {
 
     /// Copies etcd's data as it is now.
     #[doc(hidden)]
-    pub fn snapshot_etcd(&self) -> Result<Snapshot> {
+    pub fn snapshot_etcd(&self) -> Result<EtcdSnapshot> {
         self.etcd.snapshot()
     }
 
     /// Takes etcd back to a snapshot, revisions included. The API server is left stopped.
     #[doc(hidden)]
-    pub async fn restore_etcd(&self, snapshot: Snapshot) -> Result<()> {
+    pub async fn restore_etcd(&self, snapshot: EtcdSnapshot) -> Result<()> {
         self.stop_api_server().await?;
         self.etcd.restore(&self.launcher, snapshot).await
     }

@@ -32,7 +32,7 @@ async fn shows_shares(browser: &Browser, shares: &[u32]) -> Result<()> {
 #[tokio::test]
 async fn the_page_follows_the_ring_and_explains_on_a_click() -> Result<()> {
     let cluster = Cluster::bare(Cluster::sandbox()).await?;
-    cluster.start_mesh(2, PATIENT).await?;
+    cluster.start_ring(2, PATIENT).await?;
     cluster.namespace("shop").await?;
     let quota = json!({"metadata": {"name": "compute"}, "spec": {"hard": {"pods": "1"}}});
     cluster.create::<ResourceQuota>("shop", &quota).await?;
@@ -100,7 +100,7 @@ async fn the_page_follows_the_ring_and_explains_on_a_click() -> Result<()> {
         browser.act("//input[@id='token']", "value", json!({"text": format!("{}\n", token.trim())})).await?;
         browser.sees(selector, text).await?;
     }
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
     browser.sees("#problem", "Failed to fetch").await?;
     browser.quit().await
 }

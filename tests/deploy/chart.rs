@@ -89,7 +89,7 @@ async fn harmful_and_misspelt_values_are_refused() -> Result<()> {
 
 #[tokio::test]
 async fn every_option_installs_and_keys_come_from_the_nodes() -> Result<()> {
-    let cluster = Cluster::bare(Cluster::hosting_sandbox().scheduler(true)).await?;
+    let cluster = Cluster::bare(Cluster::sandbox_for_chart().scheduler(true)).await?;
     let terminal = Terminal::new(Some(&cluster)).await?;
     cluster.apply_yaml(MONITOR_CRD, "").await?;
     let _kcm = cluster.start_kcm(&[]).await?;

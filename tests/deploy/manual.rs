@@ -7,7 +7,7 @@ use k8s_openapi::api::apps::v1::{ReplicaSet, StatefulSet};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
-use shoal_harness::{Writer, pod_template, replica_set, until};
+use shoal_harness::{WriteOrigin, pod_template, replica_set, until};
 use shoal_sandbox::Signal;
 
 use super::kubelet::{Kubelet, MANIFEST};
@@ -48,7 +48,7 @@ fn sections() -> Vec<(&'static str, Vec<&'static str>)> {
 
 #[tokio::test]
 async fn the_manual_works_as_written() -> Result<()> {
-    let cluster = Cluster::bare(Cluster::hosting_sandbox().scheduler(true).csi(true)).await?;
+    let cluster = Cluster::bare(Cluster::sandbox_for_chart().scheduler(true).csi(true)).await?;
     let kubelet = Kubelet::new(&cluster)?;
     tokio::select! {
         result = follow(&cluster, &kubelet) => result,
@@ -87,7 +87,7 @@ async fn follow(cluster: &Cluster, kubelet: &Kubelet<'_>) -> Result<()> {
             terminal.run(block).await?;
         }
         if replicas > 0 {
-            cluster.pods_serve(replicas).await?;
+            cluster.wait_for_chart_pods(replicas).await?;
         }
         assert_eq!(who_works(cluster, &format!("probe-{index}")).await?, managers, "{heading}");
         assert_eq!(inventory(&terminal).await?, before, "{heading}");
@@ -132,7 +132,7 @@ async fn who_works(cluster: &Cluster, name: &str) -> Result<[Manager; 2]> {
                 .iter()
                 .filter(|it| it.owner.as_ref().is_some_and(|it| it.kind == kind && it.name == name));
             let makers =
-                Vec::from_iter(made.map(|it| Writer::of(it).map_or(Manager::Kcm, |_| Manager::Shoal)));
+                Vec::from_iter(made.map(|it| WriteOrigin::of(it).map_or(Manager::Kcm, |_| Manager::Shoal)));
             ensure!(makers.len() == 1, "the {kind} got pods from {makers:?}");
             Ok(makers[0])
         };

@@ -8,14 +8,14 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, Kind, daemon_set, deployment, name, stateful_set, until};
 
-use crate::trial::{many, patiently, restart_one, sized, trial};
+use crate::caps::{create_many, poll_slowly, restart_one, run_capped, scaled};
 
 const NS: &str = "hard";
 
 #[tokio::test]
 async fn objects_of_hundreds_of_custom_kinds_are_collected() -> Result<()> {
-    trial("CRDs", Cluster::sandbox(), async |cluster| {
-        let count = sized(500);
+    run_capped("CRDs", Cluster::sandbox(), async |cluster| {
+        let count = scaled(500);
         // Names nearly as long as they can be, since the ring's record has one for each resource.
         let group = |at: usize| format!("g{at}.{}example", format!("{}.", "x".repeat(55)).repeat(4));
         let path = |at: usize| format!("/apis/{}/v1/namespaces/{NS}/things", group(at));
@@ -23,13 +23,13 @@ async fn objects_of_hundreds_of_custom_kinds_are_collected() -> Result<()> {
         let owner = cluster.create::<ConfigMap>(NS, &json!({"metadata": {"name": "owner"}})).await?;
         let owners = json!([{"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": owner["metadata"]["uid"]}]);
         let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
-        many(count, async |at| {
+        create_many(count, async |at| {
             let names = json!({"kind": "Thing", "plural": "things"});
             let spec = json!({"group": group(at), "scope": "Namespaced", "names": names, "versions": [version]});
             cluster.create::<Crd>("", &json!({"metadata": {"name": format!("things.{}", group(at))}, "spec": spec})).await
         })
         .await?;
-        many(2 * count, async |at| {
+        create_many(2 * count, async |at| {
             let metadata = [json!({"name": "owned", "ownerReferences": owners}), json!({"name": "free"})];
             let thing = json!({"apiVersion": format!("{}/v1", group(at / 2)), "kind": "Thing", "metadata": metadata[at % 2]});
             until("a kind to be served", async || cluster.request(Method::POST, &path(at / 2), Some(&thing)).await).await
@@ -46,28 +46,28 @@ async fn objects_of_hundreds_of_custom_kinds_are_collected() -> Result<()> {
             }
             Ok(())
         };
-        patiently("the owned things to go", async || left(&["free"]).await).await?;
+        poll_slowly("the owned things to go", async || left(&["free"]).await).await?;
         cluster.delete::<Namespace>("", NS).await?;
-        patiently("the namespace to go", async || Ok(ensure!(!cluster.exists::<Namespace>("", NS).await?))).await?;
+        poll_slowly("the namespace to go", async || Ok(ensure!(!cluster.exists::<Namespace>("", NS).await?))).await?;
         left(&[]).await
     })
     .await
 }
 
 /// Stores a workload with another strategy and image, as only a newer API server would take it.
-async fn outdate<K: Kind>(cluster: &Cluster, name: &str, strategy: &str) -> Result<()> {
+async fn store_with_newer_values<K: Kind>(cluster: &Cluster, name: &str, strategy: &str) -> Result<()> {
     let mut object = cluster.get::<K>(NS, name).await?;
     object["metadata"]["generation"] = 2.into();
     object["spec"][strategy] = json!({"type": "Novel"});
     object["spec"]["template"]["spec"]["containers"][0]["image"] = "app.example/app:2".into();
-    cluster.plant(&format!("{}/{NS}/{name}", K::plural(&())), &object).await?;
+    cluster.store_in_etcd(&format!("{}/{NS}/{name}", K::plural(&())), &object).await?;
     cluster.wait_for::<K>(NS, name, "/status/observedGeneration", 2).await.map(drop)
 }
 
 #[tokio::test]
 async fn newer_fields_reach_pods_and_newer_values_harm_none() -> Result<()> {
     let sandbox = Cluster::sandbox().nodes(1).api_server_arg("--feature-gates=HostnameOverride=true");
-    trial("newer fields", sandbox, async |cluster| {
+    run_capped("newer fields", sandbox, async |cluster| {
         cluster.namespace(NS).await?;
         let newer = |mut workload: Value| {
             workload["spec"]["template"]["spec"]["hostnameOverride"] = "novel".into();
@@ -82,16 +82,16 @@ async fn newer_fields_reach_pods_and_newer_values_harm_none() -> Result<()> {
         let before = cluster.list::<Pod>(NS, "").await?;
         ensure!(before.len() == 3 && before.iter().all(|it| it["spec"]["hostnameOverride"] == "novel"));
 
-        outdate::<Deployment>(cluster, "web", "strategy").await?;
-        outdate::<StatefulSet>(cluster, "db", "updateStrategy").await?;
-        outdate::<DaemonSet>(cluster, "agent", "updateStrategy").await?;
+        store_with_newer_values::<Deployment>(cluster, "web", "strategy").await?;
+        store_with_newer_values::<StatefulSet>(cluster, "db", "updateStrategy").await?;
+        store_with_newer_values::<DaemonSet>(cluster, "agent", "updateStrategy").await?;
         cluster.nodes().stop_heartbeats("node-0")?;
         for mut pod in before.clone() {
             pod["status"]["phase"] = "Novel".into();
             pod["status"]["conditions"] = json!([{"type": "Ready", "status": "Perhaps"}]);
             pod["spec"]["tolerations"] = json!([{"key": "a", "operator": "Novel", "effect": "Novel"}]);
             (pod["apiVersion"], pod["kind"]) = ("v1".into(), "Pod".into());
-            cluster.plant(&format!("pods/{NS}/{}", name(&pod)), &pod).await?;
+            cluster.store_in_etcd(&format!("pods/{NS}/{}", name(&pod)), &pod).await?;
         }
         // The pods were read, or they would still count as ready.
         cluster.wait_for::<Deployment>(NS, "web", "/status/readyReplicas", Value::Null).await?;

@@ -2,7 +2,7 @@
 //!
 //! `docs/limits.md` describes the cases. `SHOAL_LIMITS_PERCENT` shrinks them.
 
+mod caps;
 mod kinds;
 mod owners;
 mod sizes;
-mod trial;

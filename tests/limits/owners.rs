@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, name};
 
-use crate::trial::{many, patiently, restart_one, sized, trial};
+use crate::caps::{create_many, poll_slowly, restart_one, run_capped, scaled};
 
 const NS: &str = "default";
 const MAPS: &str = "/api/v1/namespaces/default/configmaps";
@@ -38,7 +38,7 @@ async fn delete(cluster: &Cluster, family: &str, policy: &str) -> Result<()> {
 
 /// Waits for the first member to go, and then for the last.
 async fn collected(cluster: &Cluster, family: &str, last: usize) -> Result<()> {
-    patiently(&format!("the {family} to go"), async || {
+    poll_slowly(&format!("the {family} to go"), async || {
         for at in [0, last] {
             ensure!(!cluster.exists::<ConfigMap>(NS, &format!("{family}-{at}")).await?, "{at} is there");
         }
@@ -51,8 +51,8 @@ async fn collected(cluster: &Cluster, family: &str, last: usize) -> Result<()> {
 
 #[tokio::test]
 async fn deep_chains_and_long_cycles_are_collected() -> Result<()> {
-    trial("chains", Cluster::sandbox(), async |cluster| {
-        let depth = sized(10_000);
+    run_capped("chains", Cluster::sandbox(), async |cluster| {
+        let depth = scaled(10_000);
         let (_, last) = tokio::try_join!(chain(cluster, "chain", depth), chain(cluster, "cycle", depth))?;
         let closed = json!({"metadata": {"ownerReferences": reference(&last)}});
         cluster.patch::<ConfigMap>(NS, "cycle-0", &closed).await?;
@@ -69,11 +69,11 @@ async fn deep_chains_and_long_cycles_are_collected() -> Result<()> {
 
 #[tokio::test]
 async fn a_wide_family_goes_before_its_owner() -> Result<()> {
-    trial("dependents", Cluster::sandbox(), async |cluster| {
-        let (width, owner) = (sized(50_000), member(cluster, "family", 0, None).await?);
-        many(width, async |at| member(cluster, "family", at + 1, Some(&owner)).await).await?;
+    run_capped("dependents", Cluster::sandbox(), async |cluster| {
+        let (width, owner) = (scaled(50_000), member(cluster, "family", 0, None).await?);
+        create_many(width, async |at| member(cluster, "family", at + 1, Some(&owner)).await).await?;
         delete(cluster, "family", "Foreground").await?;
-        patiently("the owner to go", async || {
+        poll_slowly("the owner to go", async || {
             Ok(ensure!(!cluster.exists::<ConfigMap>(NS, "family-0").await?))
         })
         .await?;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use shoal_harness::{Cluster, daemon_set, deployment, name, pod_template, replica_set, stateful_set, until};
 use shoal_sandbox::annotations::{PENDING, READY};
 
-use crate::trial::{many, patiently, restart_one, sized, trial};
+use crate::caps::{create_many, poll_slowly, restart_one, run_capped, scaled};
 
 const NS: &str = "hard";
 /// etcd takes requests of up to 1.5 MiB.
@@ -27,12 +27,13 @@ fn padded(mut workload: Value, bytes: usize) -> Value {
 
 async fn empty(cluster: &Cluster) -> Result<()> {
     cluster.delete::<Namespace>("", NS).await?;
-    patiently("the namespace to go", async || Ok(ensure!(!cluster.exists::<Namespace>("", NS).await?))).await
+    poll_slowly("the namespace to go", async || Ok(ensure!(!cluster.exists::<Namespace>("", NS).await?)))
+        .await
 }
 
 #[tokio::test]
 async fn objects_near_the_size_limit_work() -> Result<()> {
-    trial("large objects", Cluster::sandbox().nodes(1), async |cluster| {
+    run_capped("large objects", Cluster::sandbox().nodes(1), async |cluster| {
         cluster.namespace(NS).await?;
         cluster.create::<Deployment>(NS, &padded(deployment("web", 2), NEAR)).await?;
         cluster.create::<StatefulSet>(NS, &padded(stateful_set("db", 2), NEAR)).await?;
@@ -59,7 +60,7 @@ async fn objects_near_the_size_limit_work() -> Result<()> {
                 .create::<ConfigMap>(NS, &json!({"metadata": {"name": format!("m-{at}")}, "data": data}))
                 .await
         };
-        many(sized(400), map).await?;
+        create_many(scaled(400), map).await?;
         restart_one(cluster).await?;
         empty(cluster).await
     })
@@ -73,7 +74,7 @@ async fn absurd_sizes_get_a_warning_and_a_bounded_number_of_pods() -> Result<()>
         workload["spec"]["template"]["metadata"]["annotations"] = json!({PENDING: "true", READY: "false"});
         workload
     };
-    trial("absurd sizes", Cluster::sandbox(), async |cluster| {
+    run_capped("absurd sizes", Cluster::sandbox(), async |cluster| {
         cluster.namespace(NS).await?;
         let mut parallel = stuck(stateful_set("db", MOST));
         parallel["spec"]["podManagementPolicy"] = "Parallel".into();
@@ -90,7 +91,7 @@ async fn absurd_sizes_get_a_warning_and_a_bounded_number_of_pods() -> Result<()>
         cluster.create::<Job>(NS, &job("long", indexed)).await?;
 
         let web = cluster.wait_for::<Deployment>(NS, "web", "/status/replicas", 500);
-        patiently("the pods", async || cluster.wait_for::<Job>(NS, "wide", "/status/active", 500).await)
+        poll_slowly("the pods", async || cluster.wait_for::<Job>(NS, "wide", "/status/active", 500).await)
             .await?;
         web.await?;
         let sets = cluster.list::<ReplicaSet>(NS, "app=web").await?;

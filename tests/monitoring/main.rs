@@ -33,7 +33,7 @@ fn each_alert_fires_when_it_should() -> Result<()> {
 
 #[tokio::test]
 async fn every_query_finds_real_series() -> Result<()> {
-    let cluster = Cluster::bare(Cluster::hosting_sandbox()).await?;
+    let cluster = Cluster::bare(Cluster::sandbox_for_chart()).await?;
     let seed = Manifest::parse(include_str!("../../deploy/static-pod.yaml"))?;
     let seed = cluster.nodes().run_static_pod("node-0", &seed).await?;
     cluster.install().await?;
@@ -45,7 +45,7 @@ async fn every_query_finds_real_series() -> Result<()> {
 
     // A handover, some work, and some that fails.
     cluster.delete::<Pod>("kube-system", &seed).await?;
-    cluster.pods_serve(3).await?;
+    cluster.wait_for_chart_pods(3).await?;
     let quota = json!({"metadata": {"name": "few"}, "spec": {"hard": {"pods": "2"}}});
     cluster.create::<ResourceQuota>("default", &quota).await?;
     cluster.wait_for::<ResourceQuota>("default", "few", "/status/hard/pods", "2").await?;

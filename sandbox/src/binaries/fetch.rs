@@ -121,9 +121,9 @@ fn verified(package: &Package, mut download: impl Read, cache: &Path) -> Result<
 fn unpack(package: &Package, archive: File, cache: &Path) -> Result<()> {
     let archive = BufReader::new(archive);
     match package.file.strip_suffix(".conda") {
-        Some(stem) => {
+        Some(file_stem) => {
             let mut zip = zip::ZipArchive::new(archive)?;
-            extract(package, zstd::Decoder::new(zip.by_name(&format!("pkg-{stem}.tar.zst"))?)?, cache)
+            extract(package, zstd::Decoder::new(zip.by_name(&format!("pkg-{file_stem}.tar.zst"))?)?, cache)
         }
         None => extract(package, bzip2::bufread::MultiBzDecoder::new(archive), cache),
     }

@@ -10,7 +10,8 @@ use super::{ATTACHMENTS, CSI_DRIVER, NODES, VOLUMES};
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 const ATTACHER_FINALIZER: &str = "external-attacher/csi-sandbox-shoal-dev";
 
-pub(super) struct World {
+/// All the objects that one round of the simulated storage reads.
+pub(super) struct StorageState {
     pub(super) claims: Vec<Value>,
     pub(super) volumes: Vec<Value>,
     pub(super) attachments: Vec<Value>,
@@ -53,7 +54,7 @@ fn patch(root: &str, object: &Value, subresource: &str, mut body: Value) -> Writ
     Write { method: Method::PATCH, path: format!("{root}/{}{subresource}", name(object)), body }
 }
 
-impl World {
+impl StorageState {
     /// The writes, and the UIDs of the pods whose claims are all mounted.
     pub(super) fn plan(&self) -> (Vec<Write>, BTreeSet<String>) {
         let mut mounted = BTreeSet::new();

@@ -4,14 +4,14 @@ use serde_json::Value;
 
 /// API groups that a [`Proxy`](super::Proxy) hides.
 #[derive(Clone, Debug, Default)]
-pub struct Hidden {
+pub struct HiddenApis {
     /// These are missing from discovery, and their requests get a 404.
     pub unloaded: Vec<String>,
     /// These are only missing from discovery.
     pub unlisted: Vec<String>,
 }
 
-impl Hidden {
+impl HiddenApis {
     pub(super) fn refuses(&self, path: &str) -> bool {
         let group = path.strip_prefix("/apis/").and_then(|rest| rest.split('/').next());
         self.unloaded.iter().any(|unloaded| Some(unloaded.as_str()) == group)

@@ -1,4 +1,4 @@
-//! Stands between one controller manager and the API server, and decides the fate of each request.
+//! An HTTP proxy between one controller manager and the API server, which can drop, delay or refuse each request.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -18,13 +18,13 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::discovery::Hidden;
-use super::watch::{Cut, Weather, relay};
-use crate::error::During;
+use super::discovery::HiddenApis;
+use super::watch::{WatchEnd, WatchFaults, relay};
+use crate::error::ActionContext;
 use crate::{Result, Sandbox, pki};
 
 /// A request, as a rule sees it.
-pub struct Call<'a> {
+pub struct ProxiedRequest<'a> {
     /// Its method.
     pub method: &'a Method,
     /// Its path, without the query.
@@ -35,10 +35,10 @@ pub struct Call<'a> {
     pub body: &'a str,
 }
 
-/// What becomes of a request.
+/// What the proxy does with a request.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fate {
-    /// It is answered.
+pub enum ProxyAction {
+    /// It is forwarded, and the answer is returned.
     Pass,
     /// The connection closes before it reaches the API server.
     Drop,
@@ -52,29 +52,29 @@ pub enum Fate {
     Misreport(u16),
 }
 
-type Rule = Box<dyn FnMut(&Call) -> Fate + Send>;
+type Rule = Box<dyn FnMut(&ProxiedRequest) -> ProxyAction + Send>;
 
 /// Serves on loopback until it is dropped.
 pub struct Proxy {
-    state: Arc<State>,
+    state: Arc<ProxyState>,
     kubeconfig: PathBuf,
     _task: JoinSet<()>,
 }
 
-struct State {
-    /// The header that stands for the controller manager's certificate, which cannot pass through.
-    own: String,
+struct ProxyState {
+    /// The bearer token that the proxy exchanges for the controller manager's client certificate.
+    own_token: String,
     manager: kube::Client,
     anonymous: kube::Client,
     rule: Mutex<Rule>,
-    hidden: Mutex<Hidden>,
+    hidden: Mutex<HiddenApis>,
     rules_set: watch::Sender<()>,
-    weather: watch::Sender<Weather>,
-    applying: watch::Sender<usize>,
+    watch_faults: watch::Sender<WatchFaults>,
+    in_flight: watch::Sender<usize>,
 }
 
 impl Proxy {
-    /// Starts one that passes everything.
+    /// Starts a proxy that forwards every request.
     pub async fn start(sandbox: &Sandbox) -> Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await.during("listen for a proxy")?;
         let address = listener.local_addr().during("listen for a proxy")?;
@@ -86,15 +86,15 @@ impl Proxy {
         config.default_retry = false;
         let manager = kube::Client::try_from(config.clone()).during("build a client")?;
         config.auth_info = Default::default();
-        let state = Arc::new(State {
-            own: format!("Bearer {token}"),
+        let state = Arc::new(ProxyState {
+            own_token: format!("Bearer {token}"),
             manager,
             anonymous: kube::Client::try_from(config).during("build a client")?,
-            rule: Mutex::new(Box::new(|_| Fate::Pass)),
+            rule: Mutex::new(Box::new(|_| ProxyAction::Pass)),
             hidden: Mutex::default(),
             rules_set: watch::Sender::default(),
-            weather: watch::Sender::default(),
-            applying: watch::Sender::default(),
+            watch_faults: watch::Sender::default(),
+            in_flight: watch::Sender::default(),
         });
         let (mut task, shared) = (JoinSet::new(), state.clone());
         task.spawn(async move {
@@ -112,69 +112,73 @@ impl Proxy {
         &self.kubeconfig
     }
 
-    /// Decides over the requests to come.
-    pub fn set_rule(&self, rule: impl FnMut(&Call) -> Fate + Send + 'static) {
+    /// Sets the function that decides what happens to each later request.
+    pub fn set_rule(&self, rule: impl FnMut(&ProxiedRequest) -> ProxyAction + Send + 'static) {
         *self.state.rule.lock() = Box::new(rule);
         self.state.rules_set.send_replace(());
     }
 
     /// Holds back the events of the watches whose path ends with `end`, which may be empty.
     pub fn hold_watches(&self, end: &str) {
-        self.state.weather.send_modify(|weather| weather.held = Some(end.into()));
+        self.state.watch_faults.send_modify(|watch_faults| watch_faults.held = Some(end.into()));
     }
 
     /// Ends the watches that are open. What they held back is lost.
-    pub fn cut_watches(&self, cut: Cut) {
-        self.state.weather.send_modify(|weather| weather.cuts = (weather.cuts.0 + 1, Some(cut)));
+    pub fn cut_watches(&self, cut: WatchEnd) {
+        self.state
+            .watch_faults
+            .send_modify(|watch_faults| watch_faults.cuts = (watch_faults.cuts.0 + 1, Some(cut)));
     }
 
-    /// Answers as an API server that has yet to load some of its APIs, whatever the rule. The default ends that.
-    pub fn hide(&self, hidden: Hidden) {
+    /// Answers as an API server that has yet to load some of its APIs, whatever the rule. `HiddenApis::default()`
+    /// hides none.
+    pub fn hide(&self, hidden: HiddenApis) {
         *self.state.hidden.lock() = hidden;
     }
 
     /// Ends the rule, and lets watches flow again.
     pub fn heal(&self) {
-        self.set_rule(|_| Fate::Pass);
-        self.state.weather.send_modify(|weather| weather.held = None);
+        self.set_rule(|_| ProxyAction::Pass);
+        self.state.watch_faults.send_modify(|watch_faults| watch_faults.held = None);
     }
 
     /// Waits until the API server has answered every request that was let through.
     pub async fn idle(&self) {
-        let _ = self.state.applying.subscribe().wait_for(|count| *count == 0).await;
+        let _ = self.state.in_flight.subscribe().wait_for(|count| *count == 0).await;
     }
 }
 
-impl State {
-    /// An error closes the connection.
+impl ProxyState {
+    /// Answers one request. An error closes the connection.
     async fn serve(self: Arc<Self>, request: Request<Incoming>) -> io::Result<Response<Body>> {
         let (head, body) = request.into_parts();
         let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
         let user_agent = head.headers.get(USER_AGENT).and_then(|it| it.to_str().ok()).unwrap_or_default();
         let (path, text) = (head.uri.path().to_owned(), str::from_utf8(&body).unwrap_or_default());
         let mut rules_set = self.rules_set.subscribe();
-        let fate = self.rule.lock()(&Call { method: &head.method, path: &path, user_agent, body: text });
+        let action =
+            self.rule.lock()(&ProxiedRequest { method: &head.method, path: &path, user_agent, body: text });
         let closed = || Err(io::ErrorKind::ConnectionReset.into());
-        match fate {
-            Fate::Drop => return closed(),
-            Fate::Hang => return rules_set.changed().await.map_or(closed(), |()| closed()),
-            Fate::Refuse(code) => return Ok(failure(code)),
-            Fate::Pass | Fate::LoseReply | Fate::Misreport(_) => {}
+        match action {
+            ProxyAction::Drop => return closed(),
+            ProxyAction::Hang => return rules_set.changed().await.map_or(closed(), |()| closed()),
+            ProxyAction::Refuse(code) => return Ok(failure(code)),
+            ProxyAction::Pass | ProxyAction::LoseReply | ProxyAction::Misreport(_) => {}
         }
         let hidden = self.hidden.lock().clone();
         if hidden.refuses(&path) {
             return Ok(failure(404));
         }
         let is_watch = head.uri.query().is_some_and(|query| query.contains("watch=true"));
-        let weather = self.weather.subscribe();
-        self.applying.send_modify(|count| *count += 1);
-        // A request that has left goes on, whatever becomes of its sender.
+        let watch_faults = self.watch_faults.subscribe();
+        self.in_flight.send_modify(|count| *count += 1);
+        // Spawned, so that a forwarded request completes even if its sender is killed.
         let answer = tokio::spawn(self.forward(Request::from_parts(head, body))).await??;
-        match fate {
-            Fate::LoseReply => closed(),
-            Fate::Misreport(code) => Ok(failure(code)),
+        match action {
+            ProxyAction::LoseReply => closed(),
+            ProxyAction::Misreport(code) => Ok(failure(code)),
             _ if is_watch && answer.status().is_success() => {
-                Ok(answer.map(|body| relay(path, body, weather)))
+                Ok(answer.map(|body| relay(path, body, watch_faults)))
             }
             _ if path == "/apis" && answer.status().is_success() => {
                 let whole = answer.into_body().collect_bytes().await.map_err(io::Error::other)?;
@@ -190,12 +194,12 @@ impl State {
     ) -> io::Result<Response<kube::client::Body>> {
         let headers = request.headers_mut();
         headers.remove(HOST);
-        let is_own = headers.get(AUTHORIZATION).is_some_and(|it| *it == self.own);
+        let is_own = headers.get(AUTHORIZATION).is_some_and(|it| *it == self.own_token);
         if is_own {
             headers.remove(AUTHORIZATION);
         }
         let answer = if is_own { &self.manager } else { &self.anonymous }.send(request.map(Into::into)).await;
-        self.applying.send_modify(|count| *count -= 1);
+        self.in_flight.send_modify(|count| *count -= 1);
         answer.map_err(io::Error::other)
     }
 }

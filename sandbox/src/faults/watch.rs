@@ -1,4 +1,4 @@
-//! Passes on the events of a watch, late or not at all.
+//! Relays the events of a watch, and can hold them back or end the watch.
 
 use std::io;
 
@@ -15,7 +15,7 @@ const EXPIRED: &str = concat!(
 
 /// How open watches end.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Cut {
+pub enum WatchEnd {
     /// The connection breaks.
     Broken,
     /// The server says 410.
@@ -23,39 +23,43 @@ pub enum Cut {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Weather {
-    /// The watches whose path ends so deliver nothing.
+pub(super) struct WatchFaults {
+    /// Watches whose path has this suffix deliver nothing.
     pub held: Option<String>,
     /// How many cuts there have been, and the last.
-    pub cuts: (u64, Option<Cut>),
+    pub cuts: (u64, Option<WatchEnd>),
 }
 
-struct Relay {
+struct WatchRelay {
     path: String,
     upstream: kube::client::Body,
-    weather: watch::Receiver<Weather>,
+    watch_faults: watch::Receiver<WatchFaults>,
     cuts_before: u64,
     unsent: Vec<u8>,
 }
 
-pub(super) fn relay(path: String, upstream: kube::client::Body, weather: watch::Receiver<Weather>) -> Body {
-    let cuts_before = weather.borrow().cuts.0;
-    let relay = Relay { path, upstream, weather, cuts_before, unsent: Vec::new() };
+pub(super) fn relay(
+    path: String,
+    upstream: kube::client::Body,
+    watch_faults: watch::Receiver<WatchFaults>,
+) -> Body {
+    let cuts_before = watch_faults.borrow().cuts.0;
+    let relay = WatchRelay { path, upstream, watch_faults, cuts_before, unsent: Vec::new() };
     Body::from_stream(stream::unfold(Some(relay), async |relay| {
         let mut relay = relay?;
         match relay.next().await {
             Ok(events) => Some((Ok(events?), Some(relay))),
-            Err(Cut::Expired) => Some((Ok(EXPIRED.into()), None)),
-            Err(Cut::Broken) => Some((Err(io::Error::from(io::ErrorKind::ConnectionReset)), None)),
+            Err(WatchEnd::Expired) => Some((Ok(EXPIRED.into()), None)),
+            Err(WatchEnd::Broken) => Some((Err(io::Error::from(io::ErrorKind::ConnectionReset)), None)),
         }
     }))
 }
 
-impl Relay {
-    /// Whole events only, so that a 410 does not land inside one. `None` at the end.
-    async fn next(&mut self) -> Result<Option<Bytes>, Cut> {
+impl WatchRelay {
+    /// The next whole events, so that an injected 410 never lands inside one. `None` when the watch has ended.
+    async fn next(&mut self) -> Result<Option<Bytes>, WatchEnd> {
         loop {
-            let Weather { held, cuts } = self.weather.borrow_and_update().clone();
+            let WatchFaults { held, cuts } = self.watch_faults.borrow_and_update().clone();
             if let (true, Some(cut)) = (cuts.0 > self.cuts_before, cuts.1) {
                 return Err(cut);
             }
@@ -64,9 +68,9 @@ impl Relay {
                 return Ok(Some(self.unsent.drain(..=last).collect::<Vec<_>>().into()));
             }
             tokio::select! {
-                changed = self.weather.changed() => changed.map_err(|_| Cut::Broken)?,
+                changed = self.watch_faults.changed() => changed.map_err(|_| WatchEnd::Broken)?,
                 frame = self.upstream.frame(), if flows => match frame {
-                    Some(frame) => self.unsent.extend(frame.map_err(|_| Cut::Broken)?.into_data().unwrap_or_default()),
+                    Some(frame) => self.unsent.extend(frame.map_err(|_| WatchEnd::Broken)?.into_data().unwrap_or_default()),
                     None => return Ok(None),
                 },
             }

@@ -11,7 +11,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use super::{Fleet, Kubelet, timestamp};
+use super::{Kubelet, NodeRegistry, timestamp};
 use crate::binaries::KUBERNETES_VERSION;
 
 pub(super) const LEASE_NAMESPACE: &str = "kube-node-lease";
@@ -45,13 +45,13 @@ pub(super) async fn register(client: &Client, name: &str, kubelet: &Kubelet) -> 
     renew_lease(client, name, &node).await
 }
 
-pub(super) async fn run(client: Client, fleet: Arc<Fleet>, period: Duration) {
-    let (client, fleet) = (&client, &fleet);
+pub(super) async fn run(client: Client, registry: Arc<NodeRegistry>, period: Duration) {
+    let (client, registry) = (&client, &registry);
     loop {
         tokio::time::sleep(period).await;
-        let names: Vec<_> = fleet.kubelets.lock().keys().cloned().collect();
+        let names: Vec<_> = registry.kubelets.lock().keys().cloned().collect();
         let beats = stream::iter(names).for_each_concurrent(16, |name| async move {
-            if !fleet.kubelets.lock().get(&name).is_some_and(|kubelet| kubelet.alive) {
+            if !registry.kubelets.lock().get(&name).is_some_and(|kubelet| kubelet.alive) {
                 return;
             }
             if let Ok(Err(error)) = tokio::time::timeout(Duration::from_secs(10), beat(client, &name)).await {

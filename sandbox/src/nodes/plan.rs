@@ -9,13 +9,13 @@ use jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use super::{
-    image::State,
+    image::ContainerState,
     pod::{Container, Pod},
 };
 use crate::annotations::{EXIT_AFTER, EXIT_CODE, HOLD_TERMINATION, PENDING, READY, READY_AFTER, RESTARTS};
 
 /// How long a pod that is meant to finish runs by default.
-const MOMENT: Duration = Duration::from_millis(200);
+const DEFAULT_RUN_TIME: Duration = Duration::from_millis(200);
 
 /// The exit code of a process ended by SIGTERM.
 const TERMINATED: u8 = 143;
@@ -34,39 +34,39 @@ pub(super) struct Report {
     exit_code: Option<u8>,
     ready: bool,
     restarts: u16,
-    complaint: String,
+    message: String,
 }
 
-/// What the annotations ask for, or what a real process does.
-struct Script {
+/// How a pod is to behave: as its annotations ask, or as its real process does.
+struct PodBehaviour {
     pending: bool,
     hold: bool,
     ready_after: Option<Duration>,
     exit_after: Option<Duration>,
     exit_code: Option<u8>,
     restarts: u16,
-    complaint: String,
+    message: String,
 }
 
-impl Script {
-    fn following(process: State) -> Self {
+impl PodBehaviour {
+    fn following(process: ContainerState) -> Self {
         Self {
-            pending: !process.started && process.complaint.is_empty(),
+            pending: !process.started && process.message.is_empty(),
             hold: !process.ended,
             ready_after: process.ready.then_some(Duration::ZERO),
             exit_after: None,
             exit_code: None,
             restarts: process.restarts,
-            complaint: process.complaint,
+            message: process.message,
         }
     }
 
     fn of(pod: &Pod) -> Self {
-        fn read<T>(pod: &Pod, complaint: &mut String, key: &str, parse: fn(&str) -> Option<T>) -> Option<T> {
+        fn read<T>(pod: &Pod, message: &mut String, key: &str, parse: fn(&str) -> Option<T>) -> Option<T> {
             let text = pod.metadata.annotations.get(key)?;
             let value = parse(text);
             if value.is_none() {
-                *complaint = format!("ignoring the annotation {key}: cannot read {text:?}");
+                *message = format!("ignoring the annotation {key}: cannot read {text:?}");
             }
             value
         }
@@ -76,38 +76,39 @@ impl Script {
                 _ => text.parse::<SignedDuration>().ok()?.try_into().ok().map(Some),
             }
         }
-        let mut complaint = String::new();
-        let mut flag = |key| read::<bool>(pod, &mut complaint, key, |text| text.parse().ok());
+        let mut message = String::new();
+        let mut flag = |key| read::<bool>(pod, &mut message, key, |text| text.parse().ok());
         let (pending, hold, ready) = (flag(PENDING), flag(HOLD_TERMINATION), flag(READY));
-        let ready_after = read(pod, &mut complaint, READY_AFTER, delay).unwrap_or(Some(Duration::ZERO));
-        let exit_code = read(pod, &mut complaint, EXIT_CODE, |text| text.parse().ok());
+        let ready_after = read(pod, &mut message, READY_AFTER, delay).unwrap_or(Some(Duration::ZERO));
+        let exit_code = read(pod, &mut message, EXIT_CODE, |text| text.parse().ok());
         let finishes = exit_code.is_some() || pod.spec.restart_policy != "Always";
         Self {
             pending: pending == Some(true),
             hold: hold == Some(true),
             ready_after: ready_after.filter(|_| ready != Some(false)),
-            exit_after: read(pod, &mut complaint, EXIT_AFTER, delay).unwrap_or(finishes.then_some(MOMENT)),
+            exit_after: read(pod, &mut message, EXIT_AFTER, delay)
+                .unwrap_or(finishes.then_some(DEFAULT_RUN_TIME)),
             exit_code,
-            restarts: read(pod, &mut complaint, RESTARTS, |text| text.parse().ok()).unwrap_or(0),
-            complaint,
+            restarts: read(pod, &mut message, RESTARTS, |text| text.parse().ok()).unwrap_or(0),
+            message,
         }
     }
 }
 
 /// `age` is how long the pod has been running: zero until it does.
-pub(super) fn plan(pod: &Pod, age: Duration, process: Option<State>) -> Step {
-    let script = process.map_or_else(|| Script::of(pod), Script::following);
+pub(super) fn plan(pod: &Pod, age: Duration, process: Option<ContainerState>) -> Step {
+    let behaviour = process.map_or_else(|| PodBehaviour::of(pod), PodBehaviour::following);
     let report = |exit_code, ready| Report {
         exit_code,
         ready,
-        restarts: script.restarts,
-        complaint: script.complaint.clone(),
+        restarts: behaviour.restarts,
+        message: behaviour.message.clone(),
     };
     let grace = pod.metadata.deletion_grace_period_seconds;
-    if grace.is_some() && !script.hold {
+    if grace.is_some() && !behaviour.hold {
         return if !pod.is_finished() && !pod.metadata.finalizers.is_empty() {
             // The pod will outlive its deletion, and whoever holds it waits for a terminal phase.
-            Step::Report(report(Some(script.exit_code.unwrap_or(TERMINATED)), false))
+            Step::Report(report(Some(behaviour.exit_code.unwrap_or(TERMINATED)), false))
         } else if grace == Some(0) && !pod.metadata.finalizers.is_empty() {
             Step::Wait(None)
         } else {
@@ -116,17 +117,17 @@ pub(super) fn plan(pod: &Pod, age: Duration, process: Option<State>) -> Step {
         };
     }
     let running = pod.status.phase == "Running";
-    if pod.is_finished() || (!running && (script.pending || grace.is_some())) {
+    if pod.is_finished() || (!running && (behaviour.pending || grace.is_some())) {
         return Step::Wait(None);
     }
-    if script.exit_after.is_some_and(|after| age >= after) {
-        return Step::Report(report(Some(script.exit_code.unwrap_or(0)), false));
+    if behaviour.exit_after.is_some_and(|after| age >= after) {
+        return Step::Report(report(Some(behaviour.exit_code.unwrap_or(0)), false));
     }
-    let wanted = report(None, script.ready_after.is_some_and(|after| age >= after));
+    let wanted = report(None, behaviour.ready_after.is_some_and(|after| age >= after));
     let reported = running
         && pod.is("ContainersReady") == wanted.ready
         && pod.is("Ready") == (wanted.ready && gates_open(pod))
-        && pod.status.message == wanted.complaint
+        && pod.status.message == wanted.message
         && pod
             .status
             .container_statuses
@@ -135,7 +136,9 @@ pub(super) fn plan(pod: &Pod, age: Duration, process: Option<State>) -> Step {
     if !reported {
         return Step::Report(wanted);
     }
-    Step::Wait([script.ready_after, script.exit_after].into_iter().flatten().filter(|&at| at > age).min())
+    Step::Wait(
+        [behaviour.ready_after, behaviour.exit_after].into_iter().flatten().filter(|&at| at > age).min(),
+    )
 }
 
 fn gates_open(pod: &Pod) -> bool {
@@ -196,7 +199,7 @@ impl Report {
         });
         let mut status = json!({
             "phase": phase,
-            "message": self.complaint,
+            "message": self.message,
             "startTime": started,
             "conditions": conditions,
             "containerStatuses": Value::from_iter(pod.spec.containers.iter().map(main)),
@@ -230,9 +233,9 @@ mod tests {
     }
 
     #[test]
-    fn a_pod_follows_its_script() {
+    fn a_pod_follows_its_annotations() {
         let report =
-            |exit_code, ready| Step::Report(Report { exit_code, ready, restarts: 0, complaint: "".into() });
+            |exit_code, ready| Step::Report(Report { exit_code, ready, restarts: 0, message: "".into() });
         let same: fn(&mut Pod) = |_| {};
         let new: fn(&mut Pod) = |pod| pod.status = Default::default();
         let job: fn(&mut Pod) = |pod| pod.spec.restart_policy = "Never".into();

@@ -20,8 +20,8 @@ use tokio::{
 };
 
 use super::{
-    Fleet,
-    image::{Container, is_shoal},
+    NodeRegistry,
+    image::{SupervisedProcess, is_shoal},
     plan::{Step, plan},
     pod::{Metadata, Pod},
     timestamp,
@@ -32,7 +32,7 @@ const RETRY: Duration = Duration::from_millis(500);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Timers are set no further ahead than this, so that no annotation overflows the clock.
-const HORIZON: Duration = Duration::from_secs(3600);
+const LONGEST_TIMER: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Uid(pub(super) Arc<str>);
@@ -43,46 +43,47 @@ impl Uid {
     }
 }
 
-enum Change {
+enum PodChange {
     Listed(Vec<Pod>),
     Changed(Box<Pod>),
     Deleted(Uid),
 }
 
 #[derive(Default)]
-struct Entry {
+struct PodEntry {
     pod: Pod,
     running_since: Option<Instant>,
     writing: bool,
     /// A write has outdated the cached pod, and the watch has yet to bring the new one.
     stale: bool,
     /// Only a pod of shoal's image has one.
-    container: Option<Container>,
+    container: Option<SupervisedProcess>,
 }
 
-struct Simulation {
+struct PodSimulator {
     client: Client,
-    /// Where containers tell that their state has changed.
-    stirred: mpsc::UnboundedSender<Uid>,
-    fleet: Arc<Fleet>,
+    /// Where supervised processes report that their state has changed.
+    container_changed: mpsc::UnboundedSender<Uid>,
+    registry: Arc<NodeRegistry>,
     bind: bool,
-    pods: HashMap<Uid, Entry>,
+    pods: HashMap<Uid, PodEntry>,
     queue: VecDeque<Uid>,
     timers: BTreeSet<(Instant, Uid)>,
-    /// Count bindings, to deal pods in turn, and starts, to give each pod its own addresses.
+    /// How many pods have been bound, which picks the next node in round-robin order.
     bound: usize,
+    /// How many pods have started, which gives each its own addresses.
     started: u32,
 }
 
-pub(super) async fn run(client: Client, fleet: Arc<Fleet>, bind: bool) {
+pub(super) async fn run(client: Client, registry: Arc<NodeRegistry>, bind: bool) {
     let (sender, mut changes) = mpsc::unbounded_channel();
     tokio::spawn(watch(client.clone(), sender));
     let (pods, queue, timers) = Default::default();
-    let (stirred, mut stirrings) = mpsc::unbounded_channel();
-    let mut simulation = Simulation {
+    let (container_changed, mut container_changes) = mpsc::unbounded_channel();
+    let mut simulator = PodSimulator {
         client: client.clone(),
-        stirred,
-        fleet: fleet.clone(),
+        container_changed,
+        registry: registry.clone(),
         bind,
         pods,
         queue,
@@ -93,35 +94,35 @@ pub(super) async fn run(client: Client, fleet: Arc<Fleet>, bind: bool) {
     let mut writes = JoinSet::new();
     loop {
         while writes.len() < MAX_IN_FLIGHT
-            && let Some(uid) = simulation.queue.pop_front()
+            && let Some(uid) = simulator.queue.pop_front()
         {
-            if let Some(request) = simulation.next_request(&uid) {
+            if let Some(request) = simulator.next_request(&uid) {
                 let client = client.clone();
                 writes.spawn(async move { (uid, send(&client, request).await) });
             }
         }
-        let wake = simulation.timers.first().map_or_else(|| Instant::now() + HORIZON, |&(at, _)| at);
+        let wake = simulator.timers.first().map_or_else(|| Instant::now() + LONGEST_TIMER, |&(at, _)| at);
         tokio::select! {
             biased;
-            Some(change) = changes.recv() => simulation.observe(change),
-            Some(Ok((uid, settled))) = writes.join_next() => simulation.finish(uid, settled),
-            Some(uid) = stirrings.recv() => simulation.queue.push_back(uid),
-            () = fleet.grew.notified() => simulation.queue.extend(simulation.pods.keys().cloned()),
-            () = sleep_until(wake) => simulation.queue.extend(simulation.timers.pop_first().map(|(_, uid)| uid)),
+            Some(change) = changes.recv() => simulator.observe(change),
+            Some(Ok((uid, settled))) = writes.join_next() => simulator.finish(uid, settled),
+            Some(uid) = container_changes.recv() => simulator.queue.push_back(uid),
+            () = registry.recheck_pods.notified() => simulator.queue.extend(simulator.pods.keys().cloned()),
+            () = sleep_until(wake) => simulator.queue.extend(simulator.timers.pop_first().map(|(_, uid)| uid)),
         }
     }
 }
 
-impl Simulation {
-    fn observe(&mut self, change: Change) {
+impl PodSimulator {
+    fn observe(&mut self, change: PodChange) {
         match change {
-            Change::Listed(pods) => {
+            PodChange::Listed(pods) => {
                 let listed: BTreeSet<_> = pods.iter().map(Uid::of).collect();
                 self.pods.retain(|uid, _| listed.contains(uid));
                 pods.into_iter().for_each(|pod| self.update(pod));
             }
-            Change::Changed(pod) => self.update(*pod),
-            Change::Deleted(uid) => drop(self.pods.remove(&uid)),
+            PodChange::Changed(pod) => self.update(*pod),
+            PodChange::Deleted(uid) => drop(self.pods.remove(&uid)),
         }
     }
 
@@ -150,7 +151,7 @@ impl Simulation {
         let entry = self.pods.get_mut(uid).filter(|entry| !entry.writing && !entry.stale)?;
         let pod = &entry.pod;
         let Metadata { name, resource_version, .. } = &pod.metadata;
-        let kubelets = self.fleet.kubelets.lock();
+        let kubelets = self.registry.kubelets.lock();
         let request = if pod.spec.node_name.is_empty() {
             if !self.bind || pod.is_finished() || pod.metadata.deletion_grace_period_seconds.is_some() {
                 return None;
@@ -164,28 +165,33 @@ impl Simulation {
         } else {
             let host: Ipv4Addr = kubelets.get(&pod.spec.node_name).filter(|node| node.alive)?.ip;
             if pod.needs_mounts()
-                && self.fleet.mounted.lock().iter().any(|it| !it.contains(&pod.metadata.uid))
+                && self.registry.mounted.lock().iter().any(|it| !it.contains(&pod.metadata.uid))
             {
                 return None;
             }
-            match (&entry.container, pod.metadata.deletion_grace_period_seconds, &self.fleet.image) {
+            match (&entry.container, pod.metadata.deletion_grace_period_seconds, &self.registry.image) {
                 (Some(container), Some(grace), _) => {
-                    container.stop(Duration::from_secs(grace.unsigned_abs()).min(HORIZON));
+                    container.stop(Duration::from_secs(grace.unsigned_abs()).min(LONGEST_TIMER));
                 }
                 (None, None, Some(image))
                     if !pod.is_finished()
                         && matches!(&*pod.spec.containers, [only] if is_shoal(&only.image)) =>
                 {
-                    entry.container =
-                        Some(Container::start(&self.client, &self.fleet, image, pod, &self.stirred));
+                    entry.container = Some(SupervisedProcess::start(
+                        &self.client,
+                        &self.registry,
+                        image,
+                        pod,
+                        &self.container_changed,
+                    ));
                 }
                 _ => {}
             }
             let age = entry.running_since.map_or(Duration::ZERO, |since| since.elapsed());
-            match plan(pod, age, entry.container.as_ref().map(Container::state)) {
+            match plan(pod, age, entry.container.as_ref().map(SupervisedProcess::state)) {
                 Step::Wait(age) => {
                     let since = entry.running_since?;
-                    self.timers.insert((since + age?.min(since.elapsed() + HORIZON), uid.clone()));
+                    self.timers.insert((since + age?.min(since.elapsed() + LONGEST_TIMER), uid.clone()));
                     return None;
                 }
                 Step::Report(report) => {
@@ -236,7 +242,7 @@ async fn send(client: &Client, request: Request<Vec<u8>>) -> bool {
     settled
 }
 
-async fn watch(client: Client, changes: mpsc::UnboundedSender<Change>) {
+async fn watch(client: Client, changes: mpsc::UnboundedSender<PodChange>) {
     loop {
         if let Err(error) = list_and_watch(&client, &changes).await {
             tracing::debug!(%error, "the simulated nodes lost their watch");
@@ -245,7 +251,7 @@ async fn watch(client: Client, changes: mpsc::UnboundedSender<Change>) {
     }
 }
 
-async fn list_and_watch(client: &Client, changes: &mpsc::UnboundedSender<Change>) -> anyhow::Result<()> {
+async fn list_and_watch(client: &Client, changes: &mpsc::UnboundedSender<PodChange>) -> anyhow::Result<()> {
     #[derive(Deserialize)]
     struct List {
         metadata: Metadata,
@@ -261,13 +267,13 @@ async fn list_and_watch(client: &Client, changes: &mpsc::UnboundedSender<Change>
     }
     let get = |query: &str| Request::get(format!("/api/v1/pods{query}")).body(Vec::new());
     let list: List = client.request(get("")?).await?;
-    changes.send(Change::Listed(list.items))?;
+    changes.send(PodChange::Listed(list.items))?;
     let query = format!("?watch=true&resourceVersion={}", list.metadata.resource_version);
     let mut lines = pin!(client.request_stream(get(&query)?).await?.lines());
     while let Some(line) = lines.next().await {
         changes.send(match serde_json::from_str(&line?)? {
-            Event::Added(pod) | Event::Modified(pod) => Change::Changed(pod),
-            Event::Deleted(pod) => Change::Deleted(Uid::of(&pod)),
+            Event::Added(pod) | Event::Modified(pod) => PodChange::Changed(pod),
+            Event::Deleted(pod) => PodChange::Deleted(Uid::of(&pod)),
             Event::Error(status) => anyhow::bail!("{}", status["message"]),
         })?;
     }

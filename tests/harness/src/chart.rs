@@ -18,7 +18,7 @@ pub fn manifests() -> Result<Manifest> {
 
 impl Cluster {
     /// The usual sandbox, with nodes that run shoal's own pods.
-    pub fn hosting_sandbox() -> Builder {
+    pub fn sandbox_for_chart() -> Builder {
         Self::sandbox().shoal_image(shoal().get_program())
     }
 
@@ -32,8 +32,8 @@ impl Cluster {
     /// Applies only the chart's account and roles, and returns a kubeconfig for that account.
     pub async fn chart_account(&self) -> Result<PathBuf> {
         let chart = manifests()?;
-        let grants = |it: &&Value| {
-            it["kind"] == "ServiceAccount" || it["apiVersion"] == "rbac.authorization.k8s.io/v1"
+        let grants = |object: &&Value| {
+            object["kind"] == "ServiceAccount" || object["apiVersion"] == "rbac.authorization.k8s.io/v1"
         };
         let items: Vec<_> = chart.objects().filter(grants).collect();
         self.apply_yaml(&json!({"kind": "List", "items": items}).to_string(), "kube-system").await?;
@@ -48,7 +48,7 @@ impl Cluster {
     }
 
     /// Waits until the StatefulSet has rolled out `replicas` pods, and just those share all partitions fairly.
-    pub async fn pods_serve(&self, replicas: usize) -> Result<()> {
+    pub async fn wait_for_chart_pods(&self, replicas: usize) -> Result<()> {
         until(&format!("{replicas} pods to share the ring"), async || {
             let set = self.get::<StatefulSet>("kube-system", "shoal").await?;
             let status = &set["status"];

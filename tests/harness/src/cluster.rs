@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use shoal_sandbox::{AuditEvent, Builder, Output, Process, Sandbox, Signal, free_port};
 use shoal_shard::{PARTITIONS, Partition, RingId, RingView};
 
-use crate::{Replica, Writer, shoal, until};
+use crate::{Replica, WriteOrigin, shoal, until};
 
 /// A sandbox, to which it dereferences, with shoal as user `system:kube-controller-manager`.
 ///
@@ -46,12 +46,12 @@ impl Cluster {
     /// The usual sandbox with three replicas.
     pub async fn start() -> Result<Self> {
         let cluster = Self::bare(Self::sandbox()).await?;
-        cluster.start_mesh(3, &[]).await?;
+        cluster.start_ring(3, &[]).await?;
         Ok(cluster)
     }
 
     /// Starts `shoal-0`, `shoal-1` and so on, and waits until they share the ring and work.
-    pub async fn start_mesh(&self, replicas: usize, args: &[&str]) -> Result<()> {
+    pub async fn start_ring(&self, replicas: usize, args: &[&str]) -> Result<()> {
         for index in 0..replicas {
             self.start_replica(&format!("shoal-{index}"), args)?;
         }
@@ -101,7 +101,7 @@ impl Cluster {
     }
 
     /// Sends SIGTERM to every replica, and waits for each to exit with success.
-    pub async fn stop_mesh(&self) -> Result<()> {
+    pub async fn stop_ring(&self) -> Result<()> {
         let replicas = self.replicas();
         replicas.iter().try_for_each(|replica| replica.signal(Signal::Term))?;
         for replica in replicas {
@@ -150,8 +150,8 @@ impl Cluster {
     }
 
     /// The writes that shoal's controllers made, failed ones included, oldest first.
-    pub fn writes(&self) -> Result<Vec<(Writer, AuditEvent)>> {
-        Ok(self.audit()?.into_iter().filter_map(|event| Some((Writer::of(&event)?, event))).collect())
+    pub fn writes(&self) -> Result<Vec<(WriteOrigin, AuditEvent)>> {
+        Ok(self.audit()?.into_iter().filter_map(|event| Some((WriteOrigin::of(&event)?, event))).collect())
     }
 
     /// How many objects of a resource, such as `pods`, anyone ever created in a namespace.
@@ -162,7 +162,7 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        // An API server that is starting denies everyone.
+        // An API server that is starting denies every request, so denials count only if it never restarted.
         let steady = self.api_server().map(|process| process.pid()) == self.first_api_server;
         let mut faults = Vec::new();
         let logs = Vec::from_iter(self.replicas.lock().iter().map(|it| (it.identity.clone(), it.log())));

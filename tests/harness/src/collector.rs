@@ -31,14 +31,14 @@ pub enum Otlp {
 /// Keeps every span that it is sent, until it is dropped.
 pub struct Collector {
     address: SocketAddr,
-    inbox: Inbox,
+    store: SpanStore,
     server: JoinHandle<std::io::Result<()>>,
 }
 
 #[derive(Clone, Default)]
-struct Inbox(Arc<Mutex<Vec<(Otlp, Span)>>>);
+struct SpanStore(Arc<Mutex<Vec<(Otlp, Span)>>>);
 
-impl Inbox {
+impl SpanStore {
     fn add(&self, protocol: Otlp, export: ExportTraceServiceRequest) {
         let spans = export.resource_spans.into_iter().flat_map(|it| it.scope_spans).flat_map(|it| it.spans);
         self.0.lock().extend(spans.map(|span| (protocol, span)));
@@ -46,7 +46,7 @@ impl Inbox {
 }
 
 #[tonic::async_trait]
-impl TraceService for Inbox {
+impl TraceService for SpanStore {
     async fn export(
         &self,
         request: tonic::Request<ExportTraceServiceRequest>,
@@ -59,17 +59,17 @@ impl TraceService for Inbox {
 impl Collector {
     /// Listens on a free port.
     pub async fn start() -> Result<Self> {
-        let (listener, inbox) = (TcpListener::bind("127.0.0.1:0").await?, Inbox::default());
-        let post = async |State(inbox): State<Inbox>, body: Bytes| {
+        let (listener, store) = (TcpListener::bind("127.0.0.1:0").await?, SpanStore::default());
+        let post = async |State(store): State<SpanStore>, body: Bytes| {
             let export = ExportTraceServiceRequest::decode(body).map_err(|_| StatusCode::BAD_REQUEST);
-            export.map(|export| inbox.add(Otlp::Http, export))
+            export.map(|export| store.add(Otlp::Http, export))
         };
         let http = axum::Router::new().route("/v1/traces", axum::routing::post(post));
-        let routes = tonic::service::Routes::new(TraceServiceServer::new(inbox.clone()))
+        let routes = tonic::service::Routes::new(TraceServiceServer::new(store.clone()))
             .into_axum_router()
-            .merge(http.layer(DefaultBodyLimit::disable()).with_state(inbox.clone()));
+            .merge(http.layer(DefaultBodyLimit::disable()).with_state(store.clone()));
         let address = listener.local_addr()?;
-        Ok(Self { address, inbox, server: tokio::spawn(axum::serve(listener, routes).into_future()) })
+        Ok(Self { address, store, server: tokio::spawn(axum::serve(listener, routes).into_future()) })
     }
 
     /// The variables that make a replica send its spans here.
@@ -83,7 +83,7 @@ impl Collector {
 
     /// The spans so far, each with the protocol that brought it.
     pub fn spans(&self) -> Vec<(Otlp, Span)> {
-        self.inbox.0.lock().clone()
+        self.store.0.lock().clone()
     }
 }
 

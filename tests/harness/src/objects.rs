@@ -74,7 +74,7 @@ impl Cluster {
 
     /// Stores an object in the sandbox's etcd at a key such as `pods/default/web`, as an API server of another
     /// version might have. This one serves it without validating it.
-    pub async fn plant(&self, key: &str, object: &Value) -> Result<()> {
+    pub async fn store_in_etcd(&self, key: &str, object: &Value) -> Result<()> {
         let mut object = object.clone();
         object["metadata"]["resourceVersion"] = "".into();
         (object["apiVersion"].is_string() && object["kind"].is_string())
@@ -92,7 +92,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// Creates a namespace, and waits until a controller has made it fit for pods.
+    /// Creates a namespace, and waits until a controller has given it the `default` ServiceAccount that pods need.
     pub async fn namespace(&self, name: &str) -> Result<()> {
         self.create::<Namespace>("", &json!({"metadata": {"name": name}})).await?;
         until("a default ServiceAccount", async || {

@@ -54,9 +54,9 @@ impl Replica {
     }
 }
 
-/// Who made a write for a key, from its User-Agent.
+/// The replica and grant under which a controller made a write, as its User-Agent tells.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Writer {
+pub struct WriteOrigin {
     /// The replica's identity.
     pub replica: String,
     /// Its incarnation.
@@ -73,7 +73,7 @@ pub fn agent_field<'a>(user_agent: &'a str, name: &str) -> Option<&'a str> {
     details.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
 }
 
-impl Writer {
+impl WriteOrigin {
     /// `None` unless a shoal controller made the request.
     pub fn of(event: &AuditEvent) -> Option<Self> {
         let field = |name| agent_field(&event.user_agent, name);

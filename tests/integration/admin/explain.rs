@@ -43,7 +43,7 @@ pub async fn names_the_quota(cluster: &Cluster) -> Result<()> {
     fails(run(cluster, "explain deploy").await, "name the object");
     verdict(cluster, "deploy web", &["Deployment default/web does not exist"]).await?;
     verdict(cluster, "clusterrole a,b=c\\?#", &["does not exist"]).await?;
-    ensure!(cluster.created("pods", "shop")? == 2, "a rehearsal must write nothing");
+    ensure!(cluster.created("pods", "shop")? == 2, "a dry run must write nothing");
 
     let secret = json!({"metadata": {"name": "login", "annotations": {"a": "hunter2"}}, "stringData": {"a": "hunter2"}});
     cluster.create::<Secret>("shop", &secret).await?;

@@ -10,8 +10,8 @@ use tonic::Code;
 
 use super::*;
 
-/// What the replica says before it hangs up, which it must.
-async fn last_words(mut stream: TcpStream) -> Result<String> {
+/// All that the replica sends before it closes the connection, which it must.
+async fn read_until_closed(mut stream: TcpStream) -> Result<String> {
     let mut said = Vec::new();
     timeout(Duration::from_secs(90), stream.read_to_end(&mut said)).await.context("it stays open")?.ok();
     Ok(String::from_utf8_lossy(&said).into())
@@ -19,7 +19,7 @@ async fn last_words(mut stream: TcpStream) -> Result<String> {
 
 async fn send(address: SocketAddr, bytes: &[u8]) -> Result<TcpStream> {
     let mut stream = TcpStream::connect(address).await?;
-    // It may hang up before it has heard all.
+    // It may close the connection before it has read the whole request.
     stream.write_all(bytes).await.ok();
     Ok(stream)
 }
@@ -59,13 +59,13 @@ pub async fn hold(cluster: &Cluster) -> Result<()> {
         ([call.as_bytes(), b"\0\0\0\0\x02\xff\xff"].concat(), "grpc-status: 13"),
         ([call.as_bytes(), b"\0\xff\xff\xff\xff\0\0"].concat(), "grpc-status: 11"),
     ] {
-        let said = last_words(send(address, &request).await?).await?;
+        let said = read_until_closed(send(address, &request).await?).await?;
         assert!(said.contains(expected), "{}: {said}", String::from_utf8_lossy(&request));
     }
     let huge = head("GET /", &format!("x: {}\r\n", "y".repeat(1 << 20)));
-    assert!(!last_words(send(address, huge.as_bytes()).await?).await?.contains(" 200 "));
+    assert!(!read_until_closed(send(address, huge.as_bytes()).await?).await?.contains(" 200 "));
 
-    // More than it has seats for, each stopping halfway.
+    // More connections than its limit allows, each of which stops halfway through a request.
     let starts: [&[u8]; 4] =
         [b"", b"GET / HTTP/1.1\r\n", b"\x16\x03\x01\x02\x00\x01", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"];
     let mut crowd = Vec::new();
@@ -76,7 +76,7 @@ pub async fn hold(cluster: &Cluster) -> Result<()> {
         assert_eq!(admin.get_ring(GetRingRequest {}).await?.get_ref().unreachable, []);
     }
     for stream in crowd {
-        last_words(stream).await?;
+        read_until_closed(stream).await?;
     }
     Ok(admin.get_ring(GetRingRequest {}).await.map(drop)?)
 }

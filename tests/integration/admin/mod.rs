@@ -22,26 +22,26 @@ use tonic::transport::Channel;
 async fn the_admin_api_and_its_commands() -> Result<()> {
     let cluster = Cluster::bare(Cluster::sandbox()).await?;
     // The replica that is killed at the end must stay a member while the others are asked about it.
-    cluster.start_mesh(3, &["--member-lease-duration=5m"]).await?;
+    cluster.start_ring(3, &["--member-lease-duration=5m"]).await?;
     let checks = async {
         [
-            passes("quota", explain::names_the_quota(&cluster)).await,
-            passes("children", explain::follows_children(&cluster)).await,
-            passes("keys", commands::keys(&cluster)).await,
-            passes("drain", commands::drain(&cluster)).await,
-            passes("callers", access::callers(&cluster)).await,
-            passes("secure port", secure::port(&cluster)).await,
-            passes("tunnel", tunnel::reaches_a_pod(&cluster)).await,
+            report_outcome("quota", explain::names_the_quota(&cluster)).await,
+            report_outcome("children", explain::follows_children(&cluster)).await,
+            report_outcome("keys", commands::keys(&cluster)).await,
+            report_outcome("drain", commands::drain(&cluster)).await,
+            report_outcome("callers", access::callers(&cluster)).await,
+            report_outcome("secure port", secure::port(&cluster)).await,
+            report_outcome("tunnel", tunnel::reaches_a_pod(&cluster)).await,
         ]
     };
-    let (checks, limits) = tokio::join!(checks, passes("limits", limits::hold(&cluster)));
+    let (checks, limits) = tokio::join!(checks, report_outcome("limits", limits::hold(&cluster)));
     commands::without_a_replica(&cluster).await?;
     ensure!(limits && !checks.contains(&false), "a check failed; see above");
     Ok(())
 }
 
 /// Reports a failure and goes on, so that one does not hide the others.
-async fn passes(name: &str, check: impl Future<Output = Result<()>>) -> bool {
+async fn report_outcome(name: &str, check: impl Future<Output = Result<()>>) -> bool {
     let result = AssertUnwindSafe(check).catch_unwind().await.unwrap_or_else(|_| Err(anyhow!("it panicked")));
     eprintln!("{name}: {result:?}");
     result.is_ok()

@@ -16,7 +16,7 @@ async fn daemon_sets_explain_and_outlast_trouble() -> Result<()> {
         a_refused_pod_is_reported(&cluster),
         a_copied_revision_stands_beside_the_original(&cluster, "copied"),
     )?;
-    // Last, as one taints a node and the other ends the mesh.
+    // Last, as one taints a node and the other ends the ring.
     a_surge_deletes_an_unready_pod_that_gets_no_successor(&cluster, "surge").await?;
     a_pod_outlasts_a_cache_that_lacks_its_node(&cluster, "unseen").await
 }
@@ -67,7 +67,7 @@ async fn a_copied_revision_stands_beside_the_original(cluster: &Cluster, ns: &st
         Ok(())
     })
     .await?;
-    // A whole pass then finds the original unused.
+    // A whole reconcile then finds the original unused.
     cluster.patch::<DaemonSet>(ns, "agent", &json!({"spec": {"revisionHistoryLimit": 5}})).await?;
     settled::<DaemonSet>(cluster, ns, "agent", 3).await?;
     let revisions = cluster.list::<ControllerRevision>(ns, "").await?;
@@ -105,10 +105,10 @@ async fn a_surge_deletes_an_unready_pod_that_gets_no_successor(cluster: &Cluster
 
 async fn a_pod_outlasts_a_cache_that_lacks_its_node(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.namespace(ns).await?;
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
     let proxy = Proxy::start(cluster).await?;
     let kubeconfig = format!("--kubeconfig={}", proxy.kubeconfig().display());
-    cluster.start_mesh(1, &[&kubeconfig, "--controllers=daemonset"]).await?;
+    cluster.start_ring(1, &[&kubeconfig, "--controllers=daemonset"]).await?;
     let mut set = daemon_set("agent");
     set["spec"]["template"]["spec"]["nodeSelector"] = json!({"role": "new"});
     cluster.create::<DaemonSet>(ns, &set).await?;
@@ -125,7 +125,7 @@ async fn a_pod_outlasts_a_cache_that_lacks_its_node(cluster: &Cluster, ns: &str)
         cluster.create::<Pod>(ns, &pod).await?;
     }
     cluster.wait_gone::<Pod>(ns, "absent").await?;
-    // The pass that deleted that one has ended once the next reports.
+    // The reconcile that deleted that one has ended once the next reports.
     cluster.patch::<DaemonSet>(ns, "agent", &json!({"spec": {"revisionHistoryLimit": 5}})).await?;
     settled::<DaemonSet>(cluster, ns, "agent", 0).await?;
     ensure!(cluster.exists::<Pod>(ns, "unseen").await?, "it was deleted on the word of a cache");

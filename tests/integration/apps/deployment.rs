@@ -20,7 +20,7 @@ async fn rollouts() -> Result<()> {
         an_edit_is_told_from_a_webhook(&cluster, "edited-and-rewritten"),
         an_overruled_annotation_is_not_sent_again(&cluster, "overruled"),
     )?;
-    // Last, as it restarts the mesh.
+    // Last, as it restarts the ring.
     a_rewritten_template_is_no_collision(&cluster).await
 }
 
@@ -79,7 +79,7 @@ async fn recreate_waits_for_the_last_live_pod(cluster: &Cluster) -> Result<()> {
     edit(cluster, ns, "web", version(2)).await?;
     cluster.wait_for::<Pod>(ns, name(&slow), "/metadata/deletionGracePeriodSeconds", 30).await?;
     cluster.wait_for::<Deployment>(ns, "web", "/status/replicas", json!(null)).await?;
-    // A whole pass has seen the old set empty, and the pod still terminating.
+    // A whole reconcile has seen the old set empty, and the pod still terminating.
     let poked = cluster.patch::<Deployment>(ns, "web", &json!({"spec": {"revisionHistoryLimit": 5}})).await?;
     let generation = poked["metadata"]["generation"].clone();
     cluster.wait_for::<Deployment>(ns, "web", "/status/observedGeneration", generation).await?;
@@ -149,14 +149,14 @@ async fn an_overruled_annotation_is_not_sent_again(cluster: &Cluster, ns: &str) 
         Ok(())
     })
     .await?;
-    // Each of these makes a whole pass, which has nothing to tell a ReplicaSet.
+    // Each of these makes a whole reconcile, which has nothing to tell a ReplicaSet.
     for seconds in [601, 602] {
         edit(cluster, ns, "web", json!({"progressDeadlineSeconds": seconds})).await?;
         rolled_out(cluster, ns, "web", 4).await?;
     }
     let mut patches = cluster.writes()?;
-    patches.retain(|(_, it)| {
-        it.object.namespace == ns && it.object.resource == "replicasets" && it.verb == "patch"
+    patches.retain(|(_, event)| {
+        event.object.namespace == ns && event.object.resource == "replicasets" && event.verb == "patch"
     });
     ensure!(patches.len() == 3, "only three sets were scaled down: {patches:#?}");
     Ok(())
@@ -174,7 +174,7 @@ async fn a_rewritten_template_is_no_collision(cluster: &Cluster) -> Result<()> {
     };
     cluster.namespace(ns).await?;
     rewrite_images(cluster, ns).await?;
-    // What the webhook removes must not pass for a user's edit either.
+    // What the webhook removes must not be taken for a user's edit either.
     let limited = |tag: u32| {
         let mut spec = version(tag);
         spec["template"]["spec"]["containers"][0]["resources"] = json!({"limits": {"cpu": "1"}});
@@ -186,8 +186,8 @@ async fn a_rewritten_template_is_no_collision(cluster: &Cluster) -> Result<()> {
     cluster.create::<Deployment>(ns, &web).await?;
     check(1, 1).await?;
 
-    cluster.stop_mesh().await?;
-    cluster.start_mesh(3, &[]).await?;
+    cluster.stop_ring().await?;
+    cluster.start_ring(3, &[]).await?;
     edit(cluster, ns, "web", json!({"replicas": 2})).await?;
     check(1, 1).await?;
     edit(cluster, ns, "web", limited(2)).await?;
@@ -226,7 +226,7 @@ async fn each_manager_takes_over_from_the_other_without_a_rollout() -> Result<()
     let names: Vec<_> = (0..BACKLOG).map(|at| format!("web-{at}")).collect();
     try_join_all(names.iter().map(async |it| cluster.create::<Deployment>("ours", &deployment(it, 2)).await))
         .await?;
-    cluster.start_mesh(1, &[]).await?;
+    cluster.start_ring(1, &[]).await?;
     for name in &names {
         rolled_out(&cluster, "ours", name, 1).await?;
     }
@@ -242,7 +242,7 @@ async fn each_manager_takes_over_from_the_other_without_a_rollout() -> Result<()
     }
     edit(&cluster, "theirs", "web", json!({"replicas": 2})).await?;
     rolled_out(&cluster, "theirs", "web", 2).await?;
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
 
     let _kcm = cluster.start_kcm(&flags).await?;
     edit(&cluster, "ours", "web-0", json!({"replicas": 3})).await?;

@@ -1,4 +1,4 @@
-//! Passes a cluster with every kind of workload between KCM and shoal, by KCM's Lease alone.
+//! Hands a cluster with every kind of workload back and forth between KCM and shoal, by KCM's Lease alone.
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
@@ -8,7 +8,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Endpoints, Pod, ReplicationController, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use serde_json::{Value, json};
-use shoal_harness::{Cluster, Kind, Writer, until};
+use shoal_harness::{Cluster, Kind, WriteOrigin, until};
 use shoal_sandbox::{AuditEvent, Manifest, Process, Release, Signal};
 
 pub const KCM: &[&str] = &["--kube-api-qps=1000", "--kube-api-burst=1000"];
@@ -36,7 +36,7 @@ pub async fn install(cluster: &Cluster, namespace: &str) -> Result<()> {
     cluster.patch::<DaemonSet>(namespace, "agent", &second).await?;
     cluster.patch::<Deployment>(namespace, "web", &second).await?;
     settled(cluster, namespace).await?;
-    nudge(cluster, namespace, 1).await
+    touch_workloads(cluster, namespace, 1).await
 }
 
 /// Waits until every workload has all its pods, of its present template, and no others.
@@ -74,7 +74,7 @@ pub async fn settled(cluster: &Cluster, namespace: &str) -> Result<()> {
 
 /// Changes every workload and Service in a way that needs no new pod or slice, and waits until the manager
 /// has answered each change. So it has looked at all of them. `round` must differ from the last.
-pub async fn nudge(cluster: &Cluster, namespace: &str, round: u32) -> Result<()> {
+pub async fn touch_workloads(cluster: &Cluster, namespace: &str, round: u32) -> Result<()> {
     let limit = json!({"spec": {"revisionHistoryLimit": 20 + round}});
     // In 1.31 a StatefulSet's limit cannot change.
     for seconds in [1, 0] {
@@ -107,14 +107,14 @@ pub async fn nudge(cluster: &Cluster, namespace: &str, round: u32) -> Result<()>
     .await
 }
 
-/// Fails if anyone has, since then, so much as tried to create or delete something that a user would miss.
+/// Fails if anyone has, since then, even tried to create or delete something that a user would miss.
 pub fn undisturbed(cluster: &Cluster, namespace: &str, since: Timestamp) -> Result<()> {
     let precious =
         ["pods", "controllerrevisions", "replicasets", "endpointslices", "jobs", "persistentvolumeclaims"];
     let mut events = cluster.audit()?;
-    events.retain(|it| {
-        let is_precious = it.object.namespace == namespace && precious.contains(&&*it.object.resource);
-        is_precious && it.received > since && !["update", "patch"].contains(&&*it.verb)
+    events.retain(|event| {
+        let is_precious = event.object.namespace == namespace && precious.contains(&&*event.object.resource);
+        is_precious && event.received > since && !["update", "patch"].contains(&&*event.verb)
     });
     ensure!(events.is_empty(), "{events:#?}");
     Ok(())
@@ -146,16 +146,17 @@ pub async fn standby(cluster: &Cluster, args: &[&str]) -> Result<Process> {
     Ok(kcm)
 }
 
-/// Who wrote, in order, with each unbroken run of writes named once. Were both to act, it would be long.
-pub fn turns(cluster: &Cluster) -> Result<Vec<&'static str>> {
-    let by = |event: &AuditEvent| match Writer::of(event) {
+/// Which manager wrote, in order, with each unbroken run of writes named once. If both acted at once, the list would
+/// be long.
+pub fn managers_in_order(cluster: &Cluster) -> Result<Vec<&'static str>> {
+    let by = |event: &AuditEvent| match WriteOrigin::of(event) {
         Some(_) => Some("shoal"),
         None if event.object.resource == "leases" => None,
         None => event.user_agent.starts_with("kube-controller-manager").then_some("KCM"),
     };
     let mut events = cluster.audit()?;
     events.sort_by_key(|event| event.received);
-    let mut turns: Vec<_> = events.iter().filter_map(by).collect();
-    turns.dedup();
-    Ok(turns)
+    let mut managers: Vec<_> = events.iter().filter_map(by).collect();
+    managers.dedup();
+    Ok(managers)
 }

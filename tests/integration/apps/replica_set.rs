@@ -48,7 +48,8 @@ async fn pods_that_fail_at_once_are_replaced_with_back_off(cluster: &Cluster) ->
         Ok((tries.first().context("none")?.received, tries.get(4).context("fewer")?.received))
     })
     .await?;
-    // Waits of 1, 2, 4 and 8 s, each from a time that lacks its fraction. A busy machine only adds to them.
+    // Waits of 1, 2, 4 and 8 s, each counted from a timestamp that is cut to whole seconds. A busy machine only adds
+    // to them.
     ensure!(fifth.duration_since(first) >= SignedDuration::from_secs(11), "from {first} to {fifth}");
     Ok(())
 }
@@ -112,7 +113,7 @@ async fn a_pod_that_names_an_old_api_group_is_replaced(cluster: &Cluster, ns: &s
         let mut owners = pod["metadata"]["ownerReferences"].clone();
         owners[0]["apiVersion"] = version.into();
         cluster.patch::<Pod>(ns, name(&pod), &json!({"metadata": {"ownerReferences": owners}})).await?;
-        // After this pass, nothing but the pod's deletion is left to wake the set.
+        // After this reconcile, nothing but the pod's deletion is left to wake the set.
         let poke = json!({"spec": {"template": {"metadata": {"annotations": {"poke": version}}}}});
         let generation =
             cluster.patch::<ReplicaSet>(ns, "web", &poke).await?["metadata"]["generation"].take();

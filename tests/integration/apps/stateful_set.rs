@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{Namespace, Pod};
 use serde_json::json;
 use shoal_harness::{Cluster, name, pod_template, stateful_set, until};
 use shoal_sandbox::annotations::{PENDING, READY};
-use shoal_sandbox::faults::{Fate, Proxy};
+use shoal_sandbox::faults::{Proxy, ProxyAction};
 
 use super::sets::{annotate, end_a_pod, settled, uids};
 
@@ -23,7 +23,7 @@ async fn stateful_sets_explain_and_outlast_trouble() -> Result<()> {
         sets_with_long_names_get_their_pods(&cluster, "long"),
         the_current_revision_follows_deleted_pods(&cluster, "on-delete"),
     )?;
-    // Last, as it ends the mesh.
+    // Last, as it ends the ring.
     a_restored_pod_outlasts_a_cache_that_lacks_its_revision(&cluster, "restored").await
 }
 
@@ -136,10 +136,10 @@ async fn the_current_revision_follows_deleted_pods(cluster: &Cluster, ns: &str) 
 
 async fn a_restored_pod_outlasts_a_cache_that_lacks_its_revision(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.namespace(ns).await?;
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
     let proxy = Proxy::start(cluster).await?;
     let kubeconfig = format!("--kubeconfig={}", proxy.kubeconfig().display());
-    cluster.start_mesh(1, &[&kubeconfig, "--controllers=statefulset"]).await?;
+    cluster.start_ring(1, &[&kubeconfig, "--controllers=statefulset"]).await?;
     // This one shows that keys run, and has the template with its defaults.
     let mut template =
         cluster.create::<StatefulSet>(ns, &stateful_set("db", 0)).await?["spec"]["template"].take();
@@ -151,7 +151,7 @@ async fn a_restored_pod_outlasts_a_cache_that_lacks_its_revision(cluster: &Clust
     let (asked, path) = (has_asked.clone(), format!("/namespaces/{ns}/controllerrevisions"));
     proxy.set_rule(move |call| {
         asked.fetch_or(call.path.ends_with(&path), Ordering::Relaxed);
-        Fate::Pass
+        ProxyAction::Pass
     });
     let mut pod = template.clone();
     pod["metadata"]["name"] = "kept-0".into();

@@ -6,7 +6,9 @@ use k8s_openapi::api::apps::v1::ControllerRevision;
 use k8s_openapi::api::core::v1::Pod;
 use shoal_harness::Cluster;
 
-use super::handover::{KCM, install, nudge, settled, standby, to_shoal, turns, undisturbed};
+use super::handover::{
+    KCM, install, managers_in_order, settled, standby, to_shoal, touch_workloads, undisturbed,
+};
 use super::sets::uids;
 
 #[tokio::test]
@@ -24,19 +26,19 @@ async fn workloads_change_managers_and_nothing_comes_or_goes() -> Result<()> {
         Vec::from_iter(cluster.writes()?.into_iter().filter(|(_, it)| it.object.namespace == by_kcm));
     let ours = ["pods", "controllerrevisions", "statefulsets", "daemonsets"];
     ensure!(writes.iter().all(|(_, it)| !ours.contains(&it.object.resource.as_str())), "{writes:?}");
-    nudge(cluster, by_kcm, 2).await?;
+    touch_workloads(cluster, by_kcm, 2).await?;
     undisturbed(cluster, by_kcm, since)?;
     tokio::try_join!(undo(cluster, by_kcm, ["2", "3"]), undo(cluster, by_shoal, ["2", "3"]))?;
 
     let since = Timestamp::now();
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
     for namespace in [by_kcm, by_shoal] {
-        nudge(cluster, namespace, 3).await?;
+        touch_workloads(cluster, namespace, 3).await?;
         undisturbed(cluster, namespace, since)?;
     }
     // Only equal bytes let KCM find a revision that is not the newest.
     undo(cluster, by_shoal, ["3", "4"]).await?;
-    assert_eq!(turns(cluster)?, ["KCM", "shoal", "KCM"]);
+    assert_eq!(managers_in_order(cluster)?, ["KCM", "shoal", "KCM"]);
     Ok(())
 }
 

@@ -17,7 +17,7 @@ async fn cron_jobs_in_trouble() -> Result<()> {
         what_cannot_start_says_why(&cluster, "never"),
         the_timer_starts_a_job(&cluster, "timer"),
     )?;
-    // Last, as it ends the mesh.
+    // Last, as it ends the ring.
     a_replica_that_holds_nothing_notes_a_start(&cluster, "successor").await
 }
 
@@ -35,7 +35,8 @@ async fn three_hundred_missed_starts_make_one_job(cluster: &Cluster, ns: &str) -
     Ok(())
 }
 
-/// As if its maker had died before it wrote the status, and the Job had gone before the key moved.
+/// As if the replica that made the Job had died before it wrote the status, and the Job had gone before the key
+/// moved.
 async fn a_start_whose_record_is_lost_is_not_repeated(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.namespace(ns).await?;
     let start = hours_before(Timestamp::now(), 1);
@@ -93,7 +94,7 @@ async fn a_replica_that_holds_nothing_notes_a_start(cluster: &Cluster, ns: &str)
         .create::<Job>(ns, &json!({"metadata": metadata, "spec": cron["spec"]["jobTemplate"]["spec"]}))
         .await?;
 
-    // It gets no partition until the dead have been silent for six seconds.
+    // It gets no partition until the killed replicas have been silent for six seconds.
     let successor = cluster.start_replica("successor", &[])?;
     until("the successor's caches to fill", async || {
         ensure!(successor.http("/readyz").await?.0 == 200);

@@ -54,7 +54,7 @@ async fn jobs_in_trouble() -> Result<()> {
     // 1.31 drops `managedBy` by default.
     let cluster =
         Cluster::bare(Cluster::sandbox().api_server_arg("--feature-gates=JobManagedBy=true")).await?;
-    cluster.start_mesh(3, &[]).await?;
+    cluster.start_ring(3, &[]).await?;
     tokio::try_join!(
         an_absurd_job_under_a_quota_says_why_and_goes_on(&cluster, "absurd"),
         pods_that_no_job_will_count_lose_the_finalizer(&cluster, "orphans"),
@@ -184,7 +184,7 @@ async fn a_success_before_the_deadline_counts_when_it_is_seen_after(
     let start =
         time(&cluster.wait_for::<Job>(ns, "quick", "/status/ready", 1).await?["status"]["startTime"])?;
     let pod = running_pod(cluster, ns, "quick", None).await?;
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
     end_pod(cluster, ns, "quick", None, 0).await?;
 
     // The deadline is set afterwards, so that no machine is too slow to meet it.
@@ -198,6 +198,6 @@ async fn a_success_before_the_deadline_counts_when_it_is_seen_after(
         Ok(())
     })
     .await?;
-    cluster.start_mesh(1, &[]).await?;
+    cluster.start_ring(1, &[]).await?;
     reaches(cluster, ns, "quick", "Complete", "CompletionsReached").await.map(drop)
 }

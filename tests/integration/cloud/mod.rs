@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{Node, Service};
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, until};
 
-use crate::strikes::strike_twice;
+use crate::owner_failures::kill_then_freeze_owners;
 
 const EXAMPLE: &str = include_str!("../../../examples/machines.yaml");
 const ADDRESS: &str = "/status/loadBalancer/ingress/0/ip";
@@ -24,7 +24,7 @@ async fn start(config: &str, more: &[&str]) -> Result<(Cluster, PathBuf)> {
         &format!("--cloud-config={}", file.display()),
         "--node-monitor-period=500ms",
     ];
-    cluster.start_mesh(3, &[&flags, more].concat()).await?;
+    cluster.start_ring(3, &[&flags, more].concat()).await?;
     Ok((cluster, file))
 }
 
@@ -114,12 +114,14 @@ async fn served(cluster: &Cluster, count: usize) -> Result<Vec<String>> {
 #[tokio::test]
 async fn no_address_is_given_twice_while_replicas_die_or_freeze() -> Result<()> {
     const BATCH: usize = 16;
-    // The limit stretches the work, so that there is a middle to die in.
+    // The rate limit slows the work down, so that a replica can be killed in the middle of it.
     let config = "pools: [{name: p, addresses: [198.51.100.32/27]}]\n";
     let (cluster, _) = start(config, &["--kube-api-qps=8", "--kube-api-burst=1"]).await?;
     let add = async |index| balancer(&cluster, &format!("s-{index}")).await;
-    strike_twice(&cluster, ["LoadBalancers", "all"], BATCH, add, async |count| served(&cluster, count).await)
-        .await?;
+    kill_then_freeze_owners(&cluster, ["LoadBalancers", "all"], BATCH, add, async |count| {
+        served(&cluster, count).await
+    })
+    .await?;
     assert_eq!(BTreeSet::from_iter(served(&cluster, 2 * BATCH).await?).len(), 2 * BATCH);
     let writers = cluster.writes()?.into_iter().filter(|(_, it)| it.object.resource == "services");
     assert!(BTreeSet::from_iter(writers.map(|(writer, _)| writer.replica)).len() > 1);

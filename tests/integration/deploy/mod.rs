@@ -20,7 +20,7 @@ const SYSTEM: &str = "kube-system";
 
 #[tokio::test]
 async fn the_chart_scales_restarts_and_recovers() -> Result<()> {
-    let cluster = Cluster::bare(Cluster::hosting_sandbox()).await?;
+    let cluster = Cluster::bare(Cluster::sandbox_for_chart()).await?;
     install_from_a_static_member(&cluster).await?;
     roles::are_within_kubeadms(&cluster).await?;
     roles::let_people_look_or_act(&cluster).await?;
@@ -31,14 +31,14 @@ async fn the_chart_scales_restarts_and_recovers() -> Result<()> {
     for replicas in [5, 1, 3] {
         load.during(async {
             cluster.patch::<StatefulSet>(SYSTEM, "shoal", &json!({"spec": {"replicas": replicas}})).await?;
-            cluster.pods_serve(replicas).await
+            cluster.wait_for_chart_pods(replicas).await
         })
         .await?;
     }
     load.during(async {
         let restart = json!({"spec": {"template": {"metadata": {"annotations": {"restarted": "once"}}}}});
         cluster.patch::<StatefulSet>(SYSTEM, "shoal", &restart).await?;
-        cluster.pods_serve(3).await
+        cluster.wait_for_chart_pods(3).await
     })
     .await?;
     load.check().await?;
@@ -66,7 +66,7 @@ async fn install_from_a_static_member(cluster: &Cluster) -> Result<()> {
     cluster.install().await?;
     cluster.wait_for::<StatefulSet>(SYSTEM, "shoal", "/status/readyReplicas", 3).await?;
     cluster.delete::<Pod>(SYSTEM, &member).await?;
-    cluster.pods_serve(3).await?;
+    cluster.wait_for_chart_pods(3).await?;
 
     let ring = cluster.ring().await?;
     assert_eq!(ring.controllers, alone, "the static pod and the chart run different controllers");
@@ -126,6 +126,6 @@ async fn standby_brings_lost_replicas_back(cluster: &Cluster) -> Result<Vec<u32>
 
     kcm.stop(Signal::Kill).await?;
     lapse().await?;
-    cluster.pods_serve(3).await?;
+    cluster.wait_for_chart_pods(3).await?;
     processes().map(|process| Ok(process?.pid())).collect()
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
 /// Each object, as `Kind namespace/name`, with the JSON text at each of its paths.
-pub type World = BTreeMap<String, BTreeMap<String, String>>;
+pub type NormalisedObjects = BTreeMap<String, BTreeMap<String, String>>;
 
 /// The value of what one side lacks.
 const ABSENT: &str = "absent";
@@ -18,7 +18,7 @@ pub struct Difference {
     pub shoal: String,
 }
 
-pub fn differences(kcm: &World, shoal: &World) -> Vec<Difference> {
+pub fn differences(kcm: &NormalisedObjects, shoal: &NormalisedObjects) -> Vec<Difference> {
     let mut found = Vec::new();
     for object in kcm.keys().chain(shoal.keys()).collect::<BTreeSet<_>>() {
         let mut differ = |field: &str, kcm: Option<&str>, shoal: Option<&str>| {
@@ -29,7 +29,7 @@ pub fn differences(kcm: &World, shoal: &World) -> Vec<Difference> {
         };
         let none = BTreeMap::new();
         let (left, right) = (kcm.get(object), shoal.get(object));
-        // What is gone is known only by its Events, and each of those counts by itself.
+        // A deleted object is known only by its Events, and each of those is compared separately.
         if left.is_some() != right.is_some() && !object.ends_with(" (gone)") {
             differ("(object)", left.and(Some("present")), right.and(Some("present")));
             continue;

@@ -4,10 +4,10 @@
 
 pub mod compare;
 pub mod document;
+mod faulty_controller;
 mod generator;
 pub mod normalise;
 mod pair;
-mod sabotage;
 mod scenario;
 mod scenarios;
 pub mod snapshot;
@@ -17,19 +17,19 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 
-use self::pair::Pair;
-pub use self::pair::Stage;
-use self::scenario::OnlyEvents;
+use self::pair::ClusterPair;
+pub use self::pair::PairConfig;
+use self::scenario::OnlyEventsDiffer;
 pub use self::scenario::{Scenario, Side};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn scenarios_on_the_shared_pair() -> Result<()> {
-    run(chosen()?.into_iter().filter(|scenario| scenario.stage.is_none())).await
+    run(chosen()?.into_iter().filter(|scenario| scenario.config.is_none())).await
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn scenarios_on_stages_of_their_own() -> Result<()> {
-    run(chosen()?.into_iter().filter(|scenario| scenario.stage.is_some())).await
+async fn scenarios_on_pairs_of_their_own() -> Result<()> {
+    run(chosen()?.into_iter().filter(|scenario| scenario.config.is_some())).await
 }
 
 /// All scenarios, or those that `SHOAL_SCENARIOS` names.
@@ -48,20 +48,20 @@ fn chosen() -> Result<Vec<Scenario>> {
     Ok(all)
 }
 
-/// Starts a pair for each stage, plays its scenarios, and reports every failure.
+/// Starts a pair of clusters for each configuration, runs its scenarios, and reports every failure.
 async fn run(scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
-    let mut stages = BTreeMap::<_, Vec<Scenario>>::new();
+    let mut by_config = BTreeMap::<_, Vec<Scenario>>::new();
     for scenario in scenarios {
-        stages.entry(scenario.stage.as_ref().map(|stage| stage.name)).or_default().push(scenario);
+        by_config.entry(scenario.config.as_ref().map(|config| config.name)).or_default().push(scenario);
     }
-    let runs = stream::iter(stages.into_values()).map(async |scenarios| {
-        let (raced, mut failures): (Vec<_>, Vec<_>) = play(scenarios.iter().collect())
+    let runs = stream::iter(by_config.into_values()).map(async |scenarios| {
+        let (raced, mut failures): (Vec<_>, Vec<_>) = run_on_new_pair(scenarios.iter().collect())
             .await
             .into_iter()
-            .partition(|(_, error)| error.is::<OnlyEvents>());
-        // Which Events KCM records depends on races between its caches, so one run of it is no verdict.
-        raced.iter().for_each(|(_, error)| eprintln!("playing once more, after: {error:#}"));
-        failures.extend(play(raced.into_iter().map(|(scenario, _)| scenario).collect()).await);
+            .partition(|(_, error)| error.is::<OnlyEventsDiffer>());
+        // Which Events KCM records depends on races between its caches, so such a failure gets a second run.
+        raced.iter().for_each(|(_, error)| eprintln!("running once more, after: {error:#}"));
+        failures.extend(run_on_new_pair(raced.into_iter().map(|(scenario, _)| scenario).collect()).await);
         Vec::from_iter(failures.into_iter().map(|(_, error)| format!("{error:#}")))
     });
     let failures = runs.buffer_unordered(2).concat().await;
@@ -69,17 +69,17 @@ async fn run(scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
     Ok(())
 }
 
-/// Plays scenarios of one stage on a fresh pair, and returns those that failed.
-async fn play(scenarios: Vec<&Scenario>) -> Vec<(&Scenario, anyhow::Error)> {
+/// Runs scenarios of one configuration on a fresh pair, and returns those that failed.
+async fn run_on_new_pair(scenarios: Vec<&Scenario>) -> Vec<(&Scenario, anyhow::Error)> {
     let Some(&first) = scenarios.first() else { return Vec::new() };
-    let stage = first.stage.clone().unwrap_or_else(|| Stage::new("shared"));
-    let pair = match Pair::start(&stage).await {
+    let config = first.config.clone().unwrap_or_else(|| PairConfig::new("shared"));
+    let pair = match ClusterPair::start(&config).await {
         Ok(pair) => pair,
-        Err(error) => return vec![(first, error.context(format!("cannot start stage {}", stage.name)))],
+        Err(error) => return vec![(first, error.context(format!("cannot start the pair {}", config.name)))],
     };
-    let plays =
-        stream::iter(scenarios).map(async |scenario| Some((scenario, scenario.play(&pair).await.err()?)));
-    plays.buffer_unordered(8).filter_map(async |failure| failure).collect().await
+    let runs =
+        stream::iter(scenarios).map(async |scenario| Some((scenario, scenario.run(&pair).await.err()?)));
+    runs.buffer_unordered(8).filter_map(async |failure| failure).collect().await
 }
 
 /// The value of an environment variable, if it is set.

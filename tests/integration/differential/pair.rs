@@ -10,18 +10,18 @@ use shoal_sandbox::{Builder, Process};
 use super::document::Document;
 use super::setting;
 
-/// How to set up a pair for scenarios that would disturb others, or that need flags. Scenarios whose stages
+/// How to set up a pair for scenarios that would disturb others, or that need flags. Scenarios whose configurations
 /// have the same name share a pair.
 #[derive(Clone)]
-pub struct Stage {
+pub struct PairConfig {
     pub name: &'static str,
     pub sandbox: Builder,
     /// For both managers. `{dir}` stands for the sandbox's directory.
     pub flags: &'static [&'static str],
 }
 
-impl Stage {
-    /// The usual settings, as in `Stage { flags: &["--x=1"], ..Stage::new("nodes") }`.
+impl PairConfig {
+    /// The usual settings, as in `PairConfig { flags: &["--x=1"], ..PairConfig::new("nodes") }`.
     pub fn new(name: &'static str) -> Self {
         Self { name, sandbox: Cluster::sandbox(), flags: &[] }
     }
@@ -31,38 +31,43 @@ impl Stage {
     }
 }
 
-pub struct Pair {
+pub struct ClusterPair {
     _manager: Process,
     pub kcm: Cluster,
     pub shoal: Cluster,
     pub document: Document,
-    /// How long both sides may rest in disagreement before that is a failure.
+    /// How long both sides may differ without changing before that is a failure.
     pub patience: Duration,
 }
 
-impl Pair {
+impl ClusterPair {
     /// Three replicas on one side, and on the other a KCM with the controllers that they serve.
-    pub async fn start(stage: &Stage) -> Result<Self> {
+    pub async fn start(config: &PairConfig) -> Result<Self> {
         let start_shoal = async {
-            let cluster = Cluster::bare(stage.sandbox.clone()).await?;
-            let mut flags: Vec<_> = cluster.key_flags().into_iter().chain(stage.flags(&cluster)).collect();
+            let cluster = Cluster::bare(config.sandbox.clone()).await?;
+            let mut flags: Vec<_> = cluster.key_flags().into_iter().chain(config.flags(&cluster)).collect();
             // The chart's roles are within kubeadm's, so this tests both.
             flags.push(format!("--kubeconfig={}", cluster.chart_account().await?.display()));
-            cluster.start_mesh(3, &Vec::from_iter(flags.iter().map(String::as_str))).await?;
+            cluster.start_ring(3, &Vec::from_iter(flags.iter().map(String::as_str))).await?;
             Ok(cluster)
         };
-        let (kcm, shoal) = tokio::try_join!(Cluster::bare(stage.sandbox.clone()), start_shoal)?;
+        let (kcm, shoal) = tokio::try_join!(Cluster::bare(config.sandbox.clone()), start_shoal)?;
         let served = shoal.ring().await?.controllers;
         // KCM exits on the name of a controller that is newer than itself.
         let help = kcm.release().kcm_help().await?;
         let both = served.iter().map(|name| name.as_str()).filter(|name| help.contains(name));
-        Self::against(stage, kcm, shoal, &Vec::from_iter(both)).await
+        Self::against(config, kcm, shoal, &Vec::from_iter(both)).await
     }
 
     /// Starts KCM with `controllers`, to compare it with whatever runs on `shoal`.
-    pub async fn against(stage: &Stage, kcm: Cluster, shoal: Cluster, controllers: &[&str]) -> Result<Self> {
+    pub async fn against(
+        config: &PairConfig,
+        kcm: Cluster,
+        shoal: Cluster,
+        controllers: &[&str],
+    ) -> Result<Self> {
         let mut flags: Vec<_> =
-            stage.flags(&kcm).filter(|flag| !flag.starts_with("--controllers=")).collect();
+            config.flags(&kcm).filter(|flag| !flag.starts_with("--controllers=")).collect();
         flags.push(format!("--controllers={}", controllers.join(",")));
         let mut args = vec!["--leader-elect=false", "--kube-api-qps=5000", "--kube-api-burst=10000"];
         args.extend(flags.iter().map(String::as_str));

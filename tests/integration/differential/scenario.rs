@@ -1,4 +1,4 @@
-//! A scenario, the side on which it plays, and the checkpoints at which the two sides meet.
+//! A scenario runs on two clusters at once, one under KCM and one under shoal. At each checkpoint they are compared.
 
 use std::cell::RefCell;
 use std::io::Write;
@@ -16,24 +16,24 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::compare::{differences, report};
 use super::normalise::normalise;
-use super::pair::{Pair, Stage};
-use super::snapshot::{Camera, Included, Scope, Sweep};
+use super::pair::{ClusterPair, PairConfig};
+use super::snapshot::{Included, ListMode, Scope, SnapshotReader};
 
 /// How long both sides must agree without a change.
 const QUIET: Duration = Duration::from_secs(1);
 /// The least time between two looks.
 const PAUSE: Duration = Duration::from_millis(350);
-/// Bounds a checkpoint at which a side never comes to rest.
+/// Bounds a checkpoint at which a side never stops changing.
 const LIMIT: Duration = Duration::from_secs(240);
 
 type Script = dyn for<'a> Fn(&'a Side<'a>) -> LocalBoxFuture<'a, Result<()>>;
 
-/// What a user does, played once under each manager.
+/// What a user does, run once under each manager.
 pub struct Scenario {
     /// Also the name of its namespace.
     pub name: String,
     /// `None` for the shared pair.
-    pub stage: Option<Stage>,
+    pub config: Option<PairConfig>,
     script: Box<Script>,
 }
 
@@ -45,42 +45,43 @@ impl Scenario {
             let script = script.clone();
             Box::pin(async move { script(side).await })
         });
-        Self { name: name.into(), stage: None, script }
+        Self { name: name.into(), config: None, script }
     }
 
-    /// Plays it away from the shared pair.
-    pub fn on(self, stage: Stage) -> Self {
-        Self { stage: Some(stage), ..self }
+    /// Runs it on a pair with this configuration, instead of the shared pair.
+    pub fn on(self, config: PairConfig) -> Self {
+        Self { config: Some(config), ..self }
     }
 
-    pub(super) async fn play(&self, pair: &Pair) -> Result<()> {
+    pub(super) async fn run(&self, pair: &ClusterPair) -> Result<()> {
         if let Some([name, path]) = pair.document.unplayable.iter().find(|[name, _]| *name == self.name) {
             let answer = pair.kcm.request(http::Method::GET, path, None).await;
             let is_absent = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if it.code == 404);
-            ensure!(answer.as_ref().is_err_and(is_absent), "scenario {name} could be played: {answer:?}");
+            ensure!(answer.as_ref().is_err_and(is_absent), "scenario {name} could be run: {answer:?}");
             // Unlike `eprintln`, this shows when the test passes.
-            return Ok(writeln!(
-                std::io::stderr(),
-                "scenario {name} is not played: this release lacks {path}"
-            )?);
+            return Ok(writeln!(std::io::stderr(), "scenario {name} is not run: this release lacks {path}")?);
         }
         let (kcm, from_kcm) = mpsc::unbounded_channel();
         let (shoal, from_shoal) = mpsc::unbounded_channel();
         let began = Instant::now();
         let outcome = tokio::try_join!(
-            self.play_side(&pair.kcm, kcm).map(|it| it.context("under KCM")),
-            self.play_side(&pair.shoal, shoal).map(|it| it.context("under shoal")),
-            referee(pair, from_kcm, from_shoal),
+            self.run_side(&pair.kcm, kcm).map(|it| it.context("under KCM")),
+            self.run_side(&pair.shoal, shoal).map(|it| it.context("under shoal")),
+            compare_checkpoints(pair, from_kcm, from_shoal),
         );
         eprintln!("scenario {} took {:.1?}", self.name, began.elapsed());
         outcome.map(drop).with_context(|| format!("scenario {}", self.name))
     }
 
-    async fn play_side(&self, cluster: &Cluster, referee: mpsc::UnboundedSender<Arrival>) -> Result<()> {
-        let side = Side { ns: &self.name, cluster, scope: RefCell::default(), referee };
+    async fn run_side(
+        &self,
+        cluster: &Cluster,
+        checkpoints: mpsc::UnboundedSender<CheckpointRequest>,
+    ) -> Result<()> {
+        let side = Side { ns: &self.name, cluster, scope: RefCell::default(), checkpoints };
         side.namespace(side.ns).await?;
-        let played = AssertUnwindSafe((self.script)(&side)).catch_unwind().await;
-        played.map_err(|_| anyhow!("it panicked, as printed above"))??;
+        let outcome = AssertUnwindSafe((self.script)(&side)).catch_unwind().await;
+        outcome.map_err(|_| anyhow!("it panicked, as printed above"))??;
         side.checkpoint("the end").await
     }
 }
@@ -91,7 +92,7 @@ pub struct Side<'a> {
     pub ns: &'a str,
     cluster: &'a Cluster,
     scope: RefCell<Scope>,
-    referee: mpsc::UnboundedSender<Arrival>,
+    checkpoints: mpsc::UnboundedSender<CheckpointRequest>,
 }
 
 impl Deref for Side<'_> {
@@ -102,14 +103,14 @@ impl Deref for Side<'_> {
 }
 
 impl Side<'_> {
-    /// Waits until both sides are here, agree and are at rest.
+    /// Waits until both sides are here, agree and have stopped changing.
     ///
     /// Two managers that have yet to react agree too, so first wait for a sign of the reaction.
     pub async fn checkpoint(&self, label: &str) -> Result<()> {
         let (resume, resumed) = oneshot::channel();
-        let arrival = Arrival { label: label.into(), scope: self.scope.borrow().clone(), resume };
-        if self.referee.send(arrival).is_err() || resumed.await.is_err() {
-            // The referee has failed, and its error is the one to report.
+        let request = CheckpointRequest { label: label.into(), scope: self.scope.borrow().clone(), resume };
+        if self.checkpoints.send(request).is_err() || resumed.await.is_err() {
+            // The comparison has failed, and its error is the one to report.
             std::future::pending::<()>().await;
         }
         Ok(())
@@ -138,29 +139,30 @@ impl Side<'_> {
 
 /// Marks a failure in which the objects agree.
 #[derive(Debug)]
-pub(super) struct OnlyEvents;
+pub(super) struct OnlyEventsDiffer;
 
-impl std::fmt::Display for OnlyEvents {
+impl std::fmt::Display for OnlyEventsDiffer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("only Events differ")
     }
 }
 
-struct Arrival {
+/// Sent by a side that has reached a checkpoint. It waits until `resume` fires.
+struct CheckpointRequest {
     label: String,
     scope: Scope,
     resume: oneshot::Sender<()>,
 }
 
-async fn referee(
-    pair: &Pair,
-    mut kcm: mpsc::UnboundedReceiver<Arrival>,
-    mut shoal: mpsc::UnboundedReceiver<Arrival>,
+async fn compare_checkpoints(
+    pair: &ClusterPair,
+    mut kcm: mpsc::UnboundedReceiver<CheckpointRequest>,
+    mut shoal: mpsc::UnboundedReceiver<CheckpointRequest>,
 ) -> Result<()> {
-    let mut cameras = [Camera::new(&pair.kcm)?, Camera::new(&pair.shoal)?];
+    let mut readers = [SnapshotReader::new(&pair.kcm)?, SnapshotReader::new(&pair.shoal)?];
     while let (Some(kcm), Some(shoal)) = tokio::join!(kcm.recv(), shoal.recv()) {
         ensure!(kcm.label == shoal.label, "KCM is at {:?}, and shoal at {:?}", kcm.label, shoal.label);
-        let settled = settle(pair, &mut cameras, [&kcm.scope, &shoal.scope]).await;
+        let settled = wait_for_agreement(pair, &mut readers, [&kcm.scope, &shoal.scope]).await;
         settled.with_context(|| format!("at the checkpoint \"{}\"", kcm.label))?;
         let _ = (kcm.resume.send(()), shoal.resume.send(()));
     }
@@ -168,14 +170,18 @@ async fn referee(
 }
 
 /// Looks at both sides until they agree and stay as they are. The last look covers every resource.
-async fn settle(pair: &Pair, [kcm, shoal]: &mut [Camera<'_>; 2], scopes: [&Scope; 2]) -> Result<()> {
+async fn wait_for_agreement(
+    pair: &ClusterPair,
+    [kcm, shoal]: &mut [SnapshotReader<'_>; 2],
+    scopes: [&Scope; 2],
+) -> Result<()> {
     let began = Instant::now();
     let (mut last, mut since, mut looks, mut agreed) = (None, began, 0, false);
     loop {
         let rested = since.elapsed() >= if agreed { QUIET } else { pair.patience } && looks >= 2;
         // While the sides differ, the cause may be a resource that only one of them is known to use.
-        let sweep = if rested || (!agreed && looks % 8 == 1) { Sweep::Everything } else { Sweep::InUse };
-        let (left, right) = tokio::try_join!(kcm.take(scopes[0], sweep), shoal.take(scopes[1], sweep))?;
+        let mode = if rested || (!agreed && looks % 8 == 1) { ListMode::Everything } else { ListMode::InUse };
+        let (left, right) = tokio::try_join!(kcm.take(scopes[0], mode), shoal.take(scopes[1], mode))?;
         let now = [left, right].map(|snapshot| normalise(snapshot, &pair.document));
         let mut found = differences(&now[0], &now[1]);
         found.retain(|difference| !pair.document.allows(difference));
@@ -184,7 +190,7 @@ async fn settle(pair: &Pair, [kcm, shoal]: &mut [Camera<'_>; 2], scopes: [&Scope
             (last, since, looks) = (Some(now), Instant::now(), 0);
         } else if rested {
             if !agreed && found.iter().all(|difference| difference.field.starts_with("events.")) {
-                return Err(anyhow!(OnlyEvents).context(report(&found)));
+                return Err(anyhow!(OnlyEventsDiffer).context(report(&found)));
             }
             ensure!(agreed, "{}", report(&found));
             return Ok(());

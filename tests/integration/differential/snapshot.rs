@@ -11,7 +11,7 @@ use shoal_harness::Cluster;
 use super::matches;
 use super::normalise::{items, text};
 
-/// What a scenario has to do with.
+/// The objects that are compared for a scenario.
 #[derive(Clone, Default)]
 pub struct Scope {
     pub namespaces: Vec<String>,
@@ -64,9 +64,9 @@ pub struct Snapshot {
 
 /// Which resources to list.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Sweep {
+pub enum ListMode {
     Everything,
-    /// Those in which an earlier sweep found something, which is much cheaper.
+    /// Those in which an earlier snapshot found something, which is much cheaper.
     InUse,
 }
 
@@ -79,22 +79,23 @@ struct Resource {
     namespaced: bool,
 }
 
-pub struct Camera<'a> {
+/// Takes snapshots of one cluster, and remembers which resources had objects.
+pub struct SnapshotReader<'a> {
     cluster: &'a Cluster,
     in_use: BTreeSet<Resource>,
     zones: BTreeMap<String, String>,
     ca: String,
 }
 
-impl<'a> Camera<'a> {
+impl<'a> SnapshotReader<'a> {
     pub fn new(cluster: &'a Cluster) -> Result<Self> {
         let ca = std::fs::read_to_string(cluster.ca_file())?;
         Ok(Self { cluster, in_use: BTreeSet::new(), zones: BTreeMap::new(), ca })
     }
 
-    pub async fn take(&mut self, scope: &Scope, sweep: Sweep) -> Result<Snapshot> {
+    pub async fn take(&mut self, scope: &Scope, mode: ListMode) -> Result<Snapshot> {
         let mut resources = self.in_use.clone();
-        if sweep == Sweep::Everything || resources.is_empty() {
+        if mode == ListMode::Everything || resources.is_empty() {
             resources = discover(self.cluster).await?;
             for node in items(&self.cluster.request(Method::GET, "/api/v1/nodes", None).await?["items"]) {
                 if let Some(zone) = node["metadata"]["labels"]["topology.kubernetes.io/zone"].as_str() {

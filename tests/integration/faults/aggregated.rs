@@ -16,14 +16,14 @@ use shoal_sandbox::{TlsListener, free_port};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::custom::{give_dependents, is_not_found};
+use super::crd::{give_dependents, is_not_found};
 use super::round::{put, remove};
 
 const SERVICE: &str = "loopback";
 const OWNER: &str = "gadget";
 
 /// Serves the cluster-scoped kind `Gadget` of one group on loopback, until it is dropped.
-pub struct Gadgets<'a> {
+pub struct AggregatedApi<'a> {
     cluster: &'a Cluster,
     pub group: String,
     port: u16,
@@ -60,7 +60,7 @@ fn answer(group: &str, uri: &Uri, mut watches: watch::Receiver<()>) -> Response 
     Json(body).into_response()
 }
 
-impl<'a> Gadgets<'a> {
+impl<'a> AggregatedApi<'a> {
     /// Registers the API, and gives its object dependents in `namespace`.
     pub async fn start(cluster: &'a Cluster, group: &str, namespace: &str) -> Result<Self> {
         let (listener, watches) = (TlsListener::bind().await?, watch::Sender::default());

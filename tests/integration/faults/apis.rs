@@ -9,12 +9,12 @@ use rand::seq::IteratorRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
 use shoal_harness::{Cluster, until};
-use shoal_sandbox::faults::{Cut, Hidden, Proxy};
+use shoal_sandbox::faults::{HiddenApis, Proxy, WatchEnd};
 use tokio::time::sleep;
 
-use super::aggregated::Gadgets;
+use super::aggregated::AggregatedApi;
 use super::bystanders::Bystanders;
-use super::custom::{VERSIONS, Widgets, collected};
+use super::crd::{VERSIONS, WidgetCrd, collected};
 
 const OWNERS: usize = 3;
 
@@ -33,7 +33,7 @@ pub enum ApiFault {
 use ApiFault::*;
 
 impl ApiFault {
-    /// The last is the only one that needs proxies.
+    /// Only `IncompleteDiscovery` needs proxies.
     pub const ALL: &[Self] = &[
         AddVersion,
         SwitchStorage,
@@ -47,15 +47,15 @@ impl ApiFault {
 }
 
 /// Two CRDs and an aggregated API, whose objects own Secrets and claims in a namespace of their own.
-pub struct Apis<'a> {
+pub struct UnstableApis<'a> {
     cluster: &'a Cluster,
     namespace: String,
     /// Its objects are never deleted.
-    lasting: Widgets<'a>,
+    lasting: WidgetCrd<'a>,
     /// It is deleted and made again, each time with one new object.
-    remade: Widgets<'a>,
+    remade: WidgetCrd<'a>,
     remakes: usize,
-    gadgets: Gadgets<'a>,
+    gadgets: AggregatedApi<'a>,
     pub bystanders: Bystanders<'a>,
 }
 
@@ -63,16 +63,16 @@ fn remade_owner(remakes: usize) -> String {
     format!("remade-{remakes}")
 }
 
-impl<'a> Apis<'a> {
+impl<'a> UnstableApis<'a> {
     /// The groups are named after `namespace`, which this creates.
     pub async fn start(cluster: &'a Cluster, namespace: &str) -> Result<Self> {
         cluster.namespace(namespace).await?;
         let [lasting, remade, gadgets] =
             ["lasting", "remade", "gadgets"].map(|it| format!("{it}.{namespace}.example"));
         let (lasting, remade, gadgets) = tokio::try_join!(
-            Widgets::define(cluster, &lasting, namespace),
-            Widgets::define(cluster, &remade, namespace),
-            Gadgets::start(cluster, &gadgets, namespace),
+            WidgetCrd::define(cluster, &lasting, namespace),
+            WidgetCrd::define(cluster, &remade, namespace),
+            AggregatedApi::start(cluster, &gadgets, namespace),
         )?;
         for index in 0..OWNERS {
             lasting.add_owner(&format!("lasting-{index}")).await?;
@@ -84,8 +84,8 @@ impl<'a> Apis<'a> {
         Ok(Self { cluster, namespace: namespace.into(), lasting, remade, remakes: 0, gadgets, bystanders })
     }
 
-    /// Returns when the fault is over, and every kind is served again in some version.
-    pub async fn strike(&mut self, fault: ApiFault, seed: u64, proxies: &[&Proxy]) -> Result<()> {
+    /// Injects a fault. Returns when it is over, and every kind is served again in some version.
+    pub async fn inject(&mut self, fault: ApiFault, seed: u64, proxies: &[&Proxy]) -> Result<()> {
         let random = &mut StdRng::seed_from_u64(seed);
         let length = Duration::from_millis(random.random_range(1000..5000));
         match fault {
@@ -118,7 +118,7 @@ impl<'a> Apis<'a> {
                 self.remade.delete().await?;
                 sleep(length / 2).await;
                 self.remakes += 1;
-                self.remade = Widgets::define(self.cluster, &self.remade.group, &self.namespace).await?;
+                self.remade = WidgetCrd::define(self.cluster, &self.remade.group, &self.namespace).await?;
                 self.remade.add_owner(&remade_owner(self.remakes)).await?;
                 self.bystanders.excuse(|bystander| bystander.app == owner);
             }
@@ -137,17 +137,17 @@ impl<'a> Apis<'a> {
                 let unloaded =
                     [&self.lasting.group, &self.remade.group, &self.gadgets.group].map(String::clone);
                 let hidden =
-                    Hidden { unloaded: unloaded.into(), unlisted: vec!["apps".into(), "batch".into()] };
+                    HiddenApis { unloaded: unloaded.into(), unlisted: vec!["apps".into(), "batch".into()] };
                 for proxy in proxies {
                     proxy.hide(hidden.clone());
-                    proxy.cut_watches(Cut::Broken);
+                    proxy.cut_watches(WatchEnd::Broken);
                 }
                 // A change of any CRD makes the replicas ask discovery.
                 let touch = json!({"metadata": {"annotations": {"touched": seed.to_string()}}});
                 until("an edit", async || self.cluster.patch::<Crd>("", &self.lasting.name(), &touch).await)
                     .await?;
                 sleep(length).await;
-                proxies.iter().for_each(|proxy| proxy.hide(Hidden::default()));
+                proxies.iter().for_each(|proxy| proxy.hide(HiddenApis::default()));
             }
         }
         Ok(())
@@ -161,7 +161,7 @@ impl<'a> Apis<'a> {
         Ok(())
     }
 
-    /// Waits until all is collected that the objects of deleted CRDs owned.
+    /// Waits until the dependents of the deleted CRDs' objects are collected.
     pub async fn collected(&self) -> Result<()> {
         for remakes in 0..self.remakes {
             collected(self.cluster, &self.namespace, &remade_owner(remakes)).await?;
@@ -169,7 +169,7 @@ impl<'a> Apis<'a> {
         Ok(())
     }
 
-    /// Removes the APIs, which would weigh on what shares the cluster.
+    /// Removes the APIs, which would slow down the other tests on this cluster.
     pub async fn stop(self) -> Result<()> {
         tokio::try_join!(self.lasting.delete(), self.remade.delete(), self.gadgets.unregister()).map(drop)
     }

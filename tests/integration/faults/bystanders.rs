@@ -1,4 +1,4 @@
-//! The oracle for what must not happen: an object that no action named keeps its UID, and is never deleted.
+//! Checks that nothing is deleted by mistake: an object that no action of the test names must keep its UID.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -1,6 +1,6 @@
 //! What the users do in one round of the soak: a few steps that give every family of controllers work.
 //!
-//! Faults strike during each step, so every request here is repeated until it has had its effect.
+//! Faults are injected during each step, so every request here is repeated until it has had its effect.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -28,18 +28,18 @@ use crate::apps::rollouts::{rolled_out, version};
 use crate::apps::sets::{annotate, settled};
 use crate::batch::{back_date, cron_job, daily, hours_before, job, reaches};
 use crate::lifecycle::owned;
-use crate::policy::autoscaler::{autoscaler, cpu, says};
+use crate::policy::autoscaler::{autoscaler, cpu, wait_for_reason};
 
 pub const STEPS: u32 = 8;
 /// The zone of the nodes that have kubelets.
 pub const ZONE: &str = "a";
-const GROWERS: u32 = 6;
-/// With their completions.
+const GROWING_SETS: u32 = 6;
+/// The Jobs of a round, with their completions.
 const JOBS: [(&str, usize); 2] = [("counted", 6), ("indexed", 4)];
-/// What the Deployments, StatefulSets and the DaemonSet have at the end.
+/// How many pods the Deployments, the StatefulSets and the DaemonSet have at the end.
 const OTHER_PODS: u32 = 13;
-/// How many nodes, balancers and volumes are each given something that no other may get.
-const RIVALS: usize = 4;
+/// How many nodes, load balancers and claims compete for pod ranges, addresses and volumes.
+const CONTENDERS: usize = 4;
 
 /// Creates an object unless it exists.
 pub async fn put<K: Kind>(cluster: &Cluster, namespace: &str, object: Value) -> Result<Value> {
@@ -100,28 +100,28 @@ pub fn is_named(object: &Bystander, step: u32) -> bool {
     }
 }
 
-pub struct Round<'a> {
+pub struct SoakRound<'a> {
     pub cluster: &'a Cluster,
-    /// Its namespace. That of [`Round::lottery`] holds what chance decides.
+    /// Its namespace. Objects whose values differ between rounds are in [`Self::allocations_ns`] instead.
     pub ns: String,
-    /// The same for all rounds.
-    pub epoch: Timestamp,
+    /// The time from which schedules count. It is the same for all rounds.
+    pub base_time: Timestamp,
 }
 
-impl Round<'_> {
-    fn lottery(&self) -> String {
-        format!("{}-lottery", self.ns)
+impl SoakRound<'_> {
+    fn allocations_ns(&self) -> String {
+        format!("{}-allocations", self.ns)
     }
 
-    fn rivals(&self) -> impl Iterator<Item = String> {
-        (0..RIVALS).map(|index| format!("{}-{index}", self.ns))
+    fn contenders(&self) -> impl Iterator<Item = String> {
+        (0..CONTENDERS).map(|index| format!("{}-{index}", self.ns))
     }
 
     /// Waits for what a step builds on. Without that, a fault could change the revisions that it makes.
     pub async fn prepare(&self, step: u32) -> Result<()> {
         let Self { cluster, ns, .. } = self;
         match step {
-            0 => cluster.namespace(ns).await.and(cluster.namespace(&self.lottery()).await),
+            0 => cluster.namespace(ns).await.and(cluster.namespace(&self.allocations_ns()).await),
             4 => rolled_out(cluster, ns, "web", 1).await,
             6 => {
                 settled::<DaemonSet>(cluster, ns, "agent", 3).await?;
@@ -132,13 +132,13 @@ impl Round<'_> {
         }
     }
 
-    pub async fn play(&self, step: u32) -> Result<()> {
-        tokio::try_join!(self.grow(step + 1), self.feature(step)).map(drop)
+    pub async fn run_step(&self, step: u32) -> Result<()> {
+        tokio::try_join!(self.grow(step + 1), self.step_action(step)).map(drop)
     }
 
-    /// One set after the other, so that pods are being made whenever the fault strikes.
+    /// Scales the sets up one after the other, so that pods are being made whenever a fault begins.
     async fn grow(&self, replicas: u32) -> Result<()> {
-        for index in 0..GROWERS {
+        for index in 0..GROWING_SETS {
             let name = format!("{GROWS}{index}");
             match replicas {
                 1 => put::<ReplicaSet>(self.cluster, &self.ns, pinned(replica_set(&name, 1)))
@@ -151,8 +151,8 @@ impl Round<'_> {
         Ok(())
     }
 
-    async fn feature(&self, step: u32) -> Result<()> {
-        let Self { cluster, ns, epoch } = self;
+    async fn step_action(&self, step: u32) -> Result<()> {
+        let Self { cluster, ns, base_time } = self;
         let named = |name: &str, spec: Value| json!({"metadata": {"name": name}, "spec": spec});
         match step {
             0 => {
@@ -165,7 +165,7 @@ impl Round<'_> {
                 put::<ResourceQuota>(cluster, ns, named("all", json!({"hard": {"pods": "999"}}))).await?;
                 put::<Secret>(cluster, ns, crate::identity::credentials::token("token", "default")).await?;
             }
-            1 => self.draw_lots().await?,
+            1 => self.request_allocations().await?,
             2 => {
                 let class = json!({"metadata": {"name": "dynamic"}, "provisioner": CSI_DRIVER});
                 put::<StorageClass>(cluster, "", class).await?;
@@ -180,10 +180,12 @@ impl Round<'_> {
                 put::<Job>(cluster, ns, job("counted", json!({"completions": 6, "parallelism": 2}), &[]))
                     .await?;
                 put::<Job>(cluster, ns, job("fleeting", json!({"ttlSecondsAfterFinished": 0}), &[])).await?;
-                let schedule = json!({"schedule": daily(hours_before(*epoch, 2), Offset::UTC)});
+                let schedule = json!({"schedule": daily(hours_before(*base_time, 2), Offset::UTC)});
                 put::<CronJob>(cluster, ns, cron_job("nightly", schedule, &[])).await?;
-                until("a start", async || back_date(cluster, ns, "nightly", hours_before(*epoch, 3)).await)
-                    .await?;
+                until("a start", async || {
+                    back_date(cluster, ns, "nightly", hours_before(*base_time, 3)).await
+                })
+                .await?;
             }
             4 | 7 => edit::<Deployment>(cluster, ns, "web", version(step)).await?,
             5 => self.delete_owners().await?,
@@ -202,17 +204,21 @@ impl Round<'_> {
         Ok(())
     }
 
-    /// Nodes want pod ranges, Services addresses, and claims volumes.
-    async fn draw_lots(&self) -> Result<()> {
-        let (cluster, lottery) = (self.cluster, &self.lottery());
-        for rival in self.rivals() {
-            let metadata = json!({"name": rival, "labels": {"topology.kubernetes.io/zone": "mute"}});
+    /// Creates nodes that need pod ranges, Services that need addresses, and claims that need volumes.
+    async fn request_allocations(&self) -> Result<()> {
+        let (cluster, allocations_ns) = (self.cluster, &self.allocations_ns());
+        for contender in self.contenders() {
+            let metadata = json!({"name": contender, "labels": {"topology.kubernetes.io/zone": "mute"}});
             put::<Node>(cluster, "", json!({"metadata": metadata})).await?;
             let spec = json!({"type": "LoadBalancer", "ports": [{"port": 80}]});
-            put::<Service>(cluster, lottery, json!({"metadata": metadata, "spec": spec})).await?;
-            put::<Volume>(cluster, "", volume(&rival, lottery)).await?;
-            put::<Claim>(cluster, lottery, json!({"metadata": metadata, "spec": claim_spec(lottery)}))
-                .await?;
+            put::<Service>(cluster, allocations_ns, json!({"metadata": metadata, "spec": spec})).await?;
+            put::<Volume>(cluster, "", volume(&contender, allocations_ns)).await?;
+            put::<Claim>(
+                cluster,
+                allocations_ns,
+                json!({"metadata": metadata, "spec": claim_spec(allocations_ns)}),
+            )
+            .await?;
         }
         Ok(())
     }
@@ -234,8 +240,8 @@ impl Round<'_> {
         Ok(())
     }
 
-    /// Gives the controllers work that leaves no trace: pods to replace.
-    pub async fn unsettle(&self) -> Result<()> {
+    /// Deletes pods, so that the controllers have work that does not change the end state.
+    pub async fn delete_pods(&self) -> Result<()> {
         self.finish().await?;
         for pod in self.cluster.list::<Pod>(&self.ns, "app%20in%20(web,db,agent)").await? {
             remove::<Pod>(self.cluster, &self.ns, name(&pod), "Background").await?;
@@ -249,7 +255,7 @@ impl Round<'_> {
         rolled_out(cluster, ns, "web", 3).await?;
         settled::<DaemonSet>(cluster, ns, "agent", 3).await?;
         settled::<StatefulSet>(cluster, ns, "db", 2).await?;
-        says(cluster, ns, "scaled", "FailedGetResourceMetric").await?;
+        wait_for_reason(cluster, ns, "scaled", "FailedGetResourceMetric").await?;
         cluster.wait_gone::<Job>(ns, "fleeting").await?;
         cluster.wait_gone::<ConfigMap>(ns, "foreground").await?;
         for (job, completions) in JOBS {
@@ -260,27 +266,28 @@ impl Round<'_> {
                 (completions..=most).any(|it| status["succeeded"] == it) && status["failed"].is_null();
             ensure!(exact, "Job {job} has {pods} pods, and the status {status}");
         }
-        // A quota holds on to a charge for a while, which could pass for rest.
-        let pods = GROWERS * STEPS + OTHER_PODS;
+        // A quota keeps a charge for a while, and that state could be mistaken for the final one.
+        let pods = GROWING_SETS * STEPS + OTHER_PODS;
         cluster.wait_for::<ResourceQuota>(ns, "all", "/status/used/pods", pods.to_string()).await?;
-        let lottery = &self.lottery();
+        let allocations_ns = &self.allocations_ns();
         self.all_differ::<Node>("", "/spec/podCIDR").await?;
-        self.all_differ::<Service>(lottery, "/status/loadBalancer/ingress/0/ip").await?;
-        self.all_differ::<Claim>(lottery, "/spec/volumeName").await?;
+        self.all_differ::<Service>(allocations_ns, "/status/loadBalancer/ingress/0/ip").await?;
+        self.all_differ::<Claim>(allocations_ns, "/spec/volumeName").await?;
         self.all_differ::<Volume>("", "/spec/claimRef/uid").await
     }
 
     /// The pods that Jobs have run beyond their completions.
     pub async fn spare_job_pods(&self) -> Result<usize> {
         let pods = self.cluster.list::<Pod>(&self.ns, "job-name").await?.len();
-        // The CronJob's has one.
+        // The CronJob's Job has one pod.
         Ok(pods.saturating_sub(JOBS.iter().map(|(_, completions)| completions).sum::<usize>() + 1))
     }
 
-    /// Waits until each rival has a value at `pointer`, which no other object of its kind may have.
+    /// Waits until each contender has a value at `pointer`, which no other object of its kind may have.
     async fn all_differ<K: Kind>(&self, namespace: &str, pointer: &str) -> Result<()> {
-        for rival in self.rivals() {
-            crate::identity::credentials::filled::<K>(self.cluster, namespace, &rival, pointer).await?;
+        for contender in self.contenders() {
+            crate::identity::credentials::wait_for_text::<K>(self.cluster, namespace, &contender, pointer)
+                .await?;
         }
         let objects = self.cluster.list::<K>(namespace, "").await?;
         let given = Vec::from_iter(objects.iter().filter_map(|it| it.pointer(pointer)?.as_str()));
@@ -289,13 +296,13 @@ impl Round<'_> {
     }
 
     pub async fn clean_up(&self) -> Result<()> {
-        let (cluster, namespaces) = (self.cluster, [self.ns.clone(), self.lottery()]);
+        let (cluster, namespaces) = (self.cluster, [self.ns.clone(), self.allocations_ns()]);
         for namespace in &namespaces {
             remove::<Namespace>(cluster, "", namespace, "Background").await?;
         }
-        for rival in self.rivals() {
-            remove::<Node>(cluster, "", &rival, "Background").await?;
-            remove::<Volume>(cluster, "", &rival, "Background").await?;
+        for contender in self.contenders() {
+            remove::<Node>(cluster, "", &contender, "Background").await?;
+            remove::<Volume>(cluster, "", &contender, "Background").await?;
         }
         for namespace in &namespaces {
             cluster.wait_gone::<Namespace>("", namespace).await?;

@@ -11,14 +11,14 @@ use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use shoal_harness::Cluster;
 
-use super::apis::{ApiFault, Apis};
+use super::apis::{ApiFault, UnstableApis};
 use super::bystanders::{Bystander, Bystanders};
-use super::kinds::{Fault, OF_PROCESSES, OF_THE_NETWORK};
-use super::portrait::{SPARE_JOB_PODS, at_rest, converges};
-use super::rig::Rig;
-use super::round::{Round, STEPS, ZONE, is_named};
+use super::end_state::{SPARE_JOB_PODS, stable_state, wait_for_state};
+use super::injection::{Fault, OF_PROCESSES, OF_THE_NETWORK};
+use super::proxied::ProxiedCluster;
+use super::round::{STEPS, SoakRound, ZONE, is_named};
 use crate::differential::setting;
-use crate::differential::snapshot::Camera;
+use crate::differential::snapshot::SnapshotReader;
 
 pub const FLAGS: &[&str] = &[
     "--controllers=*,bootstrapsigner,tokencleaner,-cloud-node-controller,-cloud-node-lifecycle-controller,-route",
@@ -31,16 +31,16 @@ pub const FLAGS: &[&str] = &[
     "--node-startup-grace-period=1h",
     "--horizontal-pod-autoscaler-sync-period=2s",
 ];
-/// A slow machine goes on for longer, until it has dealt as many faults as this allows for.
+/// The soak injects at least one fault for this many seconds of its length, so a slow machine runs for longer.
 const SECONDS_A_FAULT: u64 = 6;
 const MACHINES: &str = "machines: []\npools: [{name: all, addresses: [198.51.100.0/24]}]\n...\n";
 
-/// A rig with every controller that needs no listed machine.
-pub async fn full_rig(seats: usize, more: &[&str]) -> Result<Rig> {
+/// A cluster with every controller that needs no listed machine.
+pub async fn full_cluster(slots: usize, more: &[&str]) -> Result<ProxiedCluster> {
     let sandbox = Cluster::sandbox().zones(&[ZONE]).csi(true).heartbeat(Duration::from_secs(1));
-    let rig = Rig::start(sandbox, seats, &[FLAGS, more].concat()).await?;
-    std::fs::write(rig.dir().join("machines.yaml"), MACHINES)?;
-    Ok(rig)
+    let cluster = ProxiedCluster::start(sandbox, slots, &[FLAGS, more].concat()).await?;
+    std::fs::write(cluster.dir().join("machines.yaml"), MACHINES)?;
+    Ok(cluster)
 }
 
 /// One round, unless `SHOAL_SOAK_MINUTES` asks for more.
@@ -49,52 +49,52 @@ pub async fn full_rig(seats: usize, more: &[&str]) -> Result<Rig> {
 async fn the_promises_hold() -> Result<()> {
     let seed = setting("SHOAL_SOAK_SEED")?.unwrap_or(1);
     let length = Duration::from_mins(setting("SHOAL_SOAK_MINUTES")?.unwrap_or(0));
-    let rig = full_rig(4, &[]).await?;
-    let outcome = soak(&rig, seed, length).await;
-    outcome.with_context(|| format!("with SHOAL_SOAK_SEED={seed}, after:\n{}", rig.timeline()))
+    let cluster = full_cluster(4, &[]).await?;
+    let outcome = soak(&cluster, seed, length).await;
+    outcome.with_context(|| format!("with SHOAL_SOAK_SEED={seed}, after:\n{}", cluster.timeline()))
 }
 
-async fn soak(rig: &Rig, seed: u64, length: Duration) -> Result<()> {
-    rig.seats[..3].iter().try_for_each(|seat| rig.fill(seat))?;
-    rig.balanced().await?;
-    let (epoch, mut camera) = (Timestamp::now(), Camera::new(rig)?);
-    let round = |number: usize| Round { cluster: rig, ns: format!("round{number:03}"), epoch };
-    let calm = round(0);
+async fn soak(cluster: &ProxiedCluster, seed: u64, length: Duration) -> Result<()> {
+    cluster.slots[..3].iter().try_for_each(|slot| cluster.start_in(slot))?;
+    cluster.balanced().await?;
+    let (base_time, mut reader) = (Timestamp::now(), SnapshotReader::new(cluster)?);
+    let round = |number: usize| SoakRound { cluster: cluster, ns: format!("round{number:03}"), base_time };
+    let baseline = round(0);
     for step in 0..STEPS {
-        calm.prepare(step).await?;
-        calm.play(step).await?;
+        baseline.prepare(step).await?;
+        baseline.run_step(step).await?;
     }
-    calm.finish().await?;
-    ensure!(calm.spare_job_pods().await? == 0, "a Job ran a pod too many, without any fault");
-    let expected = at_rest(&mut camera, &calm.ns).await?;
-    calm.clean_up().await?;
+    baseline.finish().await?;
+    ensure!(baseline.spare_job_pods().await? == 0, "a Job ran a pod too many, without any fault");
+    let expected = stable_state(&mut reader, &baseline.ns).await?;
+    baseline.clean_up().await?;
 
-    let (mut dealer, mut apis) = (Dealer::new(seed), Apis::start(rig, "apis").await?);
+    let (mut schedule, mut apis) = (FaultSchedule::new(seed), UnstableApis::start(cluster, "apis").await?);
     let (began, mut memory, mut slowest) = (Instant::now(), Vec::new(), Duration::ZERO);
     let (mut surplus, mut spares, mut watched, mut excused) = (0, 0, 0, 0);
     let least = (length.as_secs() / SECONDS_A_FAULT).max(1) as usize;
-    while dealer.total() < least || began.elapsed() < length {
+    while schedule.total() < least || began.elapsed() < length {
         let round = round(memory.len() + 1);
-        let mut bystanders = Bystanders::new(rig, &round.ns);
-        let mut lost = storm(rig, &round, &mut dealer, &mut apis, &mut bystanders).await?;
-        // Last, as it would undo what the users do after its snapshot.
+        let mut bystanders = Bystanders::new(cluster, &round.ns);
+        let mut lost = run_under_faults(cluster, &round, &mut schedule, &mut apis, &mut bystanders).await?;
+        // A restore of etcd comes last, as it would undo what the users do after its snapshot.
         if memory.len() % 3 == 1 {
-            dealer.count(Fault::RestoreEtcd);
-            round.unsettle().await?;
-            Fault::RestoreEtcd.strike(rig, dealer.random.random()).await?;
+            schedule.count(Fault::RestoreEtcd);
+            round.delete_pods().await?;
+            Fault::RestoreEtcd.inject(cluster, schedule.random.random()).await?;
         }
-        let calmed = Instant::now();
+        let faults_ended = Instant::now();
         let settled = async {
             round.finish().await?;
             let spare = round.spare_job_pods().await?;
             let fields = if spare > 0 { SPARE_JOB_PODS } else { &[] };
-            converges(&mut camera, &round.ns, &expected, fields).await.map(|()| spare)
+            wait_for_state(&mut reader, &round.ns, &expected, fields).await.map(|()| spare)
         };
         let settled = settled.await;
-        slowest = slowest.max(calmed.elapsed());
-        rig.nobody_has_exited()?;
-        rig.read_audit()?;
-        let verdict = rig.history.borrow().judge(&round.ns);
+        slowest = slowest.max(faults_ended.elapsed());
+        cluster.nobody_has_exited()?;
+        cluster.read_audit()?;
+        let verdict = cluster.history.borrow().judge(&round.ns);
         ensure!(verdict.violations.is_empty(), "{:#?}", verdict.violations);
         let (spare, late) = (settled?, verdict.late_job_pods);
         ensure!(
@@ -109,11 +109,11 @@ async fn soak(rig: &Rig, seed: u64, length: Duration) -> Result<()> {
         excused += lost.len();
         only_surplus_pods(lost, verdict.late_pod_owners)?;
         round.clean_up().await?;
-        rig.balanced().await?;
+        cluster.balanced().await?;
         surplus += verdict.surplus;
-        memory.push(rig.seats[0].replica().context("an empty seat")?.usage()?.rss_anon >> 10);
-        let (faults, minutes) = (dealer.total(), began.elapsed().as_secs_f64() / 60.0);
-        rig.note(format_args!(
+        memory.push(cluster.slots[0].replica().context("an empty slot")?.usage()?.rss_anon >> 10);
+        let (faults, minutes) = (schedule.total(), began.elapsed().as_secs_f64() / 60.0);
+        cluster.note(format_args!(
             "{} passed: {minutes:.1} min, {faults} faults, {} writes, {} of them late, {surplus} surplus pods, \
              {spares} more of Jobs, {watched} bystanders, {excused} of them surplus, settled within {slowest:.0?}, {} KiB",
             round.ns,
@@ -122,7 +122,10 @@ async fn soak(rig: &Rig, seed: u64, length: Duration) -> Result<()> {
             memory[memory.len() - 1],
         ));
     }
-    eprintln!("faults: {:?}\nRssAnon of the oldest replica after each round, KiB: {memory:?}", dealer.dealt);
+    eprintln!(
+        "faults: {:?}\nRssAnon of the oldest replica after each round, KiB: {memory:?}",
+        schedule.counts
+    );
     // The first third fills the allocator's pools and the bounded caches.
     let third = memory.len() / 3;
     let [middle, last] =
@@ -131,31 +134,31 @@ async fn soak(rig: &Rig, seed: u64, length: Duration) -> Result<()> {
     Ok(())
 }
 
-/// Plays the steps of a round under faults, and returns the round's bystanders that were lost.
-async fn storm(
-    rig: &Rig,
-    round: &Round<'_>,
-    dealer: &mut Dealer,
-    apis: &mut Apis<'_>,
+/// Runs the steps of a round under faults, and returns the round's bystanders that were lost.
+async fn run_under_faults(
+    cluster: &ProxiedCluster,
+    round: &SoakRound<'_>,
+    schedule: &mut FaultSchedule,
+    apis: &mut UnstableApis<'_>,
     bystanders: &mut Bystanders<'_>,
 ) -> Result<Vec<Bystander>> {
-    let (mut lost, proxies) = (Vec::new(), Vec::from_iter(rig.seats.iter().map(|seat| &seat.proxy)));
+    let (mut lost, proxies) = (Vec::new(), Vec::from_iter(cluster.slots.iter().map(|slot| &slot.proxy)));
     for step in 0..STEPS {
         round.prepare(step).await?;
         lost.extend(bystanders.lost().await?);
         bystanders.excuse(|object| is_named(object, step));
-        let ([(first, a), (second, b)], (third, c)) = dealer.deal();
-        rig.note(format_args!("step {step} of {}, with {third:?}", round.ns));
+        let ([(first, a), (second, b)], (third, c)) = schedule.next_faults();
+        cluster.note(format_args!("step {step} of {}, with {third:?}", round.ns));
         tokio::try_join!(
-            round.play(step),
-            first.strike(rig, a),
-            second.strike(rig, b),
-            apis.strike(third, c, &proxies)
+            round.run_step(step),
+            first.inject(cluster, a),
+            second.inject(cluster, b),
+            apis.inject(third, c, &proxies)
         )?;
-        rig.nobody_has_exited()?;
+        cluster.nobody_has_exited()?;
         apis.check().await?;
         if first.destroys_a_lease() {
-            rig.balanced().await?;
+            cluster.balanced().await?;
         }
     }
     lost.extend(bystanders.lost().await?);
@@ -173,29 +176,29 @@ fn only_surplus_pods(lost: Vec<Bystander>, mut late_pod_owners: Vec<String>) -> 
     Ok(())
 }
 
-/// Deals from shuffled decks, so that every kind of fault soon has its turn.
-struct Dealer {
+/// Picks faults in shuffled order, without repeats until a list is used up, so that every kind soon occurs.
+struct FaultSchedule {
     random: StdRng,
-    decks: ([Vec<Fault>; 2], Vec<ApiFault>),
-    dealt: BTreeMap<String, usize>,
+    remaining: ([Vec<Fault>; 2], Vec<ApiFault>),
+    counts: BTreeMap<String, usize>,
 }
 
-impl Dealer {
+impl FaultSchedule {
     fn new(seed: u64) -> Self {
-        Self { random: StdRng::seed_from_u64(seed), decks: Default::default(), dealt: BTreeMap::new() }
+        Self { random: StdRng::seed_from_u64(seed), remaining: Default::default(), counts: BTreeMap::new() }
     }
 
     fn total(&self) -> usize {
-        self.dealt.values().sum()
+        self.counts.values().sum()
     }
 
     fn count(&mut self, fault: impl Debug) {
-        *self.dealt.entry(format!("{fault:?}")).or_default() += 1;
+        *self.counts.entry(format!("{fault:?}")).or_default() += 1;
     }
 
-    /// One fault of each deck, each with its seed.
-    fn deal(&mut self) -> ([(Fault, u64); 2], (ApiFault, u64)) {
-        let (([processes, network], apis), random) = (&mut self.decks, &mut self.random);
+    /// One fault of each list, each with its seed.
+    fn next_faults(&mut self) -> ([(Fault, u64); 2], (ApiFault, u64)) {
+        let (([processes, network], apis), random) = (&mut self.remaining, &mut self.random);
         let faults = [draw(processes, OF_PROCESSES, random), draw(network, OF_THE_NETWORK, random)];
         let of_apis = draw(apis, ApiFault::ALL, random);
         faults.iter().for_each(|(fault, _)| self.count(fault));
@@ -204,10 +207,10 @@ impl Dealer {
     }
 }
 
-fn draw<T: Copy>(deck: &mut Vec<T>, all: &[T], random: &mut StdRng) -> (T, u64) {
-    if deck.is_empty() {
-        deck.extend(all);
-        deck.shuffle(random);
+fn draw<T: Copy>(remaining: &mut Vec<T>, all: &[T], random: &mut StdRng) -> (T, u64) {
+    if remaining.is_empty() {
+        remaining.extend(all);
+        remaining.shuffle(random);
     }
-    (deck.remove(0), random.random())
+    (remaining.remove(0), random.random())
 }

@@ -16,21 +16,21 @@ const SINCE_1_31: [&str; 3] =
     ["resourceclaim-controller", "service-cidr-controller", "volumeattributesclass-protection-controller"];
 
 #[derive(Deserialize)]
-struct Report {
-    controllers: Vec<Row>,
+struct ControllerList {
+    controllers: Vec<ControllerRow>,
 }
 
 #[derive(Deserialize)]
-struct Row {
+struct ControllerRow {
     name: String,
     aliases: Vec<String>,
     enabled: bool,
     reason: Option<String>,
 }
 
-async fn listing(args: &[&str]) -> Result<Vec<Row>> {
+async fn listing(args: &[&str]) -> Result<Vec<ControllerRow>> {
     let (_, said) = run(&[&["controllers", "-o", "json"], args].concat()).await?;
-    Ok(serde_json::from_str::<Report>(&said).context(said)?.controllers)
+    Ok(serde_json::from_str::<ControllerList>(&said).context(said)?.controllers)
 }
 
 async fn enabled(args: &[&str]) -> Result<BTreeSet<String>> {
@@ -142,7 +142,7 @@ async fn under_kubeadms_arguments_shoal_runs_what_kcm_runs() -> Result<()> {
     let mut args = [&kubeadm[..], &[secure.as_str()]].concat();
     args.extend(expected.contains(SELINUX).then_some("--controllers=selinux-warning-controller"));
     assert_eq!(enabled(&args).await?, expected);
-    cluster.start_mesh(1, &args).await?;
+    cluster.start_ring(1, &args).await?;
     let served = cluster.ring().await?.controllers;
     assert_eq!(BTreeSet::from_iter(served.iter().map(ToString::to_string)), expected);
     Ok(())

@@ -62,7 +62,7 @@ async fn rotated_certificates_and_tokens_are_picked_up() -> Result<()> {
     use_user(kubeconfig["users"][0]["user"].clone())?;
     let flag = format!("--kubeconfig={}", cluster.dir().join("rotating").display());
     cluster
-        .start_mesh(1, &[&flag, "--controllers=serviceaccount", "--use-service-account-credentials=false"])
+        .start_ring(1, &[&flag, "--controllers=serviceaccount", "--use-service-account-credentials=false"])
         .await?;
     let replica = cluster.replicas().remove(0);
     let logs =

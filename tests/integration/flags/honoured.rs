@@ -47,9 +47,9 @@ async fn another_lease_one_worker_and_a_short_resync() -> Result<()> {
     owners.dedup();
     assert_eq!(owners.len(), sets.len(), "{owners:?}");
 
-    let passes = replica.metric("controller_runtime_reconcile_total").await?;
-    until("passes that nothing caused", async || {
-        ensure!(replica.metric("controller_runtime_reconcile_total").await? > passes + 40.0);
+    let reconciles = replica.metric("controller_runtime_reconcile_total").await?;
+    until("reconciles that nothing caused", async || {
+        ensure!(replica.metric("controller_runtime_reconcile_total").await? > reconciles + 40.0);
         Ok(())
     })
     .await

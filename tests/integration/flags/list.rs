@@ -70,7 +70,7 @@ fn documented() -> Result<BTreeMap<String, (String, String)>> {
 }
 
 #[tokio::test]
-async fn every_flag_fares_as_the_manual_says() -> Result<()> {
+async fn every_flag_is_treated_as_the_manual_says() -> Result<()> {
     let (flags, mut documented) = (kcm_flags(Release::V1_34).await?, documented()?);
     assert_eq!(flags.len(), 145);
     let names: BTreeSet<_> = flags.iter().map(|flag| &flag.name).collect();

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use shoal_harness::{Cluster, name, until};
 use shoal_sandbox::Signal;
 
-use super::credentials::{INVALID_SINCE, filled, request, token};
+use super::credentials::{INVALID_SINCE, request, token, wait_for_text};
 
 const LAST_USED: &str = "kubernetes.io/legacy-token-last-used";
 const FLAGS: [&str; 3] = [
@@ -23,24 +23,24 @@ async fn the_cleaners_leave_what_kcms_leave() -> Result<()> {
     let cluster = Cluster::bare(Cluster::sandbox().nodes(0)).await?;
     track_tokens_since(&cluster, "2020-01-01").await?;
 
-    litter(&cluster, "kcm").await?;
+    create_old_tokens(&cluster, "kcm").await?;
     let kcm = cluster.start_kcm(&FLAGS).await?;
-    swept(&cluster, "kcm").await?;
+    wait_for_cleanup(&cluster, "kcm").await?;
     kcm.stop(Signal::Kill).await?;
 
-    litter(&cluster, "shoal").await?;
-    cluster.start_mesh(1, &FLAGS).await?;
-    swept(&cluster, "shoal").await?;
+    create_old_tokens(&cluster, "shoal").await?;
+    cluster.start_ring(1, &FLAGS).await?;
+    wait_for_cleanup(&cluster, "shoal").await?;
     requests(&cluster).await
 }
 
 pub async fn track_tokens_since(cluster: &Cluster, day: &str) -> Result<()> {
     let tracking = "kube-apiserver-legacy-service-account-token-tracking";
-    filled::<ConfigMap>(cluster, "kube-system", tracking, "/data/since").await?;
+    wait_for_text::<ConfigMap>(cluster, "kube-system", tracking, "/data/since").await?;
     cluster.patch::<ConfigMap>("kube-system", tracking, &json!({"data": {"since": day}})).await.map(drop)
 }
 
-async fn litter(cluster: &Cluster, ns: &str) -> Result<()> {
+async fn create_old_tokens(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.create::<Namespace>("", &json!({"metadata": {"name": ns}})).await?;
     let (today, old) = (Timestamp::now().strftime("%F").to_string(), "2020-01-01");
     let tokens = [
@@ -73,13 +73,13 @@ async fn litter(cluster: &Cluster, ns: &str) -> Result<()> {
     .await
 }
 
-async fn swept(cluster: &Cluster, ns: &str) -> Result<()> {
+async fn wait_for_cleanup(cluster: &Cluster, ns: &str) -> Result<()> {
     until(&format!("the sweep of {ns}"), async || {
         let secrets = cluster.list::<Secret>(ns, "").await?;
-        let states = secrets.iter().map(|it| match it["metadata"]["labels"][INVALID_SINCE].as_str() {
-            None => name(it).to_owned(),
-            Some("2020-01-01" | "never") => format!("{}:untouched", name(it)),
-            Some(_) => format!("{}:invalid", name(it)),
+        let states = secrets.iter().map(|secret| match secret["metadata"]["labels"][INVALID_SINCE].as_str() {
+            None => name(secret).to_owned(),
+            Some("2020-01-01" | "never") => format!("{}:untouched", name(secret)),
+            Some(_) => format!("{}:invalid", name(secret)),
         });
         let found = Vec::from_iter(states).join(" ");
         let expected = "idle:invalid in-use just-invalid:invalid misdated:invalid mounted:untouched once-used:invalid unlisted";
@@ -102,7 +102,7 @@ async fn requests(cluster: &Cluster) -> Result<()> {
         ("Pending", 1441),
     ];
     for (kind, minutes) in cases {
-        plant_request(cluster, &format!("{kind}-{minutes}").to_lowercase(), kind, minutes).await?;
+        store_request(cluster, &format!("{kind}-{minutes}").to_lowercase(), kind, minutes).await?;
     }
     until("the old requests to go", async || {
         let requests = cluster.list::<Csr>("", "").await?;
@@ -114,7 +114,7 @@ async fn requests(cluster: &Cluster) -> Result<()> {
 }
 
 /// A certificate request that has been in this state for so many minutes.
-pub async fn plant_request(cluster: &Cluster, name: &str, state: &str, minutes: i64) -> Result<()> {
+pub async fn store_request(cluster: &Cluster, name: &str, state: &str, minutes: i64) -> Result<()> {
     let then = (Timestamp::now() - SignedDuration::from_mins(minutes)).strftime("%FT%TZ").to_string();
     let mut csr = request(name, "a.example/b", ["a", "b"], &KeyPair::generate()?)?;
     (csr["apiVersion"], csr["kind"]) = ("certificates.k8s.io/v1".into(), "CertificateSigningRequest".into());
@@ -122,5 +122,5 @@ pub async fn plant_request(cluster: &Cluster, name: &str, state: &str, minutes: 
     if state != "Pending" {
         csr["status"] = json!({"conditions": [{"type": state, "status": "True", "lastUpdateTime": then}]});
     }
-    cluster.plant(&format!("certificatesigningrequests/{name}"), &csr).await
+    cluster.store_in_etcd(&format!("certificatesigningrequests/{name}"), &csr).await
 }

@@ -38,7 +38,7 @@ pub fn request(name: &str, signer: &str, [group, user]: [&str; 2], key: &KeyPair
 }
 
 /// Waits for text at a JSON pointer.
-pub async fn filled<K: shoal_harness::Kind>(
+pub async fn wait_for_text<K: shoal_harness::Kind>(
     cluster: &Cluster,
     namespace: &str,
     name: &str,
@@ -58,7 +58,7 @@ async fn start(cluster: &Cluster, replicas: usize, [token_key, ca, ca_key]: [Pat
         format!("--cluster-signing-key-file={}", ca_key.display()),
         "--legacy-service-account-token-clean-up-period=1s".into(),
     ];
-    cluster.start_mesh(replicas, &flags.each_ref().map(String::as_str)).await
+    cluster.start_ring(replicas, &flags.each_ref().map(String::as_str)).await
 }
 
 #[tokio::test]
@@ -86,7 +86,7 @@ async fn the_api_server_accepts_what_is_issued() -> Result<()> {
         bundle.write_all(&std::fs::read(file(kind, "crt"))?)?;
     }
     for kind in KINDS {
-        cluster.stop_mesh().await?;
+        cluster.stop_ring().await?;
         let token_key = file(if token_kinds.contains(&kind) { kind } else { "rsa" }, "key");
         start(&cluster, 1, [token_key, file(kind, "crt"), file(kind, "key")]).await?;
         tokio::try_join!(tokens(&cluster, kind), renewal(&cluster, kind))?;
@@ -97,7 +97,8 @@ async fn the_api_server_accepts_what_is_issued() -> Result<()> {
 async fn tokens(cluster: &Cluster, namespace: &str) -> Result<()> {
     cluster.namespace(namespace).await?;
     cluster.create::<Secret>(namespace, &token("t", "default")).await?;
-    let token = BASE64_STANDARD.decode(filled::<Secret>(cluster, namespace, "t", "/data/token").await?)?;
+    let token =
+        BASE64_STANDARD.decode(wait_for_text::<Secret>(cluster, namespace, "t", "/data/token").await?)?;
     let question = json!({"spec": {"token": String::from_utf8(token)?}});
     until("the token to be accepted", async || {
         let status = &cluster.create::<TokenReview>("", &question).await?["status"];
@@ -157,7 +158,7 @@ async fn renewal(cluster: &Cluster, name: &str) -> Result<()> {
     Api::<Csr>::all(node.client()?).create(&Default::default(), &csr).await?;
     let mut config = node.config();
     config.auth_info.client_certificate_data =
-        Some(filled::<Csr>(cluster, "", name, "/status/certificate").await?);
+        Some(wait_for_text::<Csr>(cluster, "", name, "/status/certificate").await?);
     config.auth_info.client_key_data = Some(BASE64_STANDARD.encode(key.serialize_pem()).into());
     until("the certificate to be accepted", async || {
         let reviews = Api::<SelfSubjectReview>::all(config.clone().try_into()?);
@@ -172,7 +173,7 @@ async fn renewal(cluster: &Cluster, name: &str) -> Result<()> {
 
 async fn legacy_tokens(cluster: &Cluster) -> Result<()> {
     let tracking = "kube-apiserver-legacy-service-account-token-tracking";
-    filled::<ConfigMap>(cluster, "kube-system", tracking, "/data/since").await?;
+    wait_for_text::<ConfigMap>(cluster, "kube-system", tracking, "/data/since").await?;
     cluster.patch::<ConfigMap>("kube-system", tracking, &json!({"data": {"since": "2020-01-01"}})).await?;
     cluster.namespace("legacy").await?;
     let account = json!({"metadata": {"name": "old"}, "secrets": [{"name": "mounted"}, {"name": "idle"}]});
@@ -184,7 +185,7 @@ async fn legacy_tokens(cluster: &Cluster) -> Result<()> {
         cluster.create::<Secret>("legacy", &token(name, "old")).await?;
     }
     let label = format!("/metadata/labels/{}", INVALID_SINCE.replace('/', "~1"));
-    filled::<Secret>(cluster, "legacy", "idle", &label).await?;
+    wait_for_text::<Secret>(cluster, "legacy", "idle", &label).await?;
     cluster
         .patch::<Secret>("legacy", "idle", &json!({"metadata": {"labels": {INVALID_SINCE: "2020-01-01"}}}))
         .await?;

@@ -10,7 +10,7 @@ use serde_json::json;
 use shoal_harness::{Cluster, name, until};
 use x509_parser::pem::parse_x509_pem;
 
-use super::credentials::{filled, request};
+use super::credentials::{request, wait_for_text};
 
 const SIGNER: &str = "kubernetes.io/kube-apiserver-client";
 const REQUESTS: &str = include_str!("../../../controllers/tests/golden/requests.pem");
@@ -26,7 +26,7 @@ async fn approved_requests_are_signed() -> Result<()> {
         format!("--cluster-signing-key-file={}", key.display()),
     ];
     let flags = flags.each_ref().map(String::as_str);
-    cluster.start_mesh(1, &flags).await?;
+    cluster.start_ring(1, &flags).await?;
     every_key_hash_and_subject_is_signed(&cluster).await?;
     a_half_replaced_ca_stops_only_the_signer(&cluster, &flags, &key).await
 }
@@ -72,9 +72,9 @@ async fn a_half_replaced_ca_stops_only_the_signer(
     flags: &[&str],
     key: &Path,
 ) -> Result<()> {
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
     std::fs::write(key, KeyPair::generate()?.serialize_pem())?;
-    cluster.start_mesh(1, flags).await?;
+    cluster.start_ring(1, flags).await?;
     cluster.namespace("served").await?;
     cluster.create::<Csr>("", &request("late", SIGNER, ["shop", "clerk"], &KeyPair::generate()?)?).await?;
     approve(cluster, "late").await?;
@@ -86,5 +86,5 @@ async fn a_half_replaced_ca_stops_only_the_signer(
     .await?;
     ensure!(cluster.get::<Csr>("", "late").await?["status"]["certificate"].is_null());
     std::fs::copy(cluster.ca_key_file(), key)?;
-    filled::<Csr>(cluster, "", "late", "/status/certificate").await.map(drop)
+    wait_for_text::<Csr>(cluster, "", "late", "/status/certificate").await.map(drop)
 }

@@ -12,11 +12,11 @@ async fn the_bundle_comes_from_the_kubeconfig_or_the_flag() -> Result<()> {
     cluster.wait_for::<ConfigMap>("default", MAP, "/data", json!({"ca.crt": ca})).await?;
     let extras = json!({"metadata": {"labels": {"mine": "yes"}}, "binaryData": {"blob": "AAAA"}});
     cluster.patch::<ConfigMap>("default", MAP, &extras).await?;
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
 
     let (file, bundle) = (cluster.dir().join("bundle.pem"), format!("# Old and new.\n{ca}{ca}"));
     std::fs::write(&file, &bundle)?;
-    cluster.start_mesh(1, &[&format!("--root-ca-file={}", file.display())]).await?;
+    cluster.start_ring(1, &[&format!("--root-ca-file={}", file.display())]).await?;
     let map = cluster.wait_for::<ConfigMap>("default", MAP, "/data", json!({"ca.crt": bundle})).await?;
     ensure!(map["metadata"]["labels"]["mine"] == "yes" && map["binaryData"] == extras["binaryData"], "{map}");
     Ok(())

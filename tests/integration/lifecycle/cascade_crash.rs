@@ -11,8 +11,8 @@ const CHILDREN: usize = 60;
 #[tokio::test]
 async fn a_killed_replica_loses_no_orphan_and_leaves_no_dependent() -> Result<()> {
     let cluster = Cluster::bare(Cluster::sandbox()).await?;
-    // The limit stretches the cascades, so that there is a middle to die in.
-    cluster.start_mesh(3, &["--kube-api-qps=40", "--kube-api-burst=1"]).await?;
+    // The rate limit slows the work down, so that a replica can be killed in the middle of it.
+    cluster.start_ring(3, &["--kube-api-qps=40", "--kube-api-burst=1"]).await?;
     let victim = cluster.replicas().remove(0);
     let ring = cluster.ring().await?;
     let held = |kind: &str, namespace: &str, name: &str| {

@@ -201,8 +201,8 @@ async fn a_resource_that_cannot_be_listed_pauses_nothing_else() -> Result<()> {
     broken["spec"]["conversion"] = json!({"strategy": "Webhook", "webhook": webhook});
     cluster.patch::<CustomResourceDefinition>("", &format!("widgets.{group}"), &broken).await?;
     // Replicas that start now never get this cache filled.
-    cluster.stop_mesh().await?;
-    cluster.start_mesh(2, &[]).await?;
+    cluster.stop_ring().await?;
+    cluster.start_ring(2, &[]).await?;
     until("the replicas to report the resource", async || {
         ensure!(cluster.replicas().iter().all(|replica| replica.log().contains("widgets.broken.example")));
         Ok(())

@@ -2,9 +2,9 @@
 
 mod cascade_crash;
 mod garbage;
+mod missing_apis;
 mod namespace;
 mod orphaning;
-mod out_of_sight;
 
 use anyhow::Result;
 use http::Method;

@@ -13,22 +13,22 @@ use shoal_sandbox::Signal;
 use super::*;
 use crate::batch::{ENDLESS, job};
 use crate::faults::bystanders::Bystanders;
-use crate::faults::custom::Widgets;
-use crate::faults::rig::Rig;
+use crate::faults::crd::WidgetCrd;
+use crate::faults::proxied::ProxiedCluster;
 
 const RECORD: &str = "shoal-record-orphaning-owners";
 const JOBS: usize = 20;
 
 /// What the API server has answered, by its own metrics.
 #[derive(Debug, Default)]
-struct Cost {
+struct RequestCost {
     cluster_wide_lists: f64,
     bytes: f64,
     /// By verb and resource.
     requests: BTreeMap<String, f64>,
 }
 
-impl Cost {
+impl RequestCost {
     /// Adds all that the API server has answered so far, or takes it away if `sign` is negative.
     async fn add(&mut self, cluster: &Cluster, sign: f64) -> Result<()> {
         let metrics = cluster.client().request_text(http::Request::get("/metrics").body(Vec::new())?).await?;
@@ -65,11 +65,11 @@ async fn populate(cluster: &Cluster, ns: &str) -> Result<()> {
 }
 
 /// Deletes the Jobs one after the other, with no policy, and returns what that cost.
-async fn orphan_pods(cluster: &Cluster, ns: &str) -> Result<Cost> {
+async fn orphan_pods(cluster: &Cluster, ns: &str) -> Result<RequestCost> {
     let mut bystanders = Bystanders::new(cluster, ns);
     bystanders.check().await?;
     ensure!(bystanders.count() == 1500 + JOBS, "{}", bystanders.count());
-    let mut cost = Cost::default();
+    let mut cost = RequestCost::default();
     cost.add(cluster, -1.0).await?;
     for name in (0..JOBS).map(|index| format!("job-{index}")) {
         cluster.delete::<Job>(ns, &name).await?;
@@ -98,15 +98,16 @@ async fn orphaning_takes_no_more_than_one_list_for_each_deletion() -> Result<()>
 #[ignore = "it makes 120 CRDs; docs/performance.md has its command"]
 async fn the_cost_beside_many_crds_and_under_kcm() -> Result<()> {
     let cluster = Cluster::bare(Cluster::sandbox()).await?;
-    let define =
-        async |index| Widgets::define(&cluster, &format!("group-{index}.example"), "default").await.map(drop);
+    let define = async |index| {
+        WidgetCrd::define(&cluster, &format!("group-{index}.example"), "default").await.map(drop)
+    };
     stream::iter(0..120).map(define).buffer_unordered(8).try_collect::<()>().await?;
     let kcm =
         cluster.start_kcm(&["--leader-elect=false", "--kube-api-qps=5000", "--kube-api-burst=10000"]).await?;
     populate(&cluster, "theirs").await?;
     let theirs = orphan_pods(&cluster, "theirs").await?;
     drop(kcm);
-    cluster.start_mesh(3, &[]).await?;
+    cluster.start_ring(3, &[]).await?;
     populate(&cluster, "ours").await?;
     let ours = orphan_pods(&cluster, "ours").await?;
     eprintln!("{JOBS} deletions under KCM: {theirs:?}\n{JOBS} deletions under shoal: {ours:?}");
@@ -117,39 +118,39 @@ async fn the_cost_beside_many_crds_and_under_kcm() -> Result<()> {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_dependent_that_a_slow_watch_hides_is_orphaned_too() -> Result<()> {
     let (ns, flags) = ("default", ["--controllers=garbagecollector,serviceaccount", "--leader-elect=false"]);
-    let rig = &Rig::start(Cluster::sandbox().nodes(0), 1, &flags).await?;
-    let seat = &rig.seats[0];
-    rig.fill(seat)?;
+    let cluster = &ProxiedCluster::start(Cluster::sandbox().nodes(0), 1, &flags).await?;
+    let slot = &cluster.slots[0];
+    cluster.start_in(slot)?;
     let orphan = async |name: &str| {
-        let owner = config_map(rig, ns, name, &[]).await?;
-        rig.create::<Secret>(ns, &owned(name, &[&owner])).await?;
-        cascade(rig, ns, name, "Orphan").await?;
-        rig.wait_gone::<ConfigMap>(ns, name).await.map(|()| owner["metadata"]["uid"].clone())
+        let owner = config_map(cluster, ns, name, &[]).await?;
+        cluster.create::<Secret>(ns, &owned(name, &[&owner])).await?;
+        cascade(cluster, ns, name, "Orphan").await?;
+        cluster.wait_gone::<ConfigMap>(ns, name).await.map(|()| owner["metadata"]["uid"].clone())
     };
     let disowned =
-        async |name| rig.wait_for::<Secret>(ns, name, "/metadata/ownerReferences", Value::Null).await;
+        async |name| cluster.wait_for::<Secret>(ns, name, "/metadata/ownerReferences", Value::Null).await;
     orphan("seen").await?;
     disowned("seen").await?;
 
     // The replica that lets the owner go never sees the dependent, and its successor never sees the owner.
-    seat.proxy.hold_watches("/secrets");
+    slot.proxy.hold_watches("/secrets");
     orphan("hidden").await?;
-    seat.vacate(Signal::Term).await?;
-    seat.proxy.heal();
-    rig.fill(seat)?;
+    slot.stop_replica(Signal::Term).await?;
+    slot.proxy.heal();
+    cluster.start_in(slot)?;
     disowned("hidden").await?;
 
     // When the record is full, it must not forget an owner whose dependent is still hidden.
-    seat.proxy.hold_watches("/secrets");
+    slot.proxy.hold_watches("/secrets");
     let old = orphan("old").await?;
     let owners = Vec::from_iter([old].into_iter().chain((0..400).map(|index| json!(index.to_string()))));
     let full =
         json!({"metadata": {"annotations": {"shoal.dev/record": json!({"owners": owners}).to_string()}}});
-    rig.patch::<Lease>("kube-system", RECORD, &full).await?;
+    cluster.patch::<Lease>("kube-system", RECORD, &full).await?;
     orphan("new").await?;
-    seat.proxy.heal();
+    slot.proxy.heal();
     tokio::try_join!(disowned("old"), disowned("new"))?;
-    let record = rig.get::<Lease>("kube-system", RECORD).await?;
+    let record = cluster.get::<Lease>("kube-system", RECORD).await?;
     let record = record["metadata"]["annotations"]["shoal.dev/record"].as_str().context("no record")?;
     let left = serde_json::from_str::<Value>(record)?["owners"].as_array().map(Vec::len);
     ensure!(left.is_some_and(|left| left <= 52), "{record}");

@@ -37,7 +37,7 @@ pub async fn steer(cluster: &Cluster, ns: &str, pod: &str, key: &str, value: &st
 }
 
 /// Pods in every state, and Services of every shape over them.
-pub async fn zoo(cluster: &Cluster, ns: &str) -> Result<()> {
+pub async fn create_pods_and_services(cluster: &Cluster, ns: &str) -> Result<()> {
     let mut named = pod("named", &[]);
     (named["spec"]["hostname"], named["spec"]["subdomain"]) = ("first".into(), "headless".into());
     let mut sidecar = pod("sidecar", &[("hold-termination", "true")]);

@@ -4,14 +4,14 @@ use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::{Endpoints, Node, Pod, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use serde_json::{Value, json};
-use shoal_harness::{Cluster, Writer, name, until};
+use shoal_harness::{Cluster, WriteOrigin, name, until};
 
-use self::fixtures::{distribution, items, pod, ready, service, slices, steer, zoo};
+use self::fixtures::{create_pods_and_services, distribution, items, pod, ready, service, slices, steer};
 
 /// The writes to slices and Endpoints in a namespace by shoal, or else by KCM, as `verb resource name`.
 fn writes(cluster: &Cluster, ns: &str, by_shoal: bool) -> Result<Vec<String>> {
     let events = cluster.audit()?.into_iter().filter(|event| {
-        let by_manager = event.user.contains("controller") && Writer::of(event).is_some() == by_shoal;
+        let by_manager = event.user.contains("controller") && WriteOrigin::of(event).is_some() == by_shoal;
         by_manager && event.object.namespace == ns && event.object.resource.starts_with("endpoint")
     });
     Ok(events.map(|it| format!("{} {} {}", it.verb, it.object.resource, it.object.name)).collect())
@@ -20,7 +20,7 @@ fn writes(cluster: &Cluster, ns: &str, by_shoal: bool) -> Result<Vec<String>> {
 #[tokio::test]
 async fn services_list_their_pods() -> Result<()> {
     let cluster = Cluster::bare(Cluster::sandbox().zones(&["a", "b"])).await?;
-    cluster.start_mesh(3, &["--max-endpoints-per-slice=2", "--mirroring-max-endpoints-per-subset=1"]).await?;
+    cluster.start_ring(3, &["--max-endpoints-per-slice=2", "--mirroring-max-endpoints-per-subset=1"]).await?;
     tokio::try_join!(
         ended_pods_are_not_published(&cluster, "ended"),
         one_pods_change_rewrites_one_slice(&cluster, "packed"),
@@ -135,12 +135,12 @@ async fn leftovers_go_after_an_outage(cluster: &Cluster, ns: &str) -> Result<()>
     slices(cluster, ns, "db", &[1]).await?;
     let labels = cluster.get::<Endpoints>(ns, "web").await?["metadata"]["labels"].take();
 
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
     cluster.delete::<Service>(ns, "web").await?;
     cluster.delete::<Endpoints>(ns, "db").await?;
     // The API server deletes a Service's Endpoints, but a late write may bring them back.
     cluster.create::<Endpoints>(ns, &json!({"metadata": {"name": "web", "labels": labels}})).await?;
-    cluster.start_mesh(1, &[]).await?;
+    cluster.start_ring(1, &[]).await?;
     slices(cluster, ns, "web", &[]).await?;
     slices(cluster, ns, "db", &[]).await?;
     cluster.wait_gone::<Endpoints>(ns, "web").await?;
@@ -155,8 +155,8 @@ async fn kcm_and_shoal_take_over_each_others_objects() -> Result<()> {
     let flags = ["--leader-elect=false", controllers];
     let populate = async |ns| {
         cluster.namespace(ns).await?;
-        zoo(&cluster, ns).await?;
-        // All in one zone, so that two are lent to the others.
+        create_pods_and_services(&cluster, ns).await?;
+        // All in one zone, so that the hints assign two of them to the other zones.
         let mut auto = service("auto", json!({"selector": {"app": "auto"}}));
         auto["metadata"]["annotations"] = json!({"service.kubernetes.io/topology-mode": "Auto"});
         cluster.create::<Service>(ns, &auto).await?;
@@ -177,9 +177,9 @@ async fn kcm_and_shoal_take_over_each_others_objects() -> Result<()> {
     let kcm = cluster.start_kcm(&[flags[0], flags[1], "--kube-api-qps=500"]).await?;
     populate("theirs").await?;
     drop(kcm);
-    cluster.start_mesh(3, &flags).await?;
+    cluster.start_ring(3, &flags).await?;
     populate("ours").await?;
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
     let mut rewritten = writes(&cluster, "theirs", true)?;
     if cluster.release() == shoal_sandbox::Release::V1_31 {
         // Each Endpoints object gets the `managed-by` label, once.
@@ -195,8 +195,8 @@ async fn kcm_and_shoal_take_over_each_others_objects() -> Result<()> {
         Ok(())
     })
     .await?;
-    // KCM orders ports and subsets by a hash of its own, and so may put Endpoints in that order.
-    // It also updates slices that have endpoints and no ports at every pass.
+    // KCM orders ports and subsets by a hash of its own, and so may put Endpoints in that order. It also updates
+    // slices that have endpoints and no ports at every reconcile.
     let habits = ["update endpoints ", "update endpointslices headless-", "update endpointslices unmatched-"];
     let mut rewritten = writes(&cluster, "ours", false)?;
     rewritten.retain(|write| !habits.iter().any(|habit| write.starts_with(habit)));

@@ -20,7 +20,7 @@ async fn failed_nodes_lose_their_pods_and_live_ones_never_do() -> Result<()> {
         // On a busy machine the gate would close now and then, which restarts every clock.
         "--member-lease-duration=30s",
     ];
-    cluster.start_mesh(3, &flags).await?;
+    cluster.start_ring(3, &flags).await?;
     heartbeats_cause_no_reconcile(&cluster).await?;
     tokio::try_join!(
         a_silent_node_is_drained_and_may_come_back(&cluster),
@@ -80,7 +80,7 @@ async fn an_unready_node_that_falls_silent_has_no_ready_pods(cluster: &Cluster) 
     let running =
         json!({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}});
     cluster.patch::<Pod>(NS, "stale/status", &running).await?;
-    mute_node(cluster, "ailing", "ailing", "False").await?;
+    silent_node(cluster, "ailing", "ailing", "False").await?;
     wait_for_condition(cluster, NS, "stale", ["Ready", "status", "False"]).await?;
     wait_for_taint(cluster, "ailing", UNREACHABLE, "NoExecute").await?;
 
@@ -92,7 +92,7 @@ async fn an_unready_node_that_falls_silent_has_no_ready_pods(cluster: &Cluster) 
 
 async fn zones_evict_at_their_own_pace(cluster: &Cluster) -> Result<()> {
     for index in 0..3 {
-        mute_node(cluster, &format!("dark-{index}"), "dark", "Unknown").await?;
+        silent_node(cluster, &format!("dark-{index}"), "dark", "Unknown").await?;
     }
     let mut times = Vec::new();
     for index in 0..3 {
@@ -100,7 +100,7 @@ async fn zones_evict_at_their_own_pace(cluster: &Cluster) -> Result<()> {
         times.push(serde_json::from_value::<Timestamp>(taint["timeAdded"].clone())?.as_second());
     }
     times.sort_unstable();
-    // A turn takes 4 s, and the times are cut to whole seconds.
+    // The nodes of a zone are tainted 4 s apart, and the times are cut to whole seconds.
     ensure!(times.is_sorted_by(|a, b| b - a >= 3), "{times:?}");
 
     // With these, three of the four nodes of a small zone are down.
@@ -108,8 +108,8 @@ async fn zones_evict_at_their_own_pace(cluster: &Cluster) -> Result<()> {
     for index in 0..2 {
         cluster.patch::<Node>("", &format!("dark-{index}"), &moved).await?;
     }
-    mute_node(cluster, "spared", "half", "Unknown").await?;
-    mute_node(cluster, "witness", "dark", "Unknown").await?;
+    silent_node(cluster, "spared", "half", "Unknown").await?;
+    silent_node(cluster, "witness", "dark", "Unknown").await?;
     wait_for_taint(cluster, "witness", UNREACHABLE, "NoExecute").await?;
     let taints = cluster.get::<Node>("", "spared").await?["spec"]["taints"].to_string();
     ensure!(!taints.contains("NoExecute"), "{taints}");

@@ -12,7 +12,7 @@ use shoal_harness::{Cluster, pod_template, until};
 pub const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 
 /// Registers a node that posts its status once, and is never heard from again.
-pub async fn mute_node(cluster: &Cluster, name: &str, zone: &str, ready: &str) -> Result<()> {
+pub async fn silent_node(cluster: &Cluster, name: &str, zone: &str, ready: &str) -> Result<()> {
     let node = json!({
         "metadata": {"name": name, "labels": {"topology.kubernetes.io/zone": zone}},
         "status": {"conditions": [{"type": "Ready", "status": ready}]},

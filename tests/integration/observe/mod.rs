@@ -1,4 +1,4 @@
 //! Looking at shoal, and at what it would do: traces, logs, metrics, shadow replicas and `shoal check`.
 
-mod rehearsal;
+mod dry_run;
 mod telemetry;

@@ -105,7 +105,7 @@ async fn rollout(cluster: &Cluster, collector: &Collector, name: &str) -> Result
 
 /// The collector takes connections and never answers, and the queue has room for few spans.
 async fn a_silent_collector_holds_nothing_up(cluster: &Cluster) -> Result<()> {
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
     let silent = TcpListener::bind("127.0.0.1:0").await?;
     let mut command = shoal();
     command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", silent.local_addr()?));
@@ -114,7 +114,7 @@ async fn a_silent_collector_holds_nothing_up(cluster: &Cluster) -> Result<()> {
     let _unanswered = tokio::time::timeout(Duration::from_secs(90), silent.accept()).await??;
     cluster.create::<Deployment>("shop", &deployment("late", 20)).await?;
     cluster.wait_for::<Deployment>("shop", "late", "/status/availableReplicas", 20).await?;
-    cluster.stop_mesh().await
+    cluster.stop_ring().await
 }
 
 fn text<'a>(span: &'a Span, name: &str) -> Option<&'a str> {

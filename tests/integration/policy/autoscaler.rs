@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 use shoal_harness::{Cluster, until};
 use shoal_sandbox::{Metrics, Signal};
 
-use super::{Flocks, deploy, writes};
+use super::{ScalableCrd, deploy, writes};
 
 #[tokio::test]
 async fn autoscalers() -> Result<()> {
     let cluster = Cluster::bare(Cluster::sandbox()).await?;
-    cluster.start_mesh(3, &["--horizontal-pod-autoscaler-sync-period=500ms"]).await?;
+    cluster.start_ring(3, &["--horizontal-pod-autoscaler-sync-period=500ms"]).await?;
     cluster.namespace("early").await?;
     deploy(&cluster, "early", "web", 1).await?;
     cluster.create::<Autoscaler>("early", &autoscaler("web", "web", &[cpu(50)])).await?;
@@ -21,7 +21,7 @@ async fn autoscalers() -> Result<()> {
 
     let metrics = Metrics::start(&cluster).await?;
     metrics.set_usage("early", "web", "cpu", "50m");
-    says(&cluster, "early", "web", "ValidMetricFound").await?;
+    wait_for_reason(&cluster, "early", "web", "ValidMetricFound").await?;
     let settled = until("its write to be audited", async || {
         let count = writes(&cluster, "early", "horizontalpodautoscalers")?;
         ensure!(count >= 2, "{count} writes");
@@ -56,7 +56,7 @@ pub fn backlog() -> Value {
 }
 
 /// Waits until one of an autoscaler's conditions gives that reason.
-pub async fn says(cluster: &Cluster, ns: &str, name: &str, reason: &str) -> Result<()> {
+pub async fn wait_for_reason(cluster: &Cluster, ns: &str, name: &str, reason: &str) -> Result<()> {
     until(reason, async || {
         let conditions = cluster.get::<Autoscaler>(ns, name).await?["status"]["conditions"].take();
         ensure!(conditions.as_array().into_iter().flatten().any(|it| it["reason"] == reason), "{conditions}");
@@ -67,7 +67,7 @@ pub async fn says(cluster: &Cluster, ns: &str, name: &str, reason: &str) -> Resu
 
 async fn a_custom_resource_is_scaled(cluster: &Cluster, metrics: &Metrics, ns: &str) -> Result<()> {
     cluster.namespace(ns).await?;
-    let flocks = Flocks(cluster, ns);
+    let flocks = ScalableCrd(cluster, ns);
     let mut scaler = autoscaler("geese", "geese", &[backlog()]);
     scaler["spec"]["scaleTargetRef"] =
         json!({"apiVersion": flocks.api_version(), "kind": "Flock", "name": "geese"});
@@ -77,7 +77,7 @@ async fn a_custom_resource_is_scaled(cluster: &Cluster, metrics: &Metrics, ns: &
     metrics.set_external(ns, "backlog", "queue=jobs", "1e18");
     flocks.define().await?;
     flocks.create("geese", 1).await?;
-    says(cluster, ns, "geese", "TooManyReplicas").await?;
+    wait_for_reason(cluster, ns, "geese", "TooManyReplicas").await?;
     let flock = cluster.request(Method::GET, &format!("{}/geese", flocks.path()), None).await?;
     ensure!(flock["spec"]["size"] == 6, "{flock}");
     Ok(())
@@ -97,7 +97,7 @@ async fn a_move_does_not_cut_the_window_short(cluster: &Cluster, metrics: &Metri
     let moved = Timestamp::now();
     owner.signal(Signal::Kill)?;
     metrics.set_external(ns, "backlog", "queue=jobs", "1");
-    says(cluster, ns, "web", "ScaleDownStabilized").await?;
+    wait_for_reason(cluster, ns, "web", "ScaleDownStabilized").await?;
     let scaler = cluster.wait_for::<Autoscaler>(ns, "web", "/status/desiredReplicas", 1).await?;
     let scaled: Timestamp = serde_json::from_value(scaler["status"]["lastScaleTime"].clone())?;
     ensure!(scaled.duration_since(moved).as_secs() >= 5, "moved at {moved}, scaled down at {scaled}");

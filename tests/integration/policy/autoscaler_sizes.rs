@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use shoal_harness::{Cluster, deployment, pod_template, stateful_set, until};
 use shoal_sandbox::Metrics;
 
-use super::autoscaler::{autoscaler, backlog, cpu, says};
+use super::autoscaler::{autoscaler, backlog, cpu, wait_for_reason};
 use super::deploy;
 
 const FLAGS: [&str; 2] = [
@@ -20,7 +20,7 @@ const FLAGS: [&str; 2] = [
 #[tokio::test]
 async fn autoscalers_pick_the_right_size() -> Result<()> {
     let cluster = &Cluster::bare(Cluster::sandbox()).await?;
-    cluster.start_mesh(1, &FLAGS).await?;
+    cluster.start_ring(1, &FLAGS).await?;
     let metrics = &Metrics::start(cluster).await?;
     let mut outcomes = Vec::from(<[_; 7]>::from(tokio::join!(
         kinds_may_be_in_lower_case(cluster, metrics, "kinds"),
@@ -86,7 +86,7 @@ async fn a_target_at_zero_shares_no_pods(cluster: &Cluster, metrics: &Metrics, n
     cluster.create::<Deployment>(ns, &idle).await?;
     cluster.wait_for::<Deployment>(ns, "idle", "/status/observedGeneration", 1).await?;
     cluster.create::<Autoscaler>(ns, &autoscaler("idle", "idle", &[backlog()])).await?;
-    says(cluster, ns, "idle", "ScalingDisabled").await?;
+    wait_for_reason(cluster, ns, "idle", "ScalingDisabled").await?;
     metrics.set_external(ns, "backlog", "queue=jobs", "20");
     cluster.create::<Autoscaler>(ns, &autoscaler("web", "web", &[backlog()])).await?;
     wants(cluster, ns, 2).await
@@ -106,9 +106,9 @@ async fn a_new_policy_counts_from_the_present_size(
     let behavior = json!({"spec": {"behavior": {"scaleDown": one_pod_in_ten_minutes()}}});
     cluster.patch::<Autoscaler>(ns, "web", &behavior).await?;
     metrics.set_external(ns, "backlog", "queue=jobs", "0");
-    // This is the pass after the scale-down, and it must not go further.
+    // This is the reconcile after the scale-down, and it must not go further.
     cluster.wait_for::<Autoscaler>(ns, "web", "/status/currentReplicas", 5).await?;
-    says(cluster, ns, "web", "ScaleDownLimit").await?;
+    wait_for_reason(cluster, ns, "web", "ScaleDownLimit").await?;
     wants(cluster, ns, 5).await
 }
 
@@ -116,7 +116,7 @@ async fn a_surge_pod_adds_no_replica(cluster: &Cluster, metrics: &Metrics, ns: &
     with_web(cluster, ns, 2).await?;
     metrics.set_usage(ns, "web", "cpu", "62m");
     cluster.create::<Autoscaler>(ns, &autoscaler("web", "web", &[cpu(80)])).await?;
-    says(cluster, ns, "web", "ValidMetricFound").await?;
+    wait_for_reason(cluster, ns, "web", "ValidMetricFound").await?;
     // The new pod is ready at once and not available for an hour, so the rollout rests with its surge.
     let rollout = json!({"spec": {
         "minReadySeconds": 3600, "progressDeadlineSeconds": 7200,
@@ -132,7 +132,7 @@ async fn a_surge_pod_adds_no_replica(cluster: &Cluster, metrics: &Metrics, ns: &
             .ok_or_else(|| anyhow::anyhow!("{} pods", pods.len()))
     })
     .await?;
-    // The mean rises to 63% only in a pass that measures all three.
+    // The mean rises to 63% only in a reconcile that measures all three.
     metrics.set_usage(ns, &newest, "cpu", "65m");
     let mean = "/status/currentMetrics/0/resource/current/averageUtilization";
     let status = cluster.wait_for::<Autoscaler>(ns, "web", mean, 63).await?["status"].take();
@@ -161,8 +161,8 @@ async fn a_restart_does_not_delay_a_scale_up(cluster: &Cluster, metrics: &Metric
     scaler["spec"]["behavior"] = json!({"scaleUp": one_pod_in_ten_minutes()});
     cluster.create::<Autoscaler>(ns, &scaler).await?;
     cluster.wait_for::<Autoscaler>(ns, "web", "/status/currentReplicas", 1).await?;
-    cluster.stop_mesh().await?;
-    cluster.start_mesh(1, &FLAGS).await?;
+    cluster.stop_ring().await?;
+    cluster.start_ring(1, &FLAGS).await?;
     metrics.set_external(ns, "backlog", "queue=jobs", "20");
     wants(cluster, ns, 2).await
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use shoal_harness::{Cluster, deployment, name, until};
 use shoal_sandbox::annotations::{HOLD_TERMINATION, READY_AFTER};
 
-use super::{Flocks, deploy, pod};
+use super::{ScalableCrd, deploy, pod};
 use crate::apps::rollouts::{edit, rolled_out};
 use crate::batch::{job, reaches};
 
@@ -114,7 +114,7 @@ async fn a_jobs_pod_makes_the_total_unknown(cluster: &Cluster, ns: &str) -> Resu
 
 async fn any_owner_with_a_scale_counts(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.namespace(ns).await?;
-    let flocks = Flocks(cluster, ns);
+    let flocks = ScalableCrd(cluster, ns);
     flocks.define().await?;
     let flock = flocks.create("geese", 4).await?;
     for name in ["a", "b", "c"] {

@@ -28,10 +28,10 @@ pub async fn deploy(cluster: &Cluster, ns: &str, name: &str, replicas: u32) -> R
     cluster.wait_for::<Deployment>(ns, name, "/status/readyReplicas", replicas).await.map(drop)
 }
 
-/// A kind `Flock` with a scale, in a group of its own for each namespace.
-struct Flocks<'a>(&'a Cluster, &'a str);
+/// A CRD with a `/scale` subresource, in a group of its own for each namespace.
+struct ScalableCrd<'a>(&'a Cluster, &'a str);
 
-impl Flocks<'_> {
+impl ScalableCrd<'_> {
     fn api_version(&self) -> String {
         format!("{}.example/v1", self.1)
     }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use shoal_harness::{Cluster, until};
 use shoal_sandbox::Signal;
 
-use super::{Flocks, pod};
+use super::{ScalableCrd, pod};
 
 #[tokio::test]
 async fn quotas() -> Result<()> {
@@ -55,7 +55,7 @@ async fn a_failed_creation_is_refunded(cluster: &Cluster, ns: &str) -> Result<()
 
 async fn custom_resources_are_counted_once_they_exist(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.namespace(ns).await?;
-    let (name, flocks) = (format!("count/flocks.{ns}.example"), Flocks(cluster, ns));
+    let (name, flocks) = (format!("count/flocks.{ns}.example"), ScalableCrd(cluster, ns));
     limit(cluster, ns, "limit", json!({"hard": {&name: "1", "pods": "1"}})).await?;
     used(cluster, ns, json!({"pods": "0"})).await?;
     let message = cluster.wait_for_event(ns, "limit", "UnknownResource").await?;

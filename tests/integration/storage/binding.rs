@@ -9,7 +9,7 @@ use shoal_harness::pod_template;
 use shoal_sandbox::{CSI_DRIVER, Signal};
 
 use super::*;
-use crate::strikes::strike_twice;
+use crate::owner_failures::kill_then_freeze_owners;
 
 const PHASE: &str = "/status/phase";
 
@@ -55,7 +55,7 @@ async fn scheduled_volumes_stay_attached_when_kcm_and_shoal_take_turns() -> Resu
     consume(&cluster, "by-kcm", "late").await?;
     kcm.stop(Signal::Kill).await?;
 
-    cluster.start_mesh(2, &flags).await?;
+    cluster.start_ring(2, &flags).await?;
     let host = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": ["node-2"]});
     volume(
         &cluster,
@@ -68,7 +68,7 @@ async fn scheduled_volumes_stay_attached_when_kcm_and_shoal_take_turns() -> Resu
         tokio::try_join!(consume(&cluster, "provisioned", "late"), consume(&cluster, "matched", "local"))?;
     assert_eq!(provisioned["metadata"]["annotations"]["volume.kubernetes.io/selected-node"], node);
     assert_eq!([&host, &matched["spec"]["volumeName"]], ["node-2", "near"]);
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
 
     // Each manager has looked at all disks by the time that it has attached a new one.
     let _kcm = cluster.start_kcm(&flags).await?;
@@ -79,8 +79,10 @@ async fn scheduled_volumes_stay_attached_when_kcm_and_shoal_take_turns() -> Resu
     let nodes = cluster.list::<Node>("", "").await?;
     assert_eq!(nodes.iter().filter_map(|it| it["status"]["volumesAttached"].as_array()).flatten().count(), 4);
     let mut reports = cluster.writes()?;
-    reports.retain(|(_, it)| {
-        it.user.ends_with("attachdetach-controller") && it.object.resource == "nodes" && it.succeeded()
+    reports.retain(|(_, event)| {
+        event.user.ends_with("attachdetach-controller")
+            && event.object.resource == "nodes"
+            && event.succeeded()
     });
     assert_eq!(reports.len(), 2, "shoal rewrote what KCM had reported: {reports:?}");
     Ok(())
@@ -95,7 +97,7 @@ async fn no_volume_is_given_twice_while_replicas_die_or_freeze() -> Result<()> {
     try_join_all((0..2 * BATCH + 2).map(add)).await?;
     let flags =
         ["--controllers=serviceaccount,persistentvolume-binder", "--kube-api-qps=10", "--kube-api-burst=1"];
-    cluster.start_mesh(3, &flags).await?;
+    cluster.start_ring(3, &flags).await?;
     for index in 0..2 * BATCH + 2 {
         cluster.wait_for::<Volume>("", &format!("v-{index}"), PHASE, "Available").await?;
     }
@@ -111,7 +113,8 @@ async fn no_volume_is_given_twice_while_replicas_die_or_freeze() -> Result<()> {
     let add = async |index| claim(&cluster, &format!("c-{index}"), "pool").await;
     let bound = async |index| cluster.wait_for::<Claim>(NS, &format!("c-{index}"), PHASE, "Bound").await;
     let key = ["UnboundClaims", "pool"];
-    strike_twice(&cluster, key, BATCH, add, async |least| count("/spec/claimRef", least).await).await?;
+    kill_then_freeze_owners(&cluster, key, BATCH, add, async |least| count("/spec/claimRef", least).await)
+        .await?;
 
     let claims = try_join_all((0..2 * BATCH).map(bound)).await?;
     let asked = claims.iter().map(|it| format!("{} {}", it["metadata"]["uid"], it["spec"]["volumeName"]));

@@ -14,7 +14,7 @@ const FLAGS: [&str; 2] = [
 
 async fn start() -> Result<Cluster> {
     let cluster = Cluster::bare(Cluster::sandbox().nodes(2).csi(true)).await?;
-    cluster.start_mesh(1, &FLAGS).await?;
+    cluster.start_ring(1, &FLAGS).await?;
     cluster.namespace("ready").await?;
     bound_claim(&cluster, "data", json!({"csi": {"driver": CSI_DRIVER, "volumeHandle": "data"}})).await?;
     Ok(cluster)
@@ -54,8 +54,8 @@ async fn a_volume_stays_attached_to_a_deleted_node_that_had_it_mounted() -> Resu
     refused("second").await?;
 
     // A replica that never saw the Node knows no better.
-    cluster.stop_mesh().await?;
-    cluster.start_mesh(1, &FLAGS).await?;
+    cluster.stop_ring().await?;
+    cluster.start_ring(1, &FLAGS).await?;
     refused("third").await?;
 
     cluster.delete::<VolumeAttachment>("", &attachment).await?;

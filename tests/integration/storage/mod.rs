@@ -20,21 +20,22 @@ async fn a_volume_stays_on_a_silent_node_until_that_is_known_to_be_off() -> Resu
     let cluster =
         Cluster::bare(Cluster::sandbox().nodes(4).csi(true).heartbeat(Duration::from_secs(1))).await?;
     cluster
-        .start_mesh(
+        .start_ring(
             3,
             &["--node-monitor-grace-period=15s", "--node-monitor-period=1s", "--node-eviction-rate=10"],
         )
         .await?;
     cluster.apply_yaml(include_str!("ledger.yaml"), NS).await?;
     cluster.wait_for::<StatefulSet>(NS, "ledger", "/status/readyReplicas", 2).await?;
-    let members = [Member::find(&cluster, "ledger-0").await?, Member::find(&cluster, "ledger-1").await?];
-    ensure!(members[0].node != members[1].node, "both members are on {}", members[0].node);
+    let pods =
+        [StatefulPod::find(&cluster, "ledger-0").await?, StatefulPod::find(&cluster, "ledger-1").await?];
+    ensure!(pods[0].node != pods[1].node, "both pods are on {}", pods[0].node);
 
-    for member in &members {
-        cluster.nodes().stop_heartbeats(&member.node)?;
+    for stateful in &pods {
+        cluster.nodes().stop_heartbeats(&stateful.node)?;
     }
-    for member in &members {
-        cluster.wait_for::<Pod>(NS, member.pod, "/metadata/deletionGracePeriodSeconds", 30).await?;
+    for stateful in &pods {
+        cluster.wait_for::<Pod>(NS, stateful.pod, "/metadata/deletionGracePeriodSeconds", 30).await?;
     }
     // A pod on a healthy node asks for the first volume. Its refusal shows that the controller has looked.
     let mut rival = shoal_harness::pod_template("rival");
@@ -46,23 +47,29 @@ async fn a_volume_stays_on_a_silent_node_until_that_is_known_to_be_off() -> Resu
     ensure!(refusal.contains("used by pod(s) ledger-0") && refusal.contains("out-of-service"), "{refusal}");
     cluster.delete::<Pod>(NS, "rival").await?;
     cluster.wait_gone::<Pod>(NS, "rival").await?;
-    for member in &members {
-        ensure!(cluster.get::<Pod>(NS, member.pod).await?["metadata"]["uid"] == member.uid);
-        ensure!(member.attached_to(&cluster).await? == [member.node.as_str()]);
+    for stateful in &pods {
+        ensure!(cluster.get::<Pod>(NS, stateful.pod).await?["metadata"]["uid"] == stateful.uid);
+        ensure!(stateful.attached_to(&cluster).await? == [stateful.node.as_str()]);
     }
     ensure!(cluster.created("volumeattachments", "")? == 2);
 
     let taint = json!({"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"});
-    cluster.patch::<Node>("", &members[0].node, &json!({"spec": {"taints": [taint]}})).await?;
-    cluster.patch::<Node>("", &members[1].node, &json!({"spec": {"taints": [taint]}})).await?;
+    cluster.patch::<Node>("", &pods[0].node, &json!({"spec": {"taints": [taint]}})).await?;
+    cluster.patch::<Node>("", &pods[1].node, &json!({"spec": {"taints": [taint]}})).await?;
     // The taint still counts once its Node is deleted.
-    cluster.nodes().remove(&members[1].node).await?;
-    for member in &members {
-        until("the member and its volume to move", async || {
+    cluster.nodes().remove(&pods[1].node).await?;
+    for stateful in &pods {
+        until("the pod and its volume to move", async || {
             let (pod, nodes) =
-                (cluster.get::<Pod>(NS, member.pod).await?, member.attached_to(&cluster).await?);
-            ensure!(pod["metadata"]["uid"] != member.uid && pod["status"]["phase"] == "Running", "{nodes:?}");
-            ensure!(json!(nodes) == json!([pod["spec"]["nodeName"]]) && nodes[0] != member.node, "{nodes:?}");
+                (cluster.get::<Pod>(NS, stateful.pod).await?, stateful.attached_to(&cluster).await?);
+            ensure!(
+                pod["metadata"]["uid"] != stateful.uid && pod["status"]["phase"] == "Running",
+                "{nodes:?}"
+            );
+            ensure!(
+                json!(nodes) == json!([pod["spec"]["nodeName"]]) && nodes[0] != stateful.node,
+                "{nodes:?}"
+            );
             Ok(())
         })
         .await?;
@@ -89,15 +96,15 @@ async fn create_pod(cluster: &Cluster, name: &str, claim: &str, node: &str) -> R
     cluster.create::<Pod>(NS, &pod).await.map(drop)
 }
 
-/// A member of the set, as it first ran.
-struct Member {
+/// A pod of the StatefulSet and its volume, as they first ran.
+struct StatefulPod {
     pod: &'static str,
     uid: Value,
     node: String,
     volume: Value,
 }
 
-impl Member {
+impl StatefulPod {
     async fn find(cluster: &Cluster, pod: &'static str) -> Result<Self> {
         let mut found = cluster.get::<Pod>(NS, pod).await?;
         let mut claim = cluster.get::<PersistentVolumeClaim>(NS, &format!("data-{}", name(&found))).await?;

@@ -20,7 +20,7 @@ async fn a_volume_is_recycled_after_its_last_pod_and_offered_once_it_is_empty() 
             "/tests/integration/storage/recycler.yaml"
         ),
     ];
-    cluster.start_mesh(1, &flags).await?;
+    cluster.start_ring(1, &flags).await?;
     cluster.namespace("recyclers").await?;
     let nfs = json!({"server": "nfs.example", "path": "/share"});
     bound_claim(&cluster, "share", json!({"nfs": nfs, "persistentVolumeReclaimPolicy": "Recycle"})).await?;

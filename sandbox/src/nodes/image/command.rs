@@ -14,7 +14,7 @@ use k8s_openapi::{
 
 /// The port of `--http-bind`, unless the pod says otherwise.
 const HTTP_PORT: u16 = 10271;
-/// That port stays closed here, since it would be a fixed one, on every address.
+/// These flags make shoal open `--secure-port`. It stays closed here, since it is a fixed port on every address.
 const OPEN_THE_SECURE_PORT: [&str; 4] =
     ["secure-port", "bind-address", "tls-cert-file", "authorization-kubeconfig"];
 
@@ -25,8 +25,8 @@ pub(super) struct Listeners {
     pub http: SocketAddr,
 }
 
-/// The part of the machine that a process is given.
-pub(super) struct Confines<'a> {
+/// The files and addresses that a pod's process may use.
+pub(super) struct PodEnvironment<'a> {
     /// Stands for the container's `/`.
     pub root: &'a Path,
     /// The mounted files that are the sandbox's own kubeconfig. Any other could name a program to run.
@@ -43,7 +43,11 @@ pub(super) struct Invocation {
     pub readiness: Option<String>,
 }
 
-pub(super) fn invocation(pod: &Pod, container: &Container, confines: &Confines) -> Result<Invocation> {
+pub(super) fn invocation(
+    pod: &Pod,
+    container: &Container,
+    environment: &PodEnvironment,
+) -> Result<Invocation> {
     ensure!(container.command.is_none(), "`command` is set; pass `args` to the image's own entry point");
     let mut env = BTreeMap::new();
     for variable in container.env.iter().flatten() {
@@ -69,7 +73,7 @@ pub(super) fn invocation(pod: &Pod, container: &Container, confines: &Confines) 
             "advertise-address" => ensure!(value == "127.0.0.1", "{flag} must be $(POD_IP)"),
             "http-bind" => http_port = value.parse::<SocketAddr>().context(flag.to_owned())?.port(),
             name if name.ends_with("kubeconfig") => ensure!(
-                confines.kubeconfigs.iter().any(|known| known == Path::new(value)),
+                environment.kubeconfigs.iter().any(|known| known == Path::new(value)),
                 "{flag} must name a mount of the node's {}",
                 super::HOST_KUBECONFIG
             ),
@@ -77,12 +81,12 @@ pub(super) fn invocation(pod: &Pod, container: &Container, confines: &Confines) 
         }
         secure |= OPEN_THE_SECURE_PORT.contains(&name);
         args.push(match value.starts_with('/') {
-            true => format!("{flag}={}{value}", confines.root.display()),
+            true => format!("{flag}={}{value}", environment.root.display()),
             false => word,
         });
     }
     // Of a repeated flag, the last counts.
-    let Listeners { grpc, http } = confines.listeners;
+    let Listeners { grpc, http } = environment.listeners;
     args.extend([format!("--grpc-bind={grpc}"), format!("--http-bind={http}")]);
     args.extend(secure.then(|| "--secure-port=0".into()));
     Ok(Invocation { args, log_filter: env.remove("RUST_LOG"), readiness: readiness(container, http_port)? })
@@ -144,8 +148,9 @@ mod tests {
     fn invoke(container: Value) -> Result<Invocation> {
         let pod = serde_json::from_value(json!({"metadata": {"name": "shoal-1"}}))?;
         let listeners = Listeners { grpc: "127.0.0.1:1".parse()?, http: "127.0.0.1:2".parse()? };
-        let confines = Confines { root: Path::new("/pod"), kubeconfigs: &["/kcm.conf".into()], listeners };
-        invocation(&pod, &serde_json::from_value(container)?, &confines)
+        let environment =
+            PodEnvironment { root: Path::new("/pod"), kubeconfigs: &["/kcm.conf".into()], listeners };
+        invocation(&pod, &serde_json::from_value(container)?, &environment)
     }
 
     #[test]

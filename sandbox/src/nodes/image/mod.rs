@@ -15,10 +15,10 @@ use std::{
 
 use parking_lot::Mutex;
 
-pub(super) use self::supervisor::{Container, State};
+pub(super) use self::supervisor::{ContainerState, SupervisedProcess};
 use crate::{
     Port, Process, Result, Signal, User,
-    error::During,
+    error::ActionContext,
     free_port,
     pki::{CA_CERT, CA_KEY, SERVICE_ACCOUNT_KEY},
 };
@@ -59,25 +59,25 @@ impl PodProcess {
 }
 
 /// What stands in for the image and for the nodes' disks.
-pub(crate) struct Image {
+pub(crate) struct ShoalImage {
     program: PathBuf,
     /// Holds the logs, and a directory for each pod.
     dir: PathBuf,
     server: String,
     /// The files that a `hostPath` volume can reach.
     host: BTreeMap<PathBuf, Vec<u8>>,
-    slots: Mutex<HashMap<String, Arc<Slot>>>,
+    slots: Mutex<HashMap<String, Arc<PodSlot>>>,
 }
 
 /// What successive pods of one name share, so that a replica keeps its addresses.
-struct Slot {
+struct PodSlot {
     ports: [Port; 2],
-    /// Held for a pod's whole life: its successor needs the ports.
-    turn: tokio::sync::Mutex<()>,
+    /// Locked while a pod exists, so that the next pod of that name waits for the ports.
+    occupied: tokio::sync::Mutex<()>,
     running: Mutex<Option<PodProcess>>,
 }
 
-impl Image {
+impl ShoalImage {
     /// The nodes get the sandbox's keys and the controller manager's kubeconfig, where kubeadm would put them.
     pub(crate) fn new(program: &Path, sandbox: &Path, controller_manager: &User) -> Result<Self> {
         let read = |file: &Path| fs::read(file).during(format_args!("read {}", file.display()));
@@ -95,7 +95,7 @@ impl Image {
     }
 
     pub(super) fn process(&self, namespace: &str, name: &str) -> Option<PodProcess> {
-        self.slots.lock().get(&stem(namespace, name))?.running.lock().clone()
+        self.slots.lock().get(&file_stem(namespace, name))?.running.lock().clone()
     }
 
     pub(super) fn kill_all(&self) {
@@ -104,19 +104,22 @@ impl Image {
         }
     }
 
-    fn slot(&self, stem: &str) -> Result<Arc<Slot>> {
+    fn slot(&self, file_stem: &str) -> Result<Arc<PodSlot>> {
         let mut slots = self.slots.lock();
-        if let Some(slot) = slots.get(stem) {
+        if let Some(slot) = slots.get(file_stem) {
             return Ok(slot.clone());
         }
-        let slot =
-            Slot { ports: [free_port()?, free_port()?], turn: Default::default(), running: Mutex::default() };
-        Ok(slots.entry(stem.to_owned()).or_insert(Arc::new(slot)).clone())
+        let slot = PodSlot {
+            ports: [free_port()?, free_port()?],
+            occupied: Default::default(),
+            running: Mutex::default(),
+        };
+        Ok(slots.entry(file_stem.to_owned()).or_insert(Arc::new(slot)).clone())
     }
 }
 
 /// Names a pod's files. Neither part can hold an underscore or a slash.
-fn stem(namespace: &str, name: &str) -> String {
+fn file_stem(namespace: &str, name: &str) -> String {
     format!("{namespace}_{name}")
 }
 

@@ -1,4 +1,4 @@
-//! The life of one pod's process: it is started, probed, restarted and stopped.
+//! Starts, probes, restarts and stops the process of one pod.
 
 use std::{env, fs, net::SocketAddr, path::Path, process::Command, sync::Arc, time::Duration};
 
@@ -14,57 +14,58 @@ use tokio::{
 };
 
 use super::{
-    HOST_KUBECONFIG, Image, PodProcess, Slot,
-    command::{Confines, Listeners, invocation},
-    stem,
+    HOST_KUBECONFIG, PodProcess, PodSlot, ShoalImage,
+    command::{Listeners, PodEnvironment, invocation},
+    file_stem,
     volumes::{Files, mounted},
 };
 use crate::{
     Output, Process, Signal,
-    nodes::{Fleet, pod, pods::Uid},
+    nodes::{NodeRegistry, pod, pods::Uid},
 };
 
 const TICK: Duration = Duration::from_millis(100);
 const PROBE_PERIOD: Duration = Duration::from_secs(1);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
-/// Half the shortest life that a token can have.
+/// How often volumes are refreshed: half the shortest lifetime that a token can have.
 const REMOUNT: Duration = Duration::from_secs(300);
 const ACCOUNT_DIR: &str = "var/run/secrets/kubernetes.io/serviceaccount";
 
 /// What a pod's status must say of its process.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub(in crate::nodes) struct State {
+pub(in crate::nodes) struct ContainerState {
     pub started: bool,
     pub ready: bool,
     pub restarts: u16,
     /// Why it does not run.
-    pub complaint: String,
+    pub message: String,
     /// It was asked to stop, and has.
     pub ended: bool,
 }
 
 /// A supervised process. Dropping this kills it.
-pub(in crate::nodes) struct Container {
-    state: watch::Receiver<State>,
+pub(in crate::nodes) struct SupervisedProcess {
+    state: watch::Receiver<ContainerState>,
     grace: watch::Sender<Option<Duration>>,
 }
 
-impl Container {
+impl SupervisedProcess {
     /// The pod's UID goes to `changed` whenever its state changes.
     pub fn start(
         client: &Client,
-        fleet: &Arc<Fleet>,
-        image: &Arc<Image>,
+        registry: &Arc<NodeRegistry>,
+        image: &Arc<ShoalImage>,
         pod: &pod::Pod,
         changed: &mpsc::UnboundedSender<Uid>,
     ) -> Self {
-        let ((report, state), (grace, stop)) = (watch::channel(State::default()), watch::channel(None));
+        let ((report, state), (grace, stop)) =
+            (watch::channel(ContainerState::default()), watch::channel(None));
         let supervisor = Supervisor {
             pods: Api::namespaced(client.clone(), &pod.metadata.namespace),
-            fleet: fleet.clone(),
+            registry: registry.clone(),
             image: image.clone(),
-            stem: stem(&pod.metadata.namespace, &pod.metadata.name),
+            file_stem: file_stem(&pod.metadata.namespace, &pod.metadata.name),
             name: pod.metadata.name.clone(),
             node: pod.spec.node_name.clone(),
             uid: Uid::of(pod),
@@ -75,7 +76,7 @@ impl Container {
         Self { state, grace }
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> ContainerState {
         self.state.borrow().clone()
     }
 
@@ -87,21 +88,21 @@ impl Container {
 
 struct Supervisor {
     pods: Api<Pod>,
-    fleet: Arc<Fleet>,
-    image: Arc<Image>,
-    stem: String,
+    registry: Arc<NodeRegistry>,
+    image: Arc<ShoalImage>,
+    file_stem: String,
     name: String,
     node: String,
     uid: Uid,
-    report: watch::Sender<State>,
+    report: watch::Sender<ContainerState>,
     changed: mpsc::UnboundedSender<Uid>,
 }
 
 impl Supervisor {
     async fn run(self, mut stop: watch::Receiver<Option<Duration>>) {
-        match self.image.slot(&self.stem) {
+        match self.image.slot(&self.file_stem) {
             Ok(slot) => {
-                let _turn = slot.turn.lock().await;
+                let _occupied = slot.occupied.lock().await;
                 let grace = tokio::select! {
                     biased;
                     grace = stop.wait_for(Option::is_some) => grace.ok().and_then(|it| *it),
@@ -109,14 +110,14 @@ impl Supervisor {
                 };
                 self.update(|state| state.ready = false);
                 end(&slot, grace.unwrap_or_default(), &mut stop).await;
-                let _ = fs::remove_dir_all(self.image.dir.join(&self.stem));
+                let _ = fs::remove_dir_all(self.image.dir.join(&self.file_stem));
             }
-            Err(error) => self.update(|state| state.complaint = error.to_string()),
+            Err(error) => self.update(|state| state.message = error.to_string()),
         }
         self.update(|state| state.ended = true);
     }
 
-    fn update(&self, edit: impl FnOnce(&mut State)) {
+    fn update(&self, edit: impl FnOnce(&mut ContainerState)) {
         let before = self.report.borrow().clone();
         self.report.send_modify(edit);
         if *self.report.borrow() != before {
@@ -124,10 +125,10 @@ impl Supervisor {
         }
     }
 
-    async fn keep_running(&self, slot: &Slot) {
+    async fn keep_running(&self, slot: &PodSlot) {
         let mut backoff = TICK;
         loop {
-            while !self.fleet.is_alive(&self.node) {
+            while !self.registry.is_alive(&self.node) {
                 sleep(TICK).await;
             }
             let Err(error) = self.run_once(slot).await;
@@ -135,18 +136,18 @@ impl Supervisor {
                 let _ = process.signal(Signal::Kill);
             }
             let was_ready = self.report.borrow().ready;
-            self.update(|state| (state.ready, state.complaint) = (false, format!("{error:#}")));
+            self.update(|state| (state.ready, state.message) = (false, format!("{error:#}")));
             backoff = if was_ready { PROBE_PERIOD } else { LONGEST_BACKOFF.min(backoff * 2) };
             sleep(backoff).await;
         }
     }
 
-    async fn run_once(&self, slot: &Slot) -> Result<std::convert::Infallible> {
+    async fn run_once(&self, slot: &PodSlot) -> Result<std::convert::Infallible> {
         let pod = self.pods.get(&self.name).await?;
         let container = pod.spec.as_ref().and_then(|spec| spec.containers.first());
         let container =
             container.filter(|_| pod.uid().as_deref() == Some(&*self.uid.0)).context("it is gone")?;
-        let (client, dir) = (self.pods.clone().into_client(), self.image.dir.join(&self.stem));
+        let (client, dir) = (self.pods.clone().into_client(), self.image.dir.join(&self.file_stem));
         let (root, kubeconfig) = (dir.join("root"), dir.join("kubeconfig"));
 
         let files = mounted(&client, &self.image.host, &pod, container).await?;
@@ -154,8 +155,9 @@ impl Supervisor {
         let kubeconfigs =
             files.iter().filter(|(_, bytes)| Some(*bytes) == trusted).map(|(path, _)| path.clone());
         let listeners = Listeners { grpc: slot.ports[0].addr(), http: slot.ports[1].addr() };
-        let confines = Confines { root: &root, kubeconfigs: &Vec::from_iter(kubeconfigs), listeners };
-        let invocation = invocation(&pod, container, &confines)?;
+        let environment =
+            PodEnvironment { root: &root, kubeconfigs: &Vec::from_iter(kubeconfigs), listeners };
+        let invocation = invocation(&pod, container, &environment)?;
         write(&root, &files)?;
         fs::write(&kubeconfig, account_kubeconfig(&self.image.server, &root.join(ACCOUNT_DIR)))?;
 
@@ -165,12 +167,12 @@ impl Supervisor {
         command.envs(invocation.log_filter.map(|filter| ("RUST_LOG", filter)));
         // In-cluster configuration has a fixed path, so a kubeconfig leads to the same files.
         command.env("KUBECONFIG", kubeconfig).current_dir(&root).args(invocation.args);
-        let log = self.image.dir.join(format!("{}.log", self.stem));
+        let log = self.image.dir.join(format!("{}.log", self.file_stem));
         let process = Arc::new(Process::spawn(command, Output::Log(log))?);
         *slot.running.lock() = Some(PodProcess { process: process.clone(), listeners });
         self.update(|state| {
             state.restarts = state.restarts.saturating_add(state.started.into());
-            (state.started, state.complaint) = (true, String::new());
+            (state.started, state.message) = (true, String::new());
         });
 
         let (mut probe_at, mut remount_at) = (Instant::now(), Instant::now() + REMOUNT);
@@ -182,7 +184,7 @@ impl Supervisor {
                     tail.lines().rfind(|line| line.starts_with("error:")).filter(|_| status.code() > Some(0));
                 bail!("the process ended ({status}) {}", cause.unwrap_or_default());
             }
-            if !self.fleet.is_alive(&self.node) {
+            if !self.registry.is_alive(&self.node) {
                 bail!("its node lost power");
             }
             if Instant::now() >= probe_at {
@@ -197,7 +199,7 @@ impl Supervisor {
                 remount_at += REMOUNT;
                 // A failure leaves the old files, as on a real node. A kubeconfig must stay the one that was checked.
                 if let Ok(mut fresh) = mounted(&client, &self.image.host, &pod, container).await {
-                    fresh.retain(|path, _| !confines.kubeconfigs.contains(path));
+                    fresh.retain(|path, _| !environment.kubeconfigs.contains(path));
                     write(&root, &fresh)?;
                 }
             }
@@ -207,7 +209,7 @@ impl Supervisor {
 }
 
 /// Stops the slot's process. If the pod is removed by force meanwhile, the grace ends with it.
-async fn end(slot: &Slot, grace: Duration, stop: &mut watch::Receiver<Option<Duration>>) {
+async fn end(slot: &PodSlot, grace: Duration, stop: &mut watch::Receiver<Option<Duration>>) {
     let Some(process) = slot.running.lock().clone() else { return };
     if !grace.is_zero() {
         tokio::select! {

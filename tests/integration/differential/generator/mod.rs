@@ -13,10 +13,10 @@ use serde_json::{Value, json};
 use shoal_harness::{deployment, name, replica_set, until};
 use shoal_sandbox::annotations::EXIT_CODE;
 
-use self::model::{Action, Id, Kind, Step, Wish, Wishes, api_faults, steps};
+use self::model::{Action, DesiredObjects, DesiredState, ObjectId, ObjectKind, Step, api_faults, steps};
 use super::normalise::{items, text};
 use super::{Scenario, Side, run, setting};
-use crate::faults::apis::{ApiFault, Apis};
+use crate::faults::apis::{ApiFault, UnstableApis};
 use crate::faults::bystanders::Bystanders;
 
 const SEEDS: std::ops::Range<u64> = 0..4;
@@ -47,76 +47,76 @@ fn parse_seeds(text: &str) -> Option<std::ops::Range<u64>> {
 
 fn scenario(seed: u64) -> Scenario {
     Scenario::new(format!("seed-{seed}"), async move |side: &Side| {
-        let mut story = format!("SHOAL_SEEDS={seed}, after");
-        // KCM can take the 404 of an unserved kind for its owner's, and so is no oracle under these faults. They
-        // strike only shoal, in a namespace that is not compared, and must leave no difference in the other.
+        let mut history = format!("SHOAL_SEEDS={seed}, after");
+        // KCM can take the 404 of an unserved kind for its owner's, and so is no oracle under these faults. They are
+        // injected only under shoal, in a namespace that is not compared, and must leave no difference in the other.
         let mut apis = None;
         if !side.replicas().is_empty() {
-            apis = Some(Apis::start(side, &format!("{}-apis", side.ns)).await?);
+            apis = Some(UnstableApis::start(side, &format!("{}-apis", side.ns)).await?);
         }
         let mut bystanders = Bystanders::new(side, side.ns);
         for (step, fault) in steps(seed).zip(api_faults(seed)).take(STEPS) {
-            story += &format!("\n  {step}");
-            story.extend(fault.map(|(fault, _)| format!(", with {fault:?}")));
-            let strike = async {
+            history += &format!("\n  {step}");
+            history.extend(fault.map(|(fault, _)| format!(", with {fault:?}")));
+            let inject = async {
                 let Some((apis, (fault, seed))) = apis.as_mut().zip(fault) else { return Ok(()) };
-                apis.strike(fault, seed, &[]).await
+                apis.inject(fault, seed, &[]).await
             };
-            tokio::try_join!(act(side, &step), strike).with_context(|| story.clone())?;
-            until("the action to take effect", async || realised(side, &step).await)
+            tokio::try_join!(act(side, &step), inject).with_context(|| history.clone())?;
+            until("the action to take effect", async || check_converged(side, &step).await)
                 .await
-                .context(story.clone())?;
-            side.checkpoint(&story).await?;
-            let lost = bystanders.lost().await.with_context(|| story.clone())?;
+                .context(history.clone())?;
+            side.checkpoint(&history).await?;
+            let lost = bystanders.lost().await.with_context(|| history.clone())?;
             let is_named =
                 lost.len() <= step.may_end && lost.iter().all(|object| object.app == step.id.name());
-            ensure!(is_named, "{story}\nthese were deleted: {lost:?}");
+            ensure!(is_named, "{history}\nthese were deleted: {lost:?}");
             if let Some(apis) = &mut apis {
-                apis.check().await.with_context(|| story.clone())?;
+                apis.check().await.with_context(|| history.clone())?;
             }
         }
         let Some(apis) = apis else { return Ok(()) };
-        apis.collected().await.context(story)?;
+        apis.collected().await.context(history)?;
         apis.stop().await
     })
 }
 
-fn collection(side: &Side, kind: Kind) -> String {
+fn collection(side: &Side, kind: ObjectKind) -> String {
     let (root, plural) = match kind {
-        Kind::Deployment => ("apis/apps/v1", "deployments"),
-        Kind::ReplicaSet => ("apis/apps/v1", "replicasets"),
-        Kind::ReplicationController => ("api/v1", "replicationcontrollers"),
-        Kind::Service => ("api/v1", "services"),
+        ObjectKind::Deployment => ("apis/apps/v1", "deployments"),
+        ObjectKind::ReplicaSet => ("apis/apps/v1", "replicasets"),
+        ObjectKind::ReplicationController => ("api/v1", "replicationcontrollers"),
+        ObjectKind::Service => ("api/v1", "services"),
     };
     format!("/{root}/namespaces/{}/{plural}", side.ns)
 }
 
 /// The `tier` label that a Service selects; at its last version it selects both tiers.
-fn selected_tier(id: Id, service: &Wish) -> Option<u32> {
+fn selected_tier(id: ObjectId, service: &DesiredState) -> Option<u32> {
     (service.version < 2).then_some((id.1 + service.version) % 2)
 }
 
-fn manifest(id: Id, wish: &Wish) -> Value {
+fn manifest(id: ObjectId, desired: &DesiredState) -> Value {
     let name = id.name();
     let mut object = match id.0 {
-        Kind::Deployment => {
-            let mut object = deployment(&name, wish.replicas);
+        ObjectKind::Deployment => {
+            let mut object = deployment(&name, desired.replicas);
             object["spec"]["strategy"]["type"] =
-                if wish.variant { "Recreate" } else { "RollingUpdate" }.into();
+                if desired.variant { "Recreate" } else { "RollingUpdate" }.into();
             object
         }
-        Kind::ReplicaSet => replica_set(&name, wish.replicas),
-        Kind::ReplicationController => {
-            let mut spec = replica_set(&name, wish.replicas)["spec"].take();
+        ObjectKind::ReplicaSet => replica_set(&name, desired.replicas),
+        ObjectKind::ReplicationController => {
+            let mut spec = replica_set(&name, desired.replicas)["spec"].take();
             spec["selector"] = json!({"app": name});
             json!({"metadata": {"name": name}, "spec": spec})
         }
-        Kind::Service => {
-            let mut spec = json!({"selector": {"shop": "yes"}, "ports": [{"port": 80 + wish.version}]});
-            if let Some(tier) = selected_tier(id, wish) {
+        ObjectKind::Service => {
+            let mut spec = json!({"selector": {"shop": "yes"}, "ports": [{"port": 80 + desired.version}]});
+            if let Some(tier) = selected_tier(id, desired) {
                 spec["selector"]["tier"] = tier.to_string().into();
             }
-            if wish.variant {
+            if desired.variant {
                 spec["clusterIP"] = "None".into();
             }
             return json!({"metadata": {"name": name}, "spec": spec});
@@ -124,18 +124,18 @@ fn manifest(id: Id, wish: &Wish) -> Value {
     };
     let template = &mut object["spec"]["template"];
     template["metadata"]["labels"] = json!({"app": name, "shop": "yes", "tier": id.1.to_string()});
-    template["spec"]["containers"][0]["image"] = format!("app.example/app:{}", wish.version).into();
+    template["spec"]["containers"][0]["image"] = format!("app.example/app:{}", desired.version).into();
     object
 }
 
 async fn act(side: &Side<'_>, &Step { action, id, ref after, .. }: &Step) -> Result<()> {
-    let (collection, wanted) = (collection(side, id.0), after.get(&id).map(|wish| manifest(id, wish)));
+    let (collection, wanted) = (collection(side, id.0), after.get(&id).map(|desired| manifest(id, desired)));
     let path = format!("{collection}/{}", id.name());
     match action {
         Action::Create => side.request(Method::POST, &collection, wanted.as_ref()).await.map(drop),
         Action::Scale | Action::Edit => {
             let mut patch = wanted.context("no such object")?;
-            if id.0 == Kind::Service {
+            if id.0 == ObjectKind::Service {
                 // A merge patch removes a key only by a null.
                 patch["spec"]["selector"]["tier"] = patch["spec"]["selector"]["tier"].clone();
             }
@@ -146,7 +146,7 @@ async fn act(side: &Side<'_>, &Step { action, id, ref after, .. }: &Step) -> Res
             .await
             .map(drop),
         Action::FailPod | Action::DeletePod => {
-            // Pods of one image are twins, so both sides lose the same one.
+            // Pods of one image are interchangeable, so both sides lose an equivalent one.
             let pods = side.list::<Pod>(side.ns, &format!("app={}", id.name())).await?;
             let running = pods.iter().filter(|pod| pod["status"]["phase"] == "Running");
             let pod =
@@ -163,40 +163,45 @@ async fn act(side: &Side<'_>, &Step { action, id, ref after, .. }: &Step) -> Res
 }
 
 /// Checks a side against the model, so that a checkpoint never compares two managers that have yet to react.
-async fn realised(side: &Side<'_>, Step { id, after, .. }: &Step) -> Result<()> {
-    let wish = after.get(id);
+async fn check_converged(side: &Side<'_>, Step { id, after, .. }: &Step) -> Result<()> {
+    let desired = after.get(id);
     let list = side.request(Method::GET, &collection(side, id.0), None).await?;
     let object = items(&list["items"]).iter().find(|object| name(object) == id.name());
     ensure!(
-        object.is_some() == wish.is_some_and(|wish| !wish.orphaned),
+        object.is_some() == desired.is_some_and(|desired| !desired.orphaned),
         "{} is there or not, wrongly",
         id.name()
     );
-    if let (Some(object), Some(wish), false) = (object, wish, id.0 == Kind::Service) {
+    if let (Some(object), Some(desired), false) = (object, desired, id.0 == ObjectKind::Service) {
         let status = &object["status"];
         let mut counts = vec!["replicas", "availableReplicas"];
-        counts.extend((id.0 == Kind::Deployment).then_some("updatedReplicas"));
+        counts.extend((id.0 == ObjectKind::Deployment).then_some("updatedReplicas"));
         let whole =
-            counts.iter().all(|count| status[count].as_u64().unwrap_or(0) == u64::from(wish.replicas));
+            counts.iter().all(|count| status[count].as_u64().unwrap_or(0) == u64::from(desired.replicas));
         ensure!(whole && status["observedGeneration"] == object["metadata"]["generation"], "{status}");
     }
     let pods = side.list::<Pod>(side.ns, &format!("app={}", id.name())).await?;
     let phases: Vec<_> = pods.iter().map(|pod| text(&pod["status"]["phase"])).collect();
-    let live: Vec<_> = phases.iter().filter(|phase| wish.is_none() || **phase != "Failed").collect();
+    let live: Vec<_> = phases.iter().filter(|phase| desired.is_none() || **phase != "Failed").collect();
     ensure!(
-        live == vec![&"Running"; wish.map_or(0, |wish| wish.replicas as usize)],
+        live == vec![&"Running"; desired.map_or(0, |desired| desired.replicas as usize)],
         "the pods are {phases:?}"
     );
-    for (&id, service) in after.iter().filter(|(id, _)| id.0 == Kind::Service) {
-        endpoints_realised(side, id, service, after).await?;
+    for (&id, service) in after.iter().filter(|(id, _)| id.0 == ObjectKind::Service) {
+        check_endpoints(side, id, service, after).await?;
     }
     Ok(())
 }
 
-async fn endpoints_realised(side: &Side<'_>, id: Id, service: &Wish, all: &Wishes) -> Result<()> {
+async fn check_endpoints(
+    side: &Side<'_>,
+    id: ObjectId,
+    service: &DesiredState,
+    all: &DesiredObjects,
+) -> Result<()> {
     let selected =
         all.iter().filter(|(other, _)| selected_tier(id, service).is_none_or(|tier| tier == other.1));
-    let wanted: usize = selected.map(|(_, wish)| wish.replicas as usize).sum();
+    let wanted: usize = selected.map(|(_, desired)| desired.replicas as usize).sum();
     let endpoints = side.get::<Endpoints>(side.ns, &id.name()).await?;
     let addresses = items(&endpoints["subsets"][0]["addresses"]).len();
     let slices =
@@ -215,7 +220,7 @@ fn the_usual_seeds_use_every_action_and_kind() {
     let faults =
         BTreeSet::from_iter(SEEDS.flat_map(|seed| api_faults(seed).take(STEPS).flatten().map(|it| it.0)));
     assert_eq!(faults.len(), ApiFault::ALL.len() - 1, "{faults:?}");
-    for kind in Kind::ALL {
+    for kind in ObjectKind::ALL {
         assert!(all.iter().any(|step| step.id.0 == kind && step.action == Action::Edit), "{kind:?}");
     }
 }

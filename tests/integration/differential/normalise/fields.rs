@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::{Snapshot, items, refers_to, text};
 
 /// A copy of `object` without them. `all` holds the pods that it may refer to.
-pub fn settle(object: &Value, all: &[&Value], snapshot: &Snapshot) -> Value {
+pub fn without_volatile_fields(object: &Value, all: &[&Value], snapshot: &Snapshot) -> Value {
     let mut copy = object.clone();
     let (kind, meta) = (text(&object["kind"]), &object["metadata"]);
     copy["metadata"]["managedFields"].take();
@@ -66,7 +66,7 @@ fn is_pinned(pod: &Value) -> bool {
         || items(&required["nodeSelectorTerms"]).iter().any(|term| term["matchFields"].is_array())
 }
 
-/// An endpoint's node and zone are by chance too, but only if they are those of its pod.
+/// An endpoint's node and zone depend on scheduling too, so they are masked if they are those of its pod.
 fn follow_pod(endpoint: &mut Value, all: &[&Value], snapshot: &Snapshot) {
     let pod = all.iter().find(|pod| refers_to(&endpoint["targetRef"], pod));
     let Some(node) = pod.filter(|pod| !is_pinned(pod)).and_then(|pod| pod["spec"]["nodeName"].as_str())

@@ -1,4 +1,5 @@
-//! Takes out of a snapshot what chance and the clock decided, and keeps how its objects refer to each other.
+//! Removes from a snapshot the values that are random or depend on the clock, and keeps how its objects refer to each
+//! other.
 
 mod aliases;
 mod fields;
@@ -10,7 +11,7 @@ use serde_json::Value;
 use shoal_harness::name;
 
 use self::aliases::Aliases;
-use super::compare::World;
+use super::compare::NormalisedObjects;
 use super::document::Document;
 use super::snapshot::Snapshot;
 
@@ -38,22 +39,23 @@ pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-pub fn normalise(snapshot: Snapshot, document: &Document) -> World {
+pub fn normalise(snapshot: Snapshot, document: &Document) -> NormalisedObjects {
     let (events, raw): (Vec<_>, Vec<_>) = snapshot.objects.iter().partition(|it| it["kind"] == "Event");
-    let objects: Vec<_> = raw.iter().map(|object| fields::settle(object, &raw, &snapshot)).collect();
+    let objects: Vec<_> =
+        raw.iter().map(|object| fields::without_volatile_fields(object, &raw, &snapshot)).collect();
 
     // The sources of each type and reason, by the object's index, or by its kind if it is gone.
-    let mut told = BTreeMap::<Result<usize, &str>, BTreeMap<String, BTreeSet<&str>>>::new();
+    let mut event_sources = BTreeMap::<Result<usize, &str>, BTreeMap<String, BTreeSet<&str>>>::new();
     for event in events.into_iter().filter(|event| !document.is_race(event)) {
         let about = &event["involvedObject"];
         let subject = raw.iter().position(|object| refers_to(about, object)).ok_or(text(&about["kind"]));
         let field = format!("events.{}.{}", text(&event["type"]), text(&event["reason"]));
         let source = event["source"]["component"].as_str().unwrap_or(text(&event["reportingComponent"]));
-        told.entry(subject).or_default().entry(field).or_default().insert(source);
+        event_sources.entry(subject).or_default().entry(field).or_default().insert(source);
     }
 
     let mut aliases = Aliases::new(&raw);
-    // Pods come last, as twins among them differ only in who refers to them.
+    // Pods come last, since otherwise equal pods differ only in what refers to them.
     for pods in [false, true] {
         if !(0..raw.len()).any(|index| aliases.is_generated(index) && (raw[index]["kind"] == "Pod") == pods) {
             continue;
@@ -68,29 +70,29 @@ pub fn normalise(snapshot: Snapshot, document: &Document) -> World {
         referrers.iter_mut().for_each(|titles| titles.sort());
         let mut order: Vec<_> =
             (0..raw.len()).filter(|index| (raw[*index]["kind"] == "Pod") == pods).collect();
-        order.sort_by_key(|&index| (&contents[index], &referrers[index], told.get(&Ok(index))));
+        order.sort_by_key(|&index| (&contents[index], &referrers[index], event_sources.get(&Ok(index))));
         aliases.number(order);
     }
 
-    let mut world = World::new();
+    let mut normalised = NormalisedObjects::new();
     let mut titles = Vec::new();
     for (index, object) in objects.iter().enumerate() {
         let mut fields = BTreeMap::new();
         flatten(String::new(), &rewrite(object, "", &aliases, &mut BTreeSet::new()), &mut fields);
         // Two revisions of one template get one name, and must not hide each other.
         let mut title = aliases.title(index);
-        while world.contains_key(&title) {
+        while normalised.contains_key(&title) {
             title.push_str(" again");
         }
-        world.insert(title.clone(), fields);
+        normalised.insert(title.clone(), fields);
         titles.push(title);
     }
-    for (subject, events) in told {
+    for (subject, events) in event_sources {
         let title = subject.map_or_else(|kind| format!("{kind} (gone)"), |index| titles[index].clone());
         let events = events.into_iter().map(|(field, sources)| (field, Vec::from_iter(sources).join(", ")));
-        world.entry(title).or_default().extend(events);
+        normalised.entry(title).or_default().extend(events);
     }
-    world
+    normalised
 }
 
 fn refers_to(reference: &Value, object: &Value) -> bool {

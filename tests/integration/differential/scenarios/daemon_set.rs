@@ -6,12 +6,12 @@ use shoal_harness::daemon_set;
 use shoal_sandbox::SimulatedNode;
 
 use crate::apps::sets::{annotate, end_a_pod, settled};
-use crate::differential::{Scenario, Side, Stage};
+use crate::differential::{PairConfig, Scenario, Side};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new("daemon-set-rollout", rollout),
-        Scenario::new("daemon-set-nodes", nodes).on(Stage::new("daemon-nodes")),
+        Scenario::new("daemon-set-nodes", nodes).on(PairConfig::new("daemon-nodes")),
     ]
 }
 

@@ -6,8 +6,8 @@ use k8s_openapi::api::rbac::v1::ClusterRole;
 use rcgen::{CertificateParams, DnType, KeyPair};
 use serde_json::{Value, json};
 
-use crate::differential::{Scenario, Side, Stage};
-use crate::identity::credentials::{KUBELET, filled, request, token};
+use crate::differential::{PairConfig, Scenario, Side};
+use crate::identity::credentials::{KUBELET, request, token, wait_for_text};
 
 macro_rules! key_flag {
     ($flag:literal, $file:literal) => {
@@ -31,7 +31,7 @@ const FLAGS: &[&str] = &[
 ];
 
 pub fn scenarios() -> Vec<Scenario> {
-    let stage = Stage { flags: FLAGS, ..Stage::new("identity") };
+    let config = PairConfig { flags: FLAGS, ..PairConfig::new("identity") };
     let all = [
         Scenario::new("identity-tokens", tokens),
         Scenario::new("identity-certificates", certificates),
@@ -39,7 +39,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new("identity-bootstrap", bootstrap),
         Scenario::new("identity-aggregation", aggregation),
     ];
-    all.map(|scenario| scenario.on(stage.clone())).into()
+    all.map(|scenario| scenario.on(config.clone())).into()
 }
 
 async fn tokens(side: &Side<'_>) -> Result<()> {
@@ -48,11 +48,11 @@ async fn tokens(side: &Side<'_>) -> Result<()> {
     for (name, account) in [("listed", "robot"), ("kept", "robot"), ("stray", "nobody")] {
         side.create::<Secret>(side.ns, &token(name, account)).await?;
     }
-    filled::<Secret>(side, side.ns, "listed", "/data/token").await?;
+    wait_for_text::<Secret>(side, side.ns, "listed", "/data/token").await?;
     side.wait_gone::<Secret>(side.ns, "stray").await?;
     side.delete::<Secret>(side.ns, "listed").await?;
     side.wait_for::<ServiceAccount>(side.ns, "robot", "/secrets", json!([{"name": "other"}])).await?;
-    filled::<Secret>(side, side.ns, "kept", "/data/token").await.map(drop)
+    wait_for_text::<Secret>(side, side.ns, "kept", "/data/token").await.map(drop)
 }
 
 /// Each side has its own keys, so the outcomes are compared and not the objects.
@@ -69,7 +69,7 @@ async fn certificates(side: &Side<'_>) -> Result<()> {
         if name != "node" {
             side.kubectl(&["certificate", "approve", name]).await?;
         }
-        filled::<Csr>(side, "", name, outcome).await?;
+        wait_for_text::<Csr>(side, "", name, outcome).await?;
         let status = &side.get::<Csr>("", name).await?["status"];
         let conditions = status["conditions"].as_array().context("no conditions")?.iter();
         side.note(
@@ -106,18 +106,22 @@ async fn signers(side: &Side<'_>) -> Result<()> {
         let csr = json!({"apiVersion": "certificates.k8s.io/v1", "kind": "CertificateSigningRequest", "metadata": metadata, "spec": spec});
         match name {
             // Only an API that is no longer served took such requests.
-            "legacy-unknown" => side.plant(&format!("certificatesigningrequests/{name}"), &csr).await?,
+            "legacy-unknown" => {
+                side.store_in_etcd(&format!("certificatesigningrequests/{name}"), &csr).await?
+            }
             _ => drop(side.create::<Csr>("", &csr).await?),
         }
         side.kubectl(&["certificate", "approve", name]).await?;
-        let pem = BASE64_STANDARD.decode(filled::<Csr>(side, "", name, "/status/certificate").await?)?;
+        let pem =
+            BASE64_STANDARD.decode(wait_for_text::<Csr>(side, "", name, "/status/certificate").await?)?;
         let (_, block) = x509_parser::pem::parse_x509_pem(&pem)?;
         let issued = block.parse_x509()?;
-        let extensions = issued.extensions().iter().map(|it| match it.oid.to_id_string().as_str() {
-            // The ID of the CA's key, which each sandbox draws anew.
-            "2.5.29.35" => "authority".into(),
-            oid => format!("{oid} {} {:02x?}", it.critical, it.value),
-        });
+        let extensions =
+            issued.extensions().iter().map(|extension| match extension.oid.to_id_string().as_str() {
+                // The ID of the CA's key, which each sandbox draws anew.
+                "2.5.29.35" => "authority".into(),
+                oid => format!("{oid} {} {:02x?}", extension.critical, extension.value),
+            });
         let (issuer, validity) = (issued.issuer().to_string(), issued.validity());
         let own = [("kubelet-serving", "CN=shoal-test-rsa"), ("legacy-unknown", "CN=shoal-test-p384")];
         ensure!(own.iter().all(|it| (it.0 == name) == (it.1 == issuer)), "{name} is issued by {issuer}");
@@ -147,7 +151,7 @@ async fn bootstrap(side: &Side<'_>) -> Result<()> {
     }
     let map = json!({"metadata": {"name": "cluster-info"}, "data": {"kubeconfig": "kind: Config", "jws-kubeconfig-stale0": "x"}});
     side.create::<ConfigMap>("kube-public", &map).await?;
-    filled::<ConfigMap>(side, "kube-public", "cluster-info", "/data/jws-kubeconfig-abcdef").await?;
+    wait_for_text::<ConfigMap>(side, "kube-public", "cluster-info", "/data/jws-kubeconfig-abcdef").await?;
     side.wait_gone::<Secret>("kube-system", "bootstrap-token-lapsed").await
 }
 

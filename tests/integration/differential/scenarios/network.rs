@@ -3,17 +3,18 @@ use k8s_openapi::api::core::v1::{Endpoints, Pod, Service};
 use serde_json::json;
 use shoal_harness::Cluster;
 
-use crate::differential::{Scenario, Side, Stage};
-use crate::network::fixtures::{distribution, pod, ready, service, slices, steer, zoo};
+use crate::differential::{PairConfig, Scenario, Side};
+use crate::network::fixtures::{create_pods_and_services, distribution, pod, ready, service, slices, steer};
 
 pub fn scenarios() -> Vec<Scenario> {
-    let zoned = Stage { sandbox: Cluster::sandbox().zones(&["a", "b", "c"]), ..Stage::new("zones") };
+    let zoned =
+        PairConfig { sandbox: Cluster::sandbox().zones(&["a", "b", "c"]), ..PairConfig::new("zones") };
     vec![Scenario::new("network-services", services), Scenario::new("network-hints", hints).on(zoned)]
 }
 
 async fn services(side: &Side<'_>) -> Result<()> {
     let ns = side.ns;
-    zoo(side, ns).await?;
+    create_pods_and_services(side, ns).await?;
     side.checkpoint("every shape of Service").await?;
 
     side.delete::<Pod>(ns, "sidecar").await?;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use shoal_harness::{Cluster, until};
 use shoal_sandbox::SimulatedNode;
 
-use crate::differential::{Scenario, Side, Stage};
+use crate::differential::{PairConfig, Scenario, Side};
 use crate::nodes::{UNREACHABLE, pod_on, wait_for_condition, wait_for_taint};
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -21,11 +21,11 @@ pub fn scenarios() -> Vec<Scenario> {
         "--service-cluster-ip-range=10.244.0.0/24",
         "--node-cidr-mask-size-ipv4=25",
     ];
-    let stage = Stage { flags, sandbox, ..Stage::new("nodes") };
+    let config = PairConfig { flags, sandbox, ..PairConfig::new("nodes") };
     // While a second range exists, any Service may be given an address from it.
     vec![
-        Scenario::new("nodes", life_of_a_node).on(stage.clone()),
-        Scenario::new("service-cidr", service_cidr).on(stage),
+        Scenario::new("nodes", life_of_a_node).on(config.clone()),
+        Scenario::new("service-cidr", service_cidr).on(config),
     ]
 }
 

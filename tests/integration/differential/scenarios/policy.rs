@@ -9,8 +9,8 @@ use shoal_sandbox::Metrics;
 use shoal_sandbox::Release;
 use shoal_sandbox::annotations::EXIT_CODE;
 
-use crate::differential::{Scenario, Side, Stage};
-use crate::policy::autoscaler::{autoscaler, backlog, cpu, says};
+use crate::differential::{PairConfig, Scenario, Side};
+use crate::policy::autoscaler::{autoscaler, backlog, cpu, wait_for_reason};
 use crate::policy::disruption::{allows, evict, job_pod, protect};
 use crate::policy::quota::limit;
 use crate::policy::{deploy, pod};
@@ -23,7 +23,8 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new("policy-quota", quota),
         Scenario::new("policy-budget", budget),
-        Scenario::new("policy-autoscaler", autoscaling).on(Stage { flags, ..Stage::new("metrics") }),
+        Scenario::new("policy-autoscaler", autoscaling)
+            .on(PairConfig { flags, ..PairConfig::new("metrics") }),
     ]
 }
 
@@ -148,23 +149,23 @@ async fn autoscaling(side: &Side<'_>) -> Result<()> {
     side.create::<Autoscaler>(ns, &autoscaler("first", "shared", &[cpu(50)])).await?;
     side.wait_for_event(ns, "first", "FailedGetResourceMetric").await?;
     side.create::<Autoscaler>(ns, &autoscaler("second", "shared", &[cpu(50)])).await?;
-    // KCM lists the two in a new order at every pass, so this state never comes to rest.
+    // KCM lists the two in a new order at every reconcile, so this state never stops changing.
     for name in ["first", "second"] {
         side.wait_for_event(ns, name, "AmbiguousSelector").await?;
     }
     side.delete::<Autoscaler>(ns, "second").await?;
-    says(side, ns, "first", "FailedGetResourceMetric").await?;
+    wait_for_reason(side, ns, "first", "FailedGetResourceMetric").await?;
     side.wait_for::<Deployment>(ns, "busy", "/status/readyReplicas", 6).await?;
     side.wait_for::<Autoscaler>(ns, "mixed", "/status/currentReplicas", 3).await?;
     side.checkpoint("scaled up").await?;
 
     metrics.set_usage(ns, "busy", "cpu", "1m");
-    // A pass may read the old scale and then find no pods, so take an autoscaler whose metric fails already.
+    // A reconcile may read the old scale and then find no pods, so take an autoscaler whose metric fails already.
     side.patch::<Deployment>(ns, "shared", &json!({"spec": {"replicas": 0}})).await?;
-    says(side, ns, "first", "ScalingDisabled").await?;
+    wait_for_reason(side, ns, "first", "ScalingDisabled").await?;
     side.wait_for::<Autoscaler>(ns, "busy", "/status/currentReplicas", 1).await?;
     side.checkpoint("scaled down").await?;
-    // The figures end with this function, before the last checkpoint.
+    // The metrics server stops with this function, before the last checkpoint.
     for name in ["busy", "blind", "absent", "mixed", "first"] {
         side.delete::<Autoscaler>(ns, name).await?;
     }

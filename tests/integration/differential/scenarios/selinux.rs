@@ -6,11 +6,11 @@ use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim as Claim};
 use k8s_openapi::api::storage::v1::CSIDriver;
 use serde_json::{Value, json};
 
-use super::storage::{claim, pod, stage, using, volume};
+use super::storage::{claim, config, pod, using, volume};
 use crate::differential::{Scenario, Side};
 
 pub fn scenarios() -> Vec<Scenario> {
-    Vec::from_iter((!super::is_old()).then(|| Scenario::new("storage-selinux", conflicts).on(stage())))
+    Vec::from_iter((!super::is_old()).then(|| Scenario::new("storage-selinux", conflicts).on(config())))
 }
 
 async fn conflicts(side: &Side<'_>) -> Result<()> {
@@ -44,7 +44,7 @@ async fn conflicts(side: &Side<'_>) -> Result<()> {
         ("twice", [shared(&one), own([&one, &two])]),
         ("levels", [shared(&one), shared(&two)]),
     ];
-    let plays = pairs.into_iter().map(async |(case, specs)| {
+    let runs = pairs.into_iter().map(async |(case, specs)| {
         let name = &format!("selinux-{case}");
         let driver = if case == "plain" { "plain.example" } else { "labels.example" };
         volume(side, name, "2Gi", json!({"csi": {"driver": driver, "volumeHandle": name}})).await?;
@@ -56,7 +56,7 @@ async fn conflicts(side: &Side<'_>) -> Result<()> {
         }
         anyhow::Ok(())
     });
-    try_join_all(plays).await?;
+    try_join_all(runs).await?;
     side.wait_for_event(side.ns, "twice-1", "MultipleSELinuxLabels").await?;
     side.wait_for_event(side.ns, "levels-0", "SELinuxLabelConflict").await?;
     side.checkpoint("told").await?;

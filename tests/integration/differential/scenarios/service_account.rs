@@ -3,15 +3,16 @@ use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
 use serde_json::json;
 use shoal_harness::{Cluster, pod_template};
 
-use crate::differential::{Scenario, Side, Stage};
+use crate::differential::{PairConfig, Scenario, Side};
 
 pub fn scenarios() -> Vec<Scenario> {
     // Without that plugin, a pod does not wait for its account.
     let sandbox = Cluster::sandbox().api_server_arg("--disable-admission-plugins=ServiceAccount");
-    let stage = Stage { sandbox, flags: &["--kube-api-qps=20"], ..Stage::new("no-account-admission") };
+    let config =
+        PairConfig { sandbox, flags: &["--kube-api-qps=20"], ..PairConfig::new("no-account-admission") };
     vec![
         Scenario::new("service-account", default_account),
-        Scenario::new("service-account-unenforced", default_account).on(stage),
+        Scenario::new("service-account-unenforced", default_account).on(config),
     ]
 }
 

@@ -11,13 +11,13 @@ use shoal_sandbox::CSI_DRIVER;
 use shoal_sandbox::Release;
 use shoal_sandbox::annotations::EXIT_CODE;
 
-use crate::differential::{Scenario, Side, Stage};
+use crate::differential::{PairConfig, Scenario, Side};
 
 const PHASE: &str = "/status/phase";
 
-pub(super) fn stage() -> Stage {
+pub(super) fn config() -> PairConfig {
     let flags: &[_] = if super::is_old() { &[] } else { &["--controllers=*,selinux-warning-controller"] };
-    Stage { sandbox: Cluster::sandbox().nodes(7).csi(true), flags, ..Stage::new("storage") }
+    PairConfig { sandbox: Cluster::sandbox().nodes(7).csi(true), flags, ..PairConfig::new("storage") }
 }
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -30,7 +30,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::new("storage-recycling", recycling),
         Scenario::new("storage-devices", devices),
     ];
-    all.map(|scenario| scenario.on(stage())).into()
+    all.map(|scenario| scenario.on(config())).into()
 }
 
 fn with_spec(name: &str, mut spec: Value, more: Value) -> Value {
@@ -189,7 +189,7 @@ async fn note_attachments(side: &Side<'_>, attachments: usize, entries: [usize; 
     .await
 }
 
-/// No driver serves these, so the scenario answers for them.
+/// No driver serves these, so the scenario writes what a driver would.
 async fn in_tree(side: &Side<'_>) -> Result<()> {
     let ns = side.ns;
     let gce = |name| json!({"gcePersistentDisk": {"pdName": name}, "accessModes": ["ReadWriteMany"]});
@@ -226,7 +226,7 @@ async fn in_tree(side: &Side<'_>) -> Result<()> {
         Ok(found)
     })
     .await?;
-    // KCM says nothing of a rival while an attachment is under way.
+    // KCM reports no competing pod while an attachment is under way.
     for attachment in &asked {
         let status = format!("{}/status", name(attachment));
         side.patch::<VolumeAttachment>("", &status, &json!({"status": {"attached": true}})).await?;

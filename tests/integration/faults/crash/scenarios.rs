@@ -1,4 +1,5 @@
-//! A short play for each controller. All that a copy makes has its tag for a name or a namespace.
+//! A short crash scenario for each controller. Every object that a copy makes has the copy's tag as its name or
+//! namespace.
 
 use anyhow::Result;
 use futures::future::LocalBoxFuture;
@@ -25,31 +26,31 @@ use crate::apps::rollouts::{edit, rolled_out, version};
 use crate::apps::sets::{annotate, settled};
 use crate::batch::{back_date, cron_job, daily, hours_before, job, reaches};
 use crate::faults::round::{claim_spec, remove, volume};
-use crate::identity::credentials::{KUBELET, filled, request, token};
+use crate::identity::credentials::{KUBELET, request, token, wait_for_text};
 use crate::lifecycle::{HOLD, cascade, config_map};
 use crate::network::fixtures::{ready, service, slices};
 use crate::nodes::pod_on;
-use crate::policy::autoscaler::{autoscaler, cpu, says};
+use crate::policy::autoscaler::{autoscaler, cpu, wait_for_reason};
 use crate::policy::disruption::{allows, protect};
 use crate::policy::{pod, quota};
 
 type Script = for<'a> fn(&'a Cluster, &'a str) -> LocalBoxFuture<'a, Result<()>>;
 
-pub struct Play {
+pub struct CrashScenario {
     pub name: &'static str,
-    /// Without `-controller`.
+    /// The controllers that it exercises, without the suffix `-controller`.
     pub controllers: &'static [&'static str],
-    /// Runs undisturbed.
+    /// Prepares the copy. No crash is injected here.
     pub set_up: Script,
-    /// Returns when the controllers have all but finished.
+    /// The part that is crashed. It returns when the controllers have nearly finished.
     pub act: Script,
     /// Its copies cannot be told apart by their writes, so they take turns.
     pub alone: bool,
 }
 
-macro_rules! plays {
+macro_rules! scenarios {
     ($($set_up:ident, $act:ident: [$($controller:literal),*];)*) => {
-        vec![$(Play {
+        vec![$(CrashScenario {
             name: stringify!($act),
             controllers: &[$($controller),*],
             set_up: |cluster, tag| Box::pin($set_up(cluster, tag)),
@@ -58,10 +59,10 @@ macro_rules! plays {
         }),*]
     };
 }
-pub(super) use plays;
+pub(super) use scenarios;
 
-pub fn all() -> Vec<Play> {
-    plays! {
+pub fn all() -> Vec<CrashScenario> {
+    scenarios! {
         namespace, sets: ["replicaset", "replicationcontroller"];
         a_deployment, rollout: ["deployment"];
         namespace, stateful: ["statefulset"];
@@ -86,7 +87,7 @@ pub fn all() -> Vec<Play> {
     }
 }
 
-/// Only what would weigh on the plays that follow.
+/// Removes what would slow down the scenarios that follow.
 pub async fn clean_up(cluster: &Cluster, tag: &str) -> Result<()> {
     if cluster.nodes().names().iter().any(|node| node == tag) {
         cluster.nodes().remove(tag).await?;
@@ -104,7 +105,7 @@ pub async fn nothing(_: &Cluster, _: &str) -> Result<()> {
 
 pub async fn namespace(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.namespace(ns).await?;
-    filled::<ConfigMap>(cluster, ns, "kube-root-ca.crt", "/data/ca.crt").await.map(drop)
+    wait_for_text::<ConfigMap>(cluster, ns, "kube-root-ca.crt", "/data/ca.crt").await.map(drop)
 }
 
 /// A node's status lists all its volumes, so on a shared node one copy's crash would hold up the others.
@@ -168,7 +169,7 @@ async fn cron(cluster: &Cluster, ns: &str) -> Result<()> {
         .create::<CronJob>(ns, &cron_job("daily", json!({"schedule": daily(start, Offset::UTC)}), &[]))
         .await?;
     back_date(cluster, ns, "daily", hours_before(start, 1)).await?;
-    filled::<CronJob>(cluster, ns, "daily", "/status/lastSuccessfulTime").await.map(drop)
+    wait_for_text::<CronJob>(cluster, ns, "daily", "/status/lastSuccessfulTime").await.map(drop)
 }
 
 async fn network(cluster: &Cluster, ns: &str) -> Result<()> {
@@ -187,7 +188,7 @@ async fn balancer(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster
         .create::<Service>(ns, &named("front", json!({"type": "LoadBalancer", "ports": [{"port": 80}]})))
         .await?;
-    filled::<Service>(cluster, ns, "front", "/status/loadBalancer/ingress/0/ip").await?;
+    wait_for_text::<Service>(cluster, ns, "front", "/status/loadBalancer/ingress/0/ip").await?;
     cluster.delete::<Service>(ns, "front").await?;
     cluster.wait_gone::<Service>(ns, "front").await
 }
@@ -225,13 +226,13 @@ async fn policy(cluster: &Cluster, ns: &str) -> Result<()> {
     scaler["spec"]["minReplicas"] = 2.into();
     cluster.create::<Autoscaler>(ns, &scaler).await?;
     allows(cluster, ns, "web", 1).await?;
-    says(cluster, ns, "web", "FailedGetResourceMetric").await
+    wait_for_reason(cluster, ns, "web", "FailedGetResourceMetric").await
 }
 
 async fn join(cluster: &Cluster, tag: &str) -> Result<()> {
     cluster.nodes().add(SimulatedNode::new(tag)).await?;
-    filled::<Node>(cluster, "", tag, "/spec/podCIDR").await?;
-    filled::<Node>(cluster, "", tag, "/metadata/annotations/node.alpha.kubernetes.io~1ttl").await?;
+    wait_for_text::<Node>(cluster, "", tag, "/spec/podCIDR").await?;
+    wait_for_text::<Node>(cluster, "", tag, "/metadata/annotations/node.alpha.kubernetes.io~1ttl").await?;
     cluster.wait_for::<Node>("", tag, "/spec/taints", Value::Null).await.map(drop)
 }
 
@@ -273,13 +274,13 @@ async fn devices(cluster: &Cluster, ns: &str) -> Result<()> {
 
 async fn identity(cluster: &Cluster, tag: &str) -> Result<()> {
     cluster.create::<Secret>(tag, &token("token", "default")).await?;
-    filled::<Secret>(cluster, tag, "token", "/data/token").await?;
+    wait_for_text::<Secret>(cluster, tag, "token", "/data/token").await?;
     let signing = request(tag, KUBELET, ["system:nodes", "system:node:a"], &rcgen::KeyPair::generate()?)?;
     cluster.create::<Csr>("", &signing).await?;
-    filled::<Csr>(cluster, "", tag, "/status/certificate").await?;
+    wait_for_text::<Csr>(cluster, "", tag, "/status/certificate").await?;
     let rule = json!({"clusterRoleSelectors": [{"matchLabels": {"rbac.authorization.k8s.io/aggregate-to-view": "true"}}]});
     cluster.create::<ClusterRole>("", &json!({"metadata": {"name": tag}, "aggregationRule": rule})).await?;
-    filled::<ClusterRole>(cluster, "", tag, "/rules/0/verbs/0").await?;
+    wait_for_text::<ClusterRole>(cluster, "", tag, "/rules/0/verbs/0").await?;
     let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["configmaps"]});
     let spec =
         json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "true"}]});

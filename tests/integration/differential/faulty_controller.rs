@@ -12,12 +12,12 @@ use shoal_actors::{
 use shoal_harness::Cluster;
 
 use super::document::Document;
-use super::{Pair, Scenario, Side, Stage};
+use super::{ClusterPair, PairConfig, Scenario, Side};
 
 #[derive(Debug, serde::Deserialize)]
-struct Account {}
+struct ServiceAccountView {}
 
-impl Kind for Account {
+impl Kind for ServiceAccountView {
     type Keep = Slim;
 
     fn resource() -> Resource {
@@ -37,12 +37,12 @@ impl Kind for NamespaceView {
 }
 
 /// Makes default accounts that are slightly wrong, and does not notice when one is deleted.
-struct Careless {
+struct FaultyAccountController {
     namespaces: Cache<NamespaceView>,
-    accounts: Cache<Account>,
+    accounts: Cache<ServiceAccountView>,
 }
 
-impl Controller for Careless {
+impl Controller for FaultyAccountController {
     type Facts = ();
     type Plan = Option<shoal_actors::Namespace>;
 
@@ -55,7 +55,7 @@ impl Controller for Careless {
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
         if let Some(namespace) = plan {
             let account = json!({"metadata": {"name": "default"}, "automountServiceAccountToken": false});
-            writer.create::<Account>(&namespace, account).await?;
+            writer.create::<ServiceAccountView>(&namespace, account).await?;
         }
         Ok(())
     }
@@ -63,24 +63,24 @@ impl Controller for Careless {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_faulty_controller_is_caught() -> Result<()> {
-    let stage = Stage::new("sabotage");
+    let config = PairConfig::new("faulty");
     let (kcm, shoal) =
         tokio::try_join!(Cluster::bare(Cluster::sandbox()), Cluster::bare(Cluster::sandbox()))?;
     shoal.start_replica("shoal-0", &["--controllers=replicaset"])?;
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let address = listener.local_addr()?;
-    let mut options = Options::new(shoal.admin().config(), "careless".parse()?, listener, address);
-    options.ring = RingId::new("careless", "kube-system")?;
-    let careless = Definition::new("careless", |setup| Careless {
+    let mut options = Options::new(shoal.admin().config(), "faulty".parse()?, listener, address);
+    options.ring = RingId::new("faulty", "kube-system")?;
+    let definition = Definition::new("faulty", |setup| FaultyAccountController {
         namespaces: setup.reconciles(),
         accounts: setup.reads(),
     });
 
-    let mut pair = Pair::against(&stage, kcm, shoal, &["replicaset", "serviceaccount"]).await?;
+    let mut pair = ClusterPair::against(&config, kcm, shoal, &["replicaset", "serviceaccount"]).await?;
     // Each scenario below waits for the state that differs, so little patience is needed.
     pair.patience = Duration::from_secs(1);
     let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-    let faulty = Runtime::new(options, vec![careless]).run(async { drop(stopped.await) });
+    let faulty = Runtime::new(options, vec![definition]).run(async { drop(stopped.await) });
     let (ran, checked) = tokio::join!(faulty, async {
         let checked = check(&mut pair).await;
         drop(stop);
@@ -90,16 +90,16 @@ async fn a_faulty_controller_is_caught() -> Result<()> {
     checked
 }
 
-async fn check(pair: &mut Pair) -> Result<()> {
+async fn check(pair: &mut ClusterPair) -> Result<()> {
     let idle = |name| Scenario::new(name, async |_: &Side| Ok(()));
-    let report = format!("{:#}", idle("wrong").play(pair).await.err().context("a wrong field passed")?);
+    let report = format!("{:#}", idle("wrong").run(pair).await.err().context("a wrong field passed")?);
     let expected = "ServiceAccount wrong/default\n    automountServiceAccountToken\n      KCM:   absent\n      shoal: false";
     ensure!(report.ends_with(&format!(": 1\n  {expected}")), "{report}");
 
     pair.document = Document::parse(
         "| Object | Field | KCM | shoal | Why |\n| ServiceAccount | automount* | absent | false | On purpose. |",
     )?;
-    idle("listed").play(pair).await.context("a listed difference must pass")?;
+    idle("listed").run(pair).await.context("a listed difference must pass")?;
 
     let forgetful = Scenario::new("missing", async |side: &Side| {
         let account = side.get::<ServiceAccount>(side.ns, "default").await?;
@@ -109,7 +109,7 @@ async fn check(pair: &mut Pair) -> Result<()> {
         }
         Ok(())
     });
-    let report = format!("{:#}", forgetful.play(pair).await.err().context("a missing object passed")?);
+    let report = format!("{:#}", forgetful.run(pair).await.err().context("a missing object passed")?);
     ensure!(
         report.ends_with("missing/default\n    (object)\n      KCM:   present\n      shoal: absent"),
         "{report}"

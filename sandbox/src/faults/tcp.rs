@@ -1,4 +1,4 @@
-//! A TCP line on loopback that can be cut.
+//! A TCP proxy on loopback whose connections can be cut.
 
 use std::net::SocketAddr;
 
@@ -7,20 +7,20 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::{Result, error::During};
+use crate::{Result, error::ActionContext};
 
 /// Forwards connections to one address, until it is dropped.
-pub struct Line {
+pub struct TcpProxy {
     address: SocketAddr,
     cut: watch::Sender<bool>,
     _task: JoinSet<()>,
 }
 
-impl Line {
+impl TcpProxy {
     /// Listens on a free port.
     pub async fn to(target: SocketAddr) -> Result<Self> {
-        let listener = TcpListener::bind("127.0.0.1:0").await.during("listen for a line")?;
-        let address = listener.local_addr().during("listen for a line")?;
+        let listener = TcpListener::bind("127.0.0.1:0").await.during("listen for a TCP proxy")?;
+        let address = listener.local_addr().during("listen for a TCP proxy")?;
         let (cut, is_cut) = watch::channel(false);
         let mut task = JoinSet::new();
         task.spawn(async move {

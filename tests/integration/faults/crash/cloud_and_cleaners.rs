@@ -1,4 +1,4 @@
-//! The plays that need a cluster of their own: one with listed machines, and a past.
+//! The crash scenarios that need a cluster of their own, with listed machines and with back-dated tokens.
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Csr;
@@ -9,13 +9,13 @@ use k8s_openapi::api::storage::v1::StorageClass;
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, until};
 
-use super::plays::{Play, named, namespace, nothing, plays};
+use super::scenarios::{CrashScenario, named, namespace, nothing, scenarios};
 use super::tag;
 use crate::cloud::register;
-use crate::faults::rig::Rig;
+use crate::faults::proxied::ProxiedCluster;
 use crate::faults::round::{claim_spec, volume};
-use crate::identity::cleaners::{plant_request, track_tokens_since};
-use crate::identity::credentials::{INVALID_SINCE, filled, token};
+use crate::identity::cleaners::{store_request, track_tokens_since};
+use crate::identity::credentials::{INVALID_SINCE, token, wait_for_text};
 
 const FLAGS: &[&str] = &[
     "--controllers=serviceaccount,root-ca-cert-publisher,persistentvolume-binder,persistentvolume-expander",
@@ -27,20 +27,20 @@ const FLAGS: &[&str] = &[
 ];
 const LONG_AGO: &str = "2020-01-01";
 
-pub fn all() -> Vec<Play> {
-    let mut all = plays! {
+pub fn all() -> Vec<CrashScenario> {
+    let mut all = scenarios! {
         nothing, machines: ["cloud-node", "cloud-node-lifecycle", "node-route"];
         a_claim, expansion: ["persistentvolume-expander"];
         an_account, cleaners: ["certificatesigningrequest-cleaner", "legacy-serviceaccount-token-cleaner"];
     };
-    // Every copy writes the one `cluster-info`.
-    let signing = plays! { nothing, bootstrap: ["bootstrap-signer", "token-cleaner"]; };
-    all.extend(signing.into_iter().map(|play| Play { alone: true, ..play }));
+    // Every copy writes the same `cluster-info`, so the copies cannot run at once.
+    let signing = scenarios! { nothing, bootstrap: ["bootstrap-signer", "token-cleaner"]; };
+    all.extend(signing.into_iter().map(|scenario| CrashScenario { alone: true, ..scenario }));
     all
 }
 
-pub async fn rig() -> Result<Rig> {
-    let rig = Rig::start(Cluster::sandbox().nodes(0), 1, FLAGS).await?;
+pub async fn start_cluster() -> Result<ProxiedCluster> {
+    let cluster = ProxiedCluster::start(Cluster::sandbox().nodes(0), 1, FLAGS).await?;
     let machine = |name: String, state: &str, address: String| {
         let addresses = json!([{"type": "InternalIP", "address": address}]);
         json!({"name": name, "providerID": format!("static://{name}"), "state": state, "addresses": addresses})
@@ -51,11 +51,11 @@ pub async fn rig() -> Result<Rig> {
             machine(format!("{}-gone", tag(copy)), "removed", format!("203.0.113.{copy}")),
         ]
     }));
-    std::fs::write(rig.dir().join("machines.yaml"), format!("machines: {machines}\n...\n"))?;
-    track_tokens_since(&rig, LONG_AGO).await?;
+    std::fs::write(cluster.dir().join("machines.yaml"), format!("machines: {machines}\n...\n"))?;
+    track_tokens_since(&cluster, LONG_AGO).await?;
     let info = json!({"metadata": {"name": "cluster-info"}, "data": {"kubeconfig": "clusters: []"}});
-    rig.create::<ConfigMap>("kube-public", &info).await?;
-    Ok(rig)
+    cluster.create::<ConfigMap>("kube-public", &info).await?;
+    Ok(cluster)
 }
 
 async fn machines(cluster: &Cluster, tag: &str) -> Result<()> {
@@ -73,7 +73,7 @@ async fn machines(cluster: &Cluster, tag: &str) -> Result<()> {
     register(cluster, tag, "False").await?;
     cloud_taints(&["shutdown"]).await?;
     cluster.wait_for::<Node>("", tag, "/spec/providerID", format!("static://{tag}")).await?;
-    let address = filled::<Node>(cluster, "", tag, "/status/addresses/0/address").await?;
+    let address = wait_for_text::<Node>(cluster, "", tag, "/status/addresses/0/address").await?;
     cluster.wait_for::<Node>("", tag, "/metadata/annotations/shoal.dev~1next-hops", address).await?;
     let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
     cluster.patch::<Node>("", &format!("{tag}/status"), &ready).await?;
@@ -109,7 +109,7 @@ async fn an_account(cluster: &Cluster, ns: &str) -> Result<()> {
     cluster.create::<ServiceAccount>(ns, &account).await?;
     // Once the replica has seen this later change, its cache has the account.
     cluster.delete::<ServiceAccount>(ns, "default").await?;
-    filled::<ServiceAccount>(cluster, ns, "default", "/metadata/uid").await.map(drop)
+    wait_for_text::<ServiceAccount>(cluster, ns, "default", "/metadata/uid").await.map(drop)
 }
 
 async fn cleaners(cluster: &Cluster, ns: &str) -> Result<()> {
@@ -119,12 +119,12 @@ async fn cleaners(cluster: &Cluster, ns: &str) -> Result<()> {
         let meta = &mut secret["metadata"];
         (meta["namespace"], meta["uid"], meta["labels"]) = (ns.into(), format!("{ns}-{name}").into(), labels);
         meta["creationTimestamp"] = format!("{LONG_AGO}T00:00:00Z").into();
-        cluster.plant(&format!("secrets/{ns}/{name}"), &secret).await?;
+        cluster.store_in_etcd(&format!("secrets/{ns}/{name}"), &secret).await?;
     }
     let label = format!("/metadata/labels/{}", INVALID_SINCE.replace('/', "~1"));
-    filled::<Secret>(cluster, ns, "idle", &label).await?;
+    wait_for_text::<Secret>(cluster, ns, "idle", &label).await?;
     cluster.wait_gone::<Secret>(ns, "invalid").await?;
-    plant_request(cluster, ns, "Denied", 61).await?;
+    store_request(cluster, ns, "Denied", 61).await?;
     cluster.wait_gone::<Csr>("", ns).await
 }
 
@@ -135,7 +135,7 @@ async fn bootstrap(cluster: &Cluster, tag: &str) -> Result<()> {
     let secret =
         json!({"metadata": {"name": name}, "type": "bootstrap.kubernetes.io/token", "stringData": data});
     cluster.create::<Secret>("kube-system", &secret).await?;
-    filled::<ConfigMap>(cluster, "kube-public", "cluster-info", &signature).await?;
+    wait_for_text::<ConfigMap>(cluster, "kube-public", "cluster-info", &signature).await?;
     let expired = json!({"stringData": {"expiration": format!("{LONG_AGO}T00:00:00Z")}});
     cluster.patch::<Secret>("kube-system", &name, &expired).await?;
     cluster.wait_gone::<Secret>("kube-system", &name).await?;

@@ -1,4 +1,4 @@
-//! The faults. Each strikes, lasts, and is over when its function returns.
+//! The faults of processes and of the network. Each is over when [`Fault::inject`] returns.
 
 use std::time::Duration;
 
@@ -14,12 +14,12 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use shoal_harness::{name, until};
-use shoal_sandbox::faults::{Call, Cut, Fate};
+use shoal_sandbox::faults::{ProxiedRequest, ProxyAction, WatchEnd};
 use shoal_sandbox::{Signal, TlsListener};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::rig::{Rig, Seat};
+use super::proxied::{ProxiedCluster, ReplicaSlot};
 
 /// Longer than a member's Lease, and than the soak's grace period for nodes.
 const LONG: Duration = Duration::from_secs(12);
@@ -53,7 +53,7 @@ pub enum Fault {
 
 use Fault::*;
 
-/// One of each list strikes at a time. A restore has a moment of its own.
+/// The soak injects one fault of each list at a time. `RestoreEtcd` is in neither, as it runs alone.
 pub const OF_PROCESSES: &[Fault] = &[
     Terminate,
     Kill,
@@ -89,117 +89,124 @@ impl Fault {
         matches!(self, DeleteRing | GarbleRing | DeleteMember | GarbleMember | RestoreEtcd)
     }
 
-    /// The first seat's replica is never ended, so that its memory shows any leak. The last comes and goes.
-    pub async fn strike(self, rig: &Rig, seed: u64) -> Result<()> {
+    /// The replica in the first slot is never stopped, so that its memory shows any leak. The last slot joins and
+    /// leaves.
+    pub async fn inject(self, cluster: &ProxiedCluster, seed: u64) -> Result<()> {
         let random = &mut StdRng::seed_from_u64(seed);
-        let (spare, regulars) = rig.seats.split_last().context("no seats")?;
-        let seat = match self {
+        let (spare, regulars) = cluster.slots.split_last().context("no slots")?;
+        let slot = match self {
             JoinOrLeave => spare,
-            Terminate | Kill => regulars[1..].choose(random).context("no seats")?,
-            _ => regulars.choose(random).context("no seats")?,
+            Terminate | Kill => regulars[1..].choose(random).context("no slots")?,
+            _ => regulars.choose(random).context("no slots")?,
         };
         let short = Duration::from_millis(random.random_range(1000..5000));
         sleep(Duration::from_millis(random.random_range(0..1200))).await;
-        rig.note(format_args!("{self:?} begins (seat {})", seat.identity));
+        cluster.note(format_args!("{self:?} begins (slot {})", slot.identity));
         match self {
             Terminate | Kill => {
-                seat.vacate(if self == Kill { Signal::Kill } else { Signal::Term }).await?;
+                slot.stop_replica(if self == Kill { Signal::Kill } else { Signal::Term }).await?;
                 sleep(short).await;
-                rig.fill(seat)?;
+                cluster.start_in(slot)?;
             }
             Freeze => {
-                let replica = seat.replica().context("an empty seat")?;
+                let replica = slot.replica().context("an empty slot")?;
                 replica.signal(Signal::Stop)?;
                 sleep(LONG).await;
                 replica.signal(Signal::Cont)?;
             }
-            JoinOrLeave if seat.replica().is_some() => seat.vacate(Signal::Term).await?,
-            JoinOrLeave => rig.fill(seat)?,
-            RestartApiServer => rig.restart_api_server().await?,
-            DeleteRing | GarbleRing | DeleteMember | GarbleMember => self.destroy_lease(rig, random).await?,
-            RestoreEtcd => restore_etcd(rig, short).await?,
-            SlowWebhook => slow_webhook(rig, short * 2).await?,
+            JoinOrLeave if slot.replica().is_some() => slot.stop_replica(Signal::Term).await?,
+            JoinOrLeave => cluster.start_in(slot)?,
+            RestartApiServer => cluster.restart_api_server().await?,
+            DeleteRing | GarbleRing | DeleteMember | GarbleMember => {
+                self.destroy_lease(cluster, random).await?
+            }
+            RestoreEtcd => restore_etcd(cluster, short).await?,
+            SlowWebhook => slow_webhook(cluster, short * 2).await?,
             CutPeers => {
-                rig.seats.iter().for_each(|seat| seat.peers.set_cut(true));
+                cluster.slots.iter().for_each(|slot| slot.peers.set_cut(true));
                 sleep(short * 2).await;
-                rig.seats.iter().for_each(|seat| seat.peers.set_cut(false));
+                cluster.slots.iter().for_each(|slot| slot.peers.set_cut(false));
             }
             _ => {
                 let all = matches!(self, IsolateAll | LoseReplies | Throttle | ServerErrors);
-                let seats = if all { &rig.seats[..] } else { std::slice::from_ref(seat) };
-                self.disturb(seats, random, short).await;
+                let slots = if all { &cluster.slots[..] } else { std::slice::from_ref(slot) };
+                self.disturb(slots, random, short).await;
             }
         }
-        rig.note(format_args!("{self:?} ends"));
+        cluster.note(format_args!("{self:?} ends"));
         Ok(())
     }
 
-    async fn disturb(self, seats: &[Seat], random: &mut StdRng, short: Duration) {
-        for Seat { proxy, .. } in seats {
-            let mut dice = StdRng::seed_from_u64(random.random());
-            let mut sometimes = |fates: &'static [Fate]| {
-                let mut dice = StdRng::seed_from_u64(dice.random());
-                move |_: &Call| *fates.get(dice.random_range(0..fates.len() * 3)).unwrap_or(&Fate::Pass)
+    async fn disturb(self, slots: &[ReplicaSlot], random: &mut StdRng, short: Duration) {
+        for ReplicaSlot { proxy, .. } in slots {
+            let mut rng = StdRng::seed_from_u64(random.random());
+            let mut sometimes = |actions: &'static [ProxyAction]| {
+                let mut rng = StdRng::seed_from_u64(rng.random());
+                move |_: &ProxiedRequest| {
+                    *actions.get(rng.random_range(0..actions.len() * 3)).unwrap_or(&ProxyAction::Pass)
+                }
             };
             match self {
                 IsolateOne | IsolateAll if random.random() => {
-                    proxy.set_rule(|_| Fate::Drop);
-                    proxy.cut_watches(Cut::Broken);
+                    proxy.set_rule(|_| ProxyAction::Drop);
+                    proxy.cut_watches(WatchEnd::Broken);
                 }
                 IsolateOne | IsolateAll => {
-                    proxy.set_rule(|_| Fate::Hang);
+                    proxy.set_rule(|_| ProxyAction::Hang);
                     proxy.hold_watches("");
                 }
-                LoseReplies => proxy.set_rule(sometimes(&[Fate::LoseReply])),
-                Throttle => proxy.set_rule(sometimes(&[Fate::Refuse(429)])),
-                ServerErrors => {
-                    proxy.set_rule(sometimes(&[Fate::Refuse(500), Fate::Refuse(503), Fate::Misreport(504)]))
-                }
+                LoseReplies => proxy.set_rule(sometimes(&[ProxyAction::LoseReply])),
+                Throttle => proxy.set_rule(sometimes(&[ProxyAction::Refuse(429)])),
+                ServerErrors => proxy.set_rule(sometimes(&[
+                    ProxyAction::Refuse(500),
+                    ProxyAction::Refuse(503),
+                    ProxyAction::Misreport(504),
+                ])),
                 LagOneResource => proxy.hold_watches(LAGGING.choose(random).unwrap_or(&"")),
                 _ => proxy.hold_watches(""),
             }
         }
         sleep(if matches!(self, IsolateOne | IsolateAll | LagOneResource) { LONG } else { short }).await;
-        for Seat { proxy, .. } in seats {
+        for ReplicaSlot { proxy, .. } in slots {
             match self {
-                DropWatches => proxy.cut_watches(Cut::Broken),
-                ExpireWatches => proxy.cut_watches(Cut::Expired),
+                DropWatches => proxy.cut_watches(WatchEnd::Broken),
+                ExpireWatches => proxy.cut_watches(WatchEnd::Expired),
                 _ => {}
             }
             proxy.heal();
         }
     }
 
-    async fn destroy_lease(self, rig: &Rig, random: &mut StdRng) -> Result<()> {
+    async fn destroy_lease(self, cluster: &ProxiedCluster, random: &mut StdRng) -> Result<()> {
         const RECORD: &str = "shoal.dev/record";
-        let mut leases = rig.list::<Lease>("kube-system", "shoal.dev/ring=shoal").await?;
+        let mut leases = cluster.list::<Lease>("kube-system", "shoal.dev/ring=shoal").await?;
         let is_table = matches!(self, DeleteRing | GarbleRing);
         leases.retain(|it| (name(it) == "shoal-ring") == is_table);
         let victim = name(leases.choose(random).context("no such Lease")?);
-        rig.history.borrow_mut().amnesias.extend(is_table.then(Timestamp::now));
+        cluster.history.borrow_mut().table_losses.extend(is_table.then(Timestamp::now));
         let nonsense = ["", "null", "[1, 2]", "{\"format\":", "{\"entries\":7,\"seat\":7}"].choose(random);
-        rig.note(format_args!("the victim is {victim}"));
+        cluster.note(format_args!("the victim is {victim}"));
         if matches!(self, DeleteRing | DeleteMember) {
-            return rig.delete::<Lease>("kube-system", victim).await;
+            return cluster.delete::<Lease>("kube-system", victim).await;
         }
         let patch = json!({"metadata": {"annotations": {RECORD: nonsense}}});
-        rig.patch::<Lease>("kube-system", victim, &patch).await.map(drop)
+        cluster.patch::<Lease>("kube-system", victim, &patch).await.map(drop)
     }
 }
 
-async fn restore_etcd(rig: &Rig, lost: Duration) -> Result<()> {
-    let (taken, snapshot) = (Timestamp::now(), rig.snapshot_etcd()?);
+async fn restore_etcd(cluster: &ProxiedCluster, lost: Duration) -> Result<()> {
+    let (taken, snapshot) = (Timestamp::now(), cluster.snapshot_etcd()?);
     sleep(lost).await;
-    rig.restore_etcd(snapshot).await?;
-    rig.history.borrow_mut().undone.push((taken, Timestamp::now()));
-    rig.history.borrow_mut().amnesias.push(Timestamp::now());
+    cluster.restore_etcd(snapshot).await?;
+    cluster.history.borrow_mut().undone.push((taken, Timestamp::now()));
+    cluster.history.borrow_mut().table_losses.push(Timestamp::now());
     // No real restore is over before the Leases have expired.
     sleep(Duration::from_secs(6)).await;
-    Ok(rig.restart_api_server().await?)
+    Ok(cluster.restart_api_server().await?)
 }
 
 /// Every new pod waits for `delay`, as long as the webhook is registered.
-async fn slow_webhook(rig: &Rig, delay: Duration) -> Result<()> {
+async fn slow_webhook(cluster: &ProxiedCluster, delay: Duration) -> Result<()> {
     let listener = TlsListener::bind().await?;
     let (url, bundle) =
         (format!("https://{}/", listener.local_addr()?), BASE64_STANDARD.encode(listener.certificate()));
@@ -215,9 +222,11 @@ async fn slow_webhook(rig: &Rig, delay: Duration) -> Result<()> {
         "failurePolicy": "Ignore", "timeoutSeconds": 15, "clientConfig": {"url": url, "caBundle": bundle},
         "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}],
     });
-    super::round::put::<Webhooks>(rig, "", json!({"metadata": {"name": "slow"}, "webhooks": [webhook]}))
+    super::round::put::<Webhooks>(cluster, "", json!({"metadata": {"name": "slow"}, "webhooks": [webhook]}))
         .await?;
     sleep(delay + Duration::from_secs(2)).await;
-    until("the webhook to go", async || super::round::remove::<Webhooks>(rig, "", "slow", "Background").await)
-        .await
+    until("the webhook to go", async || {
+        super::round::remove::<Webhooks>(cluster, "", "slow", "Background").await
+    })
+    .await
 }

@@ -1,7 +1,7 @@
 //! Clean-up that survives SIGKILL.
 //!
-//! A guardian is a shell that waits for the end of a pipe whose other end only this process holds. The kernel
-//! closes that end however this process dies.
+//! A small shell waits for the end of a pipe that only this process can write to. The kernel closes the pipe however
+//! this process dies, and the shell then cleans up.
 
 use std::{
     ffi::OsStr,
@@ -13,19 +13,19 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::TempDir;
 
-use crate::{Result, error::During};
+use crate::{Result, error::ActionContext};
 
-/// The leader of a process group of its own. Dropping it kills the whole group.
+/// The shell, which leads a process group of its own. Dropping it kills the whole group.
 #[derive(Debug)]
-pub(crate) struct Guardian(Child);
+pub(crate) struct CleanupShell(Child);
 
-impl Guardian {
-    /// Runs the shell command `last_will`, with `argument` as `$1`, if this process dies first.
-    pub(crate) fn spawn(last_will: &str, argument: &OsStr) -> Result<Self> {
+impl CleanupShell {
+    /// Runs the shell command `cleanup`, with `argument` as `$1`, if this process dies first.
+    pub(crate) fn spawn(cleanup: &str, argument: &OsStr) -> Result<Self> {
         // The kernel sends HUP to an orphaned group that has a stopped member.
-        let script = format!("trap '' HUP INT TERM; read -r line; {last_will}");
+        let script = format!("trap '' HUP INT TERM; read -r line; {cleanup}");
         let mut shell = Command::new("/bin/sh");
-        shell.args(["-c", &script, "shoal-sandbox-guardian"]).arg(argument).process_group(0);
+        shell.args(["-c", &script, "shoal-sandbox-cleanup"]).arg(argument).process_group(0);
         shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         shell.spawn().map(Self).during("start /bin/sh")
     }
@@ -35,7 +35,7 @@ impl Guardian {
     }
 }
 
-impl Drop for Guardian {
+impl Drop for CleanupShell {
     fn drop(&mut self) {
         // The leader is reaped only afterwards, so the group's ID cannot have been reused.
         let _ = kill_process_group(self.group(), Signal::KILL);
@@ -45,12 +45,12 @@ impl Drop for Guardian {
 
 /// A private temporary directory that goes away on drop, or when this process dies.
 #[derive(Debug)]
-pub(crate) struct Scratch {
+pub(crate) struct ScratchDir {
     dir: TempDir,
-    _guardian: Guardian,
+    _cleanup: CleanupShell,
 }
 
-impl Scratch {
+impl ScratchDir {
     pub(crate) fn new() -> Result<Self> {
         Self::within(&std::env::temp_dir())
     }
@@ -69,8 +69,8 @@ impl Scratch {
             .tempdir_in(parent)
             .during(format_args!("create a directory in {}", parent.display()))?;
         // The second try catches files that the dying programs wrote during the first.
-        let last_will = r#"rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }"#;
-        Ok(Self { _guardian: Guardian::spawn(last_will, dir.path().as_os_str())?, dir })
+        let cleanup = r#"rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }"#;
+        Ok(Self { _cleanup: CleanupShell::spawn(cleanup, dir.path().as_os_str())?, dir })
     }
 
     pub(crate) fn path(&self) -> &Path {

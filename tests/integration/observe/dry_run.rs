@@ -9,7 +9,7 @@ use shoal_harness::{Cluster, daemon_set, deployment, name, shoal, stateful_set, 
 use shoal_sandbox::Signal;
 
 #[tokio::test]
-async fn a_takeover_is_foretold_and_nothing_is_written() -> Result<()> {
+async fn a_takeover_is_predicted_and_nothing_is_written() -> Result<()> {
     let cluster = &Cluster::bare(Cluster::sandbox()).await?;
     let (_, early) = check(cluster, &["-o=json"]).await?;
     ensure!(early.contains("unchecked controllers that can delete pods"), "without accounts: {early}");
@@ -56,7 +56,7 @@ async fn a_takeover_is_foretold_and_nothing_is_written() -> Result<()> {
         Ok(())
     })
     .await?;
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
 
     // Reviews and token requests store nothing.
     let mut writes = cluster.audit()?;

@@ -98,7 +98,7 @@ async fn replicas_join_return_and_leave() -> Result<()> {
     }
 
     assert_eq!(cluster.ring().await?.kcm, KcmHolder::Mesh);
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
     let ring = cluster.ring().await?;
     assert_eq!((ring.kcm, ring.members.len()), (KcmHolder::Nobody, 0));
     Ok(())

@@ -1,4 +1,4 @@
-//! Each mistake gets one message that names its cause and its cure.
+//! Each mistake gets one message that names its cause and how to fix it.
 
 use std::fs;
 use std::net::TcpListener;

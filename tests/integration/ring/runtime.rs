@@ -16,14 +16,14 @@ use shoal_harness::until;
 use super::*;
 
 #[derive(Debug, serde::Deserialize)]
-struct Order {
+struct CounterView {
     #[serde(default)]
-    data: OrderData,
+    data: CounterData,
 }
 
 /// `done` is a number only by convention, so the API server accepts what this view cannot decode.
 #[derive(Debug, Default, serde::Deserialize)]
-struct OrderData {
+struct CounterData {
     done: Option<Done>,
 }
 
@@ -38,7 +38,7 @@ impl TryFrom<String> for Done {
     }
 }
 
-impl Kind for Order {
+impl Kind for CounterView {
     type Keep = Slim;
     fn resource() -> Resource {
         Resource::of::<core::ConfigMap>()
@@ -47,36 +47,36 @@ impl Kind for Order {
 
 const STEPS: usize = 20;
 
-/// Counts each ConfigMap up to [`STEPS`], one write a pass and with no precondition.
-struct Counter {
-    orders: Cache<Order>,
+/// Counts each ConfigMap up to [`STEPS`], with one write in each reconcile and no precondition.
+struct CountingController {
+    counters: Cache<CounterView>,
     panics: AtomicUsize,
     release: Arc<OnceLock<()>>,
 }
 
-impl Controller for Counter {
+impl Controller for CountingController {
     type Facts = ();
     type Plan = Option<(Meta, usize)>;
 
     fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        let Some(order) = self.orders.at(&pass.key).filter(|it| it.meta.namespace == "default") else {
+        let Some(counter) = self.counters.at(&pass.key).filter(|it| it.meta.namespace == "default") else {
             return Ok(None);
         };
-        match order.meta.name.as_str() {
+        match counter.meta.name.as_str() {
             "hangs" => _ = self.release.wait(),
             "panics" => assert!(self.panics.fetch_add(1, Ordering::Relaxed) >= 3, "on purpose"),
             _ => {}
         }
-        let done = order.data.done.as_ref().map_or(0, |done| done.0);
-        Ok((done < STEPS).then(|| (order.meta.clone(), done + 1)))
+        let done = counter.data.done.as_ref().map_or(0, |done| done.0);
+        Ok((done < STEPS).then(|| (counter.meta.clone(), done + 1)))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        let Some((order, done)) = plan else { return Ok(()) };
+        let Some((counter, done)) = plan else { return Ok(()) };
         // Without read-your-writes, this would plan the same step again at once.
         writer.requeue_after(Duration::ZERO);
-        writer.patch(&order, Patch::merge(json!({"data": {"done": done.to_string()}}))).await?;
-        writer.record(&order, Event::normal("Counted", "one more"));
+        writer.patch(&counter, Patch::merge(json!({"data": {"done": done.to_string()}}))).await?;
+        writer.record(&counter, Event::normal("Counted", "one more"));
         Ok(())
     }
 }
@@ -90,7 +90,7 @@ async fn a_key_that_panics_hangs_or_cannot_be_decoded_harms_only_itself() -> Res
     let latch = release.clone();
     let counter = Definition::new("counter", |setup| {
         setup.workers(2);
-        Counter { orders: setup.reconciles(), panics: AtomicUsize::new(0), release: latch }
+        CountingController { counters: setup.reconciles(), panics: AtomicUsize::new(0), release: latch }
     });
     let runtime = Runtime::new(
         Options::new(cluster.admin().config(), "solo".parse()?, listener, address),
@@ -103,8 +103,8 @@ async fn a_key_that_panics_hangs_or_cannot_be_decoded_harms_only_itself() -> Res
 
     let script = async {
         for (name, done) in [("hangs", "0"), ("garbled", "many"), ("panics", "0"), ("plain", "0")] {
-            let order = json!({"metadata": {"name": name}, "data": {"done": done}});
-            cluster.create::<core::ConfigMap>("default", &order).await?;
+            let map = json!({"metadata": {"name": name}, "data": {"done": done}});
+            cluster.create::<core::ConfigMap>("default", &map).await?;
         }
         tokio::try_join!(finished("plain"), finished("panics"))?;
         ensure!(!monitor.metrics().contains("shoal_cache_undecodable_total 0"));

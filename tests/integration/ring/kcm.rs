@@ -55,7 +55,7 @@ async fn shoal_and_stock_kcm_take_turns() -> Result<()> {
         !cluster.audit()?.iter().any(|it| it.received > since && by_kcm(it) && it.object.resource == "pods")
     );
 
-    cluster.stop_mesh().await?;
+    cluster.stop_ring().await?;
     scale(&cluster, 5).await?;
     assert_eq!((cluster.created("pods", "default")?, cluster.created("replicasets", "default")?), (5, 1));
     Ok(())

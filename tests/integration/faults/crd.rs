@@ -1,6 +1,6 @@
 //! A CRD whose versions come and go, and whose objects each own a Secret and a claim.
 //!
-//! Other faults may strike meanwhile, so every request is repeated until it has had its effect.
+//! Other faults may be injected meanwhile, so every request is repeated until it has had its effect.
 
 use anyhow::{Result, ensure};
 use http::Method;
@@ -16,7 +16,7 @@ use crate::lifecycle::owned;
 pub const VERSIONS: [&str; 3] = ["v1beta1", "v1", "v2"];
 
 /// The namespaced kind `Widget` of one group.
-pub struct Widgets<'a> {
+pub struct WidgetCrd<'a> {
     cluster: &'a Cluster,
     pub group: String,
     namespace: String,
@@ -40,7 +40,7 @@ pub async fn collected(cluster: &Cluster, namespace: &str, owner: &str) -> Resul
     cluster.wait_gone::<Claim>(namespace, owner).await
 }
 
-impl<'a> Widgets<'a> {
+impl<'a> WidgetCrd<'a> {
     /// Creates the CRD, with the first version alone.
     pub async fn define(cluster: &'a Cluster, group: &str, namespace: &str) -> Result<Self> {
         let (group, namespace) = (group.to_owned(), namespace.to_owned());

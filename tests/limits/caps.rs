@@ -1,4 +1,4 @@
-//! Runs one case under the caps.
+//! Runs one case under the caps on memory and time, beside a canary workload.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -19,13 +19,13 @@ const TIME: Duration = Duration::from_mins(25);
 const CANARY: &str = "canary";
 
 /// `full`, or the share of it that is asked for.
-pub fn sized(full: usize) -> usize {
+pub fn scaled(full: usize) -> usize {
     let percent = std::env::var("SHOAL_LIMITS_PERCENT").map_or(Ok(100), |it| it.parse::<usize>());
     (full * percent.expect("SHOAL_LIMITS_PERCENT must be a whole number")).div_ceil(100).max(2)
 }
 
-/// Plays `case` on two replicas. It fails if one passes the cap on memory, or if the canary waits for 90 s.
-pub async fn trial(
+/// Runs `case` on two replicas. It fails if one passes the cap on memory, or if the canary waits for 90 s.
+pub async fn run_capped(
     name: &str,
     sandbox: Builder,
     case: impl AsyncFnOnce(&Cluster) -> Result<()>,
@@ -33,7 +33,7 @@ pub async fn trial(
     static ALONE: Mutex<()> = Mutex::const_new(());
     let _alone = ALONE.lock().await;
     let cluster = Cluster::bare(sandbox.audit(false)).await?;
-    cluster.start_mesh(2, &[]).await?;
+    cluster.start_ring(2, &[]).await?;
     cluster.namespace(CANARY).await?;
     let (began, peak, slowest, rounds) =
         (Instant::now(), Cell::new(0), Cell::new(Duration::ZERO), Cell::new(0));
@@ -49,7 +49,7 @@ pub async fn trial(
     let canary = async {
         loop {
             let began = Instant::now();
-            sing(&cluster, &format!("c-{}", rounds.get())).await.context("the canary is stuck")?;
+            probe_canary(&cluster, &format!("c-{}", rounds.get())).await.context("the canary is stuck")?;
             slowest.set(slowest.get().max(began.elapsed()));
             rounds.set(rounds.get() + 1);
             sleep(Duration::from_secs(1)).await;
@@ -64,11 +64,11 @@ pub async fn trial(
     println!("{name}: {time:.0?}, {peak} MiB at most, the slowest of {rounds} canaries {slowest:.1?}");
     outcome?;
     ensure!(cluster.replicas().len() == 2, "a replica has exited");
-    sing(&cluster, "last").await
+    probe_canary(&cluster, "last").await
 }
 
-/// A ReplicaSet gets its pod, which is collected after it. Each name is another key.
-async fn sing(cluster: &Cluster, name: &str) -> Result<()> {
+/// Checks that a new ReplicaSet gets its pod, and that the pod is collected with it. Each name is another key.
+async fn probe_canary(cluster: &Cluster, name: &str) -> Result<()> {
     cluster.create::<ReplicaSet>(CANARY, &replica_set(name, 1)).await?;
     cluster.wait_for::<ReplicaSet>(CANARY, name, "/status/replicas", 1).await?;
     cluster.delete::<ReplicaSet>(CANARY, name).await?;
@@ -85,11 +85,11 @@ pub async fn restart_one(cluster: &Cluster) -> Result<()> {
     let oldest = cluster.replicas().remove(0);
     ensure!(oldest.stop(shoal_sandbox::Signal::Term).await?.success());
     cluster.start_replica(&oldest.identity, &[])?;
-    patiently("the ring to balance", async || cluster.balanced().await).await.map(drop)
+    poll_slowly("the ring to balance", async || cluster.balanced().await).await.map(drop)
 }
 
-/// Waits for work that may take the whole of a case's time, and asks seldom.
-pub async fn patiently<T>(what: &str, check: impl AsyncFn() -> Result<T>) -> Result<T> {
+/// Waits for work that may take the whole of a case's time, and polls once a second.
+pub async fn poll_slowly<T>(what: &str, check: impl AsyncFn() -> Result<T>) -> Result<T> {
     let seldom = async || {
         sleep(Duration::from_secs(1)).await;
         check().await
@@ -100,7 +100,7 @@ pub async fn patiently<T>(what: &str, check: impl AsyncFn() -> Result<T>) -> Res
     Ok(found)
 }
 
-/// Makes that many things, several at a time.
-pub async fn many(count: usize, make: impl AsyncFn(usize) -> Result<Value>) -> Result<()> {
+/// Makes that many objects, several at a time.
+pub async fn create_many(count: usize, make: impl AsyncFn(usize) -> Result<Value>) -> Result<()> {
     stream::iter(0..count).map(|at| make(at)).buffer_unordered(8).try_for_each(async |_| Ok(())).await
 }

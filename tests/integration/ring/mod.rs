@@ -1,4 +1,4 @@
-//! The mesh as operators meet it: commands, joining and leaving, and living beside stock KCM.
+//! The ring as operators meet it: commands, joining and leaving, and living beside stock KCM.
 
 mod bad_input;
 mod dev;

@@ -1,4 +1,4 @@
-//! The figures that were set, as items of the metrics APIs.
+//! The metric values that were set, as items of the metrics APIs.
 
 use std::collections::BTreeMap;
 
@@ -7,30 +7,30 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Map, Value, json};
 
-use super::Refusal;
+use super::ErrorResponse;
 
 /// Values by namespace, by what is measured, and by the prefix or the labels of what they are about.
-type Table = BTreeMap<[String; 3], String>;
+type ValueTable = BTreeMap<[String; 3], String>;
 
 #[derive(Default)]
-pub(super) struct Figures {
-    pub(super) usage: Table,
-    pub(super) custom: Table,
-    pub(super) external: Table,
+pub(super) struct MetricValues {
+    pub(super) usage: ValueTable,
+    pub(super) custom: ValueTable,
+    pub(super) external: ValueTable,
 }
 
 /// What is measured of an object. The longest prefix comes last, and so wins.
-fn about(table: &Table, namespace: &str, name: &str) -> Map<String, Value> {
+fn values_of(table: &ValueTable, namespace: &str, name: &str) -> Map<String, Value> {
     let rows =
         table.iter().filter(|([within, _, prefix], _)| within == namespace && name.starts_with(prefix));
     rows.map(|([_, what, _], value)| (what.clone(), value.as_str().into())).collect()
 }
 
-impl Figures {
+impl MetricValues {
     pub(super) fn usage(&self, namespace: &str, pods: &[Pod]) -> Vec<Value> {
         let item = |pod: &Pod| {
             let name = pod.metadata.name.as_deref()?;
-            let usage = Some(about(&self.usage, namespace, name)).filter(|usage| !usage.is_empty())?;
+            let usage = Some(values_of(&self.usage, namespace, name)).filter(|usage| !usage.is_empty())?;
             let spec = pod.spec.as_ref()?;
             let sidecars = spec.init_containers.iter().flatten().filter(|it| it.restart_policy.is_some());
             let containers = spec.containers.iter().chain(sidecars);
@@ -54,7 +54,7 @@ impl Figures {
             Some(json!({
                 "describedObject": {"namespace": namespace, "name": name}, "metric": {"name": metric},
                 "timestamp": Timestamp::now(),
-                "value": about(&self.custom, namespace, name).get(&format!("{resource}/{metric}"))?,
+                "value": values_of(&self.custom, namespace, name).get(&format!("{resource}/{metric}"))?,
             }))
         };
         Some(Vec::from_iter(names.into_iter().filter_map(item))).filter(|items| !items.is_empty())
@@ -65,7 +65,7 @@ impl Figures {
         namespace: &str,
         metric: &str,
         selector: &str,
-    ) -> Result<Vec<Value>, Refusal> {
+    ) -> Result<Vec<Value>, ErrorResponse> {
         let wanted: Vec<_> = selector.split_terminator(',').collect();
         if !wanted.iter().all(|term| term.matches(['=', '!']).eq(["="])) {
             return Err((
