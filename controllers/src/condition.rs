@@ -5,6 +5,11 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 use shoal_actors::Text;
 
+/// `time` as the API server stores it.
+pub fn whole_seconds(time: Timestamp) -> Timestamp {
+    Timestamp::from_second(time.as_second()).unwrap_or(time)
+}
+
 /// One entry of `status.conditions`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -42,7 +47,7 @@ impl Condition {
             status: if holds { "True" } else { "False" }.into(),
             reason: (!reason.is_empty()).then(|| reason.into()),
             message: (!message.is_empty()).then(|| message.into()),
-            last_transition_time: Timestamp::from_second(now.as_second()).ok(),
+            last_transition_time: Some(whole_seconds(now)),
             ..Self::default()
         }
     }

@@ -12,13 +12,14 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Key, Object, Pass, Patch, Reader, Record, RequestError, Uid,
-    Writer,
+    Cache, Controller, Definition, Error, Event, Key, Object, Pass, Reader, Record, RequestError, Uid, Writer,
 };
 
 use super::{Cloud, CloudProvider};
+use crate::events::EventDeduplicator;
 use crate::nodes::ipam::ranges::Pool;
-use crate::pods::control::in_parallel;
+use crate::parallel::in_parallel;
+use crate::patch::FinalizerEdit;
 use crate::reservations::{self, Gone};
 use crate::views::address::{Family, parse_ip};
 use crate::views::service::{BALANCED, BALANCER_CLEANUP, Service, concerns_balancers};
@@ -77,7 +78,7 @@ struct Plan {
     allotment: Allotment,
     release: Vec<ServiceRef>,
     /// Why each Service went unserved in the last pass.
-    told: HashMap<Uid, String>,
+    told: EventDeduplicator,
 }
 
 fn held(service: &Service) -> Vec<IpAddr> {
@@ -237,13 +238,12 @@ impl Controller for Balancer {
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
         let Plan { read, allotment: Allotment { ledger, assign, unserved }, release, told } = plan;
-        for (service, why) in unserved.iter().filter(|(it, why)| told.get(&it.meta.uid) != Some(why)) {
+        let mut events = EventDeduplicator::default();
+        for (service, why) in unserved {
             let message = format!("Error syncing load balancer: failed to ensure load balancer: {why}");
-            writer.record(&service.meta, Event::warning("SyncLoadBalancerFailed", message));
+            events.add(Some(&told), &service.meta, Event::warning("SyncLoadBalancerFailed", message));
         }
-        writer.remember(
-            unserved.into_iter().map(|(it, why)| (it.meta.uid.clone(), why)).collect::<HashMap<_, _>>(),
-        );
+        events.emit(writer).remember(writer);
         let released = in_parallel(release.iter().map(|service| let_go(writer, service))).await;
         if let Some(read) = read.filter(|read| read.value != ledger) {
             writer.store(&read, ledger).await?;
@@ -254,14 +254,14 @@ impl Controller for Balancer {
 }
 
 async fn give(writer: &Writer, service: &ServiceRef, addresses: &[IpAddr]) -> Result<(), RequestError> {
-    write(writer, service, addresses, Some(BALANCER_CLEANUP)).await?;
+    write(writer, service, addresses, FinalizerEdit::Add(BALANCER_CLEANUP)).await?;
     writer.record(&service.meta, Event::normal("EnsuringLoadBalancer", "Ensuring load balancer"));
     writer.record(&service.meta, Event::normal("EnsuredLoadBalancer", "Ensured load balancer"));
     Ok(())
 }
 
 async fn let_go(writer: &Writer, service: &ServiceRef) -> Result<(), RequestError> {
-    write(writer, service, &[], None).await?;
+    write(writer, service, &[], FinalizerEdit::Remove(BALANCER_CLEANUP)).await?;
     writer.record(&service.meta, Event::normal("DeletingLoadBalancer", "Deleting load balancer"));
     writer.record(&service.meta, Event::normal("DeletedLoadBalancer", "Deleted load balancer"));
     Ok(())
@@ -272,12 +272,9 @@ async fn write(
     writer: &Writer,
     service: &ServiceRef,
     addresses: &[IpAddr],
-    finalizer: Option<&str>,
+    finalizer: FinalizerEdit,
 ) -> Result<(), RequestError> {
-    let others = service.meta.finalizers.iter().map(|it| it.as_str()).filter(|it| *it != BALANCER_CLEANUP);
-    let finalizers: Vec<_> = others.chain(finalizer).collect();
     let ingress: Vec<_> = addresses.iter().map(|ip| json!({"ip": ip, "ipMode": "VIP"})).collect();
-    let patch =
-        json!({"metadata": {"finalizers": finalizers}, "status": {"loadBalancer": {"ingress": ingress}}});
-    writer.patch(&service.meta, Patch::merge(patch).of_status().if_unchanged()).await.map(drop)
+    let status = json!({"status": {"loadBalancer": {"ingress": ingress}}});
+    writer.patch(&service.meta, finalizer.merge_patch_with(&service.meta, status).of_status()).await.map(drop)
 }

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use shoal_actors::{Controller, Definition, Error, Event, Object, Pass, Patch, Reader, Writer};
 
 use super::{Address, Cloud, Fleet, Machine, MachineState, NodeRef, Sighting, has_taint};
+use crate::events::EventDeduplicator;
 use crate::views::address::parse_ip;
 use crate::views::node::{Node, NodeAddress, PROVIDED_IPS};
 
@@ -97,7 +98,7 @@ fn initialization(node: &Node, machine: &Machine) -> Value {
 impl Controller for Initializer {
     type Facts = Sighting;
     /// The step, and what the last pass waited for.
-    type Plan = Option<(NodeRef, Step, Option<String>)>;
+    type Plan = Option<(NodeRef, Step, Option<EventDeduplicator>)>;
 
     async fn observe(&self, pass: &Pass, _: &Reader) -> Result<Sighting, Error> {
         self.0.sight(pass, |node| has_taint(node, UNINITIALIZED) || !node.spec.provider_id.is_empty()).await
@@ -120,11 +121,13 @@ impl Controller for Initializer {
                 writer.record(&node.meta, Event::normal("Synced", "Node synced successfully"));
             }
             Step::Wait(why) => {
-                if told.as_ref() != Some(&why) {
-                    writer
-                        .record(&node.meta, Event::warning("SyncFailed", format!("Cannot sync node: {why}")));
-                }
-                writer.remember(why);
+                let mut events = EventDeduplicator::default();
+                events.add(
+                    told.as_ref(),
+                    &node.meta,
+                    Event::warning("SyncFailed", format!("Cannot sync node: {why}")),
+                );
+                events.emit(writer).remember(writer);
             }
         }
         Ok(())

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use shoal_actors::{Controller, Definition, Error, Event, Object, Pass, Patch, Reader, Writer};
 
 use super::{Address, Cloud, Fleet, Machine, MachineState, NEXT_HOPS, NodeRef, Sighting};
+use crate::patch::ConditionPatch;
 use crate::views::Truth;
 use crate::views::address::parse_range;
 use crate::views::node::Node;
@@ -53,10 +54,11 @@ pub(super) fn update(node: &Object<Node>, machine: &Machine, now: Timestamp) -> 
     };
     let mut patch = json!({"metadata": {"annotations": {NEXT_HOPS: hops}}});
     if node.condition(UNAVAILABLE).map(|condition| condition.status) != Some(status) {
-        patch["status"]["conditions"] = json!([{
-            "type": UNAVAILABLE, "status": status, "reason": reason, "message": message,
-            "lastTransitionTime": now, "lastHeartbeatTime": now,
-        }]);
+        ConditionPatch::new(UNAVAILABLE, status)
+            .reason(reason, message)
+            .last_transition_time(now)
+            .last_heartbeat_time(now)
+            .append_to(&mut patch);
     } else if node.meta.annotations.get(NEXT_HOPS) == hops.as_deref() {
         return None;
     }

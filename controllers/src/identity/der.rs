@@ -1,4 +1,6 @@
 //! Takes DER values apart. Only strict DER passes.
+//!
+//! This serves private keys, which `x509-parser` does not read, and certificate requests, which it reads too leniently.
 
 use yasna::models::TaggedDerValue;
 

@@ -155,7 +155,7 @@ impl Controller for Slicer {
         if let Some(error) = result.as_ref().err().filter(|error| !error.is_routine()) {
             writer.record(&header.owner, failure(&header.owner.key(), error));
         }
-        events.into_iter().for_each(|event| memo.tell(writer, &header.owner, event));
+        events.into_iter().for_each(|event| memo.add_event(&header.owner, event));
         memo.save(writer);
         Ok(result?)
     }
@@ -227,7 +227,7 @@ impl Slicer {
         let enabled = || Event::normal(HINTS_ON, words("Topology Aware Hints has been enabled"));
         if !wants_auto_hints(&members.service) {
             hints::prefer_near(members.service.spec.traffic_distribution.as_deref(), &mut ready);
-            let was_on = !memo.told().is_empty() && memo.told().contains(&enabled());
+            let was_on = memo.had_event(&members.service.meta, enabled);
             return was_on
                 .then(|| Event::warning(HINTS_OFF, words("Topology Aware Hints has been disabled")));
         }

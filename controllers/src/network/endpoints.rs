@@ -20,8 +20,9 @@ use shoal_actors::{
 use super::leftovers::Leftovers;
 use super::members::{Members, Urgency, watch_pods};
 use super::memo::Memo;
-use super::objects::{Endpoints, Subset, annotate, stamp};
+use super::objects::{Endpoints, Subset, stamp};
 use super::subsets::{self, routes};
+use crate::patch::set_annotation;
 use crate::views::pod::Pod;
 use crate::views::service::Service;
 
@@ -117,7 +118,7 @@ impl Listing {
     pub fn put_in(&self, json: &mut Value) {
         json["metadata"]["labels"] = json!(self.labels);
         json["subsets"] = json!(self.subsets);
-        annotate(json, OVER_CAPACITY, self.truncated.then(|| "truncated".into()));
+        set_annotation(json, OVER_CAPACITY, self.truncated.then_some("truncated"));
     }
 }
 

@@ -6,10 +6,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use serde_json::Value;
 use shoal_actors::{Event, Kind, Meta, Object, Pass, RequestError, Revision, Whole, Writer};
 
+use crate::events::EventDeduplicator;
+
 #[derive(Clone, Debug, Default)]
 struct Notes {
     /// The Events that describe the present, and were sent.
-    told: Vec<Event>,
+    events: EventDeduplicator,
     /// Versions that admission made of our writes, each with a digest of what we had asked for.
     rewritten: Vec<(Revision, u64)>,
 }
@@ -26,16 +28,13 @@ impl Memo {
     }
 
     /// The Events that held at the last pass.
-    pub fn told(&self) -> &[Event] {
-        &self.last.told
+    pub fn had_event(&self, object: &Meta, event: impl FnOnce() -> Event) -> bool {
+        !self.last.events.is_empty() && self.last.events.contains(object, event())
     }
 
     /// Records an Event about a lasting state, unless the last pass did.
-    pub fn tell(&self, writer: &Writer, about: &Meta, event: Event) {
-        if !self.last.told.contains(&event) {
-            writer.record(about, event.clone());
-        }
-        self.next.borrow_mut().told.push(event);
+    pub fn add_event(&self, object: &Meta, event: Event) {
+        self.next.borrow_mut().events.add(Some(&self.last.events), object, event);
     }
 
     /// Updates an object towards `wanted`, unless it is what a webhook made of this very update.
@@ -63,7 +62,8 @@ impl Memo {
 
     /// Hands on what this pass noted.
     pub fn save(self, writer: &Writer) {
-        keep(self.next.into_inner(), writer);
+        let next = self.next.into_inner();
+        keep(Notes { events: next.events.emit(writer), ..next }, writer);
     }
 
     /// Hands on what the last pass noted, as this one did nothing.
@@ -73,7 +73,7 @@ impl Memo {
 }
 
 fn keep(notes: Notes, writer: &Writer) {
-    if !notes.told.is_empty() || !notes.rewritten.is_empty() {
+    if !notes.events.is_empty() || !notes.rewritten.is_empty() {
         writer.remember(notes);
     }
 }

@@ -101,7 +101,7 @@ impl Controller for Mirror {
             }
             Plan::Copy { header, changes, events, memo } => {
                 changes.apply(&header, &memo, writer).await?;
-                events.into_iter().for_each(|event| memo.tell(writer, &header.owner, event));
+                events.into_iter().for_each(|event| memo.add_event(&header.owner, event));
                 memo.save(writer);
             }
         }

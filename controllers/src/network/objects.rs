@@ -6,9 +6,10 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1 as discovery;
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use shoal_actors::{Kind, Name, Namespace, Resource, Shared, SharedList, Text, Uid, Whole};
 
+use crate::patch::set_annotation;
 use crate::views::address::{Family, parse_ip};
 
 pub const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
@@ -207,20 +208,9 @@ impl Subset {
     }
 }
 
-/// Sets or removes one annotation in an object's JSON.
-pub fn annotate(object: &mut Value, key: &str, value: Option<String>) {
-    match value {
-        Some(value) => object["metadata"]["annotations"][key] = value.into(),
-        None => {
-            let annotations = object.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut);
-            annotations.map(|annotations: &mut Map<_, _>| annotations.remove(key));
-        }
-    }
-}
-
 /// Notes when the cause of a write happened, from which kube-proxy measures its delay.
 pub fn stamp(object: &mut Value, cause: Option<Timestamp>) {
-    annotate(object, TRIGGER_TIME, cause.map(|time| time.to_string()));
+    set_annotation(object, TRIGGER_TIME, cause.map(|time| time.to_string()).as_deref());
 }
 
 fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {

@@ -10,13 +10,15 @@ use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::networking::v1 as networking;
 use serde::Deserialize;
-use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Kind, Namespace, Object, Pass, Patch, Resource, SharedList,
-    Slim, Text, Writer,
+    Cache, Controller, Definition, Error, Event, Kind, Namespace, Object, Pass, Resource, SharedList, Slim,
+    Text, Writer,
 };
 
-use crate::condition::{Condition, Conditions};
+use crate::condition::Conditions;
+use crate::condition::whole_seconds;
+use crate::patch::{ConditionPatch, FinalizerEdit};
+use crate::views::Truth;
 use crate::views::address::{parse_ip, parse_range};
 
 const FINALIZER: &str = "networking.k8s.io/service-cidr-finalizer";
@@ -99,7 +101,7 @@ struct ServiceCidrs {
 #[derive(Debug, PartialEq)]
 enum Step {
     Protect,
-    Report(Box<Condition>),
+    Report(Box<ConditionPatch>),
     WaitUntil(Timestamp),
     Release,
 }
@@ -120,8 +122,11 @@ impl ServiceCidrs {
         let report = |holds, reason, message| {
             let said = cidr.status.conditions.get("Ready");
             let said = said.is_some_and(|it| it.holds() == holds && it.message.as_deref() == Some(message));
-            let condition = Condition::new("Ready", holds, reason, message, now);
-            (!said).then(|| Step::Report(Box::new(Condition { reason: Some(reason.into()), ..condition })))
+            let status = if holds { Truth::True } else { Truth::False };
+            let condition = ConditionPatch::new("Ready", status)
+                .reason(reason, message)
+                .last_transition_time(whole_seconds(now));
+            (!said).then(|| Step::Report(Box::new(condition)))
         };
         let protected = cidr.meta.has_finalizer(FINALIZER);
         let Some(deleted) = cidr.meta.deleted else {
@@ -146,14 +151,19 @@ impl Controller for ServiceCidrs {
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
         let Some((step, cidr)) = plan else { return Ok(()) };
-        let finalizers = |edit: &str| Patch::strategic(json!({"metadata": {edit: [FINALIZER]}}));
+
         match step {
             Step::WaitUntil(time) => writer.requeue_at(time),
-            Step::Protect => drop(writer.patch(&cidr.meta, finalizers("finalizers").if_unchanged()).await?),
+            Step::Protect => drop(
+                writer
+                    .patch(&cidr.meta, FinalizerEdit::Add(FINALIZER).strategic_patch().if_unchanged())
+                    .await?,
+            ),
             Step::Report(ready) => {
-                let patch = Patch::strategic(json!({"status": {"conditions": [ready]}})).of_status();
+                let is_ready = ready.status == Truth::True;
+                let patch = ConditionPatch::status_patch(&[*ready]);
                 writer.patch(&cidr.meta, patch.if_unchanged()).await.inspect_err(|error| {
-                    if ready.holds() && !error.is_routine() {
+                    if is_ready && !error.is_routine() {
                         let message = "The ServiceCIDR Status can not be set to Ready=True";
                         writer.record(&cidr.meta, Event::warning("KubernetesServiceCIDRError", message));
                     }
@@ -164,7 +174,7 @@ impl Controller for ServiceCidrs {
                 let addresses = writer.live().list_now(&self.addresses, &Namespace::default(), "").await?;
                 if let Some(evidence) = addresses.none(self.needs(&cidr)) {
                     tracing::debug!(%evidence, "letting a ServiceCIDR go");
-                    writer.patch(&cidr.meta, finalizers("$deleteFromPrimitiveList/finalizers")).await?;
+                    writer.patch(&cidr.meta, FinalizerEdit::Remove(FINALIZER).strategic_patch()).await?;
                 }
             }
         }
@@ -174,6 +184,8 @@ impl Controller for ServiceCidrs {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
     use crate::testing::{object, time};
 

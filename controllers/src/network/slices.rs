@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use shoal_actors::{Cache, Deletion, Key, Labels, Meta, Object, RequestError, Resource, Setup, Writer};
 
 use super::memo::Memo;
 use super::objects::{Endpoint, EndpointSlice, Ports, stamp};
+use crate::parallel::write_all;
+use crate::patch::OwnerReferences;
 use crate::views::address::Family;
 
 const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
@@ -103,7 +104,7 @@ impl Content {
     pub fn put_in(&self, json: &mut Value, header: &Header, slice: Option<&Slice>) {
         header.put_on(json);
         if slice.is_none_or(|slice| !header.owns(&slice.meta)) {
-            json["metadata"]["ownerReferences"] = json!([header.owner.as_controller()]);
+            OwnerReferences(&[header.owner.as_controller()]).apply_to(json);
         }
         json["ports"] = json!(self.ports);
         json["endpoints"] = json!(self.endpoints);
@@ -128,8 +129,7 @@ impl Changes {
     pub async fn apply(&self, header: &Header, memo: &Memo, writer: &Writer) -> Result<(), RequestError> {
         let writes =
             self.writes.iter().map(|(slice, content)| write(slice.as_ref(), content, header, memo, writer));
-        let results: Vec<_> = stream::iter(writes).buffer_unordered(PARALLEL).collect().await;
-        results.into_iter().collect::<Result<(), _>>()?;
+        write_all(PARALLEL, writes).await.first_error()?;
         delete(&self.deletions, writer).await
     }
 }

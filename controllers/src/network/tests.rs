@@ -13,18 +13,8 @@ use super::members::Urgency;
 use super::mirror::{self, Mirror};
 use super::objects::{EndpointSlice, Endpoints};
 use super::slices::{Annotations, Changes, Header};
-use crate::testing::{object, time};
+use crate::testing::{merged, object, time};
 use crate::views::service::Service;
-
-/// Merges `patch` into `json`; `null` stays as a value.
-fn with(mut json: Value, patch: Value) -> Value {
-    let (Value::Object(fields), Value::Object(patch)) = (&mut json, &patch) else { return patch };
-    for (key, value) in patch {
-        let old = fields.remove(key).unwrap_or_default();
-        fields.insert(key.clone(), with(old, value.clone()));
-    }
-    json
-}
 
 fn pod(number: usize) -> Value {
     json!({
@@ -43,11 +33,11 @@ fn pod(number: usize) -> Value {
 
 fn unready(number: usize) -> Value {
     let conditions = json!([{"type": "Ready", "status": "False", "lastTransitionTime": time(7)}]);
-    with(pod(number), json!({"status": {"conditions": conditions}}))
+    merged(pod(number), json!({"status": {"conditions": conditions}}))
 }
 
 fn on(node: &str, number: usize) -> Value {
-    with(pod(number), json!({"spec": {"nodeName": node}}))
+    merged(pod(number), json!({"spec": {"nodeName": node}}))
 }
 
 fn node(zone: &str, cpu: &str) -> Value {
@@ -85,7 +75,7 @@ impl World {
                 "ports": [{"protocol": "TCP", "targetPort": 80}],
             },
         });
-        let (services, pods) = (vec![with(service, patch)], pods.into_iter().collect());
+        let (services, pods) = (vec![merged(service, patch)], pods.into_iter().collect());
         let nodes = vec![node("a", "4"), node("b", "4")];
         Self { services, pods, nodes, slices: Vec::new(), endpoints: Vec::new(), limit: 100, names: 0 }
     }
@@ -192,11 +182,11 @@ impl World {
 
 #[test]
 fn pods_are_listed_by_their_state_and_ports() {
-    let phase = |number, phase| with(pod(number), json!({"status": {"phase": phase}}));
-    let leaving = |pod| with(pod, json!({"metadata": {"deletionTimestamp": time(9)}}));
+    let phase = |number, phase| merged(pod(number), json!({"status": {"phase": phase}}));
+    let leaving = |pod| merged(pod, json!({"metadata": {"deletionTimestamp": time(9)}}));
     let serving = |number, list: &str, restart: Value, port: u16, protocol| {
         let ports = json!([{"name": "http", "containerPort": port, "protocol": protocol}]);
-        with(pod(number), json!({"spec": {list: [{"restartPolicy": restart, "ports": ports}]}}))
+        merged(pod(number), json!({"spec": {list: [{"restartPolicy": restart, "ports": ports}]}}))
     };
     let named = json!({"name": "a", "protocol": "TCP", "targetPort": "http"});
     let cases: [(_, _, &[&str], &[&str]); _] = [
@@ -214,16 +204,16 @@ fn pods_are_listed_by_their_state_and_ports() {
             &["[80]: 3r 4r 5r"],
         ),
         (json!({}), vec![on("lost", 1), pod(2)], &["IPv4 [80]: 2rs"], &["[80]: 1r 2r"]),
-        (json!({}), vec![with(pod(1), json!({"status": {"podIPs": null}}))], &["IPv4 []:"], &[]),
+        (json!({}), vec![merged(pod(1), json!({"status": {"podIPs": null}}))], &["IPv4 []:"], &[]),
         (
             json!({}),
-            vec![pod(1), with(pod(2), json!({"status": pod(1)["status"]}))],
+            vec![pod(1), merged(pod(2), json!({"status": pod(1)["status"]}))],
             &["IPv4 [80]: 1rs 2rs"],
             &["[80]: 1r 2r"],
         ),
         (
             json!({"ipFamilies": ["IPv6", "IPv4"]}),
-            vec![with(pod(1), json!({"status": {"podIPs": [{"ip": "10.0.0.1"}]}}))],
+            vec![merged(pod(1), json!({"status": {"podIPs": [{"ip": "10.0.0.1"}]}}))],
             &["IPv4 [80]: 1rs", "IPv6 []:"],
             &[],
         ),
@@ -258,8 +248,8 @@ fn pods_are_listed_by_their_state_and_ports() {
 
 #[test]
 fn only_additions_with_more_to_come_may_wait() {
-    let pending = || with(pod(9), json!({"status": {"podIPs": null, "conditions": []}}));
-    let stuck = with(pending(), json!({"metadata": {"creationTimestamp": time(-600)}}));
+    let pending = || merged(pod(9), json!({"status": {"podIPs": null, "conditions": []}}));
+    let stuck = merged(pending(), json!({"metadata": {"creationTimestamp": time(-600)}}));
     let cases = [
         // The pods before, if there was a pass; the pods now; the urgency; and the trigger time.
         (None, vec![], Urgency::Placeholder, Some(1)),
@@ -268,7 +258,7 @@ fn only_additions_with_more_to_come_may_wait() {
         (None, vec![pod(1), stuck], Urgency::Now, Some(1)),
         (
             None,
-            vec![with(pod(1), json!({"metadata": {"creationTimestamp": time(3600)}}))],
+            vec![merged(pod(1), json!({"metadata": {"creationTimestamp": time(3600)}}))],
             Urgency::Soon,
             Some(1),
         ),
@@ -344,7 +334,7 @@ fn slices_follow_the_service_and_go_with_it() {
     };
     for (patch, expected) in cases {
         let mut world = settled();
-        world.services[0] = with(world.services[0].take(), patch.clone());
+        world.services[0] = merged(world.services[0].take(), patch.clone());
         let Changes { writes, deletions } = world.slice().changes;
         let created = writes.iter().filter(|(slice, _)| slice.is_none()).count();
         assert_eq!([created, writes.len() - created, deletions.len()], expected, "{patch}");
@@ -363,7 +353,7 @@ fn slices_follow_the_service_and_go_with_it() {
     let mut world = World { services: vec![], ..settled() };
     assert_eq!(doomed(&world), (1, true));
     world.slices =
-        vec![object(with(world.slices[0].json().unwrap(), json!({"metadata": {"ownerReferences": []}})))];
+        vec![object(merged(world.slices[0].json().unwrap(), json!({"metadata": {"ownerReferences": []}})))];
     world.endpoints[0]["metadata"]["labels"] = json!({});
     assert_eq!(doomed(&world), (0, false), "an orphan, and a user's own");
 }
@@ -371,7 +361,7 @@ fn slices_follow_the_service_and_go_with_it() {
 #[test]
 fn endpoints_are_left_over_only_after_their_service_went_or_before_the_replica_started() {
     let selecting = World::new(json!({}), []).services.remove(0);
-    let manual = with(selecting.clone(), json!({"spec": {"selector": null}}));
+    let manual = merged(selecting.clone(), json!({"spec": {"selector": null}}));
     let cases = [
         // The Service that went at second 100, when the Endpoints were made, and from when they may go.
         (None, 0, Some(10)),
@@ -428,8 +418,8 @@ fn hints_follow_the_distribution_or_the_zones_cpu() {
         (prefer("Other"), "4", "ab", "- - -", ""),
         (mode(), "4", "abab", "a b a b -", "has been enabled"),
         (auto("topology-aware-hints"), "4", "aaaa", "b b a a -", "has been enabled"),
-        (with(mode(), prefer("PreferSameNode")), "12", "aabb", "b a b b -", "has been enabled"),
-        (with(mode(), overruled), "4", "ab", "- - -", ""),
+        (merged(mode(), prefer("PreferSameNode")), "12", "aabb", "b a b b -", "has been enabled"),
+        (merged(mode(), overruled), "4", "ab", "- - -", ""),
         (
             mode(),
             "4",
@@ -485,7 +475,7 @@ fn users_endpoints_are_mirrored_up_to_the_limit() {
         assert!(matches!(world.plan_mirror(), mirror::Plan::Copy { changes, .. } if changes.is_empty()));
     }
 
-    let marked = |meta| vec![with(source.clone(), json!({"metadata": meta}))];
+    let marked = |meta| vec![merged(source.clone(), json!({"metadata": meta}))];
     let manual = world.services.clone();
     let unmirrored = [
         (manual.clone(), vec![]),

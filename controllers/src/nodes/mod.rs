@@ -12,19 +12,20 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use serde_json::{Value, json};
 use shoal_actors::{Cache, Key, Kind, Meta, Namespace, Object};
 
 pub use self::ipam::ranges::{PodRanges, PodRangesError};
-use crate::condition::Condition;
+use crate::condition::whole_seconds;
+use crate::patch::ConditionPatch;
+use crate::views::Truth;
 use crate::views::node::Node;
+use crate::views::pod::DISRUPTION_TARGET;
 use crate::views::pod::Pod;
 
 type NodeRef = Arc<Object<Node>>;
 
 /// The account that the lifecycle, taint eviction and IPAM controllers share.
 const ACCOUNT: &str = "node-controller";
-const DISRUPTION_TARGET: &str = "DisruptionTarget";
 
 /// When a node counts as dead, and how fast its pods leave.
 #[derive(Clone, Debug)]
@@ -92,14 +93,10 @@ fn node_of(pod: &Pod, nodes: &Cache<Node>) -> Option<NodeRef> {
     nodes.get(&Namespace::default(), &pod.spec.node_name.as_deref()?.into())
 }
 
-/// `time` as the API server stores it.
-fn whole_seconds(time: Timestamp) -> Timestamp {
-    Timestamp::from_second(time.as_second()).unwrap_or(time)
-}
-
 /// The condition that tells a pod's owner that the cluster ended it, and not a fault of its own.
-fn disruption(pod: &Meta, reason: &str, message: &str, now: Timestamp) -> Value {
-    let mut condition = json!(Condition::new(DISRUPTION_TARGET, true, reason, message, now));
-    condition["observedGeneration"] = pod.generation.into();
-    condition
+fn disruption(pod: &Meta, reason: &'static str, message: &str, now: Timestamp) -> ConditionPatch {
+    ConditionPatch::new(DISRUPTION_TARGET, Truth::True)
+        .reason(reason, message)
+        .last_transition_time(whole_seconds(now))
+        .observed_generation(pod.generation)
 }

@@ -16,8 +16,8 @@ use tracing::debug;
 
 use super::{Now, disruption, node_key, node_of};
 use crate::Settings;
+use crate::parallel::in_parallel;
 use crate::pods::PodRef;
-use crate::pods::control::in_parallel;
 use crate::views::node::Node;
 use crate::views::pod::{FINISHED, ON_NODE, Pod};
 use crate::views::taint::OUT_OF_SERVICE;
@@ -177,15 +177,13 @@ async fn remove(
     time: Timestamp,
 ) -> Result<(), RequestError> {
     if !pod.is_finished() {
-        let mut status = json!({"phase": "Failed", "observedGeneration": pod.meta.generation});
+        let mut body = json!({"status": {"phase": "Failed", "observedGeneration": pod.meta.generation}});
         if let Some(evidence) = absent_node {
             debug!(pod = ?pod.meta, %evidence, "ending a pod whose node is gone");
             let message = "PodGC: node no longer exists";
-            status["conditions"] = json!([disruption(&pod.meta, "DeletionByPodGC", message, time)]);
+            disruption(&pod.meta, "DeletionByPodGC", message, time).append_to(&mut body);
         }
-        writer
-            .patch(&pod.meta, Patch::strategic(json!({"status": status})).of_status().if_unchanged())
-            .await?;
+        writer.patch(&pod.meta, Patch::strategic(body).of_status().if_unchanged()).await?;
     }
     writer.delete(&pod.meta, Deletion::default().at_once()).await.map(drop)
 }
@@ -194,8 +192,8 @@ async fn remove(
 mod tests {
     use super::*;
     use crate::nodes::NodeRef;
-    use crate::nodes::testing::{node, overlay, pod, tainted};
-    use crate::testing::time;
+    use crate::nodes::testing::{node, pod, tainted};
+    use crate::testing::{merged, time};
 
     /// What goes in a pass of `key` that comes `waited` seconds after its first.
     fn removed(key: Key, node: Option<NodeRef>, pods: &[PodRef], waited: u64) -> String {
@@ -211,10 +209,10 @@ mod tests {
         let deleted = json!({"metadata": {"deletionTimestamp": time(0), "deletionGracePeriodSeconds": 0}});
         let unbound = json!({"spec": {"nodeName": null}});
         let pods = [
-            pod("held", overlay(deleted.clone(), json!({"status": {"phase": "Failed"}}))),
+            pod("held", merged(deleted.clone(), json!({"status": {"phase": "Failed"}}))),
             pod("running", json!({})),
             pod("terminating", deleted.clone()),
-            pod("cancelled", overlay(deleted, unbound.clone())),
+            pod("cancelled", merged(unbound.clone(), deleted)),
             pod("pending", unbound),
         ];
         let retired = || tainted(&["out-of-service:NoExecute"]);

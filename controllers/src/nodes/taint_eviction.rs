@@ -13,17 +13,18 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde_json::json;
 use shoal_actors::{
-    Cache, Change, Controller, Definition, Deletion, Error, Event, Meta, Object, Pass, Patch, RequestError,
-    Text, Uid, Writer,
+    Cache, Change, Controller, Definition, Deletion, Error, Event, Meta, Object, Pass, RequestError, Text,
+    Uid, Writer,
 };
 
-use super::{ACCOUNT, DISRUPTION_TARGET, NodeRef, Now, disruption, node_of};
+use super::{ACCOUNT, NodeRef, Now, disruption, node_of};
+use crate::parallel::in_parallel;
+use crate::patch::ConditionPatch;
 use crate::pods::PodRef;
-use crate::pods::control::in_parallel;
 use crate::views::Truth;
 use crate::views::node::Node;
+use crate::views::pod::DISRUPTION_TARGET;
 use crate::views::pod::{ON_NODE, Pod};
 use crate::views::taint::{NO_EXECUTE, NOT_READY, Taint};
 
@@ -176,8 +177,7 @@ async fn evict_pod(writer: &Writer, pod: &Object<Pod>, time: Timestamp) -> Resul
     let marked = pod.condition(DISRUPTION_TARGET).filter(|it| it.status == Truth::True);
     if marked.is_none_or(|it| it.reason.as_deref() != Some(REASON)) {
         let condition = disruption(&meta, REASON, "Taint manager: deleting due to NoExecute taint", time);
-        let patch = Patch::strategic(json!({"status": {"conditions": [condition]}}));
-        meta = writer.patch(&meta, patch.of_status().if_unchanged()).await?;
+        meta = writer.patch(&meta, ConditionPatch::status_patch(&[condition]).if_unchanged()).await?;
     }
     if writer.delete(&meta, Deletion::default().if_unchanged()).await? {
         tell(writer, &meta, "Marking for deletion");
@@ -192,11 +192,11 @@ fn tell(writer: &Writer, pod: &Meta, what: &str) {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::Value;
+    use serde_json::{Value, json};
 
     use super::*;
-    use crate::nodes::testing::{node, overlay, pod, tainted};
-    use crate::testing::time;
+    use crate::nodes::testing::{node, pod, tainted};
+    use crate::testing::{merged, time};
 
     const SECOND: Duration = Duration::from_secs(1);
 
@@ -243,8 +243,8 @@ mod tests {
             (tolerating(100), "evicted"),
             (tolerating(300), "200 s"),
             (tolerating(i64::MAX), "9223372036854775707 s"),
-            (overlay(tolerating(60), bound), "50 s"),
-            (overlay(tolerating(60), json!({"metadata": {"creationTimestamp": time(500)}})), "60 s"),
+            (merged(tolerating(60), bound), "50 s"),
+            (merged(tolerating(60), json!({"metadata": {"creationTimestamp": time(500)}})), "60 s"),
         ];
         for (more, expected) in cases {
             assert_eq!(

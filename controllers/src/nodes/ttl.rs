@@ -9,7 +9,7 @@ use serde_json::json;
 use shoal_actors::{Cache, Controller, Definition, Error, Key, Object, Pass, Patch, Writer};
 
 use super::NodeRef;
-use crate::pods::control::in_parallel;
+use crate::parallel::in_parallel;
 use crate::views::node::{Node, TTL};
 
 /// Seconds, and the numbers of nodes that they suit. The overlaps keep the value from flapping.

@@ -3,12 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::json;
-use shoal_actors::{
-    Cache, Change, Failure, Key, Kind, Meta, Namespace, Object, Owner, Patch, RequestError, Writer,
-};
+use shoal_actors::{Cache, Change, Failure, Key, Kind, Meta, Namespace, Object, Owner, RequestError, Writer};
 
-use super::control::in_parallel;
+use crate::parallel::in_parallel;
+use crate::patch::ControllerRefEdit;
 
 /// The changes of ownership that an owner makes before it counts what it has.
 #[derive(Debug, PartialEq)]
@@ -103,18 +101,10 @@ impl Claims {
                 return Ok(());
             }
         }
-        let mut adoption = json!({"ownerReferences": [owner.as_controller()]});
-        let mut release = json!({"ownerReferences": [{"$patch": "delete", "uid": owner.uid}]});
-        if let Some(finalizer) = self.finalizer {
-            adoption["finalizers"] = json!([finalizer]);
-            release["$deleteFromPrimitiveList/finalizers"] = json!([finalizer]);
-        }
-        let changes = self.adopt.iter().map(|it| (it, &adoption));
-        let changes = changes.chain(self.release.iter().map(|it| (it, &release)));
-        in_parallel(changes.map(|(object, metadata)| async move {
-            // Its labels or owners may have changed since, and with them the verdict.
-            let patch = Patch::strategic(json!({"metadata": metadata})).if_unchanged();
-            match writer.patch(object, patch).await {
+        let adoptions = self.adopt.iter().map(|object| (object, ControllerRefEdit::Adopt(owner)));
+        let releases = self.release.iter().map(|object| (object, ControllerRefEdit::Release(owner)));
+        in_parallel(adoptions.chain(releases).map(|(object, edit)| async move {
+            match writer.patch(object, edit.strategic_patch(self.finalizer)).await {
                 Err(error) if !error.is(Failure::NotFound) => Err(error),
                 _ => Ok(()),
             }

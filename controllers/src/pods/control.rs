@@ -1,15 +1,11 @@
 //! Creates and deletes many pods at a time, with KCM's Events.
 
-use futures::StreamExt;
-use futures::stream;
 use serde_json::Value;
 use shoal_actors::{Absent, Deletion, Event, Failure, Meta, RequestError, Writer};
 use tracing::debug;
 
+use crate::parallel::in_parallel;
 use crate::views::pod::Pod;
-
-/// The most requests that one pass has in flight.
-const PARALLEL: usize = 32;
 
 /// Creates a pod from each body, in batches of 1, 2, 4 and so on, and stops after a batch with a failure.
 /// So a template that a quota or a webhook refuses costs one request and not hundreds.
@@ -43,21 +39,6 @@ pub async fn delete_pods<'a>(
     pods: impl IntoIterator<Item = &'a Meta>,
 ) -> Result<(), RequestError> {
     in_parallel(pods.into_iter().map(|pod| delete_pod(writer, owner, pod))).await
-}
-
-/// Runs all `writes`, a bounded number at a time. Of their failures it returns one that is not routine,
-/// if there is such.
-pub async fn in_parallel(
-    writes: impl IntoIterator<Item: Future<Output = Result<(), RequestError>>>,
-) -> Result<(), RequestError> {
-    let mut results = stream::iter(writes).buffer_unordered(PARALLEL);
-    let mut worst: Option<RequestError> = None;
-    while let Some(result) = results.next().await {
-        if worst.as_ref().is_none_or(RequestError::is_routine) {
-            worst = result.err().or(worst);
-        }
-    }
-    worst.map_or(Ok(()), Err)
 }
 
 /// Creates one pod, and tells its owner how that went.

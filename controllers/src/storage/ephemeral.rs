@@ -6,8 +6,8 @@
 use serde_json::Value;
 use shoal_actors::{Cache, Controller, Definition, Error, Event, Meta, Name, Pass, Writer};
 
-use super::notices::Notices;
 use super::{LONGEST_RETRY, claim_from};
+use crate::events::EventDeduplicator;
 use crate::views::claim::PersistentVolumeClaim;
 use crate::views::pod::Pod;
 use crate::views::pod_claims::{USING_CLAIM, Volume};
@@ -48,7 +48,7 @@ struct Ephemeral {
 struct Plan {
     /// The pod, the volume's name, and its claim.
     missing: Vec<(Meta, Name, Value)>,
-    notices: Notices,
+    notices: EventDeduplicator,
 }
 
 impl Controller for Ephemeral {
@@ -85,7 +85,7 @@ impl Controller for Ephemeral {
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
-        plan.notices.record_and_remember(writer);
+        plan.notices.emit_repeating(writer).remember(writer);
         let mut outcome = Ok(());
         for (pod, volume, body) in plan.missing {
             if let Err(error) = writer.create::<PersistentVolumeClaim>(&pod.namespace, body).await {
@@ -127,7 +127,7 @@ mod tests {
         for (pod, claim, made, complaints) in cases {
             let plan =
                 Ephemeral { pods: cache([pod]), claims: cache([claim.clone()]) }.plan(&pass, ()).unwrap();
-            assert_eq!((plan.missing.len(), plan.notices.fresh.len()), (made, complaints), "{claim}");
+            assert_eq!((plan.missing.len(), plan.notices.unsent.len()), (made, complaints), "{claim}");
             for (.., body) in plan.missing {
                 assert_eq!((&body["spec"], &body["metadata"]["name"]), (&template["spec"], &json!("p-data")));
             }

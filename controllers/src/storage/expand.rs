@@ -6,8 +6,8 @@
 use serde_json::json;
 use shoal_actors::{Cache, Controller, Definition, Error, Event, Meta, Pass, Patch, Writer};
 
-use super::notices::Notices;
 use super::{PRE_RESIZE_CAPACITY, key_of, named};
+use crate::events::EventDeduplicator;
 use crate::views::claim::PersistentVolumeClaim;
 use crate::views::disk::Medium;
 use crate::views::volume::{PersistentVolume, VolumePhase};
@@ -36,7 +36,7 @@ struct Expander {
 #[derive(Debug, Default)]
 struct Plan {
     resizer: Option<(Meta, &'static str)>,
-    notices: Notices,
+    notices: EventDeduplicator,
 }
 
 impl Expander {
@@ -73,7 +73,7 @@ impl Controller for Expander {
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
-        plan.notices.record_and_remember(writer);
+        plan.notices.emit_repeating(writer).remember(writer);
         if let Some((claim, driver)) = plan.resizer {
             // The role may write only the status, which lets annotations through.
             let patch = Patch::merge(json!({"metadata": {"annotations": {RESIZER: driver}}}));
@@ -104,7 +104,11 @@ mod tests {
         let pass = Pass::new(key_of::<PersistentVolumeClaim>(&"shop".into(), "c"), time(0));
         for (index, (claim, volume, events, resizer)) in cases.into_iter().enumerate() {
             let plan = Expander { claims: cache([claim]), volumes: cache([volume]) }.plan(&pass, ()).unwrap();
-            assert_eq!((plan.notices.fresh.len(), plan.resizer.map(|it| it.1)), (events, resizer), "{index}");
+            assert_eq!(
+                (plan.notices.unsent.len(), plan.resizer.map(|it| it.1)),
+                (events, resizer),
+                "{index}"
+            );
         }
     }
 }

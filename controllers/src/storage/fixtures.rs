@@ -3,28 +3,27 @@
 use serde_json::{Value, json};
 use shoal_actors::{Cache, Kind};
 
-pub use crate::testing::merged as with;
-use crate::testing::{object, time};
+use crate::testing::{merged, object, time};
 
 pub fn spec(base: Value, spec: Value) -> Value {
-    with(base, json!({"spec": spec}))
+    merged(base, json!({"spec": spec}))
 }
 
 pub fn phase(base: Value, phase: &str) -> Value {
-    with(base, json!({"status": {"phase": phase}}))
+    merged(base, json!({"status": {"phase": phase}}))
 }
 
 pub fn annotated(base: Value, key: &str, value: &str) -> Value {
-    with(base, json!({"metadata": {"annotations": {key: value}}}))
+    merged(base, json!({"metadata": {"annotations": {key: value}}}))
 }
 
 pub fn deleted(base: Value) -> Value {
-    with(base, json!({"metadata": {"deletionTimestamp": time(0)}}))
+    merged(base, json!({"metadata": {"deletionTimestamp": time(0)}}))
 }
 
 pub fn owned(base: Value, pod: &str) -> Value {
     let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": pod, "uid": pod, "controller": true});
-    with(base, json!({"metadata": {"ownerReferences": [owner]}}))
+    merged(base, json!({"metadata": {"ownerReferences": [owner]}}))
 }
 
 /// An object in the namespace `shop`.
@@ -55,7 +54,7 @@ pub fn volume(name: &str, size: &str) -> Value {
 pub fn bound_claim() -> Value {
     let claim = annotated(claim("c", "1Gi"), "pv.kubernetes.io/bind-completed", "yes");
     let status = json!({"phase": "Bound", "accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1Gi"}});
-    with(claim, json!({"spec": {"volumeName": "v"}, "status": status}))
+    merged(claim, json!({"spec": {"volumeName": "v"}, "status": status}))
 }
 
 /// The volume `v`, bound to the claim `c`.

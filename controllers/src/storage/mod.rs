@@ -7,7 +7,7 @@ pub mod ephemeral;
 pub mod expand;
 #[cfg(test)]
 mod fixtures;
-mod notices;
+
 pub mod protection;
 pub mod selinux;
 
@@ -74,29 +74,6 @@ fn users(pods: &Cache<Pod>, claim: &Meta) -> Vec<Arc<Object<Pod>>> {
     let mut found = pods.find(&USING_CLAIM, &(claim.namespace.clone(), claim.name.clone()));
     found.retain(|pod| pod.spec.volumes.iter().any(|volume| volume.uses(&pod.meta, claim)));
     found
-}
-
-/// Sets or removes a field of an object's JSON, or of a part of it.
-fn set_field(json: &mut Value, field: &str, value: Option<Value>) {
-    match (value, json.as_object_mut()) {
-        (Some(value), _) => json[field] = value,
-        (None, Some(fields)) => drop(fields.remove(field)),
-        (None, None) => {}
-    }
-}
-
-fn annotate(json: &mut Value, key: &str, value: Option<&str>) {
-    if value.is_some() || json["metadata"]["annotations"].is_object() {
-        set_field(&mut json["metadata"]["annotations"], key, value.map(Value::from));
-    }
-}
-
-/// Adds or removes a finalizer in the JSON of `object`.
-fn set_finalizer(json: &mut Value, object: &Meta, finalizer: &str, present: bool) {
-    if object.has_finalizer(finalizer) != present {
-        let others = object.finalizers.iter().map(|it| it.as_str()).filter(|it| *it != finalizer);
-        json["metadata"]["finalizers"] = json!(Vec::from_iter(others.chain(present.then_some(finalizer))));
-    }
 }
 
 /// A claim for `pod` from a template of labels, annotations and a spec. It still lacks a name.

@@ -5,7 +5,6 @@
 
 use std::sync::Arc;
 
-use futures::{StreamExt, stream};
 use k8s_openapi::api::storage::v1 as storage;
 use serde::Deserialize;
 use shoal_actors::{
@@ -13,7 +12,9 @@ use shoal_actors::{
     Resource, Whole, Writer,
 };
 
-use super::{Claim, key_of, set_finalizer};
+use super::{Claim, key_of};
+use crate::parallel::write_all;
+use crate::patch::FinalizerEdit;
 use crate::views::claim::{IN_DELETION, PersistentVolumeClaim};
 use crate::views::pod::Pod;
 use crate::views::pod_claims::{USING_CLAIM, Volume};
@@ -24,6 +25,8 @@ const CLAIM_FINALIZER: &str = "kubernetes.io/pvc-protection";
 const CLASS_FINALIZER: &str = "kubernetes.io/vac-protection";
 /// The deleted claims of a namespace are one key, so that they share a list of its pods.
 const DELETED_CLAIMS: &str = "DeletedClaims";
+/// How many finalizers one reconcile writes at once.
+const CONCURRENCY: usize = 16;
 
 /// What to do with an object's finalizer.
 #[derive(Debug)]
@@ -52,19 +55,21 @@ fn protect<K: Kind>(cache: &Cache<K>, key: &Key, finalizer: &str) -> Steps<K> {
 
 async fn execute<K: Kind<Keep = Whole>>(
     steps: Steps<K>,
-    finalizer: &str,
+    finalizer: &'static str,
     writer: &Writer,
 ) -> Result<(), Error> {
-    let writes = stream::iter(&steps).map(|(object, step)| {
+    let writes = steps.iter().map(|(object, step)| {
         if let Step::LiftUnused(evidence) = step {
             tracing::info!(object = %object.meta.key(), finalizer, %evidence, "lifting a finalizer");
         }
-        writer.update(object, move |json| {
-            set_finalizer(json, &object.meta, finalizer, matches!(step, Step::Add))
-        })
+        let edit = if matches!(step, Step::Add) {
+            FinalizerEdit::Add(finalizer)
+        } else {
+            FinalizerEdit::Remove(finalizer)
+        };
+        writer.update(object, move |json| edit.apply_to(json, &object.meta))
     });
-    let outcomes = writes.buffer_unordered(16).map(|outcome| outcome.map(drop)).collect::<Vec<_>>().await;
-    Ok(outcomes.into_iter().collect::<Result<(), _>>()?)
+    Ok(write_all(CONCURRENCY, writes).await.first_error()?)
 }
 
 pub fn volume_definition() -> Definition {
@@ -253,10 +258,10 @@ mod tests {
 
     use super::*;
     use crate::storage::fixtures::*;
-    use crate::testing::{object, time};
+    use crate::testing::{merged, object, time};
 
     fn held(object: Value, finalizer: &str) -> Value {
-        deleted(with(object, json!({"metadata": {"finalizers": [finalizer]}})))
+        deleted(merged(object, json!({"metadata": {"finalizers": [finalizer]}})))
     }
 
     #[test]
@@ -275,7 +280,7 @@ mod tests {
 
     #[test]
     fn a_claim_is_held_by_a_scheduled_pod_whether_or_not_the_cache_shows_it() {
-        let shut_down = |pod| deleted(with(pod, json!({"metadata": {"deletionGracePeriodSeconds": 0}})));
+        let shut_down = |pod| deleted(merged(pod, json!({"metadata": {"deletionGracePeriodSeconds": 0}})));
         let ephemeral = || spec(pod("p", Some("a")), json!({"volumes": [{"name": "data", "ephemeral": {}}]}));
         let cases = [
             (claim("c", "1"), pod("p", Some("a")), 0),
@@ -301,7 +306,7 @@ mod tests {
 
     #[test]
     fn a_class_goes_only_once_a_live_read_finds_no_user() {
-        let user = with(claim("c", "1"), json!({"status": {"currentVolumeAttributesClassName": "gold"}}));
+        let user = merged(claim("c", "1"), json!({"status": {"currentVolumeAttributesClassName": "gold"}}));
         let tuned = spec(volume("v", "1"), json!({"volumeAttributesClassName": "gold"}));
         let cases = [
             // A cached claim, and the claim and the volume that a live list has, if one was made.

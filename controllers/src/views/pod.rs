@@ -18,6 +18,8 @@ use super::{SeenCondition, Truth};
 /// The annotation by which a pod asks to be deleted before or after its peers.
 pub(crate) const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 
+/// The type of the condition that says that the cluster is about to end a pod.
+pub(crate) const DISRUPTION_TARGET: &str = "DisruptionTarget";
 /// Finds the pods that are bound to the node of that name.
 pub const ON_NODE: Index<str> = Index::new("node");
 

@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
+use pem::{EncodeConfig, LineEnding, Pem};
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -30,11 +29,8 @@ fn check(text: String) -> Result<String> {
 
 /// The certificates that the kubeconfig trusts, as PEM.
 pub fn of_kubeconfig(kube: &kube::Config) -> Option<String> {
-    let mut text = String::new();
-    for certificate in kube.root_cert.iter().flatten() {
-        // 48 bytes make a line of 64 characters.
-        let lines: Vec<_> = certificate.chunks(48).map(|line| STANDARD.encode(line)).collect();
-        text += &format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"));
-    }
+    let config = EncodeConfig::new().set_line_ending(LineEnding::LF);
+    let encode = |der: &Vec<u8>| pem::encode_config(&Pem::new("CERTIFICATE", der.as_slice()), config);
+    let text: String = kube.root_cert.iter().flatten().map(encode).collect();
     Some(text).filter(|text| !text.is_empty())
 }

@@ -22,9 +22,10 @@ use shoal_actors::{
 use self::plan::Work;
 use super::refusals;
 use super::revision::{self, Plan};
+use crate::parallel::in_parallel;
 use crate::pods::PodRef;
 use crate::pods::claim::claimants;
-use crate::pods::control::{create_pods, delete_pods, delete_stranded_pod, in_parallel};
+use crate::pods::control::{create_pods, delete_pods, delete_stranded_pod};
 use crate::pods::template::Template;
 use crate::views::daemon_set::DaemonSet;
 use crate::views::node::Node;

@@ -12,8 +12,8 @@ use shoal_actors::{
 
 use super::{POD_LABEL, RevisionRef, Versioned, data};
 use crate::apps::refusals;
+use crate::parallel::in_parallel;
 use crate::pods::PodRef;
-use crate::pods::control::in_parallel;
 use crate::pods::template::Template;
 use crate::views::revision::{ControllerRevision, canonical};
 

@@ -7,8 +7,10 @@ use super::identity::{self, Ordinal};
 use super::plan::{Birth, Mend, NewClaim, Steps, Work};
 use crate::apps::refusals;
 use crate::apps::revision::{do_chores, template_of};
+use crate::parallel::in_parallel;
+use crate::patch::OwnerReferences;
 use crate::pods::PodRef;
-use crate::pods::control::{in_parallel, slow_start};
+use crate::pods::control::slow_start;
 use crate::pods::template::Template;
 use crate::views::claim::PersistentVolumeClaim;
 use crate::views::pod::Pod;
@@ -115,8 +117,7 @@ impl Hands<'_> {
                 self.report(UPDATE, &pod.meta.name, self.writer.patch(&pod.meta, patch).await)
             }
             Mend::Owners { claim, owners, pod } => {
-                let updated =
-                    self.writer.update(claim, |it| it["metadata"]["ownerReferences"] = json!(owners)).await;
+                let updated = self.writer.update(claim, |json| OwnerReferences(owners).apply_to(json)).await;
                 match pod {
                     Some(ordinal) => self.report(UPDATE, &identity::pod_name(self.set, *ordinal), updated),
                     None => updated.map(drop),

@@ -33,8 +33,9 @@ use self::plan::{Plan, Start, World};
 use self::seen_starts::SeenStarts;
 use self::view::{CronJob, CronJobStatus};
 use super::job::view::Job;
+use crate::events::EventDeduplicator;
+use crate::parallel::in_parallel;
 use crate::pods::claim::controller_key;
-use crate::pods::control::in_parallel;
 
 /// No watch shows the end of a refusal, and a start should not be much later than it must.
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
@@ -56,7 +57,7 @@ struct CronJobs {
 #[derive(Debug)]
 struct Memory {
     cron: Arc<Object<CronJob>>,
-    notices: Vec<Event>,
+    events: EventDeduplicator,
     /// See [`World::edited`].
     edited: Option<Timestamp>,
     /// See [`Plan::is_start_due`].
@@ -111,9 +112,12 @@ impl Controller for CronJobs {
         let witnessed = self.witnessed.lock().latest(&cron.meta.uid);
         let world = World { jobs: &self.jobs, witnessed, edited, local: &self.local, now: pass.now };
         let mut plan = plan::plan(&cron, &world);
-        let notices = plan.notices.clone();
-        plan.notices.retain(|notice| memory.is_none_or(|memory| !memory.notices.contains(notice)));
-        let memory = Memory { cron, notices, edited, was_start_due: plan.is_start_due };
+        let mut events = EventDeduplicator::default();
+        for event in plan.notices {
+            events.add(memory.map(|memory| &memory.events), &cron.meta, event);
+        }
+        plan.notices = events.take_unsent().into_iter().map(|(_, event)| event).collect();
+        let memory = Memory { cron, events, edited, was_start_due: plan.is_start_due };
         Ok(Some((plan, memory)))
     }
 

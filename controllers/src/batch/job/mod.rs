@@ -28,7 +28,6 @@ pub(super) mod view;
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
-use serde_json::json;
 use shoal_actors::{
     Absent, Cache, Controller, Definition, Error, Failure, Key, Meta, Pass, Patch, RequestError, Setup,
     Writer,
@@ -38,8 +37,10 @@ use tracing::debug;
 use self::plan::Progress;
 use self::pod::is_tracked;
 use self::view::{Job, SHORT_OF_PODS};
+use crate::parallel::in_parallel;
+use crate::patch::FinalizerEdit;
 use crate::pods::claim::{Claims, Interest, claim, claimants};
-use crate::pods::control::{create_pods, delete_pod, in_parallel};
+use crate::pods::control::{create_pods, delete_pod};
 use crate::pods::template::Template;
 use crate::pods::{PodRef, count};
 use crate::views::namespace::NamespaceView;
@@ -238,7 +239,7 @@ async fn advance(progress: Progress, writer: &Writer) -> Result<(), Error> {
 }
 
 fn removal() -> Patch {
-    Patch::strategic(json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [JOB_TRACKING]}}))
+    FinalizerEdit::Remove(JOB_TRACKING).strategic_patch()
 }
 
 async fn untrack(writer: &Writer, pod: &Meta, removal: Patch) -> Result<(), RequestError> {

@@ -15,6 +15,7 @@ use super::tally::{Tally, Unfinished};
 use super::verdict::{self, condition};
 use super::view::{FAILURE_TARGET, Job, JobSpec, JobStatus, SUSPENDED};
 use crate::batch::after;
+use crate::condition::whole_seconds;
 use crate::pods::{PodRef, flood};
 use crate::views::pod::Phase;
 
@@ -120,7 +121,7 @@ impl Progress {
             self.events.push(Event::normal("Resumed", "Job resumed"));
             self.status.start_time = None;
         }
-        let start = self.status.start_time.get_or_insert(Timestamp::from_second(now.as_second()).ok()?);
+        let start = self.status.start_time.get_or_insert(whole_seconds(now));
         // Some API servers do not let `startTime` move.
         let resumed = self.status.conditions.get(SUSPENDED).and_then(|it| it.last_transition_time);
         Some(after(resumed.map_or(*start, |at| at.max(*start)), self.job.spec.active_deadline_seconds?))

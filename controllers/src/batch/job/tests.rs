@@ -1,33 +1,27 @@
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::backoff::Streak;
 use super::pod::{Failures, NewPod};
 use super::*;
-use crate::testing::{object, time};
+use crate::testing::{merged, object, time};
 use crate::views::pod::{COMPLETION_INDEX, INDEX_FAILURES, INDEX_IGNORED_FAILURES};
 
 const NOW: i64 = 1000;
-
-/// Replaces whole fields, where a merge patch would go into them.
-fn overlaid(mut base: Value, more: Value) -> Value {
-    base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
-    base
-}
 
 /// A Job that started at time 0.
 fn job(spec: Value, status: Value) -> Value {
     let defaults = json!({"parallelism": 2, "completions": 3, "backoffLimit": 6});
     json!({
         "metadata": {"name": "work", "uid": "work"},
-        "spec": overlaid(defaults, spec),
-        "status": overlaid(json!({"startTime": time(0)}), status),
+        "spec": merged(defaults, spec),
+        "status": merged(json!({"startTime": time(0)}), status),
     })
 }
 
 fn indexed(spec: Value) -> Value {
-    overlaid(json!({"completionMode": "Indexed"}), spec)
+    merged(json!({"completionMode": "Indexed"}), spec)
 }
 
 fn holding(kind: &str) -> Value {
@@ -247,7 +241,7 @@ fn a_deadline_is_held_against_the_time_at_which_pods_ended() {
         (first_index, "a index=0 exit=0 ago=9,b index=1 exit=0 ago=11", missed),
     ];
     for (spec, pods, expected) in cases {
-        let spec = overlaid(spec, json!({"activeDeadlineSeconds": NOW - 10}));
+        let spec = merged(spec, json!({"activeDeadlineSeconds": NOW - 10}));
         assert!(planned(job(spec, json!({})), pods, None).status.conditions.holds(expected), "{pods}");
     }
 }

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
+use pem::{EncodeConfig, LineEnding, Pem};
 use ring::rand::{SecureRandom, SystemRandom};
 use shoal_actors::Error;
 use yasna::models::{ObjectIdentifier, TaggedDerValue};
@@ -104,8 +104,8 @@ impl Issuer {
         let signature = self.key.sign(&body)?;
         let certificate =
             sequence([body, algorithm, der(|it| it.write_bitvec_bytes(&signature, signature.len() * 8))]);
-        let lines: Vec<_> = certificate.chunks(48).map(|line| BASE64_STANDARD.encode(line)).collect();
-        Ok(format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n")))
+        let config = EncodeConfig::new().set_line_ending(LineEnding::LF);
+        Ok(pem::encode_config(&Pem::new("CERTIFICATE", certificate), config))
     }
 
     fn extensions(&self, request: &Request, usages: &[&str]) -> Result<Vec<u8>, Error> {

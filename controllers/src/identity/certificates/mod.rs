@@ -13,10 +13,13 @@ mod x509;
 use jiff::Timestamp;
 use k8s_openapi::api::certificates::v1 as certificates;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use shoal_actors::{Error, Kind, Resource, Whole};
 
 use self::x509::Request;
+use crate::condition::whole_seconds;
+use crate::patch::ConditionPatch;
+use crate::views::Truth;
 
 const ACCOUNT: &str = "certificate-controller";
 
@@ -60,11 +63,7 @@ impl Csr {
     }
 }
 
-fn add_condition(csr: &mut Value, kind: &str, reason: &str, message: &str) {
-    let mut conditions = csr["status"]["conditions"].as_array().cloned().unwrap_or_default();
-    let now = Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
-    conditions.push(
-        json!({"type": kind, "status": "True", "reason": reason, "message": message, "lastUpdateTime": now}),
-    );
-    csr["status"]["conditions"] = conditions.into();
+fn add_condition(csr: &mut Value, kind: &'static str, reason: &'static str, message: &str) {
+    let now = whole_seconds(Timestamp::now());
+    ConditionPatch::new(kind, Truth::True).reason(reason, message).last_update_time(now).append_to(csr);
 }

@@ -1,13 +1,17 @@
 //! Reads the parts of certificate requests and certificates that signing needs. Only strict DER passes.
+//!
+//! Certificates are read with `x509-parser`. Requests are not, because anyone may send one and shoal must read it exactly
+//! as the Go programs that approve it do. That crate ignores bytes after a value's last field, and cannot read a name in
+//! a BMPString or a TeletexString.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, CertificateSigningRequestDer};
+use x509_parser::extensions::ParsedExtension;
 use yasna::models::TaggedDerValue;
 use yasna::tags::{
-    TAG_BMPSTRING, TAG_GENERALIZEDTIME, TAG_IA5STRING, TAG_NUMERICSTRING, TAG_PRINTABLESTRING,
-    TAG_TELETEXSTRING, TAG_UTCTIME, TAG_UTF8STRING,
+    TAG_BMPSTRING, TAG_IA5STRING, TAG_NUMERICSTRING, TAG_PRINTABLESTRING, TAG_TELETEXSTRING, TAG_UTF8STRING,
 };
 use yasna::{Tag, TagClass};
 
@@ -29,7 +33,7 @@ pub const IP: u64 = 7;
 
 /// The last arc of the extension under 2.5.29 that holds them.
 pub const ALTERNATIVE_NAMES: u64 = 17;
-const SUBJECT_KEY_ID: u64 = 14;
+
 const EXTENSION_REQUEST: [u64; 7] = [1, 2, 840, 113_549, 1, 9, 14];
 
 /// The contents of the extensions with that last arc.
@@ -66,7 +70,8 @@ fn text(value: &TaggedDerValue) -> Option<Option<String>> {
 /// The request in the first PEM block.
 ///
 /// Readers of PEM differ in the blocks that they skip, and the approver must have seen the one that is signed. So
-/// the first of several blocks counts only if it is so plain that no reader skips it.
+/// the first of several blocks counts only if it is so plain that no reader skips it. The `pem` crate cannot tell
+/// that, as it accepts a block that starts in the middle of a line or has headers.
 fn first_block(pem: &[u8]) -> Option<Vec<u8>> {
     if pem.windows(10).filter(|it| it == b"-----BEGIN").count() == 1 {
         return Some(CertificateSigningRequestDer::from_pem_slice(pem).ok()?.to_vec());
@@ -175,31 +180,24 @@ pub struct Certificate {
 impl Certificate {
     /// The first one in `pem`.
     pub fn parse(pem: &[u8]) -> Option<Self> {
-        let [body, _, _] = exactly(&CertificateDer::from_pem_slice(pem).ok()?)?;
-        let fields = parts(&body)?;
-        let is = |field: &[u8], tag| tagged(field).is_some_and(|it| it.tag() == Tag::context(tag));
-        let versioned = usize::from(is(fields.first()?, 0));
-        let [_serial, _algorithm, _issuer, validity, subject, public_key, rest @ ..] =
-            fields.get(versioned..)?
-        else {
-            return None;
-        };
-        let key_id = rest.iter().find(|it| is(it, 3)).and_then(|wrapped| {
-            let [list] = exactly(wrapped)?;
-            octets(extensions(&list, SUBJECT_KEY_ID)?.first()?)
-        });
-        let [_, end] = exactly(validity)?;
-        let end = tagged(&end)?;
-        let digits = str::from_utf8(end.value()).ok()?;
-        let century = match end.tag() {
-            TAG_GENERALIZEDTIME => "",
-            TAG_UTCTIME if digits < "50" => "20",
-            TAG_UTCTIME => "19",
-            _ => return None,
-        };
-        let end = jiff::civil::DateTime::strptime("%Y%m%d%H%M%SZ", format!("{century}{digits}")).ok()?;
-        // The last day of 9999, which stands for no end, is beyond a timestamp's range.
-        let not_after = jiff::tz::Offset::UTC.to_timestamp(end).unwrap_or(Timestamp::MAX);
-        Some(Self { subject: subject.clone(), public_key: public_key.clone(), key_id, not_after })
+        let der = CertificateDer::from_pem_slice(pem).ok()?;
+        // x509-parser ignores bytes that follow a value's last field, so the outer structure is checked here.
+        let [body, _, _] = exactly(&der)?;
+        parts(&body)?;
+        let (_, certificate) = x509_parser::parse_x509_certificate(&der).ok()?;
+        let key_id =
+            certificate.extensions().iter().find_map(|extension| match extension.parsed_extension() {
+                ParsedExtension::SubjectKeyIdentifier(id) => Some(id.0.to_vec()),
+                _ => None,
+            });
+        // The last day of 9999, which means that the certificate never expires, is beyond the range of a `Timestamp`.
+        let not_after =
+            Timestamp::from_second(certificate.validity().not_after.timestamp()).unwrap_or(Timestamp::MAX);
+        Some(Self {
+            subject: certificate.subject().as_raw().to_vec(),
+            public_key: certificate.public_key().raw.to_vec(),
+            key_id,
+            not_after,
+        })
     }
 }

@@ -18,16 +18,16 @@ mod tests;
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
 use shoal_actors::{
     CatchUp, Change, Controller, Definition, Deletion, Error, Everything, Failure, Key, Lookup, Meta, Owner,
-    Pass, Patch, Reader, RequestError, Writer,
+    Pass, Reader, RequestError, Writer,
 };
 use tracing::debug;
 
 use self::orphaned::OrphaningOwners;
 use self::plan::{Facts, Plan, Standing, Step, Wait};
-use crate::pods::control::in_parallel;
+use crate::parallel::in_parallel;
+use crate::patch::{FinalizerEdit, OwnerReferences};
 
 const DISCOVERY_AGE: Duration = Duration::from_secs(60);
 /// No change tells that an object's resource is served again.
@@ -157,7 +157,7 @@ impl Collector {
             }
             Step::Warn(object, event) => writer.record(&object, event),
             Step::SetOwners(object, owners) => {
-                patch_metadata(writer, &object, json!({"ownerReferences": owners})).await?;
+                writer.patch(&object, OwnerReferences(&owners).merge_patch()).await?;
             }
             Step::Release(owner, wait) => {
                 if wait == Wait::Orphan {
@@ -167,15 +167,11 @@ impl Collector {
                         return Ok(());
                     }
                 }
-                patch_metadata(writer, &owner, json!({"finalizers": wait.finalizers_after(&owner)})).await?;
+                writer.patch(&owner, FinalizerEdit::Remove(wait.finalizer()).merge_patch(&owner)).await?;
             }
         }
         Ok(())
     }
-}
-
-async fn patch_metadata(writer: &Writer, object: &Meta, metadata: Value) -> Result<(), RequestError> {
-    writer.patch(object, Patch::merge(json!({"metadata": metadata})).if_unchanged()).await.map(drop)
 }
 
 fn retry(error: RequestError) -> Error {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use shoal_actors::{Absent, Event, Everything, Meta, Owner, Propagation, Text};
+use shoal_actors::{Absent, Event, Everything, Meta, Owner, Propagation};
 
 use crate::lifecycle::BATCH;
 
@@ -28,12 +28,7 @@ impl Wait {
         [Self::Orphan, Self::Foreground].into_iter().find(|wait| object.has_finalizer(wait.finalizer()))
     }
 
-    /// The finalizers that an owner has left once this wait is over.
-    pub fn finalizers_after(self, owner: &Meta) -> Vec<Text> {
-        owner.finalizers.iter().filter(|it| *it != self.finalizer()).cloned().collect()
-    }
-
-    fn finalizer(self) -> &'static str {
+    pub fn finalizer(self) -> &'static str {
         match self {
             Self::Orphan => "orphan",
             Self::Foreground => "foregroundDeletion",

@@ -1,8 +1,10 @@
+use serde_json::{Value, json};
 use shoal_actors::Absent;
 
 use super::orphaned::Stored;
 use super::plan::Standing::*;
 use super::*;
+use crate::patch::FinalizerEdit;
 use crate::testing::{object, time};
 use crate::views::pod::Pod;
 
@@ -35,7 +37,11 @@ fn describe(plan: Plan) -> String {
         Step::SetOwners(object, owners) => {
             format!("{} owned by {:?}", object.name, owners.iter().map(|it| &it.name).collect::<Vec<_>>())
         }
-        Step::Release(owner, wait) => format!("{} held by {:?}", owner.name, wait.finalizers_after(owner)),
+        Step::Release(owner, wait) => format!(
+            "{} held by {:?}",
+            owner.name,
+            FinalizerEdit::Remove(wait.finalizer()).edited(&owner.finalizers)
+        ),
         Step::Warn(object, _) => format!("warn {}", object.name),
     });
     steps.chain(plan.again.map(|_| "again".into())).collect::<Vec<_>>().join("; ").replace('"', "")

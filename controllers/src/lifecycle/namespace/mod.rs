@@ -24,6 +24,8 @@ use shoal_actors::{
 
 use self::plan::{FINALIZER, Plan, Seen, Survey};
 use super::PARALLEL;
+use crate::parallel::write_all;
+use crate::patch::FinalizerEdit;
 use crate::views::namespace::NamespaceView;
 use crate::views::pod::Pod;
 
@@ -84,22 +86,20 @@ impl Controller for Emptier {
         let Some(mut plan) = plan else { return Ok(()) };
         writer.remember(plan.seen.clone());
         let how = Deletion::default().propagate(Propagation::Background);
-        let results =
-            stream::iter(&plan.delete).map(|object| writer.delete(object, how)).buffer_unordered(PARALLEL);
-        let results: Vec<_> = results.collect().await;
-        let progressed = results.iter().any(Result::is_ok);
+        let results = write_all(PARALLEL, plan.delete.iter().map(|object| writer.delete(object, how))).await;
+        let progressed = results.any_succeeded;
         writer.requeue_after(if progressed { Duration::ZERO } else { plan.again });
         if progressed {
             return Ok(());
         }
-        let refusals = results.into_iter().filter_map(Result::err).filter(|error| !error.is_routine());
+        let refusals = results.errors.into_iter().filter(|error| !error.is_routine());
         plan.report.failures.extend(refusals.take(1).map(|error| error.to_string()));
 
         let updated =
             writer.update_status(&plan.namespace, &plan.report.status(&plan.namespace, plan.now)).await?;
         if plan.finalize {
             let namespace = updated.as_ref().unwrap_or(&plan.namespace);
-            let rest: Vec<_> = namespace.spec.finalizers.iter().filter(|it| *it != FINALIZER).collect();
+            let rest = FinalizerEdit::Remove(FINALIZER).edited(&namespace.spec.finalizers);
             let lift = |json: &mut serde_json::Value| {
                 json["spec"]["finalizers"] = json!(rest);
                 Ok(())

@@ -22,8 +22,9 @@ use tracing::warn;
 use self::ranges::PodRanges;
 use super::{ACCOUNT, NodeRef};
 use crate::Settings;
+use crate::events::EventDeduplicator;
 use crate::network::service_cidr::ServiceCidr;
-use crate::pods::control::in_parallel;
+use crate::parallel::in_parallel;
 use crate::reservations::{self, Gone};
 use crate::views::address::parse_range;
 use crate::views::node::Node;
@@ -75,7 +76,7 @@ struct Plan {
     /// Nodes for which there is no range left.
     unserved: Vec<NodeRef>,
     /// Those of them that an Event has said so of.
-    told: HashSet<Uid>,
+    told: EventDeduplicator,
 }
 
 impl Controller for Ipam {
@@ -130,11 +131,13 @@ impl Controller for Ipam {
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
         let Some(Plan { read, ledger, assign, unserved, told }) = plan else { return Ok(()) };
-        for node in unserved.iter().filter(|node| !told.contains(&node.meta.uid)) {
-            warn!(node = %node.meta.name, "no pod range is left; widen --cluster-cidr, or delete a node");
-            tell(writer, &node.meta, "CIDRNotAvailable");
+        let mut events = EventDeduplicator::default();
+        for node in &unserved {
+            if events.add(Some(&told), &node.meta, status_event(&node.meta, "CIDRNotAvailable")) {
+                warn!(node = %node.meta.name, "no pod range is left; widen --cluster-cidr, or delete a node");
+            }
         }
-        writer.remember(unserved.iter().map(|node| node.meta.uid.clone()).collect::<HashSet<_>>());
+        events.emit(writer).remember(writer);
         if ledger != read.value {
             writer.store(&read, ledger).await?;
         }
@@ -146,11 +149,11 @@ async fn give(writer: &Writer, node: &Meta, ranges: &[IpNet]) -> Result<(), Requ
     let patch = Patch::merge(json!({"spec": {"podCIDR": ranges.first(), "podCIDRs": ranges}}));
     writer.patch(node, patch).await.map(drop).inspect_err(|error| {
         if !error.is_routine() {
-            tell(writer, node, "CIDRAssignmentFailed");
+            writer.record(node, status_event(node, "CIDRAssignmentFailed"));
         }
     })
 }
 
-fn tell(writer: &Writer, node: &Meta, reason: &'static str) {
-    writer.record(node, Event::normal(reason, format!("Node {} status is now: {reason}", node.name)));
+fn status_event(node: &Meta, reason: &'static str) -> Event {
+    Event::normal(reason, format!("Node {} status is now: {reason}", node.name))
 }

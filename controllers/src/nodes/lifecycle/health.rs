@@ -10,7 +10,9 @@ use serde_json::{Map, Value, json};
 use shoal_actors::{Kind, Meta, Object, Resource, Slim};
 
 use super::taints;
-use crate::nodes::{NodeRef, NodeSettings, Now, whole_seconds};
+use crate::condition::whole_seconds;
+use crate::nodes::{NodeRef, NodeSettings, Now};
+use crate::patch::ConditionPatch;
 use crate::pods::PodRef;
 use crate::views::Truth;
 use crate::views::node::Node;
@@ -96,7 +98,7 @@ pub struct Plan {
 
 #[derive(Debug)]
 pub struct Silence {
-    pub conditions: Vec<Value>,
+    pub conditions: Vec<ConditionPatch>,
     pub was_ready: bool,
 }
 
@@ -159,17 +161,17 @@ pub fn plan(mut view: View, live: Live, pods: impl FnOnce() -> Vec<PodRef>) -> P
 }
 
 fn silenced(node: &Object<Node>, time: Timestamp) -> Silence {
-    let unknown = |kind: &str| match node.condition(kind) {
-        Some(condition) if condition.status == Truth::Unknown => None,
-        Some(_) => Some(json!({
-            "type": kind, "status": "Unknown", "lastTransitionTime": time,
-            "reason": "NodeStatusUnknown", "message": "Kubelet stopped posting node status.",
-        })),
-        None => Some(json!({
-            "type": kind, "status": "Unknown", "lastTransitionTime": time,
-            "reason": "NodeStatusNeverUpdated", "message": "Kubelet never posted node status.",
-            "lastHeartbeatTime": node.meta.created,
-        })),
+    let unknown = |kind| {
+        let patch = ConditionPatch::new(kind, Truth::Unknown).last_transition_time(time);
+        match node.condition(kind) {
+            Some(condition) if condition.status == Truth::Unknown => None,
+            Some(_) => Some(patch.reason("NodeStatusUnknown", "Kubelet stopped posting node status.")),
+            None => Some(
+                patch
+                    .reason("NodeStatusNeverUpdated", "Kubelet never posted node status.")
+                    .last_heartbeat_time(node.meta.created),
+            ),
+        }
     };
     let kinds = ["Ready", "MemoryPressure", "DiskPressure", "PIDPressure"];
     Silence { conditions: kinds.into_iter().filter_map(unknown).collect(), was_ready: node.is_ready() }

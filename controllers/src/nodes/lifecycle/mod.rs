@@ -24,8 +24,9 @@ use self::health::{Lease, Live, Vigil};
 use self::zones::Pace;
 use super::{ACCOUNT, NodeRef, NodeSettings, Now, node_of};
 use crate::Settings;
+use crate::parallel::in_parallel;
+use crate::patch::ConditionPatch;
 use crate::pods::PodRef;
-use crate::pods::control::in_parallel;
 use crate::views::Truth;
 use crate::views::node::Node;
 use crate::views::pod::{ON_NODE, Pod};
@@ -136,8 +137,7 @@ async fn tend(plan: health::Plan, writer: &Writer) -> Result<(), RequestError> {
     writer.remember(plan.vigil);
     plan.wake.into_iter().for_each(|delay| writer.requeue_after(delay));
     if let Some(silence) = plan.silence {
-        let patch = Patch::strategic(json!({"status": {"conditions": silence.conditions}}));
-        writer.patch(&node, patch.of_status().if_unchanged()).await?;
+        writer.patch(&node, ConditionPatch::status_patch(&silence.conditions).if_unchanged()).await?;
         info!(node = %node.name, "the node has fallen silent");
         if silence.was_ready {
             let message = format!("Node {} status is now: NodeNotReady", node.name);
@@ -154,11 +154,9 @@ async fn tend(plan: health::Plan, writer: &Writer) -> Result<(), RequestError> {
         }
         Ok(())
     };
-    let unready = json!({"status": {"conditions": [
-        {"type": "Ready", "status": "False", "lastTransitionTime": plan.time},
-    ]}});
+    let unready = [ConditionPatch::new("Ready", Truth::False).last_transition_time(plan.time)];
     let mark = async |pod: &PodRef| -> Result<(), RequestError> {
-        writer.patch(&pod.meta, Patch::strategic(unready.clone()).of_status().if_unchanged()).await?;
+        writer.patch(&pod.meta, ConditionPatch::status_patch(&unready).if_unchanged()).await?;
         writer.record(&pod.meta, Event::warning("NodeNotReady", "Node is not ready"));
         Ok(())
     };

@@ -7,9 +7,9 @@ use shoal_actors::Object;
 use super::health::{self, Lease, Live, View, Vigil};
 use super::taints;
 use super::zones::{self, Pace};
-use crate::nodes::testing::{node, overlay, pod, tainted};
+use crate::nodes::testing::{node, pod, tainted};
 use crate::nodes::{NodeRef, NodeSettings, Now};
-use crate::testing::{object, time};
+use crate::testing::{merged, object, time};
 use crate::views::taint::Taint;
 
 fn later(start: Now, seconds: u64) -> Now {
@@ -93,7 +93,10 @@ fn a_node_that_never_posted_gets_the_startup_grace() {
     let mut watch = Watch::new(&blank, 0);
     assert!(watch.pass(&blank, 59, Live::Renewed(None)).silence.is_none());
     let silence = watch.pass(&blank, 60, Live::Renewed(None)).silence.unwrap();
-    assert_eq!(silence.conditions.iter().filter(|it| it["reason"] == "NodeStatusNeverUpdated").count(), 4);
+    assert_eq!(
+        silence.conditions.iter().filter(|it| json!(it)["reason"] == "NodeStatusNeverUpdated").count(),
+        4
+    );
     assert!(!silence.was_ready);
 }
 
@@ -140,7 +143,7 @@ fn taints_follow_conditions() {
     for (ready, more, expected) in cases {
         let wanted = taints::wanted(&node("n", ready, more.clone()), time(0));
         assert_eq!(spelled(&wanted), expected, "{ready} {more}");
-        let settled = node("n", ready, overlay(more, json!({"spec": {"taints": wanted}})));
+        let settled = node("n", ready, merged(more, json!({"spec": {"taints": wanted}})));
         assert_eq!(taints::wanted(&settled, time(1)), wanted);
     }
 }
@@ -152,7 +155,7 @@ fn a_new_node_is_labelled_and_untainted_in_one_write() {
     let new = node(
         "n",
         "True",
-        overlay(tainted(&["not-ready:NoSchedule"]), json!({"metadata": {"labels": labels}})),
+        merged(tainted(&["not-ready:NoSchedule"]), json!({"metadata": {"labels": labels}})),
     );
     let edit = Watch::new(&new, 0).pass(&new, 0, Live::NotRead).edit.unwrap();
     let labels = json!({"beta.kubernetes.io/os": "linux", "beta.kubernetes.io/arch": "arm64"});

@@ -8,7 +8,8 @@ use jiff::Timestamp;
 use shoal_actors::{Object, Uid};
 
 use super::taints;
-use crate::nodes::{NodeRef, NodeSettings, Now, whole_seconds};
+use crate::condition::whole_seconds;
+use crate::nodes::{NodeRef, NodeSettings, Now};
 use crate::views::Truth;
 use crate::views::node::Node;
 use crate::views::taint::Taint;

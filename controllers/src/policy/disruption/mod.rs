@@ -19,17 +19,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Kind, Meta, Name, Object, Pass, Patch, Reader, Scale, Setup,
-    Uid, Writer,
+    Cache, Controller, Definition, Error, Event, Kind, Meta, Name, Object, Pass, Reader, Scale, Setup, Uid,
+    Writer,
 };
 
 use self::budget::{Budget, BudgetStatus};
 use super::workloads::{NoScale, Workloads, read_scale};
+use crate::events::EventDeduplicator;
+use crate::patch::ConditionPatch;
+use crate::views::Truth;
+use crate::views::pod::DISRUPTION_TARGET;
 use crate::views::pod::Pod;
-
-const DISRUPTION_TARGET: &str = "DisruptionTarget";
 
 pub fn definition() -> Definition {
     Definition::new("disruption-controller", Budgets::new).event_source("controllermanager")
@@ -57,12 +58,8 @@ enum Step {
     /// Sets a pod's `DisruptionTarget` to false.
     Reprieve(Meta, Timestamp),
     Wake(Timestamp),
-    Remember(Reported),
+    Remember(EventDeduplicator),
 }
-
-/// The Events whose causes stood at the last pass.
-#[derive(Debug, PartialEq)]
-struct Reported(Vec<(Uid, Event)>);
 
 impl Budgets {
     fn new(setup: &mut Setup) -> Self {
@@ -162,15 +159,14 @@ impl Controller for Budgets {
                 Step::Record(about, event) => writer.record(&about, event),
                 Step::Write(budget, status) => drop(writer.update_status(&budget, &status).await?),
                 Step::Reprieve(pod, now) => {
-                    let condition = json!({
-                        "type": DISRUPTION_TARGET, "status": "False", "reason": null, "message": null,
-                        "lastTransitionTime": now, "observedGeneration": pod.generation,
-                    });
-                    let patch = Patch::strategic(json!({"status": {"conditions": [condition]}}));
-                    writer.patch(&pod, patch.of_status().if_unchanged()).await?;
+                    let condition = ConditionPatch::new(DISRUPTION_TARGET, Truth::False)
+                        .clear_reason()
+                        .last_transition_time(now)
+                        .observed_generation(pod.generation);
+                    writer.patch(&pod, ConditionPatch::status_patch(&[condition]).if_unchanged()).await?;
                 }
                 Step::Wake(time) => writer.requeue_at(time),
-                Step::Remember(reported) => writer.remember(reported),
+                Step::Remember(events) => writer.remember(events),
             }
         }
         Ok(())

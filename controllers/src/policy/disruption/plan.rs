@@ -7,12 +7,16 @@ use jiff::{SignedDuration, Timestamp};
 use shoal_actors::{Event, Meta, Object, Pass};
 
 use super::budget::{Budget, BudgetStatus};
-use super::{Budgets, DISRUPTION_TARGET, Facts, Reported, Step};
+use super::{Budgets, Facts, Step};
 use crate::condition::Condition;
+use crate::condition::whole_seconds;
+use crate::events::EventDeduplicator;
+use crate::pods::count;
 use crate::pods::is_active;
 use crate::policy::workloads::NoScale;
 use crate::views::Truth;
 use crate::views::int_or_percent::IntOrPercent;
+use crate::views::pod::DISRUPTION_TARGET;
 use crate::views::pod::Pod;
 
 /// How long after an eviction was granted, or a pod was marked for disruption, its deletion may come.
@@ -58,8 +62,8 @@ pub fn doomed_since(pod: &Object<Pod>) -> Option<Timestamp> {
 
 pub fn reprieve(pod: &Object<Pod>, now: Timestamp) -> Option<Step> {
     let stale = later(doomed_since(pod)?, DELETION_TIME);
-    let second = Timestamp::from_second(now.as_second()).ok()?;
-    Some(if stale <= now { Step::Reprieve(pod.meta.clone(), second) } else { Step::Wake(stale) })
+
+    Some(if stale <= now { Step::Reprieve(pod.meta.clone(), whole_seconds(now)) } else { Step::Wake(stale) })
 }
 
 fn later(time: Timestamp, by: SignedDuration) -> Timestamp {
@@ -80,7 +84,7 @@ impl Budgets {
         let mut status = budget.status.clone();
         let total = match spec.min_available {
             _ if spec.needs_total() => self.total(&pods, facts),
-            Some(_) => Ok(count(pods.len())),
+            Some(_) => Ok(count(&pods)),
             None => Ok(0),
         };
         let (reason, message) = match total {
@@ -102,7 +106,7 @@ impl Budgets {
                         && !pod.meta.is_terminating()
                         && !status.disrupted_pods.contains_key(&pod.meta.name)
                 });
-                status.current_healthy = count(healthy.count());
+                status.current_healthy = count(healthy);
                 status.desired_healthy = match (spec.max_unavailable, spec.min_available) {
                     (Some(most), _) => total.saturating_sub(most.ceil_of(total)).max(0),
                     (None, least) => least.unwrap_or(IntOrPercent::Int(0)).ceil_of(total),
@@ -129,15 +133,16 @@ impl Budgets {
             steps.push(Step::Wake(later(now, SCALE_POLL)));
         }
         let changed = status != budget.status;
-        let reported =
-            Reported(notices.iter().map(|(about, event)| (about.uid.clone(), event.clone())).collect());
-        // If the status is right already, the key's last owner has said all this.
-        notices.retain(|(about, event)| match pass.memory::<Reported>() {
-            Some(before) => !before.0.iter().any(|(uid, said)| *uid == about.uid && said == event),
-            None => changed,
-        });
-        steps.extend(notices.into_iter().map(|(about, event)| Step::Record(about, event)));
-        steps.push(Step::Remember(reported));
+        let (previous, mut events) = (pass.memory(), EventDeduplicator::default());
+        for (object, event) in notices {
+            events.add(previous, &object, event);
+        }
+        let unsent = events.take_unsent();
+        // If the status is right already, the replica that held this key before has emitted these Events.
+        if previous.is_some() || changed {
+            steps.extend(unsent.into_iter().map(|(object, event)| Step::Record(object, event)));
+        }
+        steps.push(Step::Remember(events));
         steps.extend(changed.then(|| Step::Write(budget, status)));
         steps
     }
@@ -232,8 +237,4 @@ impl Budgets {
         notices.extend(overlaps.take(MOST_OVERLAPS));
         notices
     }
-}
-
-fn count(pods: usize) -> i32 {
-    pods.try_into().unwrap_or(i32::MAX)
 }

@@ -28,6 +28,7 @@ use tracing::warn;
 use self::ledger::{Line, STORAGE_TIME};
 use self::measure::{CLAIMS, DEVICE_CLAIMS, Inventory, Measure, PODS, SERVICES, Source};
 use super::DISCOVERY_AGE;
+use crate::events::EventDeduplicator;
 use crate::views::claim::PersistentVolumeClaim;
 use crate::views::pod::Pod;
 use crate::views::quota::{QuotaStatus, ResourceQuota};
@@ -81,7 +82,7 @@ struct Books {
     quota: Uid,
     lines: BTreeMap<Text, Line>,
     /// The names that were reported as impossible to count.
-    unknown: Vec<Text>,
+    events: EventDeduplicator,
 }
 
 #[derive(Debug)]
@@ -212,7 +213,7 @@ impl Controller for Quotas {
         let before = books(pass, &quota.meta).cloned().unwrap_or_default();
         let mut books = Books { quota: quota.meta.uid.clone(), ..Books::default() };
         let mut status = QuotaStatus { hard: quota.spec.hard.clone(), ..QuotaStatus::default() };
-        let (mut events, mut wakes) = (Vec::new(), Vec::from_iter(inventory.next_loss()));
+        let mut wakes = Vec::from_iter(inventory.next_loss());
         let soon = now.checked_add(STORAGE_TIME)?;
         for name in quota.spec.hard.keys() {
             let (measure, used) = (Measure::of(name), quota.status.used.get(name).copied());
@@ -230,16 +231,18 @@ impl Controller for Quotas {
             // A new resource with no objects yet triggers nothing. Looking again costs no request.
             wakes.extend(measure.map(|_| soon));
             if used.is_none() && measure.is_none_or(|it| resource(it.source()).is_none()) {
-                books.unknown.push(name.clone());
-                if !before.unknown.contains(name) {
-                    let message = format!(
-                        "Cannot count {name:?}, as it names nothing that this cluster serves in namespaces; \
-                         objects are counted as count/PLURAL.GROUP, and extended resources as requests.NAME"
-                    );
-                    events.push(Event::warning("UnknownResource", message));
-                }
+                let message = format!(
+                    "Cannot count {name:?}, as it names nothing that this cluster serves in namespaces; \
+                     objects are counted as count/PLURAL.GROUP, and extended resources as requests.NAME"
+                );
+                books.events.add(
+                    Some(&before.events),
+                    &quota.meta,
+                    Event::warning("UnknownResource", message),
+                );
             }
         }
+        let events = books.events.take_unsent().into_iter().map(|(_, event)| event).collect();
         Ok(Some(Plan { status, books, events, wake: wakes.into_iter().min(), quota: quota.clone() }))
     }
 

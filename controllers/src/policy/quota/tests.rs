@@ -130,7 +130,8 @@ fn a_name_that_cannot_be_counted_is_reported_once_and_spares_the_others() {
     });
     let facts = || Facts { resources: resources.clone(), ..Facts::default() };
     let plan = check(quotas(), json!({}), facts(), expected);
-    assert_eq!(plan.books.unknown, ["count/replicasets", "limits.example.com/gpu"]);
+    let unknown = Vec::from_iter(plan.events.iter().filter_map(|event| event.message().split('"').nth(1)));
+    assert_eq!(unknown, ["count/replicasets", "limits.example.com/gpu"]);
     assert_eq!((plan.events.len(), plan.wake), (2, Some(time(2))));
     let quotas = Quotas { quotas: Cache::from_iter([plan.quota]), ..quotas() };
     let again = quotas.plan(&pass(2).remembering(plan.books), facts()).unwrap().unwrap();

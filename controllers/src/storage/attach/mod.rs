@@ -19,7 +19,6 @@ mod watch;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use futures::future::join_all;
 use serde_json::json;
 use shoal_actors::{
     Cache, Controller, Definition, Deletion, Error, Event, Failure, Namespace, Object, Pass, Patch, Reader,
@@ -32,6 +31,7 @@ use self::plan::{Detach, Memory, Plan, Step};
 use self::survey::LiveNode;
 use super::LONGEST_RETRY;
 use crate::Settings;
+use crate::parallel::write_all;
 use crate::views::claim::PersistentVolumeClaim;
 use crate::views::disk::Disk;
 use crate::views::node::{AttachedVolume, Node};
@@ -107,13 +107,14 @@ impl Controller for Attacher {
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
         let Some((disk, Plan { steps, notices, unwanted_since, due, .. })) = plan else { return Ok(()) };
-        let said = notices.record(writer);
-        if said.is_some() || !unwanted_since.is_empty() {
+        let said = notices.emit_repeating(writer);
+        if !said.is_empty() || !unwanted_since.is_empty() {
             writer.remember(Memory { said, unwanted_since });
         }
         due.into_iter().for_each(|due| writer.requeue_at(due));
-        let outcomes = join_all(steps.into_iter().map(|step| execute(&disk, step, writer))).await;
-        outcomes.into_iter().collect::<Result<(), _>>().map_err(retry)
+        // No limit, so that a slow write for one node does not delay the other nodes.
+        let writes = steps.into_iter().map(|step| execute(&disk, step, writer));
+        write_all(usize::MAX, writes).await.first_error().map_err(retry)
     }
 }
 

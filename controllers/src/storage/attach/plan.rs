@@ -9,7 +9,7 @@ use shoal_actors::{Absent, Event, Meta, Name, Object, Pass, Text};
 
 use super::objects::attachment_name;
 use super::survey::{Site, Sites, User, Via};
-use crate::storage::notices::Notices;
+use crate::events::EventDeduplicator;
 use crate::views::disk::Disk;
 use crate::views::node::{CONTROLLER_ATTACHES, Node};
 use crate::views::taint::OUT_OF_SERVICE;
@@ -51,7 +51,7 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// The nodes to detach from once a live read agrees with the cache, and whether it would be by force.
     pub unconfirmed: Vec<(Text, bool)>,
-    pub notices: Notices,
+    pub notices: EventDeduplicator,
     pub unwanted_since: BTreeMap<Text, Timestamp>,
     /// When the next forced detach is due.
     pub due: Option<Timestamp>,
@@ -59,7 +59,7 @@ pub struct Plan {
 
 /// Losing this only makes a forced detach later.
 pub struct Memory {
-    pub said: Option<Notices>,
+    pub said: EventDeduplicator,
     pub unwanted_since: BTreeMap<Text, Timestamp>,
 }
 
@@ -261,7 +261,7 @@ impl<'a> Planner<'a> {
     }
 
     fn tell(&mut self, site: &Site, event: impl Fn(&Meta) -> Event) {
-        let said = self.pass.memory::<Memory>().and_then(|memory| memory.said.as_ref());
+        let said = self.pass.memory::<Memory>().map(|memory| &memory.said);
         for User { pod, .. } in &site.users {
             self.plan.notices.add(said, &pod.meta, event(&pod.meta));
         }

@@ -5,7 +5,7 @@ use super::objects::attachment_name;
 use super::*;
 use crate::storage::fixtures::*;
 use crate::storage::named;
-use crate::testing::{object, time};
+use crate::testing::{merged, object, time};
 use crate::views::node::CONTROLLER_ATTACHES;
 use crate::views::pod::ON_NODE;
 use crate::views::taint::OUT_OF_SERVICE;
@@ -69,7 +69,7 @@ fn summary(plan: &Plan) -> String {
         }
     });
     let reads = plan.unconfirmed.iter().map(|(node, _)| format!("read {node}"));
-    let told = plan.notices.fresh.iter().map(|(pod, _)| format!("tell {}", pod.name));
+    let told = plan.notices.unsent.iter().map(|(pod, _)| format!("tell {}", pod.name));
     Vec::from_iter(steps.chain(reads).chain(told)).join(", ")
 }
 
@@ -95,7 +95,7 @@ fn confirmed_plan(attacher: &Attacher, pass: &Pass) -> Plan {
 /// The plan that many seconds after a first one.
 fn plan_after(attacher: &Attacher, key: &Key, seconds: i64) -> Plan {
     let unwanted_since = confirmed_plan(attacher, &Pass::new(key.clone(), time(0))).unwanted_since;
-    let memory = Memory { said: None, unwanted_since };
+    let memory = Memory { said: Default::default(), unwanted_since };
     confirmed_plan(attacher, &Pass::new(key.clone(), time(seconds)).remembering(memory))
 }
 
@@ -116,8 +116,8 @@ fn attachments_are_named_by_the_hash_of_handle_driver_and_node() {
 #[test]
 fn an_exclusive_disk_moves_one_safe_step_at_a_time() {
     let (pending, done) = (|| Some(attachment("a", false)), || Some(attachment("a", true)));
-    let refused = pending().map(|it| with(it, json!({"status": {"attachError": {"message": "full"}}})));
-    let foreign = done().map(|it| with(it, json!({"metadata": {"name": "theirs"}})));
+    let refused = pending().map(|it| merged(it, json!({"status": {"attachError": {"message": "full"}}})));
+    let foreign = done().map(|it| merged(it, json!({"metadata": {"name": "theirs"}})));
     let cases: [(_, _, &[_], _); _] = [
         ("", None, &["a"], "attach a"),
         ("", None, &["a", "b"], "attach a, tell b"),
@@ -169,7 +169,7 @@ fn a_detach_is_forced_only_if_a_live_list_has_no_pod_that_needs_the_disk() {
         (None, "read a"),
         (Some(unseen()), "read a"),
         (Some(phase(unseen(), "Failed")), "force unreport delete"),
-        (Some(with(unseen(), json!({"metadata": {"namespace": "other"}}))), "force unreport delete"),
+        (Some(merged(unseen(), json!({"metadata": {"namespace": "other"}}))), "force unreport delete"),
     ];
     for (listed, expected) in cases {
         let pods = listed.clone().map(|pod| LiveList::assumed([object(pod)]));
@@ -214,7 +214,7 @@ fn a_deleted_node_keeps_a_device_that_has_no_attachment() {
     for (force_on_timeout, seconds, expected) in cases {
         let volume = spec(bound_volume(), json!({"csi": null, "iscsi": {"targetPortal": "p", "iqn": "q"}}));
         let attacher = Attacher { volumes: cache([volume]), force_on_timeout, ..world("gone", None, &["b"]) };
-        see_deleted(&attacher, with(node("a", ""), json!({"status": {"volumesInUse": [LUN]}})));
+        see_deleted(&attacher, merged(node("a", ""), json!({"status": {"volumesInUse": [LUN]}})));
         assert_eq!(summary(&plan_after(&attacher, &key, seconds)), expected, "{force_on_timeout} {seconds}");
 
         attacher.deleted_nodes.note(&Change::new(None, Some(&*object(node("a", "")))));
@@ -240,7 +240,7 @@ fn a_terminating_pod_needs_its_disk_only_while_a_container_runs() {
         ("reported", "ephemeralContainerStatuses", json!([{"state": {"running": {}}}]), ""),
     ];
     for (state, field, statuses, expected) in cases {
-        let pods = cache([with(deleted(pod("a", Some("a"))), json!({"status": {field: statuses}}))]);
+        let pods = cache([merged(deleted(pod("a", Some("a"))), json!({"status": {field: statuses}}))]);
         let attacher = Attacher { pods, ..world(state, Some(attachment("a", true)), &[]) };
         assert_eq!(run(&attacher), expected, "{state} {field} {statuses}");
     }
@@ -254,11 +254,11 @@ fn a_pod_that_waits_is_told_the_way_out() {
         ("reported mounted", ours.clone(), "can't be attached to another"),
         ("reported mounted down", ours.clone(), OUT_OF_SERVICE),
         ("gone", ours.clone(), &delete),
-        ("", with(ours, json!({"metadata": {"name": "theirs"}})), "delete VolumeAttachment theirs"),
+        ("", merged(ours, json!({"metadata": {"name": "theirs"}})), "delete VolumeAttachment theirs"),
     ];
     for (state, attachment, end) in cases {
         let plan = confirmed_plan(&world(state, Some(attachment), &["b"]), &pass(0));
-        let message = plan.notices.fresh[0].1.message();
+        let message = plan.notices.unsent[0].1.message();
         assert!(message.ends_with(end), "{message}");
     }
 }

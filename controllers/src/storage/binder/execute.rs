@@ -5,7 +5,8 @@ use shoal_actors::{Event, Kind, Object, RequestError, Whole, Writer};
 
 use super::upkeep::is_bound_by_controller;
 use super::{BOUND_BY_CONTROLLER, IN_TREE_FINALIZER, MIGRATED_TO, PROVISIONER, Step};
-use crate::storage::{Claim, PRE_RESIZE_CAPACITY, Volume, annotate, set_field, set_finalizer};
+use crate::patch::{FinalizerEdit, set_annotation, set_field};
+use crate::storage::{Claim, PRE_RESIZE_CAPACITY, Volume};
 use crate::views::claim::BIND_COMPLETED;
 use crate::views::quantity::Quantity;
 use crate::views::volume::{PersistentVolume, VolumePhase};
@@ -34,18 +35,18 @@ impl Step {
             Self::HandOff(claim, name) => {
                 writer
                     .update(&claim, |json| {
-                        PROVISIONER.iter().for_each(|key| annotate(json, key, Some(&name)))
+                        PROVISIONER.iter().for_each(|key| set_annotation(json, key, Some(&name)))
                     })
                     .await?;
             }
             Self::MigrateClaim(claim, driver) => {
-                writer.update(&claim, |json| annotate(json, MIGRATED_TO, driver)).await?;
+                writer.update(&claim, |json| set_annotation(json, MIGRATED_TO, driver)).await?;
             }
             Self::MigrateVolume(volume, driver, lift) => {
                 let edit = |json: &mut Value| {
-                    annotate(json, MIGRATED_TO, driver);
+                    set_annotation(json, MIGRATED_TO, driver);
                     if lift {
-                        set_finalizer(json, &volume.meta, IN_TREE_FINALIZER, false);
+                        FinalizerEdit::Remove(IN_TREE_FINALIZER).apply_to(json, &volume.meta);
                     }
                 };
                 writer.update(&volume, edit).await?;
@@ -64,7 +65,7 @@ impl Step {
                 let edit = |json: &mut Value| match is_bound_by_controller(&volume.meta) {
                     true => {
                         set_field(&mut json["spec"], "claimRef", None);
-                        annotate(json, BOUND_BY_CONTROLLER, None);
+                        set_annotation(json, BOUND_BY_CONTROLLER, None);
                     }
                     false => set_field(&mut json["spec"]["claimRef"], "uid", None),
                 };
@@ -94,7 +95,7 @@ async fn bind(writer: &Writer, claim: &Claim, volume: &Volume) -> Result<(), Req
     let meta = &claim.meta;
     let point_at_claim = |json: &mut Value| {
         if volume.spec.claim_ref.is_none() {
-            annotate(json, BOUND_BY_CONTROLLER, Some("yes"));
+            set_annotation(json, BOUND_BY_CONTROLLER, Some("yes"));
         }
         if !volume.is_bound_to(meta) {
             json["spec"]["claimRef"] = json!({
@@ -108,9 +109,9 @@ async fn bind(writer: &Writer, claim: &Claim, volume: &Volume) -> Result<(), Req
     let point_at_volume = |json: &mut Value| {
         if claim.volume_name().is_none() {
             json["spec"]["volumeName"] = json!(volume.meta.name);
-            annotate(json, BOUND_BY_CONTROLLER, Some("yes"));
+            set_annotation(json, BOUND_BY_CONTROLLER, Some("yes"));
         }
-        annotate(json, BIND_COMPLETED, meta.annotations.get(BIND_COMPLETED).or(Some("yes")));
+        set_annotation(json, BIND_COMPLETED, meta.annotations.get(BIND_COMPLETED).or(Some("yes")));
     };
     writer.update(claim, point_at_volume).await.map(drop)
 }

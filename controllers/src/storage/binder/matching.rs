@@ -5,7 +5,7 @@ use shoal_actors::{Event, Text};
 use super::classes::{StorageClass, default_class};
 use super::upkeep::{mark_claim, migrate_claim};
 use super::{Binder, IN_TREE_PREFIX, PROVISIONER, Plan, Step};
-use crate::storage::notices::Notices;
+use crate::events::EventDeduplicator;
 use crate::storage::{Claim, Volume, named, users};
 use crate::views::claim::{self, UNBOUND_IN_CLASS};
 use crate::views::disk::Migrated;
@@ -61,7 +61,7 @@ fn awaits_provisioner(name: &str) -> Event {
 }
 
 impl Binder {
-    pub(super) fn plan_class(&self, name: &str, said: Option<&Notices>) -> Plan {
+    pub(super) fn plan_class(&self, name: &str, said: Option<&EventDeduplicator>) -> Plan {
         let mut plan = Plan::default();
         let mut claims = self.claims.find(&UNBOUND_IN_CLASS, name);
         if claims.is_empty() {
@@ -98,7 +98,9 @@ impl Binder {
                 }
                 Outcome::Act(step) => plan.steps.push(step),
                 Outcome::Wait(why) => {
-                    why.into_iter().for_each(|why| plan.notices.add(said, &claim.meta, why));
+                    if let Some(why) = why {
+                        plan.notices.add(said, &claim.meta, why);
+                    }
                     plan.steps.extend(mark_claim(claim, VolumePhase::Pending, None));
                 }
             }

@@ -20,16 +20,16 @@ mod upkeep;
 
 use std::sync::Arc;
 
-use futures::{StreamExt, stream};
 use shoal_actors::{
     Absent, Cache, Controller, Definition, Error, Event, Key, Lookup, Namespace, Object, Pass, Reader, Setup,
     Writer,
 };
 
 use self::classes::StorageClass;
-use super::notices::Notices;
 use super::{Claim, StorageSettings, Volume, key_of};
 use crate::Settings;
+use crate::events::EventDeduplicator;
+use crate::parallel::write_all;
 use crate::views::claim::{self, ON_VOLUME, PersistentVolumeClaim, is_bound};
 use crate::views::pod::Pod;
 use crate::views::volume::{self, CLAIMED_BY, PersistentVolume, VolumePhase};
@@ -105,7 +105,7 @@ enum Step {
 struct Plan {
     /// No two concern the same object.
     steps: Vec<Step>,
-    notices: Notices,
+    notices: EventDeduplicator,
     recycle: Option<recycle::Plan>,
 }
 
@@ -229,10 +229,8 @@ impl Controller for Binder {
         if let Some(plan) = plan.recycle {
             return plan.execute(writer).await.map_err(retry);
         }
-        plan.notices.record_and_remember(writer);
-        let steps = stream::iter(plan.steps).map(|step| step.execute(writer)).buffer_unordered(CONCURRENCY);
-        // One claim's failure does not stop the others.
-        let outcome: Result<(), _> = steps.collect::<Vec<_>>().await.into_iter().collect();
-        outcome.map_err(retry)
+        plan.notices.emit_repeating(writer).remember(writer);
+        let writes = plan.steps.into_iter().map(|step| step.execute(writer));
+        write_all(CONCURRENCY, writes).await.first_error().map_err(retry)
     }
 }

@@ -15,7 +15,7 @@ use shoal_actors::{
 use super::recycler::{LABEL, NAME_PREFIX};
 use super::upkeep::is_released;
 use super::{Binder, MIGRATED_TO, Step as VolumeStep};
-use crate::storage::notices::Notices;
+use crate::events::EventDeduplicator;
 use crate::storage::{Claim, Volume, named};
 use crate::views::pod::{Phase, Pod};
 use crate::views::pod_claims::{USING_CLAIM, needs_volumes};
@@ -70,7 +70,7 @@ pub struct Memory {
     pub started: Option<Started>,
     /// When to try again after a failure.
     pub retry_at: Option<Timestamp>,
-    pub said: Option<Notices>,
+    pub said: EventDeduplicator,
 }
 
 #[derive(Debug)]
@@ -88,7 +88,7 @@ pub enum Step {
 #[derive(Debug, Default)]
 pub struct Plan {
     pub step: Option<Step>,
-    pub notices: Notices,
+    pub notices: EventDeduplicator,
     started: Option<Started>,
     retry_at: Option<Timestamp>,
     /// Whether only a live read is missing for a start.
@@ -145,7 +145,7 @@ impl Binder {
             return match volume {
                 Some(_) if retry_at.is_some() => Plan { retry_at, wake_at: retry_at, ..Plan::default() },
                 Some(volume) => {
-                    let said = memory.and_then(|memory| memory.said.as_ref());
+                    let said = memory.map(|memory| &memory.said);
                     self.plan_start(volume, facts, said, later).unwrap_or_default()
                 }
                 // The volume is taken back, and its pod was made by an earlier owner of the key, or landed late.
@@ -178,7 +178,7 @@ impl Binder {
         &self,
         volume: Volume,
         facts: Option<Facts>,
-        said: Option<&Notices>,
+        said: Option<&EventDeduplicator>,
         later: Option<Timestamp>,
     ) -> Option<Plan> {
         let (former, pod) = (former_claim(&volume)?, self.recycler_pod(&volume)?);
@@ -248,8 +248,8 @@ impl Plan {
                 writer.delete(&pod.meta, Deletion::default()).await?;
             }
         }
-        let said = notices.record(writer);
-        if started.is_some() || retry_at.is_some() || said.is_some() {
+        let said = notices.emit_repeating(writer);
+        if started.is_some() || retry_at.is_some() || !said.is_empty() {
             writer.remember(Memory { started, retry_at, said });
         }
         wake_at.into_iter().for_each(|at| writer.requeue_at(at));

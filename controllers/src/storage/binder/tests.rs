@@ -4,7 +4,7 @@ use shoal_actors::{Kind, LiveList};
 use super::*;
 use crate::storage::Recycler;
 use crate::storage::fixtures::*;
-use crate::testing::{object, time};
+use crate::testing::{merged, object, time};
 
 fn binder(claims: &[Value], volumes: &[Value], classes: &[Value]) -> Binder {
     let (claims, volumes, classes) =
@@ -27,7 +27,7 @@ fn summary(plan: &Plan) -> String {
         Step::Release(..) | Step::ReleaseSurplus(_) => "Released".into(),
         Step::Unbind(_) => "unbind".into(),
     });
-    Vec::from_iter(steps.chain(plan.notices.fresh.iter().map(|(_, it)| it.reason().into()))).join(", ")
+    Vec::from_iter(steps.chain(plan.notices.unsent.iter().map(|(_, it)| it.reason().into()))).join(", ")
 }
 
 fn run(binder: &Binder, key: Key, live: Live) -> String {
@@ -88,7 +88,7 @@ fn a_claim_without_a_volume_goes_to_its_provisioner() {
     let gold = |object| spec(object, json!({"storageClassName": "gold"}));
     let c = || gold(claim("c", "1Gi"));
     let (csi, free) = (|| class("gold", "x.io"), || gold(volume("v", "1Gi")));
-    let late = || with(csi(), json!({"volumeBindingMode": "WaitForFirstConsumer"}));
+    let late = || merged(csi(), json!({"volumeBindingMode": "WaitForFirstConsumer"}));
     let cases = [
         (c(), None, csi(), "ask x.io, ExternalProvisioning"),
         (annotated(c(), PROVISIONER[0], "x.io"), None, csi(), "ExternalProvisioning"),
@@ -131,7 +131,7 @@ fn a_claim_without_a_volume_goes_to_its_provisioner() {
 fn a_claim_that_names_no_class_gets_the_newest_default() {
     let default = |name, age| {
         let class = annotated(class(name, "x.io"), "storageclass.kubernetes.io/is-default-class", "true");
-        with(class, json!({"metadata": {"creationTimestamp": time(age)}}))
+        merged(class, json!({"metadata": {"creationTimestamp": time(age)}}))
     };
     let classes = [default("a", 0), default("b", 1), default("c", 1), class("d", "x.io")];
     for (name, expected) in [(json!(null), "class b"), (json!(""), "FailedBinding")] {
@@ -163,13 +163,13 @@ fn a_claim_is_lost_only_on_a_live_read() {
 #[test]
 fn a_volume_is_released_only_on_a_live_read() {
     let live = |claim: Option<Value>| Live::Claim(object(bound_volume()), lookup(claim));
-    let namesake = || with(bound_claim(), json!({"metadata": {"uid": "later"}}));
+    let namesake = || merged(bound_claim(), json!({"metadata": {"uid": "later"}}));
     let elsewhere = || Some(spec(bound_claim(), json!({"volumeName": "w"})));
     let policy = |volume, policy| spec(volume, json!({"persistentVolumeReclaimPolicy": policy}));
     let released = |name| policy(phase(bound_volume(), "Released"), name);
     let made_by = |volume, name| annotated(volume, PROVISIONED_BY, name);
     let nfs = |volume| spec(volume, json!({"csi": null, "nfs": {}}));
-    let held = |volume| with(volume, json!({"metadata": {"finalizers": [IN_TREE_FINALIZER]}}));
+    let held = |volume| merged(volume, json!({"metadata": {"finalizers": [IN_TREE_FINALIZER]}}));
     let cases = [
         (phase(volume("v", "1"), "Pending"), None, Live::Unread, "Available"),
         (kept(bound_volume(), "c", ""), None, Live::Unread, "Available"),
@@ -181,7 +181,7 @@ fn a_volume_is_released_only_on_a_live_read() {
         (bound_volume(), Some(namesake()), live(None), "Released"),
         (spec(bound_volume(), json!({"claimRef": {"namespace": null}})), None, Live::Unread, ""),
         (bound_volume(), None, live(None), "Released"),
-        (with(bound_volume(), json!({"metadata": {"resourceVersion": "2"}})), None, live(None), ""),
+        (merged(bound_volume(), json!({"metadata": {"resourceVersion": "2"}})), None, live(None), ""),
         (bound_volume(), elsewhere(), Live::Unread, "unbind"),
         (made_by(policy(bound_volume(), "Delete"), "x.io"), elsewhere(), Live::Unread, "Released"),
         (released("Retain"), None, Live::Unread, ""),
@@ -242,15 +242,15 @@ fn recycling(binder: &Binder, memory: recycle::Memory, facts: Option<recycle::Fa
         Some(recycle::Step::Finish(..)) => "finish",
         Some(recycle::Step::Fail(..)) => "fail",
         None if plan.unconfirmed => "read",
-        None if !plan.notices.fresh.is_empty() => "tell",
+        None if !plan.notices.unsent.is_empty() => "tell",
         None => "",
     }
 }
 
 #[test]
 fn a_volume_is_emptied_only_on_live_evidence_that_nothing_uses_it() {
-    let made = |object, at| with(object, json!({"metadata": {"creationTimestamp": time(at)}}));
-    let namesake = || Some(made(with(claim("c", "1"), json!({"metadata": {"uid": "later"}})), 5));
+    let made = |object, at| merged(object, json!({"metadata": {"creationTimestamp": time(at)}}));
+    let namesake = || Some(made(merged(claim("c", "1"), json!({"metadata": {"uid": "later"}})), 5));
     let user = |at| Some(made(pod("p", Some("a")), at));
     let cases = [
         // The cached claim and pod, and the live ones if they were read.

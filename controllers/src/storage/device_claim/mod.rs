@@ -20,7 +20,8 @@ use shoal_actors::{
 
 use self::objects::{RESERVED_FOR, ResourceClaim, Template};
 use self::plan::{FINALIZER, Step, is_done};
-use super::{LONGEST_RETRY, set_field, set_finalizer};
+use super::LONGEST_RETRY;
+use crate::patch::{FinalizerEdit, set_field};
 use crate::views::pod::Pod;
 use crate::views::pod_claims::{USING_DEVICES, USING_TEMPLATE};
 
@@ -164,7 +165,9 @@ async fn execute(step: Step, writer: &Writer) -> Result<(), RequestError> {
             let written = writer.update_subresource(&claim, "status", edit).await?;
             if free {
                 let claim = written.as_ref().unwrap_or(&claim);
-                writer.update(claim, |json| set_finalizer(json, &claim.meta, FINALIZER, false)).await?;
+                writer
+                    .update(claim, |json| FinalizerEdit::Remove(FINALIZER).apply_to(json, &claim.meta))
+                    .await?;
             }
         }
         Step::Delete(claim) => drop(writer.delete(&claim, Deletion::default().if_unchanged()).await?),

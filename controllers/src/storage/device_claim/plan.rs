@@ -7,7 +7,8 @@ use shoal_actors::{Absent, Kind, Lookup, Meta, Name, Object, Text, Uid};
 
 use super::objects::{Consumer, ResourceClaim};
 use super::{Devices, LivePods};
-use crate::storage::{annotate, claim_from};
+use crate::patch::set_annotation;
+use crate::storage::claim_from;
 use crate::views::pod::Pod;
 use crate::views::pod_claims::DeviceClaim;
 
@@ -81,7 +82,7 @@ impl Devices {
             return Some(Step::AwaitTemplate { pod, entry, template });
         };
         let mut body = claim_from(&template.spec, &pod);
-        annotate(&mut body, ENTRY, Some(&entry));
+        set_annotation(&mut body, ENTRY, Some(&entry));
         body["metadata"]["generateName"] = name_prefix(&pod.name, &entry).into();
         Some(Step::Create { pod, entry, body })
     }

@@ -5,7 +5,7 @@ use super::plan::{ENTRY, name_prefix};
 use super::*;
 use crate::storage::fixtures::*;
 use crate::storage::key_of;
-use crate::testing::time;
+use crate::testing::{merged, time};
 
 fn run(key: Key, pod: Option<Value>, claim: Option<Value>, gone: &[&str]) -> String {
     let templates = cache([spec(namespaced("t"), json!({"spec": {}}))]);
@@ -25,7 +25,7 @@ fn allocated(consumers: &[&str]) -> Value {
     let consumers =
         Vec::from_iter(consumers.iter().map(|it| json!({"resource": "pods", "name": it, "uid": it})));
     let status = json!({"allocation": {}, "reservedFor": consumers});
-    with(namespaced("c"), json!({"metadata": {"finalizers": [FINALIZER]}, "status": status}))
+    merged(namespaced("c"), json!({"metadata": {"finalizers": [FINALIZER]}, "status": status}))
 }
 
 #[test]
@@ -35,7 +35,7 @@ fn a_pod_gets_one_claim_for_each_entry() {
     };
     let (new, direct) = (|| wants("resourceClaimTemplateName", "t"), || wants("resourceClaimName", "c"));
     let told = |name| {
-        with(
+        merged(
             new(),
             json!({"status": {"resourceClaimStatuses": [{"name": "gpu", "resourceClaimName": name}]}}),
         )

@@ -16,8 +16,8 @@ use shoal_actors::{Cache, Controller, Definition, Error, Key, Meta, Object, Pass
 
 use self::mounts::Mounts;
 use super::attach::objects::Driver;
-use super::notices::Notices;
 use super::{named, users};
+use crate::events::EventDeduplicator;
 use crate::pods::PodRef;
 use crate::views::claim::{ON_VOLUME, PersistentVolumeClaim};
 use crate::views::disk::{BY_DISK, Disk};
@@ -84,7 +84,7 @@ type Read = HashMap<Uid, Arc<Object<Mounts>>>;
 #[derive(Debug, Default)]
 struct Memory {
     read: Read,
-    said: Notices,
+    said: EventDeduplicator,
 }
 
 impl Warner {
@@ -149,13 +149,15 @@ impl Controller for Warner {
             }),
             false => pods.into_iter().flat_map(conflicts::within).collect(),
         };
-        let (before, mut said) = (pass.memory().map(|it: &Memory| &it.said), Notices::default());
-        events.into_iter().for_each(|(pod, event)| said.add(before, pod, event));
+        let (before, mut said) = (pass.memory().map(|it: &Memory| &it.said), EventDeduplicator::default());
+        for (pod, event) in events {
+            said.add(before, pod, event);
+        }
         Ok(Memory { read, said })
     }
 
     async fn execute(&self, Memory { read, said }: Memory, writer: &Writer) -> Result<(), Error> {
-        let said = said.record(writer).unwrap_or_default();
+        let said = said.emit_repeating(writer);
         if !read.is_empty() {
             writer.remember(Memory { read, said });
         }

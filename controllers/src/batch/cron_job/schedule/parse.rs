@@ -6,7 +6,6 @@ use super::{Calendar, Field, Schedule};
 
 const MONTHS: &[&str] = &["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
 const WEEKDAYS: &[&str] = &["sun", "mon", "tue", "wed", "thu", "fri", "sat"];
-const SECOND: i128 = 1_000_000_000;
 
 /// Why a text is no schedule.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -106,33 +105,15 @@ fn field(text: &str, min: u8, max: u8, names: &[&str]) -> Result<Field, Schedule
 
 /// The whole seconds of a duration in Go's notation, such as `1.5h` or `2m30s`.
 fn seconds(text: &str) -> Option<i64> {
-    let mut rest = text.strip_prefix(['+', '-']).unwrap_or(text);
-    if rest == "0" {
-        return Some(0);
+    // kube's parser also accepts what Go refuses: no digits at all, several signs, and a last `0` without a unit.
+    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
+    if unsigned != "0" && (unsigned.starts_with(['+', '-']) || !unsigned.ends_with(char::is_alphabetic)) {
+        return None;
     }
-    let is_numeric = |c: char| c.is_ascii_digit() || c == '.';
-    let mut nanos = 0_i128;
-    loop {
-        let (number, tail) = rest.split_at(rest.find(|c| !is_numeric(c))?);
-        let (unit, tail) = tail.split_at(tail.find(is_numeric).unwrap_or(tail.len()));
-        let unit = match unit {
-            "ns" => 1,
-            "us" | "µs" | "μs" => 1_000,
-            "ms" => 1_000_000,
-            "s" => SECOND,
-            "m" => 60 * SECOND,
-            "h" => 3600 * SECOND,
-            _ => return None,
-        };
-        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-        let fraction = fraction.get(..18).unwrap_or(fraction);
-        let digits: i128 = format!("{whole}{fraction}").parse().ok()?;
-        nanos =
-            nanos.checked_add(digits.checked_mul(unit)? / 10_i128.pow(fraction.len().try_into().ok()?))?;
-        rest = tail;
-        if rest.is_empty() {
-            let seconds = i64::try_from(nanos).ok()? / 1_000_000_000;
-            return Some(if text.starts_with('-') { -seconds } else { seconds });
-        }
-    }
+    let duration = std::time::Duration::from(unsigned.parse::<kube::core::Duration>().ok()?);
+    // Go counts nanoseconds in 64 bits, and refuses a longer duration.
+    let nanos = i64::try_from(duration.as_nanos()).ok()?;
+    // kube multiplies in floating point, which can leave a period of months just short of its whole second.
+    let seconds = nanos.saturating_add(nanos >> 50) / 1_000_000_000;
+    Some(if text.starts_with('-') { -seconds } else { seconds })
 }

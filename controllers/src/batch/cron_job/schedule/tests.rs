@@ -213,3 +213,20 @@ fn a_period_is_the_sum_of_its_parts() {
         assert_eq!(period.as_secs(), hours * 3600 + tenths * 6 + millis / 1000, "{text}");
     }
 }
+
+#[test]
+fn a_period_is_read_as_go_reads_it() {
+    for period in ["+", "-", "--1s", "+-1s", "1s0", "1h-1s", "1e3s", "2562048h"] {
+        let text = format!("@every {period}");
+        assert!(Schedule::parse(&text, &TimeZone::UTC, &TimeZone::UTC).is_err(), "{text}");
+    }
+    let now = at("2030-01-01T00:00:00Z");
+    for tenths in (1..25_000_000).step_by(9973) {
+        let text = format!("@every {}.{}h", tenths / 10, tenths % 10);
+        assert_eq!(
+            schedule(&text).next(now, now).unwrap().duration_since(now).as_secs(),
+            tenths * 360,
+            "{text}"
+        );
+    }
+}
