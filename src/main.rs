@@ -32,7 +32,7 @@ enum Command {
     /// Report what `shoal run` with the same flags would do to the cluster, and change nothing
     Check(Box<check::Args>),
     /// List the controllers, and whether `shoal run` with the same flags would run each
-    #[command(mut_args = controllers::shorten, after_help = "It takes the other flags of `shoal run` too.")]
+    #[command(mut_args = controllers::hide_unless_shown, after_help = "It takes the other flags of `shoal run` too.")]
     Controllers(Box<controllers::Args>),
     #[command(flatten)]
     Inspection(Inspection),
@@ -44,7 +44,7 @@ enum Command {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let result = match Cli::parse_from(run::respell(std::env::args_os())).command {
+    let result = match Cli::parse_from(run::normalize_flags(std::env::args_os())).command {
         Command::Dev(args) => dev::run(args).await,
         Command::Run(args) => run::run(*args).await,
         Command::Check(args) => check::run(*args).await,

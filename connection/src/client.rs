@@ -7,10 +7,10 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::{Body, ConfigExt};
 use tower::{BoxError, ServiceBuilder};
 
-/// A connection whose other end has vanished fails after four times this. A watch on it would just fall silent.
+/// The TCP keepalive interval. A dead connection fails after four of these; without it, a watch would hang for ever.
 const KEEPALIVE: Duration = Duration::from_secs(5);
 
-/// Like kube's own client, whose sockets cannot be set up.
+/// Builds the same stack as kube's default client, which gives no way to set socket options.
 pub(crate) fn client(config: &kube::Config) -> Result<kube::Client, kube::Error> {
     if config.default_retry || config.proxy_url.is_some() {
         return config.clone().try_into();

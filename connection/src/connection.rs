@@ -1,4 +1,4 @@
-//! Clients whose credentials are renewed behind their backs.
+//! Clients whose credentials are renewed in the background.
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,36 +11,37 @@ use tracing::{info, warn};
 
 use crate::Error;
 use crate::client::client;
-use crate::credentials::{Resolved, files};
-use crate::source::Origin;
+use crate::credentials::{ResolvedConfig, files};
+use crate::source::KubeconfigOrigin;
 
-const TICK: Duration = Duration::from_secs(1);
-/// The least time between two renewals that follow a failure or a refusal.
-const PAUSE: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// The shortest time between two renewals after a failure or a `401`.
+const MIN_RETRY_INTERVAL: Duration = Duration::from_secs(10);
 
-/// The way to an API server. It follows its token, certificate and kubeconfig files, and asks its plugin again
-/// in time. That happens on a thread of its own, so a request never waits for it.
+/// A connection to an API server. It reloads its token, certificate and kubeconfig files when they change, and reruns
+/// its exec plugin before the credentials expire. That happens on a thread of its own, so a request never waits for it.
 #[derive(Clone)]
-pub struct Connection(Kind);
+pub struct Connection(ClientSource);
 
 #[derive(Clone)]
-enum Kind {
-    Renewed(Arc<Shared>),
+enum ClientSource {
+    Renewed(Arc<SharedState>),
     Fixed(kube::Client),
 }
 
-struct Shared {
-    current: RwLock<Arc<Generation>>,
+struct SharedState {
+    current: RwLock<Arc<ThreadClients>>,
     rejected: AtomicBool,
 }
 
-struct Generation {
+struct ThreadClients {
     config: kube::Config,
-    /// A client's tasks run on the thread that made it, so a shared one would wake two threads a request.
+    /// One client per thread. A client's tasks run on the thread that made it, so sharing one would wake two threads
+    /// for each request.
     clients: ThreadLocal<kube::Client>,
 }
 
-impl From<kube::Config> for Generation {
+impl From<kube::Config> for ThreadClients {
     fn from(config: kube::Config) -> Self {
         Self { config, clients: ThreadLocal::new() }
     }
@@ -49,41 +50,41 @@ impl From<kube::Config> for Generation {
 /// A client that is used as it is.
 impl From<kube::Client> for Connection {
     fn from(client: kube::Client) -> Self {
-        Self(Kind::Fixed(client))
+        Self(ClientSource::Fixed(client))
     }
 }
 
 impl Connection {
     /// Connects as the configuration's user. It blocks while a plugin runs.
     pub fn new(config: kube::Config) -> Result<Self, Error> {
-        Self::start(Renewal::new(config, false))
+        Self::start(CredentialRenewer::new(config, false))
     }
 
-    /// Connects as nobody, for requests that bring a token of their own.
+    /// Connects without credentials, for requests that carry a token of their own.
     pub fn anonymous(config: kube::Config) -> Result<Self, Error> {
-        Self::start(Renewal::new(config, true))
+        Self::start(CredentialRenewer::new(config, true))
     }
 
-    fn start(mut renewal: Renewal) -> Result<Self, Error> {
-        // kube takes the one that is installed.
+    fn start(mut renewer: CredentialRenewer) -> Result<Self, Error> {
+        // kube uses the process's default crypto provider, so install ours first.
         crate::provider();
-        let current = RwLock::new(Arc::new(renewal.resolve()?.config.into()));
-        let shared = Arc::new(Shared { current, rejected: AtomicBool::new(false) });
-        if !renewal.watched.is_empty() || renewal.config.auth_info.exec.is_some() {
+        let current = RwLock::new(Arc::new(renewer.resolve()?.config.into()));
+        let shared = Arc::new(SharedState { current, rejected: AtomicBool::new(false) });
+        if !renewer.watched.is_empty() || renewer.config.auth_info.exec.is_some() {
             let shared = Arc::downgrade(&shared);
             let thread = std::thread::Builder::new().name("credentials".into());
             thread
-                .spawn(move || renewal.keep_current(&shared))
+                .spawn(move || renewer.keep_current(&shared))
                 .map_err(|it| Error::Client(it.to_string()))?;
         }
-        Ok(Self(Kind::Renewed(shared)))
+        Ok(Self(ClientSource::Renewed(shared)))
     }
 
     /// This thread's client, with the newest credentials. Ask again for each request.
     pub fn client(&self) -> Result<kube::Client, kube::Error> {
         match &self.0 {
-            Kind::Fixed(client) => Ok(client.clone()),
-            Kind::Renewed(shared) => {
+            ClientSource::Fixed(client) => Ok(client.clone()),
+            ClientSource::Renewed(shared) => {
                 let current = shared.current.read().clone();
                 current.clients.get_or_try(|| client(&current.config)).cloned()
             }
@@ -106,21 +107,21 @@ impl Connection {
         Ok(kube::Client::new(tower::service_fn(forward), namespace))
     }
 
-    /// Notes that the API server turned the credentials down, so that a plugin is asked for others.
+    /// Reports that the API server rejected the credentials, so that the exec plugin is run again.
     pub fn rejected(&self) {
-        if let Kind::Renewed(shared) = &self.0 {
+        if let ClientSource::Renewed(shared) = &self.0 {
             shared.rejected.store(true, Ordering::Relaxed);
         }
     }
 
     #[cfg(test)]
     pub(crate) fn user(&self) -> serde_json::Value {
-        let Kind::Renewed(shared) = &self.0 else { return serde_json::Value::Null };
+        let ClientSource::Renewed(shared) = &self.0 else { return serde_json::Value::Null };
         serde_json::json!(shared.current.read().config.auth_info)
     }
 }
 
-struct Renewal {
+struct CredentialRenewer {
     config: kube::Config,
     anonymous: bool,
     /// The files that the credentials came from, and what they held.
@@ -129,16 +130,17 @@ struct Renewal {
     tried_at: Instant,
 }
 
-impl Renewal {
+impl CredentialRenewer {
     fn new(config: kube::Config, anonymous: bool) -> Self {
         Self { config, anonymous, watched: Vec::new(), renew_at: None, tried_at: Instant::now() }
     }
 
-    fn keep_current(mut self, shared: &Weak<Shared>) {
+    fn keep_current(mut self, shared: &Weak<SharedState>) {
         loop {
-            std::thread::sleep(TICK);
+            std::thread::sleep(POLL_INTERVAL);
             let Some(shared) = shared.upgrade() else { return };
-            let rejected = self.tried_at.elapsed() > PAUSE && shared.rejected.swap(false, Ordering::Relaxed);
+            let rejected = self.tried_at.elapsed() > MIN_RETRY_INTERVAL
+                && shared.rejected.swap(false, Ordering::Relaxed);
             let changed = self.watched.iter().any(|(file, content)| std::fs::read(file).ok() != *content);
             if !rejected && !changed && self.renew_at.is_none_or(|at| Instant::now() < at) {
                 continue;
@@ -151,18 +153,18 @@ impl Renewal {
                 }
                 Err(error) => {
                     warn!(%error, "cannot renew the credentials for the API server; keeping the old ones");
-                    self.renew_at = Some(Instant::now() + PAUSE);
+                    self.renew_at = Some(Instant::now() + MIN_RETRY_INTERVAL);
                 }
             }
         }
     }
 
-    fn resolve(&mut self) -> Result<Resolved, Error> {
-        // The contents are noted first, so that a change in between is seen at the next tick.
+    fn resolve(&mut self) -> Result<ResolvedConfig, Error> {
+        // Remember the contents before using them, so that a change in between is seen at the next poll.
         let note = |file: &PathBuf| (file.clone(), std::fs::read(file).ok());
         self.watched = files(&self.config).iter().map(note).collect();
         self.tried_at = Instant::now();
-        if let Some(Origin { source, .. }) = Origin::of(&self.config) {
+        if let Some(KubeconfigOrigin { source, .. }) = KubeconfigOrigin::of(&self.config) {
             let fresh = source.load()?;
             if fresh.cluster_url != self.config.cluster_url {
                 return Err(Error::Client(
@@ -179,7 +181,7 @@ impl Renewal {
         if self.anonymous {
             config.auth_info = Default::default();
         }
-        let resolved = Resolved::new(config)?;
+        let resolved = ResolvedConfig::new(config)?;
         self.renew_at = resolved.renew_at;
         Ok(resolved)
     }

@@ -1,4 +1,4 @@
-//! Turns what a kubeconfig points to, files and plugins, into what it could have held itself.
+//! Replaces a kubeconfig's file references and exec plugin with the credentials that they give.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -7,17 +7,17 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use kube::client::ClientBuilder;
 
-use crate::source::Origin;
+use crate::source::KubeconfigOrigin;
 use crate::{Error, plugin};
 
 /// A configuration from which a client is made at once, with no file read and no program run.
-pub(crate) struct Resolved {
+pub(crate) struct ResolvedConfig {
     pub config: kube::Config,
-    /// When most of its credentials' life has gone, if that is known.
+    /// When 80% of the credentials' lifetime has passed, if their expiry is known.
     pub renew_at: Option<Instant>,
 }
 
-impl Resolved {
+impl ResolvedConfig {
     pub fn new(mut config: kube::Config) -> Result<Self, Error> {
         let user = &mut config.auth_info;
         if let Some(file) = user.token_file.take() {
@@ -34,7 +34,7 @@ impl Resolved {
             user.client_key_data = Some(STANDARD.encode(read("client key", &file)?).into());
         }
         let mut renew_at = None;
-        // As in kubectl, credentials that are spelled out outrank a plugin.
+        // As in kubectl, credentials in the kubeconfig take precedence over a plugin.
         let has_own =
             user.token.is_some() || user.client_certificate_data.is_some() || user.password.is_some();
         if let Some(exec) = user.exec.take().filter(|_| !has_own) {
@@ -48,12 +48,12 @@ impl Resolved {
                 Instant::now().checked_add(life.mul_f64(0.8))
             });
         }
-        // This also turns down a certificate whose new key has not been written yet.
+        // Building a client also rejects a new certificate whose key has not been written yet.
         ClientBuilder::try_from(config.clone())?;
         Ok(Self { config, renew_at })
     }
 
-    /// Whether both make the same requests.
+    /// Whether both have the same credentials and CA.
     pub fn equals(&self, other: &kube::Config) -> bool {
         let user = |config: &kube::Config| serde_json::to_value(&config.auth_info).ok();
         self.config.root_cert == other.root_cert && user(&self.config) == user(other)
@@ -70,7 +70,8 @@ fn read(what: &'static str, file: &str) -> Result<Vec<u8>, Error> {
 pub(crate) fn files(config: &kube::Config) -> Vec<PathBuf> {
     let user = &config.auth_info;
     let named = [&user.token_file, &user.client_certificate, &user.client_key];
-    let origin =
-        Origin::of(config).into_iter().flat_map(|it| it.source.files.into_iter().chain(it.authority));
+    let origin = KubeconfigOrigin::of(config)
+        .into_iter()
+        .flat_map(|it| it.source.files.into_iter().chain(it.authority));
     named.into_iter().flatten().map(PathBuf::from).chain(origin).collect()
 }

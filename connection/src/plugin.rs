@@ -13,26 +13,26 @@ use serde_json::json;
 
 use crate::Error;
 
-const PATIENCE: Duration = Duration::from_secs(60);
-/// Someone may be typing a password.
-const PATIENCE_AT_A_TERMINAL: Duration = Duration::from_secs(600);
-const LONGEST_ANSWER: u64 = 1 << 20;
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// Longer, because someone may be typing a password.
+const INTERACTIVE_TIMEOUT: Duration = Duration::from_secs(600);
+const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
 #[derive(Deserialize)]
-struct Answer {
-    status: Issued,
+struct ExecCredential {
+    status: ExecCredentialStatus,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Issued {
+pub(crate) struct ExecCredentialStatus {
     pub token: Option<String>,
     pub client_certificate_data: Option<String>,
     pub client_key_data: Option<String>,
     pub expiration_timestamp: Option<jiff::Timestamp>,
 }
 
-pub(crate) fn run(exec: &ExecConfig) -> Result<Issued, Error> {
+pub(crate) fn run(exec: &ExecConfig) -> Result<ExecCredentialStatus, Error> {
     let command = exec.command.clone().unwrap_or_default();
     output(&command, exec)
         .and_then(|output| parse(&output))
@@ -61,24 +61,24 @@ fn output(program: &str, exec: &ExecConfig) -> Result<Vec<u8>, String> {
     let (stdout, (report, outcome)) = (child.stdout.take(), std::sync::mpsc::channel());
     std::thread::spawn(move || {
         let mut output = Vec::new();
-        let read = stdout.map(|it| it.take(LONGEST_ANSWER).read_to_end(&mut output));
+        let read = stdout.map(|it| it.take(MAX_OUTPUT_BYTES).read_to_end(&mut output));
         report.send(read.transpose().map(|_| output))
     });
-    let patience = if interactive { PATIENCE_AT_A_TERMINAL } else { PATIENCE };
-    let output = outcome.recv_timeout(patience);
+    let timeout = if interactive { INTERACTIVE_TIMEOUT } else { TIMEOUT };
+    let output = outcome.recv_timeout(timeout);
     if output.is_err() {
         let _already_ended = child.kill();
     }
     match (output, child.wait()) {
-        (Err(_), _) => Err(format!("gave no answer within {patience:?}")),
+        (Err(_), _) => Err(format!("gave no answer within {timeout:?}")),
         (Ok(Err(cause)), _) | (_, Err(cause)) => Err(format!("cannot be read from: {cause}")),
         (_, Ok(status)) if !status.success() => Err(format!("failed ({status})")),
         (Ok(Ok(output)), _) => Ok(output),
     }
 }
 
-fn parse(output: &[u8]) -> Result<Issued, String> {
-    let Answer { status: mut issued } = serde_json::from_slice(output)
+fn parse(output: &[u8]) -> Result<ExecCredentialStatus, String> {
+    let ExecCredential { status: mut issued } = serde_json::from_slice(output)
         .map_err(|_| "printed something other than an ExecCredential in JSON")?;
     for field in [&mut issued.token, &mut issued.client_certificate_data, &mut issued.client_key_data] {
         field.take_if(|text| text.is_empty());

@@ -9,33 +9,34 @@ use serde_json::Value;
 
 use crate::Error;
 
-/// A `kube::Config` has no field for where it came from, so that travels among its user's unknown fields.
+/// A `kube::Config` has no field for the files that it came from, so they are kept among its user's unknown fields,
+/// under this key.
 const ORIGIN: &str = "shoal.dev/origin";
 
 /// Kubeconfig files, and what to pick from them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Source {
-    /// Of two that define the same thing, the first counts.
+    /// The files to merge. If two define the same thing, the first one wins.
     pub files: Vec<PathBuf>,
-    /// In place of the current context.
+    /// Overrides the current context.
     pub context: Option<String>,
-    /// In place of the context's cluster.
+    /// Overrides the context's cluster.
     pub cluster: Option<String>,
-    /// In place of the context's user.
+    /// Overrides the context's user.
     pub user: Option<String>,
-    /// In place of the cluster's address.
+    /// Overrides the cluster's address.
     pub server: Option<String>,
 }
 
 /// What it takes to load a configuration again.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Origin {
+pub(crate) struct KubeconfigOrigin {
     /// With the context fixed, so that `kubectl config use-context` does not move a running replica.
     pub source: Source,
     pub authority: Option<PathBuf>,
 }
 
-impl Origin {
+impl KubeconfigOrigin {
     pub fn of(config: &kube::Config) -> Option<Self> {
         Self::deserialize(config.auth_info.other.get(ORIGIN)?).ok()
     }
@@ -60,7 +61,7 @@ impl Source {
             return Err(self.unusable(format_args!("it has no server for the cluster {:?}", context.cluster)));
         };
         details.server = Some(address(server, is_secure).map_err(|cause| self.unusable(cause))?);
-        // Only a server without TLS, such as `kubectl proxy`, is of any use to nobody in particular.
+        // A missing user is an error, except for a server without TLS such as `kubectl proxy`, which needs none.
         let is_missing =
             |user: &&String| !user.is_empty() && all.auth_infos.iter().all(|it| it.name != **user);
         let needs_user = details.server.as_ref().is_some_and(|server| server.starts_with("https:"));
@@ -75,12 +76,14 @@ impl Source {
         all.contexts = vec![NamedContext { context, ..Default::default() }];
         (all.clusters, all.current_context) = (vec![cluster], Some(String::new()));
         let mut config = kube::Config::try_from(all).map_err(|cause| self.unusable(cause))?;
-        // As in Go, the environment's proxy is not for this machine.
+        // As in Go, the proxy from the environment does not apply to loopback addresses.
         if !has_proxy && is_loopback(&config.cluster_url) {
             config.proxy_url = None;
         }
-        let origin =
-            Origin { source: Self { context: name, ..self.clone() }, authority: authority.map(Into::into) };
+        let origin = KubeconfigOrigin {
+            source: Self { context: name, ..self.clone() },
+            authority: authority.map(Into::into),
+        };
         // A pipe, as from `--kubeconfig <(...)`, can be read only once.
         let origin =
             serde_json::to_value(origin).ok().filter(|_| self.files.iter().all(|file| file.is_file()));
@@ -121,12 +124,12 @@ impl Source {
     }
 }
 
-/// Go takes a bare `host:port` for HTTPS if there are settings for it.
+/// Adds the scheme to a bare `host:port`. As in client-go, it is HTTPS if the cluster has TLS settings.
 fn address(server: &str, is_secure: bool) -> Result<String, &'static str> {
     let scheme = if is_secure { "https" } else { "http" };
     let url = if server.contains("://") { server.to_owned() } else { format!("{scheme}://{server}") };
-    let is_sound = url.parse().is_ok_and(|it: http::Uri| matches!(it.scheme_str(), Some("http" | "https")));
-    is_sound.then_some(url).ok_or("the server's address is not a URL such as https://10.0.0.1:6443")
+    let is_valid = url.parse().is_ok_and(|it: http::Uri| matches!(it.scheme_str(), Some("http" | "https")));
+    is_valid.then_some(url).ok_or("the server's address is not a URL such as https://10.0.0.1:6443")
 }
 
 fn is_loopback(url: &http::Uri) -> bool {
@@ -150,16 +153,16 @@ fn read(file: &Path) -> Result<Kubeconfig, Error> {
     for text in [&mut kubeconfig.current_context, &mut kubeconfig.kind, &mut kubeconfig.api_version] {
         text.take_if(|text| text.is_empty());
     }
-    // An empty path has by now become the kubeconfig's own directory.
+    // kube has made paths absolute, which turned an empty path into the kubeconfig's own directory.
     let here = whole.parent().unwrap_or(file);
-    let clusters = kubeconfig.clusters.iter_mut().map(|it| tidy(&mut it.cluster, here));
-    let users = kubeconfig.auth_infos.iter_mut().map(|it| tidy(&mut it.auth_info, here));
+    let clusters = kubeconfig.clusters.iter_mut().map(|it| normalize(&mut it.cluster, here));
+    let users = kubeconfig.auth_infos.iter_mut().map(|it| normalize(&mut it.auth_info, here));
     clusters.chain(users).collect::<Result<(), _>>().map_err(|_| malformed(String::new()))?;
     Ok(kubeconfig)
 }
 
-/// To Go, an empty field is unset, and base64 may be broken into lines.
-fn tidy<T: Serialize + for<'de> Deserialize<'de>>(part: &mut T, here: &Path) -> serde_json::Result<()> {
+/// Drops empty fields, which Go treats as unset, and joins base64 that is broken into lines.
+fn normalize<T: Serialize + for<'de> Deserialize<'de>>(part: &mut T, here: &Path) -> serde_json::Result<()> {
     let Value::Object(mut fields) = serde_json::to_value(&*part)? else { return Ok(()) };
     fields.retain(|name, value| {
         let Value::String(text) = value else { return true };

@@ -17,9 +17,9 @@ contexts:
 - {name: second, context: {cluster: two, user: other, namespace: shop}}
 ";
 
-struct Home(TempDir);
+struct KubeconfigDir(TempDir);
 
-impl Home {
+impl KubeconfigDir {
     fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
@@ -55,7 +55,7 @@ fn await_token(connection: &Connection, token: &str) {
 
 #[test]
 fn files_merge_and_flags_choose_as_in_kubectl() {
-    let home = Home::new();
+    let home = KubeconfigDir::new();
     let users = "current-context: ''\nusers:\n- {name: me, user: {token: mine, client-certificate: ''}}\n";
     let later = "current-context: first\nusers:\n- {name: me, user: {token: lost}}\n- {name: other, user: {token: t}}\n";
     let texts =
@@ -103,22 +103,22 @@ fn files_merge_and_flags_choose_as_in_kubectl() {
 
 #[test]
 fn a_token_is_followed_in_its_file_and_in_the_kubeconfig() {
-    let home = Home::new();
+    let home = KubeconfigDir::new();
     home.write("token", "first\r\n");
     let connection = home.connect(&json!({"tokenFile": "token", "token": "outranked"})).unwrap();
     assert_eq!(connection.user()["token"], "first");
     home.write("token", "second\n");
     await_token(&connection, "second");
 
-    // Another current context must not move it.
+    // A change of the current context must not affect the connection.
     let users = "users:\n- {name: me, user: {token: third}}\n- {name: other, user: {token: wrong}}\n";
     home.write("config", &format!("{CLUSTERS}current-context: second\n{users}"));
     await_token(&connection, "third");
 }
 
 #[test]
-fn a_plugin_beside_the_kubeconfig_is_told_what_it_needs_and_asked_again_in_time() {
-    let home = Home::new();
+fn a_plugin_beside_the_kubeconfig_gets_its_input_and_reruns_before_expiry() {
+    let home = KubeconfigDir::new();
     let script = r#"#!/bin/sh
         cd "$(dirname "$0")" && echo "$KUBERNETES_EXEC_INFO" > request && echo >> runs
         echo "{\"status\": {\"token\": \"$1$MARK$(grep -c '' runs)\", \"expirationTimestamp\": \"$(cat expiry)\"}}""#;
@@ -138,8 +138,8 @@ fn a_plugin_beside_the_kubeconfig_is_told_what_it_needs_and_asked_again_in_time(
 }
 
 #[test]
-fn faults_are_named_and_secrets_are_not() {
-    let home = Home::new();
+fn errors_name_their_cause_and_quote_no_secret() {
+    let home = KubeconfigDir::new();
     home.write("blank", "\n");
     let cases = [
         (shell("echo hunter2; exit 3"), "plugin \"sh\" failed (exit status: 3)"),

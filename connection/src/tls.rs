@@ -5,11 +5,11 @@ use std::sync::Arc;
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::ring::{self, kx_group};
 
-/// The process's cryptography. Unless the program has chosen its own, this installs shoal's.
+/// The process's crypto provider. Unless the program has chosen its own, this installs shoal's.
 pub fn provider() -> Arc<CryptoProvider> {
     #[expect(deprecated, reason = "it is the provider that the Kubernetes client is built with")]
     let mut provider = ring::default_provider();
-    // Its own first choice, P-384, makes a handshake many times dearer for both ends.
+    // The provider's default first choice, P-384, makes a handshake many times slower for both ends.
     provider.kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
     match provider.clone().install_default() {
         Ok(()) => provider.into(),

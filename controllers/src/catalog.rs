@@ -2,11 +2,11 @@
 
 use shoal_actors::Definition;
 
-use self::Runs::*;
+use self::EnabledWhen::*;
 
 /// When kube-controller-manager 1.34 runs a controller.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Runs {
+enum EnabledWhen {
     /// Unless it is switched off.
     Always,
     /// If this flag gives it something to do.
@@ -18,7 +18,7 @@ enum Runs {
 }
 
 /// Name, older alias, and when it runs.
-const KCM: &[(&str, Option<&str>, Runs)] = &[
+const KCM: &[(&str, Option<&str>, EnabledWhen)] = &[
     ("bootstrap-signer-controller", Some("bootstrapsigner"), Named),
     ("certificatesigningrequest-approving-controller", Some("csrapproving"), Always),
     ("certificatesigningrequest-cleaner-controller", Some("csrcleaner"), Always),
@@ -141,7 +141,7 @@ pub fn select(available: Vec<Definition>, list: &[impl AsRef<str>]) -> Result<Se
     Ok(Selection { controllers, unserved: by_default.filter(|name| !chosen.contains(name)).collect() })
 }
 
-/// A controller, and whether a `--controllers` list has it run.
+/// A controller, and whether a `--controllers` list enables it.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Listing {
@@ -155,9 +155,9 @@ pub struct Listing {
     pub reason: Option<String>,
 }
 
-/// What [`select`] would make of every controller that has a name. `has_flag` is asked, by name, about those
-/// that need a flag of their own.
-pub fn survey(
+/// Lists all of kube-controller-manager's controllers, and whether [`select`] would run each. For one that needs a flag
+/// of its own, `has_flag` is called with its name.
+pub fn list_controllers(
     has_flag: impl Fn(&str) -> bool,
     list: &[impl AsRef<str>],
 ) -> Result<Vec<Listing>, SelectionError> {
@@ -166,7 +166,7 @@ pub fn survey(
         KCM.iter().filter(|(name, _, runs)| matches!(runs, Flagged(_)) && has_flag(name)).map(|it| it.0),
     );
     let chosen = choose(&known, list)?;
-    let describe = |&(name, alias, runs): &(&'static str, _, Runs)| {
+    let describe = |&(name, alias, runs): &(&'static str, _, EnabledWhen)| {
         let reason = match (runs, known.contains(&name)) {
             _ if chosen.contains(&name) => None,
             (Gated(gate), _) => Some(format!("not in shoal; behind the feature gate {gate}")),
@@ -180,7 +180,7 @@ pub fn survey(
     Ok(KCM.iter().map(describe).collect())
 }
 
-/// Those of `known` that the list has run.
+/// Those of `known` that the list enables.
 fn choose(known: &[&'static str], list: &[impl AsRef<str>]) -> Result<Vec<&'static str>, SelectionError> {
     let (mut star, mut named) = (false, Vec::new());
     for entry in

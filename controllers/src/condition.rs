@@ -1,4 +1,4 @@
-//! Status conditions that we write back. Other people's conditions and unknown fields survive.
+//! Status conditions that we write back. Other controllers' conditions and unknown fields are preserved.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -58,7 +58,7 @@ impl Condition {
     }
 
     /// Whether it gives that reason.
-    pub fn because(&self, reason: &str) -> bool {
+    pub fn has_reason(&self, reason: &str) -> bool {
         self.reason.as_deref() == Some(reason)
     }
 }
@@ -83,15 +83,15 @@ impl Conditions {
         self.0.iter()
     }
 
-    /// Like [`Conditions::renew`], but leaves alone a condition that has this status and reason already.
+    /// Like [`Conditions::replace_last`], but leaves alone a condition that has this status and reason already.
     pub fn set(&mut self, new: Condition) {
         if self.get(&new.kind).is_none_or(|old| (&old.status, &old.reason) != (&new.status, &new.reason)) {
-            self.renew(new);
+            self.replace_last(new);
         }
     }
 
     /// Puts `new` last, in place of any of its type. The transition time moves only with the status.
-    pub fn renew(&mut self, mut new: Condition) {
+    pub fn replace_last(&mut self, mut new: Condition) {
         if let Some(old) = self.get(&new.kind).filter(|old| old.status == new.status) {
             new.last_transition_time = old.last_transition_time;
         }
@@ -99,10 +99,10 @@ impl Conditions {
         self.0.push(new);
     }
 
-    /// Like [`Conditions::renew`], but a condition keeps its place in the list.
-    pub fn put(&mut self, new: Condition) {
+    /// Like [`Conditions::replace_last`], but a condition keeps its place in the list.
+    pub fn replace_in_place(&mut self, new: Condition) {
         let place = self.0.iter().position(|it| it.kind == new.kind);
-        self.renew(new);
+        self.replace_last(new);
         if let Some(tail) = place.and_then(|place| self.0.get_mut(place..)) {
             tail.rotate_right(1);
         }

@@ -94,12 +94,12 @@ mod tests {
     fn a_cause_that_lasts_is_recorded_again_before_its_event_expires() {
         let (claim, start) =
             (object::<PersistentVolumeClaim>(json!({"metadata": {"name": "c"}})), Instant::now());
-        let mut said = None;
+        let mut previous = None;
         for (minutes, recorded) in [(0, 1), (1, 0), (29, 0), (30, 1), (59, 0), (60, 1)] {
-            let mut notices = EventDeduplicator::default();
-            notices.add(said.as_ref(), &claim.meta, Event::normal("Waiting", "for a volume"));
-            assert_eq!(notices.take_due(start + Duration::from_mins(minutes)).len(), recorded, "{minutes}");
-            said = Some(notices);
+            let mut events = EventDeduplicator::default();
+            events.add(previous.as_ref(), &claim.meta, Event::normal("Waiting", "for a volume"));
+            assert_eq!(events.take_due(start + Duration::from_mins(minutes)).len(), recorded, "{minutes}");
+            previous = Some(events);
         }
     }
 

@@ -18,6 +18,7 @@ mod batch;
 mod catalog;
 mod cloud;
 mod condition;
+mod deprecated;
 mod events;
 mod identity;
 mod lifecycle;
@@ -36,11 +37,13 @@ mod views;
 
 use shoal_actors::Definition;
 
-pub use crate::catalog::{Listing, Selection, SelectionError, select, survey};
+pub use crate::catalog::{Listing, Selection, SelectionError, list_controllers, select};
 pub use crate::cloud::{
-    Address, Answer, CloudProvider, CloudSettings, Machine, MachineState, NEXT_HOPS, StaticFileError,
+    Address, CloudProvider, CloudSettings, Machine, MachineState, NEXT_HOPS, ProviderFuture, StaticFileError,
     StaticProvider,
 };
+#[expect(deprecated, reason = "the old names stay usable")]
+pub use crate::deprecated::{Answer, survey};
 pub use crate::identity::{Authority, CredentialError, IdentitySettings, Signer, SigningKey};
 pub use crate::network::SliceLimits;
 pub use crate::nodes::{NodeSettings, PodRanges, PodRangesError};
@@ -53,11 +56,11 @@ pub use crate::views::address::parse_range;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Settings {
-    /// The pace and tolerance of autoscaling.
+    /// The timing and tolerance of autoscaling.
     pub autoscaler: AutoscalerSettings,
     /// The provider of machines and addresses.
     pub cloud: CloudSettings,
-    /// The pace of quota counts.
+    /// How often quotas are counted.
     pub quota: QuotaSettings,
     /// The keys and lifetimes of tokens and certificates.
     pub identity: IdentitySettings,
@@ -126,7 +129,7 @@ pub fn all(settings: &Settings) -> Vec<Definition> {
     all.extend(identity::certificates::signer::definition(settings));
     all.extend(identity::token::definition(settings));
     all.extend(nodes::ipam::definition(settings));
-    // A provider may act outside the cluster.
+    // The cloud controllers get no dry run, because a provider may act outside the cluster.
     all.into_iter()
         .map(Definition::rehearsable)
         .chain(cloud::definitions(settings))

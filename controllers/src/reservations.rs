@@ -1,4 +1,4 @@
-//! When a range or an address that a record holds for an object may be given to another.
+//! Finds the deleted objects whose reserved ranges or addresses may be given to others.
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,18 +6,18 @@ use shoal_actors::{Absent, Cache, Kind, Namespace, Reader, Uid};
 use tracing::warn;
 
 /// The objects that had a reservation, and that a live list shows to be gone.
-pub type Gone = HashMap<Uid, Absent>;
+pub type DeletedHolders = HashMap<Uid, Absent>;
 
 /// Checks the `holders` that the cache lacks. If that fails, their reservations stay, and others are still served.
 pub async fn gone<'a, K: Kind>(
     holders: impl Iterator<Item = &'a Uid>,
     cache: &Cache<K>,
     live: &Reader,
-) -> Gone {
+) -> DeletedHolders {
     let cached: HashSet<_> = cache.all().iter().map(|object| object.meta.uid.clone()).collect();
     let missing = Vec::from_iter(holders.filter(|uid| !cached.contains(*uid)));
     if missing.is_empty() {
-        return Gone::new();
+        return DeletedHolders::new();
     }
     match live.list_now(cache, &Namespace::default(), "").await {
         Ok(list) => {
@@ -26,7 +26,7 @@ pub async fn gone<'a, K: Kind>(
         }
         Err(error) => {
             warn!(%error, "cannot tell whether an object with a reservation is gone; the reservation stays");
-            Gone::new()
+            DeletedHolders::new()
         }
     }
 }

@@ -32,7 +32,7 @@ pub fn merged(base: Value, patch: Value) -> Value {
 }
 
 /// That many copies of `text`, each with a few characters dropped, replaced or added. Every run draws the same.
-pub fn mutants(text: &str, count: usize) -> impl Iterator<Item = String> {
+pub fn mutations(text: &str, count: usize) -> impl Iterator<Item = String> {
     let mut rng = StdRng::seed_from_u64(1);
     let strange = "0123456789 \n\0+-*/.,:=!()[]{}'#é\u{1f41f}";
     let alphabet: Vec<_> = text.chars().chain(strange.chars()).collect();

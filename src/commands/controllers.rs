@@ -7,7 +7,7 @@ use shoal_operator::internal::{Format, table};
 use super::run;
 
 /// The flags that `--help` shows. The others of `shoal run` are taken too, so that a whole line can be pasted.
-const DECISIVE: [&str; 8] = [
+const SHOWN_FLAGS: [&str; 8] = [
     "output",
     "controllers",
     "cloud-provider",
@@ -29,9 +29,9 @@ pub struct Args {
 }
 
 /// Keeps the help to the flags that matter.
-pub fn shorten(flag: clap::Arg) -> clap::Arg {
-    let is_decisive = flag.get_long().is_some_and(|name| DECISIVE.contains(&name));
-    flag.hide(!is_decisive).help_heading(None)
+pub fn hide_unless_shown(flag: clap::Arg) -> clap::Arg {
+    let is_shown = flag.get_long().is_some_and(|name| SHOWN_FLAGS.contains(&name));
+    flag.hide(!is_shown).help_heading(None)
 }
 
 #[derive(Serialize)]
@@ -49,11 +49,11 @@ struct Row {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let rows = args.run.survey()?.into_iter().map(|it| Row {
-        name: it.name,
-        aliases: it.alias.into_iter().collect(),
-        enabled: it.enabled,
-        reason: it.reason,
+    let rows = args.run.list_controllers()?.into_iter().map(|listing| Row {
+        name: listing.name,
+        aliases: listing.alias.into_iter().collect(),
+        enabled: listing.enabled,
+        reason: listing.reason,
     });
     args.output.print(&Report { controllers: rows.collect() }, |report| {
         let cells = |row: &Row| {

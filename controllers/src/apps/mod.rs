@@ -1,8 +1,8 @@
 //! Workloads that keep pods running.
 
+mod create_retry;
 pub mod daemon_set;
 pub mod deployment;
-mod refusals;
 pub mod replica_set;
 mod revision;
 pub mod stateful_set;

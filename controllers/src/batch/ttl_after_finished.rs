@@ -12,13 +12,13 @@ use super::job::view::Job;
 pub fn definition() -> Definition {
     Definition::new("ttl-after-finished-controller", |setup| {
         setup.needs::<Job>(&["delete"]);
-        Expiry(setup.watches::<Job>(|change, keys| {
+        TtlAfterFinished(setup.watches::<Job>(|change, keys| {
             keys.extend(change.new.filter(|job| expiry(job).is_some()).map(|job| job.meta.key()));
         }))
     })
 }
 
-struct Expiry(Cache<Job>);
+struct TtlAfterFinished(Cache<Job>);
 
 #[derive(Debug, PartialEq)]
 enum Step {
@@ -28,10 +28,10 @@ enum Step {
 
 fn expiry(job: &Object<Job>) -> Option<Timestamp> {
     let ttl = job.spec.ttl_seconds_after_finished.filter(|_| !job.meta.is_terminating())?;
-    Some(after(job.ending()?.last_transition_time?, ttl))
+    Some(after(job.finished_condition()?.last_transition_time?, ttl))
 }
 
-impl Controller for Expiry {
+impl Controller for TtlAfterFinished {
     type Facts = ();
     type Plan = Option<Step>;
 
@@ -85,7 +85,11 @@ mod tests {
             let expected = expiry
                 .map(|at| if at <= 100 { Step::Delete(job.meta.clone()) } else { Step::Wait(time(at)) });
             let pass = Pass::new(job.meta.key(), time(100));
-            assert_eq!(Expiry(Cache::from_iter([job])).plan(&pass, ()).unwrap(), expected, "{ttl:?} {kind}");
+            assert_eq!(
+                TtlAfterFinished(Cache::from_iter([job])).plan(&pass, ()).unwrap(),
+                expected,
+                "{ttl:?} {kind}"
+            );
         }
     }
 }

@@ -1,8 +1,8 @@
 //! Gives each LoadBalancer Service addresses from the provider's pools, never one that another Service has.
 //!
-//! The counterpart of `service-lb-controller`. One key serves all Services. An address is reserved in a record
-//! for one version of a Service, and written only to that version: so a write that lands late sets what its
-//! successor would, or fails. A Service keeps its addresses when they leave the pools.
+//! The counterpart of `service-lb-controller`. One key serves all Services. An address is first reserved in a Lease for
+//! one resource version of a Service, and then written only to that version. So a write that lands after a handover
+//! either sets what the next owner would, or fails. A Service keeps its addresses when they are removed from the pools.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
@@ -15,21 +15,21 @@ use shoal_actors::{
     Cache, Controller, Definition, Error, Event, Key, Object, Pass, Reader, Record, RequestError, Uid, Writer,
 };
 
-use super::{Cloud, CloudProvider};
+use super::{CloudContext, CloudProvider};
 use crate::events::EventDeduplicator;
 use crate::nodes::ipam::ranges::Pool;
 use crate::parallel::in_parallel;
 use crate::patch::FinalizerEdit;
-use crate::reservations::{self, Gone};
-use crate::views::address::{Family, parse_ip};
+use crate::reservations::{self, DeletedHolders};
+use crate::views::address::{IpFamily, parse_ip};
 use crate::views::service::{BALANCED, BALANCER_CLEANUP, Service, concerns_balancers};
 
-/// The most reservations at a time, which keeps the record within its size.
-const RESERVATIONS: usize = 1000;
+/// The most reservations at a time, which keeps the Lease small.
+const MAX_RESERVATIONS: usize = 1000;
 
 type ServiceRef = Arc<Object<Service>>;
 
-pub(super) fn definition(cloud: Cloud) -> Definition {
+pub(super) fn definition(cloud: CloudContext) -> Definition {
     let definition = Definition::new("service-lb-controller", move |setup| {
         setup.needs::<Service>(&["patch status"]);
         setup.resync(cloud.period);
@@ -38,50 +38,50 @@ pub(super) fn definition(cloud: Cloud) -> Definition {
                 change.sides().any(concerns_balancers).then(|| Key::synthetic("LoadBalancers", "all")),
             );
         });
-        Balancer { provider: cloud.provider, services }
+        LoadBalancers { provider: cloud.provider, services }
     });
     definition.account("service-controller").event_source("service-controller")
 }
 
-/// The stored record.
+/// The allocator's state, which is stored in a Lease.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Ledger {
-    /// What was promised to Services that may not show it yet.
-    reserved: BTreeMap<Uid, Promise>,
-    /// The address of each family that was drawn last.
-    last: BTreeMap<Family, IpAddr>,
+pub(super) struct Allocations {
+    /// The addresses reserved for Services that may not show them yet.
+    reserved: BTreeMap<Uid, Reservation>,
+    /// The address of each family that was allocated last.
+    last: BTreeMap<IpFamily, IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Promise {
+struct Reservation {
     revision: u64,
     addresses: Vec<IpAddr>,
 }
 
-struct Balancer {
+struct LoadBalancers {
     provider: Arc<dyn CloudProvider>,
     services: Cache<Service>,
 }
 
 /// What to do with the Services that lack addresses.
 #[derive(Debug, Default)]
-pub(super) struct Allotment {
-    pub ledger: Ledger,
+pub(super) struct AllocationPlan {
+    pub allocations: Allocations,
     pub assign: Vec<(ServiceRef, Vec<IpAddr>)>,
     pub unserved: Vec<(ServiceRef, String)>,
 }
 
 #[derive(Debug)]
 struct Plan {
-    read: Option<Record<Ledger>>,
-    allotment: Allotment,
+    read: Option<Record<Allocations>>,
+    allocation: AllocationPlan,
     release: Vec<ServiceRef>,
-    /// Why each Service went unserved in the last pass.
-    told: EventDeduplicator,
+    /// The Events of the previous reconcile.
+    previous_events: EventDeduplicator,
 }
 
-fn held(service: &Service) -> Vec<IpAddr> {
+fn ingress_ips(service: &Service) -> Vec<IpAddr> {
     service.status.load_balancer.ingress.iter().filter_map(|ingress| parse_ip(&ingress.ip)).collect()
 }
 
@@ -89,33 +89,34 @@ fn has_ended(service: &Object<Service>) -> bool {
     service.spec.kind != "LoadBalancer" || service.meta.is_terminating()
 }
 
-/// Whether it is ours to serve, and differs from what it asks for.
-fn is_open(service: &Object<Service>) -> bool {
-    let (held, request) = (held(service), &service.spec.load_balancer_ip);
-    // A balancer that is reached by name was made by someone else.
-    let foreign =
-        service.spec.load_balancer_class.is_some() || held.len() < service.status.load_balancer.ingress.len();
+/// Whether this controller serves it, and its status differs from what it asks for.
+fn needs_addresses(service: &Object<Service>) -> bool {
+    let (ingress_ips, request) = (ingress_ips(service), &service.spec.load_balancer_ip);
+    // An ingress with a host name and no IP was set by another controller.
+    let foreign = service.spec.load_balancer_class.is_some()
+        || ingress_ips.len() < service.status.load_balancer.ingress.len();
     let settled = service.meta.has_finalizer(BALANCER_CLEANUP)
-        && held.iter().map(|ip| Family::of(*ip)).eq(service.families().iter().copied())
-        && (request.is_empty() || parse_ip(request).is_some_and(|ip| held.contains(&ip)));
+        && ingress_ips.iter().map(|ip| IpFamily::of(*ip)).eq(service.families().iter().copied())
+        && (request.is_empty() || parse_ip(request).is_some_and(|ip| ingress_ips.contains(&ip)));
     !has_ended(service) && !foreign && !settled
 }
 
-/// The addresses that are still to be had.
-struct Stock {
+/// Hands out the free addresses of the pools.
+struct AddressAllocator {
     pools: Vec<IpNet>,
     taken: HashSet<IpAddr>,
-    free: Vec<(Family, Box<dyn Iterator<Item = IpNet>>)>,
+    free: Vec<(IpFamily, Box<dyn Iterator<Item = IpNet>>)>,
 }
 
-impl Stock {
-    fn new(pools: Vec<IpNet>, taken: HashSet<IpAddr>, last: &BTreeMap<Family, IpAddr>) -> Self {
+impl AddressAllocator {
+    fn new(pools: Vec<IpNet>, taken: HashSet<IpAddr>, last: &BTreeMap<IpFamily, IpAddr>) -> Self {
         let used: Vec<_> = taken.iter().copied().map(IpNet::from).collect();
         let mut free: Vec<(_, Box<dyn Iterator<Item = IpNet>>)> = Vec::new();
-        // Those past the last one come first, so one that clients may still use is the last to be given again.
+        // Continue after the last allocation, so that a freed address, which clients may still use, is reused as late
+        // as possible.
         for onward in [true, false] {
             for range in &pools {
-                let family = Family::of(range.addr());
+                let family = IpFamily::of(range.addr());
                 let last = last.get(&family).copied();
                 let start = last.filter(|last| onward && range.contains(last)).map(IpNet::from);
                 if !onward || last.is_none_or(|last| last < range.broadcast()) {
@@ -128,7 +129,7 @@ impl Stock {
         Self { pools, taken, free }
     }
 
-    fn draw(&mut self, family: Family) -> Option<IpAddr> {
+    fn allocate_next(&mut self, family: IpFamily) -> Option<IpAddr> {
         let sources = self.free.iter_mut().filter(|(of, _)| *of == family);
         sources.flat_map(|(_, free)| free).map(|it| it.addr()).find(|ip| self.taken.insert(*ip))
     }
@@ -147,79 +148,83 @@ impl Stock {
     fn serve(
         &mut self,
         service: &Service,
-        last: &mut BTreeMap<Family, IpAddr>,
+        last: &mut BTreeMap<IpFamily, IpAddr>,
     ) -> (Vec<IpAddr>, Option<String>) {
-        let (held, text) = (held(service), &service.spec.load_balancer_ip);
-        let request = parse_ip(text).filter(|ip| service.families().contains(&Family::of(*ip)));
+        let (ingress_ips, text) = (ingress_ips(service), &service.spec.load_balancer_ip);
+        let request = parse_ip(text).filter(|ip| service.families().contains(&IpFamily::of(*ip)));
         if request.is_none() && !text.is_empty() {
-            return (held, Some("the loadBalancerIP is not an address of the Service's ipFamilies".into()));
+            return (
+                ingress_ips,
+                Some("the loadBalancerIP is not an address of the Service's ipFamilies".into()),
+            );
         }
-        let (mut addresses, mut fault) = (Vec::new(), None);
+        let (mut addresses, mut problem) = (Vec::new(), None);
         for &family in service.families() {
-            let kept = held.iter().copied().find(|ip| Family::of(*ip) == family);
-            let found = match (request.filter(|ip| Family::of(*ip) == family), kept) {
-                (Some(ip), _) if held.contains(&ip) => Ok(ip),
+            let kept = ingress_ips.iter().copied().find(|ip| IpFamily::of(*ip) == family);
+            let found = match (request.filter(|ip| IpFamily::of(*ip) == family), kept) {
+                (Some(ip), _) if ingress_ips.contains(&ip) => Ok(ip),
                 (Some(ip), _) => self.claim(ip),
                 (None, Some(ip)) => Ok(ip),
                 (None, None) => {
-                    let drawn = self.draw(family);
-                    last.extend(drawn.map(|ip| (family, ip)));
-                    drawn.ok_or_else(|| format!("the address pools have no free {family} address"))
+                    let allocated_ip = self.allocate_next(family);
+                    last.extend(allocated_ip.map(|ip| (family, ip)));
+                    allocated_ip.ok_or_else(|| format!("the address pools have no free {family} address"))
                 }
             };
             addresses.extend(found.as_ref().ok().copied().or(kept));
-            fault = fault.or(found.err());
+            problem = problem.or(found.err());
         }
-        (addresses, fault)
+        (addresses, problem)
     }
 }
 
-pub(super) fn allot(
+pub(super) fn allocate(
     mut services: Vec<ServiceRef>,
     pools: &[IpNet],
-    mut ledger: Ledger,
-    gone: &Gone,
-) -> Allotment {
-    // If a Service has moved on from the version that was promised something, the write has landed or never will.
+    mut allocations: Allocations,
+    gone: &DeletedHolders,
+) -> AllocationPlan {
+    // If a Service has a newer version than its reservation, the write has either landed or never will.
     let revisions: HashMap<_, _> = services.iter().map(|it| (&it.meta.uid, it.meta.revision.0)).collect();
-    ledger.reserved.retain(|uid, promise| {
-        !gone.contains_key(uid) && revisions.get(uid).is_none_or(|seen| *seen <= promise.revision)
+    allocations.reserved.retain(|uid, reservation| {
+        !gone.contains_key(uid) && revisions.get(uid).is_none_or(|seen| *seen <= reservation.revision)
     });
-    let mut taken: HashSet<_> = services.iter().flat_map(|service| held(service)).collect();
+    let mut taken: HashSet<_> = services.iter().flat_map(|service| ingress_ips(service)).collect();
     taken.extend(services.iter().flat_map(|it| it.spec.external_ips.iter().filter_map(|ip| parse_ip(ip))));
-    taken.extend(ledger.reserved.values().flat_map(|promise| &promise.addresses));
-    let mut stock = Stock::new(IpNet::aggregate(&pools.to_vec()), taken, &ledger.last);
+    taken.extend(allocations.reserved.values().flat_map(|reservation| &reservation.addresses));
+    let mut allocator = AddressAllocator::new(IpNet::aggregate(&pools.to_vec()), taken, &allocations.last);
 
-    services.retain(|service| is_open(service));
+    services.retain(|service| needs_addresses(service));
     services.sort_by_key(|service| (service.spec.load_balancer_ip.is_empty(), service.meta.created));
     let (mut assign, mut unserved) = (Vec::new(), Vec::new());
     for service in services {
-        if let Some(promise) = ledger.reserved.get(&service.meta.uid) {
-            assign.push((service, promise.addresses.clone()));
-        } else if ledger.reserved.len() < RESERVATIONS {
-            let (addresses, fault) = stock.serve(&service, &mut ledger.last);
-            unserved.extend(fault.map(|fault| (service.clone(), fault)));
-            let unguarded = !addresses.is_empty() && !service.meta.has_finalizer(BALANCER_CLEANUP);
-            if addresses != held(&service) || unguarded {
-                let promise = Promise { revision: service.meta.revision.0, addresses: addresses.clone() };
-                ledger.reserved.insert(service.meta.uid.clone(), promise);
+        if let Some(reservation) = allocations.reserved.get(&service.meta.uid) {
+            assign.push((service, reservation.addresses.clone()));
+        } else if allocations.reserved.len() < MAX_RESERVATIONS {
+            let (addresses, problem) = allocator.serve(&service, &mut allocations.last);
+            unserved.extend(problem.map(|problem| (service.clone(), problem)));
+            let lacks_finalizer = !addresses.is_empty() && !service.meta.has_finalizer(BALANCER_CLEANUP);
+            if addresses != ingress_ips(&service) || lacks_finalizer {
+                let reservation =
+                    Reservation { revision: service.meta.revision.0, addresses: addresses.clone() };
+                allocations.reserved.insert(service.meta.uid.clone(), reservation);
                 assign.push((service, addresses));
             }
         }
     }
-    Allotment { ledger, assign, unserved }
+    AllocationPlan { allocations, assign, unserved }
 }
 
-impl Controller for Balancer {
-    type Facts = Option<(Vec<IpNet>, Record<Ledger>, Gone)>;
+impl Controller for LoadBalancers {
+    type Facts = Option<(Vec<IpNet>, Record<Allocations>, DeletedHolders)>;
     type Plan = Plan;
 
     async fn observe(&self, _: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
-        if !self.services.find(&BALANCED, &()).iter().any(|service| is_open(service)) {
+        if !self.services.find(&BALANCED, &()).iter().any(|service| needs_addresses(service)) {
             return Ok(None);
         }
         let pools = self.provider.address_pools().await?;
-        let read: Record<Ledger> = live.record("load-balancers").await?;
+        let read: Record<Allocations> = live.record("load-balancers").await?;
         let gone = reservations::gone(read.value.reserved.keys(), &self.services, live).await;
         Ok(Some((pools, read, gone)))
     }
@@ -228,46 +233,61 @@ impl Controller for Balancer {
         let services = self.services.find(&BALANCED, &());
         let ended = services.iter().filter(|it| has_ended(it) && it.meta.has_finalizer(BALANCER_CLEANUP));
         let release = ended.cloned().collect();
-        // A Service that has a reservation may no longer be a balancer.
-        let allotted = facts
-            .map(|(pools, read, gone)| (allot(self.services.all(), &pools, read.value.clone(), &gone), read));
-        let (allotment, read) = allotted.unzip();
-        let told = pass.memory().cloned().unwrap_or_default();
-        Ok(Plan { read, allotment: allotment.unwrap_or_default(), release, told })
+        // Look at all Services, because one that has a reservation may no longer be of type LoadBalancer.
+        let allocated = facts.map(|(pools, read, gone)| {
+            (allocate(self.services.all(), &pools, read.value.clone(), &gone), read)
+        });
+        let (allocation, read) = allocated.unzip();
+        let previous_events = pass.memory().cloned().unwrap_or_default();
+        Ok(Plan { read, allocation: allocation.unwrap_or_default(), release, previous_events })
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
-        let Plan { read, allotment: Allotment { ledger, assign, unserved }, release, told } = plan;
+        let Plan {
+            read,
+            allocation: AllocationPlan { allocations, assign, unserved },
+            release,
+            previous_events,
+        } = plan;
         let mut events = EventDeduplicator::default();
         for (service, why) in unserved {
             let message = format!("Error syncing load balancer: failed to ensure load balancer: {why}");
-            events.add(Some(&told), &service.meta, Event::warning("SyncLoadBalancerFailed", message));
+            events.add(
+                Some(&previous_events),
+                &service.meta,
+                Event::warning("SyncLoadBalancerFailed", message),
+            );
         }
         events.emit(writer).remember(writer);
-        let released = in_parallel(release.iter().map(|service| let_go(writer, service))).await;
-        if let Some(read) = read.filter(|read| read.value != ledger) {
-            writer.store(&read, ledger).await?;
+        let released = in_parallel(release.iter().map(|service| release_addresses(writer, service))).await;
+        if let Some(read) = read.filter(|read| read.value != allocations) {
+            writer.store(&read, allocations).await?;
         }
-        in_parallel(assign.iter().map(|(service, addresses)| give(writer, service, addresses))).await?;
+        in_parallel(assign.iter().map(|(service, addresses)| assign_addresses(writer, service, addresses)))
+            .await?;
         Ok(released?)
     }
 }
 
-async fn give(writer: &Writer, service: &ServiceRef, addresses: &[IpAddr]) -> Result<(), RequestError> {
+async fn assign_addresses(
+    writer: &Writer,
+    service: &ServiceRef,
+    addresses: &[IpAddr],
+) -> Result<(), RequestError> {
     write(writer, service, addresses, FinalizerEdit::Add(BALANCER_CLEANUP)).await?;
     writer.record(&service.meta, Event::normal("EnsuringLoadBalancer", "Ensuring load balancer"));
     writer.record(&service.meta, Event::normal("EnsuredLoadBalancer", "Ensured load balancer"));
     Ok(())
 }
 
-async fn let_go(writer: &Writer, service: &ServiceRef) -> Result<(), RequestError> {
+async fn release_addresses(writer: &Writer, service: &ServiceRef) -> Result<(), RequestError> {
     write(writer, service, &[], FinalizerEdit::Remove(BALANCER_CLEANUP)).await?;
     writer.record(&service.meta, Event::normal("DeletingLoadBalancer", "Deleting load balancer"));
     writer.record(&service.meta, Event::normal("DeletedLoadBalancer", "Deleted load balancer"));
     Ok(())
 }
 
-/// The role may write only the status, which takes finalizers too.
+/// The role may patch only the status subresource, which accepts changes of finalizers too.
 async fn write(
     writer: &Writer,
     service: &ServiceRef,

@@ -1,27 +1,27 @@
 //! Deletes an unready node whose machine is gone, and taints one whose machine is off.
 //!
-//! The counterpart of `cloud-node-lifecycle-controller`. Unlike it, it does not take a machine that the provider
-//! cannot find to be gone, and it waits until the node has a `Ready` condition.
+//! The counterpart of `cloud-node-lifecycle-controller`. Unlike it, this does not treat a machine that the provider
+//! cannot find as deleted, and it waits until the node has a `Ready` condition.
 
 use serde_json::json;
 use shoal_actors::{Controller, Definition, Deletion, Error, Event, Pass, Patch, Reader, Writer};
 use tracing::info;
 
-use super::{Cloud, Fleet, MachineState, NodeRef, Sighting, has_taint};
+use super::{CloudContext, MachineState, NodeAndMachine, NodeMachines, NodeRef, has_taint};
 use crate::views::node::Node;
 use crate::views::taint::{NO_SCHEDULE, Taint};
 
 pub(super) const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 
-pub(super) fn definition(cloud: Cloud) -> Definition {
+pub(super) fn definition(cloud: CloudContext) -> Definition {
     let definition = Definition::new("cloud-node-lifecycle-controller", |setup| {
         setup.needs::<Node>(&["patch", "delete"]);
-        Lifecycle(Fleet::new(cloud, setup))
+        CloudNodeLifecycle(NodeMachines::new(cloud, setup))
     });
     definition.account("node-controller")
 }
 
-struct Lifecycle(Fleet);
+struct CloudNodeLifecycle(NodeMachines);
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Step {
@@ -42,15 +42,15 @@ pub(super) fn step(node: &Node, state: Option<MachineState>) -> Option<Step> {
     }
 }
 
-impl Controller for Lifecycle {
-    type Facts = Sighting;
+impl Controller for CloudNodeLifecycle {
+    type Facts = NodeAndMachine;
     type Plan = Option<(Step, NodeRef)>;
 
-    async fn observe(&self, pass: &Pass, _: &Reader) -> Result<Sighting, Error> {
-        self.0.sight(pass, |node| !node.is_ready() || has_taint(node, SHUTDOWN)).await
+    async fn observe(&self, pass: &Pass, _: &Reader) -> Result<NodeAndMachine, Error> {
+        self.0.look_up(pass, |node| !node.is_ready() || has_taint(node, SHUTDOWN)).await
     }
 
-    fn plan(&self, _: &Pass, seen: Sighting) -> Result<Self::Plan, Error> {
+    fn plan(&self, _: &Pass, seen: NodeAndMachine) -> Result<Self::Plan, Error> {
         let seen = seen.filter(|(node, _)| !node.meta.is_terminating());
         Ok(seen.and_then(|(node, machine)| Some((step(&node, machine.map(|it| it.state))?, node))))
     }

@@ -1,11 +1,11 @@
 //! The controllers that tie a cluster to its machines, over a [`CloudProvider`].
 
 mod balancer;
-mod fixed;
 mod lifecycle;
 mod node;
 mod provider;
 mod route;
+mod static_provider;
 #[cfg(test)]
 mod tests;
 
@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use shoal_actors::{Cache, Definition, Error, Object, Pass, Setup};
 
-pub use self::fixed::{StaticFileError, StaticProvider};
-pub use self::provider::{Address, Answer, CloudProvider, Machine, MachineState};
+pub use self::provider::{Address, CloudProvider, Machine, MachineState, ProviderFuture};
+pub use self::static_provider::{StaticFileError, StaticProvider};
 use crate::Settings;
 pub use crate::views::node::NEXT_HOPS;
 use crate::views::node::Node;
@@ -34,7 +34,7 @@ pub struct CloudSettings {
 
 pub fn definitions(settings: &Settings) -> Vec<Definition> {
     let Some(provider) = settings.cloud.provider.clone() else { return Vec::new() };
-    let cloud = Cloud { provider, period: settings.nodes.monitor_period };
+    let cloud = CloudContext { provider, period: settings.nodes.monitor_period };
     let mut all = vec![
         node::definition(cloud.clone()),
         lifecycle::definition(cloud.clone()),
@@ -45,29 +45,29 @@ pub fn definitions(settings: &Settings) -> Vec<Definition> {
 }
 
 #[derive(Clone)]
-struct Cloud {
+struct CloudContext {
     provider: Arc<dyn CloudProvider>,
     /// How often it is asked again, as no watch shows its changes.
     period: Duration,
 }
 
-/// The nodes, each a key, and the way to their machines.
-struct Fleet {
+/// The node cache, and the provider that knows each node's machine.
+struct NodeMachines {
     provider: Arc<dyn CloudProvider>,
     nodes: Cache<Node>,
 }
 
-/// A node, and what the provider said of that very version of it.
-type Sighting = Option<(NodeRef, Option<Machine>)>;
+/// A node, and the provider's answer for exactly that version of it.
+type NodeAndMachine = Option<(NodeRef, Option<Machine>)>;
 
-impl Fleet {
-    fn new(cloud: Cloud, setup: &mut Setup) -> Self {
+impl NodeMachines {
+    fn new(cloud: CloudContext, setup: &mut Setup) -> Self {
         setup.resync(cloud.period);
         Self { provider: cloud.provider, nodes: setup.reconciles() }
     }
 
-    /// Asks the provider about the node of a pass, if that exists and `matters`.
-    async fn sight(&self, pass: &Pass, matters: impl Fn(&Node) -> bool) -> Result<Sighting, Error> {
+    /// Asks the provider about the node that is being reconciled, if that exists and `matters`.
+    async fn look_up(&self, pass: &Pass, matters: impl Fn(&Node) -> bool) -> Result<NodeAndMachine, Error> {
         let Some(node) = self.nodes.at(&pass.key).filter(|node| matters(node)) else { return Ok(None) };
         let id = Some(node.spec.provider_id.as_str()).filter(|id| !id.is_empty());
         let machine = self.provider.machine(&node.meta.name, id).await?;

@@ -1,13 +1,13 @@
 //! Initialises each new node from its machine, and keeps its addresses current.
 //!
-//! The counterpart of cloud-controller-manager's `cloud-node-controller`. Unlike it, it writes the addresses
-//! before it lifts the taint, says by an Event why a node waits, and leaves alone the addresses of a node that
-//! has no provider ID, as its kubelet sets those.
+//! The counterpart of cloud-controller-manager's `cloud-node-controller`. Unlike it, it writes the addresses before it
+//! removes the taint, says by an Event why a node waits, and leaves alone the addresses of a node that has no provider
+//! ID, as its kubelet sets those.
 
 use serde_json::{Value, json};
 use shoal_actors::{Controller, Definition, Error, Event, Object, Pass, Patch, Reader, Writer};
 
-use super::{Address, Cloud, Fleet, Machine, MachineState, NodeRef, Sighting, has_taint};
+use super::{Address, CloudContext, Machine, MachineState, NodeAndMachine, NodeMachines, NodeRef, has_taint};
 use crate::events::EventDeduplicator;
 use crate::views::address::parse_ip;
 use crate::views::node::{Node, NodeAddress, PROVIDED_IPS};
@@ -15,15 +15,15 @@ use crate::views::node::{Node, NodeAddress, PROVIDED_IPS};
 /// The taint with which a kubelet registers under `--cloud-provider=external`.
 pub(super) const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
-pub(super) fn definition(cloud: Cloud) -> Definition {
+pub(super) fn definition(cloud: CloudContext) -> Definition {
     let definition = Definition::new("cloud-node-controller", |setup| {
         setup.needs::<Node>(&["patch", "patch status"]);
-        Initializer(Fleet::new(cloud, setup))
+        CloudNodes(NodeMachines::new(cloud, setup))
     });
     definition.account("node-controller")
 }
 
-struct Initializer(Fleet);
+struct CloudNodes(NodeMachines);
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Step {
@@ -95,22 +95,22 @@ fn initialization(node: &Node, machine: &Machine) -> Value {
     patch
 }
 
-impl Controller for Initializer {
-    type Facts = Sighting;
-    /// The step, and what the last pass waited for.
+impl Controller for CloudNodes {
+    type Facts = NodeAndMachine;
+    /// The step, and the Events of the previous reconcile.
     type Plan = Option<(NodeRef, Step, Option<EventDeduplicator>)>;
 
-    async fn observe(&self, pass: &Pass, _: &Reader) -> Result<Sighting, Error> {
-        self.0.sight(pass, |node| has_taint(node, UNINITIALIZED) || !node.spec.provider_id.is_empty()).await
+    async fn observe(&self, pass: &Pass, _: &Reader) -> Result<NodeAndMachine, Error> {
+        self.0.look_up(pass, |node| has_taint(node, UNINITIALIZED) || !node.spec.provider_id.is_empty()).await
     }
 
-    fn plan(&self, pass: &Pass, seen: Sighting) -> Result<Self::Plan, Error> {
+    fn plan(&self, pass: &Pass, seen: NodeAndMachine) -> Result<Self::Plan, Error> {
         let Some((node, machine)) = seen else { return Ok(None) };
         Ok(step(&node, machine.as_ref()).map(|step| (node, step, pass.memory().cloned())))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        let Some((node, step, told)) = plan else { return Ok(()) };
+        let Some((node, step, previous_events)) = plan else { return Ok(()) };
         match step {
             Step::SetAddresses(addresses) => {
                 let patch = Patch::merge(json!({"status": {"addresses": addresses}}));
@@ -123,7 +123,7 @@ impl Controller for Initializer {
             Step::Wait(why) => {
                 let mut events = EventDeduplicator::default();
                 events.add(
-                    told.as_ref(),
+                    previous_events.as_ref(),
                     &node.meta,
                     Event::warning("SyncFailed", format!("Cannot sync node: {why}")),
                 );

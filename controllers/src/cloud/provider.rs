@@ -7,8 +7,8 @@ use std::pin::Pin;
 use ipnet::IpNet;
 use shoal_actors::Error;
 
-/// A provider's answer. An error changes nothing in the cluster, and the question is asked again.
-pub type Answer<'a, T> = Pin<Box<dyn Future<Output = Result<T, Error>> + Send + 'a>>;
+/// The result of a call to a provider. An error changes nothing in the cluster, and the call is retried.
+pub type ProviderFuture<'a, T> = Pin<Box<dyn Future<Output = Result<T, Error>> + Send + 'a>>;
 
 /// The source of facts about the machines and addresses of a cluster.
 ///
@@ -19,10 +19,14 @@ pub trait CloudProvider: Debug + Send + Sync + 'static {
     ///
     /// `None` means that the provider does not know it, and the Node is left alone. A machine that is known
     /// to be gone is [`MachineState::Removed`].
-    fn machine<'a>(&'a self, node: &'a str, provider_id: Option<&'a str>) -> Answer<'a, Option<Machine>>;
+    fn machine<'a>(
+        &'a self,
+        node: &'a str,
+        provider_id: Option<&'a str>,
+    ) -> ProviderFuture<'a, Option<Machine>>;
 
     /// The addresses that load balancers may be given. shoal keeps track of which are in use.
-    fn address_pools(&self) -> Answer<'_, Vec<IpNet>> {
+    fn address_pools(&self) -> ProviderFuture<'_, Vec<IpNet>> {
         Box::pin(async { Ok(Vec::new()) })
     }
 }

@@ -9,32 +9,32 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use shoal_actors::{Controller, Definition, Error, Event, Object, Pass, Patch, Reader, Writer};
 
-use super::{Address, Cloud, Fleet, Machine, MachineState, NEXT_HOPS, NodeRef, Sighting};
+use super::{Address, CloudContext, Machine, MachineState, NEXT_HOPS, NodeAndMachine, NodeMachines, NodeRef};
 use crate::patch::ConditionPatch;
-use crate::views::Truth;
+use crate::views::ConditionStatus;
 use crate::views::address::parse_range;
 use crate::views::node::Node;
 
 const UNAVAILABLE: &str = "NetworkUnavailable";
 
-pub(super) fn definition(cloud: Cloud) -> Definition {
+pub(super) fn definition(cloud: CloudContext) -> Definition {
     let definition = Definition::new("node-route-controller", |setup| {
         setup.needs::<Node>(&["patch status"]);
-        Router(Fleet::new(cloud, setup))
+        NodeRoutes(NodeMachines::new(cloud, setup))
     });
     definition.account("route-controller").event_source("route_controller")
 }
 
-struct Router(Fleet);
+struct NodeRoutes(NodeMachines);
 
 #[derive(Debug)]
-pub(super) struct Update {
+pub(super) struct RouteUpdate {
     pub patch: Value,
     /// The ranges for which the machine has no address.
     pub unrouted: Vec<String>,
 }
 
-pub(super) fn update(node: &Object<Node>, machine: &Machine, now: Timestamp) -> Option<Update> {
+pub(super) fn update(node: &Object<Node>, machine: &Machine, now: Timestamp) -> Option<RouteUpdate> {
     if machine.state == MachineState::Removed {
         return None;
     }
@@ -48,9 +48,9 @@ pub(super) fn update(node: &Object<Node>, machine: &Machine, now: Timestamp) -> 
     }
     let hops = Some(hops.join(",")).filter(|hops| !hops.is_empty());
     let (status, reason, message) = if unrouted.is_empty() {
-        (Truth::False, "RouteCreated", "RouteController created a route")
+        (ConditionStatus::False, "RouteCreated", "RouteController created a route")
     } else {
-        (Truth::True, "NoRouteCreated", "RouteController failed to create a route")
+        (ConditionStatus::True, "NoRouteCreated", "RouteController failed to create a route")
     };
     let mut patch = json!({"metadata": {"annotations": {NEXT_HOPS: hops}}});
     if node.condition(UNAVAILABLE).map(|condition| condition.status) != Some(status) {
@@ -62,23 +62,23 @@ pub(super) fn update(node: &Object<Node>, machine: &Machine, now: Timestamp) -> 
     } else if node.meta.annotations.get(NEXT_HOPS) == hops.as_deref() {
         return None;
     }
-    Some(Update { patch, unrouted })
+    Some(RouteUpdate { patch, unrouted })
 }
 
-impl Controller for Router {
-    type Facts = Sighting;
-    type Plan = Option<(Update, NodeRef)>;
+impl Controller for NodeRoutes {
+    type Facts = NodeAndMachine;
+    type Plan = Option<(RouteUpdate, NodeRef)>;
 
-    async fn observe(&self, pass: &Pass, _: &Reader) -> Result<Sighting, Error> {
-        self.0.sight(pass, |node| !node.spec.pod_cidrs.is_empty()).await
+    async fn observe(&self, pass: &Pass, _: &Reader) -> Result<NodeAndMachine, Error> {
+        self.0.look_up(pass, |node| !node.spec.pod_cidrs.is_empty()).await
     }
 
-    fn plan(&self, pass: &Pass, seen: Sighting) -> Result<Self::Plan, Error> {
+    fn plan(&self, pass: &Pass, seen: NodeAndMachine) -> Result<Self::Plan, Error> {
         Ok(seen.and_then(|(node, machine)| Some((update(&node, &machine?, pass.now)?, node))))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        let Some((Update { patch, unrouted }, node)) = plan else { return Ok(()) };
+        let Some((RouteUpdate { patch, unrouted }, node)) = plan else { return Ok(()) };
         writer.patch(&node.meta, Patch::strategic(patch).of_status()).await?;
         for range in unrouted {
             let message = format!(

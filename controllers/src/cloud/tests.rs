@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use super::balancer::{Allotment, Ledger, allot};
+use super::balancer::{AllocationPlan, Allocations, allocate};
 use super::*;
 use crate::testing::{merged, object, time};
 use crate::views::node::PROVIDED_IPS;
@@ -91,17 +91,17 @@ fn showing(ip: &str, spec: Value) -> Value {
 }
 
 /// Allots from 10.0.0.1 to 10.0.0.3 and an IPv6 range, and tells the outcome in words.
-fn outcome(services: Vec<Arc<Object<Service>>>, ledger: Ledger) -> (String, Ledger) {
+fn outcome(services: Vec<Arc<Object<Service>>>, allocations: Allocations) -> (String, Allocations) {
     let pools = ["10.0.0.1/32", "10.0.0.2/31", "10.0.0.3/32", "fd00::/8"].map(|it| it.parse().unwrap());
     let reserved: std::collections::BTreeMap<shoal_actors::Uid, Value> =
-        serde_json::from_value(json!(ledger)["reserved"].take()).unwrap();
+        serde_json::from_value(json!(allocations)["reserved"].take()).unwrap();
     let missing = reserved.into_keys().filter(|uid| services.iter().all(|it| it.meta.uid != *uid));
     let gone = missing.map(|uid| (uid, shoal_actors::Absent::assumed())).collect();
-    let Allotment { ledger, assign, unserved } = allot(services, &pools, ledger, &gone);
+    let AllocationPlan { allocations, assign, unserved } = allocate(services, &pools, allocations, &gone);
     let given = assign.iter().map(|(service, ips)| format!("{}={ips:?}", service.meta.name));
     let words: Vec<_> =
         given.chain(unserved.iter().map(|(service, _)| format!("{}!", service.meta.name))).collect();
-    (words.join(" "), serde_json::from_value(json!(ledger)).unwrap())
+    (words.join(" "), serde_json::from_value(json!(allocations)).unwrap())
 }
 
 #[test]
@@ -121,29 +121,29 @@ fn services_get_what_is_free() {
     ];
     for (b, expected) in cases {
         let services = vec![service("a", json!({})), service("b", b.clone())];
-        assert_eq!(outcome(services, Ledger::default()).0, expected, "{b}");
+        assert_eq!(outcome(services, Allocations::default()).0, expected, "{b}");
     }
 }
 
 #[test]
-fn a_promise_holds_while_its_write_can_land_and_freed_addresses_come_last() {
+fn a_reservation_lasts_while_its_write_can_land_and_freed_addresses_come_last() {
     let plain = |name| service(name, json!({}));
-    let (_, ledger) = outcome(vec![plain("b")], Ledger::default());
+    let (_, allocations) = outcome(vec![plain("b")], Allocations::default());
     let rival = || service("a", json!({"spec": {"loadBalancerIP": "10.0.0.1"}}));
-    assert_eq!(outcome(vec![rival(), plain("b")], ledger.clone()).0, "b=[10.0.0.1] a!");
+    assert_eq!(outcome(vec![rival(), plain("b")], allocations.clone()).0, "b=[10.0.0.1] a!");
     let edited = service("b", json!({"metadata": {"resourceVersion": "6"}}));
-    assert_eq!(outcome(vec![rival(), edited], ledger.clone()).0, "a=[10.0.0.1] b=[10.0.0.2]");
+    assert_eq!(outcome(vec![rival(), edited], allocations.clone()).0, "a=[10.0.0.1] b=[10.0.0.2]");
     let others = ["c", "d", "e", "f"].map(plain).into();
-    assert_eq!(outcome(others, ledger).0, "c=[10.0.0.2] d=[10.0.0.3] e=[10.0.0.1] f!");
+    assert_eq!(outcome(others, allocations).0, "c=[10.0.0.2] d=[10.0.0.3] e=[10.0.0.1] f!");
 }
 
 /// Every later version must read this record, and write one that this version reads.
 #[test]
-fn the_golden_record_keeps_its_promise_and_is_written_back_alike() {
+fn the_golden_record_keeps_its_reservation_and_round_trips() {
     let text = include_str!("../../tests/golden/load-balancers.json").trim_end();
-    let ledger: Ledger = serde_json::from_str(text).unwrap();
-    assert_eq!(serde_json::to_string(&ledger).unwrap(), text);
+    let allocations: Allocations = serde_json::from_str(text).unwrap();
+    assert_eq!(serde_json::to_string(&allocations).unwrap(), text);
     let metadata = json!({"uid": "6f1c2d3e-0000-4000-8000-000000000001", "resourceVersion": "41"});
-    let promised = service("a", json!({"metadata": metadata}));
-    assert_eq!(outcome(vec![promised], ledger).0, "a=[198.51.100.10, 2001:db8:1::1]");
+    let reserved_service = service("a", json!({"metadata": metadata}));
+    assert_eq!(outcome(vec![reserved_service], allocations).0, "a=[198.51.100.10, 2001:db8:1::1]");
 }

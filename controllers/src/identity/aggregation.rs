@@ -67,7 +67,7 @@ pub fn definition() -> Definition {
     Definition::new(NAME, |setup| {
         setup.needs::<ClusterRole>(&["patch", "escalate"]);
         let roles = setup.reads::<ClusterRole>();
-        Aggregator(setup.watches::<ClusterRole>(move |change, keys| {
+        ClusterRoleAggregator(setup.watches::<ClusterRole>(move |change, keys| {
             let concerned = |whole: &Object<ClusterRole>| {
                 change.sides().any(|part| {
                     part.meta.name == whole.meta.name
@@ -81,9 +81,9 @@ pub fn definition() -> Definition {
     })
 }
 
-pub(super) struct Aggregator(pub Cache<ClusterRole>);
+pub(super) struct ClusterRoleAggregator(pub Cache<ClusterRole>);
 
-impl Controller for Aggregator {
+impl Controller for ClusterRoleAggregator {
     type Facts = ();
     type Plan = Option<(Meta, Vec<Rule>)>;
 

@@ -30,7 +30,7 @@ pub fn signer_definition() -> Definition {
     Definition::new("bootstrap-signer-controller", |setup| {
         let key = || Key::new(&ConfigMap::resource(), &"kube-public".into(), &CLUSTER_INFO.into());
         setup.watches::<Secret>(move |change, keys| keys.extend(change.sides().any(is_token).then(key)));
-        InfoSigner(setup.watches::<ConfigMap>(move |change, keys| {
+        BootstrapSigner(setup.watches::<ConfigMap>(move |change, keys| {
             keys.extend(
                 change
                     .new
@@ -44,16 +44,16 @@ pub fn signer_definition() -> Definition {
 
 pub fn cleaner_definition() -> Definition {
     Definition::new("token-cleaner-controller", |setup| {
-        Cleaner(setup.watches::<Secret>(|change, keys| {
+        TokenCleaner(setup.watches::<Secret>(|change, keys| {
             keys.extend(change.new.filter(|it| is_token(it)).map(|it| it.meta.key()));
         }))
     })
     .account("token-cleaner")
 }
 
-struct Cleaner(Cache<Secret>);
+struct TokenCleaner(Cache<Secret>);
 
-impl Controller for Cleaner {
+impl Controller for TokenCleaner {
     type Facts = ();
     type Plan = Expiry;
 
@@ -68,11 +68,11 @@ impl Controller for Cleaner {
     }
 }
 
-pub(super) struct InfoSigner(pub Cache<ConfigMap>);
+pub(super) struct BootstrapSigner(pub Cache<ConfigMap>);
 
-/// The bootstrap tokens. They are read for each pass, so that no cache holds them.
+/// The bootstrap tokens. They are read for each reconcile, so that no cache holds them.
 #[derive(Default, Deserialize)]
-pub(super) struct Tokens {
+pub(super) struct BootstrapTokens {
     items: Option<Vec<core::Secret>>,
 }
 
@@ -101,8 +101,8 @@ fn detached_signature(id: &str, secret: &[u8], content: &str) -> String {
     format!("{header}..{}", BASE64_URL.encode(tag))
 }
 
-impl Controller for InfoSigner {
-    type Facts = Option<Tokens>;
+impl Controller for BootstrapSigner {
+    type Facts = Option<BootstrapTokens>;
     type Plan = Option<Plan>;
 
     async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {

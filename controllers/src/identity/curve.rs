@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ecdsa::signature::hazmat::{PrehashSigner, PrehashVerifier};
 use sha2::{Digest, Sha256, Sha384, Sha512};
 
-use super::key::Sign;
+use super::key::SignFn;
 
 /// The algorithm of a key on any of them.
 pub const EC_KEY: [u64; 6] = [1, 2, 840, 10045, 2, 1];
@@ -75,7 +75,7 @@ impl Curve {
     }
 
     /// The uncompressed point of a private key, and a function that makes its DER signatures.
-    pub fn signer(self, scalar: &[u8]) -> Option<(Vec<u8>, Sign)> {
+    pub fn signer(self, scalar: &[u8]) -> Option<(Vec<u8>, SignFn)> {
         on_curve!(self, curve => {
             let key = curve::SigningKey::from_slice(scalar).ok()?;
             let point = key.verifying_key().to_sec1_point(false).as_bytes().to_vec();

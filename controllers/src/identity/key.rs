@@ -19,7 +19,7 @@ use super::private_key;
 pub(super) const RSA_KEY: [u64; 7] = [1, 2, 840, 113_549, 1, 1, 1];
 
 /// Makes a signature as X.509 has it.
-pub(super) type Sign = Arc<dyn Fn(&[u8]) -> Option<Vec<u8>> + Send + Sync>;
+pub(super) type SignFn = Arc<dyn Fn(&[u8]) -> Option<Vec<u8>> + Send + Sync>;
 
 /// Why a key or certificate file cannot be used. It never quotes the file.
 #[derive(Debug, thiserror::Error)]
@@ -69,7 +69,7 @@ impl Algorithm {
 /// An RSA or ECDSA private key.
 #[derive(Clone)]
 pub struct SigningKey {
-    sign: Sign,
+    sign: SignFn,
     pub(super) algorithm: Algorithm,
     /// Its SubjectPublicKeyInfo.
     pub(super) public: Vec<u8>,
@@ -87,7 +87,7 @@ impl SigningKey {
         load(file, |pem| Self::parse(pem).and_then(|key| key.algorithm.in_tokens().map(|_| key)))
     }
 
-    pub(super) fn new(algorithm: Algorithm, public: Vec<u8>, sign: Sign) -> Self {
+    pub(super) fn new(algorithm: Algorithm, public: Vec<u8>, sign: SignFn) -> Self {
         Self { sign, algorithm, public }
     }
 
@@ -99,7 +99,7 @@ impl SigningKey {
         Self::with_ring(&der).or_else(|| private_key::read(&der)).ok_or(UNSUPPORTED)
     }
 
-    /// `ring` has the usual keys, and is the faster.
+    /// Tries `ring`, which supports the usual keys and is faster.
     fn with_ring(der: &PrivateKeyDer) -> Option<Self> {
         let key = rustls::crypto::ring::sign::any_supported_type(der).ok()?;
         let schemes = [

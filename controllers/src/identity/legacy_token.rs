@@ -31,7 +31,7 @@ pub fn definition(settings: &Settings) -> Definition {
         let secrets = setup.watches::<Secret>(|change, keys| {
             keys.extend(change.new.filter(|it| it.is_token()).map(|it| it.meta.key()));
         });
-        Cleaner { secrets, accounts: setup.reads(), maps: setup.reads(), period }
+        LegacyTokenCleaner { secrets, accounts: setup.reads(), maps: setup.reads(), period }
     })
     .account("legacy-service-account-token-cleaner")
 }
@@ -71,7 +71,7 @@ impl Kind for PodSecrets {
     }
 }
 
-pub(super) struct Cleaner {
+pub(super) struct LegacyTokenCleaner {
     pub secrets: Cache<Secret>,
     pub accounts: Cache<ServiceAccount>,
     pub maps: Cache<ConfigMap>,
@@ -92,9 +92,9 @@ fn end_of(day: &str) -> Option<Timestamp> {
     Some(after(start, DAY))
 }
 
-impl Cleaner {
+impl LegacyTokenCleaner {
     /// What becomes of the token if no pod uses it.
-    fn verdict(&self, pass: &Pass) -> Option<Step<()>> {
+    fn step_if_unused(&self, pass: &Pass) -> Option<Step<()>> {
         let secret = self.secrets.at(&pass.key).filter(|it| it.is_token() && !it.meta.is_terminating())?;
         let token = &secret.meta;
         let cutoff = before(pass.now, self.period);
@@ -117,13 +117,13 @@ impl Cleaner {
     }
 }
 
-impl Controller for Cleaner {
+impl Controller for LegacyTokenCleaner {
     /// The evidence that no pod uses the token, if it is due.
     type Facts = Option<Absent>;
     type Plan = Option<Step>;
 
     async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Option<Absent>, Error> {
-        if matches!(self.verdict(pass), None | Some(Step::Wait(_))) {
+        if matches!(self.step_if_unused(pass), None | Some(Step::Wait(_))) {
             return Ok(None);
         }
         let uses = |pod: &Object<PodSecrets>| pod.0.iter().any(|name| name == pass.key.name.as_str());
@@ -131,12 +131,13 @@ impl Controller for Cleaner {
         if pods.iter().any(uses) {
             return Ok(None);
         }
-        // No cache has this view of pods, and without one the evidence would cost a request for each.
+        // `list_now` fetches each object that its cache lacks. No informer has this view of pods, so pass it the pods
+        // just read.
         Ok(live.list_now(&Cache::from_iter(pods), &pass.key.namespace, "").await?.none(uses))
     }
 
     fn plan(&self, pass: &Pass, unused: Option<Absent>) -> Result<Self::Plan, Error> {
-        Ok(self.verdict(pass).and_then(|step| match step {
+        Ok(self.step_if_unused(pass).and_then(|step| match step {
             Step::Wait(time) => Some(Step::Wait(time)),
             Step::Invalidate(token, today, ()) => Some(Step::Invalidate(token, today, unused?)),
             Step::Delete(token, ()) => Some(Step::Delete(token, unused?)),
@@ -155,7 +156,7 @@ impl Controller for Cleaner {
                 tracing::debug!(?token, %evidence, "deleting a token that has long been invalid");
                 _ = writer.delete(&token, Deletion::default().if_unchanged()).await?
             }
-            // The resync, twice a day, looks again.
+            // The resync, twice a day, checks again.
             None => {}
         }
         Ok(())

@@ -52,7 +52,7 @@ impl Default for IdentitySettings {
     }
 }
 
-/// The plan for an object that goes at a set time.
+/// The plan for an object that is deleted at a set time.
 #[derive(Debug, PartialEq)]
 enum Expiry {
     Never,

@@ -27,12 +27,12 @@ pub fn definition(settings: &Settings) -> Definition {
                 keys.push(Key::new(&namespaces, &Namespace::default(), &map.meta.namespace.as_str().into()));
             }
         });
-        Publisher { namespaces: setup.reconciles(), maps, bundle }
+        RootCaPublisher { namespaces: setup.reconciles(), maps, bundle }
     })
     .account("root-ca-cert-publisher")
 }
 
-struct Publisher {
+struct RootCaPublisher {
     namespaces: Cache<NamespaceView>,
     maps: Cache<ConfigMap>,
     bundle: Option<String>,
@@ -41,10 +41,10 @@ struct Publisher {
 #[derive(Debug)]
 enum Step {
     Create(Namespace),
-    Mend(Arc<Object<ConfigMap>>),
+    Update(Arc<Object<ConfigMap>>),
 }
 
-impl Publisher {
+impl RootCaPublisher {
     fn data(&self) -> Value {
         json!({"ca.crt": self.bundle.as_deref().unwrap_or_default()})
     }
@@ -55,7 +55,7 @@ impl Publisher {
     }
 }
 
-impl Controller for Publisher {
+impl Controller for RootCaPublisher {
     type Facts = ();
     type Plan = Option<Step>;
 
@@ -69,7 +69,7 @@ impl Controller for Publisher {
         };
         let described = map.meta.annotations.get(DESCRIPTION_KEY).is_some_and(|text| !text.is_empty());
         let right = described && map.json()?["data"] == self.data();
-        Ok((!right && self.bundle.is_some()).then_some(Step::Mend(map)))
+        Ok((!right && self.bundle.is_some()).then_some(Step::Update(map)))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
@@ -79,7 +79,7 @@ impl Controller for Publisher {
                 self.fill(&mut map);
                 writer.create::<ConfigMap>(&namespace, map).await?;
             }
-            Some(Step::Mend(map)) => drop(writer.update(&map, |map| self.fill(map)).await?),
+            Some(Step::Update(map)) => drop(writer.update(&map, |map| self.fill(map)).await?),
             None => {}
         }
         Ok(())
@@ -115,14 +115,14 @@ mod tests {
                     json!({"namespace": "shop", "name": ROOT_CA, "annotations": {DESCRIPTION_KEY: text}});
                 object(json!({"metadata": meta, "data": data}))
             });
-            let publisher = Publisher {
+            let publisher = RootCaPublisher {
                 namespaces: Cache::from_iter([namespace]),
                 maps: maps.collect(),
                 bundle: bundle.map(Into::into),
             };
             let step = match publisher.plan(&pass, ()).unwrap() {
                 Some(Step::Create(_)) => "create",
-                Some(Step::Mend(_)) => "mend",
+                Some(Step::Update(_)) => "mend",
                 None => "none",
             };
             assert_eq!(step, expected, "{bundle:?} {deleted:?} {map:?}");

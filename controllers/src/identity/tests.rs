@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use shoal_actors::{Absent, Cache, Controller, Pass};
 
-use super::legacy_token::{Cleaner, INVALID_SINCE, LAST_USED, PodSecrets};
+use super::legacy_token::{INVALID_SINCE, LAST_USED, LegacyTokenCleaner, PodSecrets};
 use super::{SigningKey, aggregation, bootstrap, token};
 use crate::testing::{merged, object, time};
 use crate::views::config_map::{ConfigMap, TOKEN_TRACKING};
@@ -28,14 +28,14 @@ fn a_damaged_key_is_refused_or_is_the_same_key() {
     let pem = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().serialize_pem();
     let public = SigningKey::parse(pem.as_bytes()).unwrap().public;
     let read = Vec::from_iter(
-        crate::testing::mutants(&pem, 2000).filter_map(|it| SigningKey::parse(it.as_bytes()).ok()),
+        crate::testing::mutations(&pem, 2000).filter_map(|it| SigningKey::parse(it.as_bytes()).ok()),
     );
     assert!((1..1000).contains(&read.len()), "{}", read.len());
     assert!(read.iter().all(|key| key.public == public));
 }
 
 #[test]
-fn a_token_is_settled_when_it_lacks_data_or_its_account() {
+fn a_token_is_synced_when_it_lacks_data_or_its_account() {
     let key = SigningKey::parse(rcgen::KeyPair::generate().unwrap().serialize_pem().as_bytes()).unwrap();
     let cases = [
         (json!({}), false),
@@ -48,11 +48,17 @@ fn a_token_is_settled_when_it_lacks_data_or_its_account() {
     ];
     for (patch, due) in cases {
         let secret = object::<Secret>(secret(patch.clone()));
-        let (pass, gone) =
-            (Pass::new(secret.meta.key(), time(0)), Pass::new(token::farewell(&secret.meta), time(0)));
+        let (pass, gone) = (
+            Pass::new(secret.meta.key(), time(0)),
+            Pass::new(token::deleted_token_key(&secret.meta), time(0)),
+        );
         let secrets = Cache::from_iter([secret]);
-        let tokens =
-            token::Tokens { secrets, accounts: accounts(), key: key.clone(), ca: Some("Q0E=".into()) };
+        let tokens = token::ServiceAccountTokens {
+            secrets,
+            accounts: accounts(),
+            key: key.clone(),
+            ca: Some("Q0E=".into()),
+        };
         assert_eq!(tokens.plan(&pass, ()).unwrap().is_some(), due, "{patch}");
         assert!(tokens.plan(&gone, ()).unwrap().is_none(), "a Secret that exists stays listed");
     }
@@ -84,7 +90,7 @@ fn a_legacy_token_goes_in_two_steps_and_only_if_unused() {
         let secret = object::<Secret>(secret(patch.clone()));
         let pass = Pass::new(secret.meta.key(), time(30 * 86_400 + 5));
         let map = json!({"metadata": {"namespace": "kube-system", "name": TOKEN_TRACKING}, "data": {"since": since}});
-        let cleaner = Cleaner {
+        let cleaner = LegacyTokenCleaner {
             secrets: Cache::from_iter([secret]),
             accounts: accounts(),
             maps: Cache::from_iter([object(map)]),
@@ -116,7 +122,8 @@ fn only_a_live_signing_token_signs() {
     let map = object::<ConfigMap>(
         json!({"metadata": {"namespace": "kube-public", "name": "cluster-info"}, "data": {"kubeconfig": "x"}}),
     );
-    let (pass, signer) = (Pass::new(map.meta.key(), time(0)), bootstrap::InfoSigner(Cache::from_iter([map])));
+    let (pass, signer) =
+        (Pass::new(map.meta.key(), time(0)), bootstrap::BootstrapSigner(Cache::from_iter([map])));
     let cases = [
         ("expiration", "", 1),
         ("expiration", "2030-01-01T00:00:01Z", 1),
@@ -156,8 +163,8 @@ fn rules_are_gathered_by_selector_and_name_without_repeats() {
             role("c", "1", "list"),
             role("d", "3", "patch"),
         ];
-        let plan =
-            aggregation::Aggregator(parts.map(object).into_iter().chain([whole]).collect()).plan(&pass, ());
+        let plan = aggregation::ClusterRoleAggregator(parts.map(object).into_iter().chain([whole]).collect())
+            .plan(&pass, ());
         assert_eq!(json!(plan.unwrap().map(|(_, rules)| rules)), expected);
     }
 }

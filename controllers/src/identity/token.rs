@@ -27,7 +27,7 @@ pub fn definition(settings: &Settings) -> Option<Definition> {
         setup.needs::<ServiceAccount>(&["get", "update"]);
         let secrets = setup.watches::<Secret>(|change, keys| {
             let Some(token) = change.sides().last().filter(|it| it.is_token()) else { return };
-            keys.push(if change.new.is_some() { token.meta.key() } else { farewell(&token.meta) });
+            keys.push(if change.new.is_some() { token.meta.key() } else { deleted_token_key(&token.meta) });
         });
         let tokens = secrets.clone();
         let accounts = setup.watches::<ServiceAccount>(move |change, keys| {
@@ -36,13 +36,14 @@ pub fn definition(settings: &Settings) -> Option<Definition> {
                 keys.extend(tokens.find(&OF_ACCOUNT, &account).iter().map(|it| it.meta.key()));
             }
         });
-        Tokens { secrets, accounts, key, ca }
+        ServiceAccountTokens { secrets, accounts, key, ca }
     });
     Some(definition.without_account())
 }
 
-/// The key of a deleted token. It carries the account's name and UID, which no object shows any more.
-pub(super) fn farewell(token: &Meta) -> Key {
+/// The key under which a deleted token is reconciled. It carries the account's name and UID, because the Secret is no
+/// longer there to be read.
+pub(super) fn deleted_token_key(token: &Meta) -> Key {
     let uid = token.annotations.get(ACCOUNT_UID).unwrap_or_default();
     let name = format!("{}/{}/{uid}", token.name, account_name(token));
     Key::new(&token.resource, &token.namespace, &name.into())
@@ -51,12 +52,12 @@ pub(super) fn farewell(token: &Meta) -> Key {
 /// An object that is read whole for one write, and never cached.
 #[derive(Debug, Deserialize)]
 #[serde(bound = "")]
-struct Live<K> {
+struct Uncached<K> {
     #[serde(skip)]
     kind: PhantomData<K>,
 }
 
-impl<K: Kind> Kind for Live<K> {
+impl<K: Kind> Kind for Uncached<K> {
     type Keep = Whole;
 
     fn resource() -> Resource {
@@ -64,7 +65,7 @@ impl<K: Kind> Kind for Live<K> {
     }
 }
 
-pub(super) struct Tokens {
+pub(super) struct ServiceAccountTokens {
     pub secrets: Cache<Secret>,
     pub accounts: Cache<ServiceAccount>,
     pub key: SigningKey,
@@ -75,25 +76,25 @@ pub(super) struct Tokens {
 #[derive(Debug)]
 pub(super) enum Step {
     /// Fill the Secret, or delete it if a live read finds no account.
-    Settle(Meta),
+    Sync(Meta),
     /// Take a Secret off the account's list, if a live read does not find it.
-    Unlist(Meta, Name),
+    RemoveReference(Meta, Name),
 }
 
-impl Tokens {
-    fn unlist(&self, key: &Key) -> Option<Step> {
+impl ServiceAccountTokens {
+    fn plan_reference_removal(&self, key: &Key) -> Option<Step> {
         let (secret, rest) = key.name.split_once('/')?;
         let (name, uid) = rest.split_once('/')?;
         let account = self.accounts.get(&key.namespace, &name.into())?;
         let gone = self.secrets.get(&key.namespace, &secret.into()).is_none();
         let listed = (uid.is_empty() || account.meta.uid == uid) && account.lists(secret);
-        (gone && listed).then(|| Step::Unlist(account.meta.clone(), secret.into()))
+        (gone && listed).then(|| Step::RemoveReference(account.meta.clone(), secret.into()))
     }
 
     /// The account that a token is for, as it is now.
     async fn account_of(&self, token: &Meta, live: &Reader) -> Result<Lookup<Meta>, Error> {
         let (namespace, name) = (&token.namespace, account_name(token));
-        // What cannot be a name must not become a path.
+        // An annotation that is not a valid name must not be put into a URL path.
         if matches!(name, "" | "." | "..") || name.contains(['/', '%']) {
             let accounts = live.list_now(&self.accounts, namespace, "").await?;
             let absent = accounts.none(|account| account.meta.name == name);
@@ -105,14 +106,14 @@ impl Tokens {
         Ok(live.lookup_meta(self.accounts.resource(), namespace, &name.into(), uid.as_ref()).await?)
     }
 
-    async fn settle(&self, token: &Meta, writer: &Writer) -> Result<(), Error> {
+    async fn sync(&self, token: &Meta, writer: &Writer) -> Result<(), Error> {
         let (live, namespace, name) = (writer.live(), &token.namespace, account_name(token));
         let account = match self.account_of(token, live).await? {
             Lookup::Found(account) => account,
             Lookup::Absent(account) => return delete_token(token, &account, writer).await,
         };
-        let secret = live.get::<Live<Secret>>(namespace, &token.name).await?;
-        // A newer version brings a pass of its own.
+        let secret = live.get::<Uncached<Secret>>(namespace, &token.name).await?;
+        // A newer version triggers another reconcile.
         let Some(secret) = secret.filter(|it| it.meta.revision == token.revision) else { return Ok(()) };
         let issued = self.key.token(&json!({
             "iss": "kubernetes/serviceaccount",
@@ -145,7 +146,7 @@ async fn delete_token(token: &Meta, account: &Absent, writer: &Writer) -> Result
 }
 
 async fn remove_from_list(
-    account: &Object<Live<ServiceAccount>>,
+    account: &Object<Uncached<ServiceAccount>>,
     (secret, absent): (&Name, &Absent),
     writer: &Writer,
 ) -> Result<(), Error> {
@@ -159,12 +160,14 @@ async fn remove_from_list(
     Ok(())
 }
 
-impl Controller for Tokens {
+impl Controller for ServiceAccountTokens {
     type Facts = ();
     type Plan = Option<Step>;
 
     fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        let Some(secret) = self.secrets.at(&pass.key) else { return Ok(self.unlist(&pass.key)) };
+        let Some(secret) = self.secrets.at(&pass.key) else {
+            return Ok(self.plan_reference_removal(&pass.key));
+        };
         let Secret::Token { filled, ca } = **secret else { return Ok(None) };
         let account = self.accounts.get(&pass.key.namespace, &account_name(&secret.meta).into());
         let due = if account.is_some_and(|account| belongs_to(&secret.meta, &account.meta)) {
@@ -172,15 +175,15 @@ impl Controller for Tokens {
         } else {
             !secret.meta.is_terminating()
         };
-        Ok(due.then(|| Step::Settle(secret.meta.clone())))
+        Ok(due.then(|| Step::Sync(secret.meta.clone())))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
         match plan {
-            Some(Step::Settle(token)) => self.settle(&token, writer).await?,
-            Some(Step::Unlist(account, secret)) => {
+            Some(Step::Sync(token)) => self.sync(&token, writer).await?,
+            Some(Step::RemoveReference(account, secret)) => {
                 let (live, namespace) = (writer.live(), &account.namespace);
-                let current = live.get::<Live<ServiceAccount>>(namespace, &account.name).await?;
+                let current = live.get::<Uncached<ServiceAccount>>(namespace, &account.name).await?;
                 let Some(current) = current.filter(|it| it.meta.uid == account.uid) else { return Ok(()) };
                 // It may have been made again, which the cache does not show yet.
                 if let Some(absent) =

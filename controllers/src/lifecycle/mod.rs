@@ -3,7 +3,7 @@
 pub mod garbage;
 pub mod namespace;
 
-/// The most objects that one pass changes, so that a huge owner or namespace takes turns with others.
-const BATCH: usize = 500;
-/// The most requests that one pass has on their way.
-const PARALLEL: usize = 16;
+/// The most objects that one reconcile changes, so that a huge owner or namespace takes turns with others.
+const BURST: usize = 500;
+/// The most requests that one reconcile has in flight.
+const CONCURRENCY: usize = 16;

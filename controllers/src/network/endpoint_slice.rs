@@ -7,26 +7,26 @@
 //!   Service's next change.
 //! - The slices of a deleted Service go without waiting for the garbage collector.
 //! - Hints for nodes go when `Auto` takes over from `PreferSameNode`. KCM keeps them until it next writes.
-//! - An Event about a lasting state is sent when that state begins, not at every pass.
+//! - An Event about a lasting state is sent when that state begins, not at every reconcile.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use shoal_actors::{Cache, Controller, Definition, Error, Event, Key, Kind, Namespace, Pass, Text, Writer};
 
-use super::hints::{self, Shares, capacity_of, zone_of};
-use super::members::{Members, Urgency, services_of, watch_pods};
-use super::memo::Memo;
-use super::objects::{Conditions, Endpoint, EndpointSlice};
+use super::hints::{self, ZoneShares, capacity_of, zone_of};
+use super::objects::{Endpoint, EndpointConditions, EndpointSlice};
 use super::pack::pack;
-use super::slices::{self, Annotations, Changes, Content, Header, Manager, Slice};
+use super::service_pods::{ServicePods, Urgency, services_of, watch_pods};
+use super::slices::{self, Annotations, ManagedBy, Slice, SliceContent, SliceMetadata, SliceWrites};
+use super::write_history::WriteHistory;
 use crate::Settings;
-use crate::views::address::Family;
+use crate::views::address::IpFamily;
 use crate::views::node::Node;
 use crate::views::pod::{ON_NODE, Pod};
 use crate::views::service::{Service, WITH_AUTO_HINTS, wants_auto_hints};
 
-const MANAGER: Manager = Manager("endpointslice-controller.k8s.io");
+const MANAGER: ManagedBy = ManagedBy("endpointslice-controller.k8s.io");
 const HINTS_ON: &str = "TopologyAwareHintsEnabled";
 const HINTS_OFF: &str = "TopologyAwareHintsDisabled";
 
@@ -36,7 +36,7 @@ pub fn definition(settings: &Settings) -> Definition {
         setup.needs::<Service>(&["get"]);
         let services = setup.reconciles::<Service>();
         let pods = watch_pods(setup, services.clone());
-        let shares = SharesCache::default();
+        let shares = ZoneSharesCache::default();
         let nodes = setup.watches::<Node>({
             let (services, pods, shares) = (services.clone(), pods.clone(), shares.clone());
             move |change, keys| {
@@ -50,54 +50,61 @@ pub fn definition(settings: &Settings) -> Definition {
                 }
             }
         });
-        Slicer { slices: MANAGER.watch(setup, Service::resource()), services, pods, nodes, shares, limit }
+        EndpointSlices {
+            slices: MANAGER.watch(setup, Service::resource()),
+            services,
+            pods,
+            nodes,
+            shares,
+            limit,
+        }
     })
     .event_source("endpoint-slice-controller")
 }
 
-/// The zones' shares, worked out once for each change of the nodes and not for each pass.
+/// The zones' shares, worked out once for each change of the nodes and not for each reconcile.
 #[derive(Clone, Default)]
-pub(super) struct SharesCache(Arc<Mutex<Option<Arc<Shares>>>>);
+pub(super) struct ZoneSharesCache(Arc<Mutex<Option<Arc<ZoneShares>>>>);
 
-impl SharesCache {
+impl ZoneSharesCache {
     fn forget(&self) {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
 
-    fn get(&self, nodes: &Cache<Node>) -> Arc<Shares> {
+    fn get(&self, nodes: &Cache<Node>) -> Arc<ZoneShares> {
         let mut shares = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        shares.get_or_insert_with(|| Shares::of(nodes.all().iter().map(|node| &**node)).into()).clone()
+        shares.get_or_insert_with(|| ZoneShares::of(nodes.all().iter().map(|node| &**node)).into()).clone()
     }
 }
 
-pub(super) struct Slicer {
+pub(super) struct EndpointSlices {
     pub services: Cache<Service>,
     pub pods: Cache<Pod>,
     pub nodes: Cache<Node>,
     pub slices: Cache<EndpointSlice>,
-    pub shares: SharesCache,
+    pub shares: ZoneSharesCache,
     pub limit: usize,
 }
 
 #[derive(Debug)]
 pub(super) enum Plan {
-    /// The Service's endpoints are someone else's business.
+    /// The Service has no selector, so this controller does not manage its endpoints.
     Ignore,
-    /// The cache lacks the Service, which these slices seem to have outlived.
-    Leftovers(Key, Vec<Slice>),
-    Keep(Box<Upkeep>),
+    /// The Service is not in the cache. Its slices are deleted if a live read does not find it either.
+    DeleteIfOwnerIsGone(Key, Vec<Slice>),
+    Sync(Box<SliceSync>),
 }
 
 #[derive(Debug)]
-pub(super) struct Upkeep {
-    pub header: Header,
-    pub changes: Changes,
+pub(super) struct SliceSync {
+    pub metadata: SliceMetadata,
+    pub changes: SliceWrites,
     pub urgency: Urgency,
     pub events: Vec<Event>,
-    memo: Memo,
+    write_history: WriteHistory,
 }
 
-impl Controller for Slicer {
+impl Controller for EndpointSlices {
     type Facts = ();
     type Plan = Plan;
 
@@ -105,83 +112,85 @@ impl Controller for Slicer {
         let mut slices = MANAGER.slices(&self.slices, &pass.key);
         let Some(service) = self.services.at(&pass.key) else {
             let services = self.services.resource();
-            slices.retain(|it| {
-                it.meta.owners.len() == 1 && it.meta.controller_key(services).as_ref() == Some(&pass.key)
+            slices.retain(|slice| {
+                slice.meta.owners.len() == 1
+                    && slice.meta.controller_key(services).as_ref() == Some(&pass.key)
             });
-            return Ok(Plan::Leftovers(pass.key.clone(), slices));
+            return Ok(Plan::DeleteIfOwnerIsGone(pass.key.clone(), slices));
         };
-        let Some(members) = Members::of(service, &self.pods) else { return Ok(Plan::Ignore) };
-        let service = &members.service.meta;
-        let mut header = Header {
+        let Some(service_pods) = ServicePods::of(service, &self.pods) else { return Ok(Plan::Ignore) };
+        let service = &service_pods.service.meta;
+        let mut metadata = SliceMetadata {
             owner: service.clone(),
-            labels: members.labels(&MANAGER.marks(&pass.key)),
-            annotations: Annotations::Stamped(Some(service.created)),
+            labels: service_pods.labels(&MANAGER.labels_for(&pass.key)),
+            annotations: Annotations::WithTriggerTime(Some(service.created)),
         };
-        let (slices, strays): (Vec<_>, Vec<_>) = slices.into_iter().partition(|it| header.owns(&it.meta));
+        let (slices, not_owned): (Vec<_>, Vec<_>) =
+            slices.into_iter().partition(|it| metadata.owns(&it.meta));
 
-        let (memo, mut events) = (Memo::of(pass), Vec::new());
-        let mut wanted = self.contents(&members, &pass.key, &mut events);
-        for &family in members.service.families() {
-            events.extend(self.hint(&members, family, &slices, &mut wanted, &memo));
+        let (write_history, mut events) = (WriteHistory::of(pass), Vec::new());
+        let mut wanted = self.contents(&service_pods, &pass.key, &mut events);
+        for &family in service_pods.service.families() {
+            events.extend(self.hint(&service_pods, family, &slices, &mut wanted, &write_history));
             if !wanted.iter().any(|content| content.family == family) {
-                wanted.push(Content { family, ports: Default::default(), endpoints: Vec::new() });
+                wanted.push(SliceContent { family, ports: Default::default(), endpoints: Vec::new() });
             }
         }
-        let mut changes = pack(&slices, &wanted, &header, self.limit);
+        let mut changes = pack(&slices, &wanted, &metadata, self.limit);
         // While the Service is being deleted, a slice without an owner is one that was orphaned on purpose.
-        changes.deletions.extend(strays.into_iter().filter(|_| !service.is_terminating()));
+        changes.deletions.extend(not_owned.into_iter().filter(|_| !service.is_terminating()));
 
-        let adds = !changes.is_empty() && only_adds(&changes, &header);
-        let urgency = if adds { members.urgency_of_additions(pass.now) } else { Urgency::Now };
+        let adds = !changes.is_empty() && only_adds(&changes, &metadata);
+        let urgency = if adds { service_pods.urgency_of_additions(pass.now) } else { Urgency::Now };
         if !slices.is_empty() {
-            header.annotations = Annotations::Stamped(cause(&changes, &members));
+            metadata.annotations = Annotations::WithTriggerTime(cause(&changes, &service_pods));
         }
-        Ok(Plan::Keep(Box::new(Upkeep { header, changes, urgency, events, memo })))
+        Ok(Plan::Sync(Box::new(SliceSync { metadata, changes, urgency, events, write_history })))
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
-        let Upkeep { header, changes, urgency, events, memo } = match plan {
+        let SliceSync { metadata, changes, urgency, events, write_history } = match plan {
             Plan::Ignore => return Ok(()),
-            Plan::Leftovers(key, slices) => {
+            Plan::DeleteIfOwnerIsGone(key, slices) => {
                 return Ok(slices::delete_if_absent(self.services.resource(), &key, &slices, writer).await?);
             }
-            Plan::Keep(upkeep) => *upkeep,
+            Plan::Sync(sync) => *sync,
         };
         if urgency.defers(writer) {
-            memo.carry_over(writer);
+            write_history.carry_over(writer);
             return Ok(());
         }
-        let result = changes.apply(&header, &memo, writer).await;
+        let result = changes.apply(&metadata, &write_history, writer).await;
         if let Some(error) = result.as_ref().err().filter(|error| !error.is_routine()) {
-            writer.record(&header.owner, failure(&header.owner.key(), error));
+            writer.record(&metadata.owner, failure(&metadata.owner.key(), error));
         }
-        events.into_iter().for_each(|event| memo.add_event(&header.owner, event));
-        memo.save(writer);
+        events.into_iter().for_each(|event| write_history.add_event(&metadata.owner, event));
+        write_history.save(writer);
         Ok(result?)
     }
 }
 
-impl Slicer {
+impl EndpointSlices {
     /// The Service's endpoints, without hints.
-    fn contents(&self, members: &Members, key: &Key, events: &mut Vec<Event>) -> Vec<Content> {
-        let publish = members.service.spec.publish_not_ready_addresses;
+    fn contents(&self, service_pods: &ServicePods, key: &Key, events: &mut Vec<Event>) -> Vec<SliceContent> {
+        let publish = service_pods.service.spec.publish_not_ready_addresses;
         let mut zones = HashMap::new();
-        let mut stranded = None;
+        let mut on_missing_node = None;
         let mut contents = Vec::new();
-        for (ports, pods) in members.by_ports() {
-            for &family in members.service.families() {
+        for (ports, pods) in service_pods.by_ports() {
+            for &family in service_pods.service.families() {
                 let mut endpoints = Vec::with_capacity(pods.len());
                 for &pod in &pods {
                     let node = pod.spec.node_name.as_ref();
                     let zone = zones.entry(node).or_insert_with(|| self.zone(node?));
                     if zone.is_none() && !publish {
-                        stranded.get_or_insert(pod);
+                        on_missing_node.get_or_insert(pod);
                         continue;
                     }
                     let (serving, terminating) = (pod.is_ready(), pod.meta.is_terminating());
-                    endpoints.extend(members.address(pod, family).map(|address| Endpoint {
+                    endpoints.extend(service_pods.address(pod, family).map(|address| Endpoint {
                         addresses: [address.ip],
-                        conditions: Conditions {
+                        conditions: EndpointConditions {
                             ready: Some(publish || serving && !terminating),
                             serving: Some(serving),
                             terminating: Some(terminating),
@@ -194,11 +203,11 @@ impl Slicer {
                     }));
                 }
                 if !endpoints.is_empty() {
-                    contents.push(Content { family, ports: ports.clone(), endpoints });
+                    contents.push(SliceContent { family, ports: ports.clone(), endpoints });
                 }
             }
         }
-        events.extend(stranded.map(|pod| {
+        events.extend(on_missing_node.map(|pod| {
             let (name, node) = (&pod.meta.name, pod.spec.node_name.as_deref().unwrap_or_default());
             let service = format!("{}/{}", key.namespace, key.name);
             failure(key, &format!("skipping Pod {name} for Service {service}: Node {node} Not Found"))
@@ -212,22 +221,22 @@ impl Slicer {
         Some(zone_of(&node).map(Into::into))
     }
 
-    /// Puts hints on the endpoints of one family, and returns what there is to say about them.
+    /// Puts hints on the endpoints of one family, and returns the Event about them, if any.
     fn hint(
         &self,
-        members: &Members,
-        family: Family,
+        service_pods: &ServicePods,
+        family: IpFamily,
         slices: &[Slice],
-        wanted: &mut [Content],
-        memo: &Memo,
+        wanted: &mut [SliceContent],
+        write_history: &WriteHistory,
     ) -> Option<Event> {
         let endpoints = wanted.iter_mut().filter(|it| it.family == family).flat_map(|it| &mut it.endpoints);
         let mut ready: Vec<_> = endpoints.filter(|endpoint| endpoint.is_ready()).collect();
         let words = |text: &str| format!("{text}, addressType: {family}");
         let enabled = || Event::normal(HINTS_ON, words("Topology Aware Hints has been enabled"));
-        if !wants_auto_hints(&members.service) {
-            hints::prefer_near(members.service.spec.traffic_distribution.as_deref(), &mut ready);
-            let was_on = memo.had_event(&members.service.meta, enabled);
+        if !wants_auto_hints(&service_pods.service) {
+            hints::prefer_same_place(service_pods.service.spec.traffic_distribution.as_deref(), &mut ready);
+            let was_on = write_history.had_event(&service_pods.service.meta, enabled);
             return was_on
                 .then(|| Event::warning(HINTS_OFF, words("Topology Aware Hints has been disabled")));
         }
@@ -235,37 +244,38 @@ impl Slicer {
         let before = listed
             .filter(|endpoint| endpoint.is_ready())
             .filter_map(|it| Some((it.identity(), &it.hints.as_ref()?.for_zones.first()?.name)));
-        Some(match hints::share_out(&self.shares.get(&self.nodes), &before.collect(), &mut ready) {
+        Some(match hints::distribute_by_cpu(&self.shares.get(&self.nodes), &before.collect(), &mut ready) {
             Ok(()) => enabled(),
             Err(why) => Event::warning(HINTS_OFF, words(&why.to_string())),
         })
     }
 }
 
-/// Whether everything that is listed as it stands stays so, or becomes ready.
-fn only_adds(changes: &Changes, header: &Header) -> bool {
-    let grows = |slice: &Slice, content: &Content| {
+/// Whether the writes only add endpoints or make them ready, so that they may be delayed.
+fn only_adds(changes: &SliceWrites, metadata: &SliceMetadata) -> bool {
+    let grows = |slice: &Slice, content: &SliceContent| {
         let kept = |(old, new): (&Endpoint, &Endpoint)| {
             old == new || old.identity() == new.identity() && !old.is_ready() && new.is_ready()
         };
-        header.is_on(&slice.meta)
+        metadata.is_on(&slice.meta)
             && (slice.endpoints.is_empty() || slice.ports == content.ports)
             && slice.endpoints.len() <= content.endpoints.len()
             && slice.endpoints.iter().zip(&content.endpoints).all(kept)
     };
     let harmless =
-        |(slice, content): &(Option<Slice>, Content)| slice.as_ref().is_none_or(|it| grows(it, content));
+        |(slice, content): &(Option<Slice>, SliceContent)| slice.as_ref().is_none_or(|it| grows(it, content));
     changes.deletions.is_empty() && changes.writes.iter().all(harmless)
 }
 
-/// When the first of the pods that join, or whose readiness is news, changed.
-fn cause(changes: &Changes, members: &Members) -> Option<jiff::Timestamp> {
+/// The trigger time of these writes: the earliest readiness change among the pods that are added or whose readiness
+/// changed.
+fn cause(changes: &SliceWrites, service_pods: &ServicePods) -> Option<jiff::Timestamp> {
     let touched = changes.writes.iter().filter_map(|(slice, _)| slice.as_ref()).chain(&changes.deletions);
     let known: HashSet<_> =
         touched.flat_map(|slice| &slice.endpoints).map(|it| (it.identity(), it.conditions.serving)).collect();
     let written = changes.writes.iter().flat_map(|(_, content)| &content.endpoints);
-    let news = written.filter(|it| !known.contains(&(it.identity(), it.conditions.serving)));
-    members.earliest_transition(&news.filter_map(|endpoint| endpoint.identity().1).collect())
+    let changed = written.filter(|it| !known.contains(&(it.identity(), it.conditions.serving)));
+    service_pods.earliest_transition(&changed.filter_map(|endpoint| endpoint.identity().1).collect())
 }
 
 fn failure(service: &Key, cause: &impl std::fmt::Display) -> Event {

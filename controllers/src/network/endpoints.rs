@@ -5,8 +5,8 @@
 //! - Under backlog, an empty object and additions wait for the pods that are still starting.
 //! - An edit of the object is undone at once, not at the Service's next change.
 //! - Over capacity, the addresses that are listed stay listed. KCM lists the lowest.
-//! - Endpoints without a Service are deleted only if they are labelled as this controller's, and are
-//!   [left over](super::leftovers). KCM also deletes users' own, each time that it starts.
+//! - Endpoints without a Service are deleted only if they are labelled as this controller's, and have [outlived their
+//!   Service](super::leftovers). KCM also deletes users' own, each time that it starts.
 
 use std::sync::Arc;
 
@@ -17,11 +17,11 @@ use shoal_actors::{
     RequestError, Writer,
 };
 
-use super::leftovers::Leftovers;
-use super::members::{Members, Urgency, watch_pods};
-use super::memo::Memo;
-use super::objects::{Endpoints, Subset, stamp};
-use super::subsets::{self, routes};
+use super::leftovers::OrphanedEndpoints;
+use super::objects::{Endpoints, Subset, set_trigger_time};
+use super::service_pods::{ServicePods, Urgency, watch_pods};
+use super::subsets::{self, port_addresses};
+use super::write_history::WriteHistory;
 use crate::patch::set_annotation;
 use crate::views::pod::Pod;
 use crate::views::service::Service;
@@ -42,27 +42,27 @@ pub fn definition() -> Definition {
                 change.sides().take(1).map(|it| Key::new(&resource, &it.meta.namespace, &it.meta.name)),
             );
         });
-        let leftovers = Arc::new(Leftovers::new(Timestamp::now()));
+        let leftovers = Arc::new(OrphanedEndpoints::new(Timestamp::now()));
         let noted = leftovers.clone();
         setup.tracks::<Service>(move |change| noted.note(&change, Timestamp::now()));
-        Lister { pods: watch_pods(setup, services.clone()), services, endpoints, leftovers }
+        EndpointsController { pods: watch_pods(setup, services.clone()), services, endpoints, leftovers }
     })
     .account("endpoint-controller")
     .event_source("endpoint-controller")
 }
 
-pub(super) struct Lister {
+pub(super) struct EndpointsController {
     pub services: Cache<Service>,
     pub pods: Cache<Pod>,
     pub endpoints: Cache<Endpoints>,
-    pub leftovers: Arc<Leftovers>,
+    pub leftovers: Arc<OrphanedEndpoints>,
 }
 
 #[derive(Debug)]
 pub(super) enum Step {
-    /// It seems to have outlived its Service.
+    /// Deletes the object if a live read finds no Service.
     Delete(Meta),
-    /// Its Service has until then to come.
+    /// Waits until then for its Service to be created.
     WaitUntil(Timestamp),
     Write(Write),
 }
@@ -71,31 +71,31 @@ pub(super) enum Step {
 pub(super) struct Write {
     pub service: Arc<Object<Service>>,
     pub current: Option<Arc<Object<Endpoints>>>,
-    pub listing: Listing,
+    pub desired: DesiredEndpoints,
     pub cause: Option<Timestamp>,
     pub urgency: Urgency,
-    memo: Memo,
+    write_history: WriteHistory,
 }
 
-/// What an Endpoints object should say.
+/// What an Endpoints object should contain.
 #[derive(Debug, Hash)]
-pub(super) struct Listing {
+pub(super) struct DesiredEndpoints {
     pub labels: Labels,
     pub subsets: Vec<Subset>,
     pub truncated: bool,
 }
 
-impl Listing {
-    fn of(members: &Members, listed: &[Subset]) -> Self {
-        let (spec, primary) = (&members.service.spec, members.service.families().first());
+impl DesiredEndpoints {
+    fn of(service_pods: &ServicePods, listed: &[Subset]) -> Self {
+        let (spec, primary) = (&service_pods.service.spec, service_pods.service.families().first());
         let publish = spec.publish_not_ready_addresses;
         // Only a Service without ports lists pods that serve none.
         let portless = spec.ports.iter().flatten().next().is_none();
-        let groups = members.by_ports().into_iter().filter(|(ports, _)| portless || !ports.is_empty());
+        let groups = service_pods.by_ports().into_iter().filter(|(ports, _)| portless || !ports.is_empty());
         let groups = groups.map(|(ports, pods)| {
             let mut subset = Subset { ports, ..Subset::default() };
             for pod in pods.into_iter().filter(|pod| publish || !pod.meta.is_terminating()) {
-                if let Some(address) = primary.and_then(|family| members.address(pod, *family)) {
+                if let Some(address) = primary.and_then(|family| service_pods.address(pod, *family)) {
                     subset.add(address, publish || pod.is_ready());
                 }
             }
@@ -103,16 +103,17 @@ impl Listing {
         });
         let mut subsets = subsets::regroup(groups.collect());
         let truncated = subsets::cap(&mut subsets, listed);
-        Self { labels: members.labels(&[MANAGED_BY]), subsets, truncated }
+        Self { labels: service_pods.labels(&[MANAGED_BY]), subsets, truncated }
     }
 
-    fn heads(&self, meta: &Meta) -> bool {
+    fn matches_metadata(&self, meta: &Meta) -> bool {
         meta.labels == self.labels
             && meta.annotations.get(OVER_CAPACITY) == self.truncated.then_some("truncated")
     }
 
     fn is_in(&self, endpoints: &Object<Endpoints>) -> bool {
-        self.heads(&endpoints.meta) && routes(&endpoints.subsets) == routes(&self.subsets)
+        self.matches_metadata(&endpoints.meta)
+            && port_addresses(&endpoints.subsets) == port_addresses(&self.subsets)
     }
 
     pub fn put_in(&self, json: &mut Value) {
@@ -122,7 +123,7 @@ impl Listing {
     }
 }
 
-impl Controller for Lister {
+impl Controller for EndpointsController {
     type Facts = ();
     type Plan = Option<Step>;
 
@@ -138,27 +139,27 @@ impl Controller for Lister {
                 |due| if due <= pass.now { Step::Delete(current.meta.clone()) } else { Step::WaitUntil(due) };
             return Ok(self.leftovers.due(&pass.key, &current.meta).map(step));
         };
-        let Some(members) = Members::of(service, &self.pods) else { return Ok(None) };
+        let Some(service_pods) = ServicePods::of(service, &self.pods) else { return Ok(None) };
         let listed = current.as_ref().map_or(&[][..], |endpoints| &endpoints.subsets);
-        let mut listing = Listing::of(&members, listed);
+        let mut desired = DesiredEndpoints::of(&service_pods, listed);
 
-        let (before, after) = (routes(listed), routes(&listing.subsets));
-        let headed = current.as_ref().map(|endpoints| listing.heads(&endpoints.meta));
-        if headed == Some(true) && before == after {
+        let (before, after) = (port_addresses(listed), port_addresses(&desired.subsets));
+        let has_metadata = current.as_ref().map(|endpoints| desired.matches_metadata(&endpoints.meta));
+        if has_metadata == Some(true) && before == after {
             return Ok(None);
         }
-        let only_adds = headed != Some(false)
+        let only_adds = has_metadata != Some(false)
             && before.difference(&after).all(|&(port, address, _)| after.contains(&(port, address, true)));
-        let urgency = if only_adds { members.urgency_of_additions(pass.now) } else { Urgency::Now };
+        let urgency = if only_adds { service_pods.urgency_of_additions(pass.now) } else { Urgency::Now };
         let cause = if current.is_some() {
-            members
+            service_pods
                 .earliest_transition(&after.difference(&before).filter_map(|it| it.1.identity().1).collect())
         } else {
-            Some(members.service.meta.created)
+            Some(service_pods.service.meta.created)
         };
-        subsets::sort(&mut listing.subsets);
-        let (service, memo) = (members.service, Memo::of(pass));
-        Ok(Some(Step::Write(Write { service, current, listing, cause, urgency, memo })))
+        subsets::sort(&mut desired.subsets);
+        let (service, write_history) = (service_pods.service, WriteHistory::of(pass));
+        Ok(Some(Step::Write(Write { service, current, desired, cause, urgency, write_history })))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
@@ -173,10 +174,12 @@ impl Controller for Lister {
                     writer.delete(&leftover, Deletion::default().if_unchanged()).await?;
                 }
             }
-            Some(Step::Write(write)) if write.urgency.defers(writer) => write.memo.carry_over(writer),
+            Some(Step::Write(write)) if write.urgency.defers(writer) => {
+                write.write_history.carry_over(writer)
+            }
             Some(Step::Write(write)) => {
                 write.send(&self.leftovers, writer).await.inspect_err(|error| write.report(error, writer))?;
-                write.memo.save(writer);
+                write.write_history.save(writer);
             }
             None => {}
         }
@@ -185,11 +188,11 @@ impl Controller for Lister {
 }
 
 impl Write {
-    async fn send(&self, leftovers: &Leftovers, writer: &Writer) -> Result<(), RequestError> {
-        let Self { listing, service, .. } = self;
+    async fn send(&self, leftovers: &OrphanedEndpoints, writer: &Writer) -> Result<(), RequestError> {
+        let Self { desired, service, .. } = self;
         let fill = |json: &mut Value| {
-            listing.put_in(json);
-            stamp(json, self.cause);
+            desired.put_in(json);
+            set_trigger_time(json, self.cause);
         };
         let Some(current) = &self.current else {
             let mut json = json!({"metadata": {"name": service.meta.name}});
@@ -197,7 +200,7 @@ impl Write {
             leftovers.note_made(&writer.create::<Endpoints>(&service.meta.namespace, json).await?.meta);
             return Ok(());
         };
-        self.memo.update(writer, current, listing, fill, |stored| listing.is_in(stored)).await
+        self.write_history.update(writer, current, desired, fill, |stored| desired.is_in(stored)).await
     }
 
     fn report(&self, error: &RequestError, writer: &Writer) {
@@ -210,10 +213,10 @@ impl Write {
             let message = format!("Failed to update endpoint {namespace}/{name}: {cause}");
             writer.record(&current.meta, Event::warning("FailedToUpdateEndpoint", message));
         } else {
-            let mut unborn = self.service.meta.clone();
-            (unborn.resource, unborn.uid) = (Endpoints::resource(), Default::default());
+            let mut reference = self.service.meta.clone();
+            (reference.resource, reference.uid) = (Endpoints::resource(), Default::default());
             let message = format!("Failed to create endpoint for service {namespace}/{name}: {cause}");
-            writer.record(&unborn, Event::warning("FailedToCreateEndpoint", message));
+            writer.record(&reference, Event::warning("FailedToCreateEndpoint", message));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use shoal_actors::{Object, Shared, Text};
 
-use super::objects::{Endpoint, Hints, Identity, Place};
+use super::objects::{Endpoint, EndpointId, HintTarget, Hints};
 use crate::views::node::Node;
 
 const ZONE: &str = "topology.kubernetes.io/zone";
@@ -24,9 +24,9 @@ pub fn capacity_of(node: &Object<Node>) -> Option<(Option<&str>, i128)> {
 
 /// Each zone's share of the cluster's CPU, which stands for its share of the traffic.
 #[derive(Debug, Default)]
-pub struct Shares(BTreeMap<Text, f64>);
+pub struct ZoneShares(BTreeMap<Text, f64>);
 
-impl Shares {
+impl ZoneShares {
     /// Empty unless there are two zones, and every node that counts tells its zone and CPU.
     pub fn of<'a>(nodes: impl Iterator<Item = &'a Object<Node>>) -> Self {
         let mut zones: BTreeMap<&str, f64> = BTreeMap::new();
@@ -42,7 +42,7 @@ impl Shares {
 
 /// Why a Service that asks for `Auto` gets no hints, in the words of KCM's Events.
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum NoHints {
+pub enum HintsError {
     #[error("Insufficient Node information: allocatable CPU or zone not specified on one or more nodes")]
     UnknownNodes,
     #[error("Insufficient number of endpoints ({0} endpoints, {1} zones)")]
@@ -57,7 +57,7 @@ pub enum NoHints {
 }
 
 /// Hints as `trafficDistribution` asks: each endpoint serves its own zone, and perhaps its own node.
-pub fn prefer_near(distribution: Option<&str>, ready: &mut [&mut Endpoint]) {
+pub fn prefer_same_place(distribution: Option<&str>, ready: &mut [&mut Endpoint]) {
     let by_node = match distribution {
         Some("PreferClose" | "PreferSameZone") => false,
         Some("PreferSameNode") => true,
@@ -71,27 +71,27 @@ pub fn prefer_near(distribution: Option<&str>, ready: &mut [&mut Endpoint]) {
     }
 }
 
-/// Hints as `Auto` asks: each zone gets endpoints in step with its share, its own as far as they go.
+/// Sets hints for `Auto`. Each zone gets endpoints in proportion to its share, its own ones first.
 ///
-/// `before` has the zone that each ready endpoint has served so far. As few as possible change it.
-pub fn share_out(
-    shares: &Shares,
-    before: &HashMap<Identity, &Text>,
+/// `before` has the zone that each ready endpoint has served so far. As few endpoints as possible change their zone.
+pub fn distribute_by_cpu(
+    shares: &ZoneShares,
+    before: &HashMap<EndpointId, &Text>,
     ready: &mut [&mut Endpoint],
-) -> Result<(), NoHints> {
+) -> Result<(), HintsError> {
     let (count, zones) = (ready.len(), shares.0.len());
     if zones == 0 {
-        return Err(NoHints::UnknownNodes);
+        return Err(HintsError::UnknownNodes);
     } else if count < zones {
-        return Err(NoHints::TooFew(count, zones));
+        return Err(HintsError::TooFew(count, zones));
     }
     let fair = |share: f64| share * count as f64;
     let least = |share: f64| (fair(share) * (1.0 / OVERLOAD)).ceil();
     if shares.0.values().map(|share| least(*share)).sum::<f64>() > count as f64 {
-        return Err(NoHints::Overload(count, zones));
+        return Err(HintsError::Overload(count, zones));
     }
-    let homes: Vec<Text> =
-        ready.iter().map(|it| it.zone.clone()).collect::<Option<_>>().ok_or(NoHints::Zoneless)?;
+    let own_zones: Vec<Text> =
+        ready.iter().map(|it| it.zone.clone()).collect::<Option<_>>().ok_or(HintsError::Zoneless)?;
     let earlier: Vec<Option<&Text>> = ready.iter().map(|it| before.get(&it.identity()).copied()).collect();
 
     let served = tally(earlier.iter().flatten().copied());
@@ -101,12 +101,12 @@ pub fn share_out(
     let assigned = if stands {
         earlier.iter().flatten().copied().collect()
     } else {
-        let native = tally(homes.iter());
+        let native = tally(own_zones.iter());
         let surplus = shares
             .0
             .iter()
             .map(|(zone, share)| (zone, native.get(zone).unwrap_or(&0.0) - fair(*share).max(least(*share))));
-        lend(loans(surplus.collect()), &homes, &earlier)
+        assign_zones(transfers(surplus.collect()), &own_zones, &earlier)
     };
     let mut made = HashMap::new();
     for (endpoint, zone) in ready.iter_mut().zip(assigned) {
@@ -122,51 +122,55 @@ fn tally<'a>(zones: impl Iterator<Item = &'a Text>) -> HashMap<&'a Text, f64> {
     })
 }
 
-/// How many endpoints each zone lends, or borrows if negative, given how many it has beyond its need.
-fn loans(mut surplus: Vec<(&Text, f64)>) -> BTreeMap<&Text, isize> {
-    let mut loans = BTreeMap::new();
+/// How many endpoints each zone gives to others, or receives if negative, given its surplus over what it needs.
+fn transfers(mut surplus: Vec<(&Text, f64)>) -> BTreeMap<&Text, isize> {
+    let mut transfers = BTreeMap::new();
     loop {
         surplus.sort_by(|a, b| a.1.total_cmp(&b.1));
-        let [(poorest, lack), .., (richest, excess)] = &mut surplus[..] else { return loans };
-        // A loan must be worth a whole endpoint to one side, and half of one to the other.
+        let [(neediest, lack), .., (richest, excess)] = &mut surplus[..] else { return transfers };
+        // A transfer is made only if one zone is off by a whole endpoint, and the other by half of one.
         if excess.min(-*lack) < 0.5 || excess.max(-*lack) < 1.0 {
-            return loans;
+            return transfers;
         }
         (*excess, *lack) = (*excess - 1.0, *lack + 1.0);
-        *loans.entry(*richest).or_default() += 1;
-        *loans.entry(*poorest).or_default() -= 1;
+        *transfers.entry(*richest).or_default() += 1;
+        *transfers.entry(*neediest).or_default() -= 1;
     }
 }
 
-/// The zone that each endpoint serves, once those to be lent are chosen.
-fn lend<'a>(
-    mut loans: BTreeMap<&'a Text, isize>,
-    homes: &'a [Text],
+/// Chooses the endpoints to transfer, and returns the zone that each endpoint serves.
+fn assign_zones<'a>(
+    mut transfers: BTreeMap<&'a Text, isize>,
+    own_zones: &'a [Text],
     earlier: &[Option<&'a Text>],
 ) -> Vec<&'a Text> {
-    let mut assigned: Vec<_> = homes.iter().collect();
-    let borrows = |loans: &BTreeMap<&Text, isize>, zone: &Text| loans.get(zone).is_some_and(|it| *it < 0);
-    // First those whose loan can go on, then those whose slice is written anyway, and last the rest.
-    let mut order: Vec<_> = homes.iter().zip(earlier).zip(&mut assigned).collect();
-    order.sort_by_cached_key(|((home, earlier), _)| {
-        (!earlier.is_some_and(|zone| borrows(&loans, zone)), **earlier == Some(*home))
+    let mut assigned: Vec<_> = own_zones.iter().collect();
+    let receives =
+        |transfers: &BTreeMap<&Text, isize>, zone: &Text| transfers.get(zone).is_some_and(|it| *it < 0);
+    // To save writes, prefer endpoints that already serve a receiving zone, and then those whose slice is written
+    // anyway.
+    let mut order: Vec<_> = own_zones.iter().zip(earlier).zip(&mut assigned).collect();
+    order.sort_by_cached_key(|((own_zone, earlier), _)| {
+        (!earlier.is_some_and(|zone| receives(&transfers, zone)), **earlier == Some(*own_zone))
     });
-    for ((home, earlier), serves) in order {
-        if loans.get(home).is_none_or(|left| *left <= 0) {
+    for ((own_zone, earlier), serves) in order {
+        if transfers.get(own_zone).is_none_or(|left| *left <= 0) {
             continue;
         }
-        let Some(borrower) = earlier.iter().chain(loans.keys()).copied().find(|zone| borrows(&loans, zone))
+        let Some(receiver) =
+            earlier.iter().chain(transfers.keys()).copied().find(|zone| receives(&transfers, zone))
         else {
             break;
         };
-        *loans.entry(home).or_default() -= 1;
-        *loans.entry(borrower).or_default() += 1;
-        *serves = borrower;
+        *transfers.entry(own_zone).or_default() -= 1;
+        *transfers.entry(receiver).or_default() += 1;
+        *serves = receiver;
     }
     assigned
 }
 
 fn hints(zone: Option<&Text>, node: Option<&Text>) -> Option<Shared<Hints>> {
-    let places = |name: Option<&Text>| name.map(|name| Place { name: name.clone() }).into_iter().collect();
+    let places =
+        |name: Option<&Text>| name.map(|name| HintTarget { name: name.clone() }).into_iter().collect();
     zone.or(node).map(|_| Hints { for_zones: places(zone), for_nodes: places(node) }.into())
 }

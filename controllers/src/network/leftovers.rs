@@ -1,7 +1,8 @@
-//! Tells Endpoints that outlived their Service from those whose Service is yet to come.
+//! Tells Endpoints that outlived their Service from those whose Service has not been created yet.
 //!
-//! The API server deletes a Service's Endpoints with it, so only a write of the controller that lands just then
-//! leaves any. A restore also creates Endpoints with the controller's label, and may take long to get to the Services.
+//! The API server deletes a Service's Endpoints with it, so one is left behind only if this controller creates it just
+//! afterwards. But a restore from backup also creates Endpoints with this controller's label, and may take long to get
+//! to the Services. Those must not be deleted.
 
 use std::num::NonZeroUsize;
 
@@ -14,12 +15,12 @@ use crate::views::service::Service;
 
 /// How long after a Service's deletion a write for it can land.
 const LATE_WRITE: SignedDuration = SignedDuration::from_mins(1);
-/// How long Endpoints that look left over, and that this replica did not make, get for a Service to come.
+/// How long to wait for a Service before deleting Endpoints that look orphaned, and that this replica did not create.
 const GRACE: SignedDuration = SignedDuration::from_secs(10);
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
-/// What this replica has seen of Services.
-pub struct Leftovers {
+/// What this replica knows of recently deleted Services.
+pub struct OrphanedEndpoints {
     started: Timestamp,
     /// When each Service with a selector was seen to go.
     deletions: Mutex<LruCache<Key, Timestamp>>,
@@ -27,7 +28,7 @@ pub struct Leftovers {
     made: Mutex<LruCache<Uid, ()>>,
 }
 
-impl Leftovers {
+impl OrphanedEndpoints {
     pub fn new(started: Timestamp) -> Self {
         Self {
             started,
@@ -50,7 +51,7 @@ impl Leftovers {
         }
     }
 
-    /// From when Endpoints without their `service` count as left over; `None` if they never do.
+    /// From when Endpoints without their `service` count as orphaned; `None` if they never do.
     pub fn due(&self, service: &Key, endpoints: &Meta) -> Option<Timestamp> {
         if self.made.lock().contains(&endpoints.uid) {
             return Some(Timestamp::MIN);

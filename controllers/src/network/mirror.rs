@@ -1,21 +1,21 @@
 //! Copies the Endpoints that users write for Services without a selector into EndpointSlices.
 //!
-//! The counterpart of KCM's `endpointslice-mirroring-controller`. One deliberate difference: an Event about
-//! addresses that were left out is sent when their number changes, not at every pass.
+//! The counterpart of KCM's `endpointslice-mirroring-controller`. One deliberate difference: an Event about addresses
+//! that were left out is sent when their number changes, not at every reconcile.
 
 use shoal_actors::{Cache, Controller, Definition, Error, Event, Key, Kind, Object, Pass, Resource, Writer};
 
 use super::endpoints::LEADER;
-use super::memo::Memo;
-use super::objects::{Conditions, Endpoint, EndpointSlice, Endpoints, Subset, TRIGGER_TIME};
+use super::objects::{Endpoint, EndpointConditions, EndpointSlice, Endpoints, Subset, TRIGGER_TIME};
 use super::pack::pack;
-use super::slices::{self, Annotations, Changes, Content, Header, Manager, Slice};
+use super::slices::{self, Annotations, ManagedBy, Slice, SliceContent, SliceMetadata, SliceWrites};
 use super::subsets::{self, CAPACITY};
+use super::write_history::WriteHistory;
 use crate::Settings;
-use crate::views::address::Family;
+use crate::views::address::IpFamily;
 use crate::views::service::Service;
 
-const MANAGER: Manager = Manager("endpointslicemirroring-controller.k8s.io");
+const MANAGER: ManagedBy = ManagedBy("endpointslicemirroring-controller.k8s.io");
 const SKIP: &str = "endpointslice.kubernetes.io/skip-mirror";
 const NOT_COPIED: [&str; 2] = [TRIGGER_TIME, "kubectl.kubernetes.io/last-applied-configuration"];
 
@@ -36,13 +36,18 @@ pub fn definition(settings: &Settings) -> Definition {
                 keys.extend(change.sides().take(1).map(|it| it.meta.key()).filter(is_manual));
             }
         });
-        Mirror { slices: MANAGER.watch(setup, Endpoints::resource()), services, endpoints, limit }
+        EndpointSliceMirroring {
+            slices: MANAGER.watch(setup, Endpoints::resource()),
+            services,
+            endpoints,
+            limit,
+        }
     })
     .account("endpointslicemirroring-controller")
     .event_source("endpoint-slice-mirroring-controller")
 }
 
-pub(super) struct Mirror {
+pub(super) struct EndpointSliceMirroring {
     pub services: Cache<Service>,
     pub endpoints: Cache<Endpoints>,
     pub slices: Cache<EndpointSlice>,
@@ -53,27 +58,27 @@ pub(super) struct Mirror {
 pub(super) enum Plan {
     /// The Service and its Endpoints are not to be mirrored.
     Delete(Vec<Slice>),
-    /// The cache of that resource lacks the object, which these slices seem to have outlived.
-    Leftovers(Resource, Key, Vec<Slice>),
+    /// The source object is not in its cache. The slices are deleted if a live read does not find it either.
+    DeleteIfOwnerIsGone(Resource, Key, Vec<Slice>),
     Copy {
-        header: Box<Header>,
-        changes: Changes,
+        metadata: Box<SliceMetadata>,
+        changes: SliceWrites,
         events: Vec<Event>,
-        memo: Memo,
+        write_history: Box<WriteHistory>,
     },
 }
 
-impl Controller for Mirror {
+impl Controller for EndpointSliceMirroring {
     type Facts = ();
     type Plan = Plan;
 
     fn plan(&self, pass: &Pass, (): ()) -> Result<Plan, Error> {
         let slices = MANAGER.slices(&self.slices, &pass.key);
         let Some(service) = self.services.at(&pass.key) else {
-            return Ok(Plan::Leftovers(Service::resource(), pass.key.clone(), slices));
+            return Ok(Plan::DeleteIfOwnerIsGone(Service::resource(), pass.key.clone(), slices));
         };
         let Some(source) = self.endpoints.at(&pass.key) else {
-            return Ok(Plan::Leftovers(Endpoints::resource(), pass.key.clone(), slices));
+            return Ok(Plan::DeleteIfOwnerIsGone(Endpoints::resource(), pass.key.clone(), slices));
         };
         let is_skipped =
             source.meta.labels.get(SKIP) == Some("true") || source.meta.annotations.get(LEADER).is_some();
@@ -81,37 +86,38 @@ impl Controller for Mirror {
             return Ok(Plan::Delete(slices));
         }
         let annotations = source.meta.annotations.iter().filter(|(key, _)| !NOT_COPIED.contains(key));
-        let header = Box::new(Header {
+        let metadata = Box::new(SliceMetadata {
             owner: source.meta.clone(),
-            labels: source.meta.labels.iter().chain(MANAGER.marks(&pass.key)).collect(),
+            labels: source.meta.labels.iter().chain(MANAGER.labels_for(&pass.key)).collect(),
             annotations: Annotations::Exactly(annotations.collect()),
         });
         let (wanted, events) = self.contents(&source);
         // Slices that were orphaned on purpose must not be adopted again.
         let orphaning = source.meta.has_finalizer("orphan") && source.meta.is_terminating();
-        let changes = if orphaning { Changes::default() } else { pack(&slices, &wanted, &header, CAPACITY) };
-        Ok(Plan::Copy { header, changes, events, memo: Memo::of(pass) })
+        let changes =
+            if orphaning { SliceWrites::default() } else { pack(&slices, &wanted, &metadata, CAPACITY) };
+        Ok(Plan::Copy { metadata, changes, events, write_history: Box::new(WriteHistory::of(pass)) })
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
         match plan {
             Plan::Delete(slices) => slices::delete(&slices, writer).await?,
-            Plan::Leftovers(source, key, slices) => {
+            Plan::DeleteIfOwnerIsGone(source, key, slices) => {
                 slices::delete_if_absent(&source, &key, &slices, writer).await?
             }
-            Plan::Copy { header, changes, events, memo } => {
-                changes.apply(&header, &memo, writer).await?;
-                events.into_iter().for_each(|event| memo.add_event(&header.owner, event));
-                memo.save(writer);
+            Plan::Copy { metadata, changes, events, write_history } => {
+                changes.apply(&metadata, &write_history, writer).await?;
+                events.into_iter().for_each(|event| write_history.add_event(&metadata.owner, event));
+                write_history.save(writer);
             }
         }
         Ok(())
     }
 }
 
-impl Mirror {
-    /// What to mirror, and what to say about the rest.
-    fn contents(&self, source: &Object<Endpoints>) -> (Vec<Content>, Vec<Event>) {
+impl EndpointSliceMirroring {
+    /// The endpoints to mirror, and the Events about the addresses that are left out.
+    fn contents(&self, source: &Object<Endpoints>) -> (Vec<SliceContent>, Vec<Event>) {
         let invalid =
             source.subsets.iter().flat_map(Subset::entries).filter(|it| it.0.ip.0.is_none()).count();
         let mut subsets = subsets::regroup(source.subsets.clone());
@@ -120,18 +126,18 @@ impl Mirror {
         for subset in &subsets {
             let valid: Vec<_> = subset.entries().filter(|(address, _)| address.ip.0.is_some()).collect();
             excess += valid.len().saturating_sub(self.limit);
-            for family in [Family::IPv4, Family::IPv6] {
+            for family in [IpFamily::IPv4, IpFamily::IPv6] {
                 let entries =
-                    valid.iter().take(self.limit).filter(|it| it.0.ip.0.map(Family::of) == Some(family));
+                    valid.iter().take(self.limit).filter(|it| it.0.ip.0.map(IpFamily::of) == Some(family));
                 let endpoints = entries.map(|&(address, ready)| Endpoint {
                     addresses: [address.ip],
-                    conditions: Conditions { ready: Some(ready), ..Conditions::default() },
+                    conditions: EndpointConditions { ready: Some(ready), ..EndpointConditions::default() },
                     hostname: address.hostname.clone(),
                     node_name: address.node_name.clone(),
                     target_ref: address.target_ref.clone(),
                     ..Endpoint::default()
                 });
-                contents.push(Content {
+                contents.push(SliceContent {
                     family,
                     ports: subset.ports.clone(),
                     endpoints: endpoints.collect(),

@@ -1,19 +1,19 @@
-//! What stands behind a Service.
+//! The controllers of EndpointSlices, Endpoints and ServiceCIDRs.
 
 pub mod endpoint_slice;
 pub mod endpoints;
 mod hints;
 mod leftovers;
-mod members;
-mod memo;
 pub mod mirror;
 mod objects;
 mod pack;
 pub mod service_cidr;
+mod service_pods;
 mod slices;
 mod subsets;
 #[cfg(test)]
 mod tests;
+mod write_history;
 
 /// How many endpoints go into one EndpointSlice. The API server takes at most 1,000.
 #[derive(Clone, Copy, Debug)]

@@ -10,14 +10,14 @@ use serde_json::Value;
 use shoal_actors::{Kind, Name, Namespace, Resource, Shared, SharedList, Text, Uid, Whole};
 
 use crate::patch::set_annotation;
-use crate::views::address::{Family, parse_ip};
+use crate::views::address::{IpFamily, parse_ip};
 
 pub const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct EndpointSlice {
-    pub address_type: Family,
+    pub address_type: IpFamily,
     pub ports: Ports,
     #[serde(deserialize_with = "list")]
     pub endpoints: Vec<Endpoint>,
@@ -53,7 +53,7 @@ pub struct Endpoint {
     /// The controllers write one address, so any other number of them is read as an invalid one.
     #[serde(deserialize_with = "sole")]
     pub addresses: [Ip; 1],
-    pub conditions: Conditions,
+    pub conditions: EndpointConditions,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hostname: Option<Text>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -61,13 +61,13 @@ pub struct Endpoint {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub zone: Option<Text>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub target_ref: Option<Target>,
+    pub target_ref: Option<ObjectReference>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hints: Option<Shared<Hints>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Conditions {
+pub struct EndpointConditions {
     pub ready: Option<bool>,
     pub serving: Option<bool>,
     pub terminating: Option<bool>,
@@ -78,15 +78,15 @@ pub struct Conditions {
 #[serde(default, rename_all = "camelCase")]
 pub struct Hints {
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
-    pub for_zones: Vec<Place>,
+    pub for_zones: Vec<HintTarget>,
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
-    pub for_nodes: Vec<Place>,
+    pub for_nodes: Vec<HintTarget>,
 }
 
 /// A zone or a node.
 #[derive(Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Place {
+pub struct HintTarget {
     pub name: Text,
 }
 
@@ -111,13 +111,13 @@ pub struct Address {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_name: Option<Text>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub target_ref: Option<Target>,
+    pub target_ref: Option<ObjectReference>,
 }
 
 /// The object behind an address.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Target {
+pub struct ObjectReference {
     pub kind: Option<Text>,
     pub namespace: Option<Namespace>,
     pub name: Option<Name>,
@@ -178,10 +178,10 @@ impl std::ops::Deref for Ports {
 }
 
 /// What stays the same while an entry changes. Pods on the host's network share an IP.
-pub type Identity<'a> = (Ip, Option<&'a Uid>);
+pub type EndpointId<'a> = (Ip, Option<&'a Uid>);
 
 impl Endpoint {
-    pub fn identity(&self) -> Identity<'_> {
+    pub fn identity(&self) -> EndpointId<'_> {
         (self.addresses[0], self.target_ref.as_ref().and_then(|target| target.uid.as_ref()))
     }
 
@@ -191,7 +191,7 @@ impl Endpoint {
 }
 
 impl Address {
-    pub fn identity(&self) -> Identity<'_> {
+    pub fn identity(&self) -> EndpointId<'_> {
         (self.ip, self.target_ref.as_ref().and_then(|target| target.uid.as_ref()))
     }
 }
@@ -208,9 +208,9 @@ impl Subset {
     }
 }
 
-/// Notes when the cause of a write happened, from which kube-proxy measures its delay.
-pub fn stamp(object: &mut Value, cause: Option<Timestamp>) {
-    set_annotation(object, TRIGGER_TIME, cause.map(|time| time.to_string()).as_deref());
+/// Sets the annotation that says when the cause of a write happened. kube-proxy measures its latency from it.
+pub fn set_trigger_time(object: &mut Value, trigger_time: Option<Timestamp>) {
+    set_annotation(object, TRIGGER_TIME, trigger_time.map(|time| time.to_string()).as_deref());
 }
 
 fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {

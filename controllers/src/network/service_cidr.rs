@@ -18,7 +18,7 @@ use shoal_actors::{
 use crate::condition::Conditions;
 use crate::condition::whole_seconds;
 use crate::patch::{ConditionPatch, FinalizerEdit};
-use crate::views::Truth;
+use crate::views::ConditionStatus;
 use crate::views::address::{parse_ip, parse_range};
 
 const FINALIZER: &str = "networking.k8s.io/service-cidr-finalizer";
@@ -107,7 +107,7 @@ enum Step {
 }
 
 impl ServiceCidrs {
-    /// Tells whether an address would be left without a range if `cidr` went.
+    /// A test for whether an address would be left without a range if `cidr` were deleted.
     fn needs<'a>(&self, cidr: &'a ServiceCidr) -> impl Fn(&Object<IpAddress>) -> bool + use<'a> {
         let mut staying = self.cidrs.all();
         staying.retain(|it| !it.meta.is_terminating());
@@ -120,13 +120,14 @@ impl ServiceCidrs {
 
     fn step(&self, cidr: &Object<ServiceCidr>, now: Timestamp) -> Option<Step> {
         let report = |holds, reason, message| {
-            let said = cidr.status.conditions.get("Ready");
-            let said = said.is_some_and(|it| it.holds() == holds && it.message.as_deref() == Some(message));
-            let status = if holds { Truth::True } else { Truth::False };
+            let ready = cidr.status.conditions.get("Ready");
+            let is_set =
+                ready.is_some_and(|it| it.holds() == holds && it.message.as_deref() == Some(message));
+            let status = if holds { ConditionStatus::True } else { ConditionStatus::False };
             let condition = ConditionPatch::new("Ready", status)
                 .reason(reason, message)
                 .last_transition_time(whole_seconds(now));
-            (!said).then(|| Step::Report(Box::new(condition)))
+            (!is_set).then(|| Step::Report(Box::new(condition)))
         };
         let protected = cidr.meta.has_finalizer(FINALIZER);
         let Some(deleted) = cidr.meta.deleted else {
@@ -160,7 +161,7 @@ impl Controller for ServiceCidrs {
                     .await?,
             ),
             Step::Report(ready) => {
-                let is_ready = ready.status == Truth::True;
+                let is_ready = ready.status == ConditionStatus::True;
                 let patch = ConditionPatch::status_patch(&[*ready]);
                 writer.patch(&cidr.meta, patch.if_unchanged()).await.inspect_err(|error| {
                     if is_ready && !error.is_routine() {

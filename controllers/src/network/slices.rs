@@ -6,24 +6,24 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use shoal_actors::{Cache, Deletion, Key, Labels, Meta, Object, RequestError, Resource, Setup, Writer};
 
-use super::memo::Memo;
-use super::objects::{Endpoint, EndpointSlice, Ports, stamp};
+use super::objects::{Endpoint, EndpointSlice, Ports, set_trigger_time};
+use super::write_history::WriteHistory;
 use crate::parallel::write_all;
 use crate::patch::OwnerReferences;
-use crate::views::address::Family;
+use crate::views::address::IpFamily;
 
 const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
 const SERVICE_NAME: &str = "kubernetes.io/service-name";
 /// Writes in flight for one Service.
-const PARALLEL: usize = 8;
+const CONCURRENCY: usize = 8;
 
 pub type Slice = Arc<Object<EndpointSlice>>;
 
 /// The value of `managed-by` by which a controller knows its slices.
 #[derive(Clone, Copy)]
-pub struct Manager(pub &'static str);
+pub struct ManagedBy(pub &'static str);
 
-impl Manager {
+impl ManagedBy {
     /// The slice cache. This manager's slices trigger the object of `keyed_by` that has their Service's name.
     pub fn watch(self, setup: &mut Setup, keyed_by: Resource) -> Cache<EndpointSlice> {
         setup.needs::<EndpointSlice>(&["create", "update", "delete"]);
@@ -37,13 +37,13 @@ impl Manager {
     }
 
     /// The labels that mark a slice as this manager's, for that Service.
-    pub fn marks(self, key: &Key) -> [(&str, &str); 2] {
+    pub fn labels_for(self, key: &Key) -> [(&str, &str); 2] {
         [(MANAGED_BY, self.0), (SERVICE_NAME, &key.name)]
     }
 
-    /// Its slices for that Service, less those that are on their way out.
+    /// Its slices for that Service, without those that are terminating.
     pub fn slices(self, cache: &Cache<EndpointSlice>, key: &Key) -> Vec<Slice> {
-        let mut slices = cache.select(&key.namespace, &Labels::from_iter(self.marks(key)).into());
+        let mut slices = cache.select(&key.namespace, &Labels::from_iter(self.labels_for(key)).into());
         slices.retain(|slice| !slice.meta.is_terminating());
         slices
     }
@@ -51,7 +51,7 @@ impl Manager {
 
 /// The metadata that all slices of one Service have.
 #[derive(Debug)]
-pub struct Header {
+pub struct SliceMetadata {
     pub owner: Meta,
     pub labels: Labels,
     pub annotations: Annotations,
@@ -62,10 +62,10 @@ pub enum Annotations {
     /// These and no others.
     Exactly(Labels),
     /// Whatever the slice has, with this trigger time if it is written.
-    Stamped(Option<Timestamp>),
+    WithTriggerTime(Option<Timestamp>),
 }
 
-impl Header {
+impl SliceMetadata {
     pub fn owns(&self, slice: &Meta) -> bool {
         slice.owners.iter().any(|owner| owner.uid == self.owner.uid)
     }
@@ -73,7 +73,7 @@ impl Header {
     pub fn is_on(&self, slice: &Meta) -> bool {
         let annotated = match &self.annotations {
             Annotations::Exactly(annotations) => slice.annotations == *annotations,
-            Annotations::Stamped(_) => true,
+            Annotations::WithTriggerTime(_) => true,
         };
         annotated && slice.labels == self.labels && self.owns(slice)
     }
@@ -82,29 +82,29 @@ impl Header {
         slice["metadata"]["labels"] = json!(self.labels);
         match &self.annotations {
             Annotations::Exactly(annotations) => slice["metadata"]["annotations"] = json!(annotations),
-            Annotations::Stamped(cause) => stamp(slice, *cause),
+            Annotations::WithTriggerTime(trigger_time) => set_trigger_time(slice, *trigger_time),
         }
     }
 }
 
 /// Endpoints of one family that have the same ports: the content of one slice, or of several.
 #[derive(Debug, PartialEq, Hash)]
-pub struct Content {
-    pub family: Family,
+pub struct SliceContent {
+    pub family: IpFamily,
     pub ports: Ports,
     pub endpoints: Vec<Endpoint>,
 }
 
-impl Content {
+impl SliceContent {
     pub fn is_in(&self, slice: &EndpointSlice) -> bool {
         self.ports == slice.ports && self.endpoints == slice.endpoints
     }
 
     /// Writes it into the JSON of `slice`, or of a new one.
-    pub fn put_in(&self, json: &mut Value, header: &Header, slice: Option<&Slice>) {
-        header.put_on(json);
-        if slice.is_none_or(|slice| !header.owns(&slice.meta)) {
-            OwnerReferences(&[header.owner.as_controller()]).apply_to(json);
+    pub fn put_in(&self, json: &mut Value, metadata: &SliceMetadata, slice: Option<&Slice>) {
+        metadata.put_on(json);
+        if slice.is_none_or(|slice| !metadata.owns(&slice.meta)) {
+            OwnerReferences(&[metadata.owner.as_controller()]).apply_to(json);
         }
         json["ports"] = json!(self.ports);
         json["endpoints"] = json!(self.endpoints);
@@ -113,23 +113,30 @@ impl Content {
 
 /// The writes that bring a Service's slices up to date.
 #[derive(Debug, Default)]
-pub struct Changes {
+pub struct SliceWrites {
     /// Each content, and the slice that it goes into unless it gets a new one.
-    pub writes: Vec<(Option<Slice>, Content)>,
+    pub writes: Vec<(Option<Slice>, SliceContent)>,
     pub deletions: Vec<Slice>,
 }
 
-impl Changes {
+impl SliceWrites {
     pub fn is_empty(&self) -> bool {
         self.writes.is_empty() && self.deletions.is_empty()
     }
 
-    /// Makes every write, even if one fails, so that a refused slice keeps no dead endpoint in another.
-    /// Deletes only after all succeeded, so that an endpoint which moves is never missing.
-    pub async fn apply(&self, header: &Header, memo: &Memo, writer: &Writer) -> Result<(), RequestError> {
-        let writes =
-            self.writes.iter().map(|(slice, content)| write(slice.as_ref(), content, header, memo, writer));
-        write_all(PARALLEL, writes).await.first_error()?;
+    /// Sends every write, even if one fails, so that a refused slice does not keep dead endpoints in the others.
+    /// Deletes only after all succeeded, so that an endpoint which moves between slices is never missing.
+    pub async fn apply(
+        &self,
+        metadata: &SliceMetadata,
+        write_history: &WriteHistory,
+        writer: &Writer,
+    ) -> Result<(), RequestError> {
+        let writes = self
+            .writes
+            .iter()
+            .map(|(slice, content)| write(slice.as_ref(), content, metadata, write_history, writer));
+        write_all(CONCURRENCY, writes).await.first_error()?;
         delete(&self.deletions, writer).await
     }
 }
@@ -161,19 +168,20 @@ pub async fn delete_if_absent(
 
 async fn write(
     slice: Option<&Slice>,
-    content: &Content,
-    header: &Header,
-    memo: &Memo,
+    content: &SliceContent,
+    metadata: &SliceMetadata,
+    write_history: &WriteHistory,
     writer: &Writer,
 ) -> Result<(), RequestError> {
-    let fill = |json: &mut Value| content.put_in(json, header, slice);
+    let fill = |json: &mut Value| content.put_in(json, metadata, slice);
     let Some(slice) = slice else {
-        let prefix = format!("{}-", header.owner.name);
+        let prefix = format!("{}-", metadata.owner.name);
         let mut json = json!({"metadata": {"generateName": prefix}, "addressType": content.family});
         fill(&mut json);
-        return writer.create::<EndpointSlice>(&header.owner.namespace, json).await.map(drop);
+        return writer.create::<EndpointSlice>(&metadata.owner.namespace, json).await.map(drop);
     };
-    let wanted = (content, &header.labels, header.owner.revision);
-    memo.update(writer, slice, &wanted, fill, |stored| header.is_on(&stored.meta) && content.is_in(stored))
+    let wanted = (content, &metadata.labels, metadata.owner.revision);
+    write_history
+        .update(writer, slice, &wanted, fill, |stored| metadata.is_on(&stored.meta) && content.is_in(stored))
         .await
 }

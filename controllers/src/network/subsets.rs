@@ -66,17 +66,17 @@ pub fn cap(subsets: &mut Vec<Subset>, listed: &[Subset]) -> bool {
 }
 
 /// One address behind one port, and whether it is ready.
-pub type Route<'a> = (Option<&'a Port>, &'a Address, bool);
+pub type PortAddress<'a> = (Option<&'a Port>, &'a Address, bool);
 
 /// What subsets mean, however they are grouped and ordered.
-pub fn routes(subsets: &[Subset]) -> HashSet<Route<'_>> {
-    let mut routes = HashSet::new();
+pub fn port_addresses(subsets: &[Subset]) -> HashSet<PortAddress<'_>> {
+    let mut port_addresses = HashSet::new();
     for subset in subsets {
         for port in subset.ports.iter().map(Some).chain(subset.ports.is_empty().then_some(None)) {
-            routes.extend(subset.entries().map(|(address, ready)| (port, address, ready)));
+            port_addresses.extend(subset.entries().map(|(address, ready)| (port, address, ready)));
         }
     }
-    routes
+    port_addresses
 }
 
 /// Puts addresses in KCM's order, so that it finds less to rewrite when it takes over.

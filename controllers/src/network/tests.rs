@@ -6,13 +6,13 @@ use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use shoal_actors::{Cache, Controller, Key, Kind, Object, Pass};
 
-use super::endpoint_slice::{self, Slicer, Upkeep};
-use super::endpoints::{Lister, Step, Write};
-use super::leftovers::Leftovers;
-use super::members::Urgency;
-use super::mirror::{self, Mirror};
+use super::endpoint_slice::{self, EndpointSlices, SliceSync};
+use super::endpoints::{EndpointsController, Step, Write};
+use super::leftovers::OrphanedEndpoints;
+use super::mirror::{self, EndpointSliceMirroring};
 use super::objects::{EndpointSlice, Endpoints};
-use super::slices::{Annotations, Changes, Header};
+use super::service_pods::Urgency;
+use super::slices::{Annotations, SliceMetadata, SliceWrites};
 use crate::testing::{merged, object, time};
 use crate::views::service::Service;
 
@@ -56,7 +56,7 @@ fn pass() -> Pass {
 }
 
 /// The Service `web` and what belongs to it.
-struct World {
+struct Fixture {
     services: Vec<Value>,
     pods: Vec<Value>,
     nodes: Vec<Value>,
@@ -66,7 +66,7 @@ struct World {
     names: usize,
 }
 
-impl World {
+impl Fixture {
     fn new(patch: Value, pods: impl IntoIterator<Item = Value>) -> Self {
         let service = json!({
             "metadata": {"namespace": "shop", "name": "web", "uid": "web", "creationTimestamp": time(1)},
@@ -81,7 +81,7 @@ impl World {
     }
 
     fn plan_slices(&self) -> endpoint_slice::Plan {
-        let slicer = Slicer {
+        let slicer = EndpointSlices {
             services: cache(&self.services),
             pods: cache(&self.pods),
             nodes: cache(&self.nodes),
@@ -94,17 +94,19 @@ impl World {
 
     fn plan_endpoints(&self) -> Option<Step> {
         let (services, pods) = (cache(&self.services), cache(&self.pods));
-        let leftovers = Arc::new(Leftovers::new(time(0)));
-        Lister { services, pods, endpoints: cache(&self.endpoints), leftovers }.plan(&pass(), ()).unwrap()
+        let leftovers = Arc::new(OrphanedEndpoints::new(time(0)));
+        EndpointsController { services, pods, endpoints: cache(&self.endpoints), leftovers }
+            .plan(&pass(), ())
+            .unwrap()
     }
 
     fn plan_mirror(&self) -> mirror::Plan {
         let (services, endpoints) = (cache(&self.services), cache(&self.endpoints));
         let slices = self.slices.iter().cloned().collect();
-        Mirror { services, endpoints, slices, limit: self.limit }.plan(&pass(), ()).unwrap()
+        EndpointSliceMirroring { services, endpoints, slices, limit: self.limit }.plan(&pass(), ()).unwrap()
     }
 
-    fn apply(&mut self, header: &Header, changes: &Changes) {
+    fn apply(&mut self, metadata: &SliceMetadata, changes: &SliceWrites) {
         self.slices.retain(|slice| !changes.deletions.contains(slice));
         for (slice, content) in &changes.writes {
             self.names += 1;
@@ -112,25 +114,25 @@ impl World {
             self.slices.retain(|slice| slice.meta.name != name.as_str());
             let mut json =
                 json!({"metadata": {"namespace": "shop", "name": name}, "addressType": content.family});
-            content.put_in(&mut json, header, None);
+            content.put_in(&mut json, metadata, None);
             self.slices.push(object(json));
         }
     }
 
-    /// One pass for the slices, after which a second must find nothing to do.
-    fn slice(&mut self) -> Box<Upkeep> {
-        let endpoint_slice::Plan::Keep(upkeep) = self.plan_slices() else { panic!("no upkeep") };
-        self.apply(&upkeep.header, &upkeep.changes);
+    /// One reconcile for the slices, after which a second must find nothing to do.
+    fn slice(&mut self) -> Box<SliceSync> {
+        let endpoint_slice::Plan::Sync(sync) = self.plan_slices() else { panic!("no upkeep") };
+        self.apply(&sync.metadata, &sync.changes);
         let again = self.plan_slices();
-        assert!(matches!(&again, endpoint_slice::Plan::Keep(it) if it.changes.is_empty()), "{again:?}");
-        upkeep
+        assert!(matches!(&again, endpoint_slice::Plan::Sync(it) if it.changes.is_empty()), "{again:?}");
+        sync
     }
 
     /// The same for the Endpoints.
     fn list(&mut self) -> Option<Write> {
         let Step::Write(write) = self.plan_endpoints()? else { panic!("a deletion") };
         self.endpoints = vec![json!({"metadata": {"namespace": "shop", "name": "web"}})];
-        write.listing.put_in(&mut self.endpoints[0]);
+        write.desired.put_in(&mut self.endpoints[0]);
         assert!(self.plan_endpoints().is_none());
         Some(write)
     }
@@ -139,14 +141,18 @@ impl World {
     fn sliced(&self) -> Vec<String> {
         let describe = |slice: &Arc<Object<EndpointSlice>>| {
             let ports: Vec<_> = slice.ports.iter().filter_map(|it| it.port).collect();
-            let pods = slice.endpoints.iter().map(|it| {
+            let pods = slice.endpoints.iter().map(|endpoint| {
                 let flags = [
-                    (it.conditions.ready, "r"),
-                    (it.conditions.serving, "s"),
-                    (it.conditions.terminating, "t"),
+                    (endpoint.conditions.ready, "r"),
+                    (endpoint.conditions.serving, "s"),
+                    (endpoint.conditions.terminating, "t"),
                 ];
-                let flags: String = flags.iter().filter(|it| it.0 == Some(true)).map(|it| it.1).collect();
-                format!(" {}{flags}", it.identity().1.map_or("", |uid| &uid[1..]))
+                let flags: String = flags
+                    .iter()
+                    .filter(|endpoint| endpoint.0 == Some(true))
+                    .map(|endpoint| endpoint.1)
+                    .collect();
+                format!(" {}{flags}", endpoint.identity().1.map_or("", |uid| &uid[1..]))
             });
             format!("{} {ports:?}:{}", slice.address_type, pods.collect::<String>())
         };
@@ -158,8 +164,8 @@ impl World {
         let endpoints = object::<Endpoints>(self.endpoints[0].clone());
         let subsets = endpoints.subsets.iter().map(|subset| {
             let ports: Vec<_> = subset.ports.iter().filter_map(|it| it.port).collect();
-            let pods = subset.entries().map(|(it, ready)| {
-                format!(" {}{}", &it.identity().1.unwrap()[1..], if ready { "r" } else { "" })
+            let pods = subset.entries().map(|(address, ready)| {
+                format!(" {}{}", &address.identity().1.unwrap()[1..], if ready { "r" } else { "" })
             });
             format!("{ports:?}:{}", pods.collect::<String>())
         });
@@ -238,11 +244,11 @@ fn pods_are_listed_by_their_state_and_ports() {
         ),
     ];
     for (spec, pods, sliced, listed) in cases {
-        let mut world = World::new(json!({"spec": spec}), pods);
-        world.slice();
-        world.list();
-        assert_eq!(world.sliced(), sliced, "{spec}");
-        assert_eq!(world.listed(), listed, "{spec}");
+        let mut fixture = Fixture::new(json!({"spec": spec}), pods);
+        fixture.slice();
+        fixture.list();
+        assert_eq!(fixture.sliced(), sliced, "{spec}");
+        assert_eq!(fixture.listed(), listed, "{spec}");
     }
 }
 
@@ -251,7 +257,7 @@ fn only_additions_with_more_to_come_may_wait() {
     let pending = || merged(pod(9), json!({"status": {"podIPs": null, "conditions": []}}));
     let stuck = merged(pending(), json!({"metadata": {"creationTimestamp": time(-600)}}));
     let cases = [
-        // The pods before, if there was a pass; the pods now; the urgency; and the trigger time.
+        // The pods before, if there was a reconcile; the pods now; the urgency; and the trigger time.
         (None, vec![], Urgency::Placeholder, Some(1)),
         (None, vec![pending()], Urgency::Placeholder, Some(1)),
         (None, vec![pod(1), pending()], Urgency::Progress, Some(1)),
@@ -270,46 +276,52 @@ fn only_additions_with_more_to_come_may_wait() {
         (Some(vec![pod(1)]), vec![pending()], Urgency::Now, None),
     ];
     for (case, (before, pods, urgency, cause)) in cases.into_iter().enumerate() {
-        let mut world = World::new(json!({}), []);
+        let mut fixture = Fixture::new(json!({}), []);
         if let Some(before) = before {
-            world.pods = before;
-            world.slice();
-            world.list();
+            fixture.pods = before;
+            fixture.slice();
+            fixture.list();
         }
-        world.pods = pods;
-        let (upkeep, write) = (world.slice(), world.list().unwrap());
-        let Annotations::Stamped(stamp) = upkeep.header.annotations else { panic!("no stamp") };
+        fixture.pods = pods;
+        let (sync, write) = (fixture.slice(), fixture.list().unwrap());
+        let Annotations::WithTriggerTime(set_trigger_time) = sync.metadata.annotations else {
+            panic!("no stamp")
+        };
         let expected = (urgency, cause.map(time));
-        assert_eq!([(upkeep.urgency, stamp), (write.urgency, write.cause)], [expected; 2], "case {case}");
+        assert_eq!(
+            [(sync.urgency, set_trigger_time), (write.urgency, write.cause)],
+            [expected; 2],
+            "case {case}"
+        );
     }
 }
 
 #[test]
-fn one_pods_change_costs_one_write_and_any_change_one_pass() {
+fn one_pods_change_costs_one_write_and_any_change_one_reconcile() {
     for seed in 0..8 {
         let mut random = StdRng::seed_from_u64(seed);
-        let mut world = World { limit: 4, ..World::new(json!({}), (0..9).map(pod)) };
-        world.slice();
+        let mut fixture = Fixture { limit: 4, ..Fixture::new(json!({}), (0..9).map(pod)) };
+        fixture.slice();
         for round in 1..30 {
             let changes = [1, 1, 7][random.random_range(0..3)];
             for number in (round * 10..).take(changes) {
-                let at = random.random_range(0..world.pods.len().max(1));
+                let at = random.random_range(0..fixture.pods.len().max(1));
                 match random.random_range(0..3) {
-                    0 if !world.pods.is_empty() => drop(world.pods.remove(at)),
-                    1 if !world.pods.is_empty() => world.pods[at]["status"]["conditions"] = json!([]),
-                    _ => world.pods.push(pod(number)),
+                    0 if !fixture.pods.is_empty() => drop(fixture.pods.remove(at)),
+                    1 if !fixture.pods.is_empty() => fixture.pods[at]["status"]["conditions"] = json!([]),
+                    _ => fixture.pods.push(pod(number)),
                 }
             }
-            let done = world.slice().changes;
+            let done = fixture.slice().changes;
             assert!(done.writes.len() + done.deletions.len() <= changes, "seed {seed}: {done:?}");
-            let endpoints = world.slices.iter().flat_map(|slice| &slice.endpoints);
+            let endpoints = fixture.slices.iter().flat_map(|slice| &slice.endpoints);
             let mut listed: Vec<_> = endpoints.map(|it| it.identity().1.unwrap().as_str()).collect();
             let mut expected: Vec<_> =
-                world.pods.iter().map(|it| it["metadata"]["uid"].as_str().unwrap()).collect();
+                fixture.pods.iter().map(|it| it["metadata"]["uid"].as_str().unwrap()).collect();
             listed.sort_unstable();
             expected.sort_unstable();
             assert_eq!(listed, expected, "seed {seed}");
-            assert!(world.slices.iter().all(|slice| slice.endpoints.len() <= 4), "seed {seed}");
+            assert!(fixture.slices.iter().all(|slice| slice.endpoints.len() <= 4), "seed {seed}");
         }
     }
 }
@@ -327,40 +339,42 @@ fn slices_follow_the_service_and_go_with_it() {
         (json!({"metadata": {"uid": "reborn", "deletionTimestamp": time(9)}}), [0, 0, 0]),
     ];
     let settled = || {
-        let mut world = World::new(json!({}), [pod(1)]);
-        world.slice();
-        world.list();
-        world
+        let mut fixture = Fixture::new(json!({}), [pod(1)]);
+        fixture.slice();
+        fixture.list();
+        fixture
     };
     for (patch, expected) in cases {
-        let mut world = settled();
-        world.services[0] = merged(world.services[0].take(), patch.clone());
-        let Changes { writes, deletions } = world.slice().changes;
+        let mut fixture = settled();
+        fixture.services[0] = merged(fixture.services[0].take(), patch.clone());
+        let SliceWrites { writes, deletions } = fixture.slice().changes;
         let created = writes.iter().filter(|(slice, _)| slice.is_none()).count();
         assert_eq!([created, writes.len() - created, deletions.len()], expected, "{patch}");
     }
 
-    let doomed = |world: &World| match world.plan_slices() {
-        endpoint_slice::Plan::Ignore => (0, world.plan_endpoints().is_some()),
-        endpoint_slice::Plan::Leftovers(_, slices) => (slices.len(), world.plan_endpoints().is_some()),
+    let doomed = |fixture: &Fixture| match fixture.plan_slices() {
+        endpoint_slice::Plan::Ignore => (0, fixture.plan_endpoints().is_some()),
+        endpoint_slice::Plan::DeleteIfOwnerIsGone(_, slices) => {
+            (slices.len(), fixture.plan_endpoints().is_some())
+        }
         plan => panic!("{plan:?}"),
     };
     for spec in [json!({"selector": null}), json!({"type": "ExternalName"})] {
-        let world =
-            World { services: World::new(json!({"spec": spec}), []).services, pods: vec![], ..settled() };
-        assert_eq!(doomed(&world), (0, false), "{spec}");
+        let fixture =
+            Fixture { services: Fixture::new(json!({"spec": spec}), []).services, pods: vec![], ..settled() };
+        assert_eq!(doomed(&fixture), (0, false), "{spec}");
     }
-    let mut world = World { services: vec![], ..settled() };
-    assert_eq!(doomed(&world), (1, true));
-    world.slices =
-        vec![object(merged(world.slices[0].json().unwrap(), json!({"metadata": {"ownerReferences": []}})))];
-    world.endpoints[0]["metadata"]["labels"] = json!({});
-    assert_eq!(doomed(&world), (0, false), "an orphan, and a user's own");
+    let mut fixture = Fixture { services: vec![], ..settled() };
+    assert_eq!(doomed(&fixture), (1, true));
+    fixture.slices =
+        vec![object(merged(fixture.slices[0].json().unwrap(), json!({"metadata": {"ownerReferences": []}})))];
+    fixture.endpoints[0]["metadata"]["labels"] = json!({});
+    assert_eq!(doomed(&fixture), (0, false), "an orphan, and a user's own");
 }
 
 #[test]
 fn endpoints_are_left_over_only_after_their_service_went_or_before_the_replica_started() {
-    let selecting = World::new(json!({}), []).services.remove(0);
+    let selecting = Fixture::new(json!({}), []).services.remove(0);
     let manual = merged(selecting.clone(), json!({"spec": {"selector": null}}));
     let cases = [
         // The Service that went at second 100, when the Endpoints were made, and from when they may go.
@@ -371,7 +385,7 @@ fn endpoints_are_left_over_only_after_their_service_went_or_before_the_replica_s
         (Some(&manual), 101, None),
     ];
     for (service, created, expected) in cases {
-        let leftovers = Leftovers::new(time(0));
+        let leftovers = OrphanedEndpoints::new(time(0));
         let service = service.cloned().map(object::<Service>);
         leftovers.note(&shoal_actors::Change::new(service.as_deref(), None), time(100));
         let endpoints =
@@ -384,22 +398,22 @@ fn endpoints_are_left_over_only_after_their_service_went_or_before_the_replica_s
 
 #[test]
 fn endpoints_are_capped_and_changes_beyond_the_cap_cost_nothing() {
-    let mut world = World::new(json!({}), (0..1005).map(|n| if n < 10 { unready(n) } else { pod(n) }));
+    let mut fixture = Fixture::new(json!({}), (0..1005).map(|n| if n < 10 { unready(n) } else { pod(n) }));
     let counts = |write: Write| {
-        let subset = &write.listing.subsets[0];
-        (subset.addresses.len(), subset.not_ready_addresses.len(), write.listing.truncated)
+        let subset = &write.desired.subsets[0];
+        (subset.addresses.len(), subset.not_ready_addresses.len(), write.desired.truncated)
     };
-    assert_eq!(world.list().map(counts), Some((995, 5, true)));
-    world.pods.extend((1005..1020).map(pod));
-    assert_eq!(world.list().map(counts), Some((1000, 0, true)));
+    assert_eq!(fixture.list().map(counts), Some((995, 5, true)));
+    fixture.pods.extend((1005..1020).map(pod));
+    assert_eq!(fixture.list().map(counts), Some((1000, 0, true)));
     assert_eq!(
-        world.endpoints[0]["metadata"]["annotations"]["endpoints.kubernetes.io/over-capacity"],
+        fixture.endpoints[0]["metadata"]["annotations"]["endpoints.kubernetes.io/over-capacity"],
         "truncated"
     );
-    world.pods[0] = pod(0);
-    assert_eq!(world.list().map(counts), None);
-    world.pods.truncate(1000);
-    assert_eq!(world.list().map(counts), Some((991, 9, false)));
+    fixture.pods[0] = pod(0);
+    assert_eq!(fixture.list().map(counts), None);
+    fixture.pods.truncate(1000);
+    assert_eq!(fixture.list().map(counts), Some((991, 9, false)));
 }
 
 #[test]
@@ -432,20 +446,20 @@ fn hints_follow_the_distribution_or_the_zones_cpu() {
     ];
     for (service, cpu, nodes, hinted, event) in cases {
         let pods = (1..).zip(nodes.chars()).map(|(number, node)| on(&node.to_string(), number));
-        let mut world = World::new(service.clone(), pods.chain([unready(99)]));
-        world.nodes[1] = node("b", cpu);
-        let said: String = world.slice().events.iter().map(|event| event.message()).collect();
-        assert_eq!(world.hinted(), hinted, "{service} {nodes}");
+        let mut fixture = Fixture::new(service.clone(), pods.chain([unready(99)]));
+        fixture.nodes[1] = node("b", cpu);
+        let said: String = fixture.slice().events.iter().map(|event| event.message()).collect();
+        assert_eq!(fixture.hinted(), hinted, "{service} {nodes}");
         assert!(said.contains(event) && said.is_empty() == event.is_empty(), "{service} {nodes}: {said}");
     }
 
-    let mut world = World { limit: 2, ..World::new(mode(), (1..=8).map(pod)) };
-    world.slice();
-    world.pods.insert(0, pod(0));
-    assert_eq!(world.slice().changes.writes.len(), 1, "loans go on where they are");
-    world.nodes.pop();
-    world.slice();
-    assert_eq!(world.hinted(), ["-"; 9].join(" "));
+    let mut fixture = Fixture { limit: 2, ..Fixture::new(mode(), (1..=8).map(pod)) };
+    fixture.slice();
+    fixture.pods.insert(0, pod(0));
+    assert_eq!(fixture.slice().changes.writes.len(), 1, "loans go on where they are");
+    fixture.nodes.pop();
+    fixture.slice();
+    assert_eq!(fixture.hinted(), ["-"; 9].join(" "));
 }
 
 #[test]
@@ -459,36 +473,38 @@ fn users_endpoints_are_mirrored_up_to_the_limit() {
         ],
     });
     let manual = json!({"spec": {"selector": null}});
-    let mut world = World { endpoints: vec![source.clone()], ..World::new(manual, []) };
+    let mut fixture = Fixture { endpoints: vec![source.clone()], ..Fixture::new(manual, []) };
     let cases = [
         (3, ["IPv4 [80]: 1r 3", "IPv6 [80]: 2r"], &["InvalidIPAddress"][..]),
         (2, ["IPv4 [80]: 1r", "IPv6 [80]: 2r"], &["InvalidIPAddress", "TooManyAddressesToMirror"]),
     ];
     for (limit, sliced, reasons) in cases {
-        world.limit = limit;
-        let mirror::Plan::Copy { header, changes, events, .. } = world.plan_mirror() else {
+        fixture.limit = limit;
+        let mirror::Plan::Copy { metadata, changes, events, .. } = fixture.plan_mirror() else {
             panic!("no copy")
         };
-        world.apply(&header, &changes);
-        assert_eq!(world.sliced(), sliced);
+        fixture.apply(&metadata, &changes);
+        assert_eq!(fixture.sliced(), sliced);
         assert_eq!(Vec::from_iter(events.iter().map(|event| event.reason())), reasons);
-        assert!(matches!(world.plan_mirror(), mirror::Plan::Copy { changes, .. } if changes.is_empty()));
+        assert!(matches!(fixture.plan_mirror(), mirror::Plan::Copy { changes, .. } if changes.is_empty()));
     }
 
     let marked = |meta| vec![merged(source.clone(), json!({"metadata": meta}))];
-    let manual = world.services.clone();
+    let manual = fixture.services.clone();
     let unmirrored = [
         (manual.clone(), vec![]),
         (manual.clone(), marked(json!({"labels": {"endpointslice.kubernetes.io/skip-mirror": "true"}}))),
         (manual, marked(json!({"annotations": {"control-plane.alpha.kubernetes.io/leader": ""}}))),
         (vec![], vec![source.clone()]),
-        (World::new(json!({}), []).services, vec![source.clone()]),
+        (Fixture::new(json!({}), []).services, vec![source.clone()]),
     ];
     for (case, objects) in unmirrored.into_iter().enumerate() {
-        (world.services, world.endpoints) = objects;
-        let is_missing = world.services.is_empty() || world.endpoints.is_empty();
-        match world.plan_mirror() {
-            mirror::Plan::Leftovers(_, _, slices) => assert!(is_missing && slices.len() == 2, "case {case}"),
+        (fixture.services, fixture.endpoints) = objects;
+        let is_missing = fixture.services.is_empty() || fixture.endpoints.is_empty();
+        match fixture.plan_mirror() {
+            mirror::Plan::DeleteIfOwnerIsGone(_, _, slices) => {
+                assert!(is_missing && slices.len() == 2, "case {case}")
+            }
             mirror::Plan::Delete(slices) => assert!(!is_missing && slices.len() == 2, "case {case}"),
             plan => panic!("case {case}: {plan:?}"),
         }

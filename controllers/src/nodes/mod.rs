@@ -17,7 +17,7 @@ use shoal_actors::{Cache, Key, Kind, Meta, Namespace, Object};
 pub use self::ipam::ranges::{PodRanges, PodRangesError};
 use crate::condition::whole_seconds;
 use crate::patch::ConditionPatch;
-use crate::views::Truth;
+use crate::views::ConditionStatus;
 use crate::views::node::Node;
 use crate::views::pod::DISRUPTION_TARGET;
 use crate::views::pod::Pod;
@@ -33,7 +33,7 @@ const ACCOUNT: &str = "node-controller";
 pub struct NodeSettings {
     /// How long a node is unhealthy before it may get a `NoExecute` taint.
     pub monitor_period: Duration,
-    /// How long a node may be silent.
+    /// How long a node may go without a heartbeat.
     pub monitor_grace: Duration,
     /// The same for one that has never posted its status.
     pub startup_grace: Duration,
@@ -67,17 +67,17 @@ impl Default for NodeSettings {
     }
 }
 
-/// The monotonic time of a pass. Waits that end in an eviction use it, as the wall clock can jump.
+/// The monotonic time of a reconcile. Waits that end in an eviction use it, because the wall clock can jump.
 #[derive(Clone, Copy, Debug)]
-struct Now(Instant);
+struct MonotonicNow(Instant);
 
-impl Default for Now {
+impl Default for MonotonicNow {
     fn default() -> Self {
         Self(Instant::now())
     }
 }
 
-impl Now {
+impl MonotonicNow {
     /// What is left of a wait that began at `since`.
     fn left(self, since: Instant, wait: Duration) -> Duration {
         wait.saturating_sub(self.0.saturating_duration_since(since))
@@ -93,9 +93,9 @@ fn node_of(pod: &Pod, nodes: &Cache<Node>) -> Option<NodeRef> {
     nodes.get(&Namespace::default(), &pod.spec.node_name.as_deref()?.into())
 }
 
-/// The condition that tells a pod's owner that the cluster ended it, and not a fault of its own.
+/// The `DisruptionTarget` condition, which tells a pod's owner that the cluster ended the pod and that it did not fail.
 fn disruption(pod: &Meta, reason: &'static str, message: &str, now: Timestamp) -> ConditionPatch {
-    ConditionPatch::new(DISRUPTION_TARGET, Truth::True)
+    ConditionPatch::new(DISRUPTION_TARGET, ConditionStatus::True)
         .reason(reason, message)
         .last_transition_time(whole_seconds(now))
         .observed_generation(pod.generation)

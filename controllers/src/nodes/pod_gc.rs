@@ -1,5 +1,5 @@
-//! Removes the pods that no kubelet will: those of nodes that are gone or out of service, those deleted before
-//! they had a node, and the oldest of too many ended ones.
+//! Deletes the pods that no kubelet will remove: those on nodes that are deleted or out of service, those deleted
+//! before they were scheduled, and the oldest terminated ones above the threshold.
 //!
 //! The counterpart of KCM's `pod-garbage-collector-controller`. Unlike KCM, it acts on a change and not every
 //! 20 s, and also reads an out-of-service node live before it removes pods from it.
@@ -14,7 +14,7 @@ use shoal_actors::{
 };
 use tracing::debug;
 
-use super::{Now, disruption, node_key, node_of};
+use super::{MonotonicNow, disruption, node_key, node_of};
 use crate::Settings;
 use crate::parallel::in_parallel;
 use crate::pods::PodRef;
@@ -26,7 +26,7 @@ use crate::views::taint::OUT_OF_SERVICE;
 const QUARANTINE: Duration = Duration::from_secs(40);
 /// The least time between two counts of the ended pods.
 const COUNT_PERIOD: Duration = Duration::from_secs(5);
-/// The most ended pods that one pass deletes.
+/// The most ended pods that one reconcile deletes.
 const BURST: usize = 500;
 
 pub fn definition(settings: &Settings) -> Definition {
@@ -48,7 +48,9 @@ pub fn definition(settings: &Settings) -> Definition {
             if change.alters(|it| (&it.spec.node_name, it.meta.is_terminating())) {
                 keys.extend(match &pod.spec.node_name {
                     None => pod.meta.is_terminating().then(|| pod.meta.key()),
-                    Some(name) => is_stranded(node_of(pod, &known).as_deref()).then(|| node_key(name)),
+                    Some(name) => {
+                        is_gone_or_out_of_service(node_of(pod, &known).as_deref()).then(|| node_key(name))
+                    }
                 });
             }
         });
@@ -65,7 +67,7 @@ fn is_out_of_service(node: &Node) -> bool {
     !node.is_ready() && node.spec.taints.iter().any(|taint| taint.key == OUT_OF_SERVICE)
 }
 
-fn is_stranded(node: Option<&Object<Node>>) -> bool {
+fn is_gone_or_out_of_service(node: Option<&Object<Node>>) -> bool {
     node.is_none_or(|node| is_out_of_service(node))
 }
 
@@ -84,29 +86,33 @@ struct PodGc {
 struct Plan {
     remove: Vec<PodRef>,
     /// What a live read of this node must confirm first.
-    because: Option<(Name, Cause)>,
+    confirm: Option<(Name, RemovalCause)>,
     time: Timestamp,
     /// When the key's wait began.
     since: Option<Instant>,
-    wake: Option<Duration>,
+    requeue: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Cause {
+enum RemovalCause {
     Gone,
     OutOfService,
 }
 
-impl Cause {
+impl RemovalCause {
     fn of(node: Option<&Object<Node>>) -> Option<Self> {
-        is_stranded(node).then_some(if node.is_some() { Self::OutOfService } else { Self::Gone })
+        is_gone_or_out_of_service(node).then_some(if node.is_some() {
+            Self::OutOfService
+        } else {
+            Self::Gone
+        })
     }
 }
 
 impl PodGc {
-    fn ended(&self, counted: Option<Instant>, now: Now) -> Plan {
+    fn plan_terminated(&self, counted: Option<Instant>, now: MonotonicNow) -> Plan {
         if let Some(left) = counted.map(|at| now.left(at, COUNT_PERIOD)).filter(|left| !left.is_zero()) {
-            return Plan { since: counted, wake: Some(left), ..Plan::default() };
+            return Plan { since: counted, requeue: Some(left), ..Plan::default() };
         }
         let mut remove = self.pods.find(&FINISHED, &());
         remove.retain(|pod| !is_removed(pod));
@@ -118,33 +124,34 @@ impl PodGc {
         Plan {
             remove,
             since: (!more).then_some(now.0),
-            wake: more.then_some(Duration::ZERO),
+            requeue: more.then_some(Duration::ZERO),
             ..Plan::default()
         }
     }
 
-    fn stranded(&self, key: &Key, missing_since: Option<Instant>, now: Now) -> Plan {
-        let Some(cause) = Cause::of(self.nodes.at(key).as_deref()) else { return Plan::default() };
+    fn plan_node(&self, key: &Key, missing_since: Option<Instant>, now: MonotonicNow) -> Plan {
+        let Some(cause) = RemovalCause::of(self.nodes.at(key).as_deref()) else { return Plan::default() };
         let mut remove = self.pods.find(&ON_NODE, &key.name);
-        remove.retain(|pod| !is_removed(pod) && (cause == Cause::Gone || pod.meta.is_terminating()));
-        let since = (cause == Cause::Gone && !remove.is_empty()).then(|| missing_since.unwrap_or(now.0));
+        remove.retain(|pod| !is_removed(pod) && (cause == RemovalCause::Gone || pod.meta.is_terminating()));
+        let since =
+            (cause == RemovalCause::Gone && !remove.is_empty()).then(|| missing_since.unwrap_or(now.0));
         match since.map(|since| now.left(since, QUARANTINE)).filter(|left| !left.is_zero()) {
-            Some(left) => Plan { since, wake: Some(left), ..Plan::default() },
-            None => Plan { remove, because: Some((key.name.clone(), cause)), since, ..Plan::default() },
+            Some(left) => Plan { since, requeue: Some(left), ..Plan::default() },
+            None => Plan { remove, confirm: Some((key.name.clone(), cause)), since, ..Plan::default() },
         }
     }
 }
 
 impl Controller for PodGc {
-    type Facts = Now;
+    type Facts = MonotonicNow;
     type Plan = Plan;
 
-    fn plan(&self, pass: &Pass, now: Now) -> Result<Plan, Error> {
+    fn plan(&self, pass: &Pass, now: MonotonicNow) -> Result<Plan, Error> {
         let since = pass.memory().copied();
         let plan = if pass.key == ended_key() {
-            self.ended(since, now)
+            self.plan_terminated(since, now)
         } else if pass.key.namespace.is_empty() {
-            self.stranded(&pass.key, since, now)
+            self.plan_node(&pass.key, since, now)
         } else {
             let unbound = |pod: &PodRef| pod.spec.node_name.is_none() && pod.meta.is_terminating();
             let pod = self.pods.at(&pass.key).filter(|pod| unbound(pod) && !is_removed(pod));
@@ -155,11 +162,11 @@ impl Controller for PodGc {
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
         plan.since.into_iter().for_each(|since| writer.remember(since));
-        plan.wake.into_iter().for_each(|delay| writer.requeue_after(delay));
+        plan.requeue.into_iter().for_each(|delay| writer.requeue_after(delay));
         let mut absent = None;
-        if let Some((node, cause)) = plan.because.as_ref().filter(|_| !plan.remove.is_empty()) {
+        if let Some((node, cause)) = plan.confirm.as_ref().filter(|_| !plan.remove.is_empty()) {
             let live = writer.live().lookup::<Node>(&Namespace::default(), node, None).await?;
-            if Cause::of(live.found().map(|node| &**node)) != Some(*cause) {
+            if RemovalCause::of(live.found().map(|node| &**node)) != Some(*cause) {
                 writer.requeue_after(COUNT_PERIOD);
                 return Ok(());
             }
@@ -169,7 +176,8 @@ impl Controller for PodGc {
     }
 }
 
-/// A pod that a finalizer holds must still come to an end, or its Job would wait for ever.
+/// Marks the pod as failed and deletes it. Without a final phase, a Job whose finalizer holds the pod would wait for
+/// ever.
 async fn remove(
     writer: &Writer,
     pod: &Object<Pod>,
@@ -195,12 +203,12 @@ mod tests {
     use crate::nodes::testing::{node, pod, tainted};
     use crate::testing::{merged, time};
 
-    /// What goes in a pass of `key` that comes `waited` seconds after its first.
+    /// What goes in a reconcile of `key` that comes `waited` seconds after its first.
     fn removed(key: Key, node: Option<NodeRef>, pods: &[PodRef], waited: u64) -> String {
         let (start, pods) = (Instant::now(), pods.iter().cloned().collect());
         let controller = PodGc { threshold: 1, nodes: Cache::from_iter(node), pods };
         let pass = Pass::new(key, time(0)).remembering(start);
-        let plan = controller.plan(&pass, Now(start + Duration::from_secs(waited))).unwrap();
+        let plan = controller.plan(&pass, MonotonicNow(start + Duration::from_secs(waited))).unwrap();
         Vec::from_iter(plan.remove.iter().map(|pod| pod.meta.name.as_str())).join(" ")
     }
 
@@ -232,11 +240,16 @@ mod tests {
 
     #[test]
     fn of_too_many_ended_pods_the_evicted_go_first_and_then_the_oldest() {
-        let ended = |name, created, reason| {
+        let plan_terminated = |name, created, reason| {
             let status = json!({"phase": "Failed", "reason": reason});
             pod(name, json!({"metadata": {"creationTimestamp": time(created)}, "status": status}))
         };
-        let pods = [ended("a", 2, ""), ended("b", 1, ""), ended("c", 3, "Evicted"), pod("d", json!({}))];
+        let pods = [
+            plan_terminated("a", 2, ""),
+            plan_terminated("b", 1, ""),
+            plan_terminated("c", 3, "Evicted"),
+            pod("d", json!({})),
+        ];
         assert_eq!(removed(ended_key(), None, &pods, 5), "c b");
         assert_eq!(removed(ended_key(), None, &pods, 4), "");
     }

@@ -18,67 +18,70 @@ use shoal_actors::{
     Uid, Writer,
 };
 
-use super::{ACCOUNT, NodeRef, Now, disruption, node_of};
+use super::{ACCOUNT, MonotonicNow, NodeRef, disruption, node_of};
 use crate::parallel::in_parallel;
 use crate::patch::ConditionPatch;
 use crate::pods::PodRef;
-use crate::views::Truth;
+use crate::views::ConditionStatus;
 use crate::views::node::Node;
 use crate::views::pod::DISRUPTION_TARGET;
 use crate::views::pod::{ON_NODE, Pod};
 use crate::views::taint::{NO_EXECUTE, NOT_READY, Taint};
 
-/// Two of a kubelet's tries to post its status. The node may have recovered while nobody could hear it.
-const CHANCE_TO_REPORT: Duration = Duration::from_secs(20);
+/// Long enough for two of a kubelet's attempts to post its status. The node may have recovered during an API outage.
+const RECOVERY_GRACE: Duration = Duration::from_secs(20);
 const REASON: &str = "DeletionByTaintManager";
 
 pub fn definition() -> Definition {
     Definition::new("taint-eviction-controller", |setup| {
         setup.needs::<Node>(&["get"]);
         setup.needs::<Pod>(&["delete", "patch status"]);
-        let sightings = Arc::<Mutex<Sightings>>::default();
-        let noted = sightings.clone();
+        let first_seen = Arc::<Mutex<TaintFirstSeen>>::default();
+        let noted = first_seen.clone();
         setup.tracks::<Node>(move |change| noted.lock().note(&change, Instant::now()));
         let nodes = setup.watches::<Node>(|change, keys| {
             if change.alters(|node| &node.spec.taints) {
-                keys.extend(change.sides().filter(|node| is_evicting(node)).map(|node| node.meta.key()));
+                keys.extend(
+                    change.sides().filter(|node| has_no_execute_taint(node)).map(|node| node.meta.key()),
+                );
             }
         });
         let known = nodes.clone();
         let pods = setup.watches::<Pod>(move |change, keys| {
             if change.alters(|pod| (&pod.spec.node_name, &pod.spec.tolerations)) {
                 let node = change.new.and_then(|pod| node_of(pod, &known));
-                keys.extend(node.filter(|node| is_evicting(node)).map(|node| node.meta.key()));
+                keys.extend(node.filter(|node| has_no_execute_taint(node)).map(|node| node.meta.key()));
             }
         });
-        TaintEviction { nodes, pods, sightings }
+        TaintEviction { nodes, pods, first_seen }
     })
     .account(ACCOUNT)
 }
 
-fn evicting(node: &Node) -> impl Iterator<Item = &Taint> {
+fn no_execute_taints(node: &Node) -> impl Iterator<Item = &Taint> {
     node.spec.taints.iter().filter(|taint| taint.effect == NO_EXECUTE)
 }
 
-fn is_evicting(node: &Node) -> bool {
-    evicting(node).next().is_some()
+fn has_no_execute_taint(node: &Node) -> bool {
+    no_execute_taints(node).next().is_some()
 }
 
-/// When this replica first saw each `NoExecute` taint. `timeAdded` is optional, and from another's clock.
+/// When this replica first saw each `NoExecute` taint. `timeAdded` is optional, and comes from another machine's clock.
 #[derive(Default)]
-struct Sightings(HashMap<Uid, HashMap<Text, Instant>>);
+struct TaintFirstSeen(HashMap<Uid, HashMap<Text, Instant>>);
 
-impl Sightings {
-    /// A node that flaps between unready and unreachable has been unhealthy all along.
+impl TaintFirstSeen {
+    /// The two health taints share one timer, because a node that flaps between them has been unhealthy all along.
     fn name(taint: &Taint) -> Text {
-        if taint.evicts_for_health() { NOT_READY.into() } else { taint.key.clone() }
+        if taint.is_health_eviction() { NOT_READY.into() } else { taint.key.clone() }
     }
 
     fn note(&mut self, change: &Change<Object<Node>>, now: Instant) {
         let before = change.old.and_then(|node| self.0.remove(&node.meta.uid)).unwrap_or_default();
-        if let Some(node) = change.new.filter(|node| is_evicting(node)) {
+        if let Some(node) = change.new.filter(|node| has_no_execute_taint(node)) {
             let dated = |name: Text| (name.clone(), before.get(&name).copied().unwrap_or(now));
-            self.0.insert(node.meta.uid.clone(), evicting(node).map(Self::name).map(dated).collect());
+            self.0
+                .insert(node.meta.uid.clone(), no_execute_taints(node).map(Self::name).map(dated).collect());
         }
     }
 
@@ -90,11 +93,11 @@ impl Sightings {
 struct TaintEviction {
     nodes: Cache<Node>,
     pods: Cache<Pod>,
-    sightings: Arc<Mutex<Sightings>>,
+    first_seen: Arc<Mutex<TaintFirstSeen>>,
 }
 
 #[derive(Debug)]
-struct Countdown {
+struct PendingEvictions {
     /// Since when this replica has held the key of the tainted node without a break.
     held_since: Instant,
     pods: Vec<Uid>,
@@ -105,38 +108,38 @@ struct Plan {
     node: NodeRef,
     time: Timestamp,
     evict: Vec<PodRef>,
-    reprieved: Vec<PodRef>,
-    wake: Option<Duration>,
-    countdown: Option<Countdown>,
+    cancelled: Vec<PodRef>,
+    requeue: Option<Duration>,
+    pending: Option<PendingEvictions>,
 }
 
 /// How long a pod has been on its node at least. The API's times are cut to whole seconds.
-fn stay(pod: &Object<Pod>, now: Timestamp) -> Duration {
+fn time_on_node(pod: &Object<Pod>, now: Timestamp) -> Duration {
     let bound = pod.condition("PodScheduled").and_then(|it| it.last_transition_time);
-    let stay = now.duration_since(bound.unwrap_or_default().max(pod.meta.created));
-    Duration::try_from(stay).unwrap_or_default().saturating_sub(Duration::from_secs(1))
+    let time_on_node = now.duration_since(bound.unwrap_or_default().max(pod.meta.created));
+    Duration::try_from(time_on_node).unwrap_or_default().saturating_sub(Duration::from_secs(1))
 }
 
 impl Controller for TaintEviction {
-    type Facts = Now;
+    type Facts = MonotonicNow;
     type Plan = Option<Plan>;
 
-    fn plan(&self, pass: &Pass, now: Now) -> Result<Self::Plan, Error> {
+    fn plan(&self, pass: &Pass, now: MonotonicNow) -> Result<Self::Plan, Error> {
         let Some(node) = self.nodes.at(&pass.key) else { return Ok(None) };
-        let before = pass.memory::<Countdown>();
+        let before = pass.memory::<PendingEvictions>();
         let held_since = before.map_or(now.0, |it| it.held_since);
-        let seen = |taint| self.sightings.lock().of(&node.meta, taint).unwrap_or(now.0);
-        let taints: Vec<_> = evicting(&node).map(|taint| (taint, seen(taint))).collect();
+        let seen = |taint| self.first_seen.lock().of(&node.meta, taint).unwrap_or(now.0);
+        let taints: Vec<_> = no_execute_taints(&node).map(|taint| (taint, seen(taint))).collect();
         let time_left = |pod: &PodRef, taint: &Taint, seen: Instant| {
             let Some(toleration) = pod.spec.tolerations.iter().find(|it| it.tolerates(taint)) else {
                 return Some(Duration::ZERO);
             };
             let tolerated = Duration::from_secs(toleration.toleration_seconds?.try_into().unwrap_or(0));
-            let chance = if taint.evicts_for_health() { CHANCE_TO_REPORT } else { Duration::ZERO };
-            let left = now.left(seen, tolerated).max(tolerated.saturating_sub(stay(pod, pass.now)));
-            Some(left.max(now.left(held_since, chance.min(tolerated))))
+            let grace = if taint.is_health_eviction() { RECOVERY_GRACE } else { Duration::ZERO };
+            let left = now.left(seen, tolerated).max(tolerated.saturating_sub(time_on_node(pod, pass.now)));
+            Some(left.max(now.left(held_since, grace.min(tolerated))))
         };
-        let (mut evict, mut reprieved, mut pods, mut waits) =
+        let (mut evict, mut cancelled, mut pods, mut waits) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for pod in self.pods.find(&ON_NODE, &node.meta.name) {
             match taints.iter().filter_map(|(taint, seen)| time_left(&pod, taint, *seen)).min() {
@@ -146,24 +149,26 @@ impl Controller for TaintEviction {
                     pods.push(pod.meta.uid.clone());
                     waits.push(left);
                 }
-                None if before.is_some_and(|it| it.pods.contains(&pod.meta.uid)) => reprieved.push(pod),
+                None if before.is_some_and(|it| it.pods.contains(&pod.meta.uid)) => cancelled.push(pod),
                 None => {}
             }
         }
-        let countdown = is_evicting(&node).then_some(Countdown { held_since, pods });
-        Ok(Some(Plan { node, time: pass.now, evict, reprieved, wake: waits.into_iter().min(), countdown }))
+        let pending = has_no_execute_taint(&node).then_some(PendingEvictions { held_since, pods });
+        Ok(Some(Plan { node, time: pass.now, evict, cancelled, requeue: waits.into_iter().min(), pending }))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        let Some(Plan { node, time, evict, reprieved, wake, countdown }) = plan else { return Ok(()) };
-        countdown.into_iter().for_each(|countdown| writer.remember(countdown));
-        wake.into_iter().for_each(|delay| writer.requeue_after(delay));
-        reprieved.iter().for_each(|pod| tell(writer, &pod.meta, "Cancelling deletion of"));
+        let Some(Plan { node, time, evict, cancelled, requeue, pending }) = plan else { return Ok(()) };
+        pending.into_iter().for_each(|pending| writer.remember(pending));
+        requeue.into_iter().for_each(|delay| writer.requeue_after(delay));
+        cancelled.iter().for_each(|pod| emit_eviction_event(writer, &pod.meta, "Cancelling deletion of"));
         if evict.is_empty() {
             return Ok(());
         }
         let live = writer.live().get::<Node>(&node.meta.namespace, &node.meta.name).await?;
-        if !live.is_some_and(|live| live.meta.uid == node.meta.uid && evicting(&live).eq(evicting(&node))) {
+        if !live.is_some_and(|live| {
+            live.meta.uid == node.meta.uid && no_execute_taints(&live).eq(no_execute_taints(&node))
+        }) {
             writer.requeue_after(Duration::from_secs(1));
             return Ok(());
         }
@@ -174,18 +179,18 @@ impl Controller for TaintEviction {
 /// Both writes fail if the pod has changed, as it may have gained a toleration.
 async fn evict_pod(writer: &Writer, pod: &Object<Pod>, time: Timestamp) -> Result<(), RequestError> {
     let mut meta = pod.meta.clone();
-    let marked = pod.condition(DISRUPTION_TARGET).filter(|it| it.status == Truth::True);
+    let marked = pod.condition(DISRUPTION_TARGET).filter(|it| it.status == ConditionStatus::True);
     if marked.is_none_or(|it| it.reason.as_deref() != Some(REASON)) {
         let condition = disruption(&meta, REASON, "Taint manager: deleting due to NoExecute taint", time);
         meta = writer.patch(&meta, ConditionPatch::status_patch(&[condition]).if_unchanged()).await?;
     }
     if writer.delete(&meta, Deletion::default().if_unchanged()).await? {
-        tell(writer, &meta, "Marking for deletion");
+        emit_eviction_event(writer, &meta, "Marking for deletion");
     }
     Ok(())
 }
 
-fn tell(writer: &Writer, pod: &Meta, what: &str) {
+fn emit_eviction_event(writer: &Writer, pod: &Meta, what: &str) {
     let message = format!("{what} Pod {}/{}", pod.namespace, pod.name);
     writer.record(pod, Event::normal("TaintManagerEviction", message));
 }
@@ -202,26 +207,26 @@ mod tests {
 
     /// The plan 100 s after the first of the node's versions, which came 40 s apart.
     fn plan(versions: &[&[&str]], pod: PodRef, just_moved: bool) -> Plan {
-        let (start, mut sightings) = (Instant::now(), Sightings::default());
+        let (start, mut first_seen) = (Instant::now(), TaintFirstSeen::default());
         let mut old: Option<NodeRef> = None;
         for (taints, index) in versions.iter().zip(0..) {
             let new = node("n", "Unknown", tainted(taints));
-            sightings.note(&Change::new(old.as_deref(), Some(&*new)), start + SECOND * 40 * index);
+            first_seen.note(&Change::new(old.as_deref(), Some(&*new)), start + SECOND * 40 * index);
             old = Some(new);
         }
         let mut pass = Pass::new(crate::nodes::node_key("n"), time(100));
         if !just_moved {
-            pass = pass.remembering(Countdown { held_since: start, pods: vec![pod.meta.uid.clone()] });
+            pass = pass.remembering(PendingEvictions { held_since: start, pods: vec![pod.meta.uid.clone()] });
         }
         let (nodes, pods) = (Cache::from_iter(old), Cache::from_iter([pod]));
-        let controller = TaintEviction { nodes, pods, sightings: Arc::new(sightings.into()) };
-        controller.plan(&pass, Now(start + SECOND * 100)).unwrap().unwrap()
+        let controller = TaintEviction { nodes, pods, first_seen: Arc::new(first_seen.into()) };
+        controller.plan(&pass, MonotonicNow(start + SECOND * 100)).unwrap().unwrap()
     }
 
     fn outcome(plan: &Plan) -> String {
-        match plan.wake {
+        match plan.requeue {
             _ if !plan.evict.is_empty() => "evicted".into(),
-            _ if !plan.reprieved.is_empty() => "stays".into(),
+            _ if !plan.cancelled.is_empty() => "stays".into(),
             Some(left) => format!("{} s", left.as_secs()),
             None => "ignored".into(),
         }
@@ -256,7 +261,7 @@ mod tests {
     }
 
     #[test]
-    fn the_count_runs_from_the_first_sight_of_each_taint() {
+    fn toleration_seconds_count_from_when_each_taint_was_first_seen() {
         let (mine, unready, silent) = ("mine:NoExecute", "not-ready:NoExecute", "unreachable:NoExecute");
         let cases: [(&[&[&str]], _, _, _); 7] = [
             (&[&[mine], &["mine:NoSchedule"]], 300, false, "stays"),

@@ -19,7 +19,7 @@ const STEPS: [(&str, RangeInclusive<usize>); 5] =
 pub fn definition() -> Definition {
     Definition::new("ttl-controller", |setup| {
         setup.needs::<Node>(&["patch"]);
-        Ttl(setup.watches::<Node>(|change, keys| {
+        NodeTtl(setup.watches::<Node>(|change, keys| {
             if change.alters(ttl) {
                 keys.push(Key::synthetic("NodeTtl", "all"));
             }
@@ -31,9 +31,9 @@ fn ttl(node: &Object<Node>) -> Option<&str> {
     node.meta.annotations.get(TTL)
 }
 
-struct Ttl(Cache<Node>);
+struct NodeTtl(Cache<Node>);
 
-impl Controller for Ttl {
+impl Controller for NodeTtl {
     type Facts = ();
     /// The value, and the nodes that lack it.
     type Plan = (&'static str, Vec<NodeRef>);
@@ -76,7 +76,7 @@ mod tests {
         for (size, old, new, writes) in cases {
             let annotated = json!({"metadata": {"annotations": {TTL: old}}});
             let nodes = (0..size).map(|it| node(&format!("n{it}"), "True", annotated.clone())).collect();
-            let (value, nodes) = Ttl(nodes).plan(&Pass::new(node_key(""), time(0)), ()).unwrap();
+            let (value, nodes) = NodeTtl(nodes).plan(&Pass::new(node_key(""), time(0)), ()).unwrap();
             assert_eq!((value, nodes.len()), (new, writes), "{size} {old}");
         }
     }

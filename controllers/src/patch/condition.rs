@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use shoal_actors::Patch;
 
-use crate::views::Truth;
+use crate::views::ConditionStatus;
 
 /// The fields to write in the condition of one type. In a patch, the fields that are not set keep their values.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -13,7 +13,7 @@ use crate::views::Truth;
 pub struct ConditionPatch {
     #[serde(rename = "type")]
     kind: &'static str,
-    pub status: Truth,
+    pub status: ConditionStatus,
     #[serde(flatten)]
     explanation: Option<Explanation>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -34,7 +34,7 @@ struct Explanation {
 }
 
 impl ConditionPatch {
-    pub fn new(kind: &'static str, status: Truth) -> Self {
+    pub fn new(kind: &'static str, status: ConditionStatus) -> Self {
         Self { kind, status, ..Self::default() }
     }
 

@@ -3,7 +3,7 @@ use shoal_actors::Patch;
 
 use super::*;
 use crate::testing::{object, time};
-use crate::views::Truth;
+use crate::views::ConditionStatus;
 use crate::views::pod::Pod;
 
 #[test]
@@ -36,7 +36,7 @@ fn edits_give_the_patches_that_the_api_server_expects() {
 
 #[test]
 fn a_condition_sends_only_the_fields_that_are_set_or_cleared() {
-    let ready = || ConditionPatch::new("Ready", Truth::False);
+    let ready = || ConditionPatch::new("Ready", ConditionStatus::False);
     assert_eq!(json!(ready()), json!({"type": "Ready", "status": "False"}));
     assert_eq!(
         json!(ready().clear_reason().observed_generation(0)),

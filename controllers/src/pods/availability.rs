@@ -4,12 +4,12 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::views::pod::Pod;
 
-/// Judges pods at one moment, and notes when a verdict will next change with no event to tell of it.
+/// Checks pods at one moment, and finds when the next becomes available, since no watch event shows that.
 #[derive(Debug)]
 pub struct Availability {
     min_ready: SignedDuration,
     now: Timestamp,
-    /// When the first of the pods judged so far will become available; for `Writer::requeue_at`.
+    /// When the first of the pods checked so far will become available; for `Writer::requeue_at`.
     pub next_change: Option<Timestamp>,
 }
 

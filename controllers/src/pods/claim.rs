@@ -8,9 +8,9 @@ use shoal_actors::{Cache, Change, Failure, Key, Kind, Meta, Namespace, Object, O
 use crate::parallel::in_parallel;
 use crate::patch::ControllerRefEdit;
 
-/// The changes of ownership that an owner makes before it counts what it has.
+/// The adoptions and releases that an owner makes before it counts its objects.
 #[derive(Debug, PartialEq)]
-pub struct Claims {
+pub struct OwnershipChanges {
     pub owner: Meta,
     pub adopt: Vec<Meta>,
     pub release: Vec<Meta>,
@@ -18,44 +18,47 @@ pub struct Claims {
     pub finalizer: Option<&'static str>,
 }
 
-/// What an owner makes of an object that it manages or that its selector matches.
+/// How an owner treats an object that it controls or that its selector matches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Interest {
+pub enum Membership {
     /// It belongs to the owner as long as the selector matches.
     Member,
     /// It is neither adopted nor released. If it is the owner's and matches, it is still listed.
-    Bystander,
+    Inactive,
     /// It does not belong, whatever its labels say.
-    Stranger,
+    Excluded,
 }
 
-/// The objects in `cache` that are `owner`'s and stay so, by name, and the claims that are due, if any.
+/// The objects in `cache` that `owner` controls and keeps, sorted by name, and the adoptions and releases that are
+/// needed, if any.
 ///
-/// When there are claims, carry them out and end the pass: the next one starts from settled ownership.
-/// The owner's view must have a [`Kind::selector`]; an empty one adopts nothing.
+/// If there are any, carry them out and end the reconcile, so that the next one starts from settled ownership. The
+/// owner's view must have a [`Kind::selector`]; an empty one adopts nothing.
 pub fn claim<O: Kind, K: Kind>(
     owner: &Object<O>,
     cache: &Cache<K>,
-    interest: impl Fn(&Object<K>) -> Interest,
-) -> (Vec<Arc<Object<K>>>, Option<Claims>) {
+    membership: impl Fn(&Object<K>) -> Membership,
+) -> (Vec<Arc<Object<K>>>, Option<OwnershipChanges>) {
     let selector = owner.selector();
-    let (owned, mut strays): (Vec<_>, Vec<_>) =
-        cache.controlled_by(&owner.meta).into_iter().partition(|it| {
-            selector.is_none_or(|selector| selector.matches(&it.meta.labels))
-                && interest(it) != Interest::Stranger
+    let (owned, mut mismatched): (Vec<_>, Vec<_>) =
+        cache.controlled_by(&owner.meta).into_iter().partition(|object| {
+            selector.is_none_or(|selector| selector.matches(&object.meta.labels))
+                && membership(object) != Membership::Excluded
         });
     if owner.meta.is_terminating() {
         return (owned, None);
     }
-    strays.retain(|it| interest(it) != Interest::Bystander);
+    mismatched.retain(|it| membership(it) != Membership::Inactive);
     let selected = selector.filter(|it| !it.is_empty()).map(|it| cache.select(&owner.meta.namespace, it));
-    let orphans = selected.iter().flatten().filter(|it| {
-        it.meta.controller().is_none() && !it.meta.is_terminating() && interest(it) == Interest::Member
+    let orphans = selected.iter().flatten().filter(|object| {
+        object.meta.controller().is_none()
+            && !object.meta.is_terminating()
+            && membership(object) == Membership::Member
     });
     let adopt: Vec<_> = orphans.map(|it| it.meta.clone()).collect();
-    let release: Vec<_> = strays.iter().map(|it| it.meta.clone()).collect();
+    let release: Vec<_> = mismatched.iter().map(|it| it.meta.clone()).collect();
     let due = !adopt.is_empty() || !release.is_empty();
-    (owned, due.then(|| Claims { owner: owner.meta.clone(), adopt, release, finalizer: None }))
+    (owned, due.then(|| OwnershipChanges { owner: owner.meta.clone(), adopt, release, finalizer: None }))
 }
 
 /// The cached object that `owner` names. Its UID decides, as it does in [`claim`], so the reference's
@@ -77,8 +80,12 @@ pub fn controller_key<O: Kind>(owners: &Cache<O>, object: &Meta) -> Option<Key> 
     object.controller_key(owners.resource()).or_else(|| Some(controller_of(owners, object)?.meta.key()))
 }
 
-/// Adds the keys of the `owners` that a change concerns: the object's own, or all that might adopt it.
-pub fn claimants<O: Kind, K: Kind>(owners: &Cache<O>, change: &Change<'_, Object<K>>, keys: &mut Vec<Key>) {
+/// Enqueues the `owners` that a change affects: the object's controller, or all that might adopt it.
+pub fn enqueue_owners<O: Kind, K: Kind>(
+    owners: &Cache<O>,
+    change: &Change<'_, Object<K>>,
+    keys: &mut Vec<Key>,
+) {
     for meta in change.sides().map(|it| &it.meta) {
         if meta.controller().is_some() {
             keys.extend(controller_key(owners, meta));
@@ -88,14 +95,14 @@ pub fn claimants<O: Kind, K: Kind>(owners: &Cache<O>, change: &Change<'_, Object
     }
 }
 
-impl Claims {
-    /// Carries the claims out, and has the key run again. It needs `get` on the owner, which the built-in
-    /// role of every workload controller has, and `patch` on the objects.
+impl OwnershipChanges {
+    /// Sends the patches, and requeues the key. It needs `get` on the owner, which the built-in role of every workload
+    /// controller has, and `patch` on the objects.
     pub async fn execute(&self, writer: &Writer) -> Result<(), RequestError> {
         let owner = &self.owner;
         if !self.adopt.is_empty() {
-            // An orphaning deletion strips the references first. Our cache may not show that deletion
-            // yet, and adopting the objects back would have them collected.
+            // An orphaning deletion removes the owner references first. Our cache may not show that deletion yet, and
+            // if we adopted the objects again the garbage collector would delete them.
             let live = writer.live().meta(&owner.resource, &owner.namespace, &owner.name).await?;
             if live.is_none_or(|live| live.uid != owner.uid || live.is_terminating()) {
                 return Ok(());

@@ -10,7 +10,7 @@ use crate::views::pod::Pod;
 /// Creates a pod from each body, in batches of 1, 2, 4 and so on, and stops after a batch with a failure.
 /// So a template that a quota or a webhook refuses costs one request and not hundreds.
 ///
-/// Bodies are drawn only as they are sent. Start from [`Template::pod`](super::template::Template::pod).
+/// The iterator is advanced only as the pods are sent. Start from [`Template::pod`](super::template::Template::pod).
 pub async fn create_pods(
     writer: &Writer,
     owner: &Meta,
@@ -41,7 +41,7 @@ pub async fn delete_pods<'a>(
     in_parallel(pods.into_iter().map(|pod| delete_pod(writer, owner, pod))).await
 }
 
-/// Creates one pod, and tells its owner how that went.
+/// Creates one pod, and emits an Event on its owner.
 pub async fn create_pod(writer: &Writer, owner: &Meta, body: Value) -> Result<(), RequestError> {
     let pod = writer.create::<Pod>(&owner.namespace, body).await.inspect_err(|error| {
         if !error.is(Failure::NamespaceTerminating) && !error.is(Failure::NotOwner) {
@@ -53,13 +53,13 @@ pub async fn create_pod(writer: &Writer, owner: &Meta, body: Value) -> Result<()
     Ok(())
 }
 
-/// Deletes one pod, and tells its owner how that went. One that is gone already is no failure.
+/// Deletes one pod, and emits an Event on its owner. A pod that is already gone is not an error.
 pub async fn delete_pod(writer: &Writer, owner: &Meta, pod: &Meta) -> Result<(), RequestError> {
     delete_and_report(writer, owner, pod, Deletion::default()).await
 }
 
 /// Deletes a pod that waits for a node that does not exist, unless it has changed since it was read.
-pub async fn delete_stranded_pod(
+pub async fn delete_pod_of_missing_node(
     writer: &Writer,
     owner: &Meta,
     pod: &Meta,

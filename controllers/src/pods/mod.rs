@@ -3,10 +3,10 @@
 pub mod availability;
 pub mod claim;
 pub mod control;
-pub mod flood;
+pub mod failed_pod_backoff;
 pub mod ranking;
+pub mod replica_limit;
 pub mod spread;
-pub mod strikes;
 pub mod template;
 
 use std::sync::Arc;

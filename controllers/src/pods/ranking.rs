@@ -1,4 +1,4 @@
-//! Which pods to give up first.
+//! Which pods a scale-down deletes first.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use shoal_actors::Text;
 
 use super::PodRef;
-use super::spread::Spread;
+use super::spread::TopologySpread;
 use crate::views::pod::{DELETION_COST, Phase, Pod};
 
 /// Sorts `pods` so that the least valuable come first.
@@ -16,16 +16,16 @@ use crate::views::pod::{DELETION_COST, Phase, Pod};
 /// and then from the nodes that run most of `related`, the active pods of the same application. Ages count
 /// by their power of two, so that a scale-down does not just undo the last scale-up, whose pods may be the
 /// ones that balanced the zones.
-pub fn sort_for_deletion(pods: &mut [PodRef], related: &[PodRef], spread: &Spread, now: Timestamp) {
-    let mut crowds = HashMap::<&Text, usize>::new();
+pub fn sort_for_deletion(pods: &mut [PodRef], related: &[PodRef], spread: &TopologySpread, now: Timestamp) {
+    let mut pods_per_node = HashMap::<&Text, usize>::new();
     for node in related.iter().filter_map(|pod| pod.spec.node_name.as_ref()) {
-        *crowds.entry(node).or_default() += 1;
+        *pods_per_node.entry(node).or_default() += 1;
     }
     let age = |since: Timestamp| now.duration_since(since).as_nanos().checked_ilog2();
     pods.sort_by_cached_key(|pod| {
         (
-            worth(pod),
-            Reverse(pod.spec.node_name.as_ref().and_then(|node| crowds.get(node)).copied()),
+            deletion_rank(pod),
+            Reverse(pod.spec.node_name.as_ref().and_then(|node| pods_per_node.get(node)).copied()),
             pod.ready_since().and_then(age),
             Reverse(restarts(pod)),
             age(pod.meta.created),
@@ -36,7 +36,7 @@ pub fn sort_for_deletion(pods: &mut [PodRef], related: &[PodRef], spread: &Sprea
 }
 
 /// Whether it is scheduled, how far it has started, whether it is ready, and its deletion cost.
-fn worth(pod: &PodRef) -> (bool, u8, bool, i32) {
+fn deletion_rank(pod: &PodRef) -> (bool, u8, bool, i32) {
     let phase = match pod.status.phase {
         Phase::Running => 2,
         Phase::Unknown => 1,
@@ -46,8 +46,9 @@ fn worth(pod: &PodRef) -> (bool, u8, bool, i32) {
     (pod.spec.node_name.is_some(), phase, pod.is_ready(), cost.unwrap_or(0))
 }
 
-/// Reorders sorted `pods` of equal worth, so that each comes from the domain that is fullest by its turn.
-fn even_out(pods: &mut [PodRef], related: &[PodRef], spread: &Spread) {
+/// Reorders sorted `pods` of equal rank, so that each comes from the domain that is fullest after the deletions before
+/// it.
+fn even_out(pods: &mut [PodRef], related: &[PodRef], spread: &TopologySpread) {
     let mut counted = Vec::from_iter(spread.constraints.iter().map(|constraint| {
         let (mut sizes, mut seen) = (HashMap::<Text, usize>::new(), HashSet::new());
         let all = pods.iter().chain(related).filter(|pod| seen.insert(&pod.meta.uid));
@@ -63,7 +64,7 @@ fn even_out(pods: &mut [PodRef], related: &[PodRef], spread: &Spread) {
         for pod in pods.iter() {
             let size = spread.domain(constraint, pod).and_then(|domain| sizes.get_mut(&domain));
             let at_its_turn = size.map_or(0, |size| std::mem::replace(size, size.saturating_sub(1)));
-            ranked.push(((worth(pod), Reverse(at_its_turn)), pod.clone()));
+            ranked.push(((deletion_rank(pod), Reverse(at_its_turn)), pod.clone()));
         }
         ranked.sort_by_key(|(rank, _)| *rank);
         pods.iter_mut().zip(ranked).for_each(|(place, (_, pod))| *place = pod);
@@ -89,7 +90,7 @@ mod tests {
     use crate::testing::{object, time};
 
     #[test]
-    fn each_rule_outranks_the_next() {
+    fn each_rule_takes_precedence_over_the_next() {
         let ready = |since| json!([{"type": "Ready", "status": "True", "lastTransitionTime": time(since)}]);
         let flaws = [
             ("/spec/nodeName", Value::Null),
@@ -126,7 +127,7 @@ mod tests {
         sort_for_deletion(
             &mut sorted,
             &expected[5..6],
-            &Spread::new(&Template(Value::Null), &nodes),
+            &TopologySpread::new(&Template(Value::Null), &nodes),
             time(1000),
         );
         assert_eq!(sorted, expected);

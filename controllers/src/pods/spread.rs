@@ -18,14 +18,14 @@ pub struct Constraint {
 }
 
 /// The constraints of one template, and the nodes whose labels they name.
-pub struct Spread<'a> {
+pub struct TopologySpread<'a> {
     pub constraints: Vec<Constraint>,
     /// The template's.
     labels: Labels,
     nodes: &'a Cache<Node>,
 }
 
-impl<'a> Spread<'a> {
+impl<'a> TopologySpread<'a> {
     pub fn new(Template(template): &Template, nodes: &'a Cache<Node>) -> Self {
         Self {
             constraints: Vec::deserialize(&template["spec"]["topologySpreadConstraints"]).unwrap_or_default(),

@@ -19,9 +19,9 @@ pub struct Workloads {
 }
 
 impl Workloads {
-    /// The cached workload that decides how many pods `owner` has, and that number. A Deployment speaks
-    /// for all its ReplicaSets.
-    pub fn behind(&self, namespace: &Namespace, owner: &Owner) -> Option<(Meta, i32)> {
+    /// The cached workload that decides how many pods `owner` has, and that number. For a Deployment's ReplicaSet it is
+    /// the Deployment.
+    pub fn top_level_workload(&self, namespace: &Namespace, owner: &Owner) -> Option<(Meta, i32)> {
         let deployment = |owner| find(&self.deployments, namespace, owner, |it| it.spec.replicas);
         if let Some(set) = find(&self.replica_sets, namespace, owner, |it| it.spec.replicas) {
             let above = set
@@ -62,7 +62,7 @@ fn find<K: Kind>(
 
 /// Why a scale could not be read. The words are KCM's.
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum NoScale {
+pub enum ScaleError {
     #[error("no matches for kind {kind:?} in group {group:?}")]
     UnknownKind { group: Text, kind: Text },
     #[error("{0} does not implement the scale subresource")]
@@ -71,7 +71,7 @@ pub enum NoScale {
     Request(RequestError),
 }
 
-impl NoScale {
+impl ScaleError {
     /// Whether the object does not exist.
     pub fn is_missing(&self) -> bool {
         matches!(self, Self::Request(error) if error.is(Failure::NotFound))
@@ -84,14 +84,14 @@ pub async fn read_scale(
     (group, kind): (&str, &Text),
     namespace: &Namespace,
     name: &Name,
-) -> Result<Scale, NoScale> {
-    let discovery = live.discover(DISCOVERY_AGE).await.map_err(NoScale::Request)?;
+) -> Result<Scale, ScaleError> {
+    let discovery = live.discover(DISCOVERY_AGE).await.map_err(ScaleError::Request)?;
     let versions = discovery.resolve(group, kind);
     // Whoever may write in one namespace must not reach a cluster-scoped object through it.
     let scalable = versions.iter().find(|it| it.has_subresource("scale") && it.resource.is_namespaced());
     match (scalable, versions.first()) {
-        (Some(served), _) => live.scale(&served.resource, namespace, name).await.map_err(NoScale::Request),
-        (None, Some(served)) => Err(NoScale::NotScalable(served.resource.to_string())),
-        (None, None) => Err(NoScale::UnknownKind { group: group.into(), kind: kind.clone() }),
+        (Some(served), _) => live.scale(&served.resource, namespace, name).await.map_err(ScaleError::Request),
+        (None, Some(served)) => Err(ScaleError::NotScalable(served.resource.to_string())),
+        (None, None) => Err(ScaleError::UnknownKind { group: group.into(), kind: kind.clone() }),
     }
 }

@@ -6,7 +6,7 @@
 use serde_json::Value;
 use shoal_actors::{Cache, Controller, Definition, Error, Event, Meta, Name, Pass, Writer};
 
-use super::{LONGEST_RETRY, claim_from};
+use super::{MAX_RETRY_DELAY, claim_from};
 use crate::events::EventDeduplicator;
 use crate::views::claim::PersistentVolumeClaim;
 use crate::views::pod::Pod;
@@ -26,7 +26,7 @@ pub fn definition() -> Definition {
                 keys.extend(pods.iter().filter(|pod| has_ephemeral(pod)).map(|pod| pod.meta.key()));
             }
         });
-        Ephemeral { pods, claims }
+        EphemeralVolumes { pods, claims }
     })
     .event_source("ephemeral_volume")
 }
@@ -39,7 +39,7 @@ fn failure(volume: &str, cause: &str) -> Event {
     Event::warning("FailedBinding", format!("ephemeral volume {volume}: {cause}"))
 }
 
-struct Ephemeral {
+struct EphemeralVolumes {
     pods: Cache<Pod>,
     claims: Cache<PersistentVolumeClaim>,
 }
@@ -48,10 +48,10 @@ struct Ephemeral {
 struct Plan {
     /// The pod, the volume's name, and its claim.
     missing: Vec<(Meta, Name, Value)>,
-    notices: EventDeduplicator,
+    events: EventDeduplicator,
 }
 
-impl Controller for Ephemeral {
+impl Controller for EphemeralVolumes {
     type Facts = ();
     type Plan = Plan;
 
@@ -72,7 +72,7 @@ impl Controller for Ephemeral {
                     let cause = format!(
                         "PVC {namespace}/{claim} was not created for pod {namespace}/{pod_name} (pod is not owner)"
                     );
-                    plan.notices.add(pass.memory(), &pod.meta, failure(name, &cause));
+                    plan.events.add(pass.memory(), &pod.meta, failure(name, &cause));
                 }
                 None => {
                     let mut body = claim_from(&serde_json::from_str(template)?, &pod.meta);
@@ -85,7 +85,7 @@ impl Controller for Ephemeral {
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
-        plan.notices.emit_repeating(writer).remember(writer);
+        plan.events.emit_repeating(writer).remember(writer);
         let mut outcome = Ok(());
         for (pod, volume, body) in plan.missing {
             if let Err(error) = writer.create::<PersistentVolumeClaim>(&pod.namespace, body).await {
@@ -93,7 +93,7 @@ impl Controller for Ephemeral {
                     let cause = format!("create PVC {}-{volume}: {}", pod.name, error.message());
                     writer.record(&pod, failure(&volume, &cause));
                 }
-                outcome = Err(Error::from(error).retry_within(LONGEST_RETRY));
+                outcome = Err(Error::from(error).retry_within(MAX_RETRY_DELAY));
             }
         }
         outcome
@@ -117,17 +117,18 @@ mod tests {
             json!({"volumes": [{"name": "data", "ephemeral": {"volumeClaimTemplate": template}}]}),
         );
         let cases = [
-            // The pod, a claim that exists, and how many are made and complained of.
+            // The pod, a claim that exists, and how many claims are created and Warnings emitted.
             (pod.clone(), claim("other", "1"), 1, 0),
             (deleted(pod.clone()), claim("other", "1"), 0, 0),
             (pod.clone(), owned(claim("p-data", "1"), "p"), 0, 0),
             (pod, owned(claim("p-data", "1"), "earlier"), 0, 1),
         ];
         let pass = Pass::new(key_of::<Pod>(&"shop".into(), "p"), time(0));
-        for (pod, claim, made, complaints) in cases {
-            let plan =
-                Ephemeral { pods: cache([pod]), claims: cache([claim.clone()]) }.plan(&pass, ()).unwrap();
-            assert_eq!((plan.missing.len(), plan.notices.unsent.len()), (made, complaints), "{claim}");
+        for (pod, claim, made, warnings) in cases {
+            let plan = EphemeralVolumes { pods: cache([pod]), claims: cache([claim.clone()]) }
+                .plan(&pass, ())
+                .unwrap();
+            assert_eq!((plan.missing.len(), plan.events.unsent.len()), (made, warnings), "{claim}");
             for (.., body) in plan.missing {
                 assert_eq!((&body["spec"], &body["metadata"]["name"]), (&template["spec"], &json!("p-data")));
             }

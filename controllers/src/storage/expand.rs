@@ -9,7 +9,7 @@ use shoal_actors::{Cache, Controller, Definition, Error, Event, Meta, Pass, Patc
 use super::{PRE_RESIZE_CAPACITY, key_of, named};
 use crate::events::EventDeduplicator;
 use crate::views::claim::PersistentVolumeClaim;
-use crate::views::disk::Medium;
+use crate::views::disk::VolumeSource;
 use crate::views::volume::{PersistentVolume, VolumePhase};
 
 /// Names the driver that resizes a migrated in-tree volume.
@@ -22,13 +22,13 @@ pub fn definition() -> Definition {
             let claim = change.new.and_then(|volume| volume.spec.claim_ref.as_ref());
             keys.extend(claim.map(|it| key_of::<PersistentVolumeClaim>(&it.namespace, &it.name)));
         });
-        Expander { claims: setup.reconciles(), volumes }
+        VolumeExpander { claims: setup.reconciles(), volumes }
     })
     .account("expand-controller")
     .event_source("volume_expand")
 }
 
-struct Expander {
+struct VolumeExpander {
     claims: Cache<PersistentVolumeClaim>,
     volumes: Cache<PersistentVolume>,
 }
@@ -36,10 +36,10 @@ struct Expander {
 #[derive(Debug, Default)]
 struct Plan {
     resizer: Option<(Meta, &'static str)>,
-    notices: EventDeduplicator,
+    events: EventDeduplicator,
 }
 
-impl Expander {
+impl VolumeExpander {
     fn plan_claim(&self, pass: &Pass) -> Option<Plan> {
         let claim = self.claims.at(&pass.key).filter(|claim| claim.status.phase == VolumePhase::Bound)?;
         let volume = named(&self.volumes, claim.volume_name()?).filter(|it| it.is_bound_to(&claim.meta))?;
@@ -48,8 +48,8 @@ impl Expander {
             return None;
         }
         let mut plan = Plan::default();
-        let message = match volume.spec.medium {
-            Medium::Migrated(to, _) => {
+        let message = match volume.spec.source {
+            VolumeSource::MigratedPlugin(to, _) => {
                 let unnamed = claim.meta.annotations.get(RESIZER) != Some(to.driver);
                 plan.resizer = unnamed.then(|| (claim.meta.clone(), to.driver));
                 format!(
@@ -59,12 +59,12 @@ impl Expander {
             }
             _ => "waiting for an external controller to expand this PVC".to_owned(),
         };
-        plan.notices.add(pass.memory(), &claim.meta, Event::normal("ExternalExpanding", message));
+        plan.events.add(pass.memory(), &claim.meta, Event::normal("ExternalExpanding", message));
         Some(plan)
     }
 }
 
-impl Controller for Expander {
+impl Controller for VolumeExpander {
     type Facts = ();
     type Plan = Plan;
 
@@ -73,9 +73,9 @@ impl Controller for Expander {
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
-        plan.notices.emit_repeating(writer).remember(writer);
+        plan.events.emit_repeating(writer).remember(writer);
         if let Some((claim, driver)) = plan.resizer {
-            // The role may write only the status, which lets annotations through.
+            // The role may patch only the status subresource, which accepts changes of annotations too.
             let patch = Patch::merge(json!({"metadata": {"annotations": {RESIZER: driver}}}));
             writer.patch(&claim, patch.of_status()).await?;
         }
@@ -103,12 +103,9 @@ mod tests {
         ];
         let pass = Pass::new(key_of::<PersistentVolumeClaim>(&"shop".into(), "c"), time(0));
         for (index, (claim, volume, events, resizer)) in cases.into_iter().enumerate() {
-            let plan = Expander { claims: cache([claim]), volumes: cache([volume]) }.plan(&pass, ()).unwrap();
-            assert_eq!(
-                (plan.notices.unsent.len(), plan.resizer.map(|it| it.1)),
-                (events, resizer),
-                "{index}"
-            );
+            let plan =
+                VolumeExpander { claims: cache([claim]), volumes: cache([volume]) }.plan(&pass, ()).unwrap();
+            assert_eq!((plan.events.unsent.len(), plan.resizer.map(|it| it.1)), (events, resizer), "{index}");
         }
     }
 }

@@ -29,8 +29,8 @@ type Volume = Arc<Object<PersistentVolume>>;
 /// The size that a volume had before an expansion which its file system has yet to follow.
 const PRE_RESIZE_CAPACITY: &str = "volume.alpha.kubernetes.io/pre-resize-capacity";
 
-/// The longest wait after a refusal, such as a quota's, whose end no watch shows.
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
+/// The longest back-off. Some refusals, such as a quota's, end without any watch event here.
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
 
 /// What the operator can tune in the storage controllers.
 #[derive(Clone, Debug)]

@@ -32,10 +32,10 @@ const CONCURRENCY: usize = 16;
 #[derive(Debug)]
 enum Step {
     Add,
-    /// Lifts it, as the volume's own status says that it is not bound.
-    LiftUnbound,
-    /// Lifts it, as nothing uses the object.
-    LiftUnused(Absent),
+    /// Removes it, because the volume's status says that it is not bound.
+    RemoveUnbound,
+    /// Removes it, because nothing uses the object.
+    RemoveUnused(Absent),
 }
 
 type Steps<K> = Vec<(Arc<Object<K>>, Step)>;
@@ -59,7 +59,7 @@ async fn execute<K: Kind<Keep = Whole>>(
     writer: &Writer,
 ) -> Result<(), Error> {
     let writes = steps.iter().map(|(object, step)| {
-        if let Step::LiftUnused(evidence) = step {
+        if let Step::RemoveUnused(evidence) = step {
             tracing::info!(object = %object.meta.key(), finalizer, %evidence, "lifting a finalizer");
         }
         let edit = if matches!(step, Step::Add) {
@@ -75,14 +75,14 @@ async fn execute<K: Kind<Keep = Whole>>(
 pub fn volume_definition() -> Definition {
     Definition::new("persistentvolume-protection-controller", |setup| {
         setup.needs::<PersistentVolume>(&["update"]);
-        Volumes(setup.reconciles())
+        PvProtection(setup.reconciles())
     })
     .account("pv-protection-controller")
 }
 
-struct Volumes(Cache<PersistentVolume>);
+struct PvProtection(Cache<PersistentVolume>);
 
-impl Controller for Volumes {
+impl Controller for PvProtection {
     type Facts = ();
     type Plan = Steps<PersistentVolume>;
 
@@ -90,7 +90,7 @@ impl Controller for Volumes {
         let mut steps = protect(&self.0, &pass.key, VOLUME_FINALIZER);
         let held = self.0.at(&pass.key).filter(|it| is_held(&it.meta, VOLUME_FINALIZER));
         steps.extend(
-            held.filter(|it| it.status.phase != VolumePhase::Bound).map(|it| (it, Step::LiftUnbound)),
+            held.filter(|it| it.status.phase != VolumePhase::Bound).map(|it| (it, Step::RemoveUnbound)),
         );
         Ok(steps)
     }
@@ -116,17 +116,17 @@ pub fn claim_definition() -> Definition {
             let left = left.filter(|pod| !pod.spec.volumes.is_empty());
             keys.extend(left.map(|pod| Key::synthetic(DELETED_CLAIMS, &pod.meta.namespace)));
         });
-        Claims { claims, pods }
+        PvcProtection { claims, pods }
     })
     .account("pvc-protection-controller")
 }
 
-struct Claims {
+struct PvcProtection {
     claims: Cache<PersistentVolumeClaim>,
     pods: Cache<Pod>,
 }
 
-impl Claims {
+impl PvcProtection {
     /// The deleted claims of the key's namespace that no cached pod holds.
     fn unused(&self, key: &Key) -> Vec<Claim> {
         let mut claims = self.claims.find(&IN_DELETION, &key.name);
@@ -147,7 +147,7 @@ fn holds(pod: &Object<Pod>, claim: &Meta) -> bool {
     pod.spec.node_name.is_some() && pod.spec.volumes.iter().any(holds)
 }
 
-impl Controller for Claims {
+impl Controller for PvcProtection {
     /// The claims that seemed unused, and the pods of their namespace as they were after that.
     type Facts = Option<(Vec<Claim>, LiveList<Pod>)>;
     type Plan = Steps<PersistentVolumeClaim>;
@@ -164,11 +164,11 @@ impl Controller for Claims {
         let Some((unused, pods)) = facts else {
             return Ok(protect(&self.claims, &pass.key, CLAIM_FINALIZER));
         };
-        let lift = |claim: Claim| {
+        let remove = |claim: Claim| {
             let evidence = pods.none(|pod| holds(pod, &claim.meta))?;
-            (!self.seems_used(&claim.meta)).then_some((claim, Step::LiftUnused(evidence)))
+            (!self.seems_used(&claim.meta)).then_some((claim, Step::RemoveUnused(evidence)))
         };
-        Ok(unused.into_iter().filter_map(lift).collect())
+        Ok(unused.into_iter().filter_map(remove).collect())
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
@@ -198,11 +198,11 @@ pub fn class_definition() -> Definition {
         let claims = setup.watches::<PersistentVolumeClaim>(move |change, keys| {
             keys.extend(change.old.iter().flat_map(|claim| claim.attributes_classes()).map(key));
         });
-        Classes { classes: setup.reconciles(), volumes, claims }
+        AttributesClassProtection { classes: setup.reconciles(), volumes, claims }
     })
 }
 
-struct Classes {
+struct AttributesClassProtection {
     classes: Cache<AttributesClass>,
     volumes: Cache<PersistentVolume>,
     claims: Cache<PersistentVolumeClaim>,
@@ -215,7 +215,7 @@ struct ClassUsers {
     claims: LiveList<PersistentVolumeClaim>,
 }
 
-impl Classes {
+impl AttributesClassProtection {
     fn seems_unused(&self, class: &Meta) -> bool {
         is_held(class, CLASS_FINALIZER)
             && self.volumes.find(&WITH_ATTRIBUTES, &class.name).is_empty()
@@ -223,7 +223,7 @@ impl Classes {
     }
 }
 
-impl Controller for Classes {
+impl Controller for AttributesClassProtection {
     type Facts = Option<ClassUsers>;
     type Plan = Steps<AttributesClass>;
 
@@ -244,7 +244,7 @@ impl Controller for Classes {
         let no_volume = volumes.none(|volume| volume.spec.volume_attributes_class_name.iter().any(is_it));
         let no_claim = claims.none(|claim| claim.attributes_classes().any(is_it));
         let evidence = no_volume.and(no_claim).filter(|_| self.seems_unused(&class.meta));
-        Ok(Vec::from_iter(evidence.map(|evidence| (class, Step::LiftUnused(evidence)))))
+        Ok(Vec::from_iter(evidence.map(|evidence| (class, Step::RemoveUnused(evidence)))))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
@@ -274,7 +274,11 @@ mod tests {
         ];
         let pass = Pass::new(key_of::<PersistentVolume>(&Namespace::default(), "v"), time(0));
         for (volume, writes) in cases {
-            assert_eq!(Volumes(cache([volume.clone()])).plan(&pass, ()).unwrap().len(), writes, "{volume}");
+            assert_eq!(
+                PvProtection(cache([volume.clone()])).plan(&pass, ()).unwrap().len(),
+                writes,
+                "{volume}"
+            );
         }
     }
 
@@ -295,8 +299,10 @@ mod tests {
         let pass = Pass::new(Key::synthetic(DELETED_CLAIMS, "shop"), time(0));
         for (claim, pod, writes) in cases {
             for [cached, live] in [[Some(pod.clone()), None], [None, Some(pod.clone())]] {
-                let claims =
-                    Claims { claims: cache([held(claim.clone(), CLAIM_FINALIZER)]), pods: cache(cached) };
+                let claims = PvcProtection {
+                    claims: cache([held(claim.clone(), CLAIM_FINALIZER)]),
+                    pods: cache(cached),
+                };
                 let facts = (claims.unused(&pass.key), LiveList::assumed(live.map(object)));
                 let plan = claims.plan(&pass, Some(facts)).unwrap();
                 assert_eq!(plan.len(), writes, "{claim} {pod}");
@@ -324,7 +330,7 @@ mod tests {
                 claims: LiveList::assumed(claim.cloned().map(object)),
                 volumes: LiveList::assumed(volume.cloned().map(object)),
             });
-            let classes = Classes {
+            let classes = AttributesClassProtection {
                 classes: cache([class.clone()]),
                 volumes: Cache::default(),
                 claims: cache(cached.cloned()),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 /// A family of addresses, as in a Service's `ipFamilies` and an EndpointSlice's `addressType`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Family {
+pub enum IpFamily {
     /// IPv4.
     IPv4,
     /// IPv6.
@@ -19,14 +19,14 @@ pub enum Family {
     Other,
 }
 
-impl Family {
+impl IpFamily {
     /// The family of `ip`.
     pub fn of(ip: IpAddr) -> Self {
         if ip.is_ipv4() { Self::IPv4 } else { Self::IPv6 }
     }
 }
 
-impl fmt::Display for Family {
+impl fmt::Display for IpFamily {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(self, f)
     }
@@ -71,11 +71,11 @@ impl From<Option<Vec<Entry>>> for PodIps {
 
 impl PodIps {
     /// The address of that family.
-    pub fn of(&self, family: Family) -> Option<IpAddr> {
+    pub fn of(&self, family: IpFamily) -> Option<IpAddr> {
         match family {
-            Family::IPv4 => self.0.map(Into::into),
-            Family::IPv6 => self.1.map(Into::into),
-            Family::Other => None,
+            IpFamily::IPv4 => self.0.map(Into::into),
+            IpFamily::IPv6 => self.1.map(Into::into),
+            IpFamily::Other => None,
         }
     }
 
@@ -107,8 +107,8 @@ mod tests {
 
     #[test]
     fn whatever_is_read_as_a_range_has_one_canonical_spelling() {
-        let texts =
-            ["010.1.2.3/24", "fd00::1:2/112", "::ffff:1.2.3.4/8"].map(|it| crate::testing::mutants(it, 2000));
+        let texts = ["010.1.2.3/24", "fd00::1:2/112", "::ffff:1.2.3.4/8"]
+            .map(|it| crate::testing::mutations(it, 2000));
         let read: Vec<_> =
             texts.into_iter().flatten().filter_map(|it| Some((parse_range(&it)?, it))).collect();
         assert!(read.len() > 500);

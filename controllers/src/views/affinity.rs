@@ -49,7 +49,8 @@ struct NodeAffinity {
     required: NodeSelector,
 }
 
-/// Alternatives, of which a node must meet one. Validation refuses none, so none means no rule at all.
+/// Terms of which a node must match one. The API server refuses an empty list, so an empty one means that there is no
+/// rule.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct NodeSelector {
@@ -86,7 +87,7 @@ impl Affinity {
         }
     }
 
-    /// Whether it seeks or shuns pods in namespaces that it names or selects.
+    /// Whether its pod affinity or anti-affinity names or selects namespaces.
     pub fn crosses_namespaces(&self) -> bool {
         self.pod_affinity || self.pod_anti_affinity
     }

@@ -63,13 +63,13 @@ pub struct ClaimStatus {
     /// The VolumeAttributesClass that its volume has.
     pub current_volume_attributes_class_name: Option<Text>,
     /// The change of that class which is under way.
-    pub modify_volume_status: Option<Modification>,
+    pub modify_volume_status: Option<ModifyVolumeStatus>,
 }
 
 /// A change of a volume's attributes.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Modification {
+pub struct ModifyVolumeStatus {
     /// The VolumeAttributesClass that it leads to.
     pub target_volume_attributes_class_name: Option<Text>,
 }

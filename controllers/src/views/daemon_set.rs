@@ -53,7 +53,7 @@ pub struct Placement {
     pub node_selector: Labels,
     /// Further rules for nodes.
     pub affinity: Affinity,
-    /// The taints that it bears.
+    /// Its tolerations.
     pub tolerations: SharedList<Toleration>,
     /// Whether it needs no pod network.
     pub host_network: bool,
@@ -69,7 +69,7 @@ pub struct DaemonStatus {
     pub desired_number_scheduled: i32,
     /// Those of them that have one.
     pub current_number_scheduled: i32,
-    /// Those whose pod is of the present template.
+    /// Those whose pod is of the current template.
     pub updated_number_scheduled: i32,
     /// Those whose pod is ready.
     pub number_ready: i32,

@@ -75,7 +75,7 @@ pub struct DeploymentStatus {
     pub observed_generation: i64,
     /// The active pods of all its ReplicaSets.
     pub replicas: i32,
-    /// Those made from its present template.
+    /// Those made from its current template.
     pub updated_replicas: i32,
     /// Those that are ready.
     pub ready_replicas: i32,
@@ -108,7 +108,7 @@ impl Kind for Deployment {
     }
 
     fn index(deployment: &Object<Self>, terms: &mut Terms) {
-        if deployment.status.conditions.get(PROGRESSING).is_some_and(|it| it.because(CREATE_ERROR)) {
+        if deployment.status.conditions.get(PROGRESSING).is_some_and(|it| it.has_reason(CREATE_ERROR)) {
             terms.add(&FAILING, &deployment.meta.namespace);
         }
     }

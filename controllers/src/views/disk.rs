@@ -1,4 +1,4 @@
-//! What lies behind a volume, as far as attaching it to a node goes.
+//! The storage behind a volume, as far as attaching it to a node needs to know.
 
 use serde::Deserialize;
 use shoal_actors::{Index, Labels, Name, Text};
@@ -12,25 +12,29 @@ const FC_PREFIX: &str = "kubernetes.io/fc/";
 
 /// An in-tree volume plugin whose work has moved to a CSI driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Migrated {
+pub struct MigratedPlugin {
     /// The plugin's name.
     pub plugin: &'static str,
     /// The driver's name.
     pub driver: &'static str,
 }
 
-pub(super) const EBS: Migrated = Migrated { plugin: "kubernetes.io/aws-ebs", driver: "ebs.csi.aws.com" };
-pub(super) const GCE: Migrated = Migrated { plugin: "kubernetes.io/gce-pd", driver: "pd.csi.storage.gke.io" };
-pub(super) const AZURE_DISK: Migrated =
-    Migrated { plugin: "kubernetes.io/azure-disk", driver: "disk.csi.azure.com" };
-const AZURE_FILE: Migrated = Migrated { plugin: "kubernetes.io/azure-file", driver: "file.csi.azure.com" };
-const CINDER: Migrated = Migrated { plugin: "kubernetes.io/cinder", driver: "cinder.csi.openstack.org" };
-pub(super) const VSPHERE: Migrated =
-    Migrated { plugin: "kubernetes.io/vsphere-volume", driver: "csi.vsphere.vmware.com" };
-pub(super) const PORTWORX: Migrated =
-    Migrated { plugin: "kubernetes.io/portworx-volume", driver: "pxd.portworx.com" };
+pub(super) const EBS: MigratedPlugin =
+    MigratedPlugin { plugin: "kubernetes.io/aws-ebs", driver: "ebs.csi.aws.com" };
+pub(super) const GCE: MigratedPlugin =
+    MigratedPlugin { plugin: "kubernetes.io/gce-pd", driver: "pd.csi.storage.gke.io" };
+pub(super) const AZURE_DISK: MigratedPlugin =
+    MigratedPlugin { plugin: "kubernetes.io/azure-disk", driver: "disk.csi.azure.com" };
+const AZURE_FILE: MigratedPlugin =
+    MigratedPlugin { plugin: "kubernetes.io/azure-file", driver: "file.csi.azure.com" };
+const CINDER: MigratedPlugin =
+    MigratedPlugin { plugin: "kubernetes.io/cinder", driver: "cinder.csi.openstack.org" };
+pub(super) const VSPHERE: MigratedPlugin =
+    MigratedPlugin { plugin: "kubernetes.io/vsphere-volume", driver: "csi.vsphere.vmware.com" };
+pub(super) const PORTWORX: MigratedPlugin =
+    MigratedPlugin { plugin: "kubernetes.io/portworx-volume", driver: "pxd.portworx.com" };
 
-impl Migrated {
+impl MigratedPlugin {
     /// The migration of the plugin of that name, if it has one.
     pub fn of(plugin: &str) -> Option<Self> {
         [EBS, GCE, AZURE_DISK, AZURE_FILE, CINDER, VSPHERE, PORTWORX]
@@ -64,11 +68,11 @@ impl Disk {
 
 /// The storage of a volume.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Medium {
+pub enum VolumeSource {
     /// A CSI driver's volume.
     Csi(Disk),
     /// An in-tree volume, with its ID, which a CSI driver serves.
-    Migrated(Migrated, Name),
+    MigratedPlugin(MigratedPlugin, Name),
     /// An iSCSI or Fibre Channel device.
     Direct(Disk),
     /// Anything else.
@@ -76,13 +80,15 @@ pub enum Medium {
     Other,
 }
 
-impl Medium {
+impl VolumeSource {
     /// Whether a PersistentVolume with these access modes may be attached to several nodes.
     pub fn is_shareable(&self, modes: &[Text]) -> bool {
         let has = |wanted: &str| modes.iter().any(|mode| mode == wanted);
         match self {
             // The in-tree plugin never had several writers, whatever a volume said, and its driver is told so.
-            Self::Migrated(GCE, _) => has("ReadOnlyMany") && !has("ReadWriteOnce") && !has("ReadWriteMany"),
+            Self::MigratedPlugin(GCE, _) => {
+                has("ReadOnlyMany") && !has("ReadWriteOnce") && !has("ReadWriteMany")
+            }
             _ => modes.is_empty() || has("ReadWriteMany") || has("ReadOnlyMany"),
         }
     }
@@ -91,13 +97,13 @@ impl Medium {
     pub fn disk(&self, labels: &Labels) -> Option<Disk> {
         match self {
             Self::Csi(disk) | Self::Direct(disk) => Some(disk.clone()),
-            Self::Migrated(AZURE_FILE, _) | Self::Other => None,
-            Self::Migrated(GCE, name) => Some(csi_disk(GCE.driver, &gce_handle(name, labels))),
+            Self::MigratedPlugin(AZURE_FILE, _) | Self::Other => None,
+            Self::MigratedPlugin(GCE, name) => Some(csi_disk(GCE.driver, &gce_handle(name, labels))),
             // The long form is `aws://zone/id`.
-            Self::Migrated(EBS, id) => {
+            Self::MigratedPlugin(EBS, id) => {
                 Some(csi_disk(EBS.driver, id.trim_end_matches('/').rsplit('/').next()?))
             }
-            Self::Migrated(migrated, id) => Some(csi_disk(migrated.driver, id)),
+            Self::MigratedPlugin(migrated, id) => Some(csi_disk(migrated.driver, id)),
         }
     }
 }
@@ -117,29 +123,29 @@ fn gce_handle(name: &str, labels: &Labels) -> String {
     format!("projects/UNSPECIFIED/{place}/disks/{name}")
 }
 
-/// A volume as a pod or a PersistentVolume spells it. One struct serves both, since flattening would make
+/// The source fields of a volume in a pod or a PersistentVolume. One struct serves both, since flattening would make
 /// the decoder buffer every volume of every pod.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Source {
+pub(super) struct RawVolume {
     pub name: Name,
-    pub persistent_volume_claim: Option<Details>,
-    pub ephemeral: Option<Details>,
-    csi: Option<Details>,
-    aws_elastic_block_store: Option<Details>,
-    gce_persistent_disk: Option<Details>,
-    azure_disk: Option<Details>,
-    azure_file: Option<Details>,
-    cinder: Option<Details>,
-    vsphere_volume: Option<Details>,
-    portworx_volume: Option<Details>,
-    iscsi: Option<Details>,
-    fc: Option<Details>,
+    pub persistent_volume_claim: Option<SourceFields>,
+    pub ephemeral: Option<SourceFields>,
+    csi: Option<SourceFields>,
+    aws_elastic_block_store: Option<SourceFields>,
+    gce_persistent_disk: Option<SourceFields>,
+    azure_disk: Option<SourceFields>,
+    azure_file: Option<SourceFields>,
+    cinder: Option<SourceFields>,
+    vsphere_volume: Option<SourceFields>,
+    portworx_volume: Option<SourceFields>,
+    iscsi: Option<SourceFields>,
+    fc: Option<SourceFields>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Details {
+pub(super) struct SourceFields {
     /// What tells it from others of its type.
     #[serde(rename = "claimName", alias = "volumeHandle", alias = "volumeID", alias = "pdName")]
     #[serde(alias = "diskURI", alias = "volumePath", alias = "iqn")]
@@ -160,9 +166,9 @@ pub(super) struct Details {
     pub storage_policy_name: Option<Name>,
 }
 
-impl Source {
+impl RawVolume {
     /// Its plugin and details, if it is an in-tree volume that a CSI driver serves.
-    pub fn migrated(&self) -> Option<(Migrated, &Details)> {
+    pub fn migrated(&self) -> Option<(MigratedPlugin, &SourceFields)> {
         let in_tree = [
             (EBS, &self.aws_elastic_block_store),
             (GCE, &self.gce_persistent_disk),
@@ -176,18 +182,20 @@ impl Source {
     }
 }
 
-impl From<Source> for Medium {
-    fn from(source: Source) -> Self {
+impl From<RawVolume> for VolumeSource {
+    fn from(source: RawVolume) -> Self {
         let direct = |name: String| Self::Direct(Disk(name.into()));
         if let Some((plugin, details)) = source.migrated() {
-            return Self::Migrated(plugin, details.id.clone().unwrap_or_default());
+            return Self::MigratedPlugin(plugin, details.id.clone().unwrap_or_default());
         }
         // A pod's own `csi` volume has no handle, and is never attached.
-        if let Some(Details { driver: Some(driver), id: Some(handle), .. }) = source.csi {
+        if let Some(SourceFields { driver: Some(driver), id: Some(handle), .. }) = source.csi {
             Self::Csi(csi_disk(&driver, &handle))
-        } else if let Some(Details { target_portal: Some(portal), id: Some(iqn), lun, .. }) = source.iscsi {
+        } else if let Some(SourceFields { target_portal: Some(portal), id: Some(iqn), lun, .. }) =
+            source.iscsi
+        {
             direct(format!("{ISCSI_PREFIX}{portal}:{iqn}:{lun}"))
-        } else if let Some(Details { targets, wwids, lun, .. }) = source.fc {
+        } else if let Some(SourceFields { targets, wwids, lun, .. }) = source.fc {
             match targets.is_empty() {
                 true => direct(format!("{FC_PREFIX}[{}]", wwids.join(" "))),
                 false => direct(format!("{FC_PREFIX}[{}]:{lun}", targets.join(" "))),
@@ -198,9 +206,9 @@ impl From<Source> for Medium {
     }
 }
 
-impl<'de> Deserialize<'de> for Medium {
+impl<'de> Deserialize<'de> for VolumeSource {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Source::deserialize(deserializer).map(Self::from)
+        RawVolume::deserialize(deserializer).map(Self::from)
     }
 }
 
@@ -213,7 +221,7 @@ mod tests {
     #[test]
     fn a_name_that_is_read_is_kept_and_splits_without_loss() {
         let mut read = 0;
-        for name in crate::testing::mutants("kubernetes.io/csi/a.example^pool^volume-1", 5000) {
+        for name in crate::testing::mutations("kubernetes.io/csi/a.example^pool^volume-1", 5000) {
             let Some(disk) = Disk::parse(&name) else { continue };
             let (driver, handle) = disk.csi().unwrap();
             assert_eq!([disk.name(), &format!("{CSI_PREFIX}{driver}^{handle}")], [&name; 2]);
@@ -248,7 +256,7 @@ mod tests {
         ];
         for (source, zones, expected) in cases {
             let labels = Labels::deserialize(json!({"topology.kubernetes.io/zone": zones})).unwrap();
-            let disk = Medium::deserialize(&source).unwrap().disk(&labels);
+            let disk = VolumeSource::deserialize(&source).unwrap().disk(&labels);
             assert_eq!(
                 disk,
                 expected.map(|it| Disk::parse(&format!("kubernetes.io/{it}")).unwrap()),

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use shoal_actors::{Labels, Name};
 
-use super::disk::{AZURE_DISK, Disk, EBS, GCE, Medium, PORTWORX, Source, VSPHERE};
+use super::disk::{AZURE_DISK, Disk, EBS, GCE, PORTWORX, RawVolume, VSPHERE, VolumeSource};
 
 /// What stands in for the PersistentVolume that such a disk lacks.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -20,10 +20,10 @@ pub struct InlineVolume {
 
 impl InlineVolume {
     /// `None` if no CSI driver attaches it.
-    pub(super) fn of(source: &Source) -> Option<Self> {
+    pub(super) fn of(source: &RawVolume) -> Option<Self> {
         let (plugin, details) = source.migrated()?;
         let id = details.id.clone()?;
-        let disk = Medium::Migrated(plugin, id.clone()).disk(&Labels::default())?;
+        let disk = VolumeSource::MigratedPlugin(plugin, id.clone()).disk(&Labels::default())?;
         let (driver, handle) = disk.csi()?;
         let (read_only, partition) = (details.read_only == Some(true), details.partition.unwrap_or(0));
         let given = |key, value: &Option<Name>| value.as_ref().map(|value| (key, value.to_string()));

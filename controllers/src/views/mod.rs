@@ -37,7 +37,7 @@ use shoal_actors::Text;
 
 /// The `status` of a condition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, Deserialize)]
-pub enum Truth {
+pub enum ConditionStatus {
     /// It holds.
     True,
     /// It does not hold.
@@ -51,12 +51,12 @@ pub enum Truth {
 /// A condition that plans read and do not write back.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct SeenCondition {
+pub struct ConditionView {
     /// Its `type`.
     #[serde(rename = "type")]
     pub kind: Text,
     /// Whether it holds.
-    pub status: Truth,
+    pub status: ConditionStatus,
     /// Why.
     pub reason: Option<Text>,
     /// When `status` last changed.

@@ -20,7 +20,7 @@ pub struct NamespaceView {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct NamespaceSpec {
-    /// Who must still empty it. These are apart from the finalizers in its metadata.
+    /// The controllers that must still empty it. These are separate from the finalizers in its metadata.
     pub finalizers: SharedList<Text>,
 }
 

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize};
 use shoal_actors::{Kind, Name, Object, Resource, SharedList, Slim, Terms, Text};
 
-use super::Truth;
+use super::ConditionStatus;
 use super::disk::BY_DISK;
 use super::quantity::Quantity;
 use super::taint::Taint;
@@ -84,7 +84,7 @@ pub struct NodeCondition {
     #[serde(rename = "type")]
     pub kind: Text,
     /// Whether it holds.
-    pub status: Truth,
+    pub status: ConditionStatus,
     /// When `status` last changed.
     pub last_transition_time: Option<Timestamp>,
     /// When the kubelet last posted it.
@@ -116,13 +116,13 @@ impl Node {
     }
 
     /// The status of its `Ready` condition, if it has one.
-    pub fn readiness(&self) -> Option<Truth> {
+    pub fn readiness(&self) -> Option<ConditionStatus> {
         self.condition("Ready").map(|ready| ready.status)
     }
 
     /// Whether its `Ready` condition holds.
     pub fn is_ready(&self) -> bool {
-        self.readiness() == Some(Truth::True)
+        self.readiness() == Some(ConditionStatus::True)
     }
 }
 

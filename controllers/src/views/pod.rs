@@ -11,9 +11,9 @@ use super::affinity::Affinity;
 use super::pod_claims::{self, DeviceClaim, Volumes};
 use super::quantity::Amounts;
 use super::resources::Resources;
-use super::selinux::Security;
+use super::selinux::SeLinuxContext;
 use super::taint::Toleration;
-use super::{SeenCondition, Truth};
+use super::{ConditionStatus, ConditionView};
 
 /// The annotation by which a pod asks to be deleted before or after its peers.
 pub(crate) const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
@@ -56,7 +56,7 @@ pub struct PodSpec {
     pub node_name: Option<Text>,
     /// The nodes that it may be put on.
     pub affinity: Affinity,
-    /// The taints that it puts up with.
+    /// Its tolerations.
     pub tolerations: SharedList<Toleration>,
     /// Its host name, if not the pod's name.
     pub hostname: Option<Text>,
@@ -72,14 +72,14 @@ pub struct PodSpec {
     pub init_containers: SharedList<Container>,
     /// What it asks for as a whole, in place of its containers' sum.
     pub resources: Option<Shared<Resources>>,
-    /// What its runtime takes beside the containers.
+    /// The overhead of its RuntimeClass.
     pub overhead: Amounts,
     /// Its PriorityClass.
     pub priority_class_name: Option<Text>,
     /// How long it may run.
     pub active_deadline_seconds: Option<i64>,
     /// Its SELinux settings.
-    pub security_context: Option<Shared<Security>>,
+    pub security_context: Option<Shared<SeLinuxContext>>,
 }
 
 /// A container's spec.
@@ -95,7 +95,7 @@ pub struct Container {
     /// What it asks for.
     pub resources: Resources,
     /// Its own SELinux label.
-    pub security_context: Security,
+    pub security_context: SeLinuxContext,
 }
 
 /// A port that a container declares.
@@ -126,7 +126,7 @@ pub struct PodStatus {
     /// The ResourceClaims that were made for it.
     pub resource_claim_statuses: SharedList<DeviceClaim>,
     /// Its conditions.
-    pub conditions: Box<[SeenCondition]>,
+    pub conditions: Box<[ConditionView]>,
     /// Its containers' states.
     pub container_statuses: SharedList<ContainerStatus>,
     /// Its init containers' states.
@@ -187,7 +187,7 @@ pub enum Phase {
     Succeeded,
     /// It ended, and not well.
     Failed,
-    /// Its node is silent, or the phase is newer than this code.
+    /// Its node is unreachable, or the phase is newer than this code.
     #[serde(other)]
     Unknown,
 }
@@ -235,17 +235,17 @@ impl Pod {
     }
 
     /// Its condition of that type.
-    pub fn condition(&self, kind: &str) -> Option<&SeenCondition> {
+    pub fn condition(&self, kind: &str) -> Option<&ConditionView> {
         self.status.conditions.iter().find(|condition| condition.kind == kind)
     }
 
     /// Whether its `Ready` condition holds.
     pub fn is_ready(&self) -> bool {
-        self.condition("Ready").is_some_and(|ready| ready.status == Truth::True)
+        self.condition("Ready").is_some_and(|ready| ready.status == ConditionStatus::True)
     }
 
     /// When it became ready, if it is and says when.
     pub fn ready_since(&self) -> Option<Timestamp> {
-        self.condition("Ready").filter(|ready| ready.status == Truth::True)?.last_transition_time
+        self.condition("Ready").filter(|ready| ready.status == ConditionStatus::True)?.last_transition_time
     }
 }

@@ -1,11 +1,11 @@
-//! The volumes and devices that a pod lays claim to.
+//! The volumes and ResourceClaims that a pod uses.
 
 use std::sync::Arc;
 
 use serde::Deserialize;
 use shoal_actors::{Index, Labels, Meta, Name, Namespace, Object, SharedList, Terms, Text};
 
-use super::disk::{BY_DISK, Disk, Medium, Source};
+use super::disk::{BY_DISK, Disk, RawVolume, VolumeSource};
 use super::inline_volume::InlineVolume;
 use super::pod::{ContainerStatus, Pod};
 
@@ -16,9 +16,9 @@ pub const USING_DEVICES: Index<(Namespace, Name)> = Index::new("resource claim")
 /// Finds the pods that use the ResourceClaimTemplate of that name.
 pub const USING_TEMPLATE: Index<(Namespace, Name)> = Index::new("resource claim template");
 
-/// Those of a pod's volumes that a controller has to do with.
+/// Those of a pod's volumes that some controller acts on.
 #[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(from = "Option<Vec<Source>>")]
+#[serde(from = "Option<Vec<RawVolume>>")]
 pub struct Volumes(SharedList<Volume>);
 
 /// One of [`Volumes`].
@@ -37,10 +37,10 @@ pub enum Volume {
     Inline(Disk, Option<Arc<InlineVolume>>),
 }
 
-impl From<Option<Vec<Source>>> for Volumes {
-    fn from(sources: Option<Vec<Source>>) -> Self {
+impl From<Option<Vec<RawVolume>>> for Volumes {
+    fn from(sources: Option<Vec<RawVolume>>) -> Self {
         let volume =
-            |mut source: Source| match (source.persistent_volume_claim.take(), source.ephemeral.take()) {
+            |mut source: RawVolume| match (source.persistent_volume_claim.take(), source.ephemeral.take()) {
                 (Some(claim), _) => claim.id.map(Volume::Claim),
                 (_, Some(it)) => Some(Volume::Ephemeral {
                     name: source.name,
@@ -48,7 +48,7 @@ impl From<Option<Vec<Source>>> for Volumes {
                 }),
                 _ => {
                     let translated = InlineVolume::of(&source).map(Arc::new);
-                    Some(Volume::Inline(Medium::from(source).disk(&Labels::default())?, translated))
+                    Some(Volume::Inline(VolumeSource::from(source).disk(&Labels::default())?, translated))
                 }
             };
         Self(Vec::from_iter(sources.into_iter().flatten().filter_map(volume)).into())

@@ -189,14 +189,14 @@ impl Serialize for Quantity {
 
 impl<'de> Deserialize<'de> for Quantity {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Spelling)
+        deserializer.deserialize_any(QuantityVisitor)
     }
 }
 
 /// The API server sends text, but an aggregated API may send a bare number.
-struct Spelling;
+struct QuantityVisitor;
 
-impl de::Visitor<'_> for Spelling {
+impl de::Visitor<'_> for QuantityVisitor {
     type Value = Quantity;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -321,7 +321,8 @@ mod tests {
 
     #[test]
     fn whatever_is_read_is_spelled_so_that_it_reads_the_same() {
-        let texts = ["-1.5Gi", "12e-3", "999E"].into_iter().flat_map(|it| crate::testing::mutants(it, 2000));
+        let texts =
+            ["-1.5Gi", "12e-3", "999E"].into_iter().flat_map(|it| crate::testing::mutations(it, 2000));
         let read: Vec<_> = texts.filter_map(|it| Some((Quantity::parse(&it)?, it))).collect();
         assert!(read.len() > 500);
         read.iter().for_each(|(amount, text)| assert_eq!(parse(&amount.to_string()), *amount, "{text:?}"));

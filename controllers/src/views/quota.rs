@@ -9,7 +9,7 @@ use shoal_actors::{HasStatus, Kind, Resource, SharedList, Text, Whole};
 use super::quantity::Quantity;
 
 /// Amounts by their name in a quota, such as `requests.cpu` or `count/jobs.batch`.
-pub type Tally = BTreeMap<Text, Quantity>;
+pub type ResourceList = BTreeMap<Text, Quantity>;
 
 /// A ResourceQuota.
 #[derive(Debug, Default, Deserialize)]
@@ -26,7 +26,7 @@ pub struct ResourceQuota {
 #[serde(default, rename_all = "camelCase")]
 pub struct QuotaSpec {
     /// The limits.
-    pub hard: Tally,
+    pub hard: ResourceList,
     scopes: SharedList<Text>,
     scope_selector: Option<ScopeSelector>,
 }
@@ -52,9 +52,9 @@ pub struct Scope {
 #[serde(default)]
 pub struct QuotaStatus {
     /// The limits in force.
-    pub hard: Tally,
+    pub hard: ResourceList,
     /// The usage.
-    pub used: Tally,
+    pub used: ResourceList,
 }
 
 impl QuotaSpec {

@@ -11,7 +11,7 @@ use crate::condition::Conditions;
 /// The type of the condition that says why pods cannot be created or deleted.
 pub(crate) const REPLICA_FAILURE: &str = "ReplicaFailure";
 
-/// The workloads of a namespace whose status tells of a refused write, or leaves room for one.
+/// Finds the workloads of a namespace whose status shows that a creation was or may have been refused.
 pub(crate) const FAILING: Index<Namespace> = Index::new("failing");
 
 /// A ReplicaSet.

@@ -17,7 +17,7 @@ pub struct Resources {
 
 /// One of the two halves of [`Resources`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Bound {
+pub enum RequestOrLimit {
     /// The requests.
     Request,
     /// The limits.
@@ -26,22 +26,25 @@ pub enum Bound {
 
 impl Resources {
     /// The request or the limit for a resource.
-    pub fn get(&self, bound: Bound, resource: &str) -> Option<Quantity> {
+    pub fn get(&self, bound: RequestOrLimit, resource: &str) -> Option<Quantity> {
         match bound {
-            Bound::Request => self.requests.get(resource),
-            Bound::Limit => self.limits.get(resource),
+            RequestOrLimit::Request => self.requests.get(resource),
+            RequestOrLimit::Limit => self.limits.get(resource),
         }
     }
 }
 
 impl Pod {
     /// The most of a resource that it takes at any stage of its life, overhead included.
-    pub fn total(&self, bound: Bound, resource: &str) -> Quantity {
+    pub fn total(&self, bound: RequestOrLimit, resource: &str) -> Quantity {
         let own = self.spec.resources.as_ref().and_then(|it| it.get(bound, resource));
         let total = own.unwrap_or_else(|| self.total_of_containers(bound, resource));
         // Overhead does not turn "no limit" into a limit.
         let overhead = self.spec.overhead.get(resource);
-        total + overhead.filter(|_| bound == Bound::Request || total > Quantity::ZERO).unwrap_or_default()
+        total
+            + overhead
+                .filter(|_| bound == RequestOrLimit::Request || total > Quantity::ZERO)
+                .unwrap_or_default()
     }
 
     /// Whether its resize was found not to fit its node, so that the new spec does not count.
@@ -49,13 +52,14 @@ impl Pod {
         self.condition("PodResizePending").is_some_and(|it| it.reason.as_deref() == Some("Infeasible"))
     }
 
-    fn total_of_containers(&self, bound: Bound, resource: &str) -> Quantity {
+    fn total_of_containers(&self, bound: RequestOrLimit, resource: &str) -> Quantity {
         // During a resize, a container counts with the larger of its old and new size.
         let size = |container: &Container, states: &[ContainerStatus]| {
             let wanted = container.resources.get(bound, resource);
             let state = states.iter().find(|state| state.name == container.name);
             let given = state.and_then(|state| {
-                let allocated = state.allocated_resources.get(resource).filter(|_| bound == Bound::Request);
+                let allocated =
+                    state.allocated_resources.get(resource).filter(|_| bound == RequestOrLimit::Request);
                 Some(state.resources.as_ref()?.get(bound, resource).max(allocated))
             });
             match given {
@@ -109,7 +113,8 @@ mod tests {
         ];
         for (spec, status, expected) in cases {
             let pod = Pod::deserialize(json!({"spec": spec, "status": status})).unwrap();
-            let totals = [Bound::Request, Bound::Limit].map(|bound| pod.total(bound, "cpu").to_string());
+            let totals = [RequestOrLimit::Request, RequestOrLimit::Limit]
+                .map(|bound| pod.total(bound, "cpu").to_string());
             assert_eq!(totals, expected, "{spec} {status}");
         }
     }

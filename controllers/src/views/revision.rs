@@ -48,7 +48,7 @@ pub struct ControllerRevision {
     pub data: Digests,
 }
 
-/// Two ways to tell whether revisions hold the same.
+/// Two hashes by which to compare revisions: one of the bytes, and one of the meaning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Digests {
     /// Equal where KCM would write the same bytes.

@@ -19,7 +19,7 @@ pub const OF_ACCOUNT: Index<str> = Index::new("account");
 
 /// A Secret, by its type.
 #[derive(Debug, PartialEq, Deserialize)]
-#[serde(from = "Wire")]
+#[serde(from = "RawSecret")]
 pub enum Secret {
     /// A ServiceAccount's token: whether it has its token and namespace, and the [`digest`] of its CA.
     Token { filled: bool, ca: u64 },
@@ -31,7 +31,7 @@ pub enum Secret {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Wire {
+struct RawSecret {
     r#type: String,
     data: Option<Data>,
 }
@@ -56,8 +56,8 @@ pub fn expiry(expiration: &[u8]) -> Option<Timestamp> {
     (!expiration.is_empty()).then(|| time.unwrap_or(Timestamp::UNIX_EPOCH))
 }
 
-impl From<Wire> for Secret {
-    fn from(wire: Wire) -> Self {
+impl From<RawSecret> for Secret {
+    fn from(wire: RawSecret) -> Self {
         let data = wire.data.unwrap_or_default();
         match wire.r#type.as_str() {
             "kubernetes.io/service-account-token" => Self::Token {

@@ -8,9 +8,9 @@ use shoal_actors::{Shared, Text};
 /// The part of a security context that concerns SELinux.
 #[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Security {
+pub struct SeLinuxContext {
     /// The label of its processes and files.
-    pub se_linux_options: Option<Shared<Label>>,
+    pub se_linux_options: Option<Shared<SeLinuxLabel>>,
     /// How a pod's volumes get that label: `MountOption`, which is also what unset means, or `Recursive`.
     pub se_linux_change_policy: Option<Text>,
 }
@@ -18,7 +18,7 @@ pub struct Security {
 /// A label, of which any part may be empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(default)]
-pub struct Label {
+pub struct SeLinuxLabel {
     user: String,
     role: String,
     #[serde(rename = "type")]
@@ -26,7 +26,7 @@ pub struct Label {
     level: String,
 }
 
-impl Label {
+impl SeLinuxLabel {
     /// Whether it says nothing.
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
@@ -39,7 +39,7 @@ impl Label {
     }
 }
 
-impl fmt::Display for Label {
+impl fmt::Display for SeLinuxLabel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}:{}:{}", self.user, self.role, self.kind, self.level)
     }

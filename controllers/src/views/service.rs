@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::{Deserialize, Deserializer};
 use shoal_actors::{Index, Kind, Labels, Object, Resource, Selector, SharedList, Slim, Terms, Text};
 
-use super::address::{Family, parse_ip};
+use super::address::{IpFamily, parse_ip};
 
 /// Finds the Services for which [`wants_auto_hints`] holds.
 pub const WITH_AUTO_HINTS: Index<()> = Index::new("auto-hints");
@@ -66,7 +66,7 @@ pub struct ServiceSpec {
     #[serde(rename = "clusterIP")]
     pub cluster_ip: Box<str>,
     /// Its families, the primary first.
-    pub ip_families: SharedList<Family>,
+    pub ip_families: SharedList<IpFamily>,
     /// Whether pods count as ready whatever they report.
     pub publish_not_ready_addresses: bool,
     /// Which endpoints its clients prefer.
@@ -135,14 +135,14 @@ impl Service {
     }
 
     /// The families that it serves, the primary first.
-    pub fn families(&self) -> &[Family] {
+    pub fn families(&self) -> &[IpFamily] {
         if !self.spec.ip_families.is_empty() {
             return &self.spec.ip_families;
         }
-        match parse_ip(&self.spec.cluster_ip).map(Family::of) {
-            Some(Family::IPv6) => &[Family::IPv6],
-            Some(_) => &[Family::IPv4],
-            None => &[Family::IPv4, Family::IPv6],
+        match parse_ip(&self.spec.cluster_ip).map(IpFamily::of) {
+            Some(IpFamily::IPv6) => &[IpFamily::IPv6],
+            Some(_) => &[IpFamily::IPv4],
+            None => &[IpFamily::IPv4, IpFamily::IPv6],
         }
     }
 }

@@ -62,13 +62,13 @@ pub struct StatefulStrategy {
     #[serde(rename = "type")]
     pub kind: Text,
     /// The bound of a rolling update.
-    pub rolling_update: Option<Partitioned>,
+    pub rolling_update: Option<StatefulRollingUpdate>,
 }
 
 /// The bound of a rolling update.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Partitioned {
+pub struct StatefulRollingUpdate {
     /// How many pods, from the first on, stay as they are.
     pub partition: i32,
 }
@@ -94,14 +94,14 @@ pub struct ClaimTemplateMeta {
 #[serde(default, rename_all = "camelCase")]
 pub struct Retention {
     /// What becomes of them when the set is deleted.
-    pub when_deleted: Fate,
+    pub when_deleted: RetentionPolicy,
     /// What becomes of a pod's when the set is scaled down.
-    pub when_scaled: Fate,
+    pub when_scaled: RetentionPolicy,
 }
 
 /// What becomes of a claim.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-pub enum Fate {
+pub enum RetentionPolicy {
     /// It is collected.
     Delete,
     /// It stays.
@@ -128,7 +128,7 @@ pub struct StatefulStatus {
     pub updated_replicas: i32,
     /// The revision of the last complete rollout.
     pub current_revision: Name,
-    /// The revision of its present template.
+    /// The revision of its current template.
     pub update_revision: Name,
     /// How often KCM found the name of a new revision taken.
     pub collision_count: Option<i32>,

@@ -6,7 +6,7 @@ use shoal_actors::Text;
 
 /// The node's `Ready` condition is false.
 pub const NOT_READY: &str = "node.kubernetes.io/not-ready";
-/// The node is silent.
+/// The node's `Ready` condition is unknown, because its heartbeats have stopped.
 pub const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 /// The node is cordoned.
 pub const UNSCHEDULABLE: &str = "node.kubernetes.io/unschedulable";
@@ -18,7 +18,7 @@ pub const DISK_PRESSURE: &str = "node.kubernetes.io/disk-pressure";
 pub const PID_PRESSURE: &str = "node.kubernetes.io/pid-pressure";
 /// The node's pod network is not set up.
 pub const NETWORK_UNAVAILABLE: &str = "node.kubernetes.io/network-unavailable";
-/// An operator vouches that the node is shut down.
+/// An operator has declared that the node is shut down.
 pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 /// The effect that keeps new pods off a node.
@@ -43,8 +43,8 @@ pub struct Taint {
 }
 
 impl Taint {
-    /// Whether it evicts because the node is unready or silent.
-    pub fn evicts_for_health(&self) -> bool {
+    /// Whether it is the `NoExecute` taint of a node that is not ready or unreachable.
+    pub fn is_health_eviction(&self) -> bool {
         self.effect == NO_EXECUTE && (self.key == NOT_READY || self.key == UNREACHABLE)
     }
 }

@@ -14,7 +14,7 @@ pub(crate) const TEMPLATE_HASH: &str = "pod-template-hash";
 
 /// A pod template, as far as plans read it.
 #[derive(Debug, Default, Deserialize)]
-#[serde(from = "Wire")]
+#[serde(from = "RawTemplate")]
 pub struct TemplateView {
     /// Its metadata.
     pub metadata: TemplateMeta,
@@ -31,21 +31,21 @@ pub struct TemplateMeta {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Wire {
-    metadata: WireMeta,
+struct RawTemplate {
+    metadata: RawTemplateMeta,
     spec: Fingerprint,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct WireMeta {
+struct RawTemplateMeta {
     labels: Labels,
     #[serde(flatten)]
     rest: Fingerprint,
 }
 
-impl From<Wire> for TemplateView {
-    fn from(Wire { metadata: WireMeta { labels, rest }, spec }: Wire) -> Self {
+impl From<RawTemplate> for TemplateView {
+    fn from(RawTemplate { metadata: RawTemplateMeta { labels, rest }, spec }: RawTemplate) -> Self {
         let own = labels.iter().filter(|(key, _)| *key != TEMPLATE_HASH);
         let own = own.fold(Fingerprint::default(), |all, (key, value)| {
             all.with(xxh3_64(key.as_bytes()), Fingerprint::of(b's', value.as_bytes()))
@@ -62,8 +62,8 @@ impl From<Wire> for TemplateView {
 pub struct Fingerprint(u128);
 
 impl Fingerprint {
-    /// Ten characters for a name or a label, in KCM's alphabet. Each `salt` gives others.
-    pub(crate) fn spell(self, salt: i32) -> String {
+    /// Ten characters for a name or a label, in KCM's alphabet. Each `salt` gives different ones.
+    pub(crate) fn to_name_suffix(self, salt: i32) -> String {
         const ALPHABET: &[u8; 27] = b"bcdfghjklmnpqrstvwxz2456789";
         let number = xxh3_128_with_seed(&self.0.to_le_bytes(), salt.cast_unsigned().into());
         (0..10).map(|place| char::from(ALPHABET[(number / 27_u128.pow(place) % 27) as usize])).collect()
@@ -81,13 +81,13 @@ impl Fingerprint {
 
 impl<'de> Deserialize<'de> for Fingerprint {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Place::Other.deserialize(deserializer)?.unwrap_or_default())
+        Ok(SpecPosition::Other.deserialize(deserializer)?.unwrap_or_default())
     }
 }
 
 /// Where in a pod spec a value stands, as far as that tells whether it is a quantity.
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum SpecPosition {
     Other,
     Resources,
     HasAmount,
@@ -95,7 +95,7 @@ enum Place {
     Amount,
 }
 
-impl Place {
+impl SpecPosition {
     fn enter(self, key: &str) -> Self {
         match (self, key) {
             (Self::Amounts, _) | (Self::HasAmount, "sizeLimit" | "divisor") => Self::Amount,
@@ -107,7 +107,7 @@ impl Place {
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Place {
+impl<'de> DeserializeSeed<'de> for SpecPosition {
     /// `None` for null.
     type Value = Option<Fingerprint>;
 
@@ -116,7 +116,7 @@ impl<'de> DeserializeSeed<'de> for Place {
     }
 }
 
-impl<'de> Visitor<'de> for Place {
+impl<'de> Visitor<'de> for SpecPosition {
     type Value = Option<Fingerprint>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -208,6 +208,9 @@ mod tests {
     fn names_do_not_change_between_releases() {
         let template = r#"{"metadata": {"labels": {"a": "b"}, "annotations": {"c": "d"}},
             "spec": {"overhead": {"cpu": "1"}, "novel": [true, 1, -1, 0.5, "text"]}}"#;
-        assert_eq!([0, 1].map(|salt| fingerprint(template).spell(salt)), ["cds9kzg99t", "nsfzldtddz"]);
+        assert_eq!(
+            [0, 1].map(|salt| fingerprint(template).to_name_suffix(salt)),
+            ["cds9kzg99t", "nsfzldtddz"]
+        );
     }
 }

@@ -6,7 +6,7 @@ use shoal_actors::{
     Index, Kind, Meta, Name, Namespace, Object, Resource, SharedList, Terms, Text, Uid, Whole,
 };
 
-use super::disk::{BY_DISK, Disk, Medium};
+use super::disk::{BY_DISK, Disk, VolumeSource};
 use super::quantity::{Amounts, Quantity};
 
 /// Finds the volumes whose `claimRef` has that name.
@@ -43,14 +43,14 @@ pub struct VolumeSpec {
     pub storage_class_name: Option<Text>,
     /// Its VolumeAttributesClass.
     pub volume_attributes_class_name: Option<Text>,
-    /// The claim that it is bound to or kept for.
+    /// The claim that it is bound to or reserved for.
     pub claim_ref: Option<ClaimRef>,
     /// What becomes of it after its claim: `Retain`, `Delete` or `Recycle`.
     #[serde(rename = "persistentVolumeReclaimPolicy")]
     pub reclaim_policy: Text,
     /// Its storage.
     #[serde(flatten)]
-    pub medium: Medium,
+    pub source: VolumeSource,
 }
 
 /// A volume's reference to a claim.
@@ -61,7 +61,7 @@ pub struct ClaimRef {
     pub namespace: Namespace,
     /// The claim's name.
     pub name: Name,
-    /// Empty while the volume is only kept for a claim of that name.
+    /// Empty while the volume is only reserved for a claim of that name.
     pub uid: Uid,
 }
 
@@ -93,7 +93,7 @@ pub enum VolumePhase {
 }
 
 impl ClaimRef {
-    /// Whether it means `claim`.
+    /// Whether it refers to `claim`.
     pub fn means(&self, claim: &Meta) -> bool {
         (&self.namespace, &self.name) == (&claim.namespace, &claim.name)
             && (self.uid.is_empty() || self.uid == claim.uid)
@@ -106,7 +106,7 @@ impl PersistentVolume {
         self.spec.capacity.get("storage").unwrap_or_default()
     }
 
-    /// Whether it is bound to exactly that claim, and not just kept for one of its name.
+    /// Whether it is bound to exactly that claim, and not just reserved for one of its name.
     pub fn is_bound_to(&self, claim: &Meta) -> bool {
         self.spec.claim_ref.as_ref().is_some_and(|it| it.means(claim) && !it.uid.is_empty())
     }
@@ -120,7 +120,7 @@ pub fn storage_class(volume: &Object<PersistentVolume>) -> &str {
 
 /// What is attached for a volume, if anything.
 pub fn disk_of(volume: &Object<PersistentVolume>) -> Option<Disk> {
-    volume.spec.medium.disk(&volume.meta.labels)
+    volume.spec.source.disk(&volume.meta.labels)
 }
 
 impl Kind for PersistentVolume {

@@ -22,7 +22,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let stop = stop_requested()?;
-    let run::Prepared { replica, kube, controllers, unserved, adjust } = args.run.prepare().await?;
+    let run::PreparedReplica { replica, kube, controllers, unserved, adjust } = args.run.prepare().await?;
     let report = Report::new(replica.forecast(kube?, controllers, adjust, stop).await?, unserved);
     args.output.print(&report, Report::to_string)?;
     ensure!(report.objections.is_empty(), "do not take over yet: {}", report.objections.join("; "));

@@ -10,7 +10,7 @@ use shoal_operator::internal::plain;
 use super::harm::harm;
 
 /// In the text, longer values are cut short. The JSON has them whole.
-const LONGEST_VALUE: usize = 100;
+const MAX_VALUE_LEN: usize = 100;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -24,7 +24,7 @@ pub struct Report {
     writes: Vec<Write>,
 }
 
-/// A controller, or one of its keys, that could not be rehearsed to the end.
+/// A controller, or one of its keys, whose dry run did not finish.
 #[derive(Serialize)]
 struct Unchecked {
     controller: &'static str,
@@ -53,11 +53,11 @@ struct Change {
 impl Report {
     pub fn new(forecast: Forecast, unserved: Vec<String>) -> Self {
         let Forecast { missing_permissions, unrehearsed, keys, findings } = forecast;
-        let blind_spots = unrehearsed.iter().filter(|it| it.governs_pods).count();
-        let skipped = |it: shoal_actors::inspect::Unrehearsed| Unchecked {
-            controller: it.controller,
+        let unchecked_pod_controllers = unrehearsed.iter().filter(|it| it.governs_pods).count();
+        let skipped = |skipped: shoal_actors::inspect::Unrehearsed| Unchecked {
+            controller: skipped.controller,
             key: None,
-            reason: it.reason,
+            reason: skipped.reason,
         };
         let (mut unchecked, mut writes) = (Vec::from_iter(unrehearsed.into_iter().map(skipped)), Vec::new());
         for KeyForecast { controller, key, pods, writes: intents, error } in findings {
@@ -81,7 +81,7 @@ impl Report {
                 writes.iter().filter(|it| it.harm.is_some()).count(),
             ),
             ("missing permissions", missing_permissions.len()),
-            ("unchecked controllers that can delete pods", blind_spots),
+            ("unchecked controllers that can delete pods", unchecked_pod_controllers),
         ];
         let raised = objections.iter().filter(|(_, count)| *count > 0);
         let objections = raised.map(|(what, count)| format!("{what}: {count}")).collect();
@@ -91,9 +91,9 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let unchecked = self.unchecked.iter().map(|it| match &it.key {
-            Some(key) => format!("{}, {key}: {}", it.controller, it.reason),
-            None => format!("{}: {}", it.controller, it.reason),
+        let unchecked = self.unchecked.iter().map(|entry| match &entry.key {
+            Some(key) => format!("{}, {key}: {}", entry.controller, entry.reason),
+            None => format!("{}: {}", entry.controller, entry.reason),
         });
         section(f, "Missing permissions", self.missing_permissions.clone())?;
         section(f, "Controllers that nobody would run", self.unserved.clone())?;
@@ -126,5 +126,5 @@ fn describe(same: &[Write]) -> Vec<String> {
 
 fn brief(value: &Value) -> String {
     let text = value.to_string();
-    text.char_indices().nth(LONGEST_VALUE).map_or(text.clone(), |(at, _)| format!("{}...", &text[..at]))
+    text.char_indices().nth(MAX_VALUE_LEN).map_or(text.clone(), |(at, _)| format!("{}...", &text[..at]))
 }

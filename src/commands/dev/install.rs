@@ -24,18 +24,18 @@ pub async fn apply(sandbox: &Sandbox) -> Result<()> {
     Ok(())
 }
 
-/// Runs a static member whenever no replica is ready, since something must make the replicas' pods.
+/// Runs a member as a static pod whenever no replica is ready, since something must create the replicas' pods.
 pub async fn stand_by(sandbox: &Sandbox) -> Infallible {
     loop {
         // A failure, as when the user has stopped the API server, is tried again.
-        if let Err(error) = mind_standby(sandbox).await {
+        if let Err(error) = sync_standby(sandbox).await {
             tracing::debug!(%error, "cannot start or stop the static member");
         }
         sleep(POLL).await;
     }
 }
 
-async fn mind_standby(sandbox: &Sandbox) -> Result<()> {
+async fn sync_standby(sandbox: &Sandbox) -> Result<()> {
     let (standby, replicas): (Vec<_>, Vec<_>) =
         pods(sandbox).await?.into_iter().partition(|pod| pod.name_any() == STANDBY);
     match (standby.is_empty(), replicas.iter().any(is_ready)) {

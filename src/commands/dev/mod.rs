@@ -19,7 +19,7 @@ use self::workload::Workload;
 
 const SAMPLE: &str = include_str!("../../../examples/shop.yaml");
 const REPLICAS: usize = 3;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -61,7 +61,7 @@ async fn show(sandbox: &Sandbox, manifests: &[Manifest], exit_when_ready: bool) 
         workloads = deploy(sandbox, manifests) => workloads?,
         error = install::first_crash(sandbox) => return Err(error),
     };
-    let ready = eventually("every workload to be available", PATIENCE, async || {
+    let ready = eventually("every workload to be available", TIMEOUT, async || {
         for workload in &workloads {
             let (available, wanted) = workload.availability().await?;
             ensure!(
@@ -100,7 +100,7 @@ async fn ring(sandbox: &Sandbox) -> Result<RingView> {
 }
 
 async fn deploy(sandbox: &Sandbox, manifests: &[Manifest]) -> Result<Vec<Workload>> {
-    eventually("the replicas to share the ring", PATIENCE, async || {
+    eventually("the replicas to share the ring", TIMEOUT, async || {
         let ring = ring(sandbox).await?;
         let shares: Vec<_> = ring.members.iter().map(|member| member.partitions.len()).collect();
         let fair = shares.iter().all(|share| *share >= ring.partitions / REPLICAS - 1);

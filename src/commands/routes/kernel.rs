@@ -25,11 +25,11 @@ struct Row {
     protocol: String,
 }
 
-pub struct Kernel {
+pub struct RoutingTable {
     pub netns: Option<String>,
 }
 
-impl Kernel {
+impl RoutingTable {
     /// All routes but the default ones.
     pub async fn routes(&self) -> Result<Vec<Route>> {
         let mut routes = Vec::new();
@@ -58,10 +58,9 @@ impl Kernel {
         let mut command = Command::new("ip");
         command.args(self.netns.iter().flat_map(|name| ["-netns", name])).args(args).kill_on_drop(true);
         let output = command.output().await.context("cannot run `ip`; install iproute2")?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        let cure =
-            if complaint.contains("not permitted") { "; run as root or with CAP_NET_ADMIN" } else { "" };
-        ensure!(output.status.success(), "`ip {}` failed: {}{cure}", args.join(" "), complaint.trim());
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let hint = if stderr.contains("not permitted") { "; run as root or with CAP_NET_ADMIN" } else { "" };
+        ensure!(output.status.success(), "`ip {}` failed: {}{hint}", args.join(" "), stderr.trim());
         Ok(output.stdout)
     }
 }

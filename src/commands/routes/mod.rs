@@ -19,16 +19,16 @@ use kube::{Api, ResourceExt};
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tracing::{info, warn};
 
-use self::kernel::Kernel;
+use self::kernel::RoutingTable;
 use self::plan::{Peer, Peers, Step};
 
 use shoal_operator::internal::{Target, init_logging, stop_requested};
 
 /// How often the kernel's table is checked, as a link that goes down takes its routes along.
-const REPAIR: Duration = Duration::from_secs(10);
+const REPAIR_INTERVAL: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(3);
 /// Longer than the server keeps a watch, so only a dead connection reaches it.
-const PATIENCE: Duration = Duration::from_secs(330);
+const TIMEOUT: Duration = Duration::from_secs(330);
 
 #[derive(clap::Args)]
 #[command(mut_arg("ring", |arg| arg.hide(true)), mut_arg("ring_namespace", |arg| arg.hide(true)))]
@@ -46,29 +46,34 @@ pub struct Args {
     netns: Option<String>,
 }
 
-struct Agent {
+struct RouteAgent {
     api: Api<Node>,
-    kernel: Kernel,
+    kernel: RoutingTable,
     node: String,
     cluster: Vec<IpNet>,
-    /// What the last round warned of.
-    told: BTreeSet<String>,
+    /// The warnings of the previous round, which are not logged again.
+    logged_warnings: BTreeSet<String>,
 }
 
 pub async fn run(args: Args) -> Result<()> {
     let stop = stop_requested()?;
     init_logging()?;
-    let (api, kernel) = (Api::all(args.target.client().await?), Kernel { netns: args.netns });
+    let (api, kernel) = (Api::all(args.target.client().await?), RoutingTable { netns: args.netns });
     kernel.routes().await?;
-    let agent =
-        Agent { api, kernel, node: args.node_name, cluster: args.cluster_cidr, told: BTreeSet::new() };
+    let agent = RouteAgent {
+        api,
+        kernel,
+        node: args.node_name,
+        cluster: args.cluster_cidr,
+        logged_warnings: BTreeSet::new(),
+    };
     tokio::select! {
         () = stop => Ok(()),
         result = agent.run() => result,
     }
 }
 
-impl Agent {
+impl RouteAgent {
     async fn run(mut self) -> Result<()> {
         let mut started = false;
         loop {
@@ -78,7 +83,7 @@ impl Agent {
                     ensure!(known, "there is no Node {:?}; pass this machine's with --node-name", self.node);
                     started = true;
                     loop {
-                        let watch = timeout(PATIENCE, self.watch(&mut peers, &mut version)).await;
+                        let watch = timeout(TIMEOUT, self.watch(&mut peers, &mut version)).await;
                         if let Err(error) = watch.context("the watch fell silent").flatten() {
                             break error;
                         }
@@ -95,7 +100,7 @@ impl Agent {
     async fn list(&self) -> Result<(Peers, String)> {
         let (mut peers, mut params) = (Peers::new(), ListParams::default().limit(200));
         loop {
-            let page = timeout(PATIENCE, self.api.list(&params)).await??;
+            let page = timeout(TIMEOUT, self.api.list(&params)).await??;
             peers.extend(page.items.iter().map(|node| (node.name_any(), Peer::of(node))));
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
@@ -107,7 +112,7 @@ impl Agent {
     /// Follows one watch to its end.
     async fn watch(&mut self, peers: &mut Peers, version: &mut String) -> Result<()> {
         let mut events = pin!(self.api.watch(&WatchParams::default(), version).await?);
-        let mut repair = interval(REPAIR);
+        let mut repair = interval(REPAIR_INTERVAL);
         repair.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let event = tokio::select! {
@@ -138,8 +143,8 @@ impl Agent {
     }
 
     async fn program(&mut self, peers: &Peers) {
-        let mut faults = BTreeSet::new();
-        let table = self.kernel.routes().await.map_err(|error| faults.insert(format!("{error:#}")));
+        let mut warnings = BTreeSet::new();
+        let table = self.kernel.routes().await.map_err(|error| warnings.insert(format!("{error:#}")));
         for step in
             table.map(|table| plan::plan(peers, &self.node, &self.cluster, &table)).unwrap_or_default()
         {
@@ -147,16 +152,16 @@ impl Agent {
                 Step::Add(range, via) => ("add", range, Some(via)),
                 Step::Delete(range, via) => ("delete", range, via),
                 Step::Skip(range, why) => {
-                    faults.insert(format!("{range} {why}"));
+                    warnings.insert(format!("{range} {why}"));
                     continue;
                 }
             };
             match self.kernel.change(verb, range, via).await {
                 Ok(()) => info!(verb, %range, via = via.map(tracing::field::display), "changed a route"),
-                Err(error) => drop(faults.insert(format!("{error:#}"))),
+                Err(error) => drop(warnings.insert(format!("{error:#}"))),
             }
         }
-        faults.difference(&self.told).for_each(|cause| warn!(cause, "cannot program a route"));
-        self.told = faults;
+        warnings.difference(&self.logged_warnings).for_each(|cause| warn!(cause, "cannot program a route"));
+        self.logged_warnings = warnings;
     }
 }

@@ -8,8 +8,8 @@ use shoal_operator::internal::period;
 use shoal_shard::RingId;
 use tracing::warn;
 
-/// Members count on the Lease for this long, whichever of them renewed it last.
-const SHORTEST: Duration = Duration::from_secs(15);
+/// Members assume that the Lease lasts this long, whichever of them renewed it last.
+const MIN_LEASE_DURATION: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Beside kube-controller-manager")]
@@ -32,7 +32,7 @@ pub struct ElectionFlags {
 impl ElectionFlags {
     /// Tells `ring` of the Lease.
     pub fn resolve(&self, ring: RingId) -> Result<RingId> {
-        if self.leader_elect_lease_duration < SHORTEST {
+        if self.leader_elect_lease_duration < MIN_LEASE_DURATION {
             warn!(
                 "--leader-elect-lease-duration has no effect below 15s; --member-lease-duration says how soon \
                  replicas stand in for each other"

@@ -1,9 +1,9 @@
-//! `--feature-gates`, judged gate by gate against those of kube-controller-manager 1.34.
+//! `--feature-gates`, checked gate by gate against those of kube-controller-manager 1.34.
 
 use anyhow::{Context, Result, bail, ensure};
 use tracing::warn;
 
-/// Gates that change what kube-controller-manager does. shoal does what it does with these on,
+/// Gates that change what kube-controller-manager does, and that shoal behaves as if they were on.
 const ON: &str = "\
     CSIMigrationPortworx CronJobsScheduledAnnotation DRAAdminAccess DRAPrioritizedList
     DynamicResourceAllocation HonorPVReclaimPolicy InPlacePodVerticalScaling JobBackoffLimitPerIndex
@@ -14,14 +14,14 @@ const ON: &str = "\
     SidecarContainers StatefulSetAutoDeletePVC StatefulSetSemanticRevisionComparison TopologyAwareHints
     VolumeAttributesClass";
 
-/// and with these off.
+/// Gates that change what kube-controller-manager does, and that shoal behaves as if they were off.
 const OFF: &str = "\
     AllAlpha ClusterTrustBundle ComponentFlagz ComponentStatusz CoordinatedLeaderElection DRADeviceTaints
     DRAExtendedResource DeploymentReplicaSetTerminatingReplicas HPAConfigurableTolerance
     MaxUnavailableStatefulSet PodCertificateRequest StorageVersionAPI StorageVersionMigrator";
 
 /// Gates for other components, or for machinery that shoal does not share.
-const FOREIGN: &str = "\
+const UNRELATED: &str = "\
     APIResponseCompression APIServerIdentity APIServerTracing APIServingWithRoutine
     AggregatedDiscoveryRemoveBetaType AllowDNSOnlyNodeCSR AllowInsecureKubeletCertificateSigningRequests
     AllowOverwriteTerminationGracePeriodSeconds AllowParsingUserUIDFromCertAuth AllowServiceLBStatusOnNonLB
@@ -71,7 +71,7 @@ const FOREIGN: &str = "\
 
 /// Fails on a gate that is unknown, or that asks for something else than shoal does. Of two values for one
 /// gate, the last counts.
-pub fn judge(entries: &[String]) -> Result<()> {
+pub fn validate(entries: &[String]) -> Result<()> {
     let mut gates = std::collections::BTreeMap::new();
     for entry in entries.iter().map(|entry| entry.trim()).filter(|entry| !entry.is_empty()) {
         let parsed =
@@ -82,7 +82,7 @@ pub fn judge(entries: &[String]) -> Result<()> {
     }
     for (name, on) in gates {
         let is_in = |list: &str| list.split_whitespace().any(|gate| gate == name);
-        if is_in(FOREIGN) {
+        if is_in(UNRELATED) {
             warn!("--feature-gates={name}={on} has no effect; no controller depends on that gate");
         } else if is_in(ON) || is_in(OFF) || name == "AllBeta" {
             ensure!(

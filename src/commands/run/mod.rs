@@ -1,14 +1,14 @@
 //! `shoal run`: one replica.
 
 mod cloud;
+mod concurrency;
 mod election;
+mod flag_names;
 mod gates;
 mod identity;
 mod nodes;
-mod pace;
 mod root_ca;
 mod settings;
-mod spelling;
 mod storage;
 mod unused;
 
@@ -19,7 +19,7 @@ use shoal_controllers::Listing;
 use shoal_operator::internal::{ReplicaFlags, stop_requested};
 use tracing::warn;
 
-pub use self::spelling::respell;
+pub use self::flag_names::normalize_flags;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, version)]
@@ -48,15 +48,15 @@ pub struct Args {
     #[command(flatten)]
     election: election::ElectionFlags,
     #[command(flatten)]
-    pace: pace::PaceFlags,
+    concurrency: concurrency::ConcurrencyFlags,
     #[command(flatten)]
     unused: unused::UnusedFlags,
 }
 
 /// A replica as its flags describe it.
-pub struct Prepared {
+pub struct PreparedReplica {
     pub replica: ReplicaFlags,
-    /// A fault in the flags is reported before one in the kubeconfig.
+    /// The error is kept for later, so that a mistake in the flags is reported before one in the kubeconfig.
     pub kube: Result<kube::Config>,
     pub controllers: Vec<Definition>,
     /// KCM's default controllers that nobody would run.
@@ -65,9 +65,9 @@ pub struct Prepared {
 }
 
 impl Args {
-    /// What becomes of each controller. It reads no file.
-    pub fn survey(&self) -> Result<Vec<Listing>> {
-        self.settings.survey(&self.list())
+    /// Lists each controller, and whether it would run. It reads no file.
+    pub fn list_controllers(&self) -> Result<Vec<Listing>> {
+        self.settings.list_controllers(&self.list())
     }
 
     fn list(&self) -> Vec<&str> {
@@ -75,15 +75,15 @@ impl Args {
         first.into_iter().chain(self.controllers.iter().map(String::as_str)).collect()
     }
 
-    pub async fn prepare(self) -> Result<Prepared> {
+    pub async fn prepare(self) -> Result<PreparedReplica> {
         self.replica.logs.init()?;
-        self.unused.judge()?;
-        gates::judge(&self.feature_gates)?;
+        self.unused.validate()?;
+        gates::validate(&self.feature_gates)?;
         let ring = self.election.resolve(self.replica.target.ring()?)?;
         let kube = self.replica.target.config().await;
         let available = shoal_controllers::all(&self.settings.resolve(kube.as_ref().ok())?);
         let selection = shoal_controllers::select(available, &self.list())?;
-        let controllers = selection.controllers.into_iter().map(|it| self.pace.apply(it)).collect();
+        let controllers = selection.controllers.into_iter().map(|it| self.concurrency.apply(it)).collect();
         let unserved = selection.unserved.iter().filter(|_| self.election.leader_elect);
         let unserved: Vec<_> = unserved.map(ToString::to_string).collect();
         let announced = unserved.iter().map(|name| name.as_str().into()).collect();
@@ -93,13 +93,13 @@ impl Args {
             options.service_account_credentials = self.use_service_account_credentials;
             options.unserved = announced;
         });
-        Ok(Prepared { replica: self.replica, kube, controllers, unserved, adjust })
+        Ok(PreparedReplica { replica: self.replica, kube, controllers, unserved, adjust })
     }
 }
 
 pub async fn run(args: Args) -> Result<()> {
     let stop = stop_requested()?;
-    let Prepared { replica, kube, controllers, unserved, adjust } = args.prepare().await?;
+    let PreparedReplica { replica, kube, controllers, unserved, adjust } = args.prepare().await?;
     if !unserved.is_empty() {
         let controllers = unserved.join(",");
         warn!(

@@ -52,8 +52,8 @@ pub struct Flags {
 }
 
 impl Flags {
-    /// What becomes of each controller under these flags and a `--controllers` list. It reads no file.
-    pub fn survey(&self, list: &[&str]) -> Result<Vec<Listing>> {
+    /// Lists each controller, and whether it would run under these flags and a `--controllers` list. It reads no file.
+    pub fn list_controllers(&self, list: &[&str]) -> Result<Vec<Listing>> {
         self.cloud.is_static()?;
         let has_flag = |controller: &str| match controller {
             "certificatesigningrequest-signing-controller" => self.credentials.has_authority(),
@@ -61,7 +61,7 @@ impl Flags {
             "node-ipam-controller" => self.nodes.allocate_node_cidrs,
             _ => self.cloud.enables(controller),
         };
-        Ok(shoal_controllers::survey(has_flag, list)?)
+        Ok(shoal_controllers::list_controllers(has_flag, list)?)
     }
 
     /// Reads the files that the flags name, and checks the values against each other.

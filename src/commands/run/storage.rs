@@ -47,11 +47,11 @@ pub struct StorageFlags {
 fn with_template(recycler: Recycler, volume_type: &str, path: Option<&str>) -> Option<Recycler> {
     let Some(path) = path.filter(|path| !path.is_empty()) else { return Some(recycler) };
     let read = || anyhow::Ok(recycler.with_template(&std::fs::read_to_string(path)?)?);
-    let complain = |error: &anyhow::Error| {
+    let log_warning = |error: &anyhow::Error| {
         let flag = format!("--pv-recycler-pod-template-filepath-{volume_type}={path:?}");
         warn!("{flag} cannot be used, so no such volume is recycled: {error}");
     };
-    read().inspect_err(complain).ok()
+    read().inspect_err(log_warning).ok()
 }
 
 impl StorageFlags {

@@ -1,5 +1,5 @@
-//! kube-controller-manager's flags that shoal does not act on. Each is accepted with a word in the log, or
-//! refused, because shoal would otherwise do something else than it asks.
+//! kube-controller-manager's flags that shoal does not act on. Each is accepted with a warning, or refused if ignoring
+//! it would make shoal do something other than it asks.
 
 use anyhow::{Result, bail};
 use clap::builder::{BoolishValueParser, TypedValueParser};
@@ -7,11 +7,11 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 use shoal_operator::internal::duration;
 use tracing::warn;
 
-use self::{Value::*, Verdict::*};
+use self::{Handling::*, ValueType::*};
 
 /// What a flag takes. A value that KCM would not parse is an error here too.
 #[derive(Clone, Copy)]
-enum Value {
+enum ValueType {
     Switch,
     Integer,
     Time,
@@ -19,19 +19,27 @@ enum Value {
 }
 
 #[derive(Clone, Copy)]
-enum Verdict {
+enum Handling {
     NoEffect,
-    /// Unless it has one of these values, which say what shoal does anyway.
+    /// Refused unless it has one of these values, which ask for what shoal does anyway.
     Refused(&'static [&'static str]),
 }
 
-/// Flags that share a verdict and its reason.
-struct Group(Verdict, &'static [(&'static str, Value)], &'static str);
+/// Flags that are handled alike, and the reason that is printed.
+struct FlagGroup(Handling, &'static [(&'static str, ValueType)], &'static str);
 
-const GROUPS: &[Group] = &[
-    Group(NoEffect, &[("profiling", Switch), ("contention-profiling", Switch)], "shoal has no Go profiler"),
-    Group(NoEffect, &[("cluster-name", Text)], "only in-tree cloud providers named things after the cluster"),
-    Group(
+const GROUPS: &[FlagGroup] = &[
+    FlagGroup(
+        NoEffect,
+        &[("profiling", Switch), ("contention-profiling", Switch)],
+        "shoal has no Go profiler",
+    ),
+    FlagGroup(
+        NoEffect,
+        &[("cluster-name", Text)],
+        "only in-tree cloud providers named things after the cluster",
+    ),
+    FlagGroup(
         NoEffect,
         &[
             ("allow-untagged-cloud", Switch),
@@ -40,19 +48,19 @@ const GROUPS: &[Group] = &[
         ],
         "it has none in kube-controller-manager 1.34 either",
     ),
-    Group(
+    FlagGroup(
         NoEffect,
         &[("controller-start-interval", Time)],
         "controllers share their caches, so starting them together adds no load",
     ),
-    Group(NoEffect, &[("kube-api-content-type", Text)], "shoal always speaks JSON"),
-    Group(
+    FlagGroup(NoEffect, &[("kube-api-content-type", Text)], "shoal always speaks JSON"),
+    FlagGroup(
         NoEffect,
         &[("leader-elect-renew-deadline", Time), ("leader-elect-retry-period", Time)],
         "each replica renews the Lease every 3 s, and after 12 s without success it pauses and does not exit",
     ),
-    Group(NoEffect, &[("leader-migration-config", Text)], "leader migration is off"),
-    Group(
+    FlagGroup(NoEffect, &[("leader-migration-config", Text)], "leader migration is off"),
+    FlagGroup(
         NoEffect,
         &[
             ("endpoint-updates-batch-period", Time),
@@ -61,15 +69,15 @@ const GROUPS: &[Group] = &[
         ],
         "shoal batches changes by itself, and only under load",
     ),
-    Group(
+    FlagGroup(
         NoEffect,
         &[("attach-detach-reconcile-sync-period", Time), ("disable-attach-detach-reconcile-sync", Switch)],
         "shoal watches every VolumeAttachment",
     ),
-    Group(NoEffect, &[("flex-volume-plugin-dir", Text)], "shoal runs no FlexVolume driver"),
-    Group(NoEffect, &[("pod-eviction-timeout", Time)], "a pod's tolerationSeconds say how long it stays"),
-    Group(NoEffect, &[("show-hidden-metrics-for-version", Text)], "shoal hides no metric"),
-    Group(
+    FlagGroup(NoEffect, &[("flex-volume-plugin-dir", Text)], "shoal runs no FlexVolume driver"),
+    FlagGroup(NoEffect, &[("pod-eviction-timeout", Time)], "a pod's tolerationSeconds say how long it stays"),
+    FlagGroup(NoEffect, &[("show-hidden-metrics-for-version", Text)], "shoal hides no metric"),
+    FlagGroup(
         NoEffect,
         &[
             ("log-flush-frequency", Time),
@@ -78,48 +86,52 @@ const GROUPS: &[Group] = &[
         ],
         "each line of the log is written at once",
     ),
-    Group(NoEffect, &[("cert-dir", Text)], "the self-signed certificate stays in memory"),
-    Group(NoEffect, &[("http2-max-streams-per-connection", Integer)], "the secure port has a fixed limit"),
-    Group(NoEffect, &[("permit-address-sharing", Switch)], "the address can always be reused at once"),
-    Group(
+    FlagGroup(NoEffect, &[("cert-dir", Text)], "the self-signed certificate stays in memory"),
+    FlagGroup(
+        NoEffect,
+        &[("http2-max-streams-per-connection", Integer)],
+        "the secure port has a fixed limit",
+    ),
+    FlagGroup(NoEffect, &[("permit-address-sharing", Switch)], "the address can always be reused at once"),
+    FlagGroup(
         NoEffect,
         &[("authentication-tolerate-lookup-failure", Switch)],
         "a failed lookup is tried again, and never stops a replica",
     ),
-    Group(NoEffect, &[("vmodule", Text)], "it names Go files; RUST_LOG filters shoal's log by module"),
-    Group(
+    FlagGroup(NoEffect, &[("vmodule", Text)], "it names Go files; RUST_LOG filters shoal's log by module"),
+    FlagGroup(
         Refused(&["false"]),
         &[("enable-leader-migration", Switch)],
         "shoal holds no migration Lease; finish the move to a cloud-controller-manager first",
     ),
-    Group(
+    FlagGroup(
         Refused(&["false"]),
         &[("enable-hostpath-provisioner", Switch)],
         "shoal has no host-path provisioner; run a CSI driver",
     ),
-    Group(
+    FlagGroup(
         Refused(&["false"]),
         &[("disable-http2-serving", Switch)],
         "the secure port serves both HTTP/1.1 and HTTP/2",
     ),
-    Group(
+    FlagGroup(
         Refused(&["false"]),
         &[("permit-port-sharing", Switch)],
         "a probe must reach the replica that it is about; give each its own port",
     ),
-    Group(Refused(&[""]), &[("tls-sni-cert-key", Text)], "one certificate serves all names"),
-    Group(Refused(&["leases"]), &[("leader-elect-resource-lock", Text)], "the only lock is a Lease"),
-    Group(
+    FlagGroup(Refused(&[""]), &[("tls-sni-cert-key", Text)], "one certificate serves all names"),
+    FlagGroup(Refused(&["leases"]), &[("leader-elect-resource-lock", Text)], "the only lock is a Lease"),
+    FlagGroup(
         Refused(&["", "1.34", "kube=1.34"]),
         &[("emulated-version", Text)],
         "shoal acts as kube-controller-manager 1.34 does, on older clusters too",
     ),
-    Group(
+    FlagGroup(
         Refused(&[""]),
         &[("disabled-metrics", Text), ("allow-metric-labels", Text), ("allow-metric-labels-manifest", Text)],
         "shoal serves all its metrics; drop series where they are scraped",
     ),
-    Group(
+    FlagGroup(
         Refused(&["false"]),
         &[("log-json-split-stream", Switch), ("log-text-split-stream", Switch)],
         "the whole log goes to standard error",
@@ -127,13 +139,13 @@ const GROUPS: &[Group] = &[
 ];
 
 /// Those that were given, each with its last value.
-pub struct UnusedFlags(Vec<(&'static Group, &'static str, String)>);
+pub struct UnusedFlags(Vec<(&'static FlagGroup, &'static str, String)>);
 
 impl UnusedFlags {
-    /// Fails on the first that is refused, and logs the rest.
-    pub fn judge(&self) -> Result<()> {
-        for (Group(verdict, _, reason), name, value) in &self.0 {
-            match verdict {
+    /// Fails on the first flag that is refused, and logs a warning for those that have no effect.
+    pub fn validate(&self) -> Result<()> {
+        for (FlagGroup(handling, _, reason), name, value) in &self.0 {
+            match handling {
                 NoEffect => warn!("--{name} has no effect; {reason}"),
                 Refused(harmless) if harmless.contains(&value.as_str()) => {}
                 Refused(_) => bail!("--{name}={value:?} is refused; {reason}"),
@@ -143,7 +155,7 @@ impl UnusedFlags {
     }
 }
 
-fn flags() -> impl Iterator<Item = (&'static Group, &'static str, Value)> {
+fn flags() -> impl Iterator<Item = (&'static FlagGroup, &'static str, ValueType)> {
     GROUPS.iter().flat_map(|group| group.1.iter().map(move |&(name, value)| (group, name, value)))
 }
 

@@ -7,7 +7,7 @@
 //!   it up.
 //! - Of two revisions with the same bytes, only the pods of the older are relabelled, and it goes when both
 //!   are a minute old.
-//! - Refused creations are retried as [`refusals`] says.
+//! - A refused creation is retried as soon as a quota or the namespace changes; see [`create_retry`].
 
 mod placement;
 mod plan;
@@ -19,13 +19,13 @@ use shoal_actors::{
     Writer,
 };
 
-use self::plan::Work;
-use super::refusals;
+use self::plan::PodPlan;
+use super::create_retry;
 use super::revision::{self, Plan};
 use crate::parallel::in_parallel;
 use crate::pods::PodRef;
-use crate::pods::claim::claimants;
-use crate::pods::control::{create_pods, delete_pods, delete_stranded_pod};
+use crate::pods::claim::enqueue_owners;
+use crate::pods::control::{create_pods, delete_pod_of_missing_node, delete_pods};
 use crate::pods::template::Template;
 use crate::views::daemon_set::DaemonSet;
 use crate::views::node::Node;
@@ -49,14 +49,14 @@ impl DaemonSets {
         setup.needs::<DaemonSet>(&["get", "update status"]);
         setup.needs::<Pod>(&["create", "delete", "patch"]);
         let sets = setup.reconciles::<DaemonSet>();
-        refusals::watch(setup, &sets);
+        create_retry::watch(setup, &sets);
 
         let owners = sets.clone();
         let pods = setup.watches::<Pod>(move |change, keys| {
             if change.alters(|pod| (&pod.meta.labels, &pod.meta.owners, pod.meta.is_terminating()))
                 || change.alters(|pod| (pod.is_finished(), pod.is_ready(), pod.ready_since()))
             {
-                claimants(&owners, &change, keys);
+                enqueue_owners(&owners, &change, keys);
             }
         });
         let concerned = sets.clone();
@@ -65,7 +65,8 @@ impl DaemonSets {
     }
 }
 
-/// A node concerns all sets when it comes or goes, and otherwise those that it now fits differently.
+/// Enqueues all sets when a node is added or deleted, and otherwise the sets for which its [`placement::NodeFit`]
+/// changed.
 fn on_node(sets: &Cache<DaemonSet>, change: &Change<'_, Object<Node>>, keys: &mut Vec<Key>) {
     if change.alters(|node| (&node.meta.labels, &node.spec.taints)) {
         let sets = sets.all().into_iter();
@@ -76,7 +77,7 @@ fn on_node(sets: &Cache<DaemonSet>, change: &Change<'_, Object<Node>>, keys: &mu
 
 impl Controller for DaemonSets {
     type Facts = ();
-    type Plan = Option<Plan<DaemonSet, Work>>;
+    type Plan = Option<Plan<DaemonSet, PodPlan>>;
 
     fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
         // The revisions of a terminating set may be gone before its pods, so even its status is unknown.
@@ -88,30 +89,44 @@ impl Controller for DaemonSets {
         match plan {
             None => Ok(()),
             Some(Plan::Claim(claims)) => Ok(claims.execute(writer).await?),
-            Some(Plan::Record(draft)) => draft.execute(writer).await,
-            Some(Plan::Work(work)) => execute(*work, &self.nodes, writer).await,
+            Some(Plan::CreateRevision(new_revision)) => new_revision.execute(writer).await,
+            Some(Plan::Pods(work)) => execute(*work, &self.nodes, writer).await,
         }
     }
 }
 
-async fn execute(work: Work, nodes: &Cache<Node>, writer: &Writer) -> Result<(), Error> {
-    let Work { set, hash, events, chores, create, delete, stranded, replace, status, strikes, wake } = work;
-    strikes.keep(writer);
-    if let Some(time) = wake {
+async fn execute(work: PodPlan, nodes: &Cache<Node>, writer: &Writer) -> Result<(), Error> {
+    let PodPlan {
+        set,
+        hash,
+        events,
+        revision_writes,
+        create,
+        delete,
+        on_missing_node,
+        replace,
+        status,
+        failed_pod_backoff,
+        requeue,
+    } = work;
+    failed_pod_backoff.remember(writer);
+    if let Some(time) = requeue {
         writer.requeue_at(time);
     }
     events.into_iter().for_each(|event| writer.record(&set.meta, event));
-    let chores = revision::do_chores(writer, &chores).await;
+    let revision_writes = revision::write_revisions(writer, &revision_writes).await;
     let mut created = Ok(());
     if !create.is_empty() {
         let pod = placement::pod(&set, &Template::of(&set)?, &hash);
         created = create_pods(writer, &set.meta, create.iter().map(|node| placement::pin(&pod, node))).await;
     }
-    // While pods are refused, a rollout would only take away more.
-    let doomed = delete.iter().chain(replace.iter().filter(|_| created.is_ok()));
-    let deleted = delete_pods(writer, &set.meta, doomed.map(|pod| &pod.meta)).await;
-    let cleared =
-        in_parallel(stranded.iter().map(|pod| delete_if_stranded(&set.meta, pod, nodes, writer))).await;
+    // While creations are refused, deleting old pods for the rollout would only leave more nodes without one.
+    let to_delete = delete.iter().chain(replace.iter().filter(|_| created.is_ok()));
+    let deleted = delete_pods(writer, &set.meta, to_delete.map(|pod| &pod.meta)).await;
+    let cleared = in_parallel(
+        on_missing_node.iter().map(|pod| delete_if_node_is_missing(&set.meta, pod, nodes, writer)),
+    )
+    .await;
 
     let old = &set.status;
     let is_midway = status.observed_generation == old.observed_generation
@@ -120,22 +135,23 @@ async fn execute(work: Work, nodes: &Cache<Node>, writer: &Writer) -> Result<(),
     if status != *old && !(is_midway && created.is_ok() && writer.defer()) {
         writer.update_status(&set, &status).await?;
     }
-    created.and(deleted).and(cleared).and(chores).map_err(refusals::retry)
+    created.and(deleted).and(cleared).and(revision_writes).map_err(create_retry::retry)
 }
 
-/// The cache of pods may be ahead of the cache of nodes. If the node exists, its arrival brings the next pass.
-async fn delete_if_stranded(
+/// Deletes a pod whose node does not exist. The pod cache may be ahead of the node cache, so this checks live. If the
+/// node exists, its watch event triggers the next reconcile.
+async fn delete_if_node_is_missing(
     set: &Meta,
     pod: &PodRef,
     nodes: &Cache<Node>,
     writer: &Writer,
 ) -> Result<(), RequestError> {
     let Some(node) = pod.spec.affinity.pinned_node() else { return Ok(()) };
-    // Validation lets only a node's name stand there, so it needs no escaping.
+    // The API server has validated this as a node name, so it needs no escaping.
     let named =
         writer.live().list_now(nodes, &Namespace::default(), &format!("metadata.name={node}")).await?;
     match named.none(|_| true) {
-        Some(absent) => delete_stranded_pod(writer, set, &pod.meta, &absent).await,
+        Some(absent) => delete_pod_of_missing_node(writer, set, &pod.meta, &absent).await,
         None => Ok(()),
     }
 }

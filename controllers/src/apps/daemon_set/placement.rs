@@ -14,19 +14,19 @@ pub const GENERATION_ANNOTATION: &str = "deprecated.daemonset.template.generatio
 /// Pods repeat that count in this label.
 pub const GENERATION_LABEL: &str = "pod-template-generation";
 
-/// How a node suits a DaemonSet, from best to worst.
+/// Whether a DaemonSet's pod belongs on a node, ordered from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fit {
+pub enum NodeFit {
     /// It should have a pod.
-    Wanted,
+    ShouldRun,
     /// It may keep a pod, but gets no new one.
-    Tolerated,
+    MayKeepRunning,
     /// It must not have one.
-    Barred,
+    MustNotRun,
 }
 
-/// The keys and effects of the taints that every daemon bears for ever, as it may be their cure.
-fn automatic(placement: &Placement) -> impl Iterator<Item = (&'static str, &'static str)> {
+/// The keys and effects of the taints that every daemon pod tolerates, because the pod may be what fixes the node.
+fn default_tolerations(placement: &Placement) -> impl Iterator<Item = (&'static str, &'static str)> {
     let always = [
         (taint::NOT_READY, NO_EXECUTE),
         (taint::UNREACHABLE, NO_EXECUTE),
@@ -38,26 +38,27 @@ fn automatic(placement: &Placement) -> impl Iterator<Item = (&'static str, &'sta
     always.into_iter().chain(placement.host_network.then_some((taint::NETWORK_UNAVAILABLE, NO_SCHEDULE)))
 }
 
-pub fn fit(placement: &Placement, node: &Object<Node>) -> Fit {
+pub fn fit(placement: &Placement, node: &Object<Node>) -> NodeFit {
     let is_chosen = (placement.node_name.is_empty() || placement.node_name == *node.meta.name)
         && placement.node_selector.iter().all(|(key, value)| node.meta.labels.get(key) == Some(value))
         && placement.affinity.admits(&node.meta);
     if !is_chosen {
-        return Fit::Barred;
+        return NodeFit::MustNotRun;
     }
-    let is_borne = |taint: &Taint| {
-        automatic(placement).any(|(key, effect)| taint.key == key && taint.effect == effect)
+    let is_tolerated = |taint: &Taint| {
+        default_tolerations(placement).any(|(key, effect)| taint.key == key && taint.effect == effect)
             || placement.tolerations.iter().any(|it| it.tolerates(taint))
     };
-    let verdicts = node.spec.taints.iter().filter(|it| !is_borne(it)).map(|it| match it.effect.as_str() {
-        NO_EXECUTE => Fit::Barred,
-        NO_SCHEDULE => Fit::Tolerated,
-        _ => Fit::Wanted,
-    });
-    verdicts.max().unwrap_or(Fit::Wanted)
+    let fits =
+        node.spec.taints.iter().filter(|it| !is_tolerated(it)).map(|taint| match taint.effect.as_str() {
+            NO_EXECUTE => NodeFit::MustNotRun,
+            NO_SCHEDULE => NodeFit::MayKeepRunning,
+            _ => NodeFit::ShouldRun,
+        });
+    fits.max().unwrap_or(NodeFit::ShouldRun)
 }
 
-/// The body of a pod of the revision `hash`, for no node yet.
+/// The body of a pod of the revision `hash`, not yet tied to a node.
 pub fn pod(set: &Object<DaemonSet>, template: &Template, hash: &str) -> Value {
     let mut pod = template.pod(&set.meta);
     let labels = &mut pod["metadata"]["labels"];
@@ -66,13 +67,14 @@ pub fn pod(set: &Object<DaemonSet>, template: &Template, hash: &str) -> Value {
         labels[GENERATION_LABEL] = generation.into();
     }
     let mut tolerations = pod["spec"]["tolerations"].as_array().cloned().unwrap_or_default();
-    for (key, effect) in automatic(&set.spec.template.spec) {
-        let lasting = json!({"key": key, "operator": "Exists", "effect": effect});
-        let is_same =
-            |it: &&mut Value| ["key", "operator", "effect"].iter().all(|field| it[field] == lasting[field]);
-        tolerations.iter_mut().filter(is_same).for_each(|it| *it = lasting.clone());
-        if !tolerations.contains(&lasting) {
-            tolerations.push(lasting);
+    for (key, effect) in default_tolerations(&set.spec.template.spec) {
+        let toleration = json!({"key": key, "operator": "Exists", "effect": effect});
+        let is_same = |existing: &&mut Value| {
+            ["key", "operator", "effect"].iter().all(|field| existing[field] == toleration[field])
+        };
+        tolerations.iter_mut().filter(is_same).for_each(|it| *it = toleration.clone());
+        if !tolerations.contains(&toleration) {
+            tolerations.push(toleration);
         }
     }
     pod["spec"]["tolerations"] = tolerations.into();
@@ -88,7 +90,7 @@ pub fn pin(pod: &Value, node: &Name) -> Value {
     pod
 }
 
-/// The number of the set's present template.
+/// The generation of the set's current template.
 pub fn generation(set: &Object<DaemonSet>) -> Option<String> {
     Some(set.meta.annotations.get(GENERATION_ANNOTATION)?.parse::<i64>().ok()?.to_string())
 }

@@ -1,9 +1,9 @@
 use serde_json::{Value, json};
 
-use super::placement::{Fit, GENERATION_ANNOTATION, GENERATION_LABEL};
+use super::placement::{GENERATION_ANNOTATION, GENERATION_LABEL, NodeFit};
 use super::*;
-use crate::apps::revision::tests::{child, revision, sketched, workload};
-use crate::apps::revision::{Chore, POD_LABEL};
+use crate::apps::revision::tests::{child, pod_with, revision, workload};
+use crate::apps::revision::{POD_LABEL, RevisionWrite};
 use crate::testing::{merged, object, time};
 use crate::views::taint::{NETWORK_UNAVAILABLE, NOT_READY, UNSCHEDULABLE};
 
@@ -31,7 +31,7 @@ fn pod(position: usize, sketch: &str) -> Value {
         "metadata": {"labels": {POD_LABEL: words[1]}, "creationTimestamp": time(position as i64)},
         "spec": {"nodeName": words[0]},
     });
-    sketched(merged(child("DaemonSet", &format!("{}{position}", words[0])), own), &words[2..], |word| {
+    pod_with(merged(child("DaemonSet", &format!("{}{position}", words[0])), own), &words[2..], |word| {
         match word {
             "numbered" => Some(json!({"metadata": {"labels": {GENERATION_LABEL: "2"}}})),
             "unbound" => Some(placement::pin(&json!({"spec": {"nodeName": null}}), &words[0].into())),
@@ -49,18 +49,18 @@ fn controller(spec: Value, nodes: &[&str], pods: &[&str]) -> DaemonSets {
     }
 }
 
-fn work(controller: &DaemonSets, earlier: Option<Work>) -> Work {
+fn work(controller: &DaemonSets, earlier: Option<PodPlan>) -> PodPlan {
     let pass = Pass::new(controller.sets.all()[0].meta.key(), time(100));
-    let pass = earlier.into_iter().fold(pass, |pass, it| pass.remembering(it.strikes));
+    let pass = earlier.into_iter().fold(pass, |pass, it| pass.remembering(it.failed_pod_backoff));
     match controller.plan(&pass, ()).unwrap() {
-        Some(Plan::Work(work)) => *work,
+        Some(Plan::Pods(work)) => *work,
         other => panic!("{other:?}"),
     }
 }
 
-fn told(work: &Work) -> String {
+fn summary(work: &PodPlan) -> String {
     let deletes = work.delete.iter().chain(&work.replace).map(|pod| format!("-{}", pod.meta.name));
-    let deletes = deletes.chain(work.stranded.iter().map(|pod| format!("?{}", pod.meta.name)));
+    let deletes = deletes.chain(work.on_missing_node.iter().map(|pod| format!("?{}", pod.meta.name)));
     let events = work.events.iter().map(|it| it.reason().to_owned());
     Vec::from_iter(work.create.iter().map(|node| format!("+{node}")).chain(deletes).chain(events)).join(" ")
 }
@@ -68,7 +68,7 @@ fn told(work: &Work) -> String {
 fn check(spec: Value, nodes: &[&str], cases: &[(&[&str], &str)]) {
     for (pods, expected) in cases {
         assert_eq!(
-            told(&work(&controller(spec.clone(), nodes, pods), None)),
+            summary(&work(&controller(spec.clone(), nodes, pods), None)),
             *expected,
             "{pods:?} under {spec}"
         );
@@ -78,18 +78,23 @@ fn check(spec: Value, nodes: &[&str], cases: &[(&[&str], &str)]) {
 #[test]
 fn a_node_fits_by_labels_name_and_taints() {
     let cases = [
-        (json!({"nodeSelector": {"disk": "ssd"}}), "k", "PreferNoSchedule", Fit::Wanted),
-        (json!({"nodeSelector": {"disk": "hdd"}}), "k", "PreferNoSchedule", Fit::Barred),
-        (json!({"nodeName": "b"}), "k", "PreferNoSchedule", Fit::Barred),
-        (placement::pin(&json!({}), &"b".into())["spec"].take(), "k", "PreferNoSchedule", Fit::Barred),
-        (json!({}), "k", "NoSchedule", Fit::Tolerated),
-        (json!({}), "k", "NoExecute", Fit::Barred),
-        (json!({"tolerations": [{"operator": "Exists"}]}), "k", "NoExecute", Fit::Wanted),
-        (json!({}), UNSCHEDULABLE, "NoSchedule", Fit::Wanted),
-        (json!({}), NOT_READY, "NoExecute", Fit::Wanted),
-        (json!({}), NOT_READY, "NoSchedule", Fit::Tolerated),
-        (json!({}), NETWORK_UNAVAILABLE, "NoSchedule", Fit::Tolerated),
-        (json!({"hostNetwork": true}), NETWORK_UNAVAILABLE, "NoSchedule", Fit::Wanted),
+        (json!({"nodeSelector": {"disk": "ssd"}}), "k", "PreferNoSchedule", NodeFit::ShouldRun),
+        (json!({"nodeSelector": {"disk": "hdd"}}), "k", "PreferNoSchedule", NodeFit::MustNotRun),
+        (json!({"nodeName": "b"}), "k", "PreferNoSchedule", NodeFit::MustNotRun),
+        (
+            placement::pin(&json!({}), &"b".into())["spec"].take(),
+            "k",
+            "PreferNoSchedule",
+            NodeFit::MustNotRun,
+        ),
+        (json!({}), "k", "NoSchedule", NodeFit::MayKeepRunning),
+        (json!({}), "k", "NoExecute", NodeFit::MustNotRun),
+        (json!({"tolerations": [{"operator": "Exists"}]}), "k", "NoExecute", NodeFit::ShouldRun),
+        (json!({}), UNSCHEDULABLE, "NoSchedule", NodeFit::ShouldRun),
+        (json!({}), NOT_READY, "NoExecute", NodeFit::ShouldRun),
+        (json!({}), NOT_READY, "NoSchedule", NodeFit::MayKeepRunning),
+        (json!({}), NETWORK_UNAVAILABLE, "NoSchedule", NodeFit::MayKeepRunning),
+        (json!({"hostNetwork": true}), NETWORK_UNAVAILABLE, "NoSchedule", NodeFit::ShouldRun),
     ];
     for (spec, key, effect, expected) in cases {
         let taints = json!([{"key": key, "effect": effect}]);
@@ -199,7 +204,10 @@ fn ended_pods_back_off_by_node_until_the_spec_changes() {
         let first = work(&controller(spec.clone(), &["a"], &[pod]), None);
         let mut later = controller(spec.clone(), &["a", "b"], &[pod, "b new Failed"]);
         let second = work(&later, Some(first));
-        assert_eq!((told(&second).as_str(), second.strikes.due), ("-b1 FailedDaemonPod", Some(time(101))));
+        assert_eq!(
+            (summary(&second).as_str(), second.failed_pod_backoff.due),
+            ("-b1 FailedDaemonPod", Some(time(101)))
+        );
         later.sets = Cache::from_iter([object(merged(set(spec), json!({"metadata": {"generation": 3}})))]);
         assert_eq!(work(&later, Some(second)).delete.len(), 2);
     }
@@ -213,36 +221,36 @@ fn status_counts_nodes_by_their_oldest_pod() {
         "observedGeneration": 2, "desiredNumberScheduled": 3, "currentNumberScheduled": 2, "numberReady": 2,
         "updatedNumberScheduled": 1, "numberAvailable": 1, "numberUnavailable": 2, "numberMisscheduled": 1,
     });
-    assert_eq!((json!(work.status), work.wake), (expected, Some(time(105))));
+    assert_eq!((json!(work.status), work.requeue), (expected, Some(time(105))));
 }
 
 #[test]
 fn revisions_go_once_no_pod_names_them() {
-    let chores = |pods: &[&str]| {
+    let revision_writes = |pods: &[&str]| {
         let spec = merged(rolling(json!(1), json!(0)), json!({"revisionHistoryLimit": 0}));
         let mut controller = controller(spec, &["a"], pods);
         let twin = object(revision("twin", 2, "new"));
         controller.revisions = controller.revisions.all().into_iter().chain([twin]).collect();
         let work = work(&controller, None);
-        let chores = work.chores.iter().map(|chore| match chore {
-            Chore::Relabel(pod, hash) => format!("{}={hash}", pod.meta.name),
-            Chore::Delete(it) | Chore::Renumber(it, _) => it.meta.name.to_string(),
+        let revision_writes = work.revision_writes.iter().map(|chore| match chore {
+            RevisionWrite::Relabel(pod, hash) => format!("{}={hash}", pod.meta.name),
+            RevisionWrite::Delete(it) | RevisionWrite::Renumber(it, _) => it.meta.name.to_string(),
         });
-        (Vec::from_iter(chores).join(" "), work.replace.len())
+        (Vec::from_iter(revision_writes).join(" "), work.replace.len())
     };
-    assert_eq!(chores(&["a new"]), ("twin old".into(), 0));
-    assert_eq!(chores(&["a old"]), ("twin".into(), 1));
-    assert_eq!(chores(&["a twin"]), ("old a0=new".into(), 0));
+    assert_eq!(revision_writes(&["a new"]), ("twin old".into(), 0));
+    assert_eq!(revision_writes(&["a old"]), ("twin".into(), 1));
+    assert_eq!(revision_writes(&["a twin"]), ("old a0=new".into(), 0));
 }
 
 #[test]
-fn a_copy_of_a_revision_stands_beside_it_for_a_minute() {
-    for (made, deletions, wake) in [(99, 0, Some(time(159))), (40, 1, None)] {
+fn a_duplicate_revision_is_kept_for_a_minute() {
+    for (made, deletions, requeue) in [(99, 0, Some(time(159))), (40, 1, None)] {
         let mut controller = controller(rolling(json!(1), json!(0)), &[], &[]);
         let copy = merged(revision("copy", 4, "new"), json!({"metadata": {"creationTimestamp": time(made)}}));
         controller.revisions = controller.revisions.all().into_iter().chain([object(copy)]).collect();
         let work = work(&controller, None);
-        assert_eq!((work.chores.len(), work.wake), (deletions, wake));
+        assert_eq!((work.revision_writes.len(), work.requeue), (deletions, requeue));
     }
 }
 
@@ -255,4 +263,15 @@ fn a_thousand_nodes_are_served_in_bursts() {
     assert_eq!(work(&[]).create.len(), plan::BURST);
     let rollout = work(&pods[40..]);
     assert_eq!((rollout.create.len(), rollout.replace.len(), rollout.status.number_ready), (40, 60, 960));
+}
+
+#[test]
+fn a_default_toleration_replaces_only_its_own_kind() {
+    let own = json!({"key": "gpu", "operator": "Exists", "effect": "NoExecute"});
+    let unlimited =
+        json!({"key": "node.kubernetes.io/not-ready", "operator": "Exists", "effect": "NoExecute"});
+    let limited = merged(unlimited.clone(), json!({"tolerationSeconds": 5}));
+    let template = Template(json!({"spec": {"tolerations": [own, limited]}}));
+    let pod = placement::pod(&object(json!({"metadata": {"name": "a"}})), &template, "hash");
+    assert_eq!(pod["spec"]["tolerations"].as_array().unwrap()[..2], [own, unlimited]);
 }

@@ -1,4 +1,4 @@
-//! A Deployment's revisions: which ReplicaSet is which, and what each carries.
+//! A Deployment's ReplicaSets by revision, and the annotations that each carries.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 use shoal_actors::{Meta, Name, Object};
 
 use super::SetRef;
-use super::memory::Memory;
+use super::admission::AdmissionState;
 use crate::pods::template::Template;
 use crate::views::deployment::Deployment;
 use crate::views::template::TEMPLATE_HASH;
 
 pub const REVISION: &str = "deployment.kubernetes.io/revision";
-/// The numbers that a ReplicaSet had before it was returned to.
+/// The revision numbers that a ReplicaSet had before a rollback made it current again.
 pub const REVISION_HISTORY: &str = "deployment.kubernetes.io/revision-history";
 /// The Deployment's size when the ReplicaSet was last scaled.
 pub const DESIRED_REPLICAS: &str = "deployment.kubernetes.io/desired-replicas";
@@ -23,10 +23,10 @@ pub const MAX_REPLICAS: &str = "deployment.kubernetes.io/max-replicas";
 pub const ROLLBACK_TO: &str = "deprecated.deployment.rollback.to";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
-const LONGEST_HISTORY: usize = 2000;
-const LONGEST_NAME: usize = 253;
-/// How many collisions back a ReplicaSet is still known by its name.
-const SALTS: i32 = 32;
+const MAX_HISTORY_LEN: usize = 2000;
+const MAX_NAME_LEN: usize = 253;
+/// How many earlier values of `collisionCount` are tried when looking for a ReplicaSet by its name.
+const MAX_COLLISIONS_CHECKED: i32 = 32;
 
 /// Annotations to set.
 #[derive(Clone, Default, Serialize)]
@@ -38,15 +38,15 @@ impl Annotations {
     }
 }
 
-/// Shows no values, as plans are logged and these are users' text.
+/// Shows only the keys, because plans are logged and the values are users' text.
 impl fmt::Debug for Annotations {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_set().entries(self.0.keys()).finish()
     }
 }
 
-/// Whether an annotation belongs to a revision, and so passes between a Deployment and its ReplicaSet.
-pub fn travels(key: &str) -> bool {
+/// Whether an annotation is copied from a Deployment to its ReplicaSet, and back on a rollback.
+pub fn is_copied(key: &str) -> bool {
     ![REVISION, REVISION_HISTORY, DESIRED_REPLICAS, MAX_REPLICAS, ROLLBACK_TO, LAST_APPLIED].contains(&key)
 }
 
@@ -60,16 +60,16 @@ pub fn revision(set: &SetRef) -> i64 {
 }
 
 /// A Deployment's ReplicaSets.
-pub struct History {
-    /// The one for its present template.
+pub struct ReplicaSetHistory {
+    /// The one for its current template.
     pub current: Option<SetRef>,
     /// The others, oldest first.
     pub old: Vec<SetRef>,
 }
 
-impl History {
-    pub fn new(deployment: &Object<Deployment>, mut sets: Vec<SetRef>, memory: &Memory) -> Self {
-        // Creation times have whole seconds; within one, the revision knows better than the name.
+impl ReplicaSetHistory {
+    pub fn new(deployment: &Object<Deployment>, mut sets: Vec<SetRef>, memory: &AdmissionState) -> Self {
+        // Creation times have whole seconds, so the revision number breaks ties.
         sets.sort_by_key(|set| (set.meta.created, revision(set)));
         let wanted = deployment.spec.template.fingerprint;
         // Of equal templates KCM takes the oldest, then the first by name, and so must we.
@@ -85,7 +85,7 @@ impl History {
         self.old.iter().chain(&self.current)
     }
 
-    /// The number that the present template has, or is due.
+    /// The revision number that the current template has, or should get.
     pub fn current_revision(&self) -> i64 {
         let next = self.old.iter().map(revision).fold(0, i64::max).saturating_add(1);
         next.max(self.current.as_ref().map_or(0, revision))
@@ -96,7 +96,7 @@ impl History {
         let has = |key: &str| self.current.as_ref().and_then(|set| set.meta.annotations.get(key));
         let mut missing = Annotations::default();
         for (key, value) in deployment.annotations.iter() {
-            if travels(key) && has(key) != Some(value) {
+            if is_copied(key) && has(key) != Some(value) {
                 missing.set(key, value);
             }
         }
@@ -107,7 +107,7 @@ impl History {
         if (1..due).contains(&before) {
             let whole = format!("{},{before}", has(REVISION_HISTORY).unwrap_or_default());
             let mut kept = whole.trim_start_matches(',');
-            while kept.len() > LONGEST_HISTORY {
+            while kept.len() > MAX_HISTORY_LEN {
                 kept = kept.split_once(',').map_or("", |(_, rest)| rest);
             }
             missing.set(REVISION_HISTORY, kept);
@@ -125,13 +125,14 @@ impl History {
     }
 }
 
-/// Those of `sets` that were made from the present template, by their names. The latest comes first.
+/// Those of `sets` that were made from the current template, by their names. The latest comes first.
 pub fn named_after<'a>(
     deployment: &'a Object<Deployment>,
     sets: &'a [SetRef],
 ) -> impl Iterator<Item = &'a SetRef> {
     let latest = deployment.status.collision_count.unwrap_or(0);
-    let names = (latest.saturating_sub(SALTS).max(0)..=latest).rev().map(|it| name(deployment, it));
+    let names =
+        (latest.saturating_sub(MAX_COLLISIONS_CHECKED).max(0)..=latest).rev().map(|it| name(deployment, it));
     names.filter_map(|name| sets.iter().find(|set| set.meta.name == name))
 }
 
@@ -142,25 +143,29 @@ pub fn is_drained(set: &SetRef) -> bool {
         && set.status.observed_generation >= set.meta.generation
 }
 
-/// The name of the ReplicaSet for the present template, after that many collisions.
+/// The name of the ReplicaSet for the current template, after that many collisions.
 pub fn name(deployment: &Object<Deployment>, collisions: i32) -> Name {
-    let hash = deployment.spec.template.fingerprint.spell(collisions);
-    let stem: String = deployment.meta.name.chars().take(LONGEST_NAME - 1 - hash.len()).collect();
-    // A cut may end on a dot, which no dash may follow.
+    let hash = deployment.spec.template.fingerprint.to_name_suffix(collisions);
+    let stem: String = deployment.meta.name.chars().take(MAX_NAME_LEN - 1 - hash.len()).collect();
+    // The truncated name may end with a dot, and a dash after a dot is invalid.
     format!("{}-{hash}", stem.trim_end_matches('.')).into()
 }
 
-/// A ReplicaSet to make for the present template.
+/// A ReplicaSet to make for the current template.
 #[derive(Debug)]
-pub struct NewSet {
+pub struct NewReplicaSet {
     pub name: Name,
     pub size: i64,
     pub annotations: Annotations,
 }
 
-impl NewSet {
+impl NewReplicaSet {
     pub fn body(&self, deployment: &Object<Deployment>) -> serde_json::Result<Value> {
-        let hash = deployment.spec.template.fingerprint.spell(deployment.status.collision_count.unwrap_or(0));
+        let hash = deployment
+            .spec
+            .template
+            .fingerprint
+            .to_name_suffix(deployment.status.collision_count.unwrap_or(0));
         let mut spec = deployment.json()?["spec"].take();
         let (mut selector, mut template) = (spec["selector"].take(), spec["template"].take());
         selector["matchLabels"][TEMPLATE_HASH] = hash.as_str().into();
@@ -182,7 +187,7 @@ impl NewSet {
     }
 }
 
-/// A ReplicaSet's template as its Deployment would have it.
+/// A ReplicaSet's template without its hash label, as it would appear in the Deployment.
 pub fn template_of(set: &SetRef) -> serde_json::Result<Value> {
     let Template(mut template) = Template::of(set)?;
     if let Some(Value::Object(labels)) = template.pointer_mut("/metadata/labels") {

@@ -2,23 +2,23 @@
 //!
 //! The counterpart of KCM's `deployment-controller`. It differs on purpose in these ways:
 //!
-//! - A ReplicaSet that is named after the present template is the current one, even if a webhook rewrote
-//!   its own template. KCM calls that a collision, and makes another, as both do when a user edits it.
-//! - An annotation that a webhook overrules on the current ReplicaSet is sent once, and not at every pass.
+//! - A ReplicaSet that is named after the current template is the current one, even if a webhook rewrote its own
+//!   template. KCM calls that a collision, and makes another, as both do when a user edits it.
+//! - An annotation that a webhook overrides on the current ReplicaSet is sent once, and not at every reconcile.
 //! - The hash in that name is not KCM's. Neither controller needs the other's to know a ReplicaSet.
 //! - `Recreate` goes on as soon as the last old pod has ended, whatever ended pods remain, and starts no
 //!   new pod before then, not even while paused.
 //! - A change of size never stalls a rollout, and a return to an old revision restarts the deadline.
 //! - A refused ReplicaSet is tried again as soon as a quota or the namespace changes.
-//! - One pass writes the status once at most; under backlog, late if it only shows progress.
+//! - One reconcile writes the status once at most; under backlog, late if it only shows progress.
 
-mod authorship;
+mod admission;
 mod history;
-mod memory;
 mod plan;
 mod rollback;
 mod sizes;
 mod status;
+mod template_edits;
 #[cfg(test)]
 mod tests;
 
@@ -30,11 +30,11 @@ use shoal_actors::{
     Setup, Writer,
 };
 
-use self::history::{NewSet, REVISION};
-use self::memory::{Memory, Verdict};
-use self::plan::{Edit, Plan, Rollout};
-use super::refusals;
-use crate::pods::claim::{claimants, controller_of};
+use self::admission::{AdmissionState, TemplateCheck};
+use self::history::{NewReplicaSet, REVISION};
+use self::plan::{Plan, ReplicaSetEdit, Rollout};
+use super::create_retry;
+use crate::pods::claim::{controller_of, enqueue_owners};
 use crate::pods::template::Template;
 use crate::views::deployment::{CREATE_ERROR, Deployment};
 use crate::views::pod::Pod;
@@ -57,12 +57,12 @@ impl Deployments {
         setup.needs::<Deployment>(&["get", "update", "update status"]);
         setup.needs::<ReplicaSet>(&["create", "patch", "delete"]);
         let deployments = setup.reconciles::<Deployment>();
-        refusals::watch(setup, &deployments);
+        create_retry::watch(setup, &deployments);
 
         let owners = deployments.clone();
-        let sets = setup.watches::<ReplicaSet>(move |change, keys| claimants(&owners, &change, keys));
+        let sets = setup.watches::<ReplicaSet>(move |change, keys| enqueue_owners(&owners, &change, keys));
 
-        // Only Recreate looks at pods, and only for their end.
+        // Only the `Recreate` strategy depends on pods, and only on their ending.
         let (owners, parents) = (deployments.clone(), sets.clone());
         let pods = setup.watches::<Pod>(move |change, keys| {
             let ended = change.old.filter(|_| change.alters(|pod| (pod.is_finished(), &pod.meta.owners)));
@@ -75,34 +75,37 @@ impl Deployments {
 }
 
 impl Controller for Deployments {
-    type Facts = Vec<Verdict>;
+    type Facts = Vec<TemplateCheck>;
     type Plan = Option<Plan>;
 
-    /// If no ReplicaSet has the template, finds out why those that were made from it do not.
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Vec<Verdict>, Error> {
-        let mut verdicts = Vec::new();
-        let Some(deployment) = self.deployments.at(&pass.key) else { return Ok(verdicts) };
+    /// If no ReplicaSet has the Deployment's template, finds out who changed those that were created from it.
+    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Vec<TemplateCheck>, Error> {
+        let mut template_checks = Vec::new();
+        let Some(deployment) = self.deployments.at(&pass.key) else { return Ok(template_checks) };
         let sets = self.sets.controlled_by(&deployment.meta);
         if sets.iter().any(|set| set.spec.template.fingerprint == deployment.spec.template.fingerprint) {
-            return Ok(verdicts);
+            return Ok(template_checks);
         }
         for set in history::named_after(&deployment, &sets) {
-            let is_edited = match pass.memory::<Memory>().and_then(|memory| memory.is_edited(set)) {
+            let is_edited = match pass.memory::<AdmissionState>().and_then(|memory| memory.is_edited(set)) {
                 Some(known) => known,
-                // Any edit of the spec would have counted as a generation.
+                // The set has never been edited, since any edit of the spec raises the generation.
                 None if set.meta.generation == 1 => false,
-                None => authorship::is_edited(live, &set.meta, &Template::of(&deployment)?.0).await?,
+                None => template_edits::is_edited(live, &set.meta, &Template::of(&deployment)?.0).await?,
             };
-            verdicts.push(Verdict::new(set, is_edited));
+            template_checks.push(TemplateCheck::new(set, is_edited));
             if !is_edited {
                 break;
             }
         }
-        Ok(verdicts)
+        Ok(template_checks)
     }
 
-    fn plan(&self, pass: &Pass, verdicts: Vec<Verdict>) -> Result<Option<Plan>, Error> {
-        let memory = Memory { verdicts, sent: pass.memory::<Memory>().and_then(|it| it.sent.clone()) };
+    fn plan(&self, pass: &Pass, template_checks: Vec<TemplateCheck>) -> Result<Option<Plan>, Error> {
+        let memory = AdmissionState {
+            template_checks,
+            sent: pass.memory::<AdmissionState>().and_then(|it| it.sent.clone()),
+        };
         Ok(self.deployments.at(&pass.key).map(|it| plan::plan(it, &self.sets, &self.pods, memory, pass.now)))
     }
 
@@ -111,7 +114,7 @@ impl Controller for Deployments {
             None => Ok(()),
             Some(Plan::Claim(claims)) => Ok(claims.execute(writer).await?),
             Some(Plan::RollBack(rollback)) => rollback.execute(writer).await,
-            Some(Plan::Collide(deployment)) => {
+            Some(Plan::CountCollision(deployment)) => {
                 let mut status = deployment.status.clone();
                 status.collision_count = Some(status.collision_count.unwrap_or(0).saturating_add(1));
                 Ok(writer.update_status(&deployment, &status).await.map(drop)?)
@@ -123,14 +126,14 @@ impl Controller for Deployments {
 
 async fn roll(rollout: &Rollout, writer: &Writer) -> Result<(), Error> {
     let Rollout { deployment, create, edits, prune, report, memory } = rollout;
-    if let Some(time) = report.wake {
+    if let Some(time) = report.requeue {
         writer.requeue_at(time);
     }
     if let Some(set) = create {
         match writer.create::<ReplicaSet>(&deployment.meta.namespace, set.body(deployment)?).await {
             Ok(_) => record_scaling(writer, &deployment.meta, &set.name, 0, set.size),
             Err(error) if error.is_routine() => return Err(error.into()),
-            Err(error) => return Err(refused(rollout, set, error, writer).await),
+            Err(error) => return Err(report_create_failure(rollout, set, error, writer).await),
         }
     }
     for edit in edits {
@@ -156,8 +159,8 @@ async fn roll(rollout: &Rollout, writer: &Writer) -> Result<(), Error> {
     Ok(())
 }
 
-/// A patch, as a PUT would keep colliding with the ReplicaSet's status writes.
-async fn apply(edit: &Edit, deployment: &Meta, writer: &Writer) -> Result<(), RequestError> {
+/// Uses a patch, because an update would keep conflicting with writes of the ReplicaSet's status.
+async fn apply(edit: &ReplicaSetEdit, deployment: &Meta, writer: &Writer) -> Result<(), RequestError> {
     let mut patch = json!({"metadata": {"annotations": edit.annotations}});
     if let Some(size) = edit.size {
         patch["spec"]["replicas"] = size.into();
@@ -171,13 +174,18 @@ async fn apply(edit: &Edit, deployment: &Meta, writer: &Writer) -> Result<(), Re
     Ok(())
 }
 
-async fn refused(rollout: &Rollout, set: &NewSet, error: RequestError, writer: &Writer) -> Error {
+async fn report_create_failure(
+    rollout: &Rollout,
+    set: &NewReplicaSet,
+    error: RequestError,
+    writer: &Writer,
+) -> Error {
     let deployment = &rollout.deployment;
     let message = format!("Failed to create new replica set \"{}\": {}", set.name, error.message());
     let status = status::after_refusal(deployment, &message, rollout.report.now);
     writer.record(&deployment.meta, Event::warning(CREATE_ERROR, message));
     match writer.update_status(deployment, &status).await {
-        Ok(_) => refusals::retry(error),
+        Ok(_) => create_retry::retry(error),
         Err(other) => other.into(),
     }
 }

@@ -6,41 +6,42 @@ use jiff::Timestamp;
 use shoal_actors::{Cache, Name, Object};
 
 use super::SetRef;
+use super::admission::{AdmissionState, SentFields};
 use super::history::{
-    self, Annotations, DESIRED_REPLICAS, History, MAX_REPLICAS, NewSet, is_drained, travels,
+    self, Annotations, DESIRED_REPLICAS, MAX_REPLICAS, NewReplicaSet, ReplicaSetHistory, is_copied,
+    is_drained,
 };
-use super::memory::{Memory, Sent};
 use super::rollback::Rollback;
-use super::sizes::{Bounds, Sizes, is_outdated, size};
-use super::status::{Report, report};
-use crate::pods::claim::{Claims, Interest, claim};
+use super::sizes::{RolloutBounds, Sizes, is_outdated, size};
+use super::status::{StatusUpdate, report};
+use crate::pods::claim::{Membership, OwnershipChanges, claim};
 use crate::views::deployment::Deployment;
 use crate::views::pod::Pod;
 use crate::views::replica_set::ReplicaSet;
 
 #[derive(Debug)]
 pub enum Plan {
-    Claim(Claims),
+    Claim(OwnershipChanges),
     RollBack(Rollback),
-    /// The new ReplicaSet's name is someone else's: count that, which yields another.
-    Collide(Arc<Object<Deployment>>),
+    /// The new ReplicaSet's name is taken. Raising `collisionCount` yields another name.
+    CountCollision(Arc<Object<Deployment>>),
     Roll(Rollout),
 }
 
 #[derive(Debug)]
 pub struct Rollout {
     pub deployment: Arc<Object<Deployment>>,
-    pub create: Option<NewSet>,
-    pub edits: Vec<Edit>,
+    pub create: Option<NewReplicaSet>,
+    pub edits: Vec<ReplicaSetEdit>,
     pub prune: Vec<SetRef>,
-    pub report: Report,
-    /// For the next pass, once `create` and `edits` are carried out.
-    pub memory: Memory,
+    pub report: StatusUpdate,
+    /// What to remember once `create` and `edits` have been carried out.
+    pub memory: AdmissionState,
 }
 
 /// A change to a ReplicaSet.
 #[derive(Debug)]
-pub struct Edit {
+pub struct ReplicaSetEdit {
     pub set: SetRef,
     pub size: Option<i64>,
     pub min_ready_seconds: Option<i32>,
@@ -51,14 +52,14 @@ pub fn plan(
     deployment: Arc<Object<Deployment>>,
     sets: &Cache<ReplicaSet>,
     pods: &Cache<Pod>,
-    mut memory: Memory,
+    mut memory: AdmissionState,
     now: Timestamp,
 ) -> Plan {
-    let (owned, claims) = claim(&deployment, sets, |_| Interest::Member);
+    let (owned, claims) = claim(&deployment, sets, |_| Membership::Member);
     if let Some(claims) = claims {
         return Plan::Claim(claims);
     }
-    let history = History::new(&deployment, owned, &memory);
+    let history = ReplicaSetHistory::new(&deployment, owned, &memory);
     let (meta, spec) = (&deployment.meta, &deployment.spec);
     if meta.is_terminating() {
         let report = report(&deployment, &history, None, Sizes::unchanged(&history).total(), now);
@@ -75,7 +76,7 @@ pub fn plan(
         return Plan::RollBack(rollback);
     }
 
-    let bounds = Bounds::of(spec);
+    let bounds = RolloutBounds::of(spec);
     let sizes = next_sizes(&deployment, &history, bounds, pods);
     let mut annotations = history.missing_annotations(meta);
     let (mut create, mut edits, sent) = (None, Vec::new(), memory.sent.take());
@@ -83,7 +84,7 @@ pub fn plan(
         (Some(set), Some(size)) => {
             let mut min_ready = Some(spec.min_ready_seconds).filter(|it| *it != set.spec.min_ready_seconds);
             memory.sent = to_send(&set.meta.name, &annotations, min_ready);
-            // Admission has overruled what was sent and is still missing, and would do so again.
+            // If a field was sent and is still missing, a webhook overrode it and would do so again.
             if let Some(sent) = sent.filter(|it| it.set == set.meta.name) {
                 annotations.0.retain(|key, value| sent.annotations.0.get(key) != Some(value));
                 min_ready = min_ready.filter(|it| sent.min_ready_seconds != Some(*it));
@@ -93,11 +94,11 @@ pub fn plan(
         (None, Some(size)) => {
             let name = history::name(&deployment, deployment.status.collision_count.unwrap_or(0));
             if sets.get(&meta.namespace, &name).is_some() {
-                return Plan::Collide(deployment);
+                return Plan::CountCollision(deployment);
             }
             memory.sent = to_send(&name, &annotations, Some(spec.min_ready_seconds));
             note_bounds(&mut annotations, bounds);
-            create = Some(NewSet { name, size, annotations });
+            create = Some(NewReplicaSet { name, size, annotations });
         }
         (_, None) => {}
     }
@@ -111,15 +112,20 @@ pub fn plan(
     Plan::Roll(Rollout { deployment, create, edits, prune, report, memory })
 }
 
-/// What a ReplicaSet is due from its Deployment's own annotations and spec, if anything.
-fn to_send(set: &Name, annotations: &Annotations, min_ready_seconds: Option<i32>) -> Option<Sent> {
+/// The annotations and spec fields that must be copied from the Deployment to a ReplicaSet, if any.
+fn to_send(set: &Name, annotations: &Annotations, min_ready_seconds: Option<i32>) -> Option<SentFields> {
     let mut annotations = annotations.clone();
-    annotations.0.retain(|key, _| travels(key));
+    annotations.0.retain(|key, _| is_copied(key));
     let is_due = !annotations.0.is_empty() || min_ready_seconds.is_some();
-    is_due.then(|| Sent { set: set.clone(), annotations, min_ready_seconds })
+    is_due.then(|| SentFields { set: set.clone(), annotations, min_ready_seconds })
 }
 
-fn next_sizes(deployment: &Deployment, history: &History, bounds: Bounds, pods: &Cache<Pod>) -> Sizes {
+fn next_sizes(
+    deployment: &Deployment,
+    history: &ReplicaSetHistory,
+    bounds: RolloutBounds,
+    pods: &Cache<Pod>,
+) -> Sizes {
     let spec = &deployment.spec;
     let is_rolling = !spec.strategy.is_recreate();
     let was_resized = history.all().any(|set| is_outdated(set, bounds));
@@ -127,34 +133,34 @@ fn next_sizes(deployment: &Deployment, history: &History, bounds: Bounds, pods: 
     if is_rolling {
         return if spec.paused || was_resized { scaled() } else { Sizes::rolling(history, bounds) };
     }
-    // A terminating pod has left its set's status, but it still runs.
+    // A ReplicaSet's status does not count terminating pods, but they still run.
     let is_gone =
         |set: &SetRef| is_drained(set) && pods.controlled_by(&set.meta).iter().all(|pod| pod.is_finished());
-    let is_clear = history.old.iter().all(is_gone);
+    let old_pods_are_gone = history.old.iter().all(is_gone);
     let active = history.all().filter(|set| size(set) > 0).count();
     match spec.paused {
-        true if active == 0 && !is_clear => Sizes::unchanged(history),
+        true if active == 0 && !old_pods_are_gone => Sizes::unchanged(history),
         true => scaled(),
-        false => Sizes::recreating(history, bounds, is_clear),
+        false => Sizes::recreating(history, bounds, old_pods_are_gone),
     }
 }
 
 fn edit(
     set: &SetRef,
     wanted: i64,
-    bounds: Bounds,
+    bounds: RolloutBounds,
     mut annotations: Annotations,
     min_ready_seconds: Option<i32>,
-) -> Option<Edit> {
+) -> Option<ReplicaSetEdit> {
     let size = (wanted != size(set)).then_some(wanted);
     if size.is_some() || is_outdated(set, bounds) {
         note_bounds(&mut annotations, bounds);
     }
     let is_due = !annotations.0.is_empty() || min_ready_seconds.is_some();
-    is_due.then(|| Edit { set: set.clone(), size, min_ready_seconds, annotations })
+    is_due.then(|| ReplicaSetEdit { set: set.clone(), size, min_ready_seconds, annotations })
 }
 
-fn note_bounds(annotations: &mut Annotations, bounds: Bounds) {
+fn note_bounds(annotations: &mut Annotations, bounds: RolloutBounds) {
     annotations.set(DESIRED_REPLICAS, bounds.desired);
-    annotations.set(MAX_REPLICAS, bounds.most);
+    annotations.set(MAX_REPLICAS, bounds.max_total);
 }

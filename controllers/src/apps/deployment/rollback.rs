@@ -6,7 +6,7 @@ use serde_json::json;
 use shoal_actors::{Error, Event, Labels, Object, Writer};
 
 use super::SetRef;
-use super::history::{History, ROLLBACK_TO, number, revision, template_of, travels};
+use super::history::{ROLLBACK_TO, ReplicaSetHistory, is_copied, number, revision, template_of};
 use crate::views::deployment::Deployment;
 
 /// Takes the annotation off, and goes back to `target` if there is one.
@@ -18,7 +18,7 @@ pub struct Rollback {
 }
 
 impl Rollback {
-    pub fn plan(deployment: &Arc<Object<Deployment>>, history: &History) -> Option<Self> {
+    pub fn plan(deployment: &Arc<Object<Deployment>>, history: &ReplicaSetHistory) -> Option<Self> {
         let asked = number(&deployment.meta, ROLLBACK_TO)?;
         let name = &deployment.meta.name;
         let not_found = |message| (None, Event::warning("DeploymentRollbackRevisionNotFound", message));
@@ -47,9 +47,10 @@ impl Rollback {
         let Self { deployment, target, event } = self;
         let template = target.as_ref().map(template_of).transpose()?;
         let source = target.as_ref().map_or(&deployment.meta, |set| &set.meta);
-        let own = deployment.meta.annotations.iter().filter(|(key, _)| !travels(key) && *key != ROLLBACK_TO);
+        let own =
+            deployment.meta.annotations.iter().filter(|(key, _)| !is_copied(key) && *key != ROLLBACK_TO);
         let annotations: Labels =
-            own.chain(source.annotations.iter().filter(|(key, _)| travels(key))).collect();
+            own.chain(source.annotations.iter().filter(|(key, _)| is_copied(key))).collect();
         let write = writer.update(&deployment, |json| {
             json["metadata"]["annotations"] = json!(annotations);
             if let Some(template) = template {

@@ -1,10 +1,10 @@
-//! What a Deployment tells of itself.
+//! Computes a Deployment's status and conditions.
 
 use jiff::{SignedDuration, Timestamp};
 use shoal_actors::{Name, Object};
 
-use super::history::{History, REVISION, REVISION_HISTORY, number};
-use super::sizes::Bounds;
+use super::history::{REVISION, REVISION_HISTORY, ReplicaSetHistory, number};
+use super::sizes::RolloutBounds;
 use crate::condition::{Condition, Conditions};
 use crate::views::deployment::{CREATE_ERROR, Deployment, DeploymentStatus, PROGRESSING};
 use crate::views::replica_set::{REPLICA_FAILURE, SetStatus};
@@ -15,28 +15,28 @@ const TIMED_OUT: &str = "ProgressDeadlineExceeded";
 const PAUSED: &str = "DeploymentPaused";
 
 #[derive(Debug)]
-pub struct Report {
+pub struct StatusUpdate {
     pub status: DeploymentStatus,
-    /// The revision to note on the Deployment, if it notes another.
+    /// The new value of the Deployment's revision annotation, if that must change.
     pub revision: Option<i64>,
     /// Whether it has exactly its pods, all current and available.
     pub is_complete: bool,
-    /// Whether nothing waits for this report.
+    /// Whether the write only reports progress, so that status coalescing may delay it.
     pub may_defer: bool,
-    /// When the rollout runs out of time.
-    pub wake: Option<Timestamp>,
+    /// When the progress deadline ends.
+    pub requeue: Option<Timestamp>,
     pub now: Timestamp,
 }
 
-/// The report once a pass has made the set named `created`, and left all sets wanting `wanted` pods.
+/// The status after a reconcile that created the set `created` and left all sets wanting `wanted` pods in total.
 pub fn report(
     deployment: &Object<Deployment>,
-    history: &History,
+    history: &ReplicaSetHistory,
     created: Option<&Name>,
     wanted: i64,
     now: Timestamp,
-) -> Report {
-    let (before, bounds) = (&deployment.status, Bounds::of(&deployment.spec));
+) -> StatusUpdate {
+    let (before, bounds) = (&deployment.status, RolloutBounds::of(&deployment.spec));
     let sum =
         |part: fn(&SetStatus) -> i32| history.all().map(|set| part(&set.status)).fold(0, i32::saturating_add);
     let available = sum(|it| it.available_replicas);
@@ -49,7 +49,7 @@ pub fn report(
         unavailable_replicas: (wanted - i64::from(available)).max(0).try_into().unwrap_or(i32::MAX),
         ..before.clone()
     };
-    status.conditions.set(if i64::from(available) >= bounds.fewest {
+    status.conditions.set(if i64::from(available) >= bounds.min_available {
         condition(AVAILABLE, true, "MinimumReplicasAvailable", "Deployment has minimum availability.", now)
     } else {
         let message = "Deployment does not have minimum availability.";
@@ -61,7 +61,7 @@ pub fn report(
     let revision = (is_live && current.is_some()).then(|| history.current_revision());
     let revision = revision.filter(|due| number(&deployment.meta, REVISION) != Some(*due));
     let is_complete = [status.replicas, status.updated_replicas, available] == [deployment.spec.replicas; 3];
-    let mut wake = None;
+    let mut requeue = None;
     match deadline(deployment) {
         _ if !is_live => {}
         None => status.conditions.remove(PROGRESSING),
@@ -69,8 +69,9 @@ pub fn report(
             note_pause(&mut status.conditions, deployment.spec.paused, now);
             if !deployment.spec.paused {
                 let begins = created.is_some() || revision.is_some();
-                let progress = Progress { deployment, history, current, begins, is_complete, deadline, now };
-                wake = progress.note(&mut status);
+                let progress =
+                    ProgressCheck { deployment, history, current, begins, is_complete, deadline, now };
+                requeue = progress.note(&mut status);
             }
         }
     }
@@ -83,7 +84,7 @@ pub fn report(
         && old.holds(AVAILABLE) == new.holds(AVAILABLE)
         && old.get(REPLICA_FAILURE) == new.get(REPLICA_FAILURE)
         && new.get(PROGRESSING).is_none_or(Condition::holds);
-    Report { status, revision, is_complete, may_defer, wake, now }
+    StatusUpdate { status, revision, is_complete, may_defer, requeue, now }
 }
 
 /// The status of a Deployment whose new ReplicaSet was refused.
@@ -107,8 +108,8 @@ fn condition(kind: &str, holds: bool, reason: &str, message: &str, now: Timestam
 
 /// The time of a pause must not count against the deadline.
 fn note_pause(conditions: &mut Conditions, is_paused: bool, now: Timestamp) {
-    let says = |reason| conditions.get(PROGRESSING).is_some_and(|it| it.because(reason));
-    if says(TIMED_OUT) || says(PAUSED) == is_paused {
+    let has_reason = |reason| conditions.get(PROGRESSING).is_some_and(|it| it.has_reason(reason));
+    if has_reason(TIMED_OUT) || has_reason(PAUSED) == is_paused {
         return;
     }
     let (reason, message) = if is_paused {
@@ -120,7 +121,7 @@ fn note_pause(conditions: &mut Conditions, is_paused: bool, now: Timestamp) {
         .set(Condition { status: "Unknown".into(), ..condition(PROGRESSING, false, reason, message, now) });
 }
 
-fn copy_failure(conditions: &mut Conditions, history: &History) {
+fn copy_failure(conditions: &mut Conditions, history: &ReplicaSetHistory) {
     match history
         .current
         .iter()
@@ -132,54 +133,54 @@ fn copy_failure(conditions: &mut Conditions, history: &History) {
     }
 }
 
-struct Progress<'a> {
+struct ProgressCheck<'a> {
     deployment: &'a Object<Deployment>,
-    history: &'a History,
+    history: &'a ReplicaSetHistory,
     current: Option<&'a Name>,
-    /// Whether this is the first report on the current set.
+    /// Whether this is the first status for the current ReplicaSet.
     begins: bool,
     is_complete: bool,
     deadline: SignedDuration,
     now: Timestamp,
 }
 
-impl Progress<'_> {
+impl ProgressCheck<'_> {
     /// Brings the `Progressing` condition up to date, and returns when it will time out.
     fn note(&self, status: &mut DeploymentStatus) -> Option<Timestamp> {
         let has_advanced = has_advanced(&self.deployment.status, status);
         let is_uniform = status.replicas == status.updated_replicas;
         let conditions = &mut status.conditions;
-        if let Some(opening) = self.opening(conditions) {
-            conditions.renew(opening);
+        if let Some(initial_condition) = self.initial_condition(conditions) {
+            conditions.replace_last(initial_condition);
         }
-        let says = |conditions: &Conditions, reason| {
-            conditions.get(PROGRESSING).is_some_and(|it| it.because(reason))
+        let has_reason = |conditions: &Conditions, reason| {
+            conditions.get(PROGRESSING).is_some_and(|it| it.has_reason(reason))
         };
-        // After a rollout, pods that come and go are not its concern.
-        if is_uniform && says(conditions, COMPLETE) {
+        // Once a rollout is complete, later changes of its pods do not affect this condition.
+        if is_uniform && has_reason(conditions, COMPLETE) {
             return None;
         }
         if self.is_complete {
-            conditions.set(self.verdict(true, COMPLETE, "has successfully progressed"));
+            conditions.set(self.progressing_condition(true, COMPLETE, "has successfully progressed"));
         } else if has_advanced {
-            conditions.renew(self.advancing());
+            conditions.replace_last(self.advancing());
         }
-        if says(conditions, COMPLETE) || says(conditions, TIMED_OUT) {
+        if has_reason(conditions, COMPLETE) || has_reason(conditions, TIMED_OUT) {
             return None;
         }
-        // The stored time lacks its fraction, so the deadline may end up to a second later.
+        // The stored time is cut to whole seconds, so the deadline may end up to a second later.
         let since = conditions.get(PROGRESSING)?.last_update_time?;
         let end = since.checked_add(self.deadline + SignedDuration::from_secs(1)).ok()?;
         if end > self.now {
             return Some(end);
         }
-        conditions.set(self.verdict(false, TIMED_OUT, "has timed out progressing"));
+        conditions.set(self.progressing_condition(false, TIMED_OUT, "has timed out progressing"));
         None
     }
 
-    /// The condition that starts a rollout's clock. It is told from the objects, as the pass that made the
-    /// set may not have reported it.
-    fn opening(&self, conditions: &Conditions) -> Option<Condition> {
+    /// The condition that starts the progress deadline. It is derived from the objects, because the reconcile that
+    /// created the set may have failed before it wrote the status.
+    fn initial_condition(&self, conditions: &Conditions) -> Option<Condition> {
         let name = self.current?;
         let is_fresh = self.history.current.as_ref().is_none_or(|set| {
             set.meta.created >= self.deployment.meta.created
@@ -194,10 +195,10 @@ impl Progress<'_> {
     }
 
     fn advancing(&self) -> Condition {
-        self.verdict(true, "ReplicaSetUpdated", "is progressing")
+        self.progressing_condition(true, "ReplicaSetUpdated", "is progressing")
     }
 
-    fn verdict(&self, holds: bool, reason: &str, what: &str) -> Condition {
+    fn progressing_condition(&self, holds: bool, reason: &str, what: &str) -> Condition {
         let message = match self.current {
             Some(set) => format!("ReplicaSet \"{set}\" {what}."),
             None => format!("Deployment \"{}\" {what}.", self.deployment.meta.name),

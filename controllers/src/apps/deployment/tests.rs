@@ -3,7 +3,7 @@ use rand::{RngExt, SeedableRng};
 use serde_json::Value;
 
 use super::history::{DESIRED_REPLICAS, MAX_REPLICAS, REVISION_HISTORY, ROLLBACK_TO};
-use super::sizes::Bounds;
+use super::sizes::RolloutBounds;
 use super::*;
 use crate::testing::{object, time};
 use crate::views::deployment::PROGRESSING;
@@ -16,14 +16,14 @@ fn template(image: &str) -> Value {
 
 /// A Deployment whose template has the image `new`, with its ReplicaSets and pods.
 #[derive(Clone)]
-struct World {
+struct Fixture {
     deployment: Value,
     sets: Vec<Value>,
     pods: Vec<Value>,
-    memory: Memory,
+    memory: AdmissionState,
 }
 
-fn rolling(replicas: i32, surge: impl Into<Value>, unavailable: impl Into<Value>) -> World {
+fn rolling(replicas: i32, surge: impl Into<Value>, unavailable: impl Into<Value>) -> Fixture {
     let bounds = json!({"maxSurge": surge.into(), "maxUnavailable": unavailable.into()});
     let deployment = json!({
         "metadata": {"name": "web", "uid": "web", "generation": 2},
@@ -32,14 +32,14 @@ fn rolling(replicas: i32, surge: impl Into<Value>, unavailable: impl Into<Value>
             "strategy": {"type": "RollingUpdate", "rollingUpdate": bounds}, "progressDeadlineSeconds": 60,
         },
     });
-    World { deployment, sets: Vec::new(), pods: Vec::new(), memory: Memory::default() }
+    Fixture { deployment, sets: Vec::new(), pods: Vec::new(), memory: AdmissionState::default() }
 }
 
-fn recreate(replicas: i32) -> World {
+fn recreate(replicas: i32) -> Fixture {
     rolling(replicas, 0, 0).spec("strategy", json!({"type": "Recreate"}))
 }
 
-impl World {
+impl Fixture {
     fn spec(mut self, field: &str, value: impl Into<Value>) -> Self {
         self.deployment["spec"][field] = value.into();
         self
@@ -50,8 +50,8 @@ impl World {
         self
     }
 
-    fn bounds(&self) -> Bounds {
-        Bounds::of(&object::<Deployment>(self.deployment.clone()).spec)
+    fn bounds(&self) -> RolloutBounds {
+        RolloutBounds::of(&object::<Deployment>(self.deployment.clone()).spec)
     }
 
     /// Adds the next revision, named after its image and scaled for the Deployment's size so far.
@@ -64,7 +64,7 @@ impl World {
                 "annotations": {
                     REVISION: revision.to_string(),
                     DESIRED_REPLICAS: bounds.desired.to_string(),
-                    MAX_REPLICAS: bounds.most.to_string(),
+                    MAX_REPLICAS: bounds.max_total.to_string(),
                 },
             },
             "spec": {"replicas": size, "template": template(image)},
@@ -86,20 +86,22 @@ impl World {
         self
     }
 
-    /// Gives the Deployment the status that it is due, with a `Progressing` condition of that age.
+    /// Gives the Deployment its correct status, with a `Progressing` condition of that age.
     fn reported(mut self, reason: &str, age: i64) -> Self {
         self.deployment["status"] = json!(self.rollout().report.status);
         self.deployment["status"]["conditions"][1] = json!({"type": PROGRESSING, "status": "True", "reason": reason, "lastUpdateTime": time(NOW - age)});
         self
     }
 
-    /// Has it know that a user edited the template of the set that was added last.
+    /// Records that a user edited the template of the set that was added last.
     fn edited(mut self) -> Self {
-        self.memory.verdicts.push(Verdict::new(&object(self.sets.last().unwrap().clone()), true));
+        self.memory
+            .template_checks
+            .push(TemplateCheck::new(&object(self.sets.last().unwrap().clone()), true));
         self
     }
 
-    /// The world at the next pass, if no write of this one has any effect.
+    /// The state at the next reconcile, if no write of this one has any effect.
     fn overruled(self) -> Self {
         Self { memory: self.rollout().memory, ..self }
     }
@@ -127,7 +129,7 @@ impl World {
             Plan::Claim(claims) => {
                 return format!("adopt {} release {}", claims.adopt.len(), claims.release.len());
             }
-            Plan::Collide(_) => return "collide".into(),
+            Plan::CountCollision(_) => return "collide".into(),
             Plan::RollBack(it) => {
                 return it
                     .target
@@ -143,7 +145,7 @@ impl World {
         create.chain(edits).chain(prune).collect::<Vec<_>>().join(", ")
     }
 
-    /// Carries one pass out, and returns whether it wrote to a set.
+    /// Carries one reconcile out, and returns whether it wrote to a set.
     fn advance(&mut self) -> bool {
         let Rollout { deployment, create, edits, report, .. } = self.rollout();
         self.deployment["status"] = json!(report.status);
@@ -162,9 +164,9 @@ impl World {
     }
 }
 
-fn check<const N: usize>(cases: [(World, &str); N]) {
-    for (at, (world, expected)) in cases.iter().enumerate() {
-        assert_eq!(world.summary(), *expected, "case {at}");
+fn check<const N: usize>(cases: [(Fixture, &str); N]) {
+    for (at, (fixture, expected)) in cases.iter().enumerate() {
+        assert_eq!(fixture.summary(), *expected, "case {at}");
     }
 }
 
@@ -227,9 +229,9 @@ fn a_set_is_known_by_its_template_or_its_name() {
     let one = || rolling(1, 1, 0);
     let named =
         |collisions| one().set("rewritten", 1, 1).with("metadata", "name", one().set_name(collisions));
-    let collided = |mut world: World| {
-        world.deployment["status"]["collisionCount"] = 1.into();
-        world
+    let collided = |mut fixture: Fixture| {
+        fixture.deployment["status"]["collisionCount"] = 1.into();
+        fixture
     };
     let foreign =
         || named(0).with("metadata", "ownerReferences", json!([{"uid": "other", "controller": true}]));
@@ -252,7 +254,7 @@ fn a_set_is_known_by_its_template_or_its_name() {
 }
 
 #[test]
-fn history_is_pruned_only_at_rest_and_only_where_no_pod_is() {
+fn only_empty_sets_are_pruned_and_only_outside_a_rollout() {
     let history = || rolling(1, 1, 0).spec("revisionHistoryLimit", 1).set("a", 0, 0);
     check([
         (history().set("b", 0, 0).set("c", 0, 0).set("new", 1, 1), "delete a, delete b"),
@@ -263,7 +265,7 @@ fn history_is_pruned_only_at_rest_and_only_where_no_pod_is() {
 }
 
 #[test]
-fn what_admission_overrules_is_sent_once_and_holds_nothing_up() {
+fn a_field_that_admission_overrides_is_sent_once_and_blocks_nothing() {
     let due = || rolling(1, 1, 0).set("new", 1, 1).annotated("team", "a").spec("minReadySeconds", 5);
     let history = rolling(1, 1, 0).spec("revisionHistoryLimit", 0).set("a", 0, 0).set("new", 1, 1);
     check([
@@ -297,12 +299,12 @@ fn a_set_that_is_returned_to_gets_the_next_revision_and_the_annotations() {
     for (history, expected) in
         [("", "1".to_owned()), ("7", "7,1".into()), (&long, format!("{},1", &long[2..]))]
     {
-        let mut world = rolling(1, 1, 0).set("new", 1, 1).set("b", 0, 0).annotated("cause", "undo");
-        world = world
+        let mut fixture = rolling(1, 1, 0).set("new", 1, 1).set("b", 0, 0).annotated("cause", "undo");
+        fixture = fixture
             .annotated("kubectl.kubernetes.io/last-applied-configuration", "{}")
             .spec("minReadySeconds", 5);
-        world.sets[0]["metadata"]["annotations"][REVISION_HISTORY] = history.into();
-        let Rollout { edits, report, .. } = world.rollout();
+        fixture.sets[0]["metadata"]["annotations"][REVISION_HISTORY] = history.into();
+        let Rollout { edits, report, .. } = fixture.rollout();
         assert_eq!(
             json!(edits[0].annotations),
             json!({REVISION: "3", REVISION_HISTORY: expected, "cause": "undo"})
@@ -334,19 +336,19 @@ fn progress_is_reported_and_timed() {
         ),
         (done().reported(complete, 999).with("status", "availableReplicas", 0), Some(complete), None, false),
     ];
-    for (at, (world, reason, wake, may_defer)) in cases.into_iter().enumerate() {
-        let report = world.rollout().report;
+    for (at, (fixture, reason, requeue, may_defer)) in cases.into_iter().enumerate() {
+        let report = fixture.rollout().report;
         let found = report.status.conditions.get(PROGRESSING).and_then(|it| it.reason.as_deref());
-        let expected = (reason, wake.map(|after| time(NOW + after)), may_defer);
-        assert_eq!((found, report.wake, report.may_defer), expected, "case {at}");
+        let expected = (reason, requeue.map(|after| time(NOW + after)), may_defer);
+        assert_eq!((found, report.requeue, report.may_defer), expected, "case {at}");
     }
 }
 
 #[test]
-fn a_deleted_deployment_only_reports() {
-    let mut world = rolling(2, 1, 0).set("old", 1, 1);
-    world.deployment["metadata"]["deletionTimestamp"] = json!(time(0));
-    assert_eq!((world.summary().as_str(), world.rollout().report.status.replicas), ("", 1));
+fn a_deleted_deployment_only_updates_its_status() {
+    let mut fixture = rolling(2, 1, 0).set("old", 1, 1);
+    fixture.deployment["metadata"]["deletionTimestamp"] = json!(time(0));
+    assert_eq!((fixture.summary().as_str(), fixture.rollout().report.status.replicas), ("", 1));
 }
 
 #[test]
@@ -355,18 +357,19 @@ fn any_rollout_keeps_its_bounds_and_ends() {
     for seed in 0..60 {
         let mut random = StdRng::seed_from_u64(seed);
         let replicas = random.random_range(1..9);
-        let mut world = rolling(replicas, random.random_range(0..4), random.random_range(0..4));
-        world = world.set("old", replicas, replicas);
+        let mut fixture = rolling(replicas, random.random_range(0..4), random.random_range(0..4));
+        fixture = fixture.set("old", replicas, replicas);
         let mut resized = false;
         for step in 0..300 {
             if step < 20 && random.random_ratio(1, 8) {
-                world = world.spec("template", template(["old", "new", "newer"][random.random_range(0..3)]));
+                fixture =
+                    fixture.spec("template", template(["old", "new", "newer"][random.random_range(0..3)]));
             } else if step < 20 && seed % 2 == 0 && random.random_ratio(1, 8) {
-                (world, resized) = (world.spec("replicas", random.random_range(0..12)), true);
+                (fixture, resized) = (fixture.spec("replicas", random.random_range(0..12)), true);
             }
-            let (wrote, bounds) = (world.advance(), world.bounds());
+            let (wrote, bounds) = (fixture.advance(), fixture.bounds());
             let (mut wanted, mut serving) = (0, 0);
-            for set in &mut world.sets {
+            for set in &mut fixture.sets {
                 let size = count(set, "/spec/replicas");
                 let available =
                     (count(set, "/status/availableReplicas") + random.random_range(0..2)).min(size);
@@ -374,13 +377,13 @@ fn any_rollout_keeps_its_bounds_and_ends() {
                 (wanted, serving) = (wanted + size, serving + available);
             }
             assert!(
-                wanted <= bounds.most && (resized || serving >= bounds.fewest),
+                wanted <= bounds.max_total && (resized || serving >= bounds.min_available),
                 "seed {seed}, step {step}"
             );
-            if step >= 20 && !wrote && world.rollout().report.is_complete {
+            if step >= 20 && !wrote && fixture.rollout().report.is_complete {
                 break;
             }
         }
-        assert!(world.rollout().report.is_complete && world.sets.len() <= 3, "seed {seed}");
+        assert!(fixture.rollout().report.is_complete && fixture.sets.len() <= 3, "seed {seed}");
     }
 }

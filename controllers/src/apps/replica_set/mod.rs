@@ -8,8 +8,8 @@
 //! - A set whose pods are refused tries again as soon as a quota or its namespace changes, and at least
 //!   once a minute.
 //! - A set that asks for more pods than a cluster supports grows only as fast as they become ready.
-//! - A status that the same pass makes out of date is not written, and under backlog one that only shows
-//!   progress is written late.
+//! - A status that the same reconcile makes out of date is not written, and under backlog one that only shows progress
+//!   is written late.
 
 mod plan;
 #[cfg(test)]
@@ -20,33 +20,33 @@ use std::iter::repeat_n;
 use shoal_actors::{Cache, Controller, Definition, Error, Failure, Pass, RequestError, Setup, Writer};
 
 use self::plan::{Plan, Scaling, Step};
-use super::refusals;
+use super::create_retry;
 use crate::condition::Condition;
-use crate::pods::claim::claimants;
+use crate::pods::claim::enqueue_owners;
 use crate::pods::control::{create_pods, delete_pods};
-use crate::pods::flood;
+use crate::pods::replica_limit;
 use crate::pods::template::Template;
 use crate::views::node::Node;
 use crate::views::pod::Pod;
 use crate::views::replica_set::{PodSet, REPLICA_FAILURE, ReplicaSet, ReplicationController};
 
 pub fn definition() -> Definition {
-    Definition::new("replicaset-controller", Sets::<ReplicaSet>::new)
+    Definition::new("replicaset-controller", ReplicaSets::<ReplicaSet>::new)
 }
 
 pub fn replication_controller_definition() -> Definition {
-    Definition::new("replicationcontroller-controller", Sets::<ReplicationController>::new)
+    Definition::new("replicationcontroller-controller", ReplicaSets::<ReplicationController>::new)
         .account("replication-controller")
         .event_source("replication-controller")
 }
 
-struct Sets<K> {
+struct ReplicaSets<K> {
     sets: Cache<K>,
     pods: Cache<Pod>,
     nodes: Cache<Node>,
 }
 
-impl<K: PodSet> Sets<K> {
+impl<K: PodSet> ReplicaSets<K> {
     fn new(setup: &mut Setup) -> Self {
         setup.needs::<K>(&["get", "update status"]);
         setup.needs::<Pod>(&["create", "delete", "patch"]);
@@ -57,15 +57,15 @@ impl<K: PodSet> Sets<K> {
             if change.alters(|pod| (&pod.meta.labels, &pod.meta.owners, pod.meta.is_terminating()))
                 || change.alters(|pod| (pod.is_finished(), pod.is_ready(), pod.ready_since()))
             {
-                claimants(&owners, &change, keys);
+                enqueue_owners(&owners, &change, keys);
             }
         });
-        refusals::watch(setup, &sets);
+        create_retry::watch(setup, &sets);
         Self { sets, pods, nodes: setup.reads() }
     }
 }
 
-impl<K: PodSet> Controller for Sets<K> {
+impl<K: PodSet> Controller for ReplicaSets<K> {
     type Facts = ();
     type Plan = Option<Plan<K>>;
 
@@ -83,12 +83,13 @@ impl<K: PodSet> Controller for Sets<K> {
 }
 
 async fn scale<K: PodSet>(scaling: Scaling<K>, writer: &Writer) -> Result<(), Error> {
-    let Scaling { set, step, mut status, is_last_step, may_defer, wake, now } = scaling;
-    if let Some(time) = wake {
+    let Scaling { set, step, mut status, is_last_step, may_defer, requeue, now } = scaling;
+    if let Some(time) = requeue {
         writer.requeue_at(time);
     }
     if status.observed_generation != set.status().observed_generation
-        && let Some(warning) = flood::warning(set.spec().replicas.try_into().unwrap_or(0), "spec.replicas")
+        && let Some(warning) =
+            replica_limit::warning(set.spec().replicas.try_into().unwrap_or(0), "spec.replicas")
     {
         writer.record(&set.meta, warning);
     }
@@ -106,7 +107,7 @@ async fn scale<K: PodSet>(scaling: Scaling<K>, writer: &Writer) -> Result<(), Er
         Err(error) if error.is(Failure::NamespaceTerminating) => None,
         Err(error) if error.is_routine() => return Err(error.into()),
         Err(error) => Some(error),
-        // The pods' own changes bring the next pass, which reports the result.
+        // The pods' watch events trigger the next reconcile, which writes the status.
         Ok(()) if step.is_some() && is_last_step => return Ok(()),
         Ok(()) => None,
     };
@@ -120,5 +121,5 @@ async fn scale<K: PodSet>(scaling: Scaling<K>, writer: &Writer) -> Result<(), Er
     if status != *set.status() && !(may_defer && writer.defer()) {
         writer.update_status(&set, &status).await?;
     }
-    failure.map_or(Ok(()), |error| Err(refusals::retry(error)))
+    failure.map_or(Ok(()), |error| Err(create_retry::retry(error)))
 }

@@ -8,25 +8,25 @@ use serde_json::Value;
 use shoal_actors::{Cache, Object};
 
 use crate::pods::availability::Availability;
-use crate::pods::claim::{Claims, Interest, claim};
+use crate::pods::claim::{Membership, OwnershipChanges, claim};
 use crate::pods::ranking::sort_for_deletion;
-use crate::pods::spread::Spread;
+use crate::pods::spread::TopologySpread;
 use crate::pods::template::Template;
-use crate::pods::{PodRef, count, flood, is_active};
+use crate::pods::{PodRef, count, is_active, replica_limit};
 use crate::views::node::Node;
 use crate::views::pod::Pod;
 use crate::views::replica_set::{PodSet, SetStatus};
 
-/// The most pods that one pass creates or deletes.
+/// The most pods that one reconcile creates or deletes.
 const BURST: usize = 500;
-/// A pod that was made longer ago than this says nothing about the next one.
+/// Pods that are older than this do not count towards the back-off.
 const FAILURE_WINDOW: SignedDuration = SignedDuration::from_mins(10);
 /// The back-off after failed pods doubles from one second up to 2 to this power.
-const MOST_DOUBLINGS: usize = 6;
+const MAX_DOUBLINGS: usize = 6;
 
 #[derive(Debug)]
 pub enum Plan<K: PodSet> {
-    Claim(Claims),
+    Claim(OwnershipChanges),
     Scale(Scaling<K>),
 }
 
@@ -38,9 +38,9 @@ pub struct Scaling<K: PodSet> {
     pub is_last_step: bool,
     /// The status before the step.
     pub status: SetStatus,
-    /// Whether nothing waits for that status.
+    /// Whether the status only reports progress, so that status coalescing may delay it.
     pub may_defer: bool,
-    pub wake: Option<Timestamp>,
+    pub requeue: Option<Timestamp>,
     pub now: Timestamp,
 }
 
@@ -57,8 +57,9 @@ pub fn plan<K: PodSet>(
     nodes: &Cache<Node>,
     now: Timestamp,
 ) -> Plan<K> {
-    let interest = |pod: &Object<Pod>| if is_active(pod) { Interest::Member } else { Interest::Bystander };
-    let (owned, claims) = claim(&set, pods, interest);
+    let membership =
+        |pod: &Object<Pod>| if is_active(pod) { Membership::Member } else { Membership::Inactive };
+    let (owned, claims) = claim(&set, pods, membership);
     if let Some(claims) = claims {
         return Plan::Claim(claims);
     }
@@ -77,7 +78,7 @@ pub fn plan<K: PodSet>(
         conditions: set.status().conditions.clone(),
     };
 
-    let mut wake = availability.next_change;
+    let mut requeue = availability.next_change;
     let wanted = usize::try_from(spec.replicas).unwrap_or(0);
     let gap = wanted.abs_diff(active.len());
     let mut size = gap.min(BURST);
@@ -86,51 +87,52 @@ pub fn plan<K: PodSet>(
     } else if wanted > active.len() {
         if let Some((held, until)) = back_off(&active, &inactive, now) {
             size = gap.saturating_sub(held).min(BURST);
-            wake = Some(wake.map_or(until, |other| other.min(until)));
+            requeue = Some(requeue.map_or(until, |other| other.min(until)));
         }
-        size = size.min(flood::room(wanted, &active));
+        size = size.min(replica_limit::room(wanted, &active));
         (size > 0).then_some(Step::Create(size))
     } else {
         if size < active.len() {
-            let family = family(&set, sets);
-            let related = family.iter().flat_map(|set| pods.controlled_by(&set.meta));
+            let sibling_sets = sibling_sets(&set, sets);
+            let related = sibling_sets.iter().flat_map(|set| pods.controlled_by(&set.meta));
             let related = Vec::from_iter(related.filter(|pod| is_active(pod)));
             let template = Template::of(&set).unwrap_or(Template(Value::Null));
-            sort_for_deletion(&mut active, &related, &Spread::new(&template, nodes), now);
+            sort_for_deletion(&mut active, &related, &TopologySpread::new(&template, nodes), now);
         }
         active.truncate(size);
         Some(Step::Delete(active))
     };
 
-    // A rollout goes on when a pod becomes available, and must stop when one ceases to be.
+    // A Deployment's rollout waits for `availableReplicas`, so a change of it is delayed only if it is a rise and no
+    // other ReplicaSet has pods to give up.
     let (before, after) = (set.status().available_replicas, status.available_replicas);
-    let is_alone = || family(&set, sets).iter().all(|it| *it == set || it.spec().replicas == 0);
+    let is_alone = || sibling_sets(&set, sets).iter().all(|it| *it == set || it.spec().replicas == 0);
     let may_defer = after < spec.replicas && (after == before || after > before && is_alone());
-    Plan::Scale(Scaling { set, step, is_last_step: size == gap, status, may_defer, wake, now })
+    Plan::Scale(Scaling { set, step, is_last_step: size == gap, status, may_defer, requeue, now })
 }
 
 /// The sets that share this one's controller, itself among them.
-fn family<K: PodSet>(set: &Object<K>, sets: &Cache<K>) -> Vec<Arc<Object<K>>> {
+fn sibling_sets<K: PodSet>(set: &Object<K>, sets: &Cache<K>) -> Vec<Arc<Object<K>>> {
     let Some(owner) = set.meta.controller() else { return Vec::new() };
     let mut parent = set.meta.clone();
     parent.uid = owner.uid.clone();
     sets.controlled_by(&parent)
 }
 
-/// How many replacements wait, and until when, because the latest pods ended by themselves.
+/// How many replacement pods are held back, and until when, because the latest pods ended by themselves.
 ///
-/// The ended pods are the record, so the back-off outlives a restart. It counts from their creation, so
-/// a pod that ran for a while is replaced at once.
+/// It is computed from the ended pods, so it survives a restart. It counts from their creation, so a pod that ran for a
+/// while is replaced at once.
 fn back_off(active: &[PodRef], inactive: &[PodRef], now: Timestamp) -> Option<(usize, Timestamp)> {
     let last_success = active.iter().filter(|pod| pod.is_ready()).map(|pod| pod.meta.created).max();
     let ended = inactive.iter().filter(|pod| !pod.meta.is_terminating()).map(|pod| pod.meta.created);
-    let streak: Vec<_> = ended
+    let recent_failures: Vec<_> = ended
         .filter(|made| Some(*made) >= last_success && now.duration_since(*made) < FAILURE_WINDOW)
         .collect();
-    // Pods that were made in one second are one try.
-    let tries = BTreeSet::from_iter(&streak);
+    // Pods that were created in the same second count as one attempt.
+    let tries = BTreeSet::from_iter(&recent_failures);
     let latest = **tries.last()?;
-    let delay = SignedDuration::from_secs(1 << (tries.len() - 1).min(MOST_DOUBLINGS));
+    let delay = SignedDuration::from_secs(1 << (tries.len() - 1).min(MAX_DOUBLINGS));
     let until = latest.checked_add(delay).ok()?;
-    (until > now).then_some((streak.len(), until))
+    (until > now).then_some((recent_failures.len(), until))
 }

@@ -70,7 +70,7 @@ fn summary(plan: Plan<ReplicaSet>) -> String {
         Plan::Scale(Scaling { step: Some(Step::Delete(pods)), .. }) => {
             format!("delete {}", pods.iter().map(|it| it.meta.name.as_str()).collect::<String>())
         }
-        Plan::Scale(Scaling { wake: Some(at), .. }) => {
+        Plan::Scale(Scaling { requeue: Some(at), .. }) => {
             format!("wait {}", at.duration_since(time(NOW)).as_secs())
         }
         Plan::Scale(_) => "rest".into(),
@@ -112,7 +112,7 @@ fn a_set_moves_towards_its_size() {
 }
 
 #[test]
-fn a_deleted_set_only_reports() {
+fn a_deleted_set_only_updates_its_status() {
     let mut set = set(3);
     set["metadata"]["deletionTimestamp"] = json!(time(0));
     let scaling = scaling(&[set], &[pod("a", 9, "orphan"), pod("b", 9, "relabeled"), pod("c", 9, "")]);
@@ -125,12 +125,12 @@ fn the_status_counts_pods_and_wakes_for_the_next_available_one() {
     set["spec"]["minReadySeconds"] = 10.into();
     set["spec"]["template"]["metadata"]["labels"]["new"] = "label".into();
     let pods = [pod("a", 10, "ready"), pod("b", 7, "ready"), pod("c", 2, "ready"), pod("d", 50, "")];
-    let Scaling { status, wake, .. } = scaling(&[set], &pods);
+    let Scaling { status, requeue, .. } = scaling(&[set], &pods);
     let expected = json!({
         "replicas": 4, "fullyLabeledReplicas": 0, "readyReplicas": 3, "availableReplicas": 1,
         "observedGeneration": 4, "conditions": [],
     });
-    assert_eq!((json!(status), wake), (expected, Some(time(NOW + 3))));
+    assert_eq!((json!(status), requeue), (expected, Some(time(NOW + 3))));
 }
 
 fn siblings(replicas: i32, others: i32) -> [Value; 2] {

@@ -1,9 +1,9 @@
 //! The ControllerRevisions in which StatefulSets and DaemonSets record their templates.
 //!
-//! A revision is found by what it holds and never by its name, so KCM's hashes need no reproducing. What
-//! is written has KCM's bytes, as those are what KCM looks for. Unlike KCM:
+//! A revision is found by its content and never by its name, so shoal need not reproduce KCM's hashes. The content is
+//! written byte for byte as KCM writes it, because KCM compares bytes. Unlike KCM:
 //!
-//! - Any revision can match by meaning, and not only a StatefulSet's newest.
+//! - Any revision can match semantically, and not only a StatefulSet's newest.
 //! - A name that is taken is passed over without a change to `status.collisionCount`.
 //! - A name is cut to fit the label in which a StatefulSet's pods repeat it.
 //! - A revision whose labels stop matching the selector stays in its owner's history.
@@ -18,80 +18,80 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use shoal_actors::{Cache, Error, HasStatus, Name, Object, Setup};
 
-pub use self::write::{Chore, Draft, do_chores, template_of};
+pub use self::write::{NewRevision, RevisionWrite, template_of, write_revisions};
 use crate::pods::PodRef;
-use crate::pods::claim::{Claims, Interest, claim, claimants};
+use crate::pods::claim::{Membership, OwnershipChanges, claim, enqueue_owners};
 use crate::pods::template::Template;
 use crate::views::revision::{ControllerRevision, Digests};
 
 /// The label by which a pod names its revision.
 pub const POD_LABEL: &str = "controller-revision-hash";
 
-/// A name keeps this much of its hash. With less, two templates of one set might get the same name.
-const SHORTEST_HASH: usize = 6;
+/// A name keeps at least this much of its hash. With less, two templates of one set might get the same name.
+const MIN_HASH_LEN: usize = 6;
 /// What KCM keeps of a set's name.
-const LONGEST_STEM: usize = 223;
+const MAX_STEM_LEN: usize = 223;
 
 /// A cached revision.
 pub type RevisionRef = Arc<Object<ControllerRevision>>;
 
 /// A workload with a history.
-pub trait Versioned: HasStatus {
+pub trait HasRevisions: HasStatus {
     /// The label in which its revisions carry their hash.
     const HASH_LABEL: &str;
     /// The longest name of a revision that it can make pods from.
-    const LONGEST_NAME: usize = 253;
+    const MAX_NAME_LEN: usize = 253;
 
     /// Whether it can make pods from the revision of that name.
     fn can_use(revision: &Name) -> bool {
-        revision.len() <= Self::LONGEST_NAME
+        revision.len() <= Self::MAX_NAME_LEN
     }
 
-    /// The revision of the present template, if its status vouches for one.
-    fn vouched(_set: &Object<Self>) -> Option<&Name> {
+    /// The revision of the current template, if the status is up to date and names one.
+    fn update_revision_in_status(_set: &Object<Self>) -> Option<&Name> {
         None
     }
 }
 
 /// A workload's next step.
 #[derive(Debug)]
-pub enum Plan<K: Versioned, W> {
-    /// Settle which pods or revisions are its own.
-    Claim(Claims),
-    /// Record its template.
-    Record(Draft<K>),
-    /// Work on its pods.
-    Work(Box<W>),
+pub enum Plan<K: HasRevisions, W> {
+    /// Adopt or release pods or revisions first.
+    Claim(OwnershipChanges),
+    /// Create the revision of its template first.
+    CreateRevision(NewRevision<K>),
+    /// Create, repair and delete its pods.
+    Pods(Box<W>),
 }
 
 /// A workload's revisions.
 #[derive(Debug)]
-pub struct History {
+pub struct RevisionHistory {
     /// All of them, oldest first.
     pub all: Vec<RevisionRef>,
-    /// The one that holds the present template.
+    /// The one that holds the current template.
     pub update: RevisionRef,
 }
 
 /// The cache of revisions, whose changes trigger the `sets` that they concern.
-pub fn watch<K: Versioned>(setup: &mut Setup, sets: &Cache<K>) -> Cache<ControllerRevision> {
+pub fn watch<K: HasRevisions>(setup: &mut Setup, sets: &Cache<K>) -> Cache<ControllerRevision> {
     setup.needs::<ControllerRevision>(&["get", "list", "create", "patch", "delete"]);
     let sets = sets.clone();
-    setup.watches(move |change, keys| claimants(&sets, &change, keys))
+    setup.watches(move |change, keys| enqueue_owners(&sets, &change, keys))
 }
 
-/// Plans `work` if the history of `set` holds its template, and otherwise the step towards that.
-pub fn with_history<K: Versioned, W>(
+/// Plans `work` if `set` has a revision of its template. Otherwise it plans to adopt or create one.
+pub fn with_history<K: HasRevisions, W>(
     set: &Arc<Object<K>>,
     pods: &[PodRef],
     revisions: &Cache<ControllerRevision>,
-    work: impl FnOnce(History) -> W,
+    work: impl FnOnce(RevisionHistory) -> W,
 ) -> Result<Plan<K, W>, Error> {
-    let interest = |it: &Object<ControllerRevision>| match it.meta.controller() {
-        Some(_) => Interest::Bystander,
-        None => Interest::Member,
+    let membership = |revision: &Object<ControllerRevision>| match revision.meta.controller() {
+        Some(_) => Membership::Inactive,
+        None => Membership::Member,
     };
-    if let (_, Some(claims)) = claim(set, revisions, interest) {
+    if let (_, Some(claims)) = claim(set, revisions, membership) {
         return Ok(Plan::Claim(claims));
     }
     let mut all = revisions.controlled_by(&set.meta);
@@ -106,17 +106,24 @@ pub fn with_history<K: Versioned, W>(
         Some(update) => update,
         None => {
             let name = name_for(set, digests, revisions);
-            // If that is one of its own, a webhook or a newer API server has made the two differ.
+            // If the set already owns a revision of that name, a webhook or a newer API server has changed its content.
+            // Use it, or revisions would be created without end.
             let Some(update) = newest(&|it| it.meta.name == name) else {
-                let forerunners = forerunners(set, digests, revisions);
+                let possible_orphans = possible_orphans(set, digests, revisions);
                 let is_history_missing = all.is_empty() && !pods.is_empty();
                 let (set, number) = (set.clone(), next(&all));
-                return Ok(Plan::Record(Draft { set, name, number, forerunners, is_history_missing }));
+                return Ok(Plan::CreateRevision(NewRevision {
+                    set,
+                    name,
+                    number,
+                    possible_orphans,
+                    is_history_missing,
+                }));
             };
             update
         }
     };
-    Ok(Plan::Work(Box::new(work(History { all, update }))))
+    Ok(Plan::Pods(Box::new(work(RevisionHistory { all, update }))))
 }
 
 /// A revision's `data`: a patch that restores the template, which `kubectl rollout undo` applies as it is.
@@ -131,19 +138,23 @@ fn next(all: &[RevisionRef]) -> i64 {
     all.last().map_or(1, |last| last.revision.saturating_add(1))
 }
 
-/// The first name for the template's revision that nobody else has. A lost revision gets its name back,
-/// as pods refer to it.
-fn name_for<K: Versioned>(set: &Object<K>, digests: Digests, revisions: &Cache<ControllerRevision>) -> Name {
+/// The first free name for the template's revision. A revision that was deleted gets its old name back, because pods
+/// still refer to it.
+fn name_for<K: HasRevisions>(
+    set: &Object<K>,
+    digests: Digests,
+    revisions: &Cache<ControllerRevision>,
+) -> Name {
     let meta = &set.meta;
-    let stem: String =
-        meta.name.chars().take(LONGEST_STEM.min(K::LONGEST_NAME - 1 - SHORTEST_HASH)).collect();
-    // A cut may end on a dot, which no dash may follow.
+    let stem: String = meta.name.chars().take(MAX_STEM_LEN.min(K::MAX_NAME_LEN - 1 - MIN_HASH_LEN)).collect();
+    // The truncated name may end with a dot, and a dash after a dot is invalid.
     let stem = stem.trim_end_matches('.');
-    let room = K::LONGEST_NAME.saturating_sub(stem.len() + 1);
-    let fresh = (0..i32::MAX).map(|salt| format!("{stem}-{:.room$}", digests.meaning.spell(salt)).into());
+    let room = K::MAX_NAME_LEN.saturating_sub(stem.len() + 1);
+    let fresh =
+        (0..i32::MAX).map(|salt| format!("{stem}-{:.room$}", digests.meaning.to_name_suffix(salt)).into());
     let is_free =
         |name: &Name| revisions.get(&meta.namespace, name).is_none_or(|it| it.meta.is_controlled_by(meta));
-    K::vouched(set)
+    K::update_revision_in_status(set)
         .filter(|name| K::can_use(name))
         .cloned()
         .into_iter()
@@ -152,21 +163,22 @@ fn name_for<K: Versioned>(set: &Object<K>, digests: Digests, revisions: &Cache<C
         .unwrap_or_default()
 }
 
-/// The revisions of this template that still seem to belong to an earlier set of the same name.
-fn forerunners<K: Versioned>(
+/// The revisions of this template that the cache shows as owned by an earlier set of the same name. They may have been
+/// orphaned since.
+fn possible_orphans<K: HasRevisions>(
     set: &Object<K>,
     digests: Digests,
     revisions: &Cache<ControllerRevision>,
 ) -> Vec<RevisionRef> {
     let mut found = set.selector().map(|it| revisions.select(&set.meta.namespace, it)).unwrap_or_default();
-    found.retain(|it| {
-        it.data.meaning == digests.meaning
-            && it.meta.controller_key(&set.meta.resource) == Some(set.meta.key())
+    found.retain(|revision| {
+        revision.data.meaning == digests.meaning
+            && revision.meta.controller_key(&set.meta.resource) == Some(set.meta.key())
     });
     found
 }
 
-/// The revision that `pod` says it is of.
+/// The revision that the label of `pod` names.
 pub fn label_of(pod: &PodRef) -> Option<&str> {
     pod.meta.labels.get(POD_LABEL)
 }
@@ -176,11 +188,11 @@ pub fn in_use(pods: &[PodRef]) -> HashSet<&str> {
     pods.iter().filter_map(label_of).collect()
 }
 
-impl History {
+impl RevisionHistory {
     /// Makes the template's revision the newest, after a rollback.
-    pub fn promotion(&self) -> Option<Chore> {
+    pub fn renumbering(&self) -> Option<RevisionWrite> {
         let is_behind = self.all.iter().any(|it| it.revision > self.update.revision);
-        is_behind.then(|| Chore::Renumber(self.update.clone(), next(&self.all)))
+        is_behind.then(|| RevisionWrite::Renumber(self.update.clone(), next(&self.all)))
     }
 
     /// The other revisions, oldest first.

@@ -24,7 +24,7 @@ pub fn child(kind: &str, name: &str) -> Value {
 
 /// `pod` running and ready, and then changed by each word: one that `own` has a patch for, `unready`, `fresh`,
 /// `leaving` or a phase.
-pub fn sketched(pod: Value, words: &[&str], own: impl Fn(&str) -> Option<Value>) -> Value {
+pub fn pod_with(pod: Value, words: &[&str], own: impl Fn(&str) -> Option<Value>) -> Value {
     let ready = |since| json!([{"type": "Ready", "status": "True", "lastTransitionTime": time(since)}]);
     let common = |word: &str| match word {
         "unready" => json!({"status": {"conditions": []}}),
@@ -44,13 +44,13 @@ pub fn revision(name: &str, number: i64, image: &str) -> Value {
     merged(child("StatefulSet", name), rest)
 }
 
-fn decide(set: Value, revisions: Vec<Value>) -> Plan<StatefulSet, History> {
+fn decide(set: Value, revisions: Vec<Value>) -> Plan<StatefulSet, RevisionHistory> {
     with_history(&object(set), &[], &revisions.into_iter().map(object).collect(), |history| history).unwrap()
 }
 
-fn draft(set: Value, revisions: Vec<Value>) -> Draft<StatefulSet> {
+fn new_revision(set: Value, revisions: Vec<Value>) -> NewRevision<StatefulSet> {
     match decide(set, revisions) {
-        Plan::Record(draft) => draft,
+        Plan::CreateRevision(new_revision) => new_revision,
         other => panic!("{other:?}"),
     }
 }
@@ -68,7 +68,7 @@ fn data_has_the_bytes_that_kcm_writes() {
     );
     assert_eq!(canonical(&mut data(Template(template.clone()))), expected);
     let set = json!({"metadata": {"name": "db"}, "spec": {"template": template}});
-    assert!(draft(set, vec![]).body().unwrap().get().ends_with(&format!(r#""data":{expected}}}"#)));
+    assert!(new_revision(set, vec![]).body().unwrap().get().ends_with(&format!(r#""data":{expected}}}"#)));
 }
 
 #[test]
@@ -93,10 +93,10 @@ fn a_revision_is_found_by_bytes_and_then_by_meaning() {
     ];
     for (case, revisions, expected) in cases {
         let found = match decide(workload(), revisions) {
-            Plan::Work(history) => Some((
+            Plan::Pods(history) => Some((
                 history.update.meta.name.to_string(),
-                match history.promotion() {
-                    Some(Chore::Renumber(_, number)) => Some(number),
+                match history.renumbering() {
+                    Some(RevisionWrite::Renumber(_, number)) => Some(number),
                     _ => None,
                 },
             )),
@@ -108,21 +108,21 @@ fn a_revision_is_found_by_bytes_and_then_by_meaning() {
 
 #[test]
 fn a_new_revision_comes_last_under_a_free_name() {
-    let first = draft(workload(), vec![revision("a", 4, "old")]);
+    let first = new_revision(workload(), vec![revision("a", 4, "old")]);
     assert_eq!((first.number, first.name.len()), (5, "db-".len() + 10));
     let mut taken = revision(&first.name, 1, "new");
     taken["metadata"]["ownerReferences"][0]["uid"] = "an earlier set".into();
-    let second = draft(workload(), vec![taken]);
+    let second = new_revision(workload(), vec![taken]);
     assert_ne!(second.name, first.name);
-    assert_eq!((second.number, second.forerunners.len()), (1, 1));
+    assert_eq!((second.number, second.possible_orphans.len()), (1, 1));
 }
 
 #[test]
 fn a_revision_that_a_webhook_rewrote_is_not_made_again() {
-    let name = draft(workload(), vec![]).name;
+    let name = new_revision(workload(), vec![]).name;
     let rewritten =
         merged(revision(&name, 1, "mirror/new"), json!({"metadata": {"labels": {"app": "other"}}}));
-    assert!(matches!(decide(workload(), vec![rewritten]), Plan::Work(_)));
+    assert!(matches!(decide(workload(), vec![rewritten]), Plan::Pods(_)));
 }
 
 #[test]
@@ -130,8 +130,8 @@ fn a_lost_revision_gets_back_the_name_that_pods_know() {
     let seen = |generation| {
         merged(workload(), json!({"status": {"observedGeneration": generation, "updateRevision": "db-kcm"}}))
     };
-    assert_eq!(draft(seen(2), vec![]).name, "db-kcm");
-    assert_ne!(draft(seen(1), vec![]).name, "db-kcm");
+    assert_eq!(new_revision(seen(2), vec![]).name, "db-kcm");
+    assert_ne!(new_revision(seen(1), vec![]).name, "db-kcm");
 }
 
 #[test]
@@ -145,13 +145,13 @@ fn a_name_fits_the_label_of_a_pod() {
     let named = |name: &str| merged(workload(), json!({"metadata": {"name": name}}));
     // The length of the set's name, and what a revision's keeps of it and of the hash.
     for (length, expected) in [(52, (52, 10)), (53, (53, 9)), (56, (56, 6)), (61, (56, 6))] {
-        let name = draft(named(&"a".repeat(length)), vec![]).name;
+        let name = new_revision(named(&"a".repeat(length)), vec![]).name;
         assert_eq!(name.split_once('-').map(|(stem, hash)| (stem.len(), hash.len())), Some(expected));
     }
-    assert!(!draft(named(&"a.".repeat(30)), vec![]).name.contains(".-"));
+    assert!(!new_revision(named(&"a.".repeat(30)), vec![]).name.contains(".-"));
 
     let too_long = format!("{}-bcdfghjklm", "a".repeat(53));
     let status = json!({"status": {"observedGeneration": 2, "updateRevision": too_long}});
-    let second = draft(merged(named(&"a".repeat(53)), status), vec![revision(&too_long, 1, "new")]);
+    let second = new_revision(merged(named(&"a".repeat(53)), status), vec![revision(&too_long, 1, "new")]);
     assert_eq!((second.name.len(), second.number), (63, 2));
 }

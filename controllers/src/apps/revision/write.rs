@@ -10,8 +10,8 @@ use shoal_actors::{
     Deletion, Error, Event, Kind, Meta, Name, Object, Patch, RequestError, Resource, Slim, Writer,
 };
 
-use super::{POD_LABEL, RevisionRef, Versioned, data};
-use crate::apps::refusals;
+use super::{HasRevisions, POD_LABEL, RevisionRef, data};
+use crate::apps::create_retry;
 use crate::parallel::in_parallel;
 use crate::pods::PodRef;
 use crate::pods::template::Template;
@@ -19,28 +19,28 @@ use crate::views::revision::{ControllerRevision, canonical};
 
 /// A revision to create from a workload's template.
 #[derive(Debug)]
-pub struct Draft<K: Versioned> {
+pub struct NewRevision<K: HasRevisions> {
     pub set: Arc<Object<K>>,
     pub name: Name,
     pub number: i64,
-    /// Revisions that would do instead, if they turn out to have been orphaned.
-    pub forerunners: Vec<RevisionRef>,
+    /// Revisions to adopt instead, if a live read shows that they have been orphaned.
+    pub possible_orphans: Vec<RevisionRef>,
     /// Whether the workload has pods, and the cache none of its revisions.
     pub is_history_missing: bool,
 }
 
-/// Upkeep of a history, for which pods do not wait.
+/// A write that tidies the revision history. Pod changes go ahead even if it fails.
 #[derive(Debug, PartialEq)]
-pub enum Chore {
+pub enum RevisionWrite {
     Renumber(RevisionRef, i64),
-    /// Points a pod at an equal revision, by its hash.
+    /// Points a pod at an identical revision, by its hash.
     Relabel(PodRef, Box<str>),
     Delete(RevisionRef),
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Body {
+struct RevisionBody {
     api_version: &'static str,
     kind: &'static str,
     metadata: Value,
@@ -48,10 +48,10 @@ struct Body {
     data: Box<RawValue>,
 }
 
-impl<K: Versioned> Draft<K> {
-    /// Creates the revision. Its arrival in the cache brings the next pass.
+impl<K: HasRevisions> NewRevision<K> {
+    /// Creates the revision. Its watch event triggers the next reconcile.
     pub async fn execute(&self, writer: &Writer) -> Result<(), Error> {
-        for meta in self.forerunners.iter().map(|it| &it.meta) {
+        for meta in self.possible_orphans.iter().map(|it| &it.meta) {
             // A second revision of one template would restart the pods that are about to be adopted.
             let live = writer.live().meta(&meta.resource, &meta.namespace, &meta.name).await?;
             if live.is_some_and(|live| live.revision != meta.revision) {
@@ -59,7 +59,8 @@ impl<K: Versioned> Draft<K> {
             }
         }
         let set = &self.set.meta;
-        // The pods would be replaced for naming another revision, so theirs must really be gone.
+        // A new revision would replace all pods, so check live that theirs is really gone and not just missing from the
+        // cache.
         if self.is_history_missing {
             let live = writer.live().list(&ControllerRevision::resource(), &set.namespace).await?;
             if live.iter().any(|revision| self.would_own(revision)) {
@@ -72,7 +73,7 @@ impl<K: Versioned> Draft<K> {
                 let message = format!("Error creating ControllerRevision {}: {}", self.name, error.message());
                 writer.record(set, Event::warning("FailedCreate", message));
             }
-            refusals::retry(error)
+            create_retry::retry(error)
         })
     }
 
@@ -93,7 +94,7 @@ impl<K: Versioned> Draft<K> {
             "ownerReferences": [set.as_controller()],
         });
         let data = RawValue::from_string(canonical(&mut data(template)))?;
-        let body = Body {
+        let body = RevisionBody {
             api_version: "apps/v1",
             kind: "ControllerRevision",
             metadata,
@@ -104,19 +105,21 @@ impl<K: Versioned> Draft<K> {
     }
 }
 
-/// Does all `chores`, even if some fail.
-pub async fn do_chores(writer: &Writer, chores: &[Chore]) -> Result<(), RequestError> {
-    in_parallel(chores.iter().map(async |chore| {
+/// Sends all `revision_writes`, even if some fail.
+pub async fn write_revisions(writer: &Writer, revision_writes: &[RevisionWrite]) -> Result<(), RequestError> {
+    in_parallel(revision_writes.iter().map(async |chore| {
         match chore {
             // A PUT would have to repeat `data` byte for byte.
-            Chore::Renumber(it, number) => {
+            RevisionWrite::Renumber(it, number) => {
                 writer.patch(&it.meta, Patch::merge(json!({"revision": number}))).await.map(drop)
             }
-            Chore::Relabel(pod, hash) => writer
+            RevisionWrite::Relabel(pod, hash) => writer
                 .patch(&pod.meta, Patch::merge(json!({"metadata": {"labels": {POD_LABEL: hash}}})))
                 .await
                 .map(drop),
-            Chore::Delete(it) => writer.delete(&it.meta, Deletion::default().if_unchanged()).await.map(drop),
+            RevisionWrite::Delete(it) => {
+                writer.delete(&it.meta, Deletion::default().if_unchanged()).await.map(drop)
+            }
         }
     }))
     .await
@@ -124,17 +127,17 @@ pub async fn do_chores(writer: &Writer, chores: &[Chore]) -> Result<(), RequestE
 
 /// A revision with its content, which is read live on the rare occasions that need it.
 #[derive(Deserialize)]
-struct Full {
+struct RevisionWithData {
     data: Value,
 }
 
-impl fmt::Debug for Full {
+impl fmt::Debug for RevisionWithData {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("ControllerRevision")
     }
 }
 
-impl Kind for Full {
+impl Kind for RevisionWithData {
     type Keep = Slim;
 
     fn resource() -> Resource {
@@ -144,7 +147,7 @@ impl Kind for Full {
 
 /// The template that `revision` holds.
 pub async fn template_of(writer: &Writer, revision: &RevisionRef) -> Result<Template, Error> {
-    let full = writer.live().get::<Full>(&revision.meta.namespace, &revision.meta.name).await?;
+    let full = writer.live().get::<RevisionWithData>(&revision.meta.namespace, &revision.meta.name).await?;
     let template = full.as_ref().and_then(|it| it.data.pointer("/spec/template")).cloned();
     template
         .map(Template)

@@ -4,9 +4,9 @@ use serde_json::{Map, Value, json};
 use shoal_actors::{Deletion, Error, Event, Name, Object, Patch, RequestError, Writer};
 
 use super::identity::{self, Ordinal};
-use super::plan::{Birth, Mend, NewClaim, Steps, Work};
-use crate::apps::refusals;
-use crate::apps::revision::{do_chores, template_of};
+use super::plan::{NewClaim, NewPod, PodPlan, Repair, Steps};
+use crate::apps::create_retry;
+use crate::apps::revision::{template_of, write_revisions};
 use crate::parallel::in_parallel;
 use crate::patch::OwnerReferences;
 use crate::pods::PodRef;
@@ -17,53 +17,62 @@ use crate::views::pod::Pod;
 use crate::views::stateful_set::StatefulSet;
 
 /// A verb, and the reasons of the Events for its success and its failure.
-type Action = (&'static str, &'static str, &'static str);
-const CREATE: Action = ("create", "SuccessfulCreate", "FailedCreate");
-const UPDATE: Action = ("update", "SuccessfulUpdate", "FailedUpdate");
-const DELETE: Action = ("delete", "SuccessfulDelete", "FailedDelete");
+type PodAction = (&'static str, &'static str, &'static str);
+const CREATE: PodAction = ("create", "SuccessfulCreate", "FailedCreate");
+const UPDATE: PodAction = ("update", "SuccessfulUpdate", "FailedUpdate");
+const DELETE: PodAction = ("delete", "SuccessfulDelete", "FailedDelete");
 
-pub async fn execute(Work { set, steps, status, strikes, wake }: Work, writer: &Writer) -> Result<(), Error> {
-    strikes.keep(writer);
-    if let Some(time) = wake {
+pub async fn execute(
+    PodPlan { set, steps, status, failed_pod_backoff, requeue }: PodPlan,
+    writer: &Writer,
+) -> Result<(), Error> {
+    failed_pod_backoff.remember(writer);
+    if let Some(time) = requeue {
         writer.requeue_at(time);
     }
     steps.warnings.iter().for_each(|event| writer.record(&set.meta, event.clone()));
-    let chores = do_chores(writer, &steps.chores).await;
-    let outcome = act(&set, &steps, &status.update_revision, writer).await;
+    let revision_writes = write_revisions(writer, &steps.revision_writes).await;
+    let outcome = write_pods(&set, &steps, &status.update_revision, writer).await;
 
     let old = &set.status;
     let only_counts = (old.observed_generation, &old.current_revision, &old.update_revision)
         == (status.observed_generation, &status.current_revision, &status.update_revision);
-    // The pod's own change brings the next pass, which reports the result.
-    let is_overtaken = outcome.is_ok() && steps.create.len() + steps.delete.len() + steps.ended.len() == 1;
+    // The pod's watch event triggers the next reconcile, which writes the status.
+    let will_be_outdated =
+        outcome.is_ok() && steps.create.len() + steps.delete.len() + steps.ended.len() == 1;
     let is_midway =
         status.available_replicas < set.spec.replicas && status.ready_replicas >= old.ready_replicas;
-    if status != *old && !(only_counts && (is_overtaken || is_midway && writer.defer())) {
+    if status != *old && !(only_counts && (will_be_outdated || is_midway && writer.defer())) {
         writer.update_status(&set, &status).await?;
     }
-    outcome.and(chores.map_err(Error::from))
+    outcome.and(revision_writes.map_err(Error::from))
 }
 
-async fn act(set: &Object<StatefulSet>, steps: &Steps, update: &Name, writer: &Writer) -> Result<(), Error> {
-    let needs_spec = !steps.create.is_empty() || !steps.mends.is_empty();
+async fn write_pods(
+    set: &Object<StatefulSet>,
+    steps: &Steps,
+    update: &Name,
+    writer: &Writer,
+) -> Result<(), Error> {
+    let needs_spec = !steps.create.is_empty() || !steps.repairs.is_empty();
     let spec = if needs_spec { set.json()?["spec"].take() } else { Value::Null };
     let latest = Template(spec["template"].clone());
-    let is_held_back = |birth: &Birth| birth.revision.meta.name != *update;
+    let is_held_back = |new_pod: &NewPod| new_pod.revision.meta.name != *update;
     let earlier = match steps.create.iter().find(|it| is_held_back(it)) {
-        Some(birth) => Some(template_of(writer, &birth.revision).await?),
+        Some(new_pod) => Some(template_of(writer, &new_pod.revision).await?),
         None => None,
     };
-    let hands = Hands { set, spec, writer };
+    let control = PodControl { set, spec, writer };
 
-    let mut outcome = slow_start(steps.mends.iter().map(|mend| hands.mend(mend))).await;
+    let mut outcome = slow_start(steps.repairs.iter().map(|repair| control.repair(repair))).await;
     if outcome.is_ok() {
-        outcome = hands.delete(&steps.ended).await;
+        outcome = control.delete(&steps.ended).await;
     }
-    let births = steps.create.iter().map(|birth| {
-        hands.create(birth, earlier.as_ref().filter(|_| is_held_back(birth)).unwrap_or(&latest))
+    let creations = steps.create.iter().map(|new_pod| {
+        control.create(new_pod, earlier.as_ref().filter(|_| is_held_back(new_pod)).unwrap_or(&latest))
     });
-    slow_start(births).await.and(outcome).map_err(refusals::retry)?;
-    hands.delete(&steps.delete).await.map_err(refusals::retry)
+    slow_start(creations).await.and(outcome).map_err(create_retry::retry)?;
+    control.delete(&steps.delete).await.map_err(create_retry::retry)
 }
 
 /// The message of an Event about a pod that could not be created, updated or deleted.
@@ -71,22 +80,22 @@ pub fn failure(verb: &str, set: &Object<StatefulSet>, pod: &Name, cause: &str) -
     format!("{verb} Pod {pod} in StatefulSet {} failed error: {cause}", set.meta.name)
 }
 
-struct Hands<'a> {
+struct PodControl<'a> {
     set: &'a Object<StatefulSet>,
     spec: Value,
     writer: &'a Writer,
 }
 
-impl Hands<'_> {
-    async fn create(&self, birth: &Birth, template: &Template) -> Result<(), RequestError> {
+impl PodControl<'_> {
+    async fn create(&self, new_pod: &NewPod, template: &Template) -> Result<(), RequestError> {
         let created = async {
-            for claim in &birth.claims {
-                self.create_claim(birth.ordinal, claim).await?;
+            for claim in &new_pod.claims {
+                self.create_claim(new_pod.ordinal, claim).await?;
             }
-            let pod = identity::pod(self.set, birth.ordinal, template, &birth.revision.meta.name);
+            let pod = identity::pod(self.set, new_pod.ordinal, template, &new_pod.revision.meta.name);
             self.writer.create::<Pod>(&self.set.meta.namespace, pod).await
         };
-        self.report(CREATE, &identity::pod_name(self.set, birth.ordinal), created.await)
+        self.report(CREATE, &identity::pod_name(self.set, new_pod.ordinal), created.await)
     }
 
     async fn create_claim(&self, ordinal: Ordinal, claim: &NewClaim) -> Result<(), RequestError> {
@@ -107,16 +116,16 @@ impl Hands<'_> {
         created.map(drop)
     }
 
-    async fn mend(&self, mend: &Mend) -> Result<(), RequestError> {
-        match mend {
-            Mend::Claim(ordinal, claim) => self.create_claim(*ordinal, claim).await,
-            Mend::Labels(ordinal, pod) => {
+    async fn repair(&self, repair: &Repair) -> Result<(), RequestError> {
+        match repair {
+            Repair::Claim(ordinal, claim) => self.create_claim(*ordinal, claim).await,
+            Repair::Labels(ordinal, pod) => {
                 let labels =
                     identity::labels(self.set, *ordinal).map(|(key, value)| (key.into(), value.into()));
                 let patch = Patch::merge(json!({"metadata": {"labels": Map::from_iter(labels)}}));
                 self.report(UPDATE, &pod.meta.name, self.writer.patch(&pod.meta, patch).await)
             }
-            Mend::Owners { claim, owners, pod } => {
+            Repair::Owners { claim, owners, pod } => {
                 let updated = self.writer.update(claim, |json| OwnerReferences(owners).apply_to(json)).await;
                 match pod {
                     Some(ordinal) => self.report(UPDATE, &identity::pod_name(self.set, *ordinal), updated),
@@ -138,7 +147,7 @@ impl Hands<'_> {
 
     fn report<T>(
         &self,
-        action: Action,
+        action: PodAction,
         pod: &Name,
         outcome: Result<T, RequestError>,
     ) -> Result<(), RequestError> {

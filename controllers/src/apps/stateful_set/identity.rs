@@ -5,7 +5,7 @@ use shoal_actors::{Meta, Name, Object, Owner};
 
 use crate::apps::revision::POD_LABEL;
 use crate::pods::template::Template;
-use crate::views::stateful_set::{Fate, StatefulSet};
+use crate::views::stateful_set::{RetentionPolicy, StatefulSet};
 
 pub const NAME_LABEL: &str = "statefulset.kubernetes.io/pod-name";
 const INDEX_LABEL: &str = "apps.kubernetes.io/pod-index";
@@ -15,7 +15,7 @@ type Set = Object<StatefulSet>;
 /// A pod's number. It is wide enough for the sum of any start and count.
 pub type Ordinal = i64;
 
-/// Takes `PREFIX-ORDINAL` apart. Each ordinal has one spelling, so that no two pods share it.
+/// Splits `PREFIX-ORDINAL`. Leading zeros are refused, so that no two pod names have the same ordinal.
 pub fn split(name: &str) -> Option<(&str, Ordinal)> {
     let (prefix, digits) = name.rsplit_once('-')?;
     let is_plain = digits == "0" || !digits.starts_with('0');
@@ -74,7 +74,7 @@ pub fn claim(set: &Set, spec: &Value, position: usize, name: &Name) -> Value {
     metadata["name"] = json!(name);
     metadata["namespace"] = json!(set.meta.namespace);
     metadata["labels"] = labels.into();
-    if set.spec.retention.when_deleted == Fate::Delete {
+    if set.spec.retention.when_deleted == RetentionPolicy::Delete {
         let mut owners = metadata["ownerReferences"].as_array().cloned().unwrap_or_default();
         if owners.iter().all(|it| it["controller"] != true) {
             owners.push(json!(set.meta.as_controller()));
@@ -94,31 +94,32 @@ fn names_set(owner: &Owner, set: &Set) -> bool {
 }
 
 /// Whether another controller keeps the retention policy from deleting a claim of the pod `name`.
-pub fn is_contested(set: &Set, claim: &Meta, name: &Name) -> bool {
+pub fn has_other_controller(set: &Set, claim: &Meta, name: &Name) -> bool {
     let policy = &set.spec.retention;
-    [policy.when_deleted, policy.when_scaled].contains(&Fate::Delete)
+    [policy.when_deleted, policy.when_scaled].contains(&RetentionPolicy::Delete)
         && claim.controller().is_some_and(|it| !names_set(it, set) && !names_pod(it, name))
 }
 
-/// The owners by which the garbage collector would carry out the retention policy, if `claim` has others.
-pub fn due_owners(set: &Set, claim: &Meta, pod: &Meta, is_surplus: bool) -> Option<Vec<Owner>> {
+/// The owner references that make the garbage collector carry out the retention policy, or `None` if `claim` needs no
+/// change.
+pub fn desired_owners(set: &Set, claim: &Meta, pod: &Meta, is_surplus: bool) -> Option<Vec<Owner>> {
     let owners = claim.owners.iter().cloned();
     let (ours, mut owners): (Vec<_>, Vec<_>) =
         owners.partition(|it| names_set(it, set) || names_pod(it, &pod.name));
-    // An earlier set or pod of this name has decided its fate.
+    // An earlier set or pod of this name owns the claim, so leave it to the garbage collector.
     if ours.iter().any(|it| it.uid != set.meta.uid && it.uid != pod.uid) {
         return None;
     }
     let policy = &set.spec.retention;
-    let wanted = if is_contested(set, claim, &pod.name) {
+    let wanted = if has_other_controller(set, claim, &pod.name) {
         None
-    } else if is_surplus && policy.when_scaled == Fate::Delete {
+    } else if is_surplus && policy.when_scaled == RetentionPolicy::Delete {
         Some(pod.as_controller())
     } else {
-        (policy.when_deleted == Fate::Delete).then(|| set.meta.as_controller())
+        (policy.when_deleted == RetentionPolicy::Delete).then(|| set.meta.as_controller())
     };
-    let gist = |it: &Owner| (it.uid.clone(), it.controller);
-    if ours.iter().map(gist).eq(wanted.iter().map(gist)) {
+    let identity_of = |it: &Owner| (it.uid.clone(), it.controller);
+    if ours.iter().map(identity_of).eq(wanted.iter().map(identity_of)) {
         return None;
     }
     owners.extend(wanted);

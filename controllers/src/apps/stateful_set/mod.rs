@@ -10,7 +10,7 @@
 //! - A pod that lacks a volume of the templates is left as it is, since no update could give it one.
 //! - New claims have their owner from the start, and the claims of pods that are not ready are kept in line
 //!   with the retention policy too.
-//! - Refused creations are retried as [`refusals`] says.
+//! - A refused creation is retried as soon as a quota or the namespace changes; see [`create_retry`].
 
 mod execute;
 mod identity;
@@ -20,10 +20,10 @@ mod tests;
 
 use shoal_actors::{Cache, Controller, Definition, Error, Pass, Setup, Writer};
 
-use self::plan::Work;
-use super::refusals;
+use self::plan::PodPlan;
+use super::create_retry;
 use super::revision::{self, Plan};
-use crate::pods::claim::claimants;
+use crate::pods::claim::enqueue_owners;
 use crate::views::claim::PersistentVolumeClaim;
 use crate::views::pod::Pod;
 use crate::views::revision::ControllerRevision;
@@ -47,16 +47,16 @@ impl StatefulSets {
         setup.needs::<Pod>(&["create", "delete", "patch"]);
         setup.needs::<PersistentVolumeClaim>(&["create", "update"]);
         let sets = setup.reconciles::<StatefulSet>();
-        refusals::watch(setup, &sets);
+        create_retry::watch(setup, &sets);
 
         let owners = sets.clone();
         let pods = setup.watches::<Pod>(move |change, keys| {
             if change.alters(|pod| (&pod.meta.labels, &pod.meta.owners, pod.meta.is_terminating()))
                 || change.alters(|pod| (pod.status.phase, pod.is_ready(), pod.ready_since()))
             {
-                claimants(&owners, &change, keys);
+                enqueue_owners(&owners, &change, keys);
             }
-            // A stranger's pod may have held a name that a set needs.
+            // A pod that the set does not own may have held a name that the set needs.
             if let (Some(pod), None) = (change.old, change.new)
                 && let Some((name, _)) = identity::split(&pod.meta.name)
             {
@@ -79,7 +79,7 @@ impl StatefulSets {
 
 impl Controller for StatefulSets {
     type Facts = ();
-    type Plan = Option<Plan<StatefulSet, Work>>;
+    type Plan = Option<Plan<StatefulSet, PodPlan>>;
 
     fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
         self.sets.at(&pass.key).map(|set| plan::plan(self, &set, pass)).transpose()
@@ -89,8 +89,8 @@ impl Controller for StatefulSets {
         match plan {
             None => Ok(()),
             Some(Plan::Claim(claims)) => Ok(claims.execute(writer).await?),
-            Some(Plan::Record(draft)) => draft.execute(writer).await,
-            Some(Plan::Work(work)) => execute::execute(*work, writer).await,
+            Some(Plan::CreateRevision(new_revision)) => new_revision.execute(writer).await,
+            Some(Plan::Pods(work)) => execute::execute(*work, writer).await,
         }
     }
 }

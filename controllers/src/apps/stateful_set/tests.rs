@@ -1,9 +1,9 @@
 use serde_json::{Value, json};
 
-use super::plan::Mend;
+use super::plan::Repair;
 use super::*;
-use crate::apps::revision::tests::{child, revision, sketched, workload};
-use crate::apps::revision::{Chore, POD_LABEL};
+use crate::apps::revision::tests::{child, pod_with, revision, workload};
+use crate::apps::revision::{POD_LABEL, RevisionWrite};
 use crate::pods::template::Template;
 use crate::testing::{merged, object, time};
 
@@ -17,7 +17,7 @@ fn pod(sketch: &str) -> Value {
     let words: Vec<_> = sketch.split(' ').collect();
     let name = format!("db-{}", words[0]);
     let own = json!({"metadata": {"labels": {POD_LABEL: words[1], identity::NAME_LABEL: name}}});
-    sketched(merged(child("StatefulSet", &name), own), &words[2..], |word| match word {
+    pod_with(merged(child("StatefulSet", &name), own), &words[2..], |word| match word {
         "unlabelled" => Some(json!({"metadata": {"labels": {identity::NAME_LABEL: ""}}})),
         "foreign" => Some(json!({"metadata": {"ownerReferences": [{"uid": "other", "controller": true}]}})),
         _ => None,
@@ -38,30 +38,30 @@ fn pass(controller: &StatefulSets, second: i64) -> Pass {
     Pass::new(controller.sets.all()[0].meta.key(), time(second))
 }
 
-fn work_in(controller: &StatefulSets, pass: &Pass) -> Work {
+fn work_in(controller: &StatefulSets, pass: &Pass) -> PodPlan {
     match controller.plan(pass, ()).unwrap() {
-        Some(Plan::Work(work)) => *work,
+        Some(Plan::Pods(work)) => *work,
         other => panic!("{other:?}"),
     }
 }
 
-fn work(set: Value, pods: &[&str], claims: Vec<Value>) -> Work {
+fn work(set: Value, pods: &[&str], claims: Vec<Value>) -> PodPlan {
     let controller = controller(set, pods, claims);
     work_in(&controller, &pass(&controller, 100))
 }
 
-fn told(Work { steps, .. }: &Work) -> String {
+fn summary(PodPlan { steps, .. }: &PodPlan) -> String {
     let mut words: Vec<_> = steps.warnings.iter().map(|it| it.reason().to_owned()).collect();
-    words.extend(steps.mends.iter().map(|mend| match mend {
-        Mend::Labels(ordinal, _) => format!("label {ordinal}"),
-        Mend::Claim(_, claim) => format!("claim {}", claim.name),
-        Mend::Owners { owners, .. } => {
+    words.extend(steps.repairs.iter().map(|repair| match repair {
+        Repair::Labels(ordinal, _) => format!("label {ordinal}"),
+        Repair::Claim(_, claim) => format!("claim {}", claim.name),
+        Repair::Owners { owners, .. } => {
             format!("owners {:?}", Vec::from_iter(owners.iter().map(|it| &it.uid))).replace('"', "")
         }
     }));
-    for birth in &steps.create {
-        words.extend(birth.claims.iter().map(|it| format!("claim {}", it.name)));
-        words.push(format!("create {} {}", birth.ordinal, birth.revision.meta.name));
+    for new_pod in &steps.create {
+        words.extend(new_pod.claims.iter().map(|it| format!("claim {}", it.name)));
+        words.push(format!("create {} {}", new_pod.ordinal, new_pod.revision.meta.name));
     }
     words.extend(steps.ended.iter().chain(&steps.delete).map(|pod| format!("delete {}", pod.meta.name)));
     words.join(", ")
@@ -69,7 +69,7 @@ fn told(Work { steps, .. }: &Work) -> String {
 
 fn check(spec: Value, cases: &[(&[&str], &str)]) {
     for (pods, expected) in cases {
-        assert_eq!(told(&work(set(spec.clone()), pods, vec![])), *expected, "{pods:?} under {spec}");
+        assert_eq!(summary(&work(set(spec.clone()), pods, vec![])), *expected, "{pods:?} under {spec}");
     }
 }
 
@@ -162,12 +162,12 @@ fn a_rollout_goes_down_from_the_top_to_the_partition() {
 #[test]
 fn a_pod_of_a_reverted_template_is_kept_and_named() {
     let work = work(set(json!({})), &["0 new", "1 new", "2 bad unready"], vec![]);
-    assert_eq!(told(&work), "RolloutBlocked");
+    assert_eq!(summary(&work), "RolloutBlocked");
     assert!(work.steps.warnings[0].message().contains("delete pod db-2"));
 }
 
 #[test]
-fn absurd_counts_cost_a_bounded_pass() {
+fn a_huge_replica_count_costs_a_bounded_reconcile() {
     let parallel = |replicas: i32| json!({"replicas": replicas, "podManagementPolicy": "Parallel", "ordinals": {"start": i32::MAX}});
     check(parallel(i32::MAX), &[(&["2147483647 new"], "TooManyReplicas, create 2147483648 new")]);
     assert_eq!(work(set(parallel(100_000)), &[], vec![]).steps.create.len(), 500);
@@ -176,13 +176,13 @@ fn absurd_counts_cost_a_bounded_pass() {
 #[test]
 fn a_pod_that_keeps_ending_is_replaced_ever_later() {
     let controller = controller(set(json!({})), &["0 new Failed"], vec![]);
-    let mut strikes = work_in(&controller, &pass(&controller, 0)).strikes;
+    let mut failed_pod_backoff = work_in(&controller, &pass(&controller, 0)).failed_pod_backoff;
     let mut replaced = Vec::new();
     for second in 0..100 {
-        let work = work_in(&controller, &pass(&controller, second).remembering(strikes));
-        assert_eq!(work.strikes.due.is_some(), work.steps.ended.is_empty());
+        let work = work_in(&controller, &pass(&controller, second).remembering(failed_pod_backoff));
+        assert_eq!(work.failed_pod_backoff.due.is_some(), work.steps.ended.is_empty());
         replaced.extend(work.steps.ended.iter().map(|_| second));
-        strikes = work.strikes;
+        failed_pod_backoff = work.failed_pod_backoff;
     }
     assert_eq!(replaced, [1, 3, 7, 15, 31, 61, 91]);
 }
@@ -195,16 +195,16 @@ fn claims_follow_the_retention_policy() {
     };
     let (by_set, by_pod, nobody) =
         (owner("StatefulSet", "db", "set"), owner("Pod", "db-0", "db-0"), json!({}));
-    let (keep, on_delete, on_scale, both) =
+    let (remember, on_delete, on_scale, both) =
         (["Retain"; 2], ["Delete", "Retain"], ["Retain", "Delete"], ["Delete"; 2]);
     let cases: [(_, _, &[&str], _, _); _] = [
-        (keep, 1, &[], None, "claim data-db-0, create 0 new"),
-        (keep, 1, &[], Some(nobody.clone()), "create 0 new"),
-        (keep, 1, &[], Some(json!({"deletionTimestamp": time(0)})), "FailedCreate"),
-        (keep, 1, &["0 new Pending"], None, "claim data-db-0"),
-        (keep, 1, &["0 new"], None, ""),
-        (keep, 1, &["0 new"], Some(by_set.clone()), "owners []"),
-        (keep, 0, &["0 new"], Some(nobody.clone()), "delete db-0"),
+        (remember, 1, &[], None, "claim data-db-0, create 0 new"),
+        (remember, 1, &[], Some(nobody.clone()), "create 0 new"),
+        (remember, 1, &[], Some(json!({"deletionTimestamp": time(0)})), "FailedCreate"),
+        (remember, 1, &["0 new Pending"], None, "claim data-db-0"),
+        (remember, 1, &["0 new"], None, ""),
+        (remember, 1, &["0 new"], Some(by_set.clone()), "owners []"),
+        (remember, 0, &["0 new"], Some(nobody.clone()), "delete db-0"),
         (on_delete, 1, &["0 new"], Some(nobody.clone()), "owners [set]"),
         (on_delete, 0, &["0 new"], Some(by_set.clone()), "delete db-0"),
         (on_delete, 1, &["0 new"], Some(owner("StatefulSet", "db", "earlier")), ""),
@@ -224,7 +224,11 @@ fn claims_follow_the_retention_policy() {
         });
         let claims =
             claim.iter().map(|it| json!({"metadata": merged(json!({"name": "data-db-0"}), it.clone())}));
-        assert_eq!(told(&work(set(spec), pods, claims.collect())), expected, "{policy:?} {pods:?} {claim:?}");
+        assert_eq!(
+            summary(&work(set(spec), pods, claims.collect())),
+            expected,
+            "{policy:?} {pods:?} {claim:?}"
+        );
     }
 }
 
@@ -235,7 +239,7 @@ fn status_counts_pods_and_completes_a_rollout() {
     let status = &midway.status;
     assert_eq!([status.replicas, status.ready_replicas, status.available_replicas], [3, 3, 2]);
     assert_eq!((status.current_replicas, status.updated_replicas, &*status.current_revision), (1, 1, "old"));
-    assert_eq!(midway.wake, Some(time(105)));
+    assert_eq!(midway.requeue, Some(time(105)));
     let done = work(set(json!({})), &["0 new", "1 new", "2 new"], vec![]).status;
     assert_eq!((done.current_replicas, &*done.current_revision), (3, "new"));
     let on_delete = set(json!({"updateStrategy": {"type": "OnDelete", "rollingUpdate": null}}));
@@ -250,17 +254,18 @@ fn only_unused_revisions_are_pruned() {
     for (limit, pod, expected) in
         [(0, "0 new", Some("older")), (0, "0 older", None), (1, "0 new", None), (-1, "0 new", None)]
     {
-        let chores = work(set(json!({"revisionHistoryLimit": limit})), &[pod], vec![]).steps.chores;
-        let pruned = expected.map(|name| Chore::Delete(object(revision(name, 1, name))));
-        assert_eq!(chores, Vec::from_iter(pruned), "{limit} {pod}");
+        let revision_writes =
+            work(set(json!({"revisionHistoryLimit": limit})), &[pod], vec![]).steps.revision_writes;
+        let pruned = expected.map(|name| RevisionWrite::Delete(object(revision(name, 1, name))));
+        assert_eq!(revision_writes, Vec::from_iter(pruned), "{limit} {pod}");
     }
 }
 
 #[test]
-fn a_terminating_set_only_reports() {
+fn a_terminating_set_only_updates_its_status() {
     let set = merged(set(json!({})), json!({"metadata": {"deletionTimestamp": time(0)}}));
     let work = work(set, &["0 old", "7 old"], vec![]);
-    assert_eq!((told(&work).as_str(), work.status.replicas), ("", 2));
+    assert_eq!((summary(&work).as_str(), work.status.replicas), ("", 2));
 }
 
 #[test]

@@ -5,10 +5,10 @@
 //! - A start at a local time that happens twice runs once.
 //! - A Job that the status does not show yet is recognised by its name and annotation, so the concurrency
 //!   policy covers it, and its start is not run again if it is deleted first.
-//! - An edited schedule does not start a Job for a time before the edit, unless a start was waiting or the
-//!   key moves first. KCM starts one at its next pass, whatever causes that.
+//! - An edited schedule does not start a Job for a time before the edit, unless a start was waiting or the key moves
+//!   first. KCM starts one at its next sync, whatever causes that.
 //! - `@every` counts from the last start even when there is a starting deadline.
-//! - A start that is past its deadline, or whose name another Job has, is told in a Warning Event.
+//! - A start that is past its deadline, or whose name another Job has, gets a Warning Event.
 //! - `TooManyMissedTimes` goes by a count and not an estimate, and only if there is no starting deadline.
 
 mod plan;
@@ -29,7 +29,7 @@ use shoal_actors::{
     RequestError, Setup, Writer,
 };
 
-use self::plan::{Plan, Start, World};
+use self::plan::{Inputs, Plan, ScheduledJob};
 use self::seen_starts::SeenStarts;
 use self::view::{CronJob, CronJobStatus};
 use super::job::view::Job;
@@ -37,10 +37,10 @@ use crate::events::EventDeduplicator;
 use crate::parallel::in_parallel;
 use crate::pods::claim::controller_key;
 
-/// No watch shows the end of a refusal, and a start should not be much later than it must.
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
-/// Timers do not follow the wall clock when that is set, so a long wait is taken in parts.
-const LONGEST_WAIT: Duration = Duration::from_secs(600);
+/// The longest back-off. A refusal can end without any watch event, and a Job should not start much later than it must.
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
+/// Timers do not notice when the wall clock is set, so a long wait is split into parts of this length.
+const MAX_REQUEUE_DELAY: Duration = Duration::from_secs(600);
 
 pub fn definition() -> Definition {
     Definition::new("cronjob-controller", CronJobs::new)
@@ -49,22 +49,22 @@ pub fn definition() -> Definition {
 struct CronJobs {
     crons: Cache<CronJob>,
     jobs: Cache<Job>,
-    witnessed: Arc<Mutex<SeenStarts>>,
+    starts_seen: Arc<Mutex<SeenStarts>>,
     local: TimeZone,
 }
 
-/// What a pass knew.
+/// What a reconcile hands to the next one.
 #[derive(Debug)]
-struct Memory {
+struct PreviousReconcile {
     cron: Arc<Object<CronJob>>,
     events: EventDeduplicator,
-    /// See [`World::edited`].
+    /// See [`Inputs::edited`].
     edited: Option<Timestamp>,
     /// See [`Plan::is_start_due`].
     was_start_due: bool,
 }
 
-impl Memory {
+impl PreviousReconcile {
     fn edited(&self, cron: &CronJob, now: Timestamp) -> Option<Timestamp> {
         let (old, new) = (&self.cron.spec, &cron.spec);
         let is_same = (&old.schedule, &old.time_zone) == (&new.schedule, &new.time_zone);
@@ -78,20 +78,20 @@ impl CronJobs {
     fn new(setup: &mut Setup) -> Self {
         setup.needs::<CronJob>(&["update status"]);
         setup.needs::<Job>(&["create", "delete"]);
-        let witnessed = Arc::<Mutex<SeenStarts>>::default();
-        let seen = witnessed.clone();
+        let starts_seen = Arc::<Mutex<SeenStarts>>::default();
+        let seen = starts_seen.clone();
         setup.tracks::<CronJob>(move |change| seen.lock().note_cron_job(&change));
-        let seen = witnessed.clone();
+        let seen = starts_seen.clone();
         setup.tracks::<Job>(move |change| seen.lock().note_job(&change));
 
         let crons = setup.reconciles::<CronJob>();
         let owners = crons.clone();
         let jobs = setup.watches::<Job>(move |change, keys| {
-            if change.alters(|job| (&job.meta.owners, job.ending().is_some())) {
+            if change.alters(|job| (&job.meta.owners, job.finished_condition().is_some())) {
                 keys.extend(change.sides().filter_map(|job| controller_key(&owners, &job.meta)));
             }
         });
-        Self { crons, jobs, witnessed, local: local_zone() }
+        Self { crons, jobs, starts_seen, local: local_zone() }
     }
 }
 
@@ -103,32 +103,33 @@ fn local_zone() -> TimeZone {
 
 impl Controller for CronJobs {
     type Facts = ();
-    type Plan = Option<(Plan, Memory)>;
+    type Plan = Option<(Plan, PreviousReconcile)>;
 
     fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
         let Some(cron) = self.crons.at(&pass.key) else { return Ok(None) };
-        let memory = pass.memory::<Memory>().filter(|memory| memory.cron.meta.uid == cron.meta.uid);
+        let memory =
+            pass.memory::<PreviousReconcile>().filter(|memory| memory.cron.meta.uid == cron.meta.uid);
         let edited = memory.and_then(|memory| memory.edited(&cron, pass.now));
-        let witnessed = self.witnessed.lock().latest(&cron.meta.uid);
-        let world = World { jobs: &self.jobs, witnessed, edited, local: &self.local, now: pass.now };
-        let mut plan = plan::plan(&cron, &world);
+        let seen_start = self.starts_seen.lock().latest(&cron.meta.uid);
+        let inputs = Inputs { jobs: &self.jobs, seen_start, edited, local: &self.local, now: pass.now };
+        let mut plan = plan::plan(&cron, &inputs);
         let mut events = EventDeduplicator::default();
-        for event in plan.notices {
+        for event in plan.lasting_events {
             events.add(memory.map(|memory| &memory.events), &cron.meta, event);
         }
-        plan.notices = events.take_unsent().into_iter().map(|(_, event)| event).collect();
-        let memory = Memory { cron, events, edited, was_start_due: plan.is_start_due };
+        plan.lasting_events = events.take_unsent().into_iter().map(|(_, event)| event).collect();
+        let memory = PreviousReconcile { cron, events, edited, was_start_due: plan.is_start_due };
         Ok(Some((plan, memory)))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
         let Some((plan, memory)) = plan else { return Ok(()) };
-        let Plan { cron, notices, start, mut status, events, expired, wake, .. } = plan;
-        if let Some(time) = wake {
+        let Plan { cron, lasting_events, start, mut status, events, expired, requeue, .. } = plan;
+        if let Some(time) = requeue {
             writer.requeue_at(time);
-            writer.requeue_after(LONGEST_WAIT);
+            writer.requeue_after(MAX_REQUEUE_DELAY);
         }
-        notices.into_iter().for_each(|notice| writer.record(&cron.meta, notice));
+        lasting_events.into_iter().for_each(|notice| writer.record(&cron.meta, notice));
         writer.remember(memory);
 
         // Old Jobs are cleared even if the new one is refused: they may be what fills the quota.
@@ -139,14 +140,14 @@ impl Controller for CronJobs {
         writer.update_status(&cron, &status).await?;
         events.into_iter().for_each(|event| writer.record(&cron.meta, event));
         in_parallel(expired.iter().map(|job| delete(&cron.meta, &job.meta, writer))).await?;
-        started.map_err(|error| error.retry_within(LONGEST_RETRY))
+        started.map_err(|error| error.retry_within(MAX_RETRY_DELAY))
     }
 }
 
 /// Carries out a start, and notes in `status` as much as was done.
 async fn run(
     cron: &Object<CronJob>,
-    start: &Start,
+    start: &ScheduledJob,
     status: &mut CronJobStatus,
     writer: &Writer,
 ) -> Result<(), Error> {

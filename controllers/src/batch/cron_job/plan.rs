@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use shoal_actors::{Cache, Event, Meta, Name, Object};
 
 use super::schedule::{Schedule, zone};
-use super::view::{Concurrency, CronJob, CronJobStatus};
+use super::view::{ConcurrencyPolicy, CronJob, CronJobStatus};
 use crate::batch::after;
 use crate::batch::job::view::{COMPLETE, FAILED, Job};
 
@@ -16,27 +16,28 @@ const SCHEDULED: &str = "batch.kubernetes.io/cronjob-scheduled-timestamp";
 
 type JobRef = Arc<Object<Job>>;
 
-/// The writes of one pass, in the order in which they are made.
+/// The writes of one reconcile, in the order in which they are made.
 #[derive(Debug)]
 pub struct Plan {
     pub cron: Arc<Object<CronJob>>,
-    /// What stands in its way. Each is told once, however many passes find it.
-    pub notices: Vec<Event>,
+    /// Events about what keeps it from starting a Job. Each is emitted once, however many reconciles find its cause.
+    pub lasting_events: Vec<Event>,
     /// Whether a start is due, even if the concurrency policy holds it back.
     pub is_start_due: bool,
-    pub start: Option<Start>,
-    /// It does not show `start`.
+    pub start: Option<ScheduledJob>,
+    /// The status without the Job of `start`.
     pub status: CronJobStatus,
-    /// They tell of `status`.
+    /// Events to emit once `status` is written.
     pub events: Vec<Event>,
-    /// The finished Jobs beyond the history limits. They go once `status` has all that it needs of them.
+    /// The finished Jobs beyond the history limits. They are deleted after `status`, which records their results, is
+    /// written.
     pub expired: Vec<JobRef>,
-    pub wake: Option<Timestamp>,
+    pub requeue: Option<Timestamp>,
 }
 
 /// A Job to create.
 #[derive(Debug)]
-pub struct Start {
+pub struct ScheduledJob {
     /// The Jobs to delete first.
     pub replaces: Vec<JobRef>,
     pub time: Timestamp,
@@ -44,10 +45,10 @@ pub struct Start {
 }
 
 /// What a plan reads beside the CronJob.
-pub struct World<'a> {
+pub struct Inputs<'a> {
     pub jobs: &'a Cache<Job>,
     /// The latest start for which this replica has seen a Job, which may be gone.
-    pub witnessed: Option<Timestamp>,
+    pub seen_start: Option<Timestamp>,
     /// When the schedule was edited, if that was after the last start. It does not apply to earlier times.
     pub edited: Option<Timestamp>,
     /// The zone of a schedule that names none.
@@ -55,7 +56,7 @@ pub struct World<'a> {
     pub now: Timestamp,
 }
 
-/// The name is a lock: whoever makes the Job of a start, there is one.
+/// The name follows from the scheduled time, so the API server refuses a second Job for the same start.
 fn job_name(cron: &str, start: Timestamp) -> Name {
     format!("{cron}-{}", start.as_second() / 60).into()
 }
@@ -66,24 +67,24 @@ pub fn start_of(job: &Meta) -> Option<Timestamp> {
     (job.name == job_name(&job.controller()?.name, start)).then_some(start)
 }
 
-pub fn plan(cron: &Arc<Object<CronJob>>, world: &World) -> Plan {
+pub fn plan(cron: &Arc<Object<CronJob>>, inputs: &Inputs) -> Plan {
     let mut plan = Plan {
         cron: cron.clone(),
-        notices: Vec::new(),
+        lasting_events: Vec::new(),
         is_start_due: false,
         start: None,
         status: cron.status.clone(),
         events: Vec::new(),
         expired: Vec::new(),
-        wake: None,
+        requeue: None,
     };
-    let owned = world.jobs.controlled_by(&cron.meta);
-    let running = plan.take_stock(&owned, world);
+    let owned = inputs.jobs.controlled_by(&cron.meta);
+    let running = plan.sync_active_jobs(&owned, inputs);
     if !cron.meta.is_terminating() {
         plan.expire(&owned, COMPLETE, cron.spec.successful_jobs_history_limit);
         plan.expire(&owned, FAILED, cron.spec.failed_jobs_history_limit);
-        if let Err(obstacle) = plan.schedule(cron, running, world) {
-            plan.notices.push(obstacle);
+        if let Err(event) = plan.schedule(cron, running, inputs) {
+            plan.lasting_events.push(event);
         }
     }
     plan
@@ -91,12 +92,13 @@ pub fn plan(cron: &Arc<Object<CronJob>>, world: &World) -> Plan {
 
 impl Plan {
     /// Brings the status up to date, and returns the Jobs that it lists as active.
-    fn take_stock(&mut self, owned: &[JobRef], world: &World) -> Vec<JobRef> {
+    fn sync_active_jobs(&mut self, owned: &[JobRef], inputs: &Inputs) -> Vec<JobRef> {
         let (status, mut running) = (&mut self.status, Vec::new());
         status.active.retain(|entry| {
             let name = &entry.name;
-            let job = world.jobs.get(&self.cron.meta.namespace, name).filter(|job| job.meta.uid == entry.uid);
-            let event = match job.as_ref().map(|job| job.ending()) {
+            let job =
+                inputs.jobs.get(&self.cron.meta.namespace, name).filter(|job| job.meta.uid == entry.uid);
+            let event = match job.as_ref().map(|job| job.finished_condition()) {
                 None => Event::normal("MissingJob", format!("Active job went missing: {name}")),
                 Some(Some(end)) => Event::normal(
                     "SawCompletedJob",
@@ -111,17 +113,19 @@ impl Plan {
             false
         });
 
-        // A pass may have stopped between making a Job and saying so.
+        // An earlier reconcile may have created a Job and failed before it wrote the status.
         let recorded = status.last_schedule_time;
-        let is_news = |start: &Timestamp| Some(*start) > recorded && *start <= world.now;
-        status.last_schedule_time = world.witnessed.filter(is_news).or(recorded);
+        let is_unrecorded = |start: &Timestamp| Some(*start) > recorded && *start <= inputs.now;
+        status.last_schedule_time = inputs.seen_start.filter(is_unrecorded).or(recorded);
         for job in owned {
-            let unrecorded = start_of(&job.meta).filter(is_news);
+            let unrecorded = start_of(&job.meta).filter(is_unrecorded);
             status.last_schedule_time = status.last_schedule_time.max(unrecorded);
             if job.status.conditions.holds(COMPLETE) {
                 status.last_successful_time = status.last_successful_time.max(job.status.completion_time);
             }
-            if job.ending().is_some() || status.active.iter().any(|entry| entry.uid == job.meta.uid) {
+            if job.finished_condition().is_some()
+                || status.active.iter().any(|entry| entry.uid == job.meta.uid)
+            {
                 continue;
             }
             if unrecorded.is_some() {
@@ -130,22 +134,28 @@ impl Plan {
             } else if !job.meta.is_terminating() {
                 let message =
                     format!("Saw a job that the controller did not create or forgot: {}", job.meta.name);
-                self.notices.push(Event::warning("UnexpectedJob", message));
+                self.lasting_events.push(Event::warning("UnexpectedJob", message));
             }
         }
         running
     }
 
-    fn expire(&mut self, owned: &[JobRef], ending: &str, limit: Option<usize>) {
-        let mut ended: Vec<_> = owned.iter().filter(|job| job.status.conditions.holds(ending)).collect();
+    fn expire(&mut self, owned: &[JobRef], finished_condition: &str, limit: Option<usize>) {
+        let mut ended: Vec<_> =
+            owned.iter().filter(|job| job.status.conditions.holds(finished_condition)).collect();
         ended.sort_by_key(|job| job.status.start_time.unwrap_or(Timestamp::MAX));
         ended.truncate(ended.len().saturating_sub(limit.unwrap_or(usize::MAX)));
         self.expired.extend(ended.into_iter().filter(|job| !job.meta.is_terminating()).cloned());
     }
 
     /// Sets the timer, and the start that is due. The error says why there can be no start now.
-    fn schedule(&mut self, cron: &Object<CronJob>, running: Vec<JobRef>, world: &World) -> Result<(), Event> {
-        let (spec, text, now) = (&cron.spec, &cron.spec.schedule, world.now);
+    fn schedule(
+        &mut self,
+        cron: &Object<CronJob>,
+        running: Vec<JobRef>,
+        inputs: &Inputs,
+    ) -> Result<(), Event> {
+        let (spec, text, now) = (&cron.spec, &cron.spec.schedule, inputs.now);
         let named = spec.time_zone.as_ref().map(|name| {
             zone(name).map_err(|why| {
                 Event::warning("UnknownTimeZone", format!("invalid timeZone: {name:?}: {why}"))
@@ -158,22 +168,22 @@ impl Plan {
         if text.contains("TZ") {
             let message =
                 format!("CRON_TZ or TZ used in schedule {text:?} is not officially supported; use timeZone");
-            self.notices.push(Event::warning("UnsupportedSchedule", message));
+            self.lasting_events.push(Event::warning("UnsupportedSchedule", message));
         }
         let schedule =
-            Schedule::parse(text, named.as_ref().unwrap_or(world.local), world.local).map_err(|why| {
+            Schedule::parse(text, named.as_ref().unwrap_or(inputs.local), inputs.local).map_err(|why| {
                 Event::warning("UnparseableSchedule", format!("unparseable schedule: {text:?} : {why}"))
             })?;
 
         let last = self.status.last_schedule_time.unwrap_or(cron.meta.created);
-        self.wake = Some(schedule.next(last, now).ok_or_else(|| {
+        self.requeue = Some(schedule.next(last, now).ok_or_else(|| {
             Event::warning("InvalidSchedule", format!("invalid schedule: {text} : no such time ever comes"))
         })?);
-        let due = schedule.starts(last, now).filter(|due| Some(due.latest) > world.edited);
+        let due = schedule.starts(last, now).filter(|due| Some(due.latest) > inputs.edited);
         let Some(due) = due else { return Ok(()) };
         let time = due.latest;
         let name = job_name(&cron.meta.name, time);
-        if let Some(holder) = world.jobs.get(&cron.meta.namespace, &name) {
+        if let Some(holder) = inputs.jobs.get(&cron.meta.namespace, &name) {
             // Starts within one minute, which `@every` allows, share a Job.
             if holder.meta.is_controlled_by(&cron.meta) {
                 return Ok(());
@@ -189,24 +199,27 @@ impl Plan {
         self.is_start_due = true;
         if due.are_many && spec.starting_deadline_seconds.is_none() {
             let message = "too many missed start times. Set or decrease .spec.startingDeadlineSeconds or check clock skew";
-            self.notices.push(Event::warning("TooManyMissedTimes", message));
+            self.lasting_events.push(Event::warning("TooManyMissedTimes", message));
         }
         let replaces = match spec.concurrency_policy {
-            Concurrency::Forbid if !running.is_empty() => {
+            ConcurrencyPolicy::Forbid if !running.is_empty() => {
                 let message =
                     "Not starting job because prior execution is running and concurrency policy is Forbid";
                 return Err(Event::normal("JobAlreadyActive", message));
             }
-            Concurrency::Replace => running,
+            ConcurrencyPolicy::Replace => running,
             _ => Vec::new(),
         };
-        self.start =
-            Some(Start { replaces, time, offset: named.map_or(Offset::UTC, |zone| zone.to_offset(time)) });
+        self.start = Some(ScheduledJob {
+            replaces,
+            time,
+            offset: named.map_or(Offset::UTC, |zone| zone.to_offset(time)),
+        });
         Ok(())
     }
 }
 
-impl Start {
+impl ScheduledJob {
     /// The Job, from the template's own JSON so that no field is lost.
     pub fn body(&self, cron: &Object<CronJob>) -> serde_json::Result<Value> {
         let json = cron.json()?;

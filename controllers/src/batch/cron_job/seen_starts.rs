@@ -1,7 +1,8 @@
 //! The starts for which this replica has seen a Job.
 //!
-//! A short Job with a TTL can come and go between its maker's death and the key's move. So every replica
-//! keeps this record, even one that holds no keys.
+//! A short Job with a TTL can be created and deleted after the replica that created it has crashed, and before the key
+//! has moved. The next owner would then run that start again. So every replica keeps this record, even one that holds
+//! no keys.
 
 use std::collections::HashMap;
 
@@ -12,7 +13,7 @@ use super::plan::start_of;
 use super::view::CronJob;
 use crate::batch::job::view::Job;
 
-/// It has an entry for each cached CronJob and no others, so Jobs that outlive theirs leave nothing behind.
+/// It has an entry only for each cached CronJob, so a Job that outlives its CronJob leaks no memory.
 #[derive(Debug, Default)]
 pub struct SeenStarts(HashMap<Uid, Option<Timestamp>>);
 
@@ -25,7 +26,7 @@ impl SeenStarts {
         }
     }
 
-    /// A Job is noted when it goes too, as it may have been listed before its CronJob.
+    /// A Job is recorded on deletion too, because its first event may have come before its CronJob was cached.
     pub fn note_job(&mut self, change: &Change<'_, Object<Job>>) {
         if !change.alters(|job| &job.meta.owners) {
             return;

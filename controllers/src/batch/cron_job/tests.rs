@@ -39,11 +39,17 @@ fn job(start: i64, condition: &str) -> Value {
     })
 }
 
-fn planned(cron: Value, jobs: &[Value], witnessed: Option<i64>, now: Timestamp) -> Plan {
+fn planned(cron: Value, jobs: &[Value], starts_seen: Option<i64>, now: Timestamp) -> Plan {
     let jobs = jobs.iter().cloned().map(object).collect();
     plan::plan(
         &object(cron),
-        &World { jobs: &jobs, witnessed: witnessed.map(minute), edited: None, local: &TimeZone::UTC, now },
+        &Inputs {
+            jobs: &jobs,
+            seen_start: starts_seen.map(minute),
+            edited: None,
+            local: &TimeZone::UTC,
+            now,
+        },
     )
 }
 
@@ -52,7 +58,7 @@ fn summary(plan: &Plan) -> String {
     let when = |at: Timestamp| at.duration_since(minute(0)).as_mins();
     let (old, new) = (&plan.cron.status, &plan.status);
     let mut words: Vec<_> =
-        plan.events.iter().chain(&plan.notices).map(|it| it.reason().to_owned()).collect();
+        plan.events.iter().chain(&plan.lasting_events).map(|it| it.reason().to_owned()).collect();
     let last = new.last_schedule_time.filter(|_| new.last_schedule_time != old.last_schedule_time);
     words.extend(last.map(|at| format!("last={}", when(at))));
     words.extend(new.last_successful_time.map(|at| format!("success={}", when(at))));
@@ -61,7 +67,7 @@ fn summary(plan: &Plan) -> String {
         .extend(plan.start.iter().flat_map(|it| &it.replaces).map(|job| format!("replace={}", job.meta.uid)));
     words.extend(plan.start.iter().map(|start| format!("start={}", when(start.time))));
     words.extend(plan.expired.iter().map(|job| format!("expire={}", job.meta.uid)));
-    words.extend(plan.wake.map(|at| format!("wake={}", when(at))));
+    words.extend(plan.requeue.map(|at| format!("wake={}", when(at))));
     words.join(" ")
 }
 
@@ -148,9 +154,9 @@ fn a_start_that_the_status_lacks_is_not_repeated() {
         (vec![manual], None, 61, "UnexpectedJob start=60 wake=120"),
         (vec![foreign], None, 61, "FailedCreate wake=120"),
     ];
-    for (jobs, witnessed, now, expected) in cases {
+    for (jobs, starts_seen, now, expected) in cases {
         let cron = cron(json!({"concurrencyPolicy": "Forbid"}), None, &[]);
-        assert_eq!(summary(&planned(cron, &jobs, witnessed, minute(now))), expected);
+        assert_eq!(summary(&planned(cron, &jobs, starts_seen, minute(now))), expected);
     }
 }
 
@@ -171,8 +177,8 @@ fn the_oldest_finished_jobs_expire() {
 }
 
 #[test]
-fn an_edit_does_not_reach_back_and_a_notice_is_told_once() {
-    let passes = [
+fn an_edit_starts_no_past_job_and_an_event_is_emitted_once() {
+    let reconciles = [
         // schedule, now, expected
         ("0 0 31 4 *", 40, "InvalidSchedule"),
         ("0 0 31 4 *", 41, ""),
@@ -180,12 +186,12 @@ fn an_edit_does_not_reach_back_and_a_notice_is_told_once() {
         ("30 * * * *", 52, "wake=90"),
         ("30 * * * *", 90, "start=90 wake=150"),
     ];
-    let mut memory: Option<Memory> = None;
-    for (schedule, now, expected) in passes {
+    let mut memory: Option<PreviousReconcile> = None;
+    for (schedule, now, expected) in reconciles {
         let cron = object::<CronJob>(cron(json!({"schedule": schedule}), None, &[]));
         let pass = memory.into_iter().fold(Pass::new(cron.meta.key(), minute(now)), Pass::remembering);
         let (crons, jobs) = (Cache::from_iter([cron]), Cache::default());
-        let controller = CronJobs { crons, jobs, witnessed: Arc::default(), local: TimeZone::UTC };
+        let controller = CronJobs { crons, jobs, starts_seen: Arc::default(), local: TimeZone::UTC };
         let (plan, next) = controller.plan(&pass, ()).unwrap().unwrap();
         assert_eq!(summary(&plan), expected, "at {now}");
         memory = Some(next);
@@ -194,18 +200,18 @@ fn an_edit_does_not_reach_back_and_a_notice_is_told_once() {
 
 #[test]
 fn an_edit_keeps_a_start_that_waits_for_a_running_job() {
-    let passes = [
+    let reconciles = [
         ("0 * * * *", "Running", 121, "JobAlreadyActive active=60 wake=180"),
         ("0 0-22 * * *", "Running", 122, "active=60 wake=180"),
         ("0 0-22 * * *", "Failed", 123, "SawCompletedJob start=120 wake=180"),
     ];
-    let mut memory: Option<Memory> = None;
-    for (schedule, state, now, expected) in passes {
+    let mut memory: Option<PreviousReconcile> = None;
+    for (schedule, state, now, expected) in reconciles {
         let spec = json!({"schedule": schedule, "concurrencyPolicy": "Forbid"});
         let cron = object::<CronJob>(cron(spec, Some(60), &[60]));
         let pass = memory.into_iter().fold(Pass::new(cron.meta.key(), minute(now)), Pass::remembering);
         let (crons, jobs) = (Cache::from_iter([cron]), Cache::from_iter([object(job(60, state))]));
-        let controller = CronJobs { crons, jobs, witnessed: Arc::default(), local: TimeZone::UTC };
+        let controller = CronJobs { crons, jobs, starts_seen: Arc::default(), local: TimeZone::UTC };
         let (plan, next) = controller.plan(&pass, ()).unwrap().unwrap();
         assert_eq!(summary(&plan), expected, "at {now}");
         memory = Some(next);

@@ -19,7 +19,7 @@ pub struct CronJobSpec {
     pub schedule: Text,
     pub time_zone: Option<Text>,
     pub starting_deadline_seconds: Option<i64>,
-    pub concurrency_policy: Concurrency,
+    pub concurrency_policy: ConcurrencyPolicy,
     pub suspend: bool,
     pub successful_jobs_history_limit: Option<usize>,
     pub failed_jobs_history_limit: Option<usize>,
@@ -27,7 +27,7 @@ pub struct CronJobSpec {
 
 /// What a start does about Jobs that still run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-pub enum Concurrency {
+pub enum ConcurrencyPolicy {
     Forbid,
     Replace,
     #[default]

@@ -12,7 +12,7 @@ use crate::pods::PodRef;
 
 const DELAY: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(600));
 /// More failures than this make the delay no longer.
-const TELLING: usize = 7;
+const MAX_FAILURES_KEPT: usize = 7;
 
 /// When to try again after so many failures, of which the last was at `last`.
 pub fn retry_time(failures: u32, last: Timestamp) -> Timestamp {
@@ -21,22 +21,22 @@ pub fn retry_time(failures: u32, last: Timestamp) -> Timestamp {
 
 /// The failures since a Job's last success.
 ///
-/// It is rebuilt from the pods on each pass, so it survives a move of the key. Memory adds only the pods
-/// that are gone.
+/// It is rebuilt from the pods at each reconcile, so it survives a handover. The key's memory adds only the pods that
+/// have been deleted.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Streak {
+pub struct FailureBackoff {
     job: Uid,
     last_success: Option<Timestamp>,
     /// The latest first.
     failures: Vec<(Timestamp, Uid)>,
 }
 
-impl Streak {
+impl FailureBackoff {
     pub fn of(job: &Object<Job>, pods: &[PodRef], remembered: Option<&Self>) -> Self {
         let known = remembered.filter(|it| it.job == job.meta.uid).cloned().unwrap_or_default();
         let successes = pods.iter().filter(|pod| has_succeeded(pod)).map(|pod| ended(pod));
         let last_success = successes.max().max(known.last_success);
-        // A deleted pod without the finalizer may be one that the Job itself gave up.
+        // A terminating pod without the finalizer may be one that the controller deleted, which is not a failure.
         let failed = pods.iter().filter(|pod| {
             has_failed(&job.spec, pod)
                 && (is_tracked(pod) || !pod.meta.is_terminating())
@@ -46,7 +46,7 @@ impl Streak {
         failures.extend(known.failures);
         failures.retain(|(at, _)| Some(*at) > last_success);
         failures.sort_by_key(|(at, _)| Reverse(*at));
-        failures.truncate(TELLING);
+        failures.truncate(MAX_FAILURES_KEPT);
         failures.shrink_to_fit();
         Self { job: job.meta.uid.clone(), last_success, failures }
     }

@@ -8,7 +8,7 @@ use std::ops::Range;
 pub struct Indexes(Vec<Range<i32>>);
 
 impl Indexes {
-    /// Leaves out what is unreadable or not below `limit`, which falls when an elastic Job shrinks.
+    /// Skips what is malformed or not below `limit`. The limit falls when an elastic Job shrinks.
     pub fn parse(text: &str, limit: i32) -> Self {
         let range = |part: &str| {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
@@ -116,7 +116,7 @@ mod tests {
     #[test]
     fn damaged_text_yields_a_sound_set() {
         for (text, limit) in
-            crate::testing::mutants("0,2-4,9-2147483647", 2000).zip([7, i32::MAX].into_iter().cycle())
+            crate::testing::mutations("0,2-4,9-2147483647", 2000).zip([7, i32::MAX].into_iter().cycle())
         {
             let read = Indexes::parse(&text, limit);
             assert!((0..=limit).contains(&read.count()) && !read.contains(limit), "{text:?}");

@@ -3,10 +3,10 @@
 //! The counterpart of KCM's `job-controller`. It differs on purpose in these ways:
 //!
 //! - The back-off after failures is rebuilt from the pods, so it outlasts a restart.
-//! - A verdict is stored before any pod is deleted for it.
+//! - The Job's outcome is stored in its status before any pod is deleted because of it.
 //! - A resumed Job's deadline counts from the resumption, however long it was suspended.
-//! - A pod that the Job itself gave up cannot match its failure policy, and one that ends just as it is
-//!   given up is still counted.
+//! - A pod that the controller itself deletes cannot match the failure policy, and one that ends just as it is deleted
+//!   is still counted.
 //! - An index that has failed stays failed, even if a pod of it succeeds after all.
 //! - A Job whose pods succeeded before its deadline is complete, however late that is seen.
 //! - In a terminating namespace, a failed pod does not wait for its replacement.
@@ -15,14 +15,14 @@
 //! - Under backlog, a status that only shows progress is written late.
 
 mod backoff;
+mod counts;
 mod indexes;
+mod outcome;
 mod plan;
 mod pod;
 mod policy;
-mod tally;
 #[cfg(test)]
 mod tests;
-mod verdict;
 pub(super) mod view;
 
 use std::collections::{BTreeMap, HashSet};
@@ -34,12 +34,12 @@ use shoal_actors::{
 };
 use tracing::debug;
 
-use self::plan::Progress;
+use self::plan::JobPlan;
 use self::pod::is_tracked;
 use self::view::{Job, SHORT_OF_PODS};
 use crate::parallel::in_parallel;
 use crate::patch::FinalizerEdit;
-use crate::pods::claim::{Claims, Interest, claim, claimants};
+use crate::pods::claim::{Membership, OwnershipChanges, claim, enqueue_owners};
 use crate::pods::control::{create_pods, delete_pod};
 use crate::pods::template::Template;
 use crate::pods::{PodRef, count};
@@ -47,10 +47,11 @@ use crate::views::namespace::NamespaceView;
 use crate::views::pod::{JOB_TRACKING, Pod, TRACKED_FOR};
 use crate::views::quota::ResourceQuota;
 
-/// The most pods that one pass creates, deletes or puts on record. It keeps the status small, too.
+/// The most pods that one reconcile creates, deletes or adds to `uncountedTerminatedPods`. It also keeps the status
+/// small.
 const BURST: usize = 500;
-/// No watch shows the end of some refusals, such as a webhook's.
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
+/// The longest back-off. Some refusals, such as a webhook's, end without any watch event.
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
 
 pub fn definition() -> Definition {
     Definition::new("job-controller", Jobs::new)
@@ -65,13 +66,13 @@ struct Jobs {
 
 #[derive(Debug)]
 enum Plan {
-    Rest,
+    Nothing,
     /// Takes the finalizer from pods that nothing will count any more.
     Release(Vec<PodRef>),
     /// The same for the pods of a Job that the cache lacks, unless that Job turns out to exist.
     ReleaseOrphans(Key, Vec<PodRef>),
-    Claim(Claims),
-    Advance(Box<Progress>),
+    Claim(OwnershipChanges),
+    Sync(Box<JobPlan>),
 }
 
 impl Jobs {
@@ -91,7 +92,7 @@ impl Jobs {
                     pod.container_statuses().map(|it| it.restart_count).fold(0, i32::saturating_add)
                 })
             {
-                claimants(&owners, &change, keys);
+                enqueue_owners(&owners, &change, keys);
             }
         });
         let waiting = jobs.clone();
@@ -121,7 +122,7 @@ impl Controller for Jobs {
         if pass.key.kind == *self.pods.resource().kind() {
             let pod =
                 self.pods.at(&pass.key).filter(|pod| pod.meta.controller().is_none() && is_tracked(pod));
-            return Ok(pod.map_or(Plan::Rest, |pod| Plan::Release(vec![pod])));
+            return Ok(pod.map_or(Plan::Nothing, |pod| Plan::Release(vec![pod])));
         }
         let job = self.jobs.at(&pass.key);
         let (mut own, mut orphans): (Vec<_>, Vec<_>) = (self.pods.find(&TRACKED_FOR, &pass.key).into_iter())
@@ -130,33 +131,30 @@ impl Controller for Jobs {
             orphans.truncate(BURST);
             return Ok(Plan::ReleaseOrphans(pass.key.clone(), orphans));
         }
-        let Some(job) = job.filter(|job| !job.spec.is_delegated()) else { return Ok(Plan::Rest) };
-        if job.ending().is_some() {
+        let Some(job) = job.filter(|job| !job.spec.is_managed_externally()) else { return Ok(Plan::Nothing) };
+        if job.finished_condition().is_some() {
             own.truncate(BURST);
             return Ok(Plan::Release(own));
         }
-        let pods = match claim(&job, &self.pods, |_| Interest::Member) {
-            (_, Some(claims)) => return Ok(Plan::Claim(Claims { finalizer: Some(JOB_TRACKING), ..claims })),
-            // It no longer releases pods that stopped matching, and their finalizers would hold it up.
+        let pods = match claim(&job, &self.pods, |_| Membership::Member) {
+            (_, Some(claims)) => {
+                return Ok(Plan::Claim(OwnershipChanges { finalizer: Some(JOB_TRACKING), ..claims }));
+            }
+            // A terminating Job does not release pods that stopped matching, so count them too, or their finalizers
+            // would block its deletion.
             _ if job.meta.is_terminating() => self.pods.controlled_by(&job.meta),
             (pods, None) => pods,
         };
         let namespace = self.namespaces.get(&job.meta.namespace, &job.meta.namespace.as_str().into());
         let is_namespace_terminating = namespace.is_some_and(|it| it.meta.is_terminating());
-        Ok(Plan::Advance(Box::new(plan::plan(
-            &job,
-            &pods,
-            is_namespace_terminating,
-            pass.memory(),
-            pass.now,
-        ))))
+        Ok(Plan::Sync(Box::new(plan::plan(&job, &pods, is_namespace_terminating, pass.memory(), pass.now))))
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
         match plan {
-            Plan::Rest => Ok(()),
+            Plan::Nothing => Ok(()),
             Plan::Claim(claims) => Ok(claims.execute(writer).await?),
-            Plan::Advance(progress) => advance(*progress, writer).await,
+            Plan::Sync(progress) => sync_job(*progress, writer).await,
             Plan::Release(pods) => Ok(release(writer, &pods).await?),
             Plan::ReleaseOrphans(key, pods) => {
                 let mut by_job = BTreeMap::<_, Vec<_>>::new();
@@ -183,7 +181,10 @@ impl Controller for Jobs {
 
 async fn release(writer: &Writer, pods: &[PodRef]) -> Result<(), RequestError> {
     // A pod that changed may have been adopted.
-    in_parallel(pods.iter().map(|pod| untrack(writer, &pod.meta, removal().if_unchanged()))).await
+    in_parallel(
+        pods.iter().map(|pod| remove_finalizer(writer, &pod.meta, finalizer_removal().if_unchanged())),
+    )
+    .await
 }
 
 async fn release_orphans(writer: &Writer, pods: &[PodRef], job: &Absent) -> Result<(), RequestError> {
@@ -191,17 +192,17 @@ async fn release_orphans(writer: &Writer, pods: &[PodRef], job: &Absent) -> Resu
     release(writer, pods).await
 }
 
-async fn advance(progress: Progress, writer: &Writer) -> Result<(), Error> {
+async fn sync_job(progress: JobPlan, writer: &Writer) -> Result<(), Error> {
     let may_defer = progress.may_defer();
-    let Progress { job, create, mut status, events, release, stop, wake, streak } = progress;
-    if let Some(time) = wake {
+    let JobPlan { job, create, mut status, events, release, stop, requeue, failure_backoff } = progress;
+    if let Some(time) = requeue {
         writer.requeue_at(time);
     }
-    if streak.retry_time().is_some() && status.completion_time.is_none() {
-        writer.remember(streak);
+    if failure_backoff.retry_time().is_some() && status.completion_time.is_none() {
+        writer.remember(failure_backoff);
     }
 
-    // Pods that are refused must not keep the others from being counted.
+    // A refused creation must not keep the other pods from being counted.
     let mut refusal = None;
     if !create.is_empty() {
         let template = Template::of(&job)?.pod(&job.meta);
@@ -215,7 +216,7 @@ async fn advance(progress: Progress, writer: &Writer) -> Result<(), Error> {
 
     if status != job.status && !(may_defer && writer.defer()) {
         match writer.update_status(&job, &status).await {
-            // Until late 2025, API servers refused a resumed Job its new start.
+            // Until late 2025, API servers refused to change the `startTime` of a resumed Job.
             Err(error) if error.is(Failure::Invalid) && error.message().contains("status.startTime") => {
                 status.start_time = job.status.start_time;
                 writer.update_status(&job, &status).await?
@@ -224,26 +225,29 @@ async fn advance(progress: Progress, writer: &Writer) -> Result<(), Error> {
         };
         events.into_iter().for_each(|event| writer.record(&job.meta, event));
     }
-    let released = in_parallel(release.iter().map(|pod| untrack(writer, &pod.meta, removal()))).await;
+    let released =
+        in_parallel(release.iter().map(|pod| remove_finalizer(writer, &pod.meta, finalizer_removal()))).await;
 
-    let on_record: HashSet<_> = release.iter().map(|pod| &pod.meta.uid).collect();
+    let uncounted_uids: HashSet<_> = release.iter().map(|pod| &pod.meta.uid).collect();
     let stopped = in_parallel(stop.iter().map(async |pod| {
-        if is_tracked(pod) && !on_record.contains(&pod.meta.uid) {
-            // If it has just ended, its end must be counted.
-            untrack(writer, &pod.meta, removal().if_unchanged()).await?;
+        if is_tracked(pod) && !uncounted_uids.contains(&pod.meta.uid) {
+            // The precondition fails if the pod has just ended, and then its result must be counted.
+            remove_finalizer(writer, &pod.meta, finalizer_removal().if_unchanged()).await?;
         }
         delete_pod(writer, &job.meta, &pod.meta).await
     }))
     .await;
-    refusal.map_or(released.and(stopped), Err).map_err(|error| Error::from(error).retry_within(LONGEST_RETRY))
+    refusal
+        .map_or(released.and(stopped), Err)
+        .map_err(|error| Error::from(error).retry_within(MAX_RETRY_DELAY))
 }
 
-fn removal() -> Patch {
+fn finalizer_removal() -> Patch {
     FinalizerEdit::Remove(JOB_TRACKING).strategic_patch()
 }
 
-async fn untrack(writer: &Writer, pod: &Meta, removal: Patch) -> Result<(), RequestError> {
-    match writer.patch(pod, removal).await {
+async fn remove_finalizer(writer: &Writer, pod: &Meta, patch: Patch) -> Result<(), RequestError> {
+    match writer.patch(pod, patch).await {
         Err(error) if !error.is(Failure::NotFound) => Err(error),
         _ => Ok(()),
     }

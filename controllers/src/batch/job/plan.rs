@@ -8,116 +8,129 @@ use jiff::Timestamp;
 use shoal_actors::{Event, Object};
 
 use super::BURST;
-use super::backoff::{Streak, retry_time};
-use super::pod::{Failures, NewPod, ended, index, is_tracked};
-use super::policy::{Action, action, met_success_rule};
-use super::tally::{Tally, Unfinished};
-use super::verdict::{self, condition};
+use super::backoff::{FailureBackoff, retry_time};
+use super::counts::{PodCounts, UnfinishedPods};
+use super::outcome::{self, condition};
+use super::pod::{IndexFailures, NewPod, ended, index, is_tracked};
+use super::policy::{FailureAction, action, met_success_rule};
 use super::view::{FAILURE_TARGET, Job, JobSpec, JobStatus, SUSPENDED};
 use crate::batch::after;
 use crate::condition::whole_seconds;
-use crate::pods::{PodRef, flood};
+use crate::pods::{PodRef, replica_limit};
 use crate::views::pod::Phase;
 
-/// The writes of one pass, in the order in which they are made.
+/// The writes of one reconcile, in the order in which they are made.
 #[derive(Debug)]
-pub struct Progress {
+pub struct JobPlan {
     pub job: Arc<Object<Job>>,
     pub create: Vec<NewPod>,
     /// It does not count the pods of `create`.
     pub status: JobStatus,
-    /// They tell of `status`.
+    /// Events to emit once `status` is written.
     pub events: Vec<Event>,
-    /// The pods that lose their finalizer, as `status` has all that it needs of them.
+    /// The pods whose finalizer is removed once `status`, which records their results, is written.
     pub release: Vec<PodRef>,
     /// Active pods to delete. They lose their finalizer first, so as not to count as failures.
     pub stop: Vec<PodRef>,
-    pub wake: Option<Timestamp>,
-    pub streak: Streak,
+    pub requeue: Option<Timestamp>,
+    pub failure_backoff: FailureBackoff,
 }
 
 pub fn plan(
     job: &Arc<Object<Job>>,
     pods: &[PodRef],
     is_namespace_terminating: bool,
-    streak: Option<&Streak>,
+    failure_backoff: Option<&FailureBackoff>,
     now: Timestamp,
-) -> Progress {
-    let (spec, mut tally) = (&job.spec, Tally::of(job, pods));
+) -> JobPlan {
+    let (spec, mut counts) = (&job.spec, PodCounts::of(job, pods));
     if is_namespace_terminating {
-        // No replacement can be made there, and the Job is deleted only after the last pod has gone.
-        tally.predecessors.retain(|_, pod| !pod.meta.is_terminating());
+        // No replacement can be created in a terminating namespace, and the Job is deleted only after its last pod has
+        // gone.
+        counts.awaiting_replacement.retain(|_, pod| !pod.meta.is_terminating());
     }
-    let mut next = Progress {
+    let mut next = JobPlan {
         job: job.clone(),
         create: Vec::new(),
         status: job.status.clone(),
         events: Vec::new(),
         release: Vec::new(),
         stop: Vec::new(),
-        wake: None,
-        streak: Streak::of(job, pods, streak),
+        requeue: None,
+        failure_backoff: FailureBackoff::of(job, pods, failure_backoff),
     };
     let is_wanted = !job.meta.is_terminating();
 
-    let verdict = verdict::recorded(&job.status).cloned().or_else(|| {
-        let deadline = next.run_clock(now);
+    let outcome = outcome::recorded(&job.status).cloned().or_else(|| {
+        let deadline = next.start_deadline(now);
         let is_overdue =
             deadline.is_some_and(|deadline| deadline <= now && !succeeded_before(deadline, job, pods));
-        let verdict = verdict::judge(spec, &tally, is_overdue, now);
-        match &verdict {
-            Some(verdict) => next.status.conditions.renew(verdict.clone()),
-            None => next.wake = deadline,
+        let outcome = outcome::evaluate(spec, &counts, is_overdue, now);
+        match &outcome {
+            Some(outcome) => next.status.conditions.replace_last(outcome.clone()),
+            None => next.requeue = deadline,
         }
-        verdict
+        outcome
     });
-    let unfinished = match &verdict {
-        Some(verdict) if verdict.kind == FAILURE_TARGET => Unfinished::CountAsFailed,
-        None if is_wanted => Unfinished::Keep,
-        _ => Unfinished::Forget,
+    let unfinished = match &outcome {
+        Some(outcome) if outcome.kind == FAILURE_TARGET => UnfinishedPods::CountAsFailed,
+        None if is_wanted => UnfinishedPods::Keep,
+        _ => UnfinishedPods::Forget,
     };
-    next.release = tally.record(&mut next.status, unfinished);
+    next.release = counts.record(&mut next.status, unfinished);
 
-    if let Some(verdict) = verdict {
+    if let Some(outcome) = outcome {
         let released: HashSet<_> = next.release.iter().map(|pod| &pod.meta.uid).collect();
-        let settled = tally.active.iter().filter(|pod| !is_tracked(pod) || released.contains(&pod.meta.uid));
+        let settled = counts.active.iter().filter(|pod| !is_tracked(pod) || released.contains(&pod.meta.uid));
         next.stop = settled.take(BURST).map(|&pod| pod.clone()).collect();
-        if tally.tracked.is_empty() && tally.active.is_empty() && tally.terminating.is_empty() {
-            next.events.extend(verdict::finish(spec, &mut next.status, &verdict, now));
+        if counts.tracked.is_empty() && counts.active.is_empty() && counts.terminating.is_empty() {
+            next.events.extend(outcome::finish(spec, &mut next.status, &outcome, now));
         }
     } else if is_wanted {
         if spec.suspend && !next.status.conditions.holds(SUSPENDED) {
-            next.status.conditions.renew(condition(SUSPENDED, true, "JobSuspended", "Job suspended", now));
+            next.status.conditions.replace_last(condition(
+                SUSPENDED,
+                true,
+                "JobSuspended",
+                "Job suspended",
+                now,
+            ));
             next.events.push(Event::normal("Suspended", "Job suspended"));
         }
-        next.scale(spec, &tally, now);
+        next.scale(spec, &counts, now);
     }
     next
 }
 
-/// Whether the Job had met its goal by `deadline`. No manager may have been there to see it.
+/// Whether the Job had met its goal by `deadline`. No controller may have been running at the time.
 fn succeeded_before(deadline: Timestamp, job: &Object<Job>, pods: &[PodRef]) -> bool {
     let (late, others): (Vec<_>, Vec<_>) =
         pods.iter().cloned().partition(|pod| pod.is_finished() && ended(pod) >= deadline);
-    let tally = Tally::of(job, &others);
-    met_success_rule(&job.spec, &tally.completed_indexes).is_some()
-        || !late.iter().any(|pod| is_tracked(pod)) && verdict::has_completions(&job.spec, &tally)
+    let counts = PodCounts::of(job, &others);
+    met_success_rule(&job.spec, &counts.completed_indexes).is_some()
+        || !late.iter().any(|pod| is_tracked(pod)) && outcome::has_completions(&job.spec, &counts)
 }
 
-impl Progress {
+impl JobPlan {
     /// Whether the status only shows progress, so that nothing is lost if it is written later.
     pub fn may_defer(&self) -> bool {
         let (old, new) = (&self.job.status, &self.status);
         self.release.is_empty() && (&old.conditions, old.start_time) == (&new.conditions, new.start_time)
     }
 
-    /// Starts the Job's clock, anew if it resumes, and returns its deadline.
-    fn run_clock(&mut self, now: Timestamp) -> Option<Timestamp> {
+    /// Sets `startTime`, again if the Job resumes, and returns the Job's deadline.
+    fn start_deadline(&mut self, now: Timestamp) -> Option<Timestamp> {
         if self.job.spec.suspend {
             return None;
         }
         if self.status.conditions.holds(SUSPENDED) {
-            self.status.conditions.renew(condition(SUSPENDED, false, "JobResumed", "Job resumed", now));
+            self.status.conditions.replace_last(condition(
+                SUSPENDED,
+                false,
+                "JobResumed",
+                "Job resumed",
+                now,
+            ));
             self.events.push(Event::normal("Resumed", "Job resumed"));
             self.status.start_time = None;
         }
@@ -127,39 +140,43 @@ impl Progress {
         Some(after(resumed.map_or(*start, |at| at.max(*start)), self.job.spec.active_deadline_seconds?))
     }
 
-    fn scale(&mut self, spec: &JobSpec, tally: &Tally, now: Timestamp) {
+    fn scale(&mut self, spec: &JobSpec, counts: &PodCounts, now: Timestamp) {
         // Once a pod of a work queue has succeeded, the others finish and none is added.
-        let is_draining = spec.completions.is_none() && tally.succeeded > 0 && !spec.suspend;
-        let wanted =
-            if is_draining { tally.active.len() } else { spec.room(tally.succeeded).try_into().unwrap_or(0) };
-        self.stop = surplus(spec, &tally.active, wanted);
+        let is_draining = spec.completions.is_none() && counts.succeeded > 0 && !spec.suspend;
+        let wanted = if is_draining {
+            counts.active.len()
+        } else {
+            spec.max_active(counts.succeeded).try_into().unwrap_or(0)
+        };
+        self.stop = surplus(spec, &counts.active, wanted);
         if !self.stop.is_empty() {
             return;
         }
 
-        let lingering = if spec.awaits_termination() { &tally.terminating[..] } else { &[] };
-        let lacking = wanted.saturating_sub(tally.active.len() + lingering.len()).min(BURST);
-        let lacking = lacking.min(flood::room(wanted, tally.active.iter().copied()));
-        self.events.extend(flood::warning(wanted, "spec.parallelism").filter(|_| lacking > 0));
+        let terminating = if spec.awaits_termination() { &counts.terminating[..] } else { &[] };
+        let lacking = wanted.saturating_sub(counts.active.len() + terminating.len()).min(BURST);
+        let lacking = lacking.min(replica_limit::room(wanted, counts.active.iter().copied()));
+        self.events.extend(replica_limit::warning(wanted, "spec.parallelism").filter(|_| lacking > 0));
         let indexes: Vec<_> = match spec.indexes() {
             None => vec![None; lacking],
             Some(limit) => {
-                let running = tally.active.iter().chain(lingering).filter_map(|pod| index(spec, pod));
-                let taken = tally.completed_indexes.union(&tally.failed_indexes).with(running);
+                let running = counts.active.iter().chain(terminating).filter_map(|pod| index(spec, pod));
+                let taken = counts.completed_indexes.union(&counts.failed_indexes).with(running);
                 taken.missing(limit).take(lacking).map(Some).collect()
             }
         };
         for index in indexes {
-            let (failures, due) = match index.and_then(|index| tally.predecessors.get(&index)) {
+            let (failures, due) = match index.and_then(|index| counts.awaiting_replacement.get(&index)) {
                 Some(pod) => {
-                    let failures = Failures::before(pod).and_one(action(spec, pod) == Action::Ignore);
+                    let failures =
+                        IndexFailures::before(pod).and_one(action(spec, pod) == FailureAction::Ignore);
                     (Some(failures), Some(retry_time(failures.total(), ended(pod))))
                 }
-                None if spec.backoff_limit_per_index.is_some() => (Some(Failures::default()), None),
-                None => (None, self.streak.retry_time()),
+                None if spec.backoff_limit_per_index.is_some() => (Some(IndexFailures::default()), None),
+                None => (None, self.failure_backoff.retry_time()),
             };
             match due.filter(|due| *due > now) {
-                Some(due) => self.wake = Some(self.wake.map_or(due, |wake| wake.min(due))),
+                Some(due) => self.requeue = Some(self.requeue.map_or(due, |requeue| requeue.min(due))),
                 None => self.create.push(NewPod { index, failures }),
             }
         }
@@ -171,7 +188,7 @@ fn surplus(spec: &JobSpec, active: &[&PodRef], wanted: usize) -> Vec<PodRef> {
     let mut best_first = active.to_vec();
     best_first.sort_by_cached_key(|pod| {
         let restarts = pod.container_statuses().map(|it| it.restart_count).max();
-        // A pod without the finalizer was already given up, by a pass that did not get to delete it.
+        // A pod without the finalizer was chosen for deletion by an earlier reconcile, which did not get to delete it.
         let progress = (
             is_tracked(pod),
             pod.spec.node_name.is_some(),

@@ -5,30 +5,30 @@ use serde_json::{Value, json};
 use shoal_actors::{Meta, Object};
 
 use super::view::JobSpec;
-use crate::views::Truth;
+use crate::views::ConditionStatus;
 use crate::views::pod::{COMPLETION_INDEX, INDEX_FAILURES, INDEX_IGNORED_FAILURES, JOB_TRACKING, Phase, Pod};
 
 /// The variable that tells a container its index.
 const INDEX_VARIABLE: &str = "JOB_COMPLETION_INDEX";
 /// What a generated name keeps of its prefix.
-const LONGEST_PREFIX: usize = 58;
+const MAX_PREFIX_LEN: usize = 58;
 
 /// A pod to create.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct NewPod {
     pub index: Option<i32>,
     /// Set if the Job limits failures per index.
-    pub failures: Option<Failures>,
+    pub failures: Option<IndexFailures>,
 }
 
-/// How often an index failed before a pod. Each pod hands this on to its replacement.
+/// How often an index failed before a pod was created. Annotations carry it from each pod to its replacement.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Failures {
+pub struct IndexFailures {
     pub counted: i32,
     pub ignored: i32,
 }
 
-impl Failures {
+impl IndexFailures {
     pub fn before(pod: &Object<Pod>) -> Self {
         let read = |annotation| number(pod, annotation).unwrap_or(0);
         Self { counted: read(INDEX_FAILURES), ignored: read(INDEX_IGNORED_FAILURES) }
@@ -54,11 +54,11 @@ impl NewPod {
 
         let metadata = &mut pod["metadata"];
         let suffix = format!("-{index}-");
-        let stem: String = job.name.chars().take(LONGEST_PREFIX - suffix.len()).collect();
+        let stem: String = job.name.chars().take(MAX_PREFIX_LEN - suffix.len()).collect();
         metadata["generateName"] = (stem + &suffix).into();
         metadata["labels"][COMPLETION_INDEX] = index.to_string().into();
         metadata["annotations"][COMPLETION_INDEX] = index.to_string().into();
-        if let Some(Failures { counted, ignored }) = self.failures {
+        if let Some(IndexFailures { counted, ignored }) = self.failures {
             metadata["annotations"][INDEX_FAILURES] = counted.to_string().into();
             if ignored > 0 {
                 metadata["annotations"][INDEX_IGNORED_FAILURES] = ignored.to_string().into();
@@ -78,7 +78,7 @@ impl NewPod {
     }
 }
 
-/// Adds `item` to a list that may be absent, unless its like is there.
+/// Adds `item` to a list that may be absent, unless the list has a matching one.
 fn append(list: &mut Value, item: Value, is_like: impl Fn(&Value) -> bool) {
     match list.as_array_mut() {
         Some(items) if items.iter().any(is_like) => {}
@@ -91,7 +91,7 @@ fn number(pod: &Object<Pod>, annotation: &str) -> Option<i32> {
     pod.meta.annotations.get(annotation)?.parse().ok().filter(|number| *number >= 0)
 }
 
-/// Whether it cannot go before its Job has seen its end.
+/// Whether it has the tracking finalizer, which keeps it until its Job has counted it.
 pub fn is_tracked(pod: &Object<Pod>) -> bool {
     pod.meta.has_finalizer(JOB_TRACKING)
 }
@@ -106,7 +106,7 @@ pub fn has_succeeded(pod: &Object<Pod>) -> bool {
     pod.status.phase == Phase::Succeeded
 }
 
-/// A deleted pod may never report an end, so it has failed at once unless the Job waits for one.
+/// A deleted pod may never reach a final phase, so it counts as failed at once unless the Job waits for that phase.
 pub fn has_failed(spec: &JobSpec, pod: &Object<Pod>) -> bool {
     pod.status.phase == Phase::Failed || (is_terminating(pod) && !spec.awaits_termination())
 }
@@ -116,7 +116,7 @@ pub fn is_terminating(pod: &Object<Pod>) -> bool {
     pod.meta.is_terminating() && !pod.is_finished()
 }
 
-/// When it ended, by the best evidence that it carries.
+/// When it ended, from the most exact timestamp that it has.
 pub fn ended(pod: &Object<Pod>) -> Timestamp {
     let containers = || {
         let ends = pod.container_statuses().filter_map(|it| it.state.terminated.as_ref()?.finished_at);
@@ -124,7 +124,8 @@ pub fn ended(pod: &Object<Pod>) -> Timestamp {
         let all_ended = !main.is_empty() && main.iter().all(|it| it.state.terminated.is_some());
         ends.max().filter(|_| all_ended)
     };
-    let unready = || pod.condition("Ready").filter(|it| it.status == Truth::False)?.last_transition_time;
+    let unready =
+        || pod.condition("Ready").filter(|it| it.status == ConditionStatus::False)?.last_transition_time;
     let grace = SignedDuration::from_secs(pod.meta.grace_seconds.unwrap_or(0));
     let deleted = || pod.meta.deleted?.checked_sub(grace).ok();
     containers().or_else(unready).or_else(deleted).unwrap_or(pod.meta.created)

@@ -5,20 +5,20 @@ use shoal_actors::{Object, Text};
 
 use super::indexes::Indexes;
 use super::view::{JobSpec, Rules};
-use crate::views::SeenCondition;
+use crate::views::ConditionView;
 use crate::views::pod::Pod;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct FailureRule {
-    action: Action,
+    action: FailureAction,
     on_exit_codes: Option<ExitCodes>,
-    on_pod_conditions: Option<Box<[SeenCondition]>>,
+    on_pod_conditions: Option<Box<[ConditionView]>>,
 }
 
 /// What a pod's failure means.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-pub enum Action {
+pub enum FailureAction {
     Count,
     Ignore,
     FailIndex,
@@ -46,7 +46,7 @@ pub struct SuccessRule {
 
 impl FailureRule {
     /// What about `pod` matches, in words.
-    fn finding(&self, pod: &Object<Pod>) -> Option<String> {
+    fn match_message(&self, pod: &Object<Pod>) -> Option<String> {
         let (namespace, name) = (&pod.meta.namespace, &pod.meta.name);
         let Some(codes) = &self.on_exit_codes else {
             let mut patterns = self.on_pod_conditions.iter().flatten();
@@ -70,18 +70,18 @@ impl FailureRule {
 }
 
 /// The action of the first rule that a failed pod matches, and why it does.
-pub fn first_match(spec: &JobSpec, pod: &Object<Pod>) -> Option<(Action, String)> {
-    Rules::of(&spec.pod_failure_policy).filter(|(_, rule)| rule.action != Action::Unknown).find_map(
+pub fn first_match(spec: &JobSpec, pod: &Object<Pod>) -> Option<(FailureAction, String)> {
+    Rules::of(&spec.pod_failure_policy).filter(|(_, rule)| rule.action != FailureAction::Unknown).find_map(
         |(at, rule)| {
-            let finding = rule.finding(pod)?;
-            Some((rule.action, format!("{finding} matching {:?} rule at index {at}", rule.action)))
+            let match_message = rule.match_message(pod)?;
+            Some((rule.action, format!("{match_message} matching {:?} rule at index {at}", rule.action)))
         },
     )
 }
 
 /// What the failure of `pod` means.
-pub fn action(spec: &JobSpec, pod: &Object<Pod>) -> Action {
-    first_match(spec, pod).map_or(Action::Count, |(action, _)| action)
+pub fn action(spec: &JobSpec, pod: &Object<Pod>) -> FailureAction {
+    first_match(spec, pod).map_or(FailureAction::Count, |(action, _)| action)
 }
 
 /// The position of the first success rule that these indexes meet.

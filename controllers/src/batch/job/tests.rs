@@ -2,8 +2,8 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
-use super::backoff::Streak;
-use super::pod::{Failures, NewPod};
+use super::backoff::FailureBackoff;
+use super::pod::{IndexFailures, NewPod};
 use super::*;
 use crate::testing::{merged, object, time};
 use crate::views::pod::{COMPLETION_INDEX, INDEX_FAILURES, INDEX_IGNORED_FAILURES};
@@ -66,8 +66,8 @@ fn pods(list: &str) -> Vec<PodRef> {
     list.split_terminator(',').map(|words| object(pod_json(words))).collect()
 }
 
-fn planned(job: Value, list: &str, streak: Option<&Streak>) -> Progress {
-    plan::plan(&object(job), &pods(list), false, streak, time(NOW))
+fn planned(job: Value, list: &str, failure_backoff: Option<&FailureBackoff>) -> JobPlan {
+    plan::plan(&object(job), &pods(list), false, failure_backoff, time(NOW))
 }
 
 fn names(pods: &[PodRef]) -> String {
@@ -75,7 +75,7 @@ fn names(pods: &[PodRef]) -> String {
 }
 
 /// What a plan does, leaving out all that is empty.
-fn summary(plan: &Progress) -> String {
+fn summary(plan: &JobPlan) -> String {
     let status = &plan.status;
     let uncounted = status.uncounted_terminated_pods.clone().unwrap();
     let uids = |uids: &[shoal_actors::Uid]| uids.iter().map(|uid| uid.as_str()).collect::<String>();
@@ -102,7 +102,10 @@ fn summary(plan: &Progress) -> String {
         ("event", plan.events.iter().map(|it| it.reason()).collect::<Vec<_>>().join(",")),
         ("release", names(&plan.release)),
         ("stop", names(&plan.stop)),
-        ("wake", plan.wake.map(|at| at.duration_since(time(NOW)).as_secs().to_string()).unwrap_or_default()),
+        (
+            "wake",
+            plan.requeue.map(|at| at.duration_since(time(NOW)).as_secs().to_string()).unwrap_or_default(),
+        ),
     ];
     let parts = parts.iter().filter(|(_, value)| !value.is_empty());
     parts.map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
@@ -178,17 +181,20 @@ fn back_off_doubles_until_a_success() {
             (&eight, "wake=599"),
         ],
     );
-    let streak = planned(job(json!({}), json!({})), "a deleted=4", None).streak;
+    let failure_backoff = planned(job(json!({}), json!({})), "a deleted=4", None).failure_backoff;
     for pods in ["", "a exit=143 ago=0 deleted=4"] {
-        assert_eq!(planned(job(json!({}), json!({})), pods, Some(&streak)).wake, Some(time(NOW + 6)));
+        assert_eq!(
+            planned(job(json!({}), json!({})), pods, Some(&failure_backoff)).requeue,
+            Some(time(NOW + 6))
+        );
     }
     let mut namesake = job(json!({}), json!({}));
     namesake["metadata"]["uid"] = "later".into();
-    assert_eq!(planned(namesake, "", Some(&streak)).wake, None);
+    assert_eq!(planned(namesake, "", Some(&failure_backoff)).requeue, None);
 }
 
 #[test]
-fn a_verdict_stops_the_pods_and_the_job_ends_after_them() {
+fn a_final_outcome_stops_the_pods_and_the_job_finishes_after_them() {
     check(
         json!({"backoffLimit": 0}),
         json!({}),
@@ -331,7 +337,7 @@ fn each_index_gets_one_pod_and_one_success() {
 }
 
 #[test]
-fn an_index_hands_its_failures_to_its_next_pod() {
+fn a_replacement_pod_inherits_the_failure_count_of_its_index() {
     let rule =
         |action, code: i32| json!({"action": action, "onExitCodes": {"operator": "In", "values": [code]}});
     let spec = indexed(json!({
@@ -377,12 +383,13 @@ fn a_success_policy_ends_the_other_pods_without_failing_them() {
         (json!({"succeededCount": 3}), false),
     ];
     for (rule, is_met) in cases {
-        let ending = if is_met { " is=SuccessCriteriaMet/SuccessPolicy release=a stop=a" } else { "" };
+        let finished_condition =
+            if is_met { " is=SuccessCriteriaMet/SuccessPolicy release=a stop=a" } else { "" };
         let spec = indexed(json!({"successPolicy": {"rules": [rule]}}));
         check(
             spec,
             json!({"completedIndexes": "0,1"}),
-            &[("a index=2", &format!("succeeded=2 done=0,1{ending}"))],
+            &[("a index=2", &format!("succeeded=2 done=0,1{finished_condition}"))],
         );
     }
 }
@@ -412,21 +419,21 @@ fn finalizers_go_from_pods_that_nothing_will_count() {
         let found = match controller.plan(&Pass::new(key, time(NOW)), ()).unwrap() {
             Plan::ReleaseOrphans(_, pods) => format!("check {}", names(&pods)),
             Plan::Release(pods) => format!("release {}", names(&pods)),
-            Plan::Advance(progress) => summary(&progress),
+            Plan::Sync(progress) => summary(&progress),
             Plan::Claim(_) => "claim".into(),
-            Plan::Rest => "rest".into(),
+            Plan::Nothing => "rest".into(),
         };
         assert_eq!(found, expected, "{list}");
     }
 }
 
 #[test]
-fn a_pod_is_told_its_index_whatever_its_template() {
+fn a_pod_gets_its_index_whatever_its_template() {
     let job = object::<Job>(json!({
         "metadata": {"name": "j".repeat(60)},
         "spec": {"template": {"metadata": {"finalizers": [JOB_TRACKING]}, "spec": {"containers": [7, {}]}}},
     }));
-    let new = NewPod { index: Some(12), failures: Some(Failures { counted: 1, ignored: 0 }) };
+    let new = NewPod { index: Some(12), failures: Some(IndexFailures { counted: 1, ignored: 0 }) };
     let body = new.body(&job.meta, Template::of(&job).unwrap().pod(&job.meta));
     assert_eq!(body["metadata"]["generateName"], "j".repeat(54) + "-12-");
     assert_eq!(body["metadata"]["finalizers"], json!([JOB_TRACKING]));
@@ -434,9 +441,9 @@ fn a_pod_is_told_its_index_whatever_its_template() {
     assert_eq!(body["spec"]["containers"][1]["env"][0]["name"], "JOB_COMPLETION_INDEX");
 }
 
-/// Passes stop at random writes, pods end at random, and released pods vanish at random.
+/// Reconciles stop at random writes, pods end at random, and released pods vanish at random.
 #[test]
-fn counts_are_exact_wherever_passes_stop() {
+fn counts_are_exact_wherever_a_reconcile_is_interrupted() {
     for seed in 0..30 {
         let mut rng = StdRng::seed_from_u64(seed);
         let spec = json!({"completions": 8, "parallelism": 3, "backoffLimit": 999});
@@ -458,7 +465,7 @@ fn counts_are_exact_wherever_passes_stop() {
                 live.iter_mut().find(|it| it.starts_with(&prefix)).unwrap().push_str(" untracked");
             }
             assert!(plan.stop.is_empty(), "seed {seed}");
-            if object::<Job>(stored.clone()).ending().is_some() {
+            if object::<Job>(stored.clone()).finished_condition().is_some() {
                 break;
             }
             live.retain(|pod| !pod.contains("untracked") || rng.random_bool(0.5));

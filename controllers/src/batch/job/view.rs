@@ -75,13 +75,13 @@ pub struct JobStatus {
     pub failed: i32,
     pub completed_indexes: String,
     pub failed_indexes: Option<String>,
-    pub uncounted_terminated_pods: Option<Uncounted>,
+    pub uncounted_terminated_pods: Option<UncountedTerminatedPods>,
 }
 
-/// Pods whose end is on record, and not yet in the counters.
+/// Pods that have ended, and that the counters do not include yet.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Uncounted {
+pub struct UncountedTerminatedPods {
     pub succeeded: Vec<Uid>,
     pub failed: Vec<Uid>,
 }
@@ -99,7 +99,7 @@ impl JobSpec {
         self.completions.filter(|_| self.completion_mode.as_deref() == Some("Indexed"))
     }
 
-    /// Whether a deleted pod keeps its place, and is not judged, until it has ended.
+    /// Whether a deleted pod is replaced and counted only once it has ended.
     pub fn awaits_termination(&self) -> bool {
         self.pod_replacement_policy.as_deref() == Some("Failed") || self.pod_failure_policy.is_some()
     }
@@ -110,12 +110,12 @@ impl JobSpec {
     }
 
     /// Whether `managedBy` leaves it to another controller.
-    pub fn is_delegated(&self) -> bool {
+    pub fn is_managed_externally(&self) -> bool {
         self.managed_by.as_deref().is_some_and(|name| name != "kubernetes.io/job-controller")
     }
 
     /// The most pods that may be active once so many have succeeded.
-    pub fn room(&self, succeeded: i32) -> i32 {
+    pub fn max_active(&self, succeeded: i32) -> i32 {
         let left = self.completions.map_or(i32::MAX, |all| all.saturating_sub(succeeded));
         if self.suspend { 0 } else { left.min(self.parallelism).max(0) }
     }
@@ -123,7 +123,7 @@ impl JobSpec {
 
 impl Job {
     /// Its `Complete` or `Failed` condition, once it has finished.
-    pub fn ending(&self) -> Option<&Condition> {
+    pub fn finished_condition(&self) -> Option<&Condition> {
         self.status.conditions.iter().find(|it| it.holds() && (it.kind == COMPLETE || it.kind == FAILED))
     }
 }
@@ -140,7 +140,8 @@ impl Kind for Job {
     }
 
     fn index(job: &Object<Self>, terms: &mut Terms) {
-        if job.ending().is_none() && job.status.active < job.spec.room(job.status.succeeded) {
+        if job.finished_condition().is_none() && job.status.active < job.spec.max_active(job.status.succeeded)
+        {
             terms.add(&SHORT_OF_PODS, &job.meta.namespace);
         }
     }

@@ -1,4 +1,4 @@
-//! Finds the type of one parsed expression, and its faults. It visits each node once.
+//! Infers the type of one parsed expression, and finds its type errors. It visits each node once.
 
 use std::collections::HashMap;
 
@@ -16,18 +16,18 @@ pub struct Scope<'a> {
 }
 
 /// The ID of a node, and what is wrong with it in cel-go's words.
-pub type Fault = (u64, String);
+pub type TypeError = (u64, String);
 
-pub fn check<'a>(expression: &IdedExpr, scope: &Scope<'a>) -> (Type<'a>, Vec<Fault>) {
-    let mut checker = Checker { scope, locals: Vec::new(), faults: Vec::new(), may_mix: false };
-    (checker.visit(expression), checker.faults)
+pub fn check<'a>(expression: &IdedExpr, scope: &Scope<'a>) -> (Type<'a>, Vec<TypeError>) {
+    let mut checker = Checker { scope, locals: Vec::new(), errors: Vec::new(), may_mix: false };
+    (checker.visit(expression), checker.errors)
 }
 
 struct Checker<'s, 'a> {
     scope: &'s Scope<'a>,
     /// The variables of the enclosing macros, the innermost last.
     locals: Vec<(&'s str, Type<'a>)>,
-    faults: Vec<Fault>,
+    errors: Vec<TypeError>,
     /// Whether a literal may hold several types, as in the arguments of `format`.
     may_mix: bool,
 }
@@ -37,9 +37,9 @@ fn identifier(node: &IdedExpr) -> Option<&str> {
 }
 
 impl<'s, 'a> Checker<'s, 'a> {
-    /// What is faulty is dynamic, so that one slip is reported once.
-    fn fault(&mut self, id: u64, message: String) -> Type<'a> {
-        self.faults.push((id, message));
+    /// An expression with an error gets the dynamic type, so that one mistake is reported once.
+    fn error(&mut self, id: u64, message: String) -> Type<'a> {
+        self.errors.push((id, message));
         Type::Dyn
     }
 
@@ -75,22 +75,24 @@ impl<'s, 'a> Checker<'s, 'a> {
             Expr::Comprehension(comprehension) => self.comprehension(comprehension),
             Expr::List(list) => {
                 let optional = |at| list.optional_indices.binary_search(&at).is_ok();
-                Type::list(self.alike(list.elements.iter().enumerate().map(|(at, it)| (it, optional(at)))))
+                Type::list(
+                    self.common_type(list.elements.iter().enumerate().map(|(at, it)| (it, optional(at)))),
+                )
             }
             Expr::Map(map) => {
                 let entries = map.entries.iter().filter_map(|entry| match &entry.expr {
                     EntryExpr::MapEntry(entry) => Some(entry),
                     EntryExpr::StructField(_) => None,
                 });
-                let key = self.alike(entries.clone().map(|it| (&it.key, false)));
-                Type::map(key, self.alike(entries.map(|it| (&it.value, it.optional))))
+                let key = self.common_type(entries.clone().map(|it| (&it.key, false)));
+                Type::map(key, self.common_type(entries.map(|it| (&it.value, it.optional))))
             }
             Expr::Struct(_) | Expr::Unspecified => Type::Dyn,
         }
     }
 
     /// The one type of a literal's members, each of which may be marked optional.
-    fn alike(&mut self, members: impl Iterator<Item = (&'s IdedExpr, bool)>) -> Type<'a> {
+    fn common_type(&mut self, members: impl Iterator<Item = (&'s IdedExpr, bool)>) -> Type<'a> {
         let mut common = Type::Unset;
         for (member, optional) in members {
             let found = match (self.visit(member), optional) {
@@ -101,7 +103,7 @@ impl<'s, 'a> Checker<'s, 'a> {
             common = match common.join(&found) {
                 Some(joined) => joined,
                 None if self.may_mix => Type::Dyn,
-                None => self.fault(member.id, format!("expected type '{common}' but found '{found}'")),
+                None => self.error(member.id, format!("expected type '{common}' but found '{found}'")),
             };
         }
         common
@@ -122,9 +124,9 @@ impl<'s, 'a> Checker<'s, 'a> {
             Type::Dyn | Type::Unset => Type::Dyn,
             Type::Map(_, value) => *value,
             Type::Object(fields) => {
-                fields.get(name).unwrap_or_else(|| self.fault(id, format!("undefined field '{name}'")))
+                fields.get(name).unwrap_or_else(|| self.error(id, format!("undefined field '{name}'")))
             }
-            other => self.fault(id, format!("type '{other}' does not support field selection")),
+            other => self.error(id, format!("type '{other}' does not support field selection")),
         }
     }
 
@@ -158,7 +160,7 @@ impl<'s, 'a> Checker<'s, 'a> {
             let mut names = arguments.iter().map(ToString::to_string);
             let receiver = receiver.and_then(|_| names.next()).map(|it| it + ".").unwrap_or_default();
             let rest = names.collect::<Vec<_>>().join(", ");
-            self.fault(
+            self.error(
                 id,
                 format!("found no matching overload for '{function}' applied to '{receiver}({rest})'"),
             )
@@ -199,7 +201,7 @@ impl<'s, 'a> Checker<'s, 'a> {
             Type::Dyn | Type::Unset => [Type::Dyn, Type::Dyn],
             other => {
                 let why = "cannot be range of a comprehension (must be list, map, or dynamic)";
-                [self.fault(id, format!("expression of type '{other}' {why}")), Type::Dyn]
+                [self.error(id, format!("expression of type '{other}' {why}")), Type::Dyn]
             }
         }
     }

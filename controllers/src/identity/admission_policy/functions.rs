@@ -6,7 +6,7 @@ use super::types::Type;
 
 /// A type in a signature.
 #[derive(Clone, Copy)]
-enum Shape {
+enum ParamType {
     Any,
     /// The type parameters.
     A,
@@ -17,17 +17,17 @@ enum Shape {
     Double,
     Text,
     Bytes,
-    Span,
+    Duration,
     Time,
-    List(&'static Shape),
-    Map(&'static Shape, &'static Shape),
-    Maybe(&'static Shape),
+    List(&'static ParamType),
+    Map(&'static ParamType, &'static ParamType),
+    Optional(&'static ParamType),
 }
 
-use Shape::*;
+use ParamType::*;
 
 /// The arguments, a receiver first, and then the result.
-type Overload = &'static [Shape];
+type Overload = &'static [ParamType];
 
 /// A method's name starts with a dot.
 #[rustfmt::skip]
@@ -41,28 +41,28 @@ fn overloads(name: &str) -> &'static [Overload] {
             &[Int, Int, Bool], &[Int, Uint, Bool], &[Int, Double, Bool],
             &[Uint, Int, Bool], &[Uint, Uint, Bool], &[Uint, Double, Bool],
             &[Double, Int, Bool], &[Double, Uint, Bool], &[Double, Double, Bool],
-            &[Bool, Bool, Bool], &[Text, Text, Bool], &[Bytes, Bytes, Bool], &[Span, Span, Bool], &[Time, Time, Bool],
+            &[Bool, Bool, Bool], &[Text, Text, Bool], &[Bytes, Bytes, Bool], &[Duration, Duration, Bool], &[Time, Time, Bool],
         ],
         "-_" => &[&[Int, Int], &[Double, Double]],
         "_+_" => &[
             &[Int, Int, Int], &[Uint, Uint, Uint], &[Double, Double, Double], &[Text, Text, Text],
             &[Bytes, Bytes, Bytes], &[List(&A), List(&A), List(&A)],
-            &[Span, Span, Span], &[Span, Time, Time], &[Time, Span, Time],
+            &[Duration, Duration, Duration], &[Duration, Time, Time], &[Time, Duration, Time],
         ],
         "_-_" => &[
             &[Int, Int, Int], &[Uint, Uint, Uint], &[Double, Double, Double],
-            &[Span, Span, Span], &[Time, Span, Time], &[Time, Time, Span],
+            &[Duration, Duration, Duration], &[Time, Duration, Time], &[Time, Time, Duration],
         ],
         "_*_" | "_/_" => &[&[Int, Int, Int], &[Uint, Uint, Uint], &[Double, Double, Double]],
         "_%_" => &[&[Int, Int, Int], &[Uint, Uint, Uint]],
         "@in" => &[&[A, List(&A), Bool], &[A, Map(&A, &B), Bool]],
         "_[_]" => &[
             &[List(&A), Int, A], &[Map(&A, &B), A, B],
-            &[Maybe(&List(&A)), Int, Maybe(&A)], &[Maybe(&Map(&A, &B)), A, Maybe(&B)],
+            &[Optional(&List(&A)), Int, Optional(&A)], &[Optional(&Map(&A, &B)), A, Optional(&B)],
         ],
         "_[?_]" => &[
-            &[List(&A), Int, Maybe(&A)], &[Map(&A, &B), A, Maybe(&B)],
-            &[Maybe(&List(&A)), Int, Maybe(&A)], &[Maybe(&Map(&A, &B)), A, Maybe(&B)],
+            &[List(&A), Int, Optional(&A)], &[Map(&A, &B), A, Optional(&B)],
+            &[Optional(&List(&A)), Int, Optional(&A)], &[Optional(&Map(&A, &B)), A, Optional(&B)],
         ],
         "size" | ".size" => &[&[Text, Int], &[Bytes, Int], &[List(&A), Int], &[Map(&A, &B), Int]],
 
@@ -70,18 +70,18 @@ fn overloads(name: &str) -> &'static [Overload] {
         "bytes" => &[&[Bytes, Bytes], &[Text, Bytes]],
         "double" => &[&[Int, Double], &[Uint, Double], &[Double, Double], &[Text, Double]],
         "uint" => &[&[Int, Uint], &[Uint, Uint], &[Double, Uint], &[Text, Uint]],
-        "int" => &[&[Int, Int], &[Uint, Int], &[Double, Int], &[Text, Int], &[Span, Int], &[Time, Int]],
+        "int" => &[&[Int, Int], &[Uint, Int], &[Double, Int], &[Text, Int], &[Duration, Int], &[Time, Int]],
         "string" => &[
             &[Bool, Text], &[Int, Text], &[Uint, Text], &[Double, Text],
-            &[Text, Text], &[Bytes, Text], &[Span, Text], &[Time, Text],
+            &[Text, Text], &[Bytes, Text], &[Duration, Text], &[Time, Text],
         ],
-        "duration" => &[&[Text, Span], &[Span, Span], &[Int, Span]],
+        "duration" => &[&[Text, Duration], &[Duration, Duration], &[Int, Duration]],
         "timestamp" => &[&[Text, Time], &[Time, Time], &[Int, Time]],
         ".getFullYear" | ".getMonth" | ".getDate" | ".getDayOfYear" | ".getDayOfMonth" | ".getDayOfWeek" => {
             &[&[Time, Int], &[Time, Text, Int]]
         }
         ".getHours" | ".getMinutes" | ".getSeconds" | ".getMilliseconds" => {
-            &[&[Time, Int], &[Time, Text, Int], &[Span, Int]]
+            &[&[Time, Int], &[Time, Text, Int], &[Duration, Int]]
         }
 
         ".contains" | ".startsWith" | ".endsWith" | ".matches" | "matches" => &[&[Text, Text, Bool]],
@@ -98,11 +98,11 @@ fn overloads(name: &str) -> &'static [Overload] {
         ".isSorted" => &[&[List(&A), Bool]],
         "sets.contains" | "sets.equivalent" | "sets.intersects" => &[&[List(&A), List(&A), Bool]],
 
-        "optional.of" | "optional.ofNonZeroValue" => &[&[A, Maybe(&A)]],
-        ".hasValue" => &[&[Maybe(&A), Bool]],
-        ".value" => &[&[Maybe(&A), A]],
-        ".or" => &[&[Maybe(&A), Maybe(&A), Maybe(&A)]],
-        ".orValue" => &[&[Maybe(&A), A, A]],
+        "optional.of" | "optional.ofNonZeroValue" => &[&[A, Optional(&A)]],
+        ".hasValue" => &[&[Optional(&A), Bool]],
+        ".value" => &[&[Optional(&A), A]],
+        ".or" => &[&[Optional(&A), Optional(&A), Optional(&A)]],
+        ".orValue" => &[&[Optional(&A), A, A]],
 
         "quantity" | "url" | "ip" | "cidr" => &[&[Text, Any]],
         "isQuantity" | "isURL" | "isIP" | "isCIDR" => &[&[Text, Bool]],
@@ -128,20 +128,20 @@ pub fn result<'a>(name: &str, arguments: &[Type<'a>]) -> Option<Type<'a>> {
     results.reduce(|one, other| if one == other { one } else { Type::Dyn })
 }
 
-impl Shape {
+impl ParamType {
     fn takes<'a>(self, given: &Type<'a>, bound: &mut [Type<'a>; 2]) -> bool {
         match (self, given) {
             (A | B, _) => {
                 let slot = &mut bound[usize::from(matches!(self, B))];
                 slot.join(given).map(|joined| *slot = joined).is_some()
             }
-            (List(shape), Type::List(inner)) | (Maybe(shape), Type::Optional(inner)) => {
+            (List(shape), Type::List(inner)) | (Optional(shape), Type::Optional(inner)) => {
                 shape.takes(inner, bound)
             }
             (Map(keys, values), Type::Map(key, value)) => {
                 keys.takes(key, bound) && values.takes(value, bound)
             }
-            (List(shape) | Maybe(shape), _) if given.is_open() => shape.takes(&Type::Dyn, bound),
+            (List(shape) | Optional(shape), _) if given.is_open() => shape.takes(&Type::Dyn, bound),
             (Map(keys, values), _) if given.is_open() => {
                 keys.takes(&Type::Dyn, bound) && values.takes(&Type::Dyn, bound)
             }
@@ -160,11 +160,11 @@ impl Shape {
             Double => Type::Double,
             Text => Type::String,
             Bytes => Type::Bytes,
-            Span => Type::Duration,
+            Duration => Type::Duration,
             Time => Type::Timestamp,
             List(element) => Type::list(element.filled(bound)),
             Map(key, value) => Type::map(key.filled(bound), value.filled(bound)),
-            Maybe(value) => Type::optional(value.filled(bound)),
+            Optional(value) => Type::optional(value.filled(bound)),
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Type-checks a ValidatingAdmissionPolicy's expressions against the kinds that it matches, and puts the warnings
 //! in its status.
 //!
-//! The counterpart of KCM's `validatingadmissionpolicy-status-controller`. The API server has compiled each
-//! expression already, with `object` and `params` untyped, so only the faults that their schemas reveal are left.
-//! What shoal has no type for is dynamic, which fits anywhere: it may miss a warning of KCM's, and adds none.
+//! The counterpart of KCM's `validatingadmissionpolicy-status-controller`. The API server has compiled each expression
+//! already, with `object` and `params` untyped, so only the errors that their schemas reveal are left. A value whose
+//! type shoal does not know is dynamic, which fits anywhere. So shoal may miss a warning of KCM's, but adds none.
 
 mod check;
 mod functions;
@@ -25,13 +25,13 @@ use shoal_actors::{
     Resource, Slim, Writer,
 };
 
-use self::report::Findings;
-use self::schema::Document;
+use self::report::TypeCheckResult;
+use self::schema::OpenApiDocument;
 
 /// KCM looks no further once a rule has matched this many kinds.
-const KINDS_OF_A_RULE: usize = 10;
+const MAX_KINDS_PER_RULE: usize = 10;
 /// The most rules, and the most kinds, that are looked at.
-const MOST_KINDS: usize = 40;
+const MAX_KINDS: usize = 40;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
@@ -51,27 +51,27 @@ impl Kind for Policy {
 pub fn definition() -> Definition {
     Definition::new("validatingadmissionpolicy-status-controller", |setup| {
         setup.needs::<Policy>(&["patch status"]);
-        // A pass holds schemas of some megabytes.
+        // A reconcile holds schemas of some megabytes.
         setup.workers(2);
-        Inspector(setup.reconciles())
+        PolicyTypeChecker(setup.reconciles())
     })
 }
 
-struct Inspector(Cache<Policy>);
+struct PolicyTypeChecker(Cache<Policy>);
 
 /// The kinds that a policy is about, and the OpenAPI documents that describe them.
 #[derive(Default)]
-struct Subjects {
+struct PolicySchemas {
     kinds: Vec<Resource>,
     params: Option<Resource>,
     /// By API version.
-    documents: BTreeMap<String, Document>,
+    documents: BTreeMap<String, OpenApiDocument>,
 }
 
 /// The kinds that `rules` name without wildcards. As in KCM, the empty group stands for any.
 fn matched(rules: &[admission::NamedRuleWithOperations], served: &[Resource]) -> Vec<Resource> {
     let mut kinds = Vec::new();
-    for rule in rules.iter().take(MOST_KINDS) {
+    for rule in rules.iter().take(MAX_KINDS) {
         let [groups, versions, plurals] = [&rule.api_groups, &rule.api_versions, &rule.resources]
             .map(|it| it.as_deref().unwrap_or_default());
         if groups.iter().chain(versions).any(|it| it.contains('*')) {
@@ -83,14 +83,14 @@ fn matched(rules: &[admission::NamedRuleWithOperations], served: &[Resource]) ->
                 && groups.iter().any(|it| it.is_empty() || it == resource.group().as_str())
         });
         let before = kinds.len();
-        kinds.extend(named.take(KINDS_OF_A_RULE).cloned());
-        if kinds.len() - before == KINDS_OF_A_RULE {
+        kinds.extend(named.take(MAX_KINDS_PER_RULE).cloned());
+        if kinds.len() - before == MAX_KINDS_PER_RULE {
             break;
         }
     }
     kinds.sort_by_key(|it| (it.group().to_string(), it.version().to_string(), it.kind().to_string()));
     kinds.dedup();
-    kinds.truncate(MOST_KINDS);
+    kinds.truncate(MAX_KINDS);
     kinds
 }
 
@@ -102,7 +102,7 @@ fn served(discovery: &Discovery) -> Vec<Resource> {
     all
 }
 
-impl Subjects {
+impl PolicySchemas {
     async fn fetch(spec: &admission::ValidatingAdmissionPolicySpec, live: &Reader) -> Result<Self, Error> {
         let discovery = live.discover(Duration::ZERO).await?;
         let rules = spec.match_constraints.as_ref().and_then(|it| it.resource_rules.as_deref());
@@ -130,7 +130,7 @@ impl Subjects {
                         Failure::NotFound | Failure::NotServed | Failure::Malformed
                     ) =>
                 {
-                    Document::default()
+                    OpenApiDocument::default()
                 }
                 answer => answer?,
             };
@@ -140,9 +140,9 @@ impl Subjects {
     }
 }
 
-impl Controller for Inspector {
-    type Facts = Option<(Arc<Object<Policy>>, Subjects)>;
-    type Plan = Option<(Meta, Findings)>;
+impl Controller for PolicyTypeChecker {
+    type Facts = Option<(Arc<Object<Policy>>, PolicySchemas)>;
+    type Plan = Option<(Meta, TypeCheckResult)>;
 
     async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
         let unchecked = |policy: &Arc<Object<Policy>>| {
@@ -150,17 +150,17 @@ impl Controller for Inspector {
                 || policy.status.type_checking.is_none()
         };
         let Some(policy) = self.0.at(&pass.key).filter(unchecked) else { return Ok(None) };
-        let subjects = Subjects::fetch(&policy.spec, live).await?;
-        Ok(Some((policy, subjects)))
+        let schemas = PolicySchemas::fetch(&policy.spec, live).await?;
+        Ok(Some((policy, schemas)))
     }
 
     fn plan(&self, _: &Pass, facts: Self::Facts) -> Result<Self::Plan, Error> {
-        let Some((policy, subjects)) = facts else { return Ok(None) };
-        Ok(Some((policy.meta.clone(), report::inspect(&policy.spec, &subjects)?)))
+        let Some((policy, schemas)) = facts else { return Ok(None) };
+        Ok(Some((policy.meta.clone(), report::inspect(&policy.spec, &schemas)?)))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        let Some((policy, Findings { warnings, unchecked })) = plan else { return Ok(()) };
+        let Some((policy, TypeCheckResult { warnings, unchecked })) = plan else { return Ok(()) };
         if !unchecked.is_empty() {
             let (first, count) = (&unchecked[0], unchecked.len());
             tracing::warn!(policy = %policy.name, first, count, "expressions are past the limits of the type check");
@@ -171,7 +171,7 @@ impl Controller for Inspector {
             "metadata": {"name": policy.name},
             "status": {"observedGeneration": policy.generation, "typeChecking": checked},
         });
-        // Under KCM's name, so that each withdraws the other's warnings.
+        // Apply under KCM's field manager name, so that each can remove the other's warnings.
         let patch = Patch::apply("validatingadmissionpolicy-status", body).of_status().if_unchanged();
         Ok(writer.patch(&policy, patch).await.map(drop)?)
     }

@@ -6,12 +6,12 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use shoal_actors::Resource;
 
-use super::types::{DEEPEST, Type};
+use super::types::{MAX_DEPTH, Type};
 
 /// The schemas of one API version.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Document {
+pub struct OpenApiDocument {
     components: Components,
 }
 
@@ -32,7 +32,7 @@ struct Schema {
     format: String,
     properties: HashMap<String, Schema>,
     items: Option<Box<Schema>>,
-    additional_properties: Option<Values>,
+    additional_properties: Option<AdditionalProperties>,
     #[serde(rename = "x-kubernetes-int-or-string")]
     int_or_string: bool,
     #[serde(rename = "x-kubernetes-preserve-unknown-fields")]
@@ -40,19 +40,19 @@ struct Schema {
     #[serde(rename = "x-kubernetes-embedded-resource")]
     embedded: bool,
     #[serde(rename = "x-kubernetes-group-version-kind")]
-    describes: Vec<Described>,
+    describes: Vec<GroupVersionKind>,
 }
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Values {
+enum AdditionalProperties {
     Of(Box<Schema>),
     Any(IgnoredAny),
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Described {
+struct GroupVersionKind {
     group: String,
     version: String,
     kind: String,
@@ -61,24 +61,24 @@ struct Described {
 /// An object with named fields. Their types are worked out on demand, as a schema may refer to itself.
 #[derive(Clone, Copy)]
 pub struct Fields<'a> {
-    document: &'a Document,
+    document: &'a OpenApiDocument,
     schema: &'a Schema,
     is_root: bool,
 }
 
-impl Document {
+impl OpenApiDocument {
     /// The type of the objects of `resource`, if it is described here.
     pub fn root(&self, resource: &Resource) -> Option<Type<'_>> {
-        let is_it = |it: &Described| {
-            [&it.group, &it.version, &it.kind].map(String::as_str)
-                == [resource.group(), resource.version(), resource.kind()].map(|it| it.as_str())
+        let is_it = |described: &GroupVersionKind| {
+            [&described.group, &described.version, &described.kind].map(String::as_str)
+                == [resource.group(), resource.version(), resource.kind()].map(|described| described.as_str())
         };
         let schema = self.components.schemas.values().find(|it| it.describes.iter().any(is_it))?;
         Some(Type::Object(Fields { document: self, schema, is_root: true }))
     }
 
     fn type_of<'a>(&'a self, schema: &'a Schema, depth: usize) -> Type<'a> {
-        if depth > DEEPEST || schema.int_or_string || schema.format == "int-or-string" {
+        if depth > MAX_DEPTH || schema.int_or_string || schema.format == "int-or-string" {
             return Type::Dyn;
         }
         let inner = |schema| self.type_of(schema, depth + 1);
@@ -89,7 +89,7 @@ impl Document {
         match (schema.kind.as_str(), schema.format.as_str()) {
             ("array", _) => Type::list(schema.items.as_deref().map_or(Type::Dyn, inner)),
             ("object", _) => match &schema.additional_properties {
-                Some(Values::Of(values)) => Type::map(Type::String, inner(values)),
+                Some(AdditionalProperties::Of(values)) => Type::map(Type::String, inner(values)),
                 None if !schema.properties.is_empty() => {
                     Type::Object(Fields { document: self, schema, is_root: schema.embedded })
                 }

@@ -14,7 +14,7 @@ fn deployment() -> Resource {
     Resource::of::<Deployment>()
 }
 
-fn inspect(variables: &[String], expressions: &[String]) -> Findings {
+fn inspect(variables: &[String], expressions: &[String]) -> TypeCheckResult {
     let of = |kind: &str| json!({"type": kind});
     let this = json!({"allOf": [{"$ref": "#/components/schemas/Root"}]});
     let schemas = json!({
@@ -31,8 +31,8 @@ fn inspect(variables: &[String], expressions: &[String]) -> Findings {
         },
         "Endless": {"type": "array", "items": {"$ref": "#/components/schemas/Endless"}},
     });
-    let document = Document::deserialize(json!({"components": {"schemas": schemas}})).unwrap();
-    let subjects = Subjects {
+    let document = OpenApiDocument::deserialize(json!({"components": {"schemas": schemas}})).unwrap();
+    let schemas = PolicySchemas {
         kinds: vec![deployment()],
         params: None,
         documents: [("apps/v1".into(), document)].into(),
@@ -42,11 +42,11 @@ fn inspect(variables: &[String], expressions: &[String]) -> Findings {
     let validations = expressions.iter().map(|it| json!({"expression": it}));
     let spec =
         json!({"variables": Value::from_iter(variables), "validations": Value::from_iter(validations)});
-    report::inspect(&serde_json::from_value(spec).unwrap(), &subjects).unwrap()
+    report::inspect(&serde_json::from_value(spec).unwrap(), &schemas).unwrap()
 }
 
 #[test]
-fn a_warning_points_at_its_fault() {
+fn a_warning_points_at_its_error() {
     let found = inspect(&[], &["true".into(), "'é' == 'é' &&\n 'é' < object.nxt".into()]);
     let expected = "apps/v1, Kind=Deployment: ERROR: <input>:2:14: undefined field 'nxt'\n |  'é' < object.nxt\n | .............^\n";
     let warning =
@@ -68,8 +68,8 @@ fn what_is_unknown_brings_no_warning() {
     assert_eq!((found.warnings, found.unchecked), (vec![], vec![]));
 }
 
-/// An expression of that type. Where `slip` counts down to zero, it has a field that does not exist.
-fn draw(rng: &mut StdRng, kind: &str, depth: u32, slip: &mut i32) -> String {
+/// An expression of that type. When `typo` counts down to zero, it gets a field that does not exist.
+fn draw(rng: &mut StdRng, kind: &str, depth: u32, typo: &mut i32) -> String {
     let forms: &[&str] = match kind {
         "bool" => &["(I < I)", "(S == S)", "(B && !B)", "S.startsWith(S)", "(S in L)", "L.all(x, x != S)"],
         "int" => &["(I + I)", "size(L)", "object.counts[S]", "(B ? I : 1)", "object.?int.orValue(I)"],
@@ -77,11 +77,11 @@ fn draw(rng: &mut StdRng, kind: &str, depth: u32, slip: &mut i32) -> String {
         _ => &["[S, S]", "(L + [])", "L.map(x, x + S)", "L.filter(x, B)", "S.split(S)"],
     };
     if depth == 0 {
-        *slip -= 1;
+        *typo -= 1;
         return format!(
             "object{}.{}",
             ".next".repeat(rng.random_range(0..2)),
-            if *slip == 0 { "typo" } else { kind }
+            if *typo == 0 { "typo" } else { kind }
         );
     }
     let mut text = String::new();
@@ -91,7 +91,7 @@ fn draw(rng: &mut StdRng, kind: &str, depth: u32, slip: &mut i32) -> String {
             .into_iter()
             .find(|it| it.0 == letter);
         match hole.filter(|_| !previous.is_alphabetic()) {
-            Some((_, kind)) => text += &draw(rng, kind, depth - 1, slip),
+            Some((_, kind)) => text += &draw(rng, kind, depth - 1, typo),
             None => text.push(letter),
         }
         previous = letter;
@@ -100,11 +100,11 @@ fn draw(rng: &mut StdRng, kind: &str, depth: u32, slip: &mut i32) -> String {
 }
 
 #[test]
-fn drawn_expressions_are_warned_of_exactly_when_they_are_wrong() {
+fn random_expressions_get_a_warning_exactly_when_they_are_wrong() {
     for seed in 0..60 {
         let kind = ["bool", "int", "string", "names"][seed as usize % 4];
         let [sound, slipped] =
-            [0, 1].map(|mut slip| draw(&mut StdRng::seed_from_u64(seed), kind, 3, &mut slip));
+            [0, 1].map(|mut typo| draw(&mut StdRng::seed_from_u64(seed), kind, 3, &mut typo));
         let found = inspect(
             &[],
             &[format!("{sound} == object.{kind}"), slipped, format!("{sound} == object.counts")],

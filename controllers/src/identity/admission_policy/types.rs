@@ -4,14 +4,14 @@ use std::fmt;
 
 use super::schema::Fields;
 
-/// What is nested deeper than this is dynamic. A type is a chain, so this also bounds its size.
-pub const DEEPEST: usize = 12;
+/// What is nested deeper than this is dynamic. Map keys never nest, so this also bounds a type's size.
+pub const MAX_DEPTH: usize = 12;
 
 #[derive(Clone, PartialEq)]
 pub enum Type<'a> {
     /// Anything, or a type that shoal does not know.
     Dyn,
-    /// The elements of an empty literal, which become whatever they meet.
+    /// The element type of an empty list or map literal, which unifies with any type.
     Unset,
     Null,
     Bool,
@@ -42,7 +42,7 @@ impl Type<'_> {
     }
 
     fn boxed(self) -> Box<Self> {
-        Box::new(if self.depth() < DEEPEST { self } else { Self::Dyn })
+        Box::new(if self.depth() < MAX_DEPTH { self } else { Self::Dyn })
     }
 
     fn depth(&self) -> usize {
@@ -72,7 +72,7 @@ impl Type<'_> {
         })
     }
 
-    /// The type that a policy's variable has for its users: Kubernetes forgets all but the plain ones.
+    /// The type that a policy's variable has where it is used. Kubernetes keeps only primitives, lists and maps.
     pub fn as_variable(&self) -> Self {
         match self {
             Self::List(element) => Self::list(element.as_variable()),

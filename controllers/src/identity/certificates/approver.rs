@@ -15,85 +15,85 @@ use super::{ACCOUNT, Csr, add_condition};
 pub fn definition() -> Definition {
     Definition::new("certificatesigningrequest-approving-controller", |setup| {
         setup.needs::<Csr>(&["update approval"]);
-        Approver(setup.reconciles())
+        CsrApprover(setup.reconciles())
     })
     .account(ACCOUNT)
 }
 
-/// A permission that earns approval.
+/// A permission that gets a request approved if its author has it.
 #[derive(Debug)]
-pub(super) struct Ground {
+pub(super) struct ApprovalRule {
     pub subresource: &'static str,
     message: &'static str,
 }
 
-const RENEWAL: Ground = Ground {
+const RENEWAL: ApprovalRule = ApprovalRule {
     subresource: "selfnodeclient",
     message: "Auto approving self kubelet client certificate after SubjectAccessReview.",
 };
-const ANY_NODE: Ground = Ground {
+const ANY_NODE: ApprovalRule = ApprovalRule {
     subresource: "nodeclient",
     message: "Auto approving kubelet client certificate after SubjectAccessReview.",
 };
 
-/// The grounds on which a request could be approved, in the order to try them.
-pub(super) fn grounds(csr: &Csr) -> Result<&'static [Ground], Error> {
+/// The rules under which a request could be approved, in the order to try them.
+pub(super) fn approval_rules(csr: &Csr) -> Result<&'static [ApprovalRule], Error> {
     let open = !csr.is("Approved") && !csr.is("Denied") && csr.certificate().is_none();
     if !open || Signer::named(&csr.spec.signer_name) != Some(Signer::KubeletClient) {
         return Ok(&[]);
     }
     let request = csr.request()?;
-    Ok(match Signer::KubeletClient.objection(&request, &csr.usages()) {
+    Ok(match Signer::KubeletClient.violation(&request, &csr.usages()) {
         Some(_) => &[],
         None if csr.spec.username.as_deref() == Some(request.common_name()) => &[RENEWAL, ANY_NODE],
         None => &[ANY_NODE],
     })
 }
 
-struct Approver(Cache<Csr>);
+struct CsrApprover(Cache<Csr>);
 
-impl Controller for Approver {
-    /// The very request that was reviewed, and the ground that holds for it.
-    type Facts = Option<(Arc<Object<Csr>>, Option<&'static Ground>)>;
-    type Plan = Option<(Arc<Object<Csr>>, &'static Ground)>;
+impl Controller for CsrApprover {
+    /// The exact version of the request that was reviewed, and the rule that allows it.
+    type Facts = Option<(Arc<Object<Csr>>, Option<&'static ApprovalRule>)>;
+    type Plan = Option<(Arc<Object<Csr>>, &'static ApprovalRule)>;
 
     async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
         let Some(csr) = self.0.at(&pass.key) else { return Ok(None) };
-        let (grounds, spec) = (grounds(&csr)?, &csr.spec);
-        for ground in grounds {
+        let (approval_rules, spec) = (approval_rules(&csr)?, &csr.spec);
+        for rule in approval_rules {
             let resource = &csr.meta.resource;
             let question = json!({"spec": {
                 "user": spec.username, "uid": spec.uid, "groups": spec.groups, "extra": spec.extra,
                 "resourceAttributes": {
                     "verb": "create", "group": resource.group(), "version": "*",
-                    "resource": resource.plural(), "subresource": ground.subresource,
+                    "resource": resource.plural(), "subresource": rule.subresource,
                 },
             }});
             let answer: Value = live.review(&Resource::of::<SubjectAccessReview>(), &question).await?;
             if answer["status"]["allowed"] == true {
-                return Ok(Some((csr, Some(ground))));
+                return Ok(Some((csr, Some(rule))));
             }
         }
-        Ok((!grounds.is_empty()).then_some((csr, None)))
+        Ok((!approval_rules.is_empty()).then_some((csr, None)))
     }
 
     fn plan(&self, _: &Pass, reviewed: Self::Facts) -> Result<Self::Plan, Error> {
-        let Some((csr, ground)) = reviewed else { return Ok(None) };
-        // An error is retried, and the permission may yet be granted.
+        let Some((csr, rule)) = reviewed else { return Ok(None) };
+        // Return an error so that the request is retried, because the permission may yet be granted.
         let refused = || {
             let user = csr.spec.username.as_deref().unwrap_or_default();
             Error::new(format!(
                 "not approving, as {user:?} may not create certificatesigningrequests/nodeclient"
             ))
         };
-        let ground = ground.ok_or_else(refused)?;
-        Ok(Some((csr, ground)))
+        let rule = rule.ok_or_else(refused)?;
+        Ok(Some((csr, rule)))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        let Some((csr, ground)) = plan else { return Ok(()) };
+        let Some((csr, rule)) = plan else { return Ok(()) };
         let approve = |json: &mut Value| {
-            add_condition(json, "Approved", "AutoApproved", ground.message);
+            add_condition(json, "Approved", "AutoApproved", rule.message);
             Ok(())
         };
         writer.update_subresource(&csr, "approval", approve).await?;

@@ -19,7 +19,7 @@ use crate::identity::{after, before};
 /// Allows for clocks that run behind.
 const BACKDATE: Duration = Duration::from_mins(5);
 /// From this lifetime on, the backdated time counts as part of it.
-const LONG: Duration = Duration::from_hours(8);
+const LONG_LIFETIME: Duration = Duration::from_hours(8);
 
 /// The files of a CA. They are read for each certificate, so they can be replaced without a restart.
 #[derive(Clone, Debug)]
@@ -67,7 +67,7 @@ impl Issuer {
         Ok(Self { certificate, key })
     }
 
-    /// A PEM certificate that is no CA's, and does not outlive its issuer.
+    /// Issues a PEM certificate that is not a CA, and that expires no later than its issuer.
     pub fn issue(
         &self,
         request: &Request,
@@ -80,7 +80,7 @@ impl Issuer {
             return Err(Error::new(format!("the signing CA expired at {}; replace its files", ca.not_after)));
         }
         let start = before(now, BACKDATE);
-        let end = after(if lifetime < LONG { now } else { start }, lifetime).min(ca.not_after);
+        let end = after(if lifetime < LONG_LIFETIME { now } else { start }, lifetime).min(ca.not_after);
         let mut serial = [0; 16];
         SystemRandom::new().fill(&mut serial).map_err(|_| Error::new("the system gave no random numbers"))?;
         let algorithm = match self.key.algorithm {
@@ -192,7 +192,8 @@ impl Usage {
     }
 }
 
-/// Built anew, since an attribute that no signer checks, such as a UID, may mean something to the API server.
+/// The subject is rebuilt from known attributes. One that no signer checks, such as a UID, may mean something to the
+/// API server.
 fn subject(request: &Request) -> Vec<u8> {
     let attribute = |arc, text: &str| {
         let printable = text.bytes().all(|it| it.is_ascii_alphanumeric() || b" '()+,-./:=?".contains(&it));
@@ -201,8 +202,10 @@ fn subject(request: &Request) -> Vec<u8> {
     };
     sequence(ATTRIBUTES.into_iter().filter_map(|arc| {
         let values = request.values(arc);
-        let set = der(|it| {
-            it.write_set_of(|set| values.iter().for_each(|text| set.next().write_der(&attribute(arc, text))))
+        let set = der(|writer| {
+            writer.write_set_of(|set| {
+                values.iter().for_each(|text| set.next().write_der(&attribute(arc, text)))
+            })
         });
         (!values.is_empty()).then_some(set)
     }))

@@ -1,4 +1,4 @@
-//! Deletes requests an hour after their answer, after a day without one, or when their certificate expires.
+//! Deletes a request an hour after it was decided, after a day if it was not, or when its certificate expires.
 //!
 //! The counterpart of KCM's `certificatesigningrequest-cleaner-controller`. Unlike KCM, which sweeps hourly, it acts
 //! when the time is up. It also deletes a request that no signer has answered a day after its approval, which KCM
@@ -13,25 +13,25 @@ use super::x509::Certificate;
 use super::{ACCOUNT, Csr};
 use crate::identity::{Expiry, after};
 
-const ANSWERED: Duration = Duration::from_hours(1);
-const PENDING: Duration = Duration::from_hours(24);
+const DECIDED_RETENTION: Duration = Duration::from_hours(1);
+const PENDING_RETENTION: Duration = Duration::from_hours(24);
 
 pub fn definition() -> Definition {
     Definition::new("certificatesigningrequest-cleaner-controller", |setup| {
         setup.needs::<Csr>(&["delete"]);
-        Cleaner(setup.reconciles())
+        CsrCleaner(setup.reconciles())
     })
     .account(ACCOUNT)
 }
 
 pub(super) fn end(csr: &Object<Csr>) -> Option<Timestamp> {
     if csr.conditions().is_empty() {
-        return Some(after(csr.meta.created, PENDING));
+        return Some(after(csr.meta.created, PENDING_RETENTION));
     }
     let ends = csr.conditions().iter().filter_map(|condition| {
         let kept = match condition.type_.as_str() {
-            "Approved" if csr.certificate().is_none() => PENDING,
-            "Approved" | "Denied" | "Failed" => ANSWERED,
+            "Approved" if csr.certificate().is_none() => PENDING_RETENTION,
+            "Approved" | "Denied" | "Failed" => DECIDED_RETENTION,
             _ => return None,
         };
         Some(after(condition.last_update_time.as_ref()?.0, kept))
@@ -40,9 +40,9 @@ pub(super) fn end(csr: &Object<Csr>) -> Option<Timestamp> {
     ends.chain(issued.map(|it| it.not_after)).min()
 }
 
-struct Cleaner(Cache<Csr>);
+struct CsrCleaner(Cache<Csr>);
 
-impl Controller for Cleaner {
+impl Controller for CsrCleaner {
     type Facts = ();
     type Plan = Expiry;
 

@@ -19,7 +19,7 @@ use shoal_actors::{Error, Kind, Resource, Whole};
 use self::x509::Request;
 use crate::condition::whole_seconds;
 use crate::patch::ConditionPatch;
-use crate::views::Truth;
+use crate::views::ConditionStatus;
 
 const ACCOUNT: &str = "certificate-controller";
 
@@ -65,5 +65,8 @@ impl Csr {
 
 fn add_condition(csr: &mut Value, kind: &'static str, reason: &'static str, message: &str) {
     let now = whole_seconds(Timestamp::now());
-    ConditionPatch::new(kind, Truth::True).reason(reason, message).last_update_time(now).append_to(csr);
+    ConditionPatch::new(kind, ConditionStatus::True)
+        .reason(reason, message)
+        .last_update_time(now)
+        .append_to(csr);
 }

@@ -30,12 +30,13 @@ impl Signer {
     }
 
     /// The first rule of this signer that a request breaks.
-    pub(super) fn objection(self, request: &Request, usages: &[&str]) -> Option<String> {
+    pub(super) fn violation(self, request: &Request, usages: &[&str]) -> Option<String> {
         let unless = |holds: bool, message: &str| (!holds).then(|| message.to_owned());
         let no = |tag, label| unless(!request.has(tag), &format!("{label} subjectAltNames are not allowed"));
-        let stray = |purpose| usages.iter().find(|it| **it != purpose && !OPTIONAL.contains(it));
+        let other_usage = |purpose| usages.iter().find(|it| **it != purpose && !OPTIONAL.contains(it));
         let only = |purpose, listed| {
-            let fits = stray(purpose).is_none() && usages.contains(&purpose) && usages.contains(&OPTIONAL[0]);
+            let fits =
+                other_usage(purpose).is_none() && usages.contains(&purpose) && usages.contains(&OPTIONAL[0]);
             unless(fits, &format!("usages did not match [{listed}]"))
         };
         let group = unless(
@@ -65,7 +66,8 @@ impl Signer {
                 only("client auth", "client auth digital signature key encipherment"),
             ],
             Self::Client => vec![
-                stray("client auth").map(|usage| format!("invalid usage for client certificate: {usage}")),
+                other_usage("client auth")
+                    .map(|usage| format!("invalid usage for client certificate: {usage}")),
                 unless(
                     usages.contains(&"client auth"),
                     "missing required usage for client certificate: client auth",

@@ -1,7 +1,7 @@
 //! Checks a request's signature, with every key and hash that Go's `crypto/x509` takes.
 //!
-//! The check in `x509-parser` is not enough: it lacks P-224, P-521, ECDSA with SHA-1 or SHA-512, and most uses of RSA keys
-//! under 2048 bits.
+//! The check in `x509-parser` is not enough: it lacks P-224, P-521, ECDSA with SHA-1 or SHA-512, and most uses of RSA
+//! keys under 2048 bits.
 
 use std::ops::RangeInclusive;
 

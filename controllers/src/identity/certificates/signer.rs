@@ -16,7 +16,7 @@ use super::policy::Signer;
 use super::{ACCOUNT, Csr, add_condition};
 use crate::Settings;
 
-const SHORTEST: Duration = Duration::from_mins(10);
+const MIN_LIFETIME: Duration = Duration::from_mins(10);
 
 pub fn definition(settings: &Settings) -> Option<Definition> {
     let authorities = Some(settings.identity.authorities.clone()).filter(|it| !it.is_empty())?;
@@ -26,12 +26,12 @@ pub fn definition(settings: &Settings) -> Option<Definition> {
         if let Some(error) = authorities.values().find_map(|it| it.load().err()) {
             tracing::warn!(%error, "a signing CA is unusable, so its requests wait; mend its files");
         }
-        Signing { requests: setup.reconciles(), authorities, longest }
+        CsrSigner { requests: setup.reconciles(), authorities, longest }
     });
     Some(definition.account(ACCOUNT))
 }
 
-struct Signing {
+struct CsrSigner {
     requests: Cache<Csr>,
     authorities: BTreeMap<Signer, Authority>,
     longest: Duration,
@@ -45,10 +45,10 @@ enum Step {
 
 pub(super) fn lifetime(requested: Option<i32>, longest: Duration) -> Duration {
     let requested = requested.map(|seconds| Duration::from_secs(seconds.try_into().unwrap_or(0)));
-    requested.filter(|it| *it <= longest).map_or(longest, |it| it.max(SHORTEST))
+    requested.filter(|it| *it <= longest).map_or(longest, |it| it.max(MIN_LIFETIME))
 }
 
-impl Controller for Signing {
+impl Controller for CsrSigner {
     type Facts = ();
     type Plan = Option<(Arc<Object<Csr>>, Step)>;
 
@@ -60,8 +60,8 @@ impl Controller for Signing {
         let Some((signer, authority)) = signer.and_then(|it| self.authorities.get_key_value(&it)) else {
             return Ok(None);
         };
-        let step = match signer.objection(&csr.request()?, &csr.usages()) {
-            Some(objection) => Step::Fail(objection),
+        let step = match signer.violation(&csr.request()?, &csr.usages()) {
+            Some(violation) => Step::Fail(violation),
             None => Step::Issue(authority.clone(), lifetime(csr.spec.expiration_seconds, self.longest)),
         };
         Ok(Some((csr, step)))
@@ -71,11 +71,11 @@ impl Controller for Signing {
         let Some((csr, step)) = plan else { return Ok(()) };
         let mut answered = csr.json()?;
         match step {
-            Step::Fail(objection) => {
-                add_condition(&mut answered, "Failed", "SignerValidationFailure", &objection)
+            Step::Fail(violation) => {
+                add_condition(&mut answered, "Failed", "SignerValidationFailure", &violation)
             }
             Step::Issue(authority, lifetime) => {
-                // No watch shows that the files were mended.
+                // No watch event shows that the files were fixed, so retry within a minute.
                 let issuer = authority
                     .load()
                     .map_err(|cause| Error::new(cause).retry_within(Duration::from_mins(1)))?;

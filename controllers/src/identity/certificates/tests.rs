@@ -62,7 +62,7 @@ fn each_signer_names_the_rule_that_is_broken() {
         (Signer::Legacy, node(&[&uri]), &["any"], ""),
     ];
     for (signer, request, usages, expected) in cases {
-        let found = signer.objection(&request, usages).unwrap_or_default();
+        let found = signer.violation(&request, usages).unwrap_or_default();
         assert!(
             found.starts_with(expected) && found.is_empty() == expected.is_empty(),
             "{expected}: {found}"
@@ -133,7 +133,7 @@ fn every_key_and_hash_verifies_its_own_request_and_no_other() {
 }
 
 #[test]
-fn only_open_kubelet_client_requests_are_reviewed() {
+fn only_pending_kubelet_client_requests_are_reviewed() {
     let encoded = |group| BASE64_STANDARD.encode(request(group, "system:node:a", &[]).pem().unwrap());
     let spec = json!({"signerName": "kubernetes.io/kube-apiserver-client-kubelet", "usages": CLIENT, "request": encoded("system:nodes")});
     let cases = [
@@ -145,8 +145,9 @@ fn only_open_kubelet_client_requests_are_reviewed() {
     ];
     for (patch, expected) in cases {
         let csr = object::<Csr>(merged(json!({"metadata": {"name": "a"}, "spec": spec}), patch));
-        let grounds: Vec<_> = approver::grounds(&csr).unwrap().iter().map(|it| it.subresource).collect();
-        assert_eq!(grounds.join(" "), expected);
+        let approval_rules: Vec<_> =
+            approver::approval_rules(&csr).unwrap().iter().map(|it| it.subresource).collect();
+        assert_eq!(approval_rules.join(" "), expected);
     }
 }
 

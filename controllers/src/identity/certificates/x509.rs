@@ -1,8 +1,8 @@
 //! Reads the parts of certificate requests and certificates that signing needs. Only strict DER passes.
 //!
-//! Certificates are read with `x509-parser`. Requests are not, because anyone may send one and shoal must read it exactly
-//! as the Go programs that approve it do. That crate ignores bytes after a value's last field, and cannot read a name in
-//! a BMPString or a TeletexString.
+//! Certificates are read with `x509-parser`. Requests are not, because anyone may send one and shoal must read it
+//! exactly as the Go programs that approve it do. That crate ignores bytes after a value's last field, and cannot read
+//! a name in a BMPString or a TeletexString.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;

@@ -1,8 +1,8 @@
 //! Deletes objects whose owners are gone, and carries out foreground and orphan deletions.
 //!
-//! The counterpart of KCM's `garbage-collector-controller`. It keeps no graph: the caches' owner index is
-//! one. As this controller can destroy data, caches only ever raise a suspicion. The dependent and each of
-//! its owners are then read live, and the deletion names the UID and the revision that were read.
+//! The counterpart of KCM's `garbage-collector-controller`. It keeps no dependency graph, because the caches' owner
+//! index serves as one. This controller can destroy data, so the caches only select candidates. The dependent and each
+//! of its owners are then read live, and the deletion has the UID and resource version that were read as preconditions.
 //!
 //! Deliberate differences:
 //! - An owner that was deleted with the policy `Orphan` is [recorded](orphaned), so a dependent that a slow watch
@@ -25,80 +25,85 @@ use shoal_actors::{
 use tracing::debug;
 
 use self::orphaned::OrphaningOwners;
-use self::plan::{Facts, Plan, Standing, Step, Wait};
+use self::plan::{Facts, GcFinalizer, OwnerState, Plan, Step};
 use crate::parallel::in_parallel;
 use crate::patch::{FinalizerEdit, OwnerReferences};
 
 const DISCOVERY_AGE: Duration = Duration::from_secs(60);
-/// No change tells that an object's resource is served again.
+/// No watch event shows that an object's resource is served again.
 const UNSERVED_RETRY: Duration = Duration::from_secs(10);
 
 pub fn definition() -> Definition {
     Definition::new("garbage-collector-controller", |setup| {
         let cache = setup.watches_everything(|change, cache, keys| triggers(&change, cache, keys));
-        Collector { cache, orphaning: OrphaningOwners::default() }
+        GarbageCollector { cache, orphaning: OrphaningOwners::default() }
     })
     .account("generic-garbage-collector")
 }
 
-/// Adds the keys that a change gives work to.
+/// Enqueues the keys that a change affects.
 fn triggers(change: &Change<'_, Meta>, cache: &Everything, keys: &mut Vec<Key>) {
-    let waits_changed = change.alters(Wait::of);
+    let finalizer_changed = change.alters(GcFinalizer::of);
     let owners_changed = change.alters(|object| &object.owners);
-    if let Some(new) = change.new.filter(|_| waits_changed || owners_changed)
-        && (Wait::of(new).is_some() || plan::is_suspect(new, cache))
+    if let Some(new) = change.new.filter(|_| finalizer_changed || owners_changed)
+        && (GcFinalizer::of(new).is_some() || plan::may_be_garbage(new, cache))
     {
         keys.push(new.key());
     }
     let Some(old) = change.old else { return };
     if owners_changed {
         let owners = old.owners.iter().filter_map(|owner| plan::cached_owner(cache, old, owner));
-        keys.extend(owners.filter(|owner| Wait::of(owner).is_some()).map(|owner| owner.key()));
+        keys.extend(owners.filter(|owner| GcFinalizer::of(owner).is_some()).map(|owner| owner.key()));
     }
-    if waits_changed {
+    if finalizer_changed {
         keys.extend(cache.dependents(old).iter().map(Meta::key));
     }
 }
 
-struct Collector {
+struct GarbageCollector {
     cache: Everything,
     orphaning: OrphaningOwners,
 }
 
-impl Controller for Collector {
+impl Controller for GarbageCollector {
     type Facts = Facts;
     type Plan = Plan;
 
     async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Facts, Error> {
         let Some(cached) = self.cache.at(&pass.key) else { return Ok(Facts::Nothing) };
-        if let Some(wait) = Wait::of(&cached) {
-            let caught_up = plan::waits_for(&cached, wait, &self.cache).is_empty();
+        if let Some(gc_finalizer) = GcFinalizer::of(&cached) {
+            let caught_up = plan::waits_for(&cached, gc_finalizer, &self.cache).is_empty();
             if caught_up {
-                // Missing a dependent only ends a foreground deletion early, and the record protects an orphan.
-                let how = if wait == Wait::Orphan { CatchUp::Watching } else { CatchUp::Predecessor };
+                // The caches need not be fully current. A missed dependent only ends a foreground deletion early, and
+                // the record of orphaning owners protects it in an orphaning one.
+                let how = if gc_finalizer == GcFinalizer::Orphan {
+                    CatchUp::Watching
+                } else {
+                    CatchUp::Predecessor
+                };
                 live.catch_up(how).await?;
             }
-            return Ok(Facts::Waiting { owner: cached, wait, caught_up });
+            return Ok(Facts::Waiting { owner: cached, gc_finalizer, caught_up });
         }
-        if !plan::is_suspect(&cached, &self.cache) {
+        if !plan::may_be_garbage(&cached, &self.cache) {
             return Ok(Facts::Nothing);
         }
         let dependent = live.meta(&cached.resource, &cached.namespace, &cached.name).await.map_err(retry)?;
         let Some(dependent) = dependent.filter(|it| !it.is_terminating()) else { return Ok(Facts::Nothing) };
         let mut owners = Vec::new();
         for owner in dependent.owners.iter() {
-            owners.push(self.standing(&dependent, owner, live).await?);
+            owners.push(self.owner_state(&dependent, owner, live).await?);
         }
-        // An owner is recorded before it goes, so this must be read last.
-        if owners.iter().any(|standing| matches!(standing, Standing::Gone(_))) {
+        // An owner is recorded before it is deleted, so the record must be read after the owners.
+        if owners.iter().any(|owner_state| matches!(owner_state, OwnerState::Gone(_))) {
             let orphaning = self.orphaning.read(live).await?;
-            for (standing, owner) in owners.iter_mut().zip(dependent.owners.iter()) {
-                if matches!(standing, Standing::Gone(_)) && orphaning.owners.contains(&owner.uid) {
-                    *standing = Standing::Orphaning;
+            for (owner_state, owner) in owners.iter_mut().zip(dependent.owners.iter()) {
+                if matches!(owner_state, OwnerState::Gone(_)) && orphaning.owners.contains(&owner.uid) {
+                    *owner_state = OwnerState::Orphaning;
                 }
             }
         }
-        Ok(Facts::Suspect { dependent, owners })
+        Ok(Facts::PossibleGarbage { dependent, owners })
     }
 
     fn plan(&self, pass: &Pass, facts: Facts) -> Result<Plan, Error> {
@@ -106,10 +111,10 @@ impl Controller for Collector {
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
-        if let Some(delay) = plan.again {
+        if let Some(delay) = plan.requeue_after {
             writer.requeue_after(delay);
         }
-        let steps = plan.steps.into_iter().map(async |step| match self.take(step, writer).await {
+        let steps = plan.steps.into_iter().map(async |step| match self.execute_step(step, writer).await {
             Err(error) if error.is(Failure::NotFound) => Ok(()),
             outcome => outcome,
         });
@@ -117,19 +122,20 @@ impl Controller for Collector {
     }
 }
 
-impl Collector {
-    async fn standing(
+impl GarbageCollector {
+    async fn owner_state(
         &self,
         dependent: &Meta,
         owner: &Owner,
         live: &Reader,
-    ) -> Result<Standing, RequestError> {
+    ) -> Result<OwnerState, RequestError> {
         let discovery = live.discover(DISCOVERY_AGE).await?;
-        // Without a slash, a misspelled `apiVersion` would pass for the core group. And while the named version's
-        // server is down, that of another version may be one that has never had the owner.
+        // Without a slash, a misspelled `apiVersion` would be taken for the core group. And while the named version's
+        // API server is down, another version may be served by one that never had the owner. Neither proves that it is
+        // gone.
         let is_misspelled = owner.group().is_empty() && owner.api_version != "v1";
         if is_misspelled || discovery.failed().contains(&owner.api_version) {
-            return Ok(Standing::Unknown);
+            return Ok(OwnerState::Unknown);
         }
         let served = discovery.resolve(owner.serving_group(), &owner.kind).iter();
         // All versions show the same objects, but another than the named one may need a conversion webhook.
@@ -137,19 +143,19 @@ impl Collector {
             served.map(|it| &it.resource).partition(|it| *it.api_version() == owner.api_version);
         for resource in named.into_iter().chain(others) {
             if resource.is_namespaced() && dependent.namespace.is_empty() {
-                return Ok(Standing::OutOfScope);
+                return Ok(OwnerState::OutOfScope);
             }
             match live.lookup_meta(resource, &dependent.namespace, &owner.name, Some(&owner.uid)).await {
-                Ok(Lookup::Found(found)) => return Ok(Standing::of(&found)),
-                Ok(Lookup::Absent(absent)) => return Ok(Standing::Gone(absent)),
+                Ok(Lookup::Found(found)) => return Ok(OwnerState::of(&found)),
+                Ok(Lookup::Absent(absent)) => return Ok(OwnerState::Gone(absent)),
                 Err(error) if error.is(Failure::NotServed) => {}
                 Err(error) => return Err(error),
             }
         }
-        Ok(self.cache.deletion_of(owner).map_or(Standing::Unknown, Standing::Gone))
+        Ok(self.cache.deletion_of(owner).map_or(OwnerState::Unknown, OwnerState::Gone))
     }
 
-    async fn take(&self, step: Step, writer: &Writer) -> Result<(), RequestError> {
+    async fn execute_step(&self, step: Step, writer: &Writer) -> Result<(), RequestError> {
         match step {
             Step::Delete { dependent, propagation, absent } => {
                 debug!(?absent, "collecting an object that has no living owner");
@@ -159,15 +165,17 @@ impl Collector {
             Step::SetOwners(object, owners) => {
                 writer.patch(&object, OwnerReferences(&owners).merge_patch()).await?;
             }
-            Step::Release(owner, wait) => {
-                if wait == Wait::Orphan {
+            Step::Release(owner, gc_finalizer) => {
+                if gc_finalizer == GcFinalizer::Orphan {
                     self.orphaning.add(&owner.uid, &self.cache, writer).await?;
-                    if !plan::waits_for(&owner, wait, &self.cache).is_empty() {
+                    if !plan::waits_for(&owner, gc_finalizer, &self.cache).is_empty() {
                         writer.requeue_after(Duration::ZERO);
                         return Ok(());
                     }
                 }
-                writer.patch(&owner, FinalizerEdit::Remove(wait.finalizer()).merge_patch(&owner)).await?;
+                writer
+                    .patch(&owner, FinalizerEdit::Remove(gc_finalizer.finalizer()).merge_patch(&owner))
+                    .await?;
             }
         }
         Ok(())

@@ -1,8 +1,9 @@
 //! The record of owners that were deleted with the policy `Orphan`.
 //!
-//! When the `orphan` finalizer is lifted, a slow watch may still hide a dependent, which would then pass for
-//! garbage. To rule that out takes a list of every resource. So the owner's UID is stored first, and the collector
-//! reads the record after it has found an owner absent. The lists are made only when the record is full.
+//! When the `orphan` finalizer is removed, a slow watch may still hide a dependent, which would then look like garbage.
+//! Ruling that out would take a list of every resource. So the owner's UID is first stored in a Lease, and the
+//! collector reads that after it has found an owner missing. The lists are needed only to prune the record when it is
+//! full.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -14,57 +15,57 @@ use serde::{Deserialize, Serialize};
 use shoal_actors::{CatchUp, Everything, Failure, Reader, RequestError, Uid, Writer};
 
 const RECORD: &str = "orphaning-owners";
-/// So many UIDs make a record of 16 KB, and share the cost of one list of every resource.
+/// This many UIDs take 16 KB. Pruning them costs one list of every resource.
 const CAPACITY: usize = 400;
-/// The newest stay when it is full, for the dependents of a resource that cannot be listed just then.
-const NEWEST: usize = 50;
+/// Pruning always keeps this many of the newest, for the dependents of a resource that cannot be listed just then.
+const ALWAYS_KEPT: usize = 50;
 /// How often a write is tried, as the other replicas compete for the record.
-const TRIES: usize = 8;
+const MAX_ATTEMPTS: usize = 8;
 
-/// The stored record.
+/// The content of the Lease.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Stored {
+pub struct OrphaningRecord {
     /// The oldest first.
     pub owners: Vec<Uid>,
 }
 
-impl Stored {
+impl OrphaningRecord {
     /// Drops the owners that no object refers to. The caches must have caught up since it was read.
     pub fn prune(&mut self, cache: &Everything) {
-        let newest = self.owners.split_off(self.owners.len().saturating_sub(NEWEST));
+        let newest = self.owners.split_off(self.owners.len().saturating_sub(ALWAYS_KEPT));
         self.owners.retain(|owner| cache.has_dependents(owner));
         self.owners.extend(newest);
     }
 }
 
-/// One replica's access to the record. Passes that run at the same time share their requests.
+/// One replica's access to the record. Reconciles that run at the same time share their requests.
 #[derive(Default)]
 pub struct OrphaningOwners {
     /// The last read, and when it was sent.
-    read: AsyncMutex<Option<(Instant, Arc<Stored>)>>,
-    /// The UIDs that passes wait to have stored.
+    read: AsyncMutex<Option<(Instant, Arc<OrphaningRecord>)>>,
+    /// The UIDs that reconciles wait to have stored.
     pending: Mutex<HashSet<Uid>>,
     writing: AsyncMutex<()>,
 }
 
 impl OrphaningOwners {
     /// The record as it was at some moment after this call began.
-    pub async fn read(&self, live: &Reader) -> Result<Arc<Stored>, RequestError> {
+    pub async fn read(&self, live: &Reader) -> Result<Arc<OrphaningRecord>, RequestError> {
         let asked = Instant::now();
         let mut last = self.read.lock().await;
         if let Some((_, stored)) = last.as_ref().filter(|(sent, _)| *sent > asked) {
             return Ok(stored.clone());
         }
         let sent = Instant::now();
-        let stored = Arc::new(live.record::<Stored>(RECORD).await?.value);
+        let stored = Arc::new(live.record::<OrphaningRecord>(RECORD).await?.value);
         *last = Some((sent, stored.clone()));
         Ok(stored)
     }
 
     /// Returns once the record holds `owner`.
     pub async fn add(&self, owner: &Uid, cache: &Everything, writer: &Writer) -> Result<(), RequestError> {
-        // A write that is only rehearsed must not pass for that of the other passes.
+        // A dry run stores nothing, so it must not take the UIDs that real reconciles are waiting to have stored.
         if writer.live().is_rehearsal() {
             return Ok(());
         }
@@ -74,7 +75,7 @@ impl OrphaningOwners {
         while self.pending.lock().contains(owner) {
             tries += 1;
             match self.store_pending(cache, writer).await {
-                Err(error) if tries < TRIES && is_lost_race(&error) => {}
+                Err(error) if tries < MAX_ATTEMPTS && is_lost_race(&error) => {}
                 outcome => outcome?,
             }
         }
@@ -82,7 +83,7 @@ impl OrphaningOwners {
     }
 
     async fn store_pending(&self, cache: &Everything, writer: &Writer) -> Result<(), RequestError> {
-        let record = writer.live().record::<Stored>(RECORD).await?;
+        let record = writer.live().record::<OrphaningRecord>(RECORD).await?;
         let mut stored = record.value.clone();
         if stored.owners.len() >= CAPACITY {
             writer.live().catch_up(CatchUp::Now).await?;

@@ -6,26 +6,28 @@ use std::time::Duration;
 use jiff::Timestamp;
 use shoal_actors::{Absent, Event, Everything, Meta, Owner, Propagation};
 
-use crate::lifecycle::BATCH;
+use crate::lifecycle::BURST;
 
-/// The bounds of the wait before another look at a dependent whose owner no cache shows.
-const SOONEST: Duration = Duration::from_secs(1);
-const LATEST: Duration = Duration::from_secs(60);
+/// The bounds of the delay before a dependent is checked again, if no cache shows its owner.
+const MIN_REQUEUE_DELAY: Duration = Duration::from_secs(1);
+const MAX_REQUEUE_DELAY: Duration = Duration::from_secs(60);
 
-/// Why a terminating object waits for the collector.
+/// The finalizer with which a terminating object waits for the garbage collector.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Wait {
+pub enum GcFinalizer {
     Orphan,
     Foreground,
 }
 
-impl Wait {
+impl GcFinalizer {
     pub fn of(object: &Meta) -> Option<Self> {
         Self::asked_by(object).filter(|_| object.is_terminating())
     }
 
     fn asked_by(object: &Meta) -> Option<Self> {
-        [Self::Orphan, Self::Foreground].into_iter().find(|wait| object.has_finalizer(wait.finalizer()))
+        [Self::Orphan, Self::Foreground]
+            .into_iter()
+            .find(|gc_finalizer| object.has_finalizer(gc_finalizer.finalizer()))
     }
 
     pub fn finalizer(self) -> &'static str {
@@ -38,13 +40,13 @@ impl Wait {
 
 /// What a live read showed of one owner.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Standing {
+pub enum OwnerState {
     Alive,
-    /// It waits for its dependents to go.
+    /// It is in foreground deletion, and waits for its dependents.
     Waiting,
     /// It is not where the reference points. It was deleted, or is in another namespace.
     Gone(Absent),
-    /// It is gone, and its dependents were to stay.
+    /// It was deleted with the policy `Orphan`.
     Orphaning,
     /// Its kind is not served, so nobody can tell.
     Unknown,
@@ -52,9 +54,9 @@ pub enum Standing {
     OutOfScope,
 }
 
-impl Standing {
+impl OwnerState {
     pub fn of(owner: &Meta) -> Self {
-        if Wait::of(owner) == Some(Wait::Foreground) { Self::Waiting } else { Self::Alive }
+        if GcFinalizer::of(owner) == Some(GcFinalizer::Foreground) { Self::Waiting } else { Self::Alive }
     }
 }
 
@@ -63,30 +65,30 @@ pub enum Facts {
     #[default]
     Nothing,
     /// The dependent and each of its owners, in order, as read live.
-    Suspect { dependent: Meta, owners: Vec<Standing> },
+    PossibleGarbage { dependent: Meta, owners: Vec<OwnerState> },
     /// `owner` is as it was before the caches caught up, if they did.
-    Waiting { owner: Meta, wait: Wait, caught_up: bool },
+    Waiting { owner: Meta, gc_finalizer: GcFinalizer, caught_up: bool },
 }
 
-/// Each write holds only if the object is still as it was read.
+/// Each write applies only if the object has not changed since it was read.
 #[derive(Debug, PartialEq)]
 pub enum Step {
-    /// Each of its owners is among the `absent`, or waits for it to go.
+    /// Each of its owners is either among the `absent`, or in foreground deletion.
     Delete {
         dependent: Meta,
         propagation: Propagation,
         absent: Vec<Absent>,
     },
     SetOwners(Meta, Vec<Owner>),
-    /// Lifts the finalizer of that wait.
-    Release(Meta, Wait),
+    /// Removes that finalizer.
+    Release(Meta, GcFinalizer),
     Warn(Meta, Event),
 }
 
 #[derive(Debug, Default)]
 pub struct Plan {
     pub steps: Vec<Step>,
-    pub again: Option<Duration>,
+    pub requeue_after: Option<Duration>,
 }
 
 pub fn cached_owner(cache: &Everything, dependent: &Meta, owner: &Owner) -> Option<Meta> {
@@ -95,25 +97,25 @@ pub fn cached_owner(cache: &Everything, dependent: &Meta, owner: &Owner) -> Opti
         .filter(|found| found.uid == owner.uid)
 }
 
-/// Whether the caches fail to show that all owners of an object live.
-pub fn is_suspect(object: &Meta, cache: &Everything) -> bool {
+/// Whether the object has an owner that the caches do not show as alive.
+pub fn may_be_garbage(object: &Meta, cache: &Everything) -> bool {
     let lives =
-        |owner| cached_owner(cache, object, owner).is_some_and(|it| Standing::of(&it) == Standing::Alive);
+        |owner| cached_owner(cache, object, owner).is_some_and(|it| OwnerState::of(&it) == OwnerState::Alive);
     !object.is_terminating() && !object.owners.iter().all(lives)
 }
 
-/// Some of the dependents that keep an owner's finalizer in place, if any do. The owner runs again as each of them
-/// goes, so to gather all would take quadratic time.
-pub fn waits_for(owner: &Meta, wait: Wait, cache: &Everything) -> Vec<Meta> {
-    if wait == Wait::Orphan {
-        return cache.some_dependents(owner, BATCH, |_| true);
+/// Some of the dependents that keep an owner's finalizer in place, if any do. The owner is reconciled each time that
+/// one is deleted, so collecting all of them would take quadratic time.
+pub fn waits_for(owner: &Meta, gc_finalizer: GcFinalizer, cache: &Everything) -> Vec<Meta> {
+    if gc_finalizer == GcFinalizer::Orphan {
+        return cache.some_dependents(owner, BURST, |_| true);
     }
     let is_blocking = |dependent: &Meta| dependent.owners.iter().any(|it| it.uid == owner.uid && blocks(it));
     let first = cache.some_dependents(owner, 1, is_blocking);
-    if first.iter().all(|dependent| Wait::of(dependent) != Some(Wait::Foreground)) {
+    if first.iter().all(|dependent| GcFinalizer::of(dependent) != Some(GcFinalizer::Foreground)) {
         return first;
     }
-    let cycle = waiting_above(owner, cache);
+    let cycle = waiting_ancestors(owner, cache);
     cache.some_dependents(owner, 1, |dependent| is_blocking(dependent) && !cycle.contains(&dependent.uid))
 }
 
@@ -121,14 +123,15 @@ fn blocks(owner: &Owner) -> bool {
     owner.block_owner_deletion == Some(true)
 }
 
-/// The objects that wait for this one, directly or through others. To wait for them in turn would never end.
-fn waiting_above(object: &Meta, cache: &Everything) -> HashSet<shoal_actors::Uid> {
+/// The owners that wait for this object, directly or through others. If it waited for one of them too, they would
+/// deadlock.
+fn waiting_ancestors(object: &Meta, cache: &Everything) -> HashSet<shoal_actors::Uid> {
     let (mut found, mut open) = (HashSet::new(), vec![object.clone()]);
     while let Some(below) = open.pop() {
         let blocked =
             below.owners.iter().filter(|it| blocks(it)).filter_map(|it| cached_owner(cache, &below, it));
         open.extend(
-            blocked.filter(|it| Standing::of(it) == Standing::Waiting && found.insert(it.uid.clone())),
+            blocked.filter(|it| OwnerState::of(it) == OwnerState::Waiting && found.insert(it.uid.clone())),
         );
     }
     found
@@ -137,22 +140,22 @@ fn waiting_above(object: &Meta, cache: &Everything) -> HashSet<shoal_actors::Uid
 pub fn plan(facts: Facts, cache: &Everything, now: Timestamp) -> Plan {
     match facts {
         Facts::Nothing => Plan::default(),
-        Facts::Suspect { dependent, owners } => collect(dependent, &owners, cache, now),
-        Facts::Waiting { owner, wait, caught_up } => release(owner, wait, caught_up, cache),
+        Facts::PossibleGarbage { dependent, owners } => collect(dependent, &owners, cache, now),
+        Facts::Waiting { owner, gc_finalizer, caught_up } => release(owner, gc_finalizer, caught_up, cache),
     }
 }
 
-fn collect(dependent: Meta, standings: &[Standing], cache: &Everything, now: Timestamp) -> Plan {
-    let owners = || dependent.owners.iter().zip(standings);
+fn collect(dependent: Meta, owner_states: &[OwnerState], cache: &Everything, now: Timestamp) -> Plan {
+    let owners = || dependent.owners.iter().zip(owner_states);
     let elsewhere = |owner: &Owner| {
         cache
             .namesakes(owner.serving_group(), &owner.kind, &owner.name)
             .iter()
             .any(|it| it.uid == owner.uid && it.namespace != dependent.namespace)
     };
-    let misplaced = owners().filter(|(owner, standing)| match standing {
-        Standing::OutOfScope => true,
-        Standing::Gone(_) => elsewhere(owner),
+    let misplaced = owners().filter(|(owner, owner_state)| match owner_state {
+        OwnerState::OutOfScope => true,
+        OwnerState::Gone(_) => elsewhere(owner),
         _ => false,
     });
     let mut plan = Plan::default();
@@ -161,33 +164,33 @@ fn collect(dependent: Meta, standings: &[Standing], cache: &Everything, now: Tim
     );
 
     let alive: Vec<_> =
-        owners().filter(|(_, it)| **it == Standing::Alive).map(|(owner, _)| owner.clone()).collect();
-    let unknown = standings.contains(&Standing::Unknown);
-    // An owner can go before any cache has shown it, and then no change tells of that.
+        owners().filter(|(_, it)| **it == OwnerState::Alive).map(|(owner, _)| owner.clone()).collect();
+    let unknown = owner_states.contains(&OwnerState::Unknown);
+    // An owner can be deleted before any cache has shown it, and then no watch event triggers the dependent.
     if unknown || alive.iter().any(|owner| cached_owner(cache, &dependent, owner).is_none()) {
         let age = Duration::try_from(now.duration_since(dependent.created)).unwrap_or_default();
-        plan.again = Some(age.clamp(SOONEST, LATEST));
+        plan.requeue_after = Some(age.clamp(MIN_REQUEUE_DELAY, MAX_REQUEUE_DELAY));
     }
-    if unknown || alive.len() == standings.len() || standings.contains(&Standing::OutOfScope) {
-        // Not garbage, or not shown to be.
-    } else if !alive.is_empty() || standings.contains(&Standing::Orphaning) {
-        // This also frees an owner that waits for it.
+    if unknown || alive.len() == owner_states.len() || owner_states.contains(&OwnerState::OutOfScope) {
+        // The object is not garbage, or that cannot be proven.
+    } else if !alive.is_empty() || owner_states.contains(&OwnerState::Orphaning) {
+        // This also unblocks an owner that is in foreground deletion.
         plan.steps.push(Step::SetOwners(dependent, alive));
     } else {
-        let passes_on = standings.contains(&Standing::Waiting)
+        let inherits_foreground = owner_states.contains(&OwnerState::Waiting)
             && !cache.some_dependents(&dependent, 1, |_| true).is_empty();
-        let propagation = match Wait::asked_by(&dependent) {
-            // An owner's foreground deletion overrides even a wish to orphan, as in KCM.
-            _ if passes_on => Propagation::Foreground,
-            Some(Wait::Orphan) => Propagation::Orphan,
-            Some(Wait::Foreground) => Propagation::Foreground,
+        let propagation = match GcFinalizer::asked_by(&dependent) {
+            // An owner's foreground deletion overrides even the dependent's `orphan` finalizer, as in KCM.
+            _ if inherits_foreground => Propagation::Foreground,
+            Some(GcFinalizer::Orphan) => Propagation::Orphan,
+            Some(GcFinalizer::Foreground) => Propagation::Foreground,
             None => Propagation::Background,
         };
-        let evidence = |standing: &Standing| match standing {
-            Standing::Gone(absent) => Some(absent.clone()),
+        let evidence = |owner_state: &OwnerState| match owner_state {
+            OwnerState::Gone(absent) => Some(absent.clone()),
             _ => None,
         };
-        let absent = standings.iter().filter_map(evidence).collect();
+        let absent = owner_states.iter().filter_map(evidence).collect();
         plan.steps.push(Step::Delete { dependent, propagation, absent });
     }
     plan
@@ -202,23 +205,23 @@ fn misplaced_event(dependent: &Meta, owner: &Owner) -> Event {
     )
 }
 
-fn release(owner: Meta, wait: Wait, caught_up: bool, cache: &Everything) -> Plan {
-    let dependents = waits_for(&owner, wait, cache);
-    let steps = match wait {
-        // The last dependent went between the look and the plan.
+fn release(owner: Meta, gc_finalizer: GcFinalizer, caught_up: bool, cache: &Everything) -> Plan {
+    let dependents = waits_for(&owner, gc_finalizer, cache);
+    let steps = match gc_finalizer {
+        // The last dependent was deleted between `observe` and `plan`, so the caches have not been checked yet.
         _ if dependents.is_empty() && !caught_up => {
-            return Plan { steps: Vec::new(), again: Some(Duration::ZERO) };
+            return Plan { steps: Vec::new(), requeue_after: Some(Duration::ZERO) };
         }
-        _ if dependents.is_empty() => vec![Step::Release(owner, wait)],
+        _ if dependents.is_empty() => vec![Step::Release(owner, gc_finalizer)],
         // Each dependent's own key deletes it.
-        Wait::Foreground => Vec::new(),
-        Wait::Orphan => {
-            let disown = |dependent: Meta| {
+        GcFinalizer::Foreground => Vec::new(),
+        GcFinalizer::Orphan => {
+            let remove_owner = |dependent: Meta| {
                 let rest = dependent.owners.iter().filter(|it| it.uid != owner.uid).cloned().collect();
                 Step::SetOwners(dependent, rest)
             };
-            dependents.into_iter().map(disown).collect()
+            dependents.into_iter().map(remove_owner).collect()
         }
     };
-    Plan { steps, again: None }
+    Plan { steps, requeue_after: None }
 }

@@ -1,8 +1,8 @@
 use serde_json::{Value, json};
 use shoal_actors::Absent;
 
-use super::orphaned::Stored;
-use super::plan::Standing::*;
+use super::orphaned::OrphaningRecord;
+use super::plan::OwnerState::*;
 use super::*;
 use crate::patch::FinalizerEdit;
 use crate::testing::{object, time};
@@ -37,20 +37,20 @@ fn describe(plan: Plan) -> String {
         Step::SetOwners(object, owners) => {
             format!("{} owned by {:?}", object.name, owners.iter().map(|it| &it.name).collect::<Vec<_>>())
         }
-        Step::Release(owner, wait) => format!(
+        Step::Release(owner, gc_finalizer) => format!(
             "{} held by {:?}",
             owner.name,
-            FinalizerEdit::Remove(wait.finalizer()).edited(&owner.finalizers)
+            FinalizerEdit::Remove(gc_finalizer.finalizer()).edited(&owner.finalizers)
         ),
         Step::Warn(object, _) => format!("warn {}", object.name),
     });
-    steps.chain(plan.again.map(|_| "again".into())).collect::<Vec<_>>().join("; ").replace('"', "")
+    steps.chain(plan.requeue_after.map(|_| "again".into())).collect::<Vec<_>>().join("; ").replace('"', "")
 }
 
 #[test]
 fn a_dependent_is_deleted_only_when_no_owner_can_be_alive() {
     let gone = || Gone(Absent::assumed());
-    let cases: &[(&str, &[Standing], &[&str], &str)] = &[
+    let cases: &[(&str, &[OwnerState], &[&str], &str)] = &[
         // The dependent, its owners as read live, other cached objects, and the plan.
         ("d <o", &[gone()], &[], "delete d Background"),
         ("d <o", &[Unknown], &[], "again"),
@@ -74,7 +74,7 @@ fn a_dependent_is_deleted_only_when_no_owner_can_be_alive() {
         ("d <o +fg", &[gone()], &[], "delete d Foreground"),
     ];
     for (dependent, owners, others, expected) in cases {
-        let facts = Facts::Suspect { dependent: meta(dependent), owners: owners.to_vec() };
+        let facts = Facts::PossibleGarbage { dependent: meta(dependent), owners: owners.to_vec() };
         assert_eq!(
             describe(plan::plan(facts, &cache(others), time(0))),
             *expected,
@@ -84,7 +84,7 @@ fn a_dependent_is_deleted_only_when_no_owner_can_be_alive() {
 }
 
 #[test]
-fn a_finalizer_is_lifted_only_when_caught_up_caches_show_no_reason_to_wait() {
+fn a_finalizer_is_removed_only_when_caught_up_caches_show_no_reason_to_wait() {
     let cases: &[(&[&str], bool, &str)] = &[
         // The owner and other objects, whether the caches caught up, and the plan.
         (&["o dying +orphan +mine"], true, "o held by [mine]"),
@@ -102,7 +102,8 @@ fn a_finalizer_is_lifted_only_when_caught_up_caches_show_no_reason_to_wait() {
     ];
     for (objects, caught_up, expected) in cases {
         let owner = meta(objects[0]);
-        let facts = Facts::Waiting { wait: Wait::of(&owner).unwrap(), owner, caught_up: *caught_up };
+        let facts =
+            Facts::Waiting { gc_finalizer: GcFinalizer::of(&owner).unwrap(), owner, caught_up: *caught_up };
         assert_eq!(describe(plan::plan(facts, &cache(objects), time(0))), *expected, "{objects:?}");
     }
 }
@@ -134,12 +135,16 @@ fn only_changes_that_can_matter_trigger_keys() {
 }
 
 #[test]
-fn deep_chains_long_cycles_and_wide_families_are_planned_in_bounded_steps() {
+fn deep_chains_long_cycles_and_many_dependents_are_planned_in_bounded_steps() {
     const SIZE: usize = 1000;
     let chain = || (1..SIZE).map(|at| format!("{at} <!{} dying +fg", at - 1));
     let release = |name: &str, cache: &Everything| {
         let owner = cache.at(&meta(name).key()).unwrap();
-        plan::plan(Facts::Waiting { wait: Wait::of(&owner).unwrap(), owner, caught_up: true }, cache, time(0))
+        plan::plan(
+            Facts::Waiting { gc_finalizer: GcFinalizer::of(&owner).unwrap(), owner, caught_up: true },
+            cache,
+            time(0),
+        )
     };
     for (root, expected) in [("0 dying +fg", ""), ("0 <!999 dying +fg", "998 held by []")] {
         let cache = chain().chain([root.into()]).map(|text| meta(&text)).collect();
@@ -147,13 +152,13 @@ fn deep_chains_long_cycles_and_wide_families_are_planned_in_bounded_steps() {
     }
     let family: Everything =
         (0..SIZE).map(|at| meta(&format!("{at} <!o"))).chain([meta("o dying +orphan")]).collect();
-    assert_eq!(release("o", &family).steps.len(), crate::lifecycle::BATCH);
-    assert_eq!(plan::waits_for(&meta("o"), Wait::Foreground, &family).len(), 1);
+    assert_eq!(release("o", &family).steps.len(), crate::lifecycle::BURST);
+    assert_eq!(plan::waits_for(&meta("o"), GcFinalizer::Foreground, &family).len(), 1);
 }
 
 #[test]
 fn a_full_record_keeps_the_newest_owners_and_those_with_dependents() {
-    let mut stored = Stored { owners: (0..400).map(|uid| uid.to_string().into()).collect() };
+    let mut stored = OrphaningRecord { owners: (0..400).map(|uid| uid.to_string().into()).collect() };
     stored.prune(&cache(&["late <7", "elsewhere <300 @b", "7"]));
     let kept = Vec::from_iter(stored.owners.iter().map(|uid| uid.parse::<usize>().unwrap()));
     assert_eq!(kept, Vec::from_iter([7, 300].into_iter().chain(350..400)));
@@ -161,9 +166,9 @@ fn a_full_record_keeps_the_newest_owners_and_those_with_dependents() {
 
 /// Every later version must read this record, and write one that this version reads.
 #[test]
-fn the_golden_record_opens_and_is_written_back_alike() {
+fn the_golden_record_round_trips() {
     let text = include_str!("../../../tests/golden/orphaning-owners.json").trim_end();
-    let stored = Stored { owners: vec!["6f1c2d3e-0000-4000-8000-000000000003".into()] };
-    assert_eq!(serde_json::from_str::<Stored>(text).unwrap(), stored);
+    let stored = OrphaningRecord { owners: vec!["6f1c2d3e-0000-4000-8000-000000000003".into()] };
+    assert_eq!(serde_json::from_str::<OrphaningRecord>(text).unwrap(), stored);
     assert_eq!(serde_json::to_string(&stored).unwrap(), text);
 }

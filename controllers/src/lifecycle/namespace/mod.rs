@@ -1,4 +1,4 @@
-//! Empties a terminating namespace, reports what blocks that, and then lets it go.
+//! Deletes everything in a terminating namespace, reports what blocks that, and then removes its finalizer.
 //!
 //! The counterpart of KCM's `namespace-controller`. Everything is read live, as an object that a cache
 //! missed would stay in etcd and reappear in the next namespace of that name.
@@ -6,7 +6,7 @@
 //! Deliberate differences:
 //! - Objects are deleted one by one, by UID. A `deletecollection` has no precondition, so one that landed
 //!   late could empty a new namespace of the same name.
-//! - Deletion starts at once; only the namespace's end waits out KCM's five seconds.
+//! - Deletion starts at once. Only the removal of the finalizer waits for KCM's five seconds.
 //! - While pods hold up the rest, the conditions say so. KCM reports no remaining content then.
 
 mod plan;
@@ -22,8 +22,8 @@ use shoal_actors::{
     Resource, Writer,
 };
 
-use self::plan::{FINALIZER, Plan, Seen, Survey};
-use super::PARALLEL;
+use self::plan::{DeletionFirstSeen, FINALIZER, NamespaceContents, Plan};
+use super::CONCURRENCY;
 use crate::parallel::write_all;
 use crate::patch::FinalizerEdit;
 use crate::views::namespace::NamespaceView;
@@ -32,29 +32,29 @@ use crate::views::pod::Pod;
 pub fn definition() -> Definition {
     Definition::new("namespace-controller", |setup| {
         setup.needs::<NamespaceView>(&["update status", "update finalize"]);
-        Emptier { namespaces: setup.reconciles() }
+        NamespaceDeleter { namespaces: setup.reconciles() }
     })
 }
 
-struct Emptier {
+struct NamespaceDeleter {
     namespaces: Cache<NamespaceView>,
 }
 
-impl Controller for Emptier {
-    type Facts = Option<Survey>;
+impl Controller for NamespaceDeleter {
+    type Facts = Option<NamespaceContents>;
     type Plan = Option<Plan>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Option<Survey>, Error> {
+    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Option<NamespaceContents>, Error> {
         let Some(namespace) = self.namespaces.at(&pass.key) else { return Ok(None) };
         if !namespace.meta.is_terminating() || !namespace.spec.finalizers.iter().any(|it| it == FINALIZER) {
             return Ok(None);
         }
         let (name, pods) = (Namespace::from(pass.key.name.as_str()), Pod::resource());
         let discovery = live.discover(Duration::ZERO).await?;
-        let mut survey = Survey::new(namespace, pass.now, discovery.failed().to_vec());
-        // Pods go first, so that none runs on without its NetworkPolicies.
-        survey.add(live.list(&pods, &name).await.map_err(|error| error.to_string()));
-        if survey.objects.is_empty() && survey.failures.is_empty() {
+        let mut contents = NamespaceContents::new(namespace, pass.now, discovery.failed().to_vec());
+        // Pods are deleted first, so that none keeps running without its NetworkPolicies.
+        contents.add(live.list(&pods, &name).await.map_err(|error| error.to_string()));
+        if contents.objects.is_empty() && contents.failures.is_empty() {
             let is_content = |it: &Resource| it.is_namespaced() && *it != pods && !is_alias(it);
             let rest = discovery
                 .resources()
@@ -68,27 +68,28 @@ impl Controller for Emptier {
                     // whether or not this API server has loaded the CRD.
                     Err(error) if error.is(Failure::NotServed) && !is_custom => {}
                     Err(error) if error.is(Failure::Unsupported) => {}
-                    list => survey.add(list.map_err(|error| error.to_string())),
+                    list => contents.add(list.map_err(|error| error.to_string())),
                 }
             }
         }
-        // Read last: if it is still the same namespace now, all that was listed is its own.
-        let meta = &survey.namespace.meta;
+        // Read the namespace last. If it still has the same UID, then everything that was listed belongs to it.
+        let meta = &contents.namespace.meta;
         let current = live.meta(&meta.resource, &meta.namespace, &meta.name).await?;
-        Ok(current.is_some_and(|it| it.uid == meta.uid && it.is_terminating()).then_some(survey))
+        Ok(current.is_some_and(|it| it.uid == meta.uid && it.is_terminating()).then_some(contents))
     }
 
-    fn plan(&self, pass: &Pass, survey: Option<Survey>) -> Result<Option<Plan>, Error> {
-        Ok(survey.map(|survey| plan::plan(survey, pass.memory::<Seen>(), pass.now)))
+    fn plan(&self, pass: &Pass, contents: Option<NamespaceContents>) -> Result<Option<Plan>, Error> {
+        Ok(contents.map(|contents| plan::plan(contents, pass.memory::<DeletionFirstSeen>(), pass.now)))
     }
 
     async fn execute(&self, plan: Option<Plan>, writer: &Writer) -> Result<(), Error> {
         let Some(mut plan) = plan else { return Ok(()) };
         writer.remember(plan.seen.clone());
         let how = Deletion::default().propagate(Propagation::Background);
-        let results = write_all(PARALLEL, plan.delete.iter().map(|object| writer.delete(object, how))).await;
+        let results =
+            write_all(CONCURRENCY, plan.delete.iter().map(|object| writer.delete(object, how))).await;
         let progressed = results.any_succeeded;
-        writer.requeue_after(if progressed { Duration::ZERO } else { plan.again });
+        writer.requeue_after(if progressed { Duration::ZERO } else { plan.requeue_after });
         if progressed {
             return Ok(());
         }
@@ -100,11 +101,11 @@ impl Controller for Emptier {
         if plan.finalize {
             let namespace = updated.as_ref().unwrap_or(&plan.namespace);
             let rest = FinalizerEdit::Remove(FINALIZER).edited(&namespace.spec.finalizers);
-            let lift = |json: &mut serde_json::Value| {
+            let remove_finalizer = |json: &mut serde_json::Value| {
                 json["spec"]["finalizers"] = json!(rest);
                 Ok(())
             };
-            writer.update_subresource(namespace, "finalize", lift).await?;
+            writer.update_subresource(namespace, "finalize", remove_finalizer).await?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! What to delete in a terminating namespace, what to report, and when it may go.
+//! What to delete in a terminating namespace, what to report, and when to finalize it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,17 +8,17 @@ use jiff::Timestamp;
 use shoal_actors::{Meta, Object, Text, Uid};
 
 use crate::condition::Condition;
-use crate::lifecycle::BATCH;
+use crate::lifecycle::BURST;
 use crate::views::namespace::{NamespaceStatus, NamespaceView};
 
 pub const FINALIZER: &str = "kubernetes";
-/// API servers admit creations until their own caches show the deletion, so an early look proves nothing.
+/// API servers admit new objects until their own caches show the deletion, so an empty list before this proves nothing.
 const GRACE: Duration = Duration::from_secs(5);
-const SOONEST: Duration = Duration::from_millis(250);
-const LATEST: Duration = Duration::from_secs(10);
+const MIN_REQUEUE_DELAY: Duration = Duration::from_millis(250);
+const MAX_REQUEUE_DELAY: Duration = Duration::from_secs(10);
 
 /// What a namespace was found to hold.
-pub struct Survey {
+pub struct NamespaceContents {
     pub namespace: Arc<Object<NamespaceView>>,
     /// When the first list was sent.
     pub began: Timestamp,
@@ -27,7 +27,7 @@ pub struct Survey {
     undiscovered: Vec<Text>,
 }
 
-impl Survey {
+impl NamespaceContents {
     pub fn new(namespace: Arc<Object<NamespaceView>>, began: Timestamp, undiscovered: Vec<Text>) -> Self {
         Self { namespace, began, objects: Vec::new(), failures: Vec::new(), undiscovered }
     }
@@ -42,37 +42,38 @@ impl Survey {
 
 /// When this replica first saw the deletion. The API server's own timestamp is from another clock.
 #[derive(Clone, Debug)]
-pub struct Seen(Uid, Timestamp);
+pub struct DeletionFirstSeen(Uid, Timestamp);
 
 #[derive(Debug)]
 pub struct Plan {
     pub namespace: Arc<Object<NamespaceView>>,
     pub delete: Vec<Meta>,
-    pub report: Report,
+    pub report: Blockers,
     pub finalize: bool,
-    /// When to look again if nothing could be deleted.
-    pub again: Duration,
-    pub seen: Seen,
+    /// When to reconcile again if nothing could be deleted.
+    pub requeue_after: Duration,
+    pub seen: DeletionFirstSeen,
     pub now: Timestamp,
 }
 
-/// What holds a namespace up.
+/// What blocks the deletion of a namespace.
 #[derive(Debug, Default)]
-pub struct Report {
+pub struct Blockers {
     pub failures: Vec<String>,
     undiscovered: Vec<Text>,
     resources: BTreeMap<String, usize>,
     finalizers: BTreeMap<Text, usize>,
 }
 
-pub fn plan(survey: Survey, seen: Option<&Seen>, now: Timestamp) -> Plan {
-    let Survey { namespace, began, objects, failures, undiscovered } = survey;
+pub fn plan(contents: NamespaceContents, seen: Option<&DeletionFirstSeen>, now: Timestamp) -> Plan {
+    let NamespaceContents { namespace, began, objects, failures, undiscovered } = contents;
     let uid = &namespace.meta.uid;
-    let seen = seen.filter(|seen| seen.0 == *uid).cloned().unwrap_or_else(|| Seen(uid.clone(), began));
+    let seen =
+        seen.filter(|seen| seen.0 == *uid).cloned().unwrap_or_else(|| DeletionFirstSeen(uid.clone(), began));
     let age = Duration::try_from(began.duration_since(seen.1)).unwrap_or_default();
     let empty = objects.is_empty() && failures.is_empty() && undiscovered.is_empty();
 
-    let mut report = Report { failures, undiscovered, ..Report::default() };
+    let mut report = Blockers { failures, undiscovered, ..Blockers::default() };
     for object in &objects {
         let resource = format!("{}.{}", object.resource.plural(), object.resource.group());
         *report.resources.entry(resource).or_default() += 1;
@@ -81,24 +82,28 @@ pub fn plan(survey: Survey, seen: Option<&Seen>, now: Timestamp) -> Plan {
     // Owners go first, so that their controllers stop trying to replace the rest.
     let mut delete: Vec<_> = objects.into_iter().filter(|object| !object.is_terminating()).collect();
     delete.sort_by_key(|object| !object.owners.is_empty());
-    delete.truncate(4 * BATCH);
+    delete.truncate(4 * BURST);
 
-    let again = if empty && age < GRACE { GRACE - age } else { (age / 4).clamp(SOONEST, LATEST) };
-    Plan { namespace, delete, report, finalize: empty && age >= GRACE, again, seen, now }
+    let requeue_after = if empty && age < GRACE {
+        GRACE - age
+    } else {
+        (age / 4).clamp(MIN_REQUEUE_DELAY, MAX_REQUEUE_DELAY)
+    };
+    Plan { namespace, delete, report, finalize: empty && age >= GRACE, requeue_after, seen, now }
 }
 
-impl Report {
+impl Blockers {
     /// KCM's five conditions. Others' conditions stay.
     pub fn status(&self, namespace: &NamespaceView, now: Timestamp) -> NamespaceStatus {
         let mut conditions = namespace.status.conditions.clone();
-        for (kind, clear, trouble) in self.findings() {
-            let (reason, message) = trouble.as_ref().map_or(clear, |(reason, message)| (reason, message));
-            conditions.renew(Condition::new(kind, trouble.is_some(), reason, message, now));
+        for (kind, clear, problem) in self.condition_texts() {
+            let (reason, message) = problem.as_ref().map_or(clear, |(reason, message)| (reason, message));
+            conditions.replace_last(Condition::new(kind, problem.is_some(), reason, message, now));
         }
         NamespaceStatus { conditions }
     }
 
-    fn findings(&self) -> [Finding; 5] {
+    fn condition_texts(&self) -> [ConditionText; 5] {
         let stale =
             listed(self.undiscovered.iter().map(|api| format!("{api}: stale GroupVersion discovery: {api}")));
         let stale = stale.map(|apis| format!("unable to retrieve the complete list of server APIs: {apis}"));
@@ -111,9 +116,12 @@ impl Report {
             (
                 "NamespaceDeletionDiscoveryFailure",
                 ("ResourcesDiscovered", "All resources successfully discovered"),
-                stale.map(|it| {
+                stale.map(|details| {
                     let count = self.undiscovered.len();
-                    ("DiscoveryFailed", format!("Discovery failed for some groups, {count} failing: {it}"))
+                    (
+                        "DiscoveryFailed",
+                        format!("Discovery failed for some groups, {count} failing: {details}"),
+                    )
                 }),
             ),
             // Aggregated discovery gives group and version apart, so there is nothing to parse.
@@ -125,10 +133,10 @@ impl Report {
             (
                 "NamespaceDeletionContentFailure",
                 ("ContentDeleted", "All content successfully deleted, may be waiting on finalization"),
-                listed(self.failures.iter().cloned()).map(|it| {
+                listed(self.failures.iter().cloned()).map(|details| {
                     (
                         "ContentDeletionFailed",
-                        format!("Failed to delete all resource types, {failed} remaining: {it}"),
+                        format!("Failed to delete all resource types, {failed} remaining: {details}"),
                     )
                 }),
             ),
@@ -141,10 +149,10 @@ impl Report {
             (
                 "NamespaceFinalizersRemaining",
                 ("ContentHasNoFinalizers", "All content-preserving finalizers finished"),
-                listed(finalizers).map(|it| {
+                listed(finalizers).map(|details| {
                     (
                         "SomeFinalizersRemain",
-                        format!("Some content in the namespace has finalizers remaining: {it}"),
+                        format!("Some content in the namespace has finalizers remaining: {details}"),
                     )
                 }),
             ),
@@ -152,10 +160,10 @@ impl Report {
     }
 }
 
-/// A condition's type, its reason and message when all is well, and those of the trouble, if there is any.
-type Finding = (&'static str, (&'static str, &'static str), Option<(&'static str, String)>);
+/// A condition's type, its reason and message when all is well, and those of the problem, if there is one.
+type ConditionText = (&'static str, (&'static str, &'static str), Option<(&'static str, String)>);
 
-/// Sorted, so that the message does not change from pass to pass.
+/// Sorted, so that the message is the same at each reconcile.
 fn listed(items: impl Iterator<Item = String>) -> Option<String> {
     let mut items: Vec<_> = items.collect();
     items.sort();

@@ -3,24 +3,25 @@ use serde_json::Value;
 use super::*;
 use crate::testing::{object, time};
 
-fn survey(at: i64, undiscovered: &[&str], list: Result<Value, &str>) -> Survey {
+fn contents(at: i64, undiscovered: &[&str], list: Result<Value, &str>) -> NamespaceContents {
     let namespace = object(json!({
         "metadata": {"name": "shop", "uid": "u", "deletionTimestamp": time(-1000)},
         "status": {"conditions": [{"type": "Theirs", "status": "True"}]},
     }));
-    let mut survey = Survey::new(namespace, time(at), undiscovered.iter().map(|it| (*it).into()).collect());
+    let mut contents =
+        NamespaceContents::new(namespace, time(at), undiscovered.iter().map(|it| (*it).into()).collect());
     let pod = |metadata: &Value| object::<Pod>(json!({"metadata": metadata})).meta.clone();
-    survey.add(list.map(|pods| pods.as_array().unwrap().iter().map(pod).collect()).map_err(str::to_owned));
-    survey
+    contents.add(list.map(|pods| pods.as_array().unwrap().iter().map(pod).collect()).map_err(str::to_owned));
+    contents
 }
 
-/// The plan for a survey, when the deletion was first seen at time 0.
-fn planned(survey_now: Survey) -> Plan {
-    let first = plan::plan(survey(0, &[], Ok(json!([]))), None, time(0));
+/// The plan for these contents, when the deletion was first seen at time 0.
+fn planned(survey_now: NamespaceContents) -> Plan {
+    let first = plan::plan(contents(0, &[], Ok(json!([]))), None, time(0));
     plan::plan(survey_now, Some(&first.seen), time(100))
 }
 
-fn troubles(plan: &Plan) -> Vec<String> {
+fn problems(plan: &Plan) -> Vec<String> {
     let conditions = plan.report.status(&plan.namespace, plan.now).conditions;
     assert_eq!((conditions.iter().count(), conditions.holds("Theirs")), (6, true));
     conditions
@@ -31,19 +32,19 @@ fn troubles(plan: &Plan) -> Vec<String> {
 }
 
 #[test]
-fn a_namespace_goes_only_when_a_late_and_whole_survey_finds_nothing() {
+fn a_namespace_is_finalized_only_when_complete_lists_after_the_grace_period_are_empty() {
     let cases = [
-        ("empty", survey(5, &[], Ok(json!([]))), true),
-        ("surveyed too early", survey(4, &[], Ok(json!([]))), false),
-        ("not empty", survey(9, &[], Ok(json!([{"name": "a", "deletionTimestamp": time(0)}]))), false),
-        ("a list failed", survey(9, &[], Err("down")), false),
-        ("an API is down", survey(9, &["x.example/v1"], Ok(json!([]))), false),
+        ("empty", contents(5, &[], Ok(json!([]))), true),
+        ("surveyed too early", contents(4, &[], Ok(json!([]))), false),
+        ("not empty", contents(9, &[], Ok(json!([{"name": "a", "deletionTimestamp": time(0)}]))), false),
+        ("a list failed", contents(9, &[], Err("down")), false),
+        ("an API is down", contents(9, &["x.example/v1"], Ok(json!([]))), false),
     ];
-    for (name, survey, expected) in cases {
-        assert_eq!(planned(survey).finalize, expected, "{name}");
+    for (name, contents, expected) in cases {
+        assert_eq!(planned(contents).finalize, expected, "{name}");
     }
-    let after_a_move = plan::plan(survey(60, &[], Ok(json!([]))), None, time(60));
-    assert_eq!((after_a_move.finalize, after_a_move.again), (false, Duration::from_secs(5)));
+    let after_a_move = plan::plan(contents(60, &[], Ok(json!([]))), None, time(60));
+    assert_eq!((after_a_move.finalize, after_a_move.requeue_after), (false, Duration::from_secs(5)));
 }
 
 #[test]
@@ -53,14 +54,14 @@ fn what_remains_is_deleted_once_and_reported() {
         {"name": "owned", "ownerReferences": [{"uid": "o"}]},
         {"name": "bare"},
     ]);
-    let plan = planned(survey(3600, &[], Ok(pods)));
+    let plan = planned(contents(3600, &[], Ok(pods)));
     assert_eq!(plan.delete.iter().map(|it| it.name.as_str()).collect::<Vec<_>>(), ["bare", "owned"]);
-    assert_eq!(plan.again, Duration::from_secs(10));
+    assert_eq!(plan.requeue_after, Duration::from_secs(10));
     let expected = [
         "Some resources are remaining: pods. has 3 resource instances",
         "Some content in the namespace has finalizers remaining: x.example/hold in 1 resource instances",
     ];
-    assert_eq!(troubles(&plan), expected);
+    assert_eq!(problems(&plan), expected);
 }
 
 #[test]
@@ -70,5 +71,5 @@ fn failures_are_named() {
          x.example/v1: stale GroupVersion discovery: x.example/v1",
         "Failed to delete all resource types, 1 remaining: the webhook is down",
     ];
-    assert_eq!(troubles(&planned(survey(9, &["x.example/v1"], Err("the webhook is down")))), expected);
+    assert_eq!(problems(&planned(contents(9, &["x.example/v1"], Err("the webhook is down")))), expected);
 }

@@ -67,8 +67,8 @@ impl Pool {
         self.range.contains(other) || other.contains(&self.range)
     }
 
-    /// The blocks that overlap none of `used`, from the one after `last` and round to it. So a range that was
-    /// just given up, and that routes may still name, is the last to be given again.
+    /// The blocks that overlap none of `used`, starting after `last` and wrapping around. So a range that was just
+    /// freed, and that routes may still point to, is reused as late as possible.
     pub fn free(&self, used: &[IpNet], last: Option<&IpNet>) -> impl Iterator<Item = IpNet> + use<> {
         let pool = *self;
         let mut taken: Vec<_> =

@@ -44,7 +44,7 @@ fn reservations_hold_until_their_node_shows_them_or_is_gone() {
     let [v4, v6] = nets("10.0.0.0/21 fd00::/56")[..] else { unreachable!() };
     let blank = |name| node(name, "True", json!({}));
     let services = json!({"metadata": {"name": "extra"}, "spec": {"cidrs": ["10.0.4.0/23"]}});
-    let ipam = Ipam {
+    let ipam = NodeIpam {
         ranges: PodRanges::new(&[(v4, 24), (v6, 64)], &nets("10.0.6.0/23")).unwrap(),
         nodes: Cache::from_iter([
             blank("a"),
@@ -61,34 +61,35 @@ fn reservations_hold_until_their_node_shows_them_or_is_gone() {
         ("promised", "10.0.1.0/24 fd00:0:0:1::/64"),
         ("gone", "10.0.2.0/24 fd00:0:0:2::/64"),
     ];
-    let ledger = Ledger {
+    let allocations = Allocations {
         reserved: reserved.map(|(it, ranges)| (it.into(), nets(ranges))).into(),
         last: nets(reserved[2].1),
     };
     let pass = Pass::new(node_key(""), time(0));
-    let plan_of =
-        |ledger, gone| ipam.plan(&pass, Some((Record::new("test", ledger), gone))).unwrap().unwrap();
-    let unconfirmed = plan_of(ledger.clone(), Gone::new()).ledger.reserved;
+    let plan_of = |allocations, gone| {
+        ipam.plan(&pass, Some((Record::new("test", allocations), gone))).unwrap().unwrap()
+    };
+    let unconfirmed = plan_of(allocations.clone(), DeletedHolders::new()).allocations.reserved;
     assert_eq!(unconfirmed[&Uid::from("gone")], nets(reserved[2].1), "the cache alone frees nothing");
-    let plan = plan_of(ledger, [("gone".into(), shoal_actors::Absent::assumed())].into());
+    let plan = plan_of(allocations, [("gone".into(), shoal_actors::Absent::assumed())].into());
     let expected = [("a", "10.0.3.0/24 fd00:0:0:3::/64"), ("b", "10.0.2.0/24 fd00:0:0:4::/64"), reserved[1]];
     let expected = BTreeMap::from(expected.map(|(it, ranges)| (Uid::from(it), nets(ranges))));
-    assert_eq!(plan.ledger.reserved, expected);
+    assert_eq!(plan.allocations.reserved, expected);
     assert_eq!(
         BTreeMap::from_iter(plan.assign.into_iter().map(|(it, ranges)| (it.meta.uid.clone(), ranges))),
         expected
     );
     assert_eq!(plan.unserved, [blank("c")]);
-    let again = plan_of(plan.ledger.clone(), Gone::new());
-    assert_eq!(again.ledger, plan.ledger, "a successor gives the same ranges");
+    let again = plan_of(plan.allocations.clone(), DeletedHolders::new());
+    assert_eq!(again.allocations, plan.allocations, "a successor gives the same ranges");
 }
 
 /// Every later version must read this record, and write one that this version reads.
 #[test]
-fn the_golden_record_opens_and_is_written_back_alike() {
+fn the_golden_record_round_trips() {
     let text = include_str!("../../../tests/golden/pod-ranges.json").trim_end();
     let (node, ranges) = ("6f1c2d3e-0000-4000-8000-000000000002", nets("10.244.7.0/24 fd00:244:0:7::/64"));
-    let ledger = Ledger { reserved: [(node.into(), ranges.clone())].into(), last: ranges };
-    assert_eq!(serde_json::from_str::<Ledger>(text).unwrap(), ledger);
-    assert_eq!(serde_json::to_string(&ledger).unwrap(), text);
+    let allocations = Allocations { reserved: [(node.into(), ranges.clone())].into(), last: ranges };
+    assert_eq!(serde_json::from_str::<Allocations>(text).unwrap(), allocations);
+    assert_eq!(serde_json::to_string(&allocations).unwrap(), text);
 }

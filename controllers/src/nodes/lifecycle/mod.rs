@@ -1,9 +1,10 @@
-//! Notices silent nodes, keeps their taints and labels in line with their conditions, and paces evictions.
+//! Marks nodes without heartbeats as `Unknown`, keeps their taints and labels in line with their conditions, and limits
+//! the rate of evictions.
 //!
 //! The counterpart of KCM's `node-lifecycle-controller`. Each node is a key, and one more key decides for all
 //! zones which unhealthy node gets its `NoExecute` taint next. Unlike KCM, it
-//! - restarts a node's clock after an API outage, and reads its Lease live before it calls it silent;
-//! - marks the pods of every silent node unready, also if the node had reported `NotReady` before;
+//! - restarts a node's grace period after an API outage, and reads its Lease live before it marks it `Unknown`;
+//! - marks the pods of every unreachable node unready, also if the node had reported `NotReady` before;
 //! - never marks pods of a node that still reports, as its kubelet would undo that;
 //! - records `RegisteredNode` once for each node, and not at every start.
 
@@ -20,14 +21,14 @@ use shoal_actors::{
 };
 use tracing::{info, warn};
 
-use self::health::{Lease, Live, Vigil};
-use self::zones::Pace;
-use super::{ACCOUNT, NodeRef, NodeSettings, Now, node_of};
+use self::health::{Lease, LiveLease, NodeHealth};
+use self::zones::EvictionLimiter;
+use super::{ACCOUNT, MonotonicNow, NodeRef, NodeSettings, node_of};
 use crate::Settings;
 use crate::parallel::in_parallel;
 use crate::patch::ConditionPatch;
 use crate::pods::PodRef;
-use crate::views::Truth;
+use crate::views::ConditionStatus;
 use crate::views::node::Node;
 use crate::views::pod::{ON_NODE, Pod};
 use crate::views::taint::Taint;
@@ -39,7 +40,7 @@ pub fn definition(settings: &Settings) -> Definition {
         setup.needs::<Pod>(&["patch status"]);
         let nodes = setup.watches::<Node>(|change, keys| {
             keys.extend(change.sides().take(1).map(|node| node.meta.key()));
-            if change.alters(zones::bearing) {
+            if change.alters(zones::eviction_inputs) {
                 keys.push(zones_key());
             }
         });
@@ -47,11 +48,13 @@ pub fn definition(settings: &Settings) -> Definition {
         let pods = setup.watches::<Pod>(move |change, keys| {
             let ready = change.new.filter(|pod| pod.is_ready() && change.alters(|it| it.is_ready()));
             let node = ready.and_then(|pod| node_of(pod, &known));
-            keys.extend(node.filter(|it| it.readiness() == Some(Truth::Unknown)).map(|it| it.meta.key()));
+            keys.extend(
+                node.filter(|it| it.readiness() == Some(ConditionStatus::Unknown)).map(|it| it.meta.key()),
+            );
         });
-        // A heartbeat triggers nothing: a node's key wakes once in a grace period, and looks.
+        // A heartbeat triggers no reconcile. Each node is requeued once per grace period, and reads its Lease then.
         let leases = setup.reads();
-        Lifecycle { settings, nodes, pods, leases, lease_namespace: "kube-node-lease".into() }
+        NodeLifecycle { settings, nodes, pods, leases, lease_namespace: "kube-node-lease".into() }
     })
     .account(ACCOUNT)
     .event_source("node-controller")
@@ -61,7 +64,7 @@ fn zones_key() -> Key {
     Key::synthetic("Eviction", "zones")
 }
 
-struct Lifecycle {
+struct NodeLifecycle {
     settings: NodeSettings,
     nodes: Cache<Node>,
     pods: Cache<Pod>,
@@ -72,54 +75,54 @@ struct Lifecycle {
 #[derive(Debug)]
 enum Plan {
     Node(Box<health::Plan>),
-    /// The node is gone; what it was, if this replica knew it.
+    /// The node is deleted. This is its metadata, if this replica knew it.
     Gone(Option<Meta>),
     Zones(zones::Plan),
 }
 
-impl Lifecycle {
-    fn view(&self, pass: &Pass, now: Now) -> Option<health::View<'_>> {
+impl NodeLifecycle {
+    fn view(&self, pass: &Pass, now: MonotonicNow) -> Option<health::Inputs<'_>> {
         let node = self.nodes.at(&pass.key)?;
-        let vigil = Vigil::resume(pass.memory(), &node, now);
+        let node_health = NodeHealth::resume(pass.memory(), &node, now);
         let lease = self.leases.get(&self.lease_namespace, &node.meta.name);
-        Some(health::View { settings: &self.settings, node, lease, vigil, now, time: pass.now })
+        Some(health::Inputs { settings: &self.settings, node, lease, node_health, now, time: pass.now })
     }
 }
 
-impl Controller for Lifecycle {
-    type Facts = (Now, Live);
+impl Controller for NodeLifecycle {
+    type Facts = (MonotonicNow, LiveLease);
     type Plan = Plan;
 
     async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
-        let now = Now::default();
+        let now = MonotonicNow::default();
         if pass.key == zones_key() || !self.view(pass, now).is_some_and(|view| view.is_overdue()) {
-            return Ok((now, Live::NotRead));
+            return Ok((now, LiveLease::NotRead));
         }
         match live.peek::<Lease>(&self.lease_namespace, &pass.key.name).await {
-            Ok(lease) => Ok((now, Live::Renewed(lease.and_then(|lease| lease.spec.renew_time)))),
+            Ok(lease) => Ok((now, LiveLease::Renewed(lease.and_then(|lease| lease.spec.renew_time)))),
             Err(error) => {
                 warn!(%error, "cannot tell whether the node is silent; it gets another grace period");
-                Ok((Now::default(), Live::Failed))
+                Ok((MonotonicNow::default(), LiveLease::Failed))
             }
         }
     }
 
     fn plan(&self, pass: &Pass, (now, live): Self::Facts) -> Result<Plan, Error> {
         if pass.key == zones_key() {
-            let pace = pass.memory().cloned().unwrap_or_else(|| Pace::new(now));
-            return Ok(Plan::Zones(zones::plan(&self.settings, &self.nodes.all(), pace, now, pass.now)));
+            let limiter = pass.memory().cloned().unwrap_or_else(|| EvictionLimiter::new(now));
+            return Ok(Plan::Zones(zones::plan(&self.settings, &self.nodes.all(), limiter, now, pass.now)));
         }
         Ok(match self.view(pass, now) {
             Some(view) => {
                 Plan::Node(Box::new(health::plan(view, live, || self.pods.find(&ON_NODE, &pass.key.name))))
             }
-            None => Plan::Gone(pass.memory::<Vigil>().map(|vigil| vigil.node.clone())),
+            None => Plan::Gone(pass.memory::<NodeHealth>().map(|node_health| node_health.node.clone())),
         })
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
         match plan {
-            Plan::Node(plan) => Ok(tend(*plan, writer).await?),
+            Plan::Node(plan) => Ok(update_node(*plan, writer).await?),
             Plan::Zones(plan) => Ok(evict(plan, writer).await?),
             Plan::Gone(node) => {
                 if let Some(node) = node {
@@ -132,14 +135,14 @@ impl Controller for Lifecycle {
     }
 }
 
-async fn tend(plan: health::Plan, writer: &Writer) -> Result<(), RequestError> {
-    let node = plan.vigil.node.clone();
-    writer.remember(plan.vigil);
-    plan.wake.into_iter().for_each(|delay| writer.requeue_after(delay));
-    if let Some(silence) = plan.silence {
-        writer.patch(&node, ConditionPatch::status_patch(&silence.conditions).if_unchanged()).await?;
+async fn update_node(plan: health::Plan, writer: &Writer) -> Result<(), RequestError> {
+    let node = plan.node_health.node.clone();
+    writer.remember(plan.node_health);
+    plan.requeue.into_iter().for_each(|delay| writer.requeue_after(delay));
+    if let Some(mark_unknown) = plan.mark_unknown {
+        writer.patch(&node, ConditionPatch::status_patch(&mark_unknown.conditions).if_unchanged()).await?;
         info!(node = %node.name, "the node has fallen silent");
-        if silence.was_ready {
+        if mark_unknown.was_ready {
             let message = format!("Node {} status is now: NodeNotReady", node.name);
             writer.record(&node, Event::normal("NodeNotReady", message));
         }
@@ -154,7 +157,7 @@ async fn tend(plan: health::Plan, writer: &Writer) -> Result<(), RequestError> {
         }
         Ok(())
     };
-    let unready = [ConditionPatch::new("Ready", Truth::False).last_transition_time(plan.time)];
+    let unready = [ConditionPatch::new("Ready", ConditionStatus::False).last_transition_time(plan.time)];
     let mark = async |pod: &PodRef| -> Result<(), RequestError> {
         writer.patch(&pod.meta, ConditionPatch::status_patch(&unready).if_unchanged()).await?;
         writer.record(&pod.meta, Event::warning("NodeNotReady", "Node is not ready"));
@@ -165,11 +168,11 @@ async fn tend(plan: health::Plan, writer: &Writer) -> Result<(), RequestError> {
 }
 
 async fn evict(plan: zones::Plan, writer: &Writer) -> Result<(), RequestError> {
-    // The turn is spent even if the write fails, as it may have landed.
-    writer.remember(plan.pace);
-    plan.wake.into_iter().for_each(|delay| writer.requeue_after(delay));
-    for hold in plan.new_holds {
-        warn!(zone = ?hold.zone, why = hold.why, "holding back evictions from unhealthy nodes");
+    // Count the taint against the rate limit even if the write fails, because it may have landed.
+    writer.remember(plan.limiter);
+    plan.requeue.into_iter().for_each(|delay| writer.requeue_after(delay));
+    for pause in plan.new_pauses {
+        warn!(zone = ?pause.zone, why = pause.why, "holding back evictions from unhealthy nodes");
     }
     let write = async |(node, taints): &(NodeRef, Vec<Taint>)| {
         let patch = Patch::merge(json!({"spec": {"taints": taints}}));

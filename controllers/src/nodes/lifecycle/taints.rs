@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use crate::views::Truth;
+use crate::views::ConditionStatus;
 use crate::views::node::Node;
 use crate::views::taint::{
     DISK_PRESSURE, MEMORY_PRESSURE, NETWORK_UNAVAILABLE, NO_EXECUTE, NO_SCHEDULE, NOT_READY, PID_PRESSURE,
@@ -10,13 +10,13 @@ use crate::views::taint::{
 };
 
 /// A `NoSchedule` taint, and the condition that calls for it.
-const BY_CONDITION: [(&str, &str, Truth); 6] = [
-    (NOT_READY, "Ready", Truth::False),
-    (UNREACHABLE, "Ready", Truth::Unknown),
-    (MEMORY_PRESSURE, "MemoryPressure", Truth::True),
-    (DISK_PRESSURE, "DiskPressure", Truth::True),
-    (PID_PRESSURE, "PIDPressure", Truth::True),
-    (NETWORK_UNAVAILABLE, "NetworkUnavailable", Truth::True),
+const BY_CONDITION: [(&str, &str, ConditionStatus); 6] = [
+    (NOT_READY, "Ready", ConditionStatus::False),
+    (UNREACHABLE, "Ready", ConditionStatus::Unknown),
+    (MEMORY_PRESSURE, "MemoryPressure", ConditionStatus::True),
+    (DISK_PRESSURE, "DiskPressure", ConditionStatus::True),
+    (PID_PRESSURE, "PIDPressure", ConditionStatus::True),
+    (NETWORK_UNAVAILABLE, "NetworkUnavailable", ConditionStatus::True),
 ];
 
 /// Whether it is the taint that the API server puts on every new node.
@@ -24,16 +24,16 @@ pub fn is_initial(taint: &Taint) -> bool {
     taint.key == NOT_READY && taint.effect == NO_SCHEDULE && taint.time_added.is_none()
 }
 
-/// The `NoExecute` taint that an unhealthy node is due.
+/// The `NoExecute` taint that an unhealthy node should get.
 pub fn eviction(node: &Node, time: Timestamp) -> Option<Taint> {
     match node.readiness()? {
-        Truth::True => None,
-        Truth::False => Some(taint(NOT_READY, NO_EXECUTE, time)),
-        Truth::Unknown => Some(taint(UNREACHABLE, NO_EXECUTE, time)),
+        ConditionStatus::True => None,
+        ConditionStatus::False => Some(taint(NOT_READY, NO_EXECUTE, time)),
+        ConditionStatus::Unknown => Some(taint(UNREACHABLE, NO_EXECUTE, time)),
     }
 }
 
-/// All the taints that a node should have. It never starts an eviction, which takes a turn in its zone.
+/// All the taints that a node should have. It never adds a first `NoExecute` taint, which is rate-limited per zone.
 pub fn wanted(node: &Node, time: Timestamp) -> Vec<Taint> {
     let holds = |kind, status| node.condition(kind).is_some_and(|it| it.status == status);
     let rules = BY_CONDITION.map(|(key, kind, status)| (key, holds(kind, status)));
@@ -47,10 +47,10 @@ pub fn wanted(node: &Node, time: Timestamp) -> Vec<Taint> {
             taints.push(taint(key, NO_SCHEDULE, time));
         }
     }
-    if node.readiness().is_some() && taints.iter().any(Taint::evicts_for_health) {
+    if node.readiness().is_some() && taints.iter().any(Taint::is_health_eviction) {
         let due = eviction(node, time);
-        taints.retain(|it| !it.evicts_for_health() || due.as_ref().is_some_and(|due| due.key == it.key));
-        if !taints.iter().any(Taint::evicts_for_health) {
+        taints.retain(|it| !it.is_health_eviction() || due.as_ref().is_some_and(|due| due.key == it.key));
+        if !taints.iter().any(Taint::is_health_eviction) {
             taints.extend(due);
         }
     }

@@ -4,16 +4,16 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use shoal_actors::Object;
 
-use super::health::{self, Lease, Live, View, Vigil};
+use super::health::{self, Inputs, Lease, LiveLease, NodeHealth};
 use super::taints;
-use super::zones::{self, Pace};
+use super::zones::{self, EvictionLimiter};
 use crate::nodes::testing::{node, pod, tainted};
-use crate::nodes::{NodeRef, NodeSettings, Now};
+use crate::nodes::{MonotonicNow, NodeRef, NodeSettings};
 use crate::testing::{merged, object, time};
 use crate::views::taint::Taint;
 
-fn later(start: Now, seconds: u64) -> Now {
-    Now(start.0 + Duration::from_secs(seconds))
+fn later(start: MonotonicNow, seconds: u64) -> MonotonicNow {
+    MonotonicNow(start.0 + Duration::from_secs(seconds))
 }
 
 fn spelled(taints: &[Taint]) -> Vec<String> {
@@ -22,88 +22,92 @@ fn spelled(taints: &[Taint]) -> Vec<String> {
 }
 
 /// One node, watched from second 0, when its Lease was seen too.
-struct Watch {
+struct MonitoredNode {
     lease: Arc<Object<Lease>>,
-    start: Now,
-    vigil: Option<Vigil>,
+    start: MonotonicNow,
+    node_health: Option<NodeHealth>,
 }
 
-impl Watch {
+impl MonitoredNode {
     fn new(node: &NodeRef, renewed: i64) -> Self {
         let lease = object(json!({"metadata": {"name": "n"}, "spec": {"renewTime": time(renewed)}}));
-        let mut watch = Self { lease, start: Now::default(), vigil: None };
-        watch.pass(node, 0, Live::NotRead);
+        let mut watch = Self { lease, start: MonotonicNow::default(), node_health: None };
+        watch.pass(node, 0, LiveLease::NotRead);
         watch
     }
 
-    fn pass(&mut self, node: &NodeRef, second: u64, live: Live) -> health::Plan {
+    fn pass(&mut self, node: &NodeRef, second: u64, live: LiveLease) -> health::Plan {
         let (settings, now) = (&NodeSettings::default(), later(self.start, second));
-        let vigil = Vigil::resume(self.vigil.as_ref(), node, now);
-        let view = View {
+        let node_health = NodeHealth::resume(self.node_health.as_ref(), node, now);
+        let view = Inputs {
             settings,
             node: node.clone(),
             lease: Some(self.lease.clone()),
-            vigil,
+            node_health,
             now,
             time: time(99),
         };
         let unready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
         let plan = health::plan(view, live, || vec![pod("ready", json!({})), pod("unready", unready)]);
-        self.vigil = Some(plan.vigil.clone());
+        self.node_health = Some(plan.node_health.clone());
         plan
     }
 }
 
 #[test]
-fn a_node_is_silent_only_when_a_live_read_confirms_it() {
-    let (ready, stale) = (node("n", "True", json!({})), Live::Renewed(Some(time(0))));
+fn a_node_is_marked_unknown_only_when_a_live_read_confirms_it() {
+    let (ready, stale) = (node("n", "True", json!({})), LiveLease::Renewed(Some(time(0))));
     let cases = [
         ("within the grace period", 49, stale, false, Some(1)),
         ("past it", 50, stale, true, None),
-        ("its Lease is gone", 50, Live::Renewed(None), true, None),
-        ("the cache is behind", 50, Live::Renewed(Some(time(45))), false, Some(50)),
-        ("the read failed", 50, Live::Failed, false, Some(50)),
-        ("it fell due after the chance to read", 50, Live::NotRead, false, Some(0)),
+        ("its Lease is gone", 50, LiveLease::Renewed(None), true, None),
+        ("the cache is behind", 50, LiveLease::Renewed(Some(time(45))), false, Some(50)),
+        ("the read failed", 50, LiveLease::Failed, false, Some(50)),
+        ("it fell due after the chance to read", 50, LiveLease::NotRead, false, Some(0)),
     ];
-    for (name, second, live, silent, wake) in cases {
-        let plan = Watch::new(&ready, 0).pass(&ready, second, live);
-        assert_eq!((plan.silence.is_some(), plan.wake), (silent, wake.map(Duration::from_secs)), "{name}");
+    for (name, second, live, is_unreachable, requeue) in cases {
+        let plan = MonitoredNode::new(&ready, 0).pass(&ready, second, live);
+        assert_eq!(
+            (plan.mark_unknown.is_some(), plan.requeue),
+            (is_unreachable, requeue.map(Duration::from_secs)),
+            "{name}"
+        );
     }
 }
 
 #[test]
-fn the_clock_restarts_at_any_sign_of_life_or_doubt() {
-    let (ready, stale) = (node("n", "True", json!({})), Live::Renewed(Some(time(0))));
-    let posted = json!({"status": {"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": time(9)}]}});
+fn the_grace_period_restarts_at_any_heartbeat_or_failed_read() {
+    let (ready, stale) = (node("n", "True", json!({})), LiveLease::Renewed(Some(time(0))));
+    let status_heartbeat = json!({"status": {"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": time(9)}]}});
     let reborn = json!({"metadata": {"uid": "other"}});
-    for changed in [node("n", "True", posted), node("n", "True", reborn)] {
-        assert!(Watch::new(&ready, 0).pass(&changed, 500, stale).silence.is_none());
+    for changed in [node("n", "True", status_heartbeat), node("n", "True", reborn)] {
+        assert!(MonitoredNode::new(&ready, 0).pass(&changed, 500, stale).mark_unknown.is_none());
     }
-    let mut watch = Watch::new(&ready, 0);
-    watch.vigil = None;
-    assert!(watch.pass(&ready, 500, stale).silence.is_none(), "the gate has just reopened");
-    let newer = Live::Renewed(Some(time(520)));
-    assert!(watch.pass(&ready, 550, newer).silence.is_none());
-    assert!(watch.pass(&ready, 600, newer).silence.is_some(), "a stuck cache hides no death");
+    let mut watch = MonitoredNode::new(&ready, 0);
+    watch.node_health = None;
+    assert!(watch.pass(&ready, 500, stale).mark_unknown.is_none(), "the gate has just reopened");
+    let newer = LiveLease::Renewed(Some(time(520)));
+    assert!(watch.pass(&ready, 550, newer).mark_unknown.is_none());
+    assert!(watch.pass(&ready, 600, newer).mark_unknown.is_some(), "a stuck cache hides no death");
 }
 
 #[test]
 fn a_node_that_never_posted_gets_the_startup_grace() {
     let blank = node("n", "", json!({"status": {"conditions": []}}));
-    let mut watch = Watch::new(&blank, 0);
-    assert!(watch.pass(&blank, 59, Live::Renewed(None)).silence.is_none());
-    let silence = watch.pass(&blank, 60, Live::Renewed(None)).silence.unwrap();
+    let mut watch = MonitoredNode::new(&blank, 0);
+    assert!(watch.pass(&blank, 59, LiveLease::Renewed(None)).mark_unknown.is_none());
+    let mark_unknown = watch.pass(&blank, 60, LiveLease::Renewed(None)).mark_unknown.unwrap();
     assert_eq!(
-        silence.conditions.iter().filter(|it| json!(it)["reason"] == "NodeStatusNeverUpdated").count(),
+        mark_unknown.conditions.iter().filter(|it| json!(it)["reason"] == "NodeStatusNeverUpdated").count(),
         4
     );
-    assert!(!silence.was_ready);
+    assert!(!mark_unknown.was_ready);
 }
 
 #[test]
-fn pods_turn_unready_only_while_no_kubelet_speaks_for_them() {
+fn pods_are_marked_unready_only_while_their_node_is_unreachable() {
     let cases = [
-        // The node's readiness since second 0, its Lease's renewal, the second of the pass, and the result.
+        // The node's readiness since second 0, its Lease's renewal, the second of the reconcile, and the result.
         ("True", -60, 1, vec![]),
         ("False", -60, 1, vec![]),
         ("Unknown", -60, 1, vec!["ready"]),
@@ -112,7 +116,7 @@ fn pods_turn_unready_only_while_no_kubelet_speaks_for_them() {
     ];
     for (ready, renewed, second, expected) in cases {
         let node = node("n", ready, json!({}));
-        let plan = Watch::new(&node, renewed).pass(&node, second, Live::NotRead);
+        let plan = MonitoredNode::new(&node, renewed).pass(&node, second, LiveLease::NotRead);
         let names: Vec<_> = plan.unready.iter().map(|pod| pod.meta.name.as_str()).collect();
         assert_eq!(names, expected, "{ready} {renewed} {second}");
     }
@@ -157,32 +161,34 @@ fn a_new_node_is_labelled_and_untainted_in_one_write() {
         "True",
         merged(tainted(&["not-ready:NoSchedule"]), json!({"metadata": {"labels": labels}})),
     );
-    let edit = Watch::new(&new, 0).pass(&new, 0, Live::NotRead).edit.unwrap();
+    let edit = MonitoredNode::new(&new, 0).pass(&new, 0, LiveLease::NotRead).edit.unwrap();
     let labels = json!({"beta.kubernetes.io/os": "linux", "beta.kubernetes.io/arch": "arm64"});
     assert_eq!(edit.patch, json!({"metadata": {"labels": labels}, "spec": {"taints": []}}));
     assert!(edit.registers);
     let settled = node("n", "True", json!({}));
-    assert!(Watch::new(&settled, 0).pass(&settled, 0, Live::NotRead).edit.is_none());
+    assert!(MonitoredNode::new(&settled, 0).pass(&settled, 0, LiveLease::NotRead).edit.is_none());
 }
 
-/// Zones, each given as its ready and its silent nodes.
-fn fleet(zones: &[(usize, usize)]) -> Vec<NodeRef> {
+/// Zones, each given as its ready and its unreachable nodes.
+fn zones_of(zones: &[(usize, usize)]) -> Vec<NodeRef> {
     let mut nodes = Vec::new();
-    for (zone, &(ready, silent)) in zones.iter().enumerate() {
+    for (zone, &(ready, is_unreachable)) in zones.iter().enumerate() {
         let labels = json!({"metadata": {"labels": {"topology.kubernetes.io/zone": zone.to_string()}}});
         let state = |index| if index < ready { "True" } else { "Unknown" };
-        nodes.extend((0..ready + silent).map(|it| node(&format!("{zone}-{it}"), state(it), labels.clone())));
+        nodes.extend(
+            (0..ready + is_unreachable).map(|it| node(&format!("{zone}-{it}"), state(it), labels.clone())),
+        );
     }
     nodes
 }
 
-/// The seconds, up to 250, at which nodes are tainted, when the key moves every `tenure` seconds.
-fn evictions(mut nodes: Vec<NodeRef>, tenure: u64) -> Vec<u64> {
-    let (start, mut seconds) = (Now::default(), Vec::new());
-    let mut pace = Pace::new(start);
+/// The seconds, up to 250, at which nodes are tainted, when the key moves every `move_every` seconds.
+fn evictions(mut nodes: Vec<NodeRef>, move_every: u64) -> Vec<u64> {
+    let (start, mut seconds) = (MonotonicNow::default(), Vec::new());
+    let mut limiter = EvictionLimiter::new(start);
     for second in 0..=250 {
         let now = later(start, second);
-        let before = if second % tenure == 0 { Pace::new(now) } else { pace };
+        let before = if second % move_every == 0 { EvictionLimiter::new(now) } else { limiter };
         let plan = zones::plan(&NodeSettings::default(), &nodes, before, now, time(0));
         for (old, taints) in plan.taints {
             assert_eq!(spelled(&taints), ["unreachable:NoExecute"]);
@@ -191,7 +197,7 @@ fn evictions(mut nodes: Vec<NodeRef>, tenure: u64) -> Vec<u64> {
             nodes.push(node(&old.meta.name, "Unknown", more));
             seconds.push(second);
         }
-        pace = plan.pace;
+        limiter = plan.limiter;
     }
     seconds
 }
@@ -207,34 +213,34 @@ fn each_zone_evicts_at_the_rate_that_its_health_allows() {
         ("all zones are down", vec![(0, 3), (0, 1)], vec![]),
     ];
     for (name, zones, expected) in cases {
-        assert_eq!(evictions(fleet(&zones), 1000), expected, "{name}");
+        assert_eq!(evictions(zones_of(&zones), 1000), expected, "{name}");
     }
-    assert_eq!(evictions(fleet(&[(5, 3)]), 15), [10, 25, 40], "a move never shortens a turn");
+    assert_eq!(evictions(zones_of(&[(5, 3)]), 15), [10, 25, 40], "a move never shortens a turn");
 }
 
 #[test]
-fn when_all_zones_are_down_evictions_are_called_off_and_the_cause_is_told_once() {
+fn when_all_zones_are_down_evictions_are_cancelled_and_the_cause_is_logged_once() {
     let excluded = json!({"metadata": {"labels": {"node.kubernetes.io/exclude-disruption": ""}}});
     let nodes = [
         node("a", "Unknown", tainted(&["unreachable:NoExecute", "mine:NoExecute"])),
         node("b", "False", json!({})),
         node("c", "True", excluded),
     ];
-    let (settings, now) = (NodeSettings::default(), Now::default());
-    let plan = zones::plan(&settings, &nodes, Pace::new(now), later(now, 99), time(0));
+    let (settings, now) = (NodeSettings::default(), MonotonicNow::default());
+    let plan = zones::plan(&settings, &nodes, EvictionLimiter::new(now), later(now, 99), time(0));
     assert_eq!(Vec::from_iter(plan.taints.iter().map(|(_, taints)| spelled(taints))), [["mine:NoExecute"]]);
-    assert_eq!(plan.new_holds.len(), 1);
-    assert!(zones::plan(&settings, &nodes, plan.pace, later(now, 999), time(0)).new_holds.is_empty());
+    assert_eq!(plan.new_pauses.len(), 1);
+    assert!(zones::plan(&settings, &nodes, plan.limiter, later(now, 999), time(0)).new_pauses.is_empty());
 }
 
 #[test]
 fn a_node_whose_taint_is_refused_holds_up_no_other() {
-    let (nodes, start) = (fleet(&[(5, 2)]), Now::default());
-    let (mut pace, mut tried) = (Pace::new(start), Vec::new());
+    let (nodes, start) = (zones_of(&[(5, 2)]), MonotonicNow::default());
+    let (mut limiter, mut tried) = (EvictionLimiter::new(start), Vec::new());
     for second in [0, 10, 20] {
-        let plan = zones::plan(&NodeSettings::default(), &nodes, pace, later(start, second), time(0));
+        let plan = zones::plan(&NodeSettings::default(), &nodes, limiter, later(start, second), time(0));
         tried.extend(plan.taints.iter().map(|(node, _)| node.meta.name.to_string()));
-        pace = plan.pace;
+        limiter = plan.limiter;
     }
     assert_eq!(tried, ["0-5", "0-6"]);
 }

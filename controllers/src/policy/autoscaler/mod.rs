@@ -9,17 +9,17 @@
 //!   pods of the moment, so a surge pod adds a replica and an unavailable one takes a replica away.
 //! - An external metric that is not found in lower case is asked for as it is written.
 //! - Percentages in policies are worked out in whole numbers, so 10% of 100 is never 11.
-//! - A pod that lacks the container of a `ContainerResource` metric counts as having no figure, and a
-//!   pod that is terminating or has ended is left out. Neither fails the metric.
+//! - A pod that lacks the container of a `ContainerResource` metric counts as having no value, and a pod that is
+//!   terminating or has ended is left out. Neither fails the metric.
 //! - Two autoscalers are found to share pods through their targets, the pods' owners and the selectors of
 //!   built-in workloads. The selector of another autoscaler's custom resource is not consulted. One whose
 //!   target is at zero never counts, where KCM counts it if it has run since KCM started.
 
-mod demand;
+mod behavior;
 mod overlap;
-mod pace;
 mod plan;
 mod readings;
+mod recommendation;
 mod rollout;
 mod selector;
 #[cfg(test)]
@@ -36,9 +36,9 @@ use shoal_actors::{
 };
 
 use self::plan::{ABLE, Plan, Rescale};
-use self::readings::{Apis, Samples, Source};
+use self::readings::{MetricSource, MetricsClient, Samples};
 use self::view::Autoscaler;
-use super::workloads::{NoScale, Workloads, read_scale};
+use super::workloads::{ScaleError, Workloads, read_scale};
 use crate::condition::Condition;
 use crate::views::pod::Pod;
 
@@ -48,11 +48,11 @@ use crate::views::pod::Pod;
 pub struct AutoscalerSettings {
     /// How often each autoscaler reads its metrics.
     pub sync_period: Duration,
-    /// How long a higher demand keeps the scale up, unless an autoscaler has a window of its own.
+    /// How long a higher recommendation prevents a scale-down, unless an autoscaler has a window of its own.
     pub downscale_stabilization: Duration,
     /// By what share a metric may miss its target without a change of scale.
     pub tolerance: f64,
-    /// How long after a pod's start only CPU figures from after it became ready count.
+    /// How long after a pod's start only CPU values from after it became ready count.
     pub cpu_initialization_period: Duration,
     /// A pod that last became unready this soon after its start is taken never to have been ready.
     pub initial_readiness_delay: Duration,
@@ -88,7 +88,7 @@ struct Autoscalers {
 struct Facts {
     /// The version that the rest was read for.
     autoscaler: Arc<Object<Autoscaler>>,
-    scale: Result<Scale, NoScale>,
+    scale: Result<Scale, ScaleError>,
     /// One for each metric, if the scale is one that metrics may change.
     readings: Vec<Result<Samples, String>>,
 }
@@ -96,7 +96,7 @@ struct Facts {
 impl Autoscalers {
     fn new(setup: &mut Setup, settings: AutoscalerSettings) -> Self {
         setup.needs::<Autoscaler>(&["update status"]);
-        // Passes mostly wait for metrics adapters, and a slow one must not hold up the users of another.
+        // Reconciles mostly wait for metrics adapters, and a slow adapter must not hold up the users of another.
         setup.workers(64);
         let autoscalers = setup.watches::<Autoscaler>(|change, keys| {
             if change.alters(|it| &it.spec) {
@@ -126,10 +126,10 @@ impl Controller for Autoscalers {
         if let Some(scale) = scale.as_ref().ok().filter(|it| plan::is_in_bounds(&autoscaler, it))
             && selector::parse(&scale.selector).is_ok()
         {
-            let apis = Apis { live, namespace, pods: &scale.selector };
+            let client = MetricsClient { live, namespace, pods: &scale.selector };
             readings =
-                join_all(autoscaler.spec.metrics.iter().map(async |metric| match Source::of(metric) {
-                    Some((source, _)) => apis.read(source).await,
+                join_all(autoscaler.spec.metrics.iter().map(async |metric| match MetricSource::of(metric) {
+                    Some((source, _)) => client.read(source).await,
                     None => Ok(Samples::new()),
                 }))
                 .await;
@@ -139,7 +139,8 @@ impl Controller for Autoscalers {
 
     fn plan(&self, pass: &Pass, facts: Option<Facts>) -> Result<Option<Plan>, Error> {
         let Some((facts, latest)) = facts.zip(self.autoscalers.at(&pass.key)) else { return Ok(None) };
-        // Metrics can take long, and the scale has no precondition on the autoscaler.
+        // Reading metrics can take long, and the write to the scale cannot be conditional on the autoscaler. So check
+        // that it has not changed meanwhile.
         if latest.spec != facts.autoscaler.spec || latest.meta.uid != facts.autoscaler.meta.uid {
             return Ok(Some(Plan::idle(latest, pass)));
         }
@@ -186,7 +187,7 @@ impl Controller for Autoscalers {
         }
         history.into_iter().for_each(|history| writer.remember(history));
         events.into_iter().for_each(|event| writer.record(&autoscaler.meta, event));
-        able.into_iter().for_each(|able| status.conditions.put(able));
+        able.into_iter().for_each(|able| status.conditions.replace_in_place(able));
         writer.update_status(&autoscaler, &status).await?;
         Ok(())
     }

@@ -14,7 +14,12 @@ impl Autoscalers {
     ///
     /// Pods that have ended or are terminating count for no metric, and so for no autoscaler. Neither does an
     /// autoscaler count that is switched off because its target is at zero.
-    pub(super) fn claimants(&self, own: &Meta, target: &Meta, pods: &[Arc<Object<Pod>>]) -> BTreeSet<String> {
+    pub(super) fn overlapping_autoscalers(
+        &self,
+        own: &Meta,
+        target: &Meta,
+        pods: &[Arc<Object<Pod>>],
+    ) -> BTreeSet<String> {
         let namespace = &own.namespace;
         let active = pods.iter().filter(|pod| !pod.is_finished() && !pod.meta.is_terminating());
         let labels: HashSet<_> = active.clone().map(|pod| &pod.meta.labels).collect();

@@ -6,10 +6,10 @@ use jiff::Timestamp;
 use k8s_openapi::api::autoscaling::v2::MetricStatus;
 use shoal_actors::{Event, Object, Pass, Scale};
 
-use super::demand::{Demand, Load};
-use super::pace::{History, LIMITED};
-use super::readings::{Samples, Source};
-use super::view::{Autoscaler, Rules, Status};
+use super::behavior::{LIMITED, ScaleHistory};
+use super::readings::{MetricSource, Samples};
+use super::recommendation::{Recommendation, ReplicaCalculator};
+use super::view::{Autoscaler, ScalingRules, Status};
 use super::{Autoscalers, Facts, rollout, selector};
 use crate::condition::Condition;
 use crate::views::pod::Pod;
@@ -25,7 +25,7 @@ pub struct Plan {
     pub able: Option<Condition>,
     pub rescale: Option<Rescale>,
     pub events: Vec<Event>,
-    pub history: Option<History>,
+    pub history: Option<ScaleHistory>,
     pub now: Timestamp,
 }
 
@@ -41,7 +41,7 @@ impl Plan {
     pub fn idle(autoscaler: Arc<Object<Autoscaler>>, pass: &Pass) -> Self {
         Self {
             status: autoscaler.status.clone(),
-            history: pass.memory::<History>().filter(|it| it.autoscaler == autoscaler.meta.uid).cloned(),
+            history: pass.memory::<ScaleHistory>().filter(|it| it.autoscaler == autoscaler.meta.uid).cloned(),
             autoscaler,
             able: None,
             rescale: None,
@@ -51,7 +51,7 @@ impl Plan {
     }
 
     fn set(&mut self, kind: &str, holds: bool, (reason, message): (&str, &str)) {
-        self.status.conditions.put(Condition::new(kind, holds, reason, message, self.now));
+        self.status.conditions.replace_in_place(Condition::new(kind, holds, reason, message, self.now));
     }
 
     /// Reports why the metrics give no answer.
@@ -81,27 +81,39 @@ impl Autoscalers {
             }
         };
         let (spec, current) = (&autoscaler.spec, scale.wanted);
-        let fresh = || History::new(autoscaler.meta.uid.clone(), current, &autoscaler.status, now);
+        let fresh = || ScaleHistory::new(autoscaler.meta.uid.clone(), current, &autoscaler.status, now);
         let mut history = plan.history.take().unwrap_or_else(fresh);
         let found = "the HPA controller was able to get the target's current scale";
         let able = plan.able.insert(Condition::new(ABLE, true, "SucceededGetScale", found, now));
         // It comes first in the list.
         if plan.status.conditions.get(ABLE).is_none() {
-            plan.status.conditions.put(able.clone());
+            plan.status.conditions.replace_in_place(able.clone());
         }
         (plan.status.current_replicas, plan.status.current_metrics) = (current, None);
         let goal = if is_in_bounds(&autoscaler, &scale) {
-            self.weigh(&mut plan, &scale, &readings).map(|Demand { replicas, label, .. }| {
-                let paced =
-                    history.follow(spec, current, replicas, self.settings.downscale_stabilization, now);
-                plan.able = Some(Condition::new(ABLE, true, paced.stability.0, paced.stability.1, now));
-                plan.set(LIMITED, paced.is_limited, paced.limit);
-                let is_up = paced.replicas > current;
-                (
-                    paced.replicas,
-                    if is_up { format!("{label} above target") } else { "All metrics below target".into() },
-                )
-            })
+            self.highest_recommendation(&mut plan, &scale, &readings).map(
+                |Recommendation { replicas, label, .. }| {
+                    let normalized = history.normalize(
+                        spec,
+                        current,
+                        replicas,
+                        self.settings.downscale_stabilization,
+                        now,
+                    );
+                    plan.able =
+                        Some(Condition::new(ABLE, true, normalized.stability.0, normalized.stability.1, now));
+                    plan.set(LIMITED, normalized.is_limited, normalized.limit);
+                    let is_up = normalized.replicas > current;
+                    (
+                        normalized.replicas,
+                        if is_up {
+                            format!("{label} above target")
+                        } else {
+                            "All metrics below target".into()
+                        },
+                    )
+                },
+            )
         } else if current == 0 {
             let message = "scaling is disabled since the replica count of the target is zero";
             plan.set(ACTIVE, false, ("ScalingDisabled", message));
@@ -119,11 +131,16 @@ impl Autoscalers {
         Plan { history: Some(history), ..plan }
     }
 
-    /// The highest demand of any metric. While one of them fails, it is never a demand to shrink.
-    fn weigh(&self, plan: &mut Plan, scale: &Scale, readings: &[Result<Samples, String>]) -> Option<Demand> {
+    /// The highest recommendation of any metric. While one metric fails, it never recommends a scale-down.
+    fn highest_recommendation(
+        &self,
+        plan: &mut Plan,
+        scale: &Scale,
+        readings: &[Result<Samples, String>],
+    ) -> Option<Recommendation> {
         let autoscaler = plan.autoscaler.clone();
         let pods = self.pods_of(plan, scale)?;
-        let tolerance = |rules: Option<&Rules>| {
+        let tolerance = |rules: Option<&ScalingRules>| {
             rules
                 .and_then(|it| it.tolerance)
                 .map_or(self.settings.tolerance, |it| it.millis() as f64 / 1000.0)
@@ -131,17 +148,26 @@ impl Autoscalers {
         let (up, down) = autoscaler.spec.behavior.as_ref().map(|it| (&it.scale_up, &it.scale_down)).unzip();
         let tolerated = 1.0 - tolerance(down)..=1.0 + tolerance(up);
         let is_rolling_out = rollout::is_in_progress(&self.workloads, scale, &pods);
-        let load =
-            Load { scale, pods: &pods, is_rolling_out, tolerated, settings: &self.settings, now: plan.now };
+        let calculator = ReplicaCalculator {
+            scale,
+            pods: &pods,
+            is_rolling_out,
+            tolerated,
+            settings: &self.settings,
+            now: plan.now,
+        };
 
-        let (mut highest, mut failures, mut statuses) = (None::<Demand>, Vec::new(), Vec::new());
+        let (mut highest, mut failures, mut statuses) = (None::<Recommendation>, Vec::new(), Vec::new());
         for (metric, read) in autoscaler.spec.metrics.iter().zip(readings) {
-            let source = Source::of(metric);
+            let source = MetricSource::of(metric);
             let unknown = || Err(format!("unknown metric source type {:?}", metric.type_));
-            match source.map_or_else(unknown, |(source, target)| load.demand(source, target, read)) {
-                Ok(demand) => {
-                    statuses.push(demand.status.clone());
-                    highest = highest.filter(|it| it.replicas >= demand.replicas).or(Some(demand));
+            match source
+                .map_or_else(unknown, |(source, target)| calculator.recommendation(source, target, read))
+            {
+                Ok(recommendation) => {
+                    statuses.push(recommendation.status.clone());
+                    highest =
+                        highest.filter(|it| it.replicas >= recommendation.replicas).or(Some(recommendation));
                 }
                 Err(cause) => {
                     let (reason, what) = failure(source.map(|it| it.0));
@@ -154,7 +180,7 @@ impl Autoscalers {
         let total = statuses.len();
         plan.status.current_metrics = Some(statuses).filter(|it| !it.is_empty());
         let highest = highest.filter(|it| failures.is_empty() || it.replicas >= scale.wanted);
-        if let Some(Demand { label, .. }) = &highest {
+        if let Some(Recommendation { label, .. }) = &highest {
             let message = format!("the HPA was able to successfully calculate a replica count from {label}");
             plan.set(ACTIVE, true, ("ValidMetricFound", &message));
         } else if let Some((reason, what, cause)) = failures.first() {
@@ -181,14 +207,18 @@ impl Autoscalers {
         let (reason, message) = match selector::parse(&scale.selector) {
             Ok(selector) => {
                 let pods = self.pods.select(&plan.autoscaler.meta.namespace, &selector);
-                let claimants = self.claimants(&plan.autoscaler.meta, &scale.meta, &pods);
-                if claimants.len() == 1 || pods.is_empty() {
+                let overlapping_autoscalers =
+                    self.overlapping_autoscalers(&plan.autoscaler.meta, &scale.meta, &pods);
+                if overlapping_autoscalers.len() == 1 || pods.is_empty() {
                     return Some(pods);
                 }
-                let (selector, claimants) = (&scale.selector, Vec::from_iter(claimants).join(" "));
+                let (selector, overlapping_autoscalers) =
+                    (&scale.selector, Vec::from_iter(overlapping_autoscalers).join(" "));
                 (
                     "AmbiguousSelector",
-                    format!("pods by selector {selector} are controlled by multiple HPAs: [{claimants}]"),
+                    format!(
+                        "pods by selector {selector} are controlled by multiple HPAs: [{overlapping_autoscalers}]"
+                    ),
                 )
             }
             Err(cause) => (
@@ -203,15 +233,19 @@ impl Autoscalers {
 }
 
 /// The reason given when a source fails, and the source in words.
-fn failure(source: Option<Source>) -> (&'static str, String) {
+fn failure(source: Option<MetricSource>) -> (&'static str, String) {
     match source {
-        Some(Source::Resource(resource, None)) => ("FailedGetResourceMetric", format!("{resource} resource")),
-        Some(Source::Resource(resource, _)) => {
+        Some(MetricSource::Resource(resource, None)) => {
+            ("FailedGetResourceMetric", format!("{resource} resource"))
+        }
+        Some(MetricSource::Resource(resource, _)) => {
             ("FailedGetContainerResourceMetric", format!("{resource} container"))
         }
-        Some(Source::Pods(_)) => ("FailedGetPodsMetric", "pods".into()),
-        Some(Source::Object(_)) => ("FailedGetObjectMetric", "object".into()),
-        Some(Source::External(metric)) => ("FailedGetExternalMetric", format!("{} external", metric.name)),
+        Some(MetricSource::Pods(_)) => ("FailedGetPodsMetric", "pods".into()),
+        Some(MetricSource::Object(_)) => ("FailedGetObjectMetric", "object".into()),
+        Some(MetricSource::External(metric)) => {
+            ("FailedGetExternalMetric", format!("{} external", metric.name))
+        }
         None => ("InvalidMetricSourceType", "a".into()),
     }
 }

@@ -1,4 +1,4 @@
-//! Fetches figures from the resource, custom and external metrics APIs.
+//! Fetches values from the resource, custom and external metrics APIs.
 
 use std::collections::BTreeMap;
 
@@ -8,15 +8,15 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use shoal_actors::{Failure, Name, Namespace, Reader, RequestError, Text};
 
-use super::selector::spell;
+use super::selector::to_query;
 use super::view::group;
 use crate::policy::DISCOVERY_AGE;
-use crate::policy::workloads::NoScale;
+use crate::policy::workloads::ScaleError;
 use crate::views::quantity::Quantity;
 
 /// One entry of `spec.metrics`, less its target.
 #[derive(Clone, Copy, Debug)]
-pub enum Source<'a> {
+pub enum MetricSource<'a> {
     /// A resource of whole pods, or of one container in each.
     Resource(&'a str, Option<&'a str>),
     Pods(&'a MetricIdentifier),
@@ -24,7 +24,7 @@ pub enum Source<'a> {
     External(&'a MetricIdentifier),
 }
 
-impl<'a> Source<'a> {
+impl<'a> MetricSource<'a> {
     /// `None` for a type that is newer than this code.
     pub fn of(spec: &'a MetricSpec) -> Option<(Self, &'a MetricTarget)> {
         match spec.type_.as_str() {
@@ -41,10 +41,10 @@ impl<'a> Source<'a> {
     }
 }
 
-/// One figure.
+/// One metric value.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Sample {
-    /// In thousandths. It fits 64 bits, so no sum or product of such figures overflows.
+    /// In thousandths. It fits 64 bits, so no sum or product of such values overflows.
     pub value: i128,
     /// When the time that it covers began; known only for resources.
     pub began: Timestamp,
@@ -65,14 +65,14 @@ struct List<T> {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Named {
+struct ObjectName {
     name: Name,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct PodUsage {
-    metadata: Named,
+    metadata: ObjectName,
     timestamp: Option<Timestamp>,
     window: String,
     containers: Option<Vec<ContainerUsage>>,
@@ -87,39 +87,39 @@ struct ContainerUsage {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Figure {
-    described_object: Named,
+struct MetricValue {
+    described_object: ObjectName,
     value: Quantity,
 }
 
 /// The metrics of one namespace, and of the pods that one selector picks there.
-pub struct Apis<'a> {
+pub struct MetricsClient<'a> {
     pub live: &'a Reader,
     pub namespace: &'a Namespace,
     pub pods: &'a str,
 }
 
-impl Apis<'_> {
-    /// The figures of one source, of which there is at least one, or why there are none.
-    pub async fn read(&self, source: Source<'_>) -> Result<Samples, String> {
+impl MetricsClient<'_> {
+    /// The values of one source, of which there is at least one, or why there are none.
+    pub async fn read(&self, source: MetricSource<'_>) -> Result<Samples, String> {
         let sample = |value| Sample { value: millis(value), ..Sample::default() };
-        let total = |figures: Vec<Figure>| {
-            Samples::from([(Name::default(), sample(figures.iter().map(|it| it.value).sum()))])
+        let total = |values: Vec<MetricValue>| {
+            Samples::from([(Name::default(), sample(values.iter().map(|it| it.value).sum()))])
         };
         match source {
-            Source::Resource(resource, container) => self.usage(resource, container).await,
-            Source::Pods(metric) => {
-                let figures = self.custom(&["pods", "*"], metric, self.pods).await?;
-                Ok(figures.into_iter().map(|it| (it.described_object.name, sample(it.value))).collect())
+            MetricSource::Resource(resource, container) => self.usage(resource, container).await,
+            MetricSource::Pods(metric) => {
+                let values = self.custom(&["pods", "*"], metric, self.pods).await?;
+                Ok(values.into_iter().map(|it| (it.described_object.name, sample(it.value))).collect())
             }
-            Source::Object(source) => self.of_object(source).await.map(total),
-            Source::External(metric) => self.external(metric).await.map(total),
+            MetricSource::Object(source) => self.of_object(source).await.map(total),
+            MetricSource::External(metric) => self.external(metric).await.map(total),
         }
     }
 
     async fn usage(&self, resource: &str, container: Option<&str>) -> Result<Samples, String> {
         let answer = self.list("metrics.k8s.io", "v1beta1", &["pods"], &[("labelSelector", self.pods)]).await;
-        // A pod with a figure for only some of its containers counts as having none.
+        // A pod with a value for only some of its containers counts as having none.
         let sample = |pod: PodUsage| {
             let containers =
                 pod.containers?.into_iter().filter(|it| container.is_none_or(|name| it.name == name));
@@ -130,30 +130,30 @@ impl Apis<'_> {
             let value = amounts.into_iter().map(millis).reduce(|sum, it| sum + it)?;
             Some((pod.metadata.name, Sample { value, began }))
         };
-        Ok(some("resource", answer)?.into_iter().filter_map(sample).collect())
+        Ok(non_empty("resource", answer)?.into_iter().filter_map(sample).collect())
     }
 
     /// KCM's client puts the name in lower case, so that is what adapters know. Some know it only as written.
-    async fn external(&self, metric: &MetricIdentifier) -> Result<Vec<Figure>, String> {
-        let query = [("labelSelector", &*spell(metric.selector.as_ref())?)];
+    async fn external(&self, metric: &MetricIdentifier) -> Result<Vec<MetricValue>, String> {
+        let query = [("labelSelector", &*to_query(metric.selector.as_ref())?)];
         let ask = async |name: &str| self.list("external.metrics.k8s.io", "v1beta1", &[name], &query).await;
         let lower_case = metric.name.to_lowercase();
         let answer = ask(&lower_case).await;
-        // Adapters have no one way to say that they do not know a name, but one that is silent is not asked twice.
+        // Adapters report an unknown name in different ways, so try the other spelling after any error but a timeout.
         let may_be_unknown = match &answer {
-            Ok(figures) => figures.is_empty(),
+            Ok(values) => values.is_empty(),
             Err(error) => !error.is(Failure::Unanswered),
         };
         if may_be_unknown
             && lower_case != metric.name
-            && let Ok(figures) = some("external", ask(&metric.name).await)
+            && let Ok(values) = non_empty("external", ask(&metric.name).await)
         {
-            return Ok(figures);
+            return Ok(values);
         }
-        some("external", answer)
+        non_empty("external", answer)
     }
 
-    async fn of_object(&self, source: &ObjectMetricSource) -> Result<Vec<Figure>, String> {
+    async fn of_object(&self, source: &ObjectMetricSource) -> Result<Vec<MetricValue>, String> {
         let object = &source.described_object;
         let (group, kind) =
             (group(object.api_version.as_deref().unwrap_or_default()), Text::from(&*object.kind));
@@ -163,7 +163,8 @@ impl Apis<'_> {
         }
         let discovery = self.live.discover(DISCOVERY_AGE).await.map_err(|error| error.to_string())?;
         let served = discovery.resolve(group, &kind).first();
-        let served = served.ok_or_else(|| NoScale::UnknownKind { group: group.into(), kind }.to_string())?;
+        let served =
+            served.ok_or_else(|| ScaleError::UnknownKind { group: group.into(), kind }.to_string())?;
         self.custom(&[&served.resource.to_string(), &object.name], &source.metric, "").await
     }
 
@@ -172,18 +173,18 @@ impl Apis<'_> {
         about: &[&str],
         metric: &MetricIdentifier,
         pods: &str,
-    ) -> Result<Vec<Figure>, String> {
-        let query = [("labelSelector", pods), ("metricLabelSelector", &spell(metric.selector.as_ref())?)];
+    ) -> Result<Vec<MetricValue>, String> {
+        let query = [("labelSelector", pods), ("metricLabelSelector", &to_query(metric.selector.as_ref())?)];
         let path = [about, &[metric.name.as_str()]].concat();
         let ask = |version| self.list("custom.metrics.k8s.io", version, &path, &query);
         let answer = match ask("v1beta2").await {
-            // Many adapters serve only the older version. The longer refusal is the adapter's own.
+            // Many adapters serve only the older version. Of two errors, the longer message is the adapter's own.
             Err(newer) if newer.is(Failure::NotServed) => ask("v1beta1")
                 .await
                 .map_err(|older| if older.message().len() > newer.message().len() { older } else { newer }),
             answer => answer,
         };
-        some("custom", answer)
+        non_empty("custom", answer)
     }
 
     async fn list<T: DeserializeOwned>(
@@ -198,7 +199,7 @@ impl Apis<'_> {
     }
 }
 
-fn some<T>(api: &str, answer: Result<Vec<T>, RequestError>) -> Result<Vec<T>, String> {
+fn non_empty<T>(api: &str, answer: Result<Vec<T>, RequestError>) -> Result<Vec<T>, String> {
     match answer {
         Ok(items) if items.is_empty() => Err(format!("no metrics returned from {api} metrics API")),
         Ok(items) => Ok(items),

@@ -1,4 +1,4 @@
-//! Whether a target is between two sets of pods, so that their number says little about its load.
+//! Detects a rollout or a change of scale, during which the number of pods says little about the load.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -33,5 +33,6 @@ pub fn is_in_progress(workloads: &Workloads, scale: &Scale, pods: &[Arc<Object<P
 fn is_updating(deployment: &Object<Deployment>) -> bool {
     let revision = deployment.meta.annotations.get("deployment.kubernetes.io/revision");
     let progress = deployment.status.conditions.get("Progressing");
-    revision.is_some_and(|it| it != "1") && progress.is_some_and(|it| !it.because("NewReplicaSetAvailable"))
+    revision.is_some_and(|it| it != "1")
+        && progress.is_some_and(|it| !it.has_reason("NewReplicaSetAvailable"))
 }

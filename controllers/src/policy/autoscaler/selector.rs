@@ -41,13 +41,13 @@ fn requirement(term: &str) -> Option<Value> {
     is_valid.then(|| json!({"key": key, "operator": operator, "values": values}))
 }
 
-/// Spells a selector for a query.
-pub fn spell(selector: Option<&LabelSelector>) -> Result<String, String> {
+/// Formats a selector for a query.
+pub fn to_query(selector: Option<&LabelSelector>) -> Result<String, String> {
     let Some(selector) = selector else { return Ok(String::new()) };
     let pairs = selector.match_labels.iter().flatten().map(|(key, value)| Ok(format!("{key}={value}")));
-    let expressions = selector.match_expressions.iter().flatten().map(|it| {
-        let (key, values) = (&it.key, it.values.as_deref().unwrap_or_default().join(","));
-        match it.operator.as_str() {
+    let expressions = selector.match_expressions.iter().flatten().map(|requirement| {
+        let (key, values) = (&requirement.key, requirement.values.as_deref().unwrap_or_default().join(","));
+        match requirement.operator.as_str() {
             "In" => Ok(format!("{key} in ({values})")),
             "NotIn" => Ok(format!("{key} notin ({values})")),
             "Exists" => Ok(key.clone()),
@@ -58,13 +58,16 @@ pub fn spell(selector: Option<&LabelSelector>) -> Result<String, String> {
     Ok(pairs.chain(expressions).collect::<Result<Vec<_>, _>>()?.join(","))
 }
 
-/// Spells a selector as KCM's conditions do, so that they stay the same when one takes over from the other.
+/// Formats a selector as KCM's conditions do, so that they stay the same when one takes over from the other.
 pub fn describe(selector: Option<&LabelSelector>) -> String {
     let Some(selector) = selector else { return "nil".into() };
     let pairs = selector.match_labels.iter().flatten().map(|(key, value)| format!("{key}: {value},"));
-    let expressions = selector.match_expressions.iter().flatten().map(|it| {
-        let values = it.values.as_deref().unwrap_or_default().join(" ");
-        format!("LabelSelectorRequirement{{Key:{},Operator:{},Values:[{values}],}},", it.key, it.operator)
+    let expressions = selector.match_expressions.iter().flatten().map(|requirement| {
+        let values = requirement.values.as_deref().unwrap_or_default().join(" ");
+        format!(
+            "LabelSelectorRequirement{{Key:{},Operator:{},Values:[{values}],}},",
+            requirement.key, requirement.operator
+        )
     });
     format!(
         "&LabelSelector{{MatchLabels:map[string]string{{{}}},MatchExpressions:[]LabelSelectorRequirement{{{}}},}}",
@@ -99,18 +102,18 @@ mod tests {
     }
 
     #[test]
-    fn selectors_are_spelled_for_queries() {
+    fn selectors_are_formatted_for_queries() {
         let with = |operator| {
             let rule = json!({"key": "b", "operator": operator, "values": ["1", "2"]});
             LabelSelector::deserialize(json!({"matchLabels": {"a": "1"}, "matchExpressions": [rule]}))
                 .unwrap()
         };
-        assert_eq!(spell(Some(&with("NotIn"))).unwrap(), "a=1,b notin (1,2)");
-        assert!(spell(Some(&with("Near"))).is_err());
+        assert_eq!(to_query(Some(&with("NotIn"))).unwrap(), "a=1,b notin (1,2)");
+        assert!(to_query(Some(&with("Near"))).is_err());
     }
 
     #[test]
-    fn a_spelled_selector_reads_back_and_matches_the_same_labels() {
+    fn a_formatted_selector_reads_back_and_matches_the_same_labels() {
         use rand::rngs::StdRng;
         use rand::{RngExt, SeedableRng};
 
@@ -124,7 +127,7 @@ mod tests {
                 json!({"key": word(&keys), "operator": operator, "values": listed})
             });
             let json = json!({"matchLabels": {word(&keys): word(&values)}, "matchExpressions": rules});
-            let text = spell(Some(&LabelSelector::deserialize(&json).unwrap())).unwrap();
+            let text = to_query(Some(&LabelSelector::deserialize(&json).unwrap())).unwrap();
             let (read, meant) = (parse(&text).unwrap(), Selector::deserialize(&json).unwrap());
             for _ in 0..20 {
                 let labels = Labels::from_iter([(); 3].map(|()| (word(&keys), word(&values))));
@@ -136,7 +139,7 @@ mod tests {
     #[test]
     fn damaged_text_never_selects_everything() {
         let read: Vec<_> =
-            crate::testing::mutants("a in (b,c),!d", 3000).filter_map(|it| parse(&it).ok()).collect();
+            crate::testing::mutations("a in (b,c),!d", 3000).filter_map(|it| parse(&it).ok()).collect();
         assert!(read.len() > 100 && read.iter().all(|selector| !selector.is_empty()));
     }
 }

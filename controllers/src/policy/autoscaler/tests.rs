@@ -2,14 +2,14 @@ use k8s_openapi::api::apps::v1::Deployment;
 use serde_json::{Value, json};
 use shoal_actors::Resource;
 
-use super::pace::History;
+use super::behavior::ScaleHistory;
 use super::readings::Sample;
 use super::view::Spec;
 use super::*;
 use crate::testing::{object, time};
 
 /// A pod that requests one core, in some state, and the thousandths that it uses.
-type Member = (&'static str, Option<i128>);
+type TestPod = (&'static str, Option<i128>);
 
 fn pod(index: usize, state: &str) -> Value {
     let container = json!({"name": "app", "resources": {"requests": {"cpu": "1"}}});
@@ -51,7 +51,7 @@ fn autoscaler(name: &str, metrics: &[Value]) -> Arc<Object<Autoscaler>> {
     object(json!({"metadata": {"namespace": "shop", "name": name}, "spec": spec}))
 }
 
-fn scale(replicas: usize, selector: &str) -> Result<Scale, NoScale> {
+fn scale(replicas: usize, selector: &str) -> Result<Scale, ScaleError> {
     let json = json!({
         "metadata": {"namespace": "shop", "name": "web"},
         "spec": {"replicas": replicas}, "status": {"replicas": replicas, "selector": selector},
@@ -63,8 +63,8 @@ fn cpu(percent: i32) -> Value {
     json!({"type": "Resource", "resource": {"name": "cpu", "target": {"averageUtilization": percent}}})
 }
 
-/// The plan with no stabilisation. A metric about no pod reads as the sum of the members' figures.
-fn decide(metrics: &[Value], members: &[Member], edit: impl FnOnce(&mut Autoscalers, &mut Facts)) -> Plan {
+/// The plan with no stabilisation. A metric about no pod reads as the sum of the members' values.
+fn decide(metrics: &[Value], members: &[TestPod], edit: impl FnOnce(&mut Autoscalers, &mut Facts)) -> Plan {
     let autoscaler = autoscaler("web", metrics);
     let mut world = Autoscalers {
         autoscalers: Cache::from_iter([autoscaler.clone()]),
@@ -95,9 +95,9 @@ fn outcome(plan: &Plan) -> (Option<i32>, &str) {
 }
 
 #[test]
-fn pods_without_a_trustworthy_figure_only_damp_the_change() {
+fn pods_without_a_usable_metric_only_dampen_the_change() {
     let ready = |used| ("ready", Some(used));
-    let cases: [(&[Member], Option<i32>); 15] = [
+    let cases: [(&[TestPod], Option<i32>); 15] = [
         (&[ready(900), ready(600)], Some(3)),
         (&[ready(550), ready(550)], None),
         (&[ready(450), ready(450)], None),
@@ -142,7 +142,7 @@ fn a_rollout_alone_changes_no_size() {
         Vec::from_iter(groups.iter().flat_map(|&(count, state, used)| vec![(state, Some(used)); count]))
     };
     let cases = [
-        // The name, the metric, the scale, its pods, the figure of a metric about no pod, and the new scale.
+        // The name, the metric, the scale, its pods, the value of a metric about no pod, and the new scale.
         ("a surge pod", cpu(80), 2, pods(&[(2, "ready", 620), (1, "new", 620)]), 0, None),
         ("load spread over the surge", cpu(80), 10, pods(&[(10, "ready", 615), (3, "new", 615)]), 0, None),
         ("load on fewer pods", cpu(80), 10, pods(&[(8, "ready", 1070)]), 0, None),
@@ -228,7 +228,7 @@ fn an_autoscaler_that_shares_the_pods_counts_unless_it_is_switched_off() {
 }
 
 #[test]
-fn every_type_of_metric_is_weighed_and_reported() {
+fn every_type_of_metric_is_evaluated_and_reported() {
     let (average, total) =
         (json!({"type": "AverageValue", "averageValue": "1"}), json!({"type": "Value", "value": "2"}));
     let (metric, service) = (json!({"name": "hits"}), json!({"kind": "Service", "name": "web"}));
@@ -263,7 +263,7 @@ fn what_cannot_work_is_named_and_never_shrinks_the_workload() {
     let rival: Edit =
         |world, facts| world.autoscalers = Cache::from_iter([facts.autoscaler.clone(), autoscaler("b", &[])]);
     let (idle, busy) = (("ready", Some(0)), ("ready", Some(1000)));
-    let cases: [(Member, Edit, _); 9] = [
+    let cases: [(TestPod, Edit, _); 9] = [
         (idle, one_fails, (None, "FailedGetResourceMetric")),
         (busy, one_fails, (Some(4), "ValidMetricFound")),
         (("no request", Some(0)), |_, _| {}, (None, "FailedGetResourceMetric")),
@@ -284,7 +284,7 @@ fn what_cannot_work_is_named_and_never_shrinks_the_workload() {
 }
 
 #[test]
-fn windows_and_policies_set_the_pace() {
+fn stabilization_windows_and_policies_limit_scaling() {
     let policy = |unit, value| json!({"type": unit, "value": value, "periodSeconds": 60});
     let both = json!([policy("Pods", 4), policy("Percent", 10)]);
     let rules = |select, window| json!({"selectPolicy": select, "stabilizationWindowSeconds": window, "policies": both});
@@ -328,12 +328,17 @@ fn windows_and_policies_set_the_pace() {
             json!({"lastScaleTime": time(second), "conditions": [limited]})
         });
         let mut history =
-            History::new("uid".into(), current, &serde_json::from_value(status).unwrap(), time(0));
-        for &(second, demand, expected, limit) in steps {
-            let paced = history.follow(&spec, current, demand, Duration::from_mins(5), time(second));
-            assert_eq!((paced.replicas, paced.limit.0), (expected, limit), "{behavior} at {second}");
-            history.note_change(&spec, current, paced.replicas, time(second));
-            current = paced.replicas;
+            ScaleHistory::new("uid".into(), current, &serde_json::from_value(status).unwrap(), time(0));
+        for &(second, recommendation, expected, limit) in steps {
+            let normalized =
+                history.normalize(&spec, current, recommendation, Duration::from_mins(5), time(second));
+            assert_eq!(
+                (normalized.replicas, normalized.limit.0),
+                (expected, limit),
+                "{behavior} at {second}"
+            );
+            history.note_change(&spec, current, normalized.replicas, time(second));
+            current = normalized.replicas;
         }
     }
 }
@@ -350,11 +355,11 @@ fn a_scale_up_adds_to_the_allowance_for_scaling_down_no_more_than_under_kcm() {
     let slow = json!({"scaleUp": rules(2, 15), "scaleDown": rules(1, 600)});
     // The behavior under which it went from 2 to 4 to 6, and where it then goes with no load.
     for (earlier, expected) in [(&Value::Null, 5), (&slow, 3)] {
-        let mut history = History::new("uid".into(), 2, &Default::default(), time(0));
+        let mut history = ScaleHistory::new("uid".into(), 2, &Default::default(), time(0));
         history.note_change(&spec(earlier), 2, 4, time(0));
         history.note_change(&spec(earlier), 4, 6, time(20));
         assert_eq!(
-            history.follow(&spec(&slow), 6, 0, Duration::ZERO, time(30)).replicas,
+            history.normalize(&spec(&slow), 6, 0, Duration::ZERO, time(30)).replicas,
             expected,
             "{earlier}"
         );

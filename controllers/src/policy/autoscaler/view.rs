@@ -21,7 +21,7 @@ pub struct Autoscaler {
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
-    pub scale_target_ref: Reference,
+    pub scale_target_ref: ScaleTargetRef,
     pub min_replicas: Option<i32>,
     pub max_replicas: i32,
     pub metrics: Vec<api::MetricSpec>,
@@ -30,7 +30,7 @@ pub struct Spec {
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Reference {
+pub struct ScaleTargetRef {
     pub api_version: Text,
     pub kind: Text,
     pub name: Name,
@@ -40,23 +40,23 @@ pub struct Reference {
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Behavior {
-    pub scale_up: Rules,
-    pub scale_down: Rules,
+    pub scale_up: ScalingRules,
+    pub scale_down: ScalingRules,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Rules {
+pub struct ScalingRules {
     pub stabilization_window_seconds: Option<i32>,
     /// `Max`, `Min` or `Disabled`.
     pub select_policy: Text,
-    pub policies: Vec<Policy>,
+    pub policies: Vec<ScalingPolicy>,
     pub tolerance: Option<Quantity>,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Policy {
+pub struct ScalingPolicy {
     /// `Pods` or `Percent`.
     #[serde(rename = "type")]
     pub unit: Text,
@@ -87,7 +87,7 @@ impl Kind for Autoscaler {
     }
 
     fn index(autoscaler: &Object<Self>, terms: &mut Terms) {
-        let Reference { kind, name, .. } = &autoscaler.spec.scale_target_ref;
+        let ScaleTargetRef { kind, name, .. } = &autoscaler.spec.scale_target_ref;
         terms.add(&BY_TARGET, &(autoscaler.meta.namespace.clone(), kind.clone(), name.clone()));
     }
 }

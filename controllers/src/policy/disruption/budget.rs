@@ -12,7 +12,7 @@ use crate::views::int_or_percent::IntOrPercent;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Budget {
+pub struct DisruptionBudget {
     pub spec: BudgetSpec,
     pub status: BudgetStatus,
 }
@@ -46,7 +46,7 @@ impl BudgetSpec {
     }
 }
 
-impl Kind for Budget {
+impl Kind for DisruptionBudget {
     type Keep = Whole;
 
     fn resource() -> Resource {
@@ -58,7 +58,7 @@ impl Kind for Budget {
     }
 }
 
-impl HasStatus for Budget {
+impl HasStatus for DisruptionBudget {
     type Status = BudgetStatus;
 
     fn status(&self) -> &BudgetStatus {

@@ -3,12 +3,12 @@
 //!
 //! The counterpart of KCM's `disruption-controller`. It differs on purpose in these ways:
 //!
-//! - A granted eviction is forgotten only once the cache is known to have seen its pod.
+//! - An entry of `disruptedPods` is removed only once the pod cache is known to have seen its pod.
 //! - A pod that replaces an evicted one under the same name counts as soon as it is ready.
 //! - A change of an owner's replicas takes effect at once, without waiting for a pod to change.
-//! - When a pod's owner has no scale, the condition names the pod and the cure.
+//! - When a pod's owner has no scale, the condition names the pod and says what to do.
 //! - A pod that is terminating or has ended, and whose owner is gone, does not make the total unknown.
-//! - An Event is recorded when its cause arises, not on every pass.
+//! - An Event is recorded when its cause arises, not on every reconcile.
 
 mod budget;
 mod plan;
@@ -24,21 +24,21 @@ use shoal_actors::{
     Writer,
 };
 
-use self::budget::{Budget, BudgetStatus};
-use super::workloads::{NoScale, Workloads, read_scale};
+use self::budget::{BudgetStatus, DisruptionBudget};
+use super::workloads::{ScaleError, Workloads, read_scale};
 use crate::events::EventDeduplicator;
 use crate::patch::ConditionPatch;
-use crate::views::Truth;
+use crate::views::ConditionStatus;
 use crate::views::pod::DISRUPTION_TARGET;
 use crate::views::pod::Pod;
 
 pub fn definition() -> Definition {
-    Definition::new("disruption-controller", Budgets::new).event_source("controllermanager")
+    Definition::new("disruption-controller", DisruptionBudgets::new).event_source("controllermanager")
 }
 
 #[derive(Default)]
-struct Budgets {
-    budgets: Cache<Budget>,
+struct DisruptionBudgets {
+    budgets: Cache<DisruptionBudget>,
     pods: Cache<Pod>,
     workloads: Workloads,
 }
@@ -46,26 +46,26 @@ struct Budgets {
 #[derive(Default)]
 struct Facts {
     /// The scales of the owners that no cache holds.
-    scales: BTreeMap<Uid, Result<Scale, NoScale>>,
+    scales: BTreeMap<Uid, Result<Scale, ScaleError>>,
     /// The granted evictions that the pod cache has since caught up with.
     caught_up: BTreeSet<(Name, Timestamp)>,
 }
 
 #[derive(Debug, PartialEq)]
 enum Step {
-    Record(Meta, Event),
-    Write(Arc<Object<Budget>>, BudgetStatus),
+    Emit(Meta, Event),
+    Write(Arc<Object<DisruptionBudget>>, BudgetStatus),
     /// Sets a pod's `DisruptionTarget` to false.
-    Reprieve(Meta, Timestamp),
-    Wake(Timestamp),
+    ClearDisruptionTarget(Meta, Timestamp),
+    RequeueAt(Timestamp),
     Remember(EventDeduplicator),
 }
 
-impl Budgets {
+impl DisruptionBudgets {
     fn new(setup: &mut Setup) -> Self {
-        setup.needs::<Budget>(&["update status"]);
+        setup.needs::<DisruptionBudget>(&["update status"]);
         setup.needs::<Pod>(&["patch status"]);
-        let budgets = setup.reconciles::<Budget>();
+        let budgets = setup.reconciles::<DisruptionBudget>();
         let all = budgets.clone();
         let pods = setup.watches::<Pod>(move |change, keys| {
             if change.alters(|it| (&it.meta.labels, &it.meta.owners, it.meta.deleted))
@@ -75,7 +75,12 @@ impl Budgets {
                     change.sides().flat_map(|it| all.selecting(&it.meta.namespace, &it.meta.labels));
                 keys.extend(selecting.map(|budget| budget.meta.key()));
             }
-            keys.extend(change.new.filter(|pod| plan::doomed_since(pod).is_some()).map(|pod| pod.meta.key()));
+            keys.extend(
+                change
+                    .new
+                    .filter(|pod| plan::disruption_target_since(pod).is_some())
+                    .map(|pod| pod.meta.key()),
+            );
         });
         let workloads = Workloads {
             deployments: on_rescale(setup, &budgets, |it| it.spec.replicas),
@@ -86,11 +91,11 @@ impl Budgets {
         Self { budgets, pods, workloads }
     }
 
-    fn budget(&self, pass: &Pass) -> Option<Arc<Object<Budget>>> {
+    fn budget(&self, pass: &Pass) -> Option<Arc<Object<DisruptionBudget>>> {
         self.budgets.at(&pass.key).filter(|_| pass.key.kind == *self.budgets.resource().kind())
     }
 
-    fn selected(&self, budget: &Object<Budget>) -> Vec<Arc<Object<Pod>>> {
+    fn selected(&self, budget: &Object<DisruptionBudget>) -> Vec<Arc<Object<Pod>>> {
         budget.selector().map(|it| self.pods.select(&budget.meta.namespace, it)).unwrap_or_default()
     }
 }
@@ -98,7 +103,7 @@ impl Budgets {
 /// A new workload is left out, as its pods will trigger their budgets.
 fn on_rescale<K: Kind>(
     setup: &mut Setup,
-    budgets: &Cache<Budget>,
+    budgets: &Cache<DisruptionBudget>,
     replicas: fn(&Object<K>) -> i32,
 ) -> Cache<K> {
     let budgets = budgets.clone();
@@ -110,7 +115,7 @@ fn on_rescale<K: Kind>(
     })
 }
 
-impl Controller for Budgets {
+impl Controller for DisruptionBudgets {
     type Facts = Facts;
     type Plan = Vec<Step>;
 
@@ -118,17 +123,20 @@ impl Controller for Budgets {
         let mut facts = Facts::default();
         let Some(budget) = self.budget(pass) else { return Ok(facts) };
         let namespace = &budget.meta.namespace;
-        let grants = &budget.status.disrupted_pods;
+        let disrupted_pods = &budget.status.disrupted_pods;
         let is_unclear = |(name, at): (&Name, &Timestamp)| {
-            plan::outcome(self.pods.get(namespace, name).as_deref(), *at) == plan::Outcome::Unclear
+            plan::eviction_state(self.pods.get(namespace, name).as_deref(), *at)
+                == plan::EvictionState::Unclear
         };
-        if grants.iter().any(is_unclear) {
+        if disrupted_pods.iter().any(is_unclear) {
             live.catch_up_in(self.pods.resource(), namespace).await?;
-            facts.caught_up = grants.clone().into_iter().collect();
+            facts.caught_up = disrupted_pods.clone().into_iter().collect();
         }
         let pods = if budget.spec.needs_total() { self.selected(&budget) } else { Vec::new() };
         for owner in pods.iter().filter_map(|pod| pod.meta.controller()) {
-            if !facts.scales.contains_key(&owner.uid) && self.workloads.behind(namespace, owner).is_none() {
+            if !facts.scales.contains_key(&owner.uid)
+                && self.workloads.top_level_workload(namespace, owner).is_none()
+            {
                 let scale =
                     read_scale(live, (owner.serving_group(), &owner.kind), namespace, &owner.name).await;
                 let failed = scale.as_ref().is_err_and(|error| !error.is_missing());
@@ -146,7 +154,7 @@ impl Controller for Budgets {
             return Ok(self
                 .pods
                 .at(&pass.key)
-                .and_then(|pod| plan::reprieve(&pod, pass.now))
+                .and_then(|pod| plan::plan_stale_condition(&pod, pass.now))
                 .into_iter()
                 .collect());
         }
@@ -156,16 +164,16 @@ impl Controller for Budgets {
     async fn execute(&self, steps: Vec<Step>, writer: &Writer) -> Result<(), Error> {
         for step in steps {
             match step {
-                Step::Record(about, event) => writer.record(&about, event),
+                Step::Emit(about, event) => writer.record(&about, event),
                 Step::Write(budget, status) => drop(writer.update_status(&budget, &status).await?),
-                Step::Reprieve(pod, now) => {
-                    let condition = ConditionPatch::new(DISRUPTION_TARGET, Truth::False)
+                Step::ClearDisruptionTarget(pod, now) => {
+                    let condition = ConditionPatch::new(DISRUPTION_TARGET, ConditionStatus::False)
                         .clear_reason()
                         .last_transition_time(now)
                         .observed_generation(pod.generation);
                     writer.patch(&pod, ConditionPatch::status_patch(&[condition]).if_unchanged()).await?;
                 }
-                Step::Wake(time) => writer.requeue_at(time),
+                Step::RequeueAt(time) => writer.requeue_at(time),
                 Step::Remember(events) => writer.remember(events),
             }
         }

@@ -26,7 +26,7 @@ fn workload<K: Kind>(name: &str, replicas: i32, deployment: Option<&str>) -> Arc
     object(json!({"metadata": metadata, "spec": {"replicas": replicas}}))
 }
 
-fn world(mut spec: Value, status: Value, pods: Vec<Value>) -> Budgets {
+fn controller(mut spec: Value, status: Value, pods: Vec<Value>) -> DisruptionBudgets {
     spec.as_object_mut().unwrap().entry("selector").or_insert(json!({}));
     let sets = [
         ("old", 1, Some("web")),
@@ -34,7 +34,7 @@ fn world(mut spec: Value, status: Value, pods: Vec<Value>) -> Budgets {
         ("stray", 2, Some("gone")),
         ("huge", i32::MAX, None),
     ];
-    Budgets {
+    DisruptionBudgets {
         budgets: Cache::from_iter([object(
             json!({"metadata": meta("budget", None), "spec": spec, "status": status}),
         )]),
@@ -52,16 +52,16 @@ fn world(mut spec: Value, status: Value, pods: Vec<Value>) -> Budgets {
 }
 
 fn pass() -> Pass {
-    Pass::new(Key::new(&Budget::resource(), &"shop".into(), &"budget".into()), time(0))
+    Pass::new(Key::new(&DisruptionBudget::resource(), &"shop".into(), &"budget".into()), time(0))
 }
 
 /// The status that is written, and the reasons of the Events.
-fn run(world: &Budgets, facts: Facts) -> (BudgetStatus, Vec<String>) {
+fn run(controller: &DisruptionBudgets, facts: Facts) -> (BudgetStatus, Vec<String>) {
     let (mut written, mut reasons) = (None, Vec::new());
-    for step in world.plan(&pass(), facts).unwrap() {
+    for step in controller.plan(&pass(), facts).unwrap() {
         match step {
             Step::Write(_, status) => written = Some(status),
-            Step::Record(_, event) => reasons.push(event.reason().to_owned()),
+            Step::Emit(_, event) => reasons.push(event.reason().to_owned()),
             _ => {}
         }
     }
@@ -71,9 +71,9 @@ fn run(world: &Budgets, facts: Facts) -> (BudgetStatus, Vec<String>) {
 #[test]
 fn the_allowance_follows_the_spec_the_owners_and_the_pods() {
     let web = || [pods(1, "ReplicaSet", "old"), pods(3, "ReplicaSet", "new")].concat();
-    let mut ailing = web();
-    ailing[0]["status"] = json!({});
-    ailing[1]["metadata"]["deletionTimestamp"] = json!(time(0));
+    let mut unhealthy = web();
+    unhealthy[0]["status"] = json!({});
+    unhealthy[1]["metadata"]["deletionTimestamp"] = json!(time(0));
     let mixed = [
         pods(3, "StatefulSet", "db"),
         pods(2, "ReplicationController", "legacy"),
@@ -85,7 +85,7 @@ fn the_allowance_follows_the_spec_the_owners_and_the_pods() {
         (json!({"minAvailable": "51%"}), web(), [4, 3, 4, 1], &[]),
         (json!({"maxUnavailable": "26%"}), web(), [4, 2, 4, 2], &[]),
         (json!({"maxUnavailable": 9}), web(), [4, 0, 4, 4], &[]),
-        (json!({"maxUnavailable": 1}), ailing, [4, 3, 2, 0], &[]),
+        (json!({"maxUnavailable": 1}), unhealthy, [4, 3, 2, 0], &[]),
         (json!({"maxUnavailable": 1}), mixed.concat(), [7, 6, 7, 1], &[]),
         (json!({}), web(), [0, 0, 4, 0], &[]),
         (json!({"minAvailable": 0, "selector": null}), web(), [0, 0, 0, 0], &["NoPods"]),
@@ -99,7 +99,7 @@ fn the_allowance_follows_the_spec_the_owners_and_the_pods() {
         ),
     ];
     for (spec, pods, expected, events) in cases {
-        let (status, reasons) = run(&world(spec.clone(), json!({}), pods.clone()), Facts::default());
+        let (status, reasons) = run(&controller(spec.clone(), json!({}), pods.clone()), Facts::default());
         let found = [
             status.expected_pods,
             status.desired_healthy,
@@ -108,7 +108,7 @@ fn the_allowance_follows_the_spec_the_owners_and_the_pods() {
         ];
         assert_eq!((found, reasons), (expected, events.iter().map(|it| it.to_string()).collect()), "{spec}");
         assert_eq!(status.conditions.holds("DisruptionAllowed"), expected[3] > 0, "{spec}");
-        let again = world(spec.clone(), json!(status), pods).plan(&pass(), Facts::default()).unwrap();
+        let again = controller(spec.clone(), json!(status), pods).plan(&pass(), Facts::default()).unwrap();
         assert!(matches!(again[..], [Step::Remember(_)]), "{spec}: {again:?}");
     }
 }
@@ -124,16 +124,17 @@ fn an_owner_that_no_cache_holds_is_asked_for_its_scale() {
     let cases = [
         (scale("flock"), 1, ""),
         (scale("a namesake"), 0, "found no controllers for pod \"flock-0\""),
-        (Err(NoScale::NotScalable("jobs.batch".into())), 0, unscalable),
+        (Err(ScaleError::NotScalable("jobs.batch".into())), 0, unscalable),
     ];
     let pods = [pods(2, "Job", "flock"), pods(3, "StatefulSet", "db")].concat();
-    let world = world(json!({"maxUnavailable": 1}), json!({"disruptionsAllowed": 5}), pods);
+    let controller = controller(json!({"maxUnavailable": 1}), json!({"disruptionsAllowed": 5}), pods);
     for (scale, allowed, message) in cases {
-        let (status, _) = run(&world, Facts { scales: [("flock".into(), scale)].into(), ..Facts::default() });
+        let (status, _) =
+            run(&controller, Facts { scales: [("flock".into(), scale)].into(), ..Facts::default() });
         let condition = status.conditions.get("DisruptionAllowed").unwrap();
         assert_eq!((status.disruptions_allowed, condition.message.as_deref()), (allowed, Some(message)));
     }
-    assert_eq!(world.plan(&pass(), Facts::default()).unwrap(), [Step::Wake(time(0))]);
+    assert_eq!(controller.plan(&pass(), Facts::default()).unwrap(), [Step::RequeueAt(time(0))]);
 }
 
 #[test]
@@ -150,7 +151,7 @@ fn a_pod_whose_owner_is_gone_matters_only_while_it_is_active() {
         pods[0]["metadata"]["ownerReferences"][0]["apiVersion"] = "extensions/v1beta1".into();
         let scale = Scale::from_json(&ReplicaSet::resource(), &namesake.to_string()).unwrap();
         let facts = Facts { scales: [("pruned".into(), Ok(scale))].into(), ..Facts::default() };
-        let (status, _) = run(&world(json!({"maxUnavailable": 1}), json!({}), pods), facts);
+        let (status, _) = run(&controller(json!({"maxUnavailable": 1}), json!({}), pods), facts);
         assert_eq!(status.disruptions_allowed, allowed, "{state}");
     }
 }
@@ -175,10 +176,10 @@ fn a_granted_eviction_counts_until_the_cache_has_seen_its_end() {
     ];
     for (name, victim, granted, caught_up, expected) in cases {
         let pods = victim.into_iter().chain([pod("other", None)]).collect();
-        let world =
-            world(json!({"minAvailable": 1}), json!({"disruptedPods": {"victim": time(granted)}}), pods);
+        let controller =
+            controller(json!({"minAvailable": 1}), json!({"disruptedPods": {"victim": time(granted)}}), pods);
         let caught_up = caught_up.then(|| ("victim".into(), time(granted))).into_iter().collect();
-        let (status, events) = run(&world, Facts { caught_up, ..Facts::default() });
+        let (status, events) = run(&controller, Facts { caught_up, ..Facts::default() });
         assert_eq!(
             (!status.disrupted_pods.is_empty(), status.current_healthy, events.len()),
             expected,
@@ -188,15 +189,15 @@ fn a_granted_eviction_counts_until_the_cache_has_seen_its_end() {
 }
 
 #[test]
-fn a_pod_under_two_budgets_is_told_so() {
-    let mut world = world(json!({"minAvailable": 1}), json!({}), vec![pod("bare", None)]);
+fn a_pod_under_two_budgets_gets_a_warning() {
+    let mut controller = controller(json!({"minAvailable": 1}), json!({}), vec![pod("bare", None)]);
     let second = object(json!({"metadata": meta("second", None), "spec": {"selector": {}}}));
-    world.budgets = world.budgets.all().into_iter().chain([second]).collect();
-    assert_eq!(run(&world, Facts::default()).1, ["MultiplePodDisruptionBudgets"]);
+    controller.budgets = controller.budgets.all().into_iter().chain([second]).collect();
+    assert_eq!(run(&controller, Facts::default()).1, ["MultiplePodDisruptionBudgets"]);
 }
 
 #[test]
-fn a_mark_that_no_deletion_follows_is_cleared() {
+fn a_stale_disruption_target_condition_is_cleared() {
     let marked = |reason: &str, since: i64, phase: &str| {
         let mark = json!({"type": DISRUPTION_TARGET, "status": "True", "reason": reason, "lastTransitionTime": time(since)});
         object::<Pod>(
@@ -204,8 +205,11 @@ fn a_mark_that_no_deletion_follows_is_cleared() {
         )
     };
     let stale = marked("PreemptionByScheduler", -120, "Running");
-    assert_eq!(plan::reprieve(&stale, time(0)), Some(Step::Reprieve(stale.meta.clone(), time(0))));
-    assert_eq!(plan::reprieve(&stale, time(-1)), Some(Step::Wake(time(0))));
-    assert_eq!(plan::reprieve(&marked("TerminationByKubelet", -999, "Running"), time(0)), None);
-    assert_eq!(plan::reprieve(&marked("PreemptionByScheduler", -999, "Failed"), time(0)), None);
+    assert_eq!(
+        plan::plan_stale_condition(&stale, time(0)),
+        Some(Step::ClearDisruptionTarget(stale.meta.clone(), time(0)))
+    );
+    assert_eq!(plan::plan_stale_condition(&stale, time(-1)), Some(Step::RequeueAt(time(0))));
+    assert_eq!(plan::plan_stale_condition(&marked("TerminationByKubelet", -999, "Running"), time(0)), None);
+    assert_eq!(plan::plan_stale_condition(&marked("PreemptionByScheduler", -999, "Failed"), time(0)), None);
 }

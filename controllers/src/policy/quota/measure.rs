@@ -10,28 +10,28 @@ use crate::views::claim::{PersistentVolumeClaim, storage_class};
 use crate::views::pod::Pod;
 use crate::views::quantity::Quantity;
 use crate::views::quota::Scope;
-use crate::views::resources::{Bound, Resources};
+use crate::views::resources::{RequestOrLimit, Resources};
 use crate::views::service::Service;
 
 /// The most devices that one ResourceClaim can get, which is the charge for asking for all.
 const ALL_DEVICES: i64 = 32;
 
 /// A resource, as its plural and its group.
-pub type Source<'a> = (&'a str, &'a str);
+pub type GroupResource<'a> = (&'a str, &'a str);
 
-pub const PODS: Source = ("pods", "");
-pub const CLAIMS: Source = ("persistentvolumeclaims", "");
-pub const SERVICES: Source = ("services", "");
-pub const DEVICE_CLAIMS: Source = ("resourceclaims", "resource.k8s.io");
+pub const PODS: GroupResource = ("pods", "");
+pub const CLAIMS: GroupResource = ("persistentvolumeclaims", "");
+pub const SERVICES: GroupResource = ("services", "");
+pub const DEVICE_CLAIMS: GroupResource = ("resourceclaims", "resource.k8s.io");
 
 /// The meaning of a name in a quota.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Measure<'a> {
+pub enum QuotaResource<'a> {
     /// Pods in storage, whatever their state.
     AllPods,
     /// Pods that may still run.
     LivePods,
-    Compute(Bound, &'a str),
+    Compute(RequestOrLimit, &'a str),
     /// Of one StorageClass, or of all.
     Claims(Option<&'a str>),
     Storage(Option<&'a str>),
@@ -39,10 +39,10 @@ pub enum Measure<'a> {
     NodePorts,
     /// Of one DeviceClass.
     Devices(&'a str),
-    Objects(Source<'a>),
+    Objects(GroupResource<'a>),
 }
 
-impl<'a> Measure<'a> {
+impl<'a> QuotaResource<'a> {
     /// `None` for a name that Kubernetes does not count.
     pub fn of(name: &'a str) -> Option<Self> {
         let is_compute = |name: &str| matches!(name, "cpu" | "memory" | "ephemeral-storage");
@@ -58,16 +58,16 @@ impl<'a> Measure<'a> {
             "configmaps" | "replicationcontrollers" | "resourcequotas" | "secrets" | "services" => {
                 Self::Objects((name, ""))
             }
-            _ if is_compute(name) || is_paged(name) => Self::Compute(Bound::Request, name),
+            _ if is_compute(name) || is_paged(name) => Self::Compute(RequestOrLimit::Request, name),
             _ => match (name.split_once(".storageclass.storage.k8s.io/"), name.split_once(['.', '/'])) {
                 (Some((class, "persistentvolumeclaims")), _) => Self::Claims(Some(class)),
                 (Some((class, "requests.storage")), _) => Self::Storage(Some(class)),
                 (_, Some(("count", it))) if name.starts_with("count/") => {
                     Self::Objects(it.split_once('.').unwrap_or((it, "")))
                 }
-                (_, Some(("limits", it))) if is_compute(it) => Self::Compute(Bound::Limit, it),
+                (_, Some(("limits", it))) if is_compute(it) => Self::Compute(RequestOrLimit::Limit, it),
                 (_, Some(("requests", it))) if is_compute(it) || is_paged(it) || is_extended(it) => {
-                    Self::Compute(Bound::Request, it)
+                    Self::Compute(RequestOrLimit::Request, it)
                 }
                 _ => Self::Devices(name.strip_suffix(".deviceclass.resource.k8s.io/devices")?),
             },
@@ -75,7 +75,7 @@ impl<'a> Measure<'a> {
     }
 
     /// The resource whose objects it counts.
-    pub fn source(self) -> Source<'a> {
+    pub fn source(self) -> GroupResource<'a> {
         match self {
             Self::AllPods | Self::LivePods | Self::Compute(..) => PODS,
             Self::Claims(_) | Self::Storage(_) => CLAIMS,
@@ -87,22 +87,22 @@ impl<'a> Measure<'a> {
 }
 
 /// The objects that are within a quota's scopes.
-pub struct Inventory<'a> {
+pub struct ScopedObjects<'a> {
     pub pods: Vec<Arc<Object<Pod>>>,
     pub claims: Vec<Arc<Object<PersistentVolumeClaim>>>,
     pub services: Vec<Arc<Object<Service>>>,
     pub device_claims: Option<Vec<ResourceClaim>>,
     /// How many objects of a resource there are, if that is known.
-    pub objects: &'a dyn Fn(Source) -> Option<usize>,
+    pub objects: &'a dyn Fn(GroupResource) -> Option<usize>,
     /// Only pods and volume claims can be within a scope.
     pub is_scoped: bool,
     pub now: Timestamp,
 }
 
-impl Inventory<'_> {
+impl ScopedObjects<'_> {
     /// `None` if it cannot be counted.
-    pub fn usage(&self, measure: Measure) -> Option<Quantity> {
-        let live = || self.pods.iter().filter(|pod| !pod.is_finished() && !is_lost(pod, self.now));
+    pub fn usage(&self, measure: QuotaResource) -> Option<Quantity> {
+        let live = || self.pods.iter().filter(|pod| !pod.is_finished() && !is_past_grace(pod, self.now));
         let claims = |class: Option<&str>| {
             Vec::from_iter(
                 self.claims.iter().filter(|it| class.is_none_or(|class| class == storage_class(it))),
@@ -111,35 +111,36 @@ impl Inventory<'_> {
         let unscoped = |amount: Quantity| if self.is_scoped { Quantity::ZERO } else { amount };
         let services = self.services.iter();
         Some(match measure {
-            Measure::AllPods => self.pods.len().into(),
-            Measure::LivePods => live().count().into(),
-            Measure::Compute(bound, resource) => live().map(|pod| pod.total(bound, resource)).sum(),
-            Measure::Claims(class) => claims(class).len().into(),
-            Measure::Storage(class) => claims(class).into_iter().map(|claim| storage(claim)).sum(),
-            Measure::LoadBalancers => {
+            QuotaResource::AllPods => self.pods.len().into(),
+            QuotaResource::LivePods => live().count().into(),
+            QuotaResource::Compute(bound, resource) => live().map(|pod| pod.total(bound, resource)).sum(),
+            QuotaResource::Claims(class) => claims(class).len().into(),
+            QuotaResource::Storage(class) => claims(class).into_iter().map(|claim| storage(claim)).sum(),
+            QuotaResource::LoadBalancers => {
                 unscoped(services.filter(|it| it.spec.kind == "LoadBalancer").count().into())
             }
-            Measure::NodePorts => unscoped(services.map(|it| node_ports(it)).sum::<usize>().into()),
-            Measure::Devices(class) => {
+            QuotaResource::NodePorts => unscoped(services.map(|it| node_ports(it)).sum::<usize>().into()),
+            QuotaResource::Devices(class) => {
                 unscoped(self.device_claims.as_ref()?.iter().map(|claim| devices(claim, class)).sum())
             }
-            Measure::Objects(source) => unscoped((self.objects)(source)?.into()),
+            QuotaResource::Objects(source) => unscoped((self.objects)(source)?.into()),
         })
     }
 
-    /// When a terminating pod next stops counting, though nothing about it changes.
-    pub fn next_loss(&self) -> Option<Timestamp> {
-        self.pods.iter().filter_map(|pod| lost_at(pod)).filter(|at| *at > self.now).min()
+    /// When a terminating pod next stops counting. No watch event shows that.
+    pub fn next_grace_end(&self) -> Option<Timestamp> {
+        self.pods.iter().filter_map(|pod| grace_ends_at(pod)).filter(|at| *at > self.now).min()
     }
 }
 
-/// A pod that outstays its grace period twice over, as on a dead node, must not block its replacement.
-fn lost_at(pod: &Object<Pod>) -> Option<Timestamp> {
+/// When a terminating pod has been so for twice its grace period, as on a dead node. It then stops counting, so that it
+/// does not block its replacement.
+fn grace_ends_at(pod: &Object<Pod>) -> Option<Timestamp> {
     pod.meta.deleted?.checked_add(SignedDuration::from_secs(pod.meta.grace_seconds?)).ok()
 }
 
-fn is_lost(pod: &Object<Pod>, now: Timestamp) -> bool {
-    lost_at(pod).is_some_and(|at| at <= now)
+fn is_past_grace(pod: &Object<Pod>, now: Timestamp) -> bool {
+    grace_ends_at(pod).is_some_and(|at| at <= now)
 }
 
 pub fn pod_is_in(scope: &Scope, pod: &Pod) -> bool {

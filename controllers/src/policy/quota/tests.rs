@@ -24,7 +24,7 @@ fn check(mut quotas: Quotas, mut spec: Value, mut facts: Facts, expected: Value)
     let names = || expected.as_object().unwrap().keys();
     spec["hard"] = names().map(|name| (name.clone(), "1")).collect();
     quotas.quotas = named(&[json!({"spec": spec})]);
-    facts.looked = names().map(|name| name.as_str().into()).collect();
+    facts.confirmed_live = names().map(|name| name.as_str().into()).collect();
     let plan = quotas.plan(&pass(0), facts).unwrap().unwrap();
     let used: Value =
         names().map(|name| (name.clone(), json!(plan.status.used.get(&name.as_str().into())))).collect();
@@ -50,7 +50,7 @@ fn pods_are_charged_while_they_may_run() {
         "requests.hugepages-2Mi": "4Mi", "requests.example.com/gpu": "2",
     });
     let quotas = Quotas { pods: named(&[pod, done, leaving, lost]), ..Quotas::default() };
-    assert_eq!(check(quotas, json!({}), Facts::default(), expected).wake, Some(time(20)));
+    assert_eq!(check(quotas, json!({}), Facts::default(), expected).requeue, Some(time(20)));
 }
 
 #[test]
@@ -132,22 +132,22 @@ fn a_name_that_cannot_be_counted_is_reported_once_and_spares_the_others() {
     let plan = check(quotas(), json!({}), facts(), expected);
     let unknown = Vec::from_iter(plan.events.iter().filter_map(|event| event.message().split('"').nth(1)));
     assert_eq!(unknown, ["count/replicasets", "limits.example.com/gpu"]);
-    assert_eq!((plan.events.len(), plan.wake), (2, Some(time(2))));
+    assert_eq!((plan.events.len(), plan.requeue), (2, Some(time(2))));
     let quotas = Quotas { quotas: Cache::from_iter([plan.quota]), ..quotas() };
-    let again = quotas.plan(&pass(2).remembering(plan.books), facts()).unwrap().unwrap();
+    let again = quotas.plan(&pass(2).remembering(plan.history), facts()).unwrap().unwrap();
     assert_eq!(again.events, []);
     assert_eq!(json!(again.status.used), json!({}), "no first count without a look");
 }
 
 #[test]
-fn a_new_owner_lowers_usage_only_after_a_look() {
+fn after_a_handover_usage_falls_only_after_a_live_check() {
     let status = json!({"hard": {"pods": "5", "cpu": "1"}, "used": {"pods": "3", "cpu": "1"}});
     let quota = json!({"spec": {"hard": {"pods": "9"}}, "status": status});
     let quotas = Quotas { quotas: named(&[quota]), pods: named(&[json!({})]), ..Quotas::default() };
     let first = quotas.plan(&pass(0), Facts::default()).unwrap().unwrap();
     assert_eq!(json!(first.status), json!({"hard": {"pods": "9"}, "used": {"pods": "3"}}));
-    assert_eq!(first.wake, Some(time(2)));
-    let facts = Facts { looked: ["pods".into()].into(), ..Facts::default() };
-    let second = quotas.plan(&pass(2).remembering(first.books), facts).unwrap().unwrap();
-    assert_eq!((json!(second.status.used), second.wake), (json!({"pods": "1"}), None));
+    assert_eq!(first.requeue, Some(time(2)));
+    let facts = Facts { confirmed_live: ["pods".into()].into(), ..Facts::default() };
+    let second = quotas.plan(&pass(2).remembering(first.history), facts).unwrap().unwrap();
+    assert_eq!((json!(second.status.used), second.requeue), (json!({"pods": "1"}), None));
 }

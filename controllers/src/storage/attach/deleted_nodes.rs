@@ -1,4 +1,5 @@
-//! What each deleted Node last said of its disks. Deleting a Node does not stop its machine.
+//! The last volume status of each deleted Node. Deleting a Node does not stop its machine, so its disks may still be
+//! mounted.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -15,16 +16,16 @@ const CAPACITY: NonZeroUsize = NonZeroUsize::new(5000).unwrap();
 
 /// The last version of each deleted Node that had a disk, as far as this replica saw.
 #[derive(Clone)]
-pub struct DeletedNodes(Arc<Mutex<LruCache<Name, LastSeen>>>);
+pub struct DeletedNodes(Arc<Mutex<LruCache<Name, LastNodeStatus>>>);
 
 #[derive(Clone)]
-pub struct LastSeen {
+pub struct LastNodeStatus {
     attached: Arc<[Name]>,
     in_use: Arc<[Name]>,
     pub out_of_service: bool,
 }
 
-impl LastSeen {
+impl LastNodeStatus {
     /// Whether the disk was mounted. `None` if the node did not mention it, since it may have come later.
     pub fn had_mounted(&self, disk: &Disk) -> Option<bool> {
         let lists = |names: &[Name]| names.iter().any(|name| name == disk.name());
@@ -44,7 +45,7 @@ impl DeletedNodes {
         match (change.old, change.new) {
             (None, Some(added)) => drop(self.0.lock().pop(&added.meta.name)),
             (Some(node), None) => {
-                let last = LastSeen {
+                let last = LastNodeStatus {
                     attached: node.status.volumes_attached.iter().map(|it| it.name.clone()).collect(),
                     in_use: node.status.volumes_in_use.iter().cloned().collect(),
                     out_of_service: super::plan::is_out_of_service(node),
@@ -57,7 +58,7 @@ impl DeletedNodes {
         }
     }
 
-    pub fn get(&self, node: &str) -> Option<LastSeen> {
+    pub fn get(&self, node: &str) -> Option<LastNodeStatus> {
         self.0.lock().peek(&Name::from(node)).cloned()
     }
 

@@ -1,17 +1,17 @@
-//! Attaches each disk to the nodes whose pods use it, and detaches it once they have let go.
+//! Attaches each disk to the nodes whose pods use it, and detaches it once they have unmounted it.
 //!
-//! The counterpart of KCM's `persistentvolume-attach-detach-controller`. The key is the disk, so one pass sees
-//! every node that has it or wants it. All state is in VolumeAttachments and in the nodes' status. A disk leaves
-//! a node's `volumesAttached` by compare-and-swap before its attachment is deleted: a kubelet reports a disk in
+//! The counterpart of KCM's `persistentvolume-attach-detach-controller`. The key is the disk, so one reconcile sees
+//! every node that has it or wants it. All state is in VolumeAttachments and in the nodes' status. A disk is removed
+//! from a node's `volumesAttached` by compare-and-swap before its attachment is deleted. A kubelet reports a disk in
 //! use before it mounts it, so one of the two writes must see the other.
 //!
 //! A deleted Node counts as one that is not ready, with the disks that it last had in use. Unlike KCM, it lists a
 //! node's pods live before it forces a detach.
 
 mod deleted_nodes;
+mod node_states;
 pub(super) mod objects;
 mod plan;
-mod survey;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -26,10 +26,10 @@ use shoal_actors::{
 };
 
 use self::deleted_nodes::DeletedNodes;
-use self::objects::{Attachment, Driver};
-use self::plan::{Detach, Memory, Plan, Step};
-use self::survey::LiveNode;
-use super::LONGEST_RETRY;
+use self::node_states::LiveNode;
+use self::objects::{CsiDriver, VolumeAttachment};
+use self::plan::{Detach, DetachState, Plan, Step};
+use super::MAX_RETRY_DELAY;
 use crate::Settings;
 use crate::parallel::write_all;
 use crate::views::claim::PersistentVolumeClaim;
@@ -38,15 +38,15 @@ use crate::views::node::{AttachedVolume, Node};
 use crate::views::pod::Pod;
 use crate::views::volume::PersistentVolume;
 
-/// The disks of one node compete for its status, so a lost race is soon run again.
+/// All disks of a node write its status, so conflicts are common and are retried soon.
 const CONFLICT_RETRY: Duration = Duration::from_secs(1);
 
 pub fn definition(settings: &Settings) -> Definition {
     let force_on_timeout = settings.storage.force_detach_on_timeout;
     Definition::new("persistentvolume-attach-detach-controller", move |setup| {
-        setup.needs::<Attachment>(&["create", "delete"]);
+        setup.needs::<VolumeAttachment>(&["create", "delete"]);
         setup.needs::<Node>(&["get", "patch status"]);
-        let attacher = Attacher {
+        let attacher = AttachDetach {
             pods: setup.reads(),
             claims: setup.reads(),
             volumes: setup.reads(),
@@ -64,13 +64,13 @@ pub fn definition(settings: &Settings) -> Definition {
 }
 
 #[derive(Clone, Default)]
-struct Attacher {
+struct AttachDetach {
     pods: Cache<Pod>,
     claims: Cache<PersistentVolumeClaim>,
     volumes: Cache<PersistentVolume>,
     nodes: Cache<Node>,
-    attachments: Cache<Attachment>,
-    drivers: Cache<Driver>,
+    attachments: Cache<VolumeAttachment>,
+    drivers: Cache<CsiDriver>,
     deleted_nodes: DeletedNodes,
     force_on_timeout: bool,
 }
@@ -78,7 +78,7 @@ struct Attacher {
 /// The nodes that the disk is to be detached from, as they are now.
 type LiveNodes = BTreeMap<Text, LiveNode>;
 
-impl Controller for Attacher {
+impl Controller for AttachDetach {
     type Facts = LiveNodes;
     type Plan = Option<(Disk, Plan)>;
 
@@ -100,16 +100,16 @@ impl Controller for Attacher {
 
     fn plan(&self, pass: &Pass, live: LiveNodes) -> Result<Self::Plan, Error> {
         Ok(Disk::parse(&pass.key.name).map(|disk| {
-            let plan = plan::plan(&disk, &self.survey(&disk, &live), self.force_on_timeout, pass);
+            let plan = plan::plan(&disk, &self.node_states(&disk, &live), self.force_on_timeout, pass);
             (disk, plan)
         }))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        let Some((disk, Plan { steps, notices, unwanted_since, due, .. })) = plan else { return Ok(()) };
-        let said = notices.emit_repeating(writer);
-        if !said.is_empty() || !unwanted_since.is_empty() {
-            writer.remember(Memory { said, unwanted_since });
+        let Some((disk, Plan { steps, events, unwanted_since, due, .. })) = plan else { return Ok(()) };
+        let previous_events = events.emit_repeating(writer);
+        if !previous_events.is_empty() || !unwanted_since.is_empty() {
+            writer.remember(DetachState { previous_events, unwanted_since });
         }
         due.into_iter().for_each(|due| writer.requeue_at(due));
         // No limit, so that a slow write for one node does not delay the other nodes.
@@ -119,7 +119,7 @@ impl Controller for Attacher {
 }
 
 fn retry(error: RequestError) -> Error {
-    let longest = if error.is(Failure::Conflict) { CONFLICT_RETRY } else { LONGEST_RETRY };
+    let longest = if error.is(Failure::Conflict) { CONFLICT_RETRY } else { MAX_RETRY_DELAY };
     Error::from(error).retry_within(longest)
 }
 
@@ -129,18 +129,18 @@ async fn execute(disk: &Disk, step: Step, writer: &Writer) -> Result<(), Request
             let attacher = disk.csi().map(|(driver, _)| driver);
             let spec = json!({"attacher": attacher, "nodeName": node, "source": source});
             let body = json!({"metadata": {"name": name}, "spec": spec});
-            let created = writer.create::<Attachment>(&Namespace::default(), body).await;
+            let created = writer.create::<VolumeAttachment>(&Namespace::default(), body).await;
             if let Some(error) = created.as_ref().err().filter(|error| !error.is_routine()) {
                 pods.iter().for_each(|pod| writer.record(pod, plan::attach_failed(&volume, error.message())));
             }
             created?;
         }
-        Step::Report { node, volume, pods } => {
-            report(writer, &node, disk, true).await?;
+        Step::MarkAttached { node, volume, pods } => {
+            set_attached(writer, &node, disk, true).await?;
             let message = format!("AttachVolume.Attach succeeded for volume {volume:?} ");
             pods.iter().for_each(|pod| writer.record(pod, Event::normal("SuccessfulAttachVolume", &message)));
         }
-        Step::Unreport(node) => report(writer, &node, disk, false).await?,
+        Step::MarkDetached(node) => set_attached(writer, &node, disk, false).await?,
         Step::Detach { from, forced } => {
             if let Some((why, no_user)) = forced {
                 let (disk, evidence) = (disk.name(), no_user);
@@ -149,7 +149,7 @@ async fn execute(disk: &Disk, step: Step, writer: &Writer) -> Result<(), Request
             match from {
                 Detach::Node { reported_by, attachment } => {
                     if let Some(node) = reported_by {
-                        report(writer, &node, disk, false).await?;
+                        set_attached(writer, &node, disk, false).await?;
                     }
                     if let Some(attachment) = attachment {
                         writer.delete(&attachment, Deletion::default()).await?;
@@ -157,7 +157,7 @@ async fn execute(disk: &Disk, step: Step, writer: &Writer) -> Result<(), Request
                 }
                 Detach::DeletedNode { attachment, evidence } => {
                     tracing::info!(disk = ?disk.name(), %evidence, "detaching a volume from a deleted node");
-                    // The plan may rest on the attachment being unfinished.
+                    // The plan may depend on the attachment not being attached yet, so it must not have changed.
                     writer.delete(&attachment, Deletion::default().if_unchanged()).await?;
                 }
             }
@@ -166,8 +166,8 @@ async fn execute(disk: &Disk, step: Step, writer: &Writer) -> Result<(), Request
     Ok(())
 }
 
-/// Tells a kubelet whether it may mount the disk.
-async fn report(
+/// Adds the disk to the node's `volumesAttached` or removes it, which tells the kubelet whether it may mount it.
+async fn set_attached(
     writer: &Writer,
     node: &Object<Node>,
     disk: &Disk,

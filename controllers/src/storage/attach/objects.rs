@@ -5,7 +5,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use shoal_actors::{Index, Kind, Labels, Name, Object, Resource, Slim, Terms, Text};
 
-use crate::views::disk::{BY_DISK, Disk, Medium};
+use crate::views::disk::{BY_DISK, Disk, VolumeSource};
 
 /// Finds the attachments of the PersistentVolume of that name.
 pub const OF_VOLUME: Index<str> = Index::new("volume");
@@ -14,7 +14,7 @@ pub const TO_NODE: Index<str> = Index::new("node");
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Attachment {
+pub struct VolumeAttachment {
     pub spec: Spec,
     pub status: Status,
 }
@@ -30,30 +30,30 @@ pub struct Spec {
 #[serde(default, rename_all = "camelCase")]
 pub struct Source {
     pub persistent_volume_name: Option<Name>,
-    inline_volume_spec: Option<Medium>,
+    inline_volume_spec: Option<VolumeSource>,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
     pub attached: bool,
-    pub attach_error: Option<Complaint>,
+    pub attach_error: Option<VolumeError>,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct Complaint {
+pub struct VolumeError {
     pub message: Box<str>,
 }
 
-impl Attachment {
+impl VolumeAttachment {
     /// Its disk, if a pod and not a PersistentVolume names that.
     pub fn inline_disk(&self) -> Option<Disk> {
         self.spec.source.inline_volume_spec.as_ref()?.disk(&Labels::default())
     }
 }
 
-impl Kind for Attachment {
+impl Kind for VolumeAttachment {
     type Keep = Slim;
 
     fn resource() -> Resource {
@@ -78,18 +78,18 @@ pub fn attachment_name(disk: &Disk, node: &str) -> Option<Name> {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Driver {
-    pub spec: DriverSpec,
+pub struct CsiDriver {
+    pub spec: CsiDriverSpec,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct DriverSpec {
+pub struct CsiDriverSpec {
     pub attach_required: Option<bool>,
     pub se_linux_mount: bool,
 }
 
-impl Kind for Driver {
+impl Kind for CsiDriver {
     type Keep = Slim;
 
     fn resource() -> Resource {

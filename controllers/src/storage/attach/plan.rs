@@ -1,4 +1,4 @@
-//! Decides, for one disk, where to attach it and where to let it go.
+//! Decides, for one disk, where to attach it and where to detach it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use shoal_actors::{Absent, Event, Meta, Name, Object, Pass, Text};
 
+use super::node_states::{DiskReference, DiskUser, NodeDiskState, NodeDiskStates};
 use super::objects::attachment_name;
-use super::survey::{Site, Sites, User, Via};
 use crate::events::EventDeduplicator;
 use crate::views::disk::Disk;
 use crate::views::node::{CONTROLLER_ATTACHES, Node};
@@ -16,19 +16,20 @@ use crate::views::taint::OUT_OF_SERVICE;
 
 /// How long a node that is not ready gets to unmount a disk.
 const UNMOUNT_TIMEOUT: SignedDuration = SignedDuration::from_mins(6);
-/// How soon to look again when a live read and the cache disagree. The cache may never show what the read found.
+/// How soon to reconcile again when a live read and the cache disagree. The cache may never show what the read found.
 const RECHECK: SignedDuration = SignedDuration::from_secs(10);
 const FAILED: &str = "FailedAttachVolume";
 
 #[derive(Debug)]
 pub enum Step {
-    /// Asks the driver for an attachment.
+    /// Creates the VolumeAttachment.
     Attach { name: Name, node: Text, volume: Name, source: Value, pods: Vec<Meta> },
-    /// Tells the kubelet that the disk is there.
-    Report { node: Arc<Object<Node>>, volume: Name, pods: Vec<Meta> },
-    /// Takes that word back, as the disk is not attached after all.
-    Unreport(Arc<Object<Node>>),
-    /// Lets the disk go. If it may be mounted, `forced` says why, and shows that no pod of the node needs it.
+    /// Adds the disk to the node's `volumesAttached`.
+    MarkAttached { node: Arc<Object<Node>>, volume: Name, pods: Vec<Meta> },
+    /// Removes it from there, because it is not attached after all.
+    MarkDetached(Arc<Object<Node>>),
+    /// Detaches the disk. If it may still be mounted, `forced` has the reason, and the evidence that no pod on the node
+    /// needs it.
     Detach { from: Detach, forced: Option<(&'static str, Absent)> },
 }
 
@@ -51,15 +52,15 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// The nodes to detach from once a live read agrees with the cache, and whether it would be by force.
     pub unconfirmed: Vec<(Text, bool)>,
-    pub notices: EventDeduplicator,
+    pub events: EventDeduplicator,
     pub unwanted_since: BTreeMap<Text, Timestamp>,
     /// When the next forced detach is due.
     pub due: Option<Timestamp>,
 }
 
-/// Losing this only makes a forced detach later.
-pub struct Memory {
-    pub said: EventDeduplicator,
+/// Since when each node has not needed the disk, and the Events emitted. Losing it only delays a forced detach.
+pub struct DetachState {
+    pub previous_events: EventDeduplicator,
     pub unwanted_since: BTreeMap<Text, Timestamp>,
 }
 
@@ -76,7 +77,7 @@ pub fn attach_failed(volume: &str, cause: &str) -> Event {
     Event::warning(FAILED, format!("AttachVolume.Attach failed for volume {volume:?} : {cause}"))
 }
 
-impl Site {
+impl NodeDiskState {
     fn reported_by(&self, disk: &Disk) -> Option<Arc<Object<Node>>> {
         self.node.clone().filter(|node| node.status.volumes_attached.iter().any(|it| it.name == disk.name()))
     }
@@ -116,35 +117,37 @@ impl Site {
         self.users.iter().map(|user| user.pod.meta.clone()).collect()
     }
 
-    /// The pod for whose sake the disk would be attached.
-    fn applicant(&self) -> Option<&User> {
-        let applies = |user: &&User| !user.pod.meta.is_terminating() && !matches!(user.via, Via::Doubtful);
+    /// The oldest pod here that the disk may be attached for.
+    fn oldest_requesting_pod(&self) -> Option<&DiskUser> {
+        let applies = |user: &&DiskUser| {
+            !user.pod.meta.is_terminating() && !matches!(user.reference, DiskReference::IncompleteBinding)
+        };
         self.users.iter().filter(applies).min_by_key(|user| user.pod.meta.created)
     }
 }
 
-impl User {
+impl DiskUser {
     fn volume_name(&self, disk: &Disk) -> Name {
-        match &self.via {
-            Via::Volume(volume) => volume.meta.name.clone(),
-            Via::Inline(Some(volume)) => volume.name.clone(),
+        match &self.reference {
+            DiskReference::Volume(volume) => volume.meta.name.clone(),
+            DiskReference::Inline(Some(volume)) => volume.name.clone(),
             _ => disk.name().into(),
         }
     }
 
     fn is_exclusive(&self) -> bool {
-        match &self.via {
-            Via::Volume(volume) => !volume.spec.medium.is_shareable(&volume.spec.access_modes),
-            Via::Inline(Some(volume)) => !volume.shareable,
+        match &self.reference {
+            DiskReference::Volume(volume) => !volume.spec.source.is_shareable(&volume.spec.access_modes),
+            DiskReference::Inline(Some(volume)) => !volume.shareable,
             _ => false,
         }
     }
 
     /// How a VolumeAttachment names the disk.
     fn source(&self) -> Option<Value> {
-        match &self.via {
-            Via::Volume(volume) => Some(json!({"persistentVolumeName": volume.meta.name})),
-            Via::Inline(Some(volume)) => Some(json!({"inlineVolumeSpec": volume.spec()})),
+        match &self.reference {
+            DiskReference::Volume(volume) => Some(json!({"persistentVolumeName": volume.meta.name})),
+            DiskReference::Inline(Some(volume)) => Some(json!({"inlineVolumeSpec": volume.spec()})),
             _ => None,
         }
     }
@@ -152,7 +155,7 @@ impl User {
 
 struct Planner<'a> {
     disk: &'a Disk,
-    sites: &'a Sites,
+    states: &'a NodeDiskStates,
     pass: &'a Pass,
     force_on_timeout: bool,
     /// The nodes that hold the disk, or that this plan gives it to.
@@ -160,52 +163,52 @@ struct Planner<'a> {
     plan: Plan,
 }
 
-pub fn plan(disk: &Disk, sites: &Sites, force_on_timeout: bool, pass: &Pass) -> Plan {
-    let holders = sites.iter().filter(|(_, site)| site.holds(disk)).map(|(name, _)| name).collect();
-    let mut planner = Planner { disk, sites, pass, force_on_timeout, holders, plan: Plan::default() };
+pub fn plan(disk: &Disk, states: &NodeDiskStates, force_on_timeout: bool, pass: &Pass) -> Plan {
+    let holders = states.iter().filter(|(_, state)| state.holds(disk)).map(|(name, _)| name).collect();
+    let mut planner = Planner { disk, states, pass, force_on_timeout, holders, plan: Plan::default() };
     let mut order: Vec<_> =
-        sites.iter().filter(|(_, site)| site.node.iter().all(|it| is_managed(it))).collect();
+        states.iter().filter(|(_, state)| state.node.iter().all(|it| is_managed(it))).collect();
     // Of the nodes that want an exclusive disk, the one with the oldest pod gets it.
-    order.sort_by_key(|(_, site)| site.applicant().map(|user| user.pod.meta.created));
-    for (name, site) in order {
+    order.sort_by_key(|(_, state)| state.oldest_requesting_pod().map(|user| user.pod.meta.created));
+    for (name, state) in order {
         let step =
-            if site.users.is_empty() { planner.unwanted(name, site) } else { planner.wanted(name, site) };
+            if state.users.is_empty() { planner.unwanted(name, state) } else { planner.wanted(name, state) };
         planner.plan.steps.extend(step);
     }
     planner.plan
 }
 
 impl<'a> Planner<'a> {
-    fn wanted(&mut self, name: &'a Text, site: &Site) -> Option<Step> {
-        let (disk, node) = (self.disk, site.node.clone()?);
-        let attachment = site.attachment.as_ref();
+    fn wanted(&mut self, name: &'a Text, state: &NodeDiskState) -> Option<Step> {
+        let (disk, node) = (self.disk, state.node.clone()?);
+        let attachment = state.attachment.as_ref();
         let attached = attachment.is_some_and(|it| it.status.attached && !it.meta.is_terminating());
-        if let Some(node) = site.reported_by(disk) {
+        if let Some(node) = state.reported_by(disk) {
             let stale = disk.csi().is_some() && !attached;
-            return stale.then_some(Step::Unreport(node));
+            return stale.then_some(Step::MarkDetached(node));
         }
-        let user = site.applicant().or(site.users.first().filter(|_| attached))?;
+        let user = state.oldest_requesting_pod().or(state.users.first().filter(|_| attached))?;
         let volume = user.volume_name(disk);
         if let Some(attachment) = attachment {
             if let Some(error) = attachment.status.attach_error.as_ref().filter(|_| !attached) {
-                self.tell(site, |_| attach_failed(&volume, &error.message));
+                self.add_pod_events(state, |_| attach_failed(&volume, &error.message));
             }
-            return attached.then(|| Step::Report { node, volume, pods: site.pods() });
+            return attached.then(|| Step::MarkAttached { node, volume, pods: state.pods() });
         }
         if user.is_exclusive() && self.holders.iter().any(|holder| *holder != name) {
             let holders = self.holders.iter().filter(|holder| **holder != name);
-            let holders: Vec<_> = holders.filter_map(|holder| self.sites.get_key_value(*holder)).collect();
-            self.tell(site, |pod| multi_attach(disk, &volume, pod, &holders));
+            let holders: Vec<_> = holders.filter_map(|holder| self.states.get_key_value(*holder)).collect();
+            self.add_pod_events(state, |pod| multi_attach(disk, &volume, pod, &holders));
             return None;
         }
         let step = match (attachment_name(disk, name), user.source()) {
-            (None, _) => Step::Report { node, volume, pods: site.pods() },
+            (None, _) => Step::MarkAttached { node, volume, pods: state.pods() },
             (Some(attachment), Some(source)) => {
-                Step::Attach { name: attachment, node: name.clone(), volume, source, pods: site.pods() }
+                Step::Attach { name: attachment, node: name.clone(), volume, source, pods: state.pods() }
             }
             (Some(_), None) => {
                 let cause = "no CSI driver attaches this disk; an Azure disk must be of the kind Managed";
-                self.tell(site, |_| attach_failed(&volume, cause));
+                self.add_pod_events(state, |_| attach_failed(&volume, cause));
                 return None;
             }
         };
@@ -213,38 +216,40 @@ impl<'a> Planner<'a> {
         Some(step)
     }
 
-    fn unwanted(&mut self, name: &Text, site: &Site) -> Option<Step> {
-        let reported_by = site.reported_by(self.disk);
-        let attachment = site.attachment.as_ref().map(|it| it.meta.clone()).filter(|it| !it.is_terminating());
-        if reported_by.is_none() && attachment.is_none() && !site.is_remembered(self.disk) {
+    fn unwanted(&mut self, name: &Text, state: &NodeDiskState) -> Option<Step> {
+        let reported_by = state.reported_by(self.disk);
+        let attachment =
+            state.attachment.as_ref().map(|it| it.meta.clone()).filter(|it| !it.is_terminating());
+        if reported_by.is_none() && attachment.is_none() && !state.is_remembered(self.disk) {
             return None;
         }
-        let remembered = self.pass.memory::<Memory>().and_then(|memory| memory.unwanted_since.get(name));
+        let remembered = self.pass.memory::<DetachState>().and_then(|memory| memory.unwanted_since.get(name));
         let since = remembered.copied().unwrap_or(self.pass.now);
         self.plan.unwanted_since.insert(name.clone(), since);
-        let force = if !site.may_have_mounted(self.disk) {
+        let force = if !state.may_have_mounted(self.disk) {
             None
-        } else if site.is_out_of_service() {
+        } else if state.is_out_of_service() {
             Some("its node is out of service")
-        } else if site.is_ready() || !self.force_on_timeout {
+        } else if state.is_ready() || !self.force_on_timeout {
             return None;
         } else {
             let due = since.checked_add(UNMOUNT_TIMEOUT).ok()?;
             if self.pass.now < due {
-                self.wake_at(due);
+                self.requeue_at(due);
                 return None;
             }
             Some("its node is deleted or not ready, and has not unmounted it in six minutes")
         };
-        // Where the node's status is written, the compare-and-swap is the live check of `volumesInUse`.
-        let node_known = reported_by.is_some() || site.confirmed;
-        let forced = force.zip(site.users_absent.clone());
+        // If the node's status is patched, that compare-and-swap is the live check of `volumesInUse`. Otherwise the
+        // node must have been read live.
+        let node_known = reported_by.is_some() || state.confirmed;
+        let forced = force.zip(state.users_absent.clone());
         if !node_known || force.is_some() != forced.is_some() {
             self.plan.unconfirmed.push((name.clone(), force.is_some()));
-            self.wake_at(self.pass.now.checked_add(RECHECK).ok()?);
+            self.requeue_at(self.pass.now.checked_add(RECHECK).ok()?);
             return None;
         }
-        let from = match (site.node_absent.clone(), attachment) {
+        let from = match (state.node_absent.clone(), attachment) {
             (None, attachment) => Detach::Node { reported_by, attachment },
             (Some(evidence), Some(attachment)) => Detach::DeletedNode { attachment, evidence },
             // There is nothing to write, and the disk is free for the next node.
@@ -256,21 +261,21 @@ impl<'a> Planner<'a> {
         Some(Step::Detach { from, forced })
     }
 
-    fn wake_at(&mut self, due: Timestamp) {
+    fn requeue_at(&mut self, due: Timestamp) {
         self.plan.due = Some(self.plan.due.map_or(due, |other| other.min(due)));
     }
 
-    fn tell(&mut self, site: &Site, event: impl Fn(&Meta) -> Event) {
-        let said = self.pass.memory::<Memory>().map(|memory| &memory.said);
-        for User { pod, .. } in &site.users {
-            self.plan.notices.add(said, &pod.meta, event(&pod.meta));
+    fn add_pod_events(&mut self, state: &NodeDiskState, event: impl Fn(&Meta) -> Event) {
+        let previous_events = self.pass.memory::<DetachState>().map(|memory| &memory.previous_events);
+        for DiskUser { pod, .. } in &state.users {
+            self.plan.events.add(previous_events, &pod.meta, event(&pod.meta));
         }
     }
 }
 
-/// Says what keeps `pod` from the disk. It names no pod of another namespace.
-fn multi_attach(disk: &Disk, volume: &str, pod: &Meta, holders: &[(&Text, &Site)]) -> Event {
-    let others = holders.iter().flat_map(|(_, site)| &site.users).map(|user| &user.pod.meta);
+/// The Event that says what keeps `pod` from the disk. It names no pod of another namespace.
+fn multi_attach(disk: &Disk, volume: &str, pod: &Meta, holders: &[(&Text, &NodeDiskState)]) -> Event {
+    let others = holders.iter().flat_map(|(_, state)| &state.users).map(|user| &user.pod.meta);
     let (near, far): (Vec<_>, Vec<_>) = others.partition(|other| other.namespace == pod.namespace);
     let names = Vec::from_iter(near.iter().take(10).map(|other| other.name.as_str())).join(", ");
     let mut cause = match (near.len(), far.len()) {
@@ -279,26 +284,26 @@ fn multi_attach(disk: &Disk, volume: &str, pod: &Meta, holders: &[(&Text, &Site)
         (0, far) => format!("already used by {far} pod(s) in different namespaces"),
         (_, far) => format!("already used by pod(s) {names} and {far} pod(s) in different namespaces"),
     };
-    if let Some(advice) = holders.iter().find_map(|(node, site)| advice(disk, node, site)) {
+    if let Some(advice) = holders.iter().find_map(|(node, state)| advice(disk, node, state)) {
         cause = format!("{cause}; {advice}");
     }
     Event::warning(FAILED, format!("Multi-Attach error for volume {volume:?} Volume is {cause}"))
 }
 
-/// What an operator can do about a node that will not let go of the disk by itself.
-fn advice(disk: &Disk, node: &str, site: &Site) -> Option<String> {
-    if let Some(foreign) = &site.foreign {
+/// What an operator can do about a node that will not release the disk by itself.
+fn advice(disk: &Disk, node: &str, state: &NodeDiskState) -> Option<String> {
+    if let Some(foreign) = &state.foreign {
         return Some(format!(
             "something else attached it to node {node}: if it is not in use there, delete VolumeAttachment {foreign}"
         ));
     }
-    if !site.may_have_mounted(disk) || site.is_ready() || site.is_out_of_service() {
+    if !state.may_have_mounted(disk) || state.is_ready() || state.is_out_of_service() {
         return None;
     }
-    let (state, cure) = match (&site.node, &site.attachment) {
+    let (problem, remedy) = match (&state.node, &state.attachment) {
         (Some(_), _) => ("is not ready", format!("taint it {OUT_OF_SERVICE}")),
         (None, Some(it)) => ("was deleted", format!("delete VolumeAttachment {}", it.meta.name)),
         (None, None) => ("was deleted", "create that Node again and delete it".to_owned()),
     };
-    Some(format!("node {node} {state} and may have it mounted: if it is off, {cure}"))
+    Some(format!("node {node} {problem} and may have it mounted: if it is off, {remedy}"))
 }

@@ -41,8 +41,8 @@ fn attachment(node: &str, attached: bool) -> Value {
 }
 
 /// Node `a` in that state, an idle node `b`, and a pod on each of `pods`.
-fn world(a: &str, attachment: Option<Value>, pods: &[&str]) -> Attacher {
-    Attacher {
+fn controller(a: &str, attachment: Option<Value>, pods: &[&str]) -> AttachDetach {
+    AttachDetach {
         pods: cache(pods.iter().map(|node| pod(node, Some(node)))),
         claims: cache([bound_claim()]),
         volumes: cache([bound_volume()]),
@@ -57,8 +57,8 @@ fn world(a: &str, attachment: Option<Value>, pods: &[&str]) -> Attacher {
 fn summary(plan: &Plan) -> String {
     let steps = plan.steps.iter().map(|step| match step {
         Step::Attach { node, .. } => format!("attach {node}"),
-        Step::Report { node, .. } => format!("report {}", node.meta.name),
-        Step::Unreport(_) => "unreport".into(),
+        Step::MarkAttached { node, .. } => format!("report {}", node.meta.name),
+        Step::MarkDetached(_) => "unreport".into(),
         Step::Detach { from, forced } => {
             let (unreport, delete) = match from {
                 Detach::Node { reported_by, attachment } => (reported_by.is_some(), attachment.is_some()),
@@ -69,11 +69,11 @@ fn summary(plan: &Plan) -> String {
         }
     });
     let reads = plan.unconfirmed.iter().map(|(node, _)| format!("read {node}"));
-    let told = plan.notices.unsent.iter().map(|(pod, _)| format!("tell {}", pod.name));
+    let told = plan.events.unsent.iter().map(|(pod, _)| format!("tell {}", pod.name));
     Vec::from_iter(steps.chain(reads).chain(told)).join(", ")
 }
 
-fn plan_of(attacher: &Attacher, pass: &Pass, live: LiveNodes) -> Plan {
+fn plan_of(attacher: &AttachDetach, pass: &Pass, live: LiveNodes) -> Plan {
     attacher.plan(pass, live).unwrap().unwrap().1
 }
 
@@ -81,8 +81,8 @@ fn pass(seconds: i64) -> Pass {
     Pass::new(watch::key(disk()), time(seconds))
 }
 
-/// Plans as a pass does whose live reads agree with the caches.
-fn confirmed_plan(attacher: &Attacher, pass: &Pass) -> Plan {
+/// Plans as a reconcile does whose live reads agree with the caches.
+fn confirmed_plan(attacher: &AttachDetach, pass: &Pass) -> Plan {
     let asked = plan_of(attacher, pass, LiveNodes::new()).unconfirmed;
     let live = asked.into_iter().map(|(name, forced)| {
         let node = named(&attacher.nodes, &name).map_or(Lookup::Absent(Absent::assumed()), Lookup::Found);
@@ -93,17 +93,17 @@ fn confirmed_plan(attacher: &Attacher, pass: &Pass) -> Plan {
 }
 
 /// The plan that many seconds after a first one.
-fn plan_after(attacher: &Attacher, key: &Key, seconds: i64) -> Plan {
+fn plan_after(attacher: &AttachDetach, key: &Key, seconds: i64) -> Plan {
     let unwanted_since = confirmed_plan(attacher, &Pass::new(key.clone(), time(0))).unwanted_since;
-    let memory = Memory { said: Default::default(), unwanted_since };
+    let memory = DetachState { previous_events: Default::default(), unwanted_since };
     confirmed_plan(attacher, &Pass::new(key.clone(), time(seconds)).remembering(memory))
 }
 
-fn see_deleted(attacher: &Attacher, node: Value) {
+fn see_deleted(attacher: &AttachDetach, node: Value) {
     attacher.deleted_nodes.note(&Change::new(Some(&*object(node)), None));
 }
 
-fn run(attacher: &Attacher) -> String {
+fn run(attacher: &AttachDetach) -> String {
     summary(&plan_of(attacher, &pass(0), LiveNodes::new()))
 }
 
@@ -146,17 +146,17 @@ fn an_exclusive_disk_moves_one_safe_step_at_a_time() {
         ("", None, &["b"], "attach b"),
     ];
     for (a, attachment, pods, expected) in cases {
-        assert_eq!(run(&world(a, attachment.clone(), pods)), expected, "{a} {attachment:?} {pods:?}");
+        assert_eq!(run(&controller(a, attachment.clone(), pods)), expected, "{a} {attachment:?} {pods:?}");
     }
 }
 
 #[test]
-fn a_live_node_has_the_last_word_on_a_detach() {
+fn a_live_read_of_the_node_decides_a_detach() {
     for (state, expected) in [(None, "delete"), (Some(""), "delete"), (Some("mounted"), "")] {
         let found = state.map(|state| Lookup::Found(object(node("a", state))));
         let node = found.unwrap_or(Lookup::Absent(Absent::assumed()));
         let live = LiveNodes::from([("a".into(), LiveNode { node, pods: None })]);
-        let plan = plan_of(&world("gone", Some(attachment("a", false)), &[]), &pass(0), live);
+        let plan = plan_of(&controller("gone", Some(attachment("a", false)), &[]), &pass(0), live);
         assert_eq!(summary(&plan), expected, "{state:?}");
     }
 }
@@ -175,7 +175,7 @@ fn a_detach_is_forced_only_if_a_live_list_has_no_pod_that_needs_the_disk() {
         let pods = listed.clone().map(|pod| LiveList::assumed([object(pod)]));
         let live =
             LiveNodes::from([("a".into(), LiveNode { node: Lookup::Found(object(node("a", STATE))), pods })]);
-        let plan = plan_of(&world(STATE, Some(attachment("a", true)), &[]), &pass(0), live);
+        let plan = plan_of(&controller(STATE, Some(attachment("a", true)), &[]), &pass(0), live);
         assert_eq!(
             (summary(&plan).as_str(), plan.due.is_some()),
             (expected, expected == "read a"),
@@ -199,7 +199,8 @@ fn a_deleted_node_keeps_what_it_may_have_mounted() {
         (None, false, 9999, ""),
     ];
     for (last, force_on_timeout, seconds, expected) in cases {
-        let attacher = Attacher { force_on_timeout, ..world("gone", Some(attachment("a", true)), &[]) };
+        let attacher =
+            AttachDetach { force_on_timeout, ..controller("gone", Some(attachment("a", true)), &[]) };
         last.into_iter().for_each(|state| see_deleted(&attacher, node("a", state)));
         let plan = plan_after(&attacher, &watch::key(disk()), seconds);
         assert_eq!(summary(&plan), expected, "{last:?} {force_on_timeout} {seconds}");
@@ -213,7 +214,8 @@ fn a_deleted_node_keeps_a_device_that_has_no_attachment() {
     let cases = [(true, 359, "tell b"), (true, 360, "report b"), (false, 9999, "tell b")];
     for (force_on_timeout, seconds, expected) in cases {
         let volume = spec(bound_volume(), json!({"csi": null, "iscsi": {"targetPortal": "p", "iqn": "q"}}));
-        let attacher = Attacher { volumes: cache([volume]), force_on_timeout, ..world("gone", None, &["b"]) };
+        let attacher =
+            AttachDetach { volumes: cache([volume]), force_on_timeout, ..controller("gone", None, &["b"]) };
         see_deleted(&attacher, merged(node("a", ""), json!({"status": {"volumesInUse": [LUN]}})));
         assert_eq!(summary(&plan_after(&attacher, &key, seconds)), expected, "{force_on_timeout} {seconds}");
 
@@ -241,13 +243,13 @@ fn a_terminating_pod_needs_its_disk_only_while_a_container_runs() {
     ];
     for (state, field, statuses, expected) in cases {
         let pods = cache([merged(deleted(pod("a", Some("a"))), json!({"status": {field: statuses}}))]);
-        let attacher = Attacher { pods, ..world(state, Some(attachment("a", true)), &[]) };
+        let attacher = AttachDetach { pods, ..controller(state, Some(attachment("a", true)), &[]) };
         assert_eq!(run(&attacher), expected, "{state} {field} {statuses}");
     }
 }
 
 #[test]
-fn a_pod_that_waits_is_told_the_way_out() {
+fn a_waiting_pod_gets_an_event_with_the_remedy() {
     let ours = attachment("a", true);
     let delete = format!("delete VolumeAttachment {}", attachment_name(&disk(), "a").unwrap());
     let cases = [
@@ -257,8 +259,8 @@ fn a_pod_that_waits_is_told_the_way_out() {
         ("", merged(ours, json!({"metadata": {"name": "theirs"}})), "delete VolumeAttachment theirs"),
     ];
     for (state, attachment, end) in cases {
-        let plan = confirmed_plan(&world(state, Some(attachment), &["b"]), &pass(0));
-        let message = plan.notices.unsent[0].1.message();
+        let plan = confirmed_plan(&controller(state, Some(attachment), &["b"]), &pass(0));
+        let message = plan.events.unsent[0].1.message();
         assert!(message.ends_with(end), "{message}");
     }
 }
@@ -272,8 +274,8 @@ fn only_a_node_that_is_down_loses_a_mounted_disk_after_six_minutes() {
         ("", true, 9999, "", None),
     ];
     for (state, force_on_timeout, seconds, expected, due) in cases {
-        let world = world(&format!("reported mounted {state}"), Some(attachment("a", true)), &[]);
-        let attacher = Attacher { force_on_timeout, ..world };
+        let controller = controller(&format!("reported mounted {state}"), Some(attachment("a", true)), &[]);
+        let attacher = AttachDetach { force_on_timeout, ..controller };
         let plan = plan_after(&attacher, &watch::key(disk()), seconds);
         assert_eq!((summary(&plan).as_str(), plan.due), (expected, due), "{state} {seconds}");
     }
@@ -282,19 +284,19 @@ fn only_a_node_that_is_down_loses_a_mounted_disk_after_six_minutes() {
 #[test]
 fn volumes_drivers_and_pods_decide_what_is_wanted() {
     let (idle, busy) =
-        (|pods| world("", None, pods), || world("reported", Some(attachment("a", true)), &["a"]));
+        (|pods| controller("", None, pods), || controller("reported", Some(attachment("a", true)), &["a"]));
     let shared = spec(bound_volume(), json!({"accessModes": ["ReadWriteOnce", "ReadOnlyMany"]}));
     let driver = json!({"metadata": {"name": "x.io"}, "spec": {"attachRequired": false}});
     let on_a = || pod("a", Some("a"));
     let cases = [
-        (Attacher { volumes: cache([shared]), ..idle(&["a", "b"]) }, "attach a, attach b"),
-        (Attacher { drivers: cache([driver]), ..idle(&["a"]) }, ""),
-        (Attacher { claims: cache([phase(bound_claim(), "Pending")]), ..idle(&["a"]) }, ""),
-        (Attacher { pods: cache([deleted(on_a())]), ..idle(&[]) }, ""),
-        (Attacher { pods: cache([phase(on_a(), "Failed")]), ..busy() }, "unreport delete"),
-        (Attacher { claims: Cache::default(), ..busy() }, ""),
-        (Attacher { volumes: Cache::default(), ..busy() }, ""),
-        (Attacher { volumes: Cache::default(), pods: Cache::default(), ..busy() }, "unreport delete"),
+        (AttachDetach { volumes: cache([shared]), ..idle(&["a", "b"]) }, "attach a, attach b"),
+        (AttachDetach { drivers: cache([driver]), ..idle(&["a"]) }, ""),
+        (AttachDetach { claims: cache([phase(bound_claim(), "Pending")]), ..idle(&["a"]) }, ""),
+        (AttachDetach { pods: cache([deleted(on_a())]), ..idle(&[]) }, ""),
+        (AttachDetach { pods: cache([phase(on_a(), "Failed")]), ..busy() }, "unreport delete"),
+        (AttachDetach { claims: Cache::default(), ..busy() }, ""),
+        (AttachDetach { volumes: Cache::default(), ..busy() }, ""),
+        (AttachDetach { volumes: Cache::default(), pods: Cache::default(), ..busy() }, "unreport delete"),
     ];
     for (index, (attacher, expected)) in cases.iter().enumerate() {
         assert_eq!(run(attacher), *expected, "{index}");
@@ -318,7 +320,7 @@ fn a_pod_may_name_a_disk_itself() {
     for (source, name, expected) in cases {
         let pods = cache(["a", "b"].map(|node| spec(pod(node, Some(node)), json!({"volumes": [source]}))));
         let pass = Pass::new(watch::key(Disk::parse(&format!("kubernetes.io/{name}")).unwrap()), time(0));
-        let plan = plan_of(&Attacher { pods, ..world("", None, &[]) }, &pass, LiveNodes::new());
+        let plan = plan_of(&AttachDetach { pods, ..controller("", None, &[]) }, &pass, LiveNodes::new());
         assert_eq!(summary(&plan), expected, "{source}");
     }
 }

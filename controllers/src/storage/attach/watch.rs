@@ -1,11 +1,11 @@
-//! Maps changes to the disks that they concern.
+//! Maps watch events to the keys of the disks that they affect.
 
 use std::collections::HashSet;
 
 use shoal_actors::{Change, Key, Name, Object, Setup};
 
-use super::Attacher;
-use super::objects::{Attachment, Driver, TO_NODE, attachment_name};
+use super::AttachDetach;
+use super::objects::{CsiDriver, TO_NODE, VolumeAttachment, attachment_name};
 use super::plan::{is_managed, is_out_of_service};
 use crate::storage::named;
 use crate::views::claim::PersistentVolumeClaim;
@@ -19,7 +19,7 @@ pub fn key(disk: Disk) -> Key {
     Key::synthetic("Disk", disk.name())
 }
 
-impl Attacher {
+impl AttachDetach {
     pub(super) fn watch(&self, setup: &mut Setup) {
         let deleted_nodes = self.deleted_nodes.clone();
         setup.tracks::<Node>(move |change| deleted_nodes.note(&change));
@@ -37,14 +37,14 @@ impl Attacher {
             keys.extend(change.sides().filter_map(disk_of).map(key))
         });
         let this = self.clone();
-        setup.watches::<Attachment>(move |change, keys| {
+        setup.watches::<VolumeAttachment>(move |change, keys| {
             change.new.or(change.old).into_iter().for_each(|it| this.of_attachment(it, keys));
         });
         let this = self.clone();
         setup.watches::<Node>(move |change, keys| this.of_node(&change, keys));
         // A scan, but drivers are few and hardly ever change. A new one that needs attaching changes nothing.
         let volumes = self.volumes.clone();
-        setup.watches::<Driver>(move |change, keys| {
+        setup.watches::<CsiDriver>(move |change, keys| {
             if let Some(driver) = change.sides().find(|driver| driver.spec.attach_required == Some(false)) {
                 let is_its = |disk: &Disk| disk.csi().is_some_and(|(name, _)| driver.meta.name == name);
                 keys.extend(volumes.all().iter().filter_map(|it| disk_of(it)).filter(is_its).map(key));
@@ -67,7 +67,7 @@ impl Attacher {
             match claim.as_ref().map(|claim| claim.volume_name().map(|name| named(&self.volumes, name))) {
                 Some(None) => {}
                 Some(Some(Some(volume))) => keys.extend(disk_of(&volume).map(key)),
-                // The volume is gone, so only the node knows the disk.
+                // The PersistentVolume is deleted, so only the node's status still names the disk.
                 Some(Some(None)) => keys.extend(self.reported_on(node).into_iter().map(key)),
                 None => {
                     let volumes = self.volumes.find(&CLAIMED_BY, &(pod.meta.namespace.clone(), name));
@@ -77,7 +77,7 @@ impl Attacher {
         }
     }
 
-    fn of_attachment(&self, attachment: &Object<Attachment>, keys: &mut Vec<Key>) {
+    fn of_attachment(&self, attachment: &Object<VolumeAttachment>, keys: &mut Vec<Key>) {
         let (node, volume) = (&attachment.spec.node_name, &attachment.spec.source.persistent_volume_name);
         let known = volume.as_ref().and_then(|name| self.of_volume(name));
         keys.extend(known.or_else(|| {
@@ -92,8 +92,11 @@ impl Attacher {
     }
 
     fn of_node(&self, change: &Change<'_, Object<Node>>, keys: &mut Vec<Key>) {
-        let standing = change.alters(|node| (node.is_ready(), is_out_of_service(node), is_managed(node)));
-        if !standing && !change.alters(|node| (&node.status.volumes_attached, &node.status.volumes_in_use)) {
+        let state_changed =
+            change.alters(|node| (node.is_ready(), is_out_of_service(node), is_managed(node)));
+        if !state_changed
+            && !change.alters(|node| (&node.status.volumes_attached, &node.status.volumes_in_use))
+        {
             return;
         }
         let [old, new] = [change.old, change.new].map(|side| {
@@ -102,9 +105,9 @@ impl Attacher {
             let mounted = side.iter().flat_map(|node| node.status.volumes_in_use.iter().map(|it| (it, true)));
             attached.chain(mounted).collect::<HashSet<_>>()
         });
-        let touched = old.union(&new).filter(|it| standing || old.contains(*it) != new.contains(*it));
+        let touched = old.union(&new).filter(|it| state_changed || old.contains(*it) != new.contains(*it));
         keys.extend(touched.filter_map(|(name, _)| Disk::parse(name)).map(key));
-        if let Some(node) = change.sides().next().filter(|_| standing) {
+        if let Some(node) = change.sides().next().filter(|_| state_changed) {
             self.pods.find(&ON_NODE, &node.meta.name).iter().for_each(|pod| self.of_pod(pod, keys));
             self.attachments
                 .find(&TO_NODE, &node.meta.name)

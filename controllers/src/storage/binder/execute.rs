@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use shoal_actors::{Event, Kind, Object, RequestError, Whole, Writer};
 
-use super::upkeep::is_bound_by_controller;
+use super::sync::is_bound_by_controller;
 use super::{BOUND_BY_CONTROLLER, IN_TREE_FINALIZER, MIGRATED_TO, PROVISIONER, Step};
 use crate::patch::{FinalizerEdit, set_annotation, set_field};
 use crate::storage::{Claim, PRE_RESIZE_CAPACITY, Volume};
@@ -21,7 +21,7 @@ impl Step {
                 edit_status(writer, &claim, |status| bound_status(status, &claim, &volume)).await?;
             }
             Self::MarkClaim(claim, phase, why) => mark_claim(writer, &claim, phase, why).await?,
-            Self::Lose(claim, evidence) => {
+            Self::MarkLost(claim, evidence) => {
                 tracing::warn!(claim = %claim.meta.key(), %evidence, "marking a claim as lost");
                 let message = "Bound claim has lost its PersistentVolume. Data on the volume is lost!";
                 mark_claim(writer, &claim, VolumePhase::Lost, Some(Event::warning("ClaimLost", message)))
@@ -32,7 +32,7 @@ impl Step {
                     .update(&claim, |json| json["spec"]["storageClassName"] = json!(class.meta.name))
                     .await?;
             }
-            Self::HandOff(claim, name) => {
+            Self::SetProvisioner(claim, name) => {
                 writer
                     .update(&claim, |json| {
                         PROVISIONER.iter().for_each(|key| set_annotation(json, key, Some(&name)))
@@ -42,10 +42,10 @@ impl Step {
             Self::MigrateClaim(claim, driver) => {
                 writer.update(&claim, |json| set_annotation(json, MIGRATED_TO, driver)).await?;
             }
-            Self::MigrateVolume(volume, driver, lift) => {
+            Self::MigrateVolume(volume, driver, remove_finalizer) => {
                 let edit = |json: &mut Value| {
                     set_annotation(json, MIGRATED_TO, driver);
-                    if lift {
+                    if remove_finalizer {
                         FinalizerEdit::Remove(IN_TREE_FINALIZER).apply_to(json, &volume.meta);
                     }
                 };
@@ -61,7 +61,7 @@ impl Step {
             }
             Self::ReleaseSurplus(volume) => set_phase(writer, &volume, VolumePhase::Released, None).await?,
             Self::Unbind(volume) => {
-                // A user's reservation stays.
+                // A `claimRef` that a user set stays, without its UID.
                 let edit = |json: &mut Value| match is_bound_by_controller(&volume.meta) {
                     true => {
                         set_field(&mut json["spec"], "claimRef", None);

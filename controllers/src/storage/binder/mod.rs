@@ -1,22 +1,22 @@
 //! Binds claims to volumes, hands claims to provisioners, and releases volumes whose claim is gone.
 //!
-//! The counterpart of KCM's `persistentvolume-binder-controller`. It has four kinds of key. One for each
-//! StorageClass chooses volumes for all unbound claims of the class, so that no two choices cross. A bound
-//! claim and a volume are each a key too, for their own upkeep, and so is the recycling of a volume. Every update
-//! is a compare-and-swap, the volume before the claim, and nothing is released or declared lost without a live
-//! read of the other half.
+//! The counterpart of KCM's `persistentvolume-binder-controller`. It has four kinds of key. One for each StorageClass
+//! chooses volumes for all unbound claims of the class, so that no volume is chosen twice. Each bound claim and each
+//! volume is a key too, and so is the recycling of a volume. Every update is a compare-and-swap, and the volume is
+//! written before the claim. No volume is released without a live read of its claim, and no claim is marked lost
+//! without one of its volume.
 //!
-//! Unlike KCM, it never provisions or deletes storage itself, and says so on the object. A volume that is kept for
-//! a claim always beats a free one. An Event is repeated every half hour, and not every 15 s.
+//! Unlike KCM, it never provisions or deletes storage itself, and says so on the object. A volume that is reserved for
+//! a claim is always preferred to a free one. An Event is repeated every half hour, and not every 15 s.
 
 mod classes;
 mod execute;
 mod matching;
 mod recycle;
 pub(super) mod recycler;
+mod sync;
 #[cfg(test)]
 mod tests;
-mod upkeep;
 
 use std::sync::Arc;
 
@@ -85,10 +85,10 @@ enum Step {
     /// Gives a claim a phase in which it has no volume.
     MarkClaim(Claim, VolumePhase, Option<Event>),
     /// Marks a claim lost, as its volume does not exist.
-    Lose(Claim, Absent),
+    MarkLost(Claim, Absent),
     SetClass(Claim, Arc<Object<StorageClass>>),
     /// Names the provisioner that is to make a claim's volume.
-    HandOff(Claim, String),
+    SetProvisioner(Claim, String),
     MigrateClaim(Claim, Option<&'static str>),
     /// Sets the driver that a volume is migrated to, and drops the in-tree finalizer if that is `true`.
     MigrateVolume(Volume, Option<&'static str>, bool),
@@ -105,15 +105,16 @@ enum Step {
 struct Plan {
     /// No two concern the same object.
     steps: Vec<Step>,
-    notices: EventDeduplicator,
+    events: EventDeduplicator,
     recycle: Option<recycle::Plan>,
 }
 
-/// The other half of a binding as it is now, where the cache's word would release or lose something.
+/// A live read of a volume's claim or a claim's volume, made when the cache suggests releasing the volume or marking
+/// the claim lost.
 ///
-/// It holds the key's own object too: the answer says nothing of a version that came after the question.
+/// It holds the key's own object too, because the result does not apply to a later version of that.
 #[derive(Default)]
-enum Live {
+enum LiveRead {
     #[default]
     Unread,
     Claim(Volume, Lookup<Claim>),
@@ -180,42 +181,42 @@ impl Binder {
 }
 
 impl Controller for Binder {
-    type Facts = Live;
+    type Facts = LiveRead;
     type Plan = Plan;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Live, Error> {
+    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<LiveRead, Error> {
         let retry = |error| Error::from(error).retry_within(self.settings.binder_retry);
         if pass.key.kind == recycle::KEY {
             let facts = self.observe_recycling(pass, live).await.map_err(retry)?;
-            return Ok(facts.map_or(Live::Unread, Live::Recycle));
+            return Ok(facts.map_or(LiveRead::Unread, LiveRead::Recycle));
         }
         if let Some(volume) = self.volume_at(&pass.key)
-            && let Some(claim) = self.doubted_claim(&volume)
+            && let Some(claim) = self.claim_to_confirm(&volume)
         {
             let claim = live.lookup(&claim.namespace, &claim.name, Some(&claim.uid)).await.map_err(retry)?;
-            return Ok(Live::Claim(volume, claim));
+            return Ok(LiveRead::Claim(volume, claim));
         }
         if let Some(claim) = self.bound_claim_at(&pass.key)
-            && let Some(volume) = self.doubted_volume(&claim)
+            && let Some(volume) = self.volume_to_confirm(&claim)
         {
             let volume = live.lookup(&Namespace::default(), volume, None).await.map_err(retry)?;
-            return Ok(Live::Volume(claim, volume));
+            return Ok(LiveRead::Volume(claim, volume));
         }
-        Ok(Live::Unread)
+        Ok(LiveRead::Unread)
     }
 
-    fn plan(&self, pass: &Pass, live: Live) -> Result<Plan, Error> {
+    fn plan(&self, pass: &Pass, live: LiveRead) -> Result<Plan, Error> {
         if pass.key.kind == CLASS_KEY {
             return Ok(self.plan_class(&pass.key.name, pass.memory()));
         }
         if pass.key.kind == recycle::KEY {
-            let facts = if let Live::Recycle(facts) = live { Some(facts) } else { None };
+            let facts = if let LiveRead::Recycle(facts) = live { Some(facts) } else { None };
             return Ok(Plan { recycle: Some(self.plan_recycling(pass, facts)), ..Plan::default() });
         }
         let mut plan = Plan::default();
         let step = match (self.volume_at(&pass.key), self.bound_claim_at(&pass.key)) {
             (Some(volume), _) => self.plan_volume(volume, live, &mut |about, event| {
-                plan.notices.add(pass.memory(), about, event);
+                plan.events.add(pass.memory(), about, event);
             }),
             (_, Some(claim)) => self.plan_bound_claim(claim, live),
             _ => None,
@@ -229,7 +230,7 @@ impl Controller for Binder {
         if let Some(plan) = plan.recycle {
             return plan.execute(writer).await.map_err(retry);
         }
-        plan.notices.emit_repeating(writer).remember(writer);
+        plan.events.emit_repeating(writer).remember(writer);
         let writes = plan.steps.into_iter().map(|step| step.execute(writer));
         write_all(CONCURRENCY, writes).await.first_error().map_err(retry)
     }

@@ -1,7 +1,7 @@
 //! Empties a released NFS or host path volume whose policy is `Recycle`, and offers it again.
 //!
-//! A pod does the work. Anyone may make a pod of its name, so only one that this key remembers making counts. Any
-//! other is deleted, and the work begins again.
+//! A pod does the work. Anyone may create a pod with its name, so only one that this key remembers creating is trusted.
+//! Any other is deleted, and the recycling starts again.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use shoal_actors::{
 };
 
 use super::recycler::{LABEL, NAME_PREFIX};
-use super::upkeep::is_released;
+use super::sync::is_released;
 use super::{Binder, MIGRATED_TO, Step as VolumeStep};
 use crate::events::EventDeduplicator;
 use crate::storage::{Claim, Volume, named};
@@ -49,7 +49,7 @@ fn former_claim(volume: &PersistentVolume) -> Option<&ClaimRef> {
         .filter(|it| !it.uid.is_empty() && !it.name.is_empty() && !it.namespace.is_empty())
 }
 
-/// A volume, its claim and the pods of that claim's namespace, as they are now.
+/// A volume, its claim and the pods of that claim's namespace, as live reads found them.
 pub struct Facts {
     pub volume: Volume,
     pub claim: Lookup<Claim>,
@@ -58,19 +58,19 @@ pub struct Facts {
 
 /// A recycler pod that this key made.
 #[derive(Clone, Debug)]
-pub struct Started {
+pub struct RecyclerPod {
     pub pod: Meta,
     /// The claim whose data it removes.
     pub claim: Uid,
 }
 
-/// Losing this only repeats the work.
+/// The progress of one volume's recycling. Losing it only repeats the work.
 #[derive(Debug, Default)]
-pub struct Memory {
-    pub started: Option<Started>,
+pub struct RecycleState {
+    pub started: Option<RecyclerPod>,
     /// When to try again after a failure.
     pub retry_at: Option<Timestamp>,
-    pub said: EventDeduplicator,
+    pub previous_events: EventDeduplicator,
 }
 
 #[derive(Debug)]
@@ -78,7 +78,7 @@ pub enum Step {
     /// Creates the pod, as the claim is gone and no pod uses the volume.
     Start { volume: Volume, pod: Value, claim: Uid, no_claim: Absent, no_user: Absent },
     /// Deletes a pod that is not wanted, or not ours.
-    Discard(Meta),
+    DeletePod(Meta),
     /// Deletes the pod that has emptied the volume, and unbinds that.
     Finish(Volume, Meta),
     /// Deletes the pod that has failed to, and says so.
@@ -88,13 +88,13 @@ pub enum Step {
 #[derive(Debug, Default)]
 pub struct Plan {
     pub step: Option<Step>,
-    pub notices: EventDeduplicator,
-    started: Option<Started>,
+    pub events: EventDeduplicator,
+    started: Option<RecyclerPod>,
     retry_at: Option<Timestamp>,
-    /// Whether only a live read is missing for a start.
+    /// Whether the pod could be created if a live read confirmed the caches.
     pub unconfirmed: bool,
-    /// When to look again, since no watch may show the end of the wait.
-    wake_at: Option<Timestamp>,
+    /// When to reconcile again, because the wait may end without a watch event.
+    requeue_time: Option<Timestamp>,
 }
 
 impl Binder {
@@ -133,39 +133,44 @@ impl Binder {
     }
 
     pub(super) fn plan_recycling(&self, pass: &Pass, facts: Option<Facts>) -> Plan {
-        let memory = pass.memory::<Memory>();
+        let memory = pass.memory::<RecycleState>();
         let started = memory.and_then(|memory| memory.started.as_ref());
-        let ours = started.and_then(|it| {
-            self.pods.get(&it.pod.namespace, &it.pod.name).filter(|pod| pod.meta.uid == it.pod.uid)
+        let ours = started.and_then(|recycler| {
+            self.pods
+                .get(&recycler.pod.namespace, &recycler.pod.name)
+                .filter(|pod| pod.meta.uid == recycler.pod.uid)
         });
         let volume = named(&self.volumes, &pass.key.name).filter(|volume| is_due(volume));
         let later = pass.now.checked_add(self.settings.binder_retry).ok();
         let Some((pod, started)) = ours.zip(started) else {
             let retry_at = memory.and_then(|memory| memory.retry_at).filter(|at| pass.now < *at);
             return match volume {
-                Some(_) if retry_at.is_some() => Plan { retry_at, wake_at: retry_at, ..Plan::default() },
+                Some(_) if retry_at.is_some() => Plan { retry_at, requeue_time: retry_at, ..Plan::default() },
                 Some(volume) => {
-                    let said = memory.map(|memory| &memory.said);
-                    self.plan_start(volume, facts, said, later).unwrap_or_default()
+                    let previous_events = memory.map(|memory| &memory.previous_events);
+                    self.plan_start(volume, facts, previous_events, later).unwrap_or_default()
                 }
-                // The volume is taken back, and its pod was made by an earlier owner of the key, or landed late.
-                None => Plan { step: self.stray_pod(&pass.key.name).map(Step::Discard), ..Plan::default() },
+                // The volume is no longer to be recycled. Delete a pod that an earlier owner of the key created, or
+                // whose creation landed late.
+                None => {
+                    Plan { step: self.leftover_pod(&pass.key.name).map(Step::DeletePod), ..Plan::default() }
+                }
             };
         };
         let volume = volume.filter(|volume| former_claim(volume).is_some_and(|it| it.uid == started.claim));
         let (step, retry_at) = match (volume, pod.status.phase) {
-            // Someone has taken the volume back, so the pod must stop.
-            (None, _) => (Step::Discard(pod.meta.clone()), None),
+            // The volume is no longer to be recycled, so the pod must stop.
+            (None, _) => (Step::DeletePod(pod.meta.clone()), None),
             (Some(volume), Phase::Succeeded) if !pod.meta.is_terminating() => {
                 (Step::Finish(volume, pod.meta.clone()), None)
             }
             (Some(volume), Phase::Failed) => (Step::Fail(volume, pod), later),
             _ => return Plan { started: Some(started.clone()), ..Plan::default() },
         };
-        Plan { step: Some(step), retry_at, wake_at: retry_at, ..Plan::default() }
+        Plan { step: Some(step), retry_at, requeue_time: retry_at, ..Plan::default() }
     }
 
-    fn stray_pod(&self, volume: &str) -> Option<Meta> {
+    fn leftover_pod(&self, volume: &str) -> Option<Meta> {
         let name = format!("{NAME_PREFIX}{volume}").into();
         let recyclers =
             [&self.settings.nfs_recycler, &self.settings.host_path_recycler].into_iter().flatten();
@@ -178,17 +183,17 @@ impl Binder {
         &self,
         volume: Volume,
         facts: Option<Facts>,
-        said: Option<&EventDeduplicator>,
+        previous_events: Option<&EventDeduplicator>,
         later: Option<Timestamp>,
     ) -> Option<Plan> {
         let (former, pod) = (former_claim(&volume)?, self.recycler_pod(&volume)?);
-        let namesake = self.claims.get(&former.namespace, &former.name);
-        if namesake.iter().any(|claim| claim.meta.uid == former.uid) {
+        let same_name_claim = self.claims.get(&former.namespace, &former.name);
+        if same_name_claim.iter().any(|claim| claim.meta.uid == former.uid) {
             return None;
         }
         let (namespace, name) = (pod["metadata"]["namespace"].as_str()?, pod["metadata"]["name"].as_str()?);
         if let Some(other) = self.pods.get(&namespace.into(), &name.into()) {
-            let step = (!other.meta.is_terminating()).then(|| Step::Discard(other.meta.clone()));
+            let step = (!other.meta.is_terminating()).then(|| Step::DeletePod(other.meta.clone()));
             return Some(Plan { step, ..Plan::default() });
         }
         let uses = |pod: &Object<Pod>| {
@@ -197,15 +202,15 @@ impl Binder {
                 |claim: &Claim| pod.spec.node_name.is_some() && pod.meta.created < claim.meta.created;
             pod.spec.volumes.iter().any(|it| it.claim_name(&pod.meta).as_ref() == Some(&former.name))
                 && needs_volumes(pod)
-                && namesake.iter().all(is_earlier)
+                && same_name_claim.iter().all(is_earlier)
         };
-        let mut plan = Plan { wake_at: later, ..Plan::default() };
+        let mut plan = Plan { requeue_time: later, ..Plan::default() };
         let users = self.pods.find(&USING_CLAIM, &(former.namespace.clone(), former.name.clone()));
         let users = users.iter().filter(|pod| uses(pod)).take(10);
         let users = Vec::from_iter(users.map(|pod| format!("{}/{}", pod.meta.namespace, pod.meta.name)));
         if !users.is_empty() {
             let message = format!("Volume is used by pods: {}", users.join(","));
-            plan.notices.add(said, &volume.meta, Event::normal(FAILED, message));
+            plan.events.add(previous_events, &volume.meta, Event::normal(FAILED, message));
             return Some(plan);
         }
         let evidence =
@@ -219,7 +224,7 @@ impl Binder {
 
 impl Plan {
     pub(super) async fn execute(self, writer: &Writer) -> Result<(), RequestError> {
-        let Self { step, notices, mut started, retry_at, wake_at, .. } = self;
+        let Self { step, events, mut started, retry_at, requeue_time, .. } = self;
         match step {
             None => {}
             Some(Step::Start { volume, pod, claim, no_claim, no_user }) => {
@@ -229,9 +234,9 @@ impl Plan {
                 if let Some(error) = created.as_ref().err().filter(|error| !error.is_routine()) {
                     fail(writer, volume, error.message()).await?;
                 }
-                started = Some(Started { pod: created?.meta.clone(), claim });
+                started = Some(RecyclerPod { pod: created?.meta.clone(), claim });
             }
-            Some(Step::Discard(pod)) => drop(writer.delete(&pod, Deletion::default()).await?),
+            Some(Step::DeletePod(pod)) => drop(writer.delete(&pod, Deletion::default()).await?),
             Some(Step::Finish(volume, pod)) => {
                 writer.delete(&pod, Deletion::default()).await?;
                 VolumeStep::Unbind(volume.clone()).execute(writer).await?;
@@ -248,11 +253,11 @@ impl Plan {
                 writer.delete(&pod.meta, Deletion::default()).await?;
             }
         }
-        let said = notices.emit_repeating(writer);
-        if started.is_some() || retry_at.is_some() || !said.is_empty() {
-            writer.remember(Memory { started, retry_at, said });
+        let previous_events = events.emit_repeating(writer);
+        if started.is_some() || retry_at.is_some() || !previous_events.is_empty() {
+            writer.remember(RecycleState { started, retry_at, previous_events });
         }
-        wake_at.into_iter().for_each(|at| writer.requeue_at(at));
+        requeue_time.into_iter().for_each(|at| writer.requeue_at(at));
         Ok(())
     }
 }

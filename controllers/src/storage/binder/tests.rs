@@ -19,18 +19,18 @@ fn summary(plan: &Plan) -> String {
         Step::MarkBound(..) => "claim Bound".into(),
         Step::MarkClaim(_, phase, why) => format!("claim {phase:?}{}", reason(why)),
         Step::SetClass(_, class) => format!("class {}", class.meta.name),
-        Step::HandOff(_, name) => format!("ask {name}"),
+        Step::SetProvisioner(_, name) => format!("ask {name}"),
         Step::MigrateClaim(_, driver) => format!("migrate {driver:?}"),
-        Step::MigrateVolume(_, driver, lift) => format!("migrate {driver:?} {lift}"),
+        Step::MigrateVolume(_, driver, remove_finalizer) => format!("migrate {driver:?} {remove_finalizer}"),
         Step::MarkVolume(_, phase, why) => format!("{phase:?}{}", reason(why)),
-        Step::Lose(..) => "claim Lost ClaimLost".into(),
+        Step::MarkLost(..) => "claim Lost ClaimLost".into(),
         Step::Release(..) | Step::ReleaseSurplus(_) => "Released".into(),
         Step::Unbind(_) => "unbind".into(),
     });
-    Vec::from_iter(steps.chain(plan.notices.unsent.iter().map(|(_, it)| it.reason().into()))).join(", ")
+    Vec::from_iter(steps.chain(plan.events.unsent.iter().map(|(_, it)| it.reason().into()))).join(", ")
 }
 
-fn run(binder: &Binder, key: Key, live: Live) -> String {
+fn run(binder: &Binder, key: Key, live: LiveRead) -> String {
     summary(&binder.plan(&Pass::new(key, time(0)), live).unwrap())
 }
 
@@ -78,7 +78,7 @@ fn a_claim_gets_the_best_volume_that_fits() {
         (vec![asks(c())], vec![kept(volume("v", "1Gi"), "c", "")], "c=v"),
     ];
     for (claims, volumes, expected) in cases {
-        let found = run(&binder(&claims, &volumes, &[]), class_key(""), Live::Unread);
+        let found = run(&binder(&claims, &volumes, &[]), class_key(""), LiveRead::Unread);
         assert_eq!(found, expected, "{}", json!([claims, volumes]));
     }
 }
@@ -114,17 +114,17 @@ fn a_claim_without_a_volume_goes_to_its_provisioner() {
     for (claim, volume, class, expected) in cases {
         let about = json!([claim, volume, class]);
         let binder = binder(&[claim], volume.as_slice(), &[class]);
-        assert_eq!(run(&binder, class_key("gold"), Live::Unread), expected, "{about}");
+        assert_eq!(run(&binder, class_key("gold"), LiveRead::Unread), expected, "{about}");
     }
 
     let mut off = binder(&[c()], &[], &[csi()]);
     off.settings.dynamic_provisioning = false;
-    assert_eq!(run(&off, class_key("gold"), Live::Unread), "");
+    assert_eq!(run(&off, class_key("gold"), LiveRead::Unread), "");
 
     let waiting = Binder { pods: cache([pod("p", None)]), ..binder(&[c()], &[], &[late()]) };
     let first = waiting.plan_class("gold", None);
     assert_eq!(summary(&first), "WaitForPodScheduled");
-    assert_eq!(summary(&waiting.plan_class("gold", Some(&first.notices))), "");
+    assert_eq!(summary(&waiting.plan_class("gold", Some(&first.events))), "");
 }
 
 #[test]
@@ -136,22 +136,22 @@ fn a_claim_that_names_no_class_gets_the_newest_default() {
     let classes = [default("a", 0), default("b", 1), default("c", 1), class("d", "x.io")];
     for (name, expected) in [(json!(null), "class b"), (json!(""), "FailedBinding")] {
         let claim = spec(claim("c", "1Gi"), json!({"storageClassName": name}));
-        assert_eq!(run(&binder(&[claim], &[], &classes), class_key(""), Live::Unread), expected);
+        assert_eq!(run(&binder(&[claim], &[], &classes), class_key(""), LiveRead::Unread), expected);
     }
 }
 
 #[test]
 fn a_claim_is_lost_only_on_a_live_read() {
-    let live = |volume: Option<Value>| Live::Volume(object(bound_claim()), lookup(volume));
+    let live = |volume: Option<Value>| LiveRead::Volume(object(bound_claim()), lookup(volume));
     let stolen = || kept(bound_volume(), "d", "d");
     let cases = [
-        (bound_claim(), Some(bound_volume()), Live::Unread, ""),
-        (phase(bound_claim(), "Pending"), Some(bound_volume()), Live::Unread, "claim Bound"),
-        (phase(bound_claim(), "Lost"), Some(volume("v", "1Gi")), Live::Unread, "c=v"),
-        (bound_claim(), None, Live::Unread, ""),
+        (bound_claim(), Some(bound_volume()), LiveRead::Unread, ""),
+        (phase(bound_claim(), "Pending"), Some(bound_volume()), LiveRead::Unread, "claim Bound"),
+        (phase(bound_claim(), "Lost"), Some(volume("v", "1Gi")), LiveRead::Unread, "c=v"),
+        (bound_claim(), None, LiveRead::Unread, ""),
         (bound_claim(), None, live(Some(bound_volume())), ""),
         (bound_claim(), None, live(None), "claim Lost ClaimLost"),
-        (bound_claim(), Some(stolen()), Live::Unread, ""),
+        (bound_claim(), Some(stolen()), LiveRead::Unread, ""),
         (bound_claim(), Some(stolen()), live(Some(stolen())), "claim Lost ClaimMisbound"),
     ];
     for (index, (claim, volume, live, expected)) in cases.into_iter().enumerate() {
@@ -162,8 +162,8 @@ fn a_claim_is_lost_only_on_a_live_read() {
 
 #[test]
 fn a_volume_is_released_only_on_a_live_read() {
-    let live = |claim: Option<Value>| Live::Claim(object(bound_volume()), lookup(claim));
-    let namesake = || merged(bound_claim(), json!({"metadata": {"uid": "later"}}));
+    let live = |claim: Option<Value>| LiveRead::Claim(object(bound_volume()), lookup(claim));
+    let same_name_claim = || merged(bound_claim(), json!({"metadata": {"uid": "later"}}));
     let elsewhere = || Some(spec(bound_claim(), json!({"volumeName": "w"})));
     let policy = |volume, policy| spec(volume, json!({"persistentVolumeReclaimPolicy": policy}));
     let released = |name| policy(phase(bound_volume(), "Released"), name);
@@ -171,36 +171,36 @@ fn a_volume_is_released_only_on_a_live_read() {
     let nfs = |volume| spec(volume, json!({"csi": null, "nfs": {}}));
     let held = |volume| merged(volume, json!({"metadata": {"finalizers": [IN_TREE_FINALIZER]}}));
     let cases = [
-        (phase(volume("v", "1"), "Pending"), None, Live::Unread, "Available"),
-        (kept(bound_volume(), "c", ""), None, Live::Unread, "Available"),
-        (bound_volume(), Some(bound_claim()), Live::Unread, ""),
-        (phase(bound_volume(), "Released"), Some(bound_claim()), Live::Unread, "Bound"),
-        (bound_volume(), None, Live::Unread, ""),
-        (bound_volume(), Some(namesake()), Live::Unread, ""),
-        (bound_volume(), Some(namesake()), live(Some(bound_claim())), ""),
-        (bound_volume(), Some(namesake()), live(None), "Released"),
-        (spec(bound_volume(), json!({"claimRef": {"namespace": null}})), None, Live::Unread, ""),
+        (phase(volume("v", "1"), "Pending"), None, LiveRead::Unread, "Available"),
+        (kept(bound_volume(), "c", ""), None, LiveRead::Unread, "Available"),
+        (bound_volume(), Some(bound_claim()), LiveRead::Unread, ""),
+        (phase(bound_volume(), "Released"), Some(bound_claim()), LiveRead::Unread, "Bound"),
+        (bound_volume(), None, LiveRead::Unread, ""),
+        (bound_volume(), Some(same_name_claim()), LiveRead::Unread, ""),
+        (bound_volume(), Some(same_name_claim()), live(Some(bound_claim())), ""),
+        (bound_volume(), Some(same_name_claim()), live(None), "Released"),
+        (spec(bound_volume(), json!({"claimRef": {"namespace": null}})), None, LiveRead::Unread, ""),
         (bound_volume(), None, live(None), "Released"),
         (merged(bound_volume(), json!({"metadata": {"resourceVersion": "2"}})), None, live(None), ""),
-        (bound_volume(), elsewhere(), Live::Unread, "unbind"),
-        (made_by(policy(bound_volume(), "Delete"), "x.io"), elsewhere(), Live::Unread, "Released"),
-        (released("Retain"), None, Live::Unread, ""),
-        (released("Delete"), None, Live::Unread, ""),
-        (made_by(nfs(released("Delete")), "x.io/nfs"), None, Live::Unread, ""),
-        (nfs(released("Delete")), None, Live::Unread, "Failed VolumeFailedDelete"),
-        (released("Recycle"), None, Live::Unread, "Failed VolumeFailedRecycle"),
-        (nfs(released("Recycle")), None, Live::Unread, ""),
-        (phase(nfs(released("Recycle")), "Failed"), None, Live::Unread, ""),
+        (bound_volume(), elsewhere(), LiveRead::Unread, "unbind"),
+        (made_by(policy(bound_volume(), "Delete"), "x.io"), elsewhere(), LiveRead::Unread, "Released"),
+        (released("Retain"), None, LiveRead::Unread, ""),
+        (released("Delete"), None, LiveRead::Unread, ""),
+        (made_by(nfs(released("Delete")), "x.io/nfs"), None, LiveRead::Unread, ""),
+        (nfs(released("Delete")), None, LiveRead::Unread, "Failed VolumeFailedDelete"),
+        (released("Recycle"), None, LiveRead::Unread, "Failed VolumeFailedRecycle"),
+        (nfs(released("Recycle")), None, LiveRead::Unread, ""),
+        (phase(nfs(released("Recycle")), "Failed"), None, LiveRead::Unread, ""),
         (
             held(made_by(released("Delete"), "kubernetes.io/aws-ebs")),
             None,
-            Live::Unread,
+            LiveRead::Unread,
             "migrate Some(\"ebs.csi.aws.com\") true",
         ),
         (
             spec(bound_volume(), json!({"volumeMode": "Block"})),
             Some(claim("c", "1")),
-            Live::Unread,
+            LiveRead::Unread,
             "VolumeMismatch, VolumeMismatch",
         ),
     ];
@@ -234,15 +234,15 @@ fn recycler_pod(uid: &str, state: &str) -> Value {
     phase(json!({"metadata": {"namespace": "default", "name": "recycler-for-v", "uid": uid}}), state)
 }
 
-fn recycling(binder: &Binder, memory: recycle::Memory, facts: Option<recycle::Facts>) -> &'static str {
+fn recycling(binder: &Binder, memory: recycle::RecycleState, facts: Option<recycle::Facts>) -> &'static str {
     let plan = binder.plan_recycling(&Pass::new(recycle::key("v"), time(0)).remembering(memory), facts);
     match plan.step {
         Some(recycle::Step::Start { .. }) => "start",
-        Some(recycle::Step::Discard(_)) => "discard",
+        Some(recycle::Step::DeletePod(_)) => "discard",
         Some(recycle::Step::Finish(..)) => "finish",
         Some(recycle::Step::Fail(..)) => "fail",
         None if plan.unconfirmed => "read",
-        None if !plan.notices.unsent.is_empty() => "tell",
+        None if !plan.events.unsent.is_empty() => "tell",
         None => "",
     }
 }
@@ -250,7 +250,7 @@ fn recycling(binder: &Binder, memory: recycle::Memory, facts: Option<recycle::Fa
 #[test]
 fn a_volume_is_emptied_only_on_live_evidence_that_nothing_uses_it() {
     let made = |object, at| merged(object, json!({"metadata": {"creationTimestamp": time(at)}}));
-    let namesake = || Some(made(merged(claim("c", "1"), json!({"metadata": {"uid": "later"}})), 5));
+    let same_name_claim = || Some(made(merged(claim("c", "1"), json!({"metadata": {"uid": "later"}})), 5));
     let user = |at| Some(made(pod("p", Some("a")), at));
     let cases = [
         // The cached claim and pod, and the live ones if they were read.
@@ -261,8 +261,8 @@ fn a_volume_is_emptied_only_on_live_evidence_that_nothing_uses_it() {
         ((None, None), Some((None, user(0).map(|it| phase(it, "Succeeded")))), "start"),
         ((Some(bound_claim()), None), None, ""),
         ((None, user(0)), None, "tell"),
-        ((namesake(), user(0)), None, "tell"),
-        ((namesake(), user(5)), Some((None, user(5))), "start"),
+        ((same_name_claim(), user(0)), None, "tell"),
+        ((same_name_claim(), user(5)), Some((None, user(5))), "start"),
         ((None, Some(recycler_pod("forged", "Succeeded"))), None, "discard"),
         ((None, Some(deleted(recycler_pod("earlier", "Running")))), None, ""),
     ];
@@ -273,7 +273,7 @@ fn a_volume_is_emptied_only_on_live_evidence_that_nothing_uses_it() {
             claim: lookup(claim),
             pods: LiveList::assumed(pod.map(object)),
         });
-        assert_eq!(recycling(&binder, recycle::Memory::default(), facts), expected, "{index}");
+        assert_eq!(recycling(&binder, recycle::RecycleState::default(), facts), expected, "{index}");
     }
 }
 
@@ -290,16 +290,17 @@ fn only_the_success_of_our_own_recycler_pod_frees_a_volume() {
         (retained, recycler_pod("ours", "Running"), "discard"),
     ];
     for (index, (volume, pod, expected)) in cases.into_iter().enumerate() {
-        let started = recycle::Started {
+        let started = recycle::RecyclerPod {
             pod: object::<Pod>(recycler_pod("ours", "Pending")).meta.clone(),
             claim: "c".into(),
         };
-        let memory = recycle::Memory { started: Some(started), ..recycle::Memory::default() };
+        let memory = recycle::RecycleState { started: Some(started), ..recycle::RecycleState::default() };
         let binder = Binder { pods: cache([pod]), ..binder(&[], &[volume], &[]) };
         assert_eq!(recycling(&binder, memory, None), expected, "{index}");
     }
     for (retry_at, expected) in [(1, ""), (0, "read")] {
-        let memory = recycle::Memory { retry_at: Some(time(retry_at)), ..recycle::Memory::default() };
+        let memory =
+            recycle::RecycleState { retry_at: Some(time(retry_at)), ..recycle::RecycleState::default() };
         assert_eq!(recycling(&binder(&[], &[recyclable()], &[]), memory, None), expected);
     }
 }
@@ -312,7 +313,7 @@ fn a_recycler_pod_that_the_key_does_not_remember_stops_when_its_volume_is_taken_
         [(made.clone(), "discard"), (deleted(made), ""), (recycler_pod("a user's", "Running"), "")]
     {
         let binder = Binder { pods: cache([pod]), ..binder(&[], std::slice::from_ref(&retained), &[]) };
-        assert_eq!(recycling(&binder, recycle::Memory::default(), None), expected);
+        assert_eq!(recycling(&binder, recycle::RecycleState::default(), None), expected);
     }
 }
 

@@ -1,8 +1,8 @@
 //! Makes ResourceClaims for pods from templates, and frees their devices when the pods are done.
 //!
-//! The counterpart of KCM's `resourceclaim-controller`. Pods and claims are both keys. Unlike KCM, it reads a pod
-//! live before it takes any reservation from it on the ground that it is gone, and a reservation for something
-//! other than a pod does not stop it from clearing those of pods.
+//! The counterpart of KCM's `resourceclaim-controller`. Pods and claims are both keys. Unlike KCM, it reads a missing
+//! pod live before it clears its reservation, and a reservation for something other than a pod does not stop it from
+//! clearing those of pods.
 
 mod objects;
 mod plan;
@@ -18,9 +18,9 @@ use shoal_actors::{
     Reader, RequestError, Setup, Text, Uid, Writer,
 };
 
-use self::objects::{RESERVED_FOR, ResourceClaim, Template};
+use self::objects::{RESERVED_FOR, ResourceClaim, ResourceClaimTemplate};
 use self::plan::{FINALIZER, Step, is_done};
-use super::LONGEST_RETRY;
+use super::MAX_RETRY_DELAY;
 use crate::patch::{FinalizerEdit, set_field};
 use crate::views::pod::Pod;
 use crate::views::pod_claims::{USING_DEVICES, USING_TEMPLATE};
@@ -29,7 +29,7 @@ pub fn definition() -> Definition {
     Definition::new("resourceclaim-controller", |setup| {
         setup.needs::<ResourceClaim>(&["create", "delete", "update", "update status"]);
         setup.needs::<Pod>(&["get", "patch status"]);
-        let devices = Devices { pods: setup.reads(), claims: setup.reads(), templates: setup.reads() };
+        let devices = ResourceClaims { pods: setup.reads(), claims: setup.reads(), templates: setup.reads() };
         devices.watch(setup);
         devices
     })
@@ -37,13 +37,13 @@ pub fn definition() -> Definition {
     .event_source("resource_claim")
 }
 
-struct Devices {
+struct ResourceClaims {
     pods: Cache<Pod>,
     claims: Cache<ResourceClaim>,
-    templates: Cache<Template>,
+    templates: Cache<ResourceClaimTemplate>,
 }
 
-impl Devices {
+impl ResourceClaims {
     fn watch(&self, setup: &mut Setup) {
         let claims = self.claims.clone();
         setup.watches::<Pod>(move |change, keys| {
@@ -68,7 +68,7 @@ impl Devices {
             }
         });
         let pods = self.pods.clone();
-        setup.watches::<Template>(move |change, keys| {
+        setup.watches::<ResourceClaimTemplate>(move |change, keys| {
             let users =
                 change.new.iter().flat_map(|template| pods.find(&USING_TEMPLATE, &here(&template.meta)));
             keys.extend(users.map(|pod| pod.meta.key()));
@@ -80,10 +80,10 @@ fn is_pod(key: &Key) -> bool {
     key.kind == *Pod::resource().kind()
 }
 
-/// Those consumers of a claim that the cache lacks, as they are now.
+/// Live reads of the pods that a claim is reserved for and that the cache lacks.
 type LivePods = HashMap<Uid, Lookup<Arc<Object<Pod>>>>;
 
-impl Controller for Devices {
+impl Controller for ResourceClaims {
     type Facts = LivePods;
     type Plan = Vec<Step>;
 
@@ -114,7 +114,7 @@ impl Controller for Devices {
         for step in plan {
             outcome = outcome.and(execute(step, writer).await);
         }
-        outcome.map_err(|error| Error::from(error).retry_within(LONGEST_RETRY))
+        outcome.map_err(|error| Error::from(error).retry_within(MAX_RETRY_DELAY))
     }
 }
 
@@ -123,7 +123,7 @@ fn failure(entry: &str, cause: &str) -> Event {
 }
 
 /// Notes in a pod's status which claim was made for one of its entries.
-async fn announce(writer: &Writer, pod: &Meta, entry: &Text, claim: &str) -> Result<(), RequestError> {
+async fn set_pod_status(writer: &Writer, pod: &Meta, entry: &Text, claim: &str) -> Result<(), RequestError> {
     let statuses = json!([{"name": entry, "resourceClaimName": claim}]);
     let patch = Patch::strategic(json!({"status": {"resourceClaimStatuses": statuses}}));
     writer.patch(pod, patch.of_status()).await.map(drop)
@@ -136,9 +136,9 @@ async fn execute(step: Step, writer: &Writer) -> Result<(), RequestError> {
             if let Some(error) = created.as_ref().err().filter(|error| !error.is_routine()) {
                 writer.record(&pod, failure(&entry, &format!("create ResourceClaim: {}", error.message())));
             }
-            announce(writer, &pod, &entry, &created?.meta.name).await?;
+            set_pod_status(writer, &pod, &entry, &created?.meta.name).await?;
         }
-        Step::Announce { pod, entry, claim } => announce(writer, &pod, &entry, &claim).await?,
+        Step::SetPodStatus { pod, entry, claim } => set_pod_status(writer, &pod, &entry, &claim).await?,
         Step::AwaitTemplate { pod, entry, template } => {
             let cause = format!(
                 "resource claim template {template:?}: resourceclaimtemplate.resource.k8s.io {template:?} not found"

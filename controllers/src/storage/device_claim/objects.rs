@@ -51,12 +51,12 @@ impl Kind for ResourceClaim {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Template {
+pub struct ResourceClaimTemplate {
     /// A claim's `metadata` and `spec`, with any field that is newer than this code.
     pub spec: serde_json::Value,
 }
 
-impl Kind for Template {
+impl Kind for ResourceClaimTemplate {
     type Keep = Slim;
 
     fn resource() -> Resource {

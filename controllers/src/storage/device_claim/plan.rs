@@ -1,4 +1,4 @@
-//! What a pod's entries lack, and what a claim no longer needs.
+//! Decides which claims a pod still needs, and which reservations a claim no longer needs.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use serde_json::Value;
 use shoal_actors::{Absent, Kind, Lookup, Meta, Name, Object, Text, Uid};
 
 use super::objects::{Consumer, ResourceClaim};
-use super::{Devices, LivePods};
+use super::{LivePods, ResourceClaims};
 use crate::patch::set_annotation;
 use crate::storage::claim_from;
 use crate::views::pod::Pod;
@@ -16,7 +16,7 @@ use crate::views::pod_claims::DeviceClaim;
 pub const FINALIZER: &str = "resource.kubernetes.io/delete-protection";
 /// Names the pod's entry that a claim was made for.
 pub const ENTRY: &str = "resource.kubernetes.io/pod-claim-name";
-const MOST_CONSUMERS: usize = 256;
+const MAX_CONSUMERS: usize = 256;
 
 type Claim = Arc<Object<ResourceClaim>>;
 
@@ -28,7 +28,7 @@ pub enum Step {
         body: Value,
     },
     /// Names in the pod's status a claim that was made already.
-    Announce {
+    SetPodStatus {
         pod: Meta,
         entry: Text,
         claim: Name,
@@ -54,7 +54,7 @@ pub fn is_done(pod: &Object<Pod>) -> bool {
     pod.is_finished() || (pod.meta.is_terminating() && pod.spec.node_name.is_none())
 }
 
-impl Devices {
+impl ResourceClaims {
     pub(super) fn plan_pod(&self, pod: &Object<Pod>) -> Vec<Step> {
         let entries =
             pod.spec.resource_claims.iter().filter(|_| !pod.meta.is_terminating() && !pod.is_finished());
@@ -76,7 +76,7 @@ impl Devices {
         let (entry, pod) = (wanted.name.clone(), pod.meta.clone());
         let mut made = self.claims.controlled_by(&pod).into_iter();
         if let Some(claim) = made.find(|claim| claim.meta.annotations.get(ENTRY) == Some(&entry)) {
-            return Some(Step::Announce { pod, entry, claim: claim.meta.name.clone() });
+            return Some(Step::SetPodStatus { pod, entry, claim: claim.meta.name.clone() });
         }
         let Some(template) = self.templates.get(&pod.namespace, &template) else {
             return Some(Step::AwaitTemplate { pod, entry, template });
@@ -113,15 +113,16 @@ impl Devices {
             return Some(Step::Reserve { claim, consumers, free, gone });
         }
         let owner = claim.meta.controller().filter(|owner| owner.is(&Pod::resource()))?;
-        let spent = consumers.is_empty() && !claim.meta.is_terminating() && done(&owner.name, &owner.uid);
-        spent.then(|| Step::Delete(claim.meta.clone()))
+        let is_unneeded =
+            consumers.is_empty() && !claim.meta.is_terminating() && done(&owner.name, &owner.uid);
+        is_unneeded.then(|| Step::Delete(claim.meta.clone()))
     }
 }
 
-/// The scheduler reserves claims, so this is for a pod that came with its node.
+/// The scheduler reserves claims, so this is only for a pod that was created with its `nodeName` set.
 fn reserve(claim: Claim, pod: &Object<Pod>) -> Option<Step> {
     let reserved = &claim.status.reserved_for;
-    let lacking = reserved.len() < MOST_CONSUMERS && reserved.iter().all(|it| it.uid != pod.meta.uid);
+    let lacking = reserved.len() < MAX_CONSUMERS && reserved.iter().all(|it| it.uid != pod.meta.uid);
     if !lacking
         || pod.spec.node_name.is_none()
         || claim.status.allocation.is_none()

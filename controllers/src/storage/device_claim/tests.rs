@@ -9,12 +9,12 @@ use crate::testing::{merged, time};
 
 fn run(key: Key, pod: Option<Value>, claim: Option<Value>, gone: &[&str]) -> String {
     let templates = cache([spec(namespaced("t"), json!({"spec": {}}))]);
-    let devices = Devices { pods: cache(pod), claims: cache(claim), templates };
+    let devices = ResourceClaims { pods: cache(pod), claims: cache(claim), templates };
     let live = gone.iter().map(|&uid| (uid.into(), Lookup::Absent(Absent::assumed())));
     let plan = devices.plan(&Pass::new(key, time(0)), live.collect()).unwrap();
     String::from_iter(plan.iter().map(|step| match step {
         Step::Create { body, .. } => format!("create {}", body["metadata"]["generateName"]),
-        Step::Announce { claim, .. } => format!("announce {claim}"),
+        Step::SetPodStatus { claim, .. } => format!("announce {claim}"),
         Step::AwaitTemplate { .. } => "wait".into(),
         Step::Reserve { consumers, free, .. } => format!("{} left, free {free}", consumers.len()),
         Step::Delete(_) => "delete".into(),
@@ -34,7 +34,7 @@ fn a_pod_gets_one_claim_for_each_entry() {
         spec(pod("p", Some("a")), json!({"resourceClaims": [{"name": "gpu", field: name}]}))
     };
     let (new, direct) = (|| wants("resourceClaimTemplateName", "t"), || wants("resourceClaimName", "c"));
-    let told = |name| {
+    let pod_with_status = |name| {
         merged(
             new(),
             json!({"status": {"resourceClaimStatuses": [{"name": "gpu", "resourceClaimName": name}]}}),
@@ -47,9 +47,9 @@ fn a_pod_gets_one_claim_for_each_entry() {
         (phase(new(), "Succeeded"), None, ""),
         (wants("resourceClaimTemplateName", "missing"), None, "wait"),
         (new(), made(), "announce c"),
-        (told(Some("c")), made(), ""),
-        (told(Some("c")), Some(namespaced("c")), "create \"p-gpu-\""),
-        (told(None), None, ""),
+        (pod_with_status(Some("c")), made(), ""),
+        (pod_with_status(Some("c")), Some(namespaced("c")), "create \"p-gpu-\""),
+        (pod_with_status(None), None, ""),
         (direct(), None, ""),
         (direct(), Some(allocated(&["q"])), "2 left, free false"),
         (direct(), Some(allocated(&["p"])), ""),

@@ -1,4 +1,4 @@
-//! Finds the conflicts, and words them as KCM does.
+//! Finds the conflicts, and describes them in KCM's words.
 
 use std::collections::BTreeMap;
 
@@ -6,10 +6,10 @@ use shoal_actors::{Event, Meta, Object};
 
 use super::mounts::Mounts;
 use crate::views::pod_claims::Volume;
-use crate::views::selinux::Label;
+use crate::views::selinux::SeLinuxLabel;
 
 /// The most settings that a pod is compared with, which keeps the work linear.
-const MOST_SETTINGS: usize = 16;
+const MAX_SETTINGS: usize = 16;
 
 /// The volumes that one pod mounts under several labels.
 pub fn within(pod: &Object<Mounts>) -> impl Iterator<Item = (&Meta, Event)> {
@@ -26,7 +26,7 @@ pub fn between<'a>(
     is_it: impl Fn(&Meta, &Volume) -> bool,
 ) -> Vec<(&'a Meta, Event)> {
     // The pods by their policy, and by the label of their mount option if they have one.
-    let mut settings = BTreeMap::<(&str, Option<&Label>), Vec<&Meta>>::new();
+    let mut settings = BTreeMap::<(&str, Option<&SeLinuxLabel>), Vec<&Meta>>::new();
     for pod in pods {
         let mount = pod.mounts.iter().find(|mount| mount.source.iter().any(|it| is_it(&pod.meta, it)));
         if let Some(mount) = mount.filter(|mount| mount.labels.len() <= 1) {
@@ -35,19 +35,19 @@ pub fn between<'a>(
             settings.entry((policy, label)).or_default().push(&pod.meta);
         }
     }
-    let text = |label: Option<&Label>| label.map(Label::to_string).unwrap_or_default();
-    let (none, mut events) = (Label::default(), Vec::new());
+    let text = |label: Option<&SeLinuxLabel>| label.map(SeLinuxLabel::to_string).unwrap_or_default();
+    let (none, mut events) = (SeLinuxLabel::default(), Vec::new());
     for (&(policy, own), pods) in &settings {
-        for (&(other_policy, other), others) in settings.iter().take(MOST_SETTINGS) {
+        for (&(other_policy, other), others) in settings.iter().take(MAX_SETTINGS) {
             for &pod in pods {
-                let mut tell = |reason, property, values: [&str; 2]| {
+                let mut add_event = |reason, property, values: [&str; 2]| {
                     events.push((pod, Event::normal(reason, message(property, values, [pod, others[0]]))));
                 };
                 if policy != other_policy {
-                    tell("SELinuxChangePolicyConflict", "SELinuxChangePolicy", [policy, other_policy]);
+                    add_event("SELinuxChangePolicyConflict", "SELinuxChangePolicy", [policy, other_policy]);
                 }
                 if own.unwrap_or(&none).conflicts_with(other.unwrap_or(&none)) {
-                    tell("SELinuxLabelConflict", "SELinuxLabel", [&text(own), &text(other)]);
+                    add_event("SELinuxLabelConflict", "SELinuxLabel", [&text(own), &text(other)]);
                 }
             }
         }
@@ -55,10 +55,10 @@ pub fn between<'a>(
     events
 }
 
-fn message(property: &str, [own, other]: [&str; 2], [pod, rival]: [&Meta; 2]) -> String {
-    // Nothing of a pod in another namespace is given away.
-    let (who, how) = match pod.namespace == rival.namespace {
-        true => (format!("pod {}", rival.name), format!("{property} \"{other}\"")),
+fn message(property: &str, [own, other]: [&str; 2], [pod, other_pod]: [&Meta; 2]) -> String {
+    // The message reveals nothing about a pod in another namespace.
+    let (who, how) = match pod.namespace == other_pod.namespace {
+        true => (format!("pod {}", other_pod.name), format!("{property} \"{other}\"")),
         false => ("another pod".into(), format!("a different {property}")),
     };
     format!(

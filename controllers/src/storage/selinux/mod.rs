@@ -1,8 +1,8 @@
-//! Tells pods whose SELinux settings would keep them from sharing a volume on one node.
+//! Warns pods whose SELinux settings would keep them from sharing a volume on one node.
 //!
 //! The counterpart of KCM's `selinux-warning-controller`, which runs only when it is named. It writes nothing but
-//! Events. The pod cache has labels and not mounts, so a pod is read live, once, if a conflict is possible.
-//! Unlike KCM, it tells a pod of each setting that it conflicts with and not of each pod, and it has no metric.
+//! Events. The pod cache has SELinux labels but not mounts, so a pod is read live, once, if a conflict is possible.
+//! Unlike KCM, it emits an Event for each conflicting setting and not for each conflicting pod, and it has no metric.
 
 mod conflicts;
 mod mounts;
@@ -15,7 +15,7 @@ use std::sync::Arc;
 use shoal_actors::{Cache, Controller, Definition, Error, Key, Meta, Object, Pass, Reader, Uid, Writer};
 
 use self::mounts::Mounts;
-use super::attach::objects::Driver;
+use super::attach::objects::CsiDriver;
 use super::{named, users};
 use crate::events::EventDeduplicator;
 use crate::pods::PodRef;
@@ -30,33 +30,33 @@ const DISK: &str = "SELinuxDisk";
 pub fn definition() -> Definition {
     Definition::new("selinux-warning-controller", |setup| {
         setup.needs::<Pod>(&["get"]);
-        let warner = Warner {
+        let controller = SeLinuxWarnings {
             pods: setup.reads(),
             claims: setup.reads(),
             volumes: setup.reads(),
             drivers: setup.reads(),
         };
-        let this = warner.clone();
+        let this = controller.clone();
         setup.watches::<Pod>(move |change, keys| {
             if let Some(pod) = change.sides().next().filter(|_| change.alters(|pod| pod.is_finished())) {
                 keys.extend(has_labelled_container(pod).then(|| pod.meta.key()));
                 keys.extend(pod.spec.volumes.iter().filter_map(|it| this.disk(&pod.meta, it)).map(key));
             }
         });
-        let this = warner.clone();
+        let this = controller.clone();
         setup.watches::<PersistentVolumeClaim>(move |change, keys| {
             keys.extend(change.new.and_then(|claim| this.disk_of_claim(claim)).map(key));
         });
         setup.watches::<PersistentVolume>(|change, keys| keys.extend(change.new.and_then(disk_of).map(key)));
         // A scan, but drivers are few and hardly ever change.
-        let volumes = warner.volumes.clone();
-        setup.watches::<Driver>(move |change, keys| {
+        let volumes = controller.volumes.clone();
+        setup.watches::<CsiDriver>(move |change, keys| {
             if let Some(driver) = change.new.filter(|driver| driver.spec.se_linux_mount) {
                 let is_its = |disk: &Disk| disk.csi().is_some_and(|(name, _)| driver.meta.name == name);
                 keys.extend(volumes.all().iter().filter_map(|it| disk_of(it)).filter(is_its).map(key));
             }
         });
-        warner
+        controller
     })
     .event_source("selinux_warning")
 }
@@ -71,23 +71,23 @@ fn has_labelled_container(pod: &Pod) -> bool {
 }
 
 #[derive(Clone)]
-struct Warner {
+struct SeLinuxWarnings {
     pods: Cache<Pod>,
     claims: Cache<PersistentVolumeClaim>,
     volumes: Cache<PersistentVolume>,
-    drivers: Cache<Driver>,
+    drivers: Cache<CsiDriver>,
 }
 
-/// The pods as they were read. What matters of them never changes.
-type Read = HashMap<Uid, Arc<Object<Mounts>>>;
+/// The pods that were read live. Their mounts and labels are immutable, so each is read once.
+type PodMounts = HashMap<Uid, Arc<Object<Mounts>>>;
 
 #[derive(Debug, Default)]
-struct Memory {
-    read: Read,
-    said: EventDeduplicator,
+struct PodsAndEvents {
+    read: PodMounts,
+    events: EventDeduplicator,
 }
 
-impl Warner {
+impl SeLinuxWarnings {
     fn disk_of_claim(&self, claim: &PersistentVolumeClaim) -> Option<Disk> {
         disk_of(&*named(&self.volumes, claim.volume_name()?)?)
     }
@@ -101,7 +101,7 @@ impl Warner {
     }
 
     /// The pods of a key that may be in conflict, with one another or each with itself.
-    fn suspects(&self, key: &Key) -> Vec<PodRef> {
+    fn possible_conflicts(&self, key: &Key) -> Vec<PodRef> {
         if key.kind != DISK {
             return Vec::from_iter(self.pods.at(key).filter(|pod| !pod.is_finished()));
         }
@@ -124,14 +124,14 @@ impl Warner {
     }
 }
 
-impl Controller for Warner {
-    type Facts = Read;
-    type Plan = Memory;
+impl Controller for SeLinuxWarnings {
+    type Facts = PodMounts;
+    type Plan = PodsAndEvents;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Read, Error> {
-        let mut read = Read::new();
-        for pod in self.suspects(&pass.key) {
-            let found = match pass.memory().and_then(|it: &Memory| it.read.get(&pod.meta.uid)) {
+    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<PodMounts, Error> {
+        let mut read = PodMounts::new();
+        for pod in self.possible_conflicts(&pass.key) {
+            let found = match pass.memory().and_then(|it: &PodsAndEvents| it.read.get(&pod.meta.uid)) {
                 Some(known) => Some(known.clone()),
                 None => live.get(&pod.meta.namespace, &pod.meta.name).await?.map(Arc::new),
             };
@@ -140,26 +140,31 @@ impl Controller for Warner {
         Ok(read)
     }
 
-    fn plan(&self, pass: &Pass, read: Read) -> Result<Memory, Error> {
+    fn plan(&self, pass: &Pass, read: PodMounts) -> Result<PodsAndEvents, Error> {
         let mut pods: Vec<_> = read.values().map(Arc::as_ref).collect();
         pods.sort_by_key(|pod| (pod.meta.created, &pod.meta.namespace, &pod.meta.name));
-        let events = match pass.key.kind == DISK {
+        let found = match pass.key.kind == DISK {
             true => conflicts::between(&pods, |pod, volume| {
                 self.disk(pod, volume).is_some_and(|disk| pass.key.name == disk.name())
             }),
             false => pods.into_iter().flat_map(conflicts::within).collect(),
         };
-        let (before, mut said) = (pass.memory().map(|it: &Memory| &it.said), EventDeduplicator::default());
-        for (pod, event) in events {
-            said.add(before, pod, event);
+        let (before, mut events) =
+            (pass.memory().map(|it: &PodsAndEvents| &it.events), EventDeduplicator::default());
+        for (pod, event) in found {
+            events.add(before, pod, event);
         }
-        Ok(Memory { read, said })
+        Ok(PodsAndEvents { read, events })
     }
 
-    async fn execute(&self, Memory { read, said }: Memory, writer: &Writer) -> Result<(), Error> {
-        let said = said.emit_repeating(writer);
+    async fn execute(
+        &self,
+        PodsAndEvents { read, events }: PodsAndEvents,
+        writer: &Writer,
+    ) -> Result<(), Error> {
+        let events = events.emit_repeating(writer);
         if !read.is_empty() {
-            writer.remember(Memory { read, said });
+            writer.remember(PodsAndEvents { read, events });
         }
         Ok(())
     }

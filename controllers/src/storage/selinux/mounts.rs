@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use shoal_actors::{Kind, Resource, Slim};
 
 use crate::views::pod_claims::Volumes;
-use crate::views::selinux::{Label, Security};
+use crate::views::selinux::{SeLinuxContext, SeLinuxLabel};
 
 #[derive(Debug, Deserialize)]
 #[serde(try_from = "RawPod")]
@@ -25,7 +25,7 @@ pub struct Mount {
     /// Empty unless it is a claim or a disk.
     pub source: Volumes,
     /// The labels of those containers that have one.
-    pub labels: BTreeSet<Label>,
+    pub labels: BTreeSet<SeLinuxLabel>,
 }
 
 #[derive(Deserialize)]
@@ -36,7 +36,7 @@ struct RawPod {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
-    security_context: Security,
+    security_context: SeLinuxContext,
     volumes: Vec<Value>,
     containers: Vec<Container>,
     init_containers: Vec<Container>,
@@ -46,7 +46,7 @@ struct Spec {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Container {
-    security_context: Security,
+    security_context: SeLinuxContext,
     volume_mounts: Vec<core::VolumeMount>,
 }
 
@@ -65,7 +65,7 @@ impl TryFrom<RawPod> for Mounts {
                 let labels = users
                     .iter()
                     .filter_map(|it| it.se_linux_options.as_ref().or(shared.se_linux_options.as_ref()));
-                let labels = labels.map(|it| Label::clone(it)).collect();
+                let labels = labels.map(|it| SeLinuxLabel::clone(it)).collect();
                 mounts.push(Mount {
                     name: name.into(),
                     source: Volumes::deserialize(json!([volume]))?,

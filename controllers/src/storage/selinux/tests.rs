@@ -22,9 +22,9 @@ fn level(level: &str) -> Value {
 fn a_pod_learns_nothing_of_another_namespace() {
     let pods = [pod("a", "mine", level("s0:c1")), pod("b", "theirs", level("s0:c2"))];
     let events = conflicts::between(&[&pods[0], &pods[1]], |_, _| true);
-    let told: Vec<_> =
+    let messages: Vec<_> =
         events.iter().filter(|(pod, _)| pod.name == "mine").map(|(_, it)| it.message()).collect();
-    let [message] = told[..] else { panic!("{events:?}") };
+    let [message] = messages[..] else { panic!("{events:?}") };
     assert!(
         message.contains("s0:c1") && !message.contains("theirs") && !message.contains("s0:c2"),
         "{message}"

@@ -40,14 +40,14 @@ pub struct Calendar {
 struct Field {
     values: u64,
     /// Whether it has a `*` or `?` without a step.
-    is_open: bool,
+    is_wildcard_field: bool,
 }
 
 /// The starts in a span of time.
 #[derive(Debug, PartialEq)]
-pub struct Starts {
+pub struct MissedStarts {
     pub latest: Timestamp,
-    /// Whether there are more than a hundred.
+    /// Whether there are more than a hundred, at which KCM warns.
     pub are_many: bool,
 }
 
@@ -65,7 +65,7 @@ impl Calendar {
     fn runs_on(&self, date: Date) -> bool {
         let (day, weekday) =
             (self.days.has(date.day()), self.weekdays.has(date.weekday().to_sunday_zero_offset()));
-        let both = self.days.is_open || self.weekdays.is_open;
+        let both = self.days.is_wildcard_field || self.weekdays.is_wildcard_field;
         self.months.has(date.month()) && if both { day && weekday } else { day || weekday }
     }
 
@@ -118,7 +118,7 @@ impl Schedule {
     }
 
     /// The starts later than `last`, up to `now`. It takes no longer for years of them than for hours.
-    pub fn starts(&self, last: Timestamp, now: Timestamp) -> Option<Starts> {
+    pub fn starts(&self, last: Timestamp, now: Timestamp) -> Option<MissedStarts> {
         let next = |after| self.next(last, after).filter(|start| *start <= now);
         let (skipped, mut latest) =
             successors(next(last), |start| next(*start)).take(101).enumerate().last()?;
@@ -131,6 +131,6 @@ impl Schedule {
                 None => bound = middle,
             }
         }
-        Some(Starts { latest, are_many: skipped >= 100 })
+        Some(MissedStarts { latest, are_many: skipped >= 100 })
     }
 }

@@ -94,12 +94,15 @@ fn field(text: &str, min: u8, max: u8, names: &[&str]) -> Result<Field, Schedule
         let step = step.unwrap_or(1);
         (min <= first && first <= last && last <= max).then(|| Field {
             values: (first..=last).step_by(step).map(|value| 1_u64 << value).sum(),
-            is_open: is_wildcard && step == 1,
+            is_wildcard_field: is_wildcard && step == 1,
         })
     };
     text.split(',').filter(|term| !term.is_empty()).try_fold(Field::default(), |all, term| {
         let one = range(term).ok_or_else(|| ScheduleError::Range(term.into(), min, max))?;
-        Ok(Field { values: all.values | one.values, is_open: all.is_open || one.is_open })
+        Ok(Field {
+            values: all.values | one.values,
+            is_wildcard_field: all.is_wildcard_field || one.is_wildcard_field,
+        })
     })
 }
 

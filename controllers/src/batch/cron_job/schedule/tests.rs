@@ -115,7 +115,7 @@ fn years_of_missed_starts_yield_the_latest() {
     for (text, last, latest, are_many) in cases {
         assert_eq!(
             schedule(text).starts(at(last), now),
-            Some(Starts { latest: at(latest), are_many }),
+            Some(MissedStarts { latest: at(latest), are_many }),
             "{text}"
         );
     }
@@ -193,7 +193,7 @@ fn it_agrees_with_a_scan_of_every_minute() {
 fn damaged_text_is_refused_or_starts_only_in_the_future() {
     let now = at("2030-03-31T00:30:00Z");
     let texts = ["*/5 1-3,7 29 feb mon", "TZ=Europe/Oslo 0 2 * * *", "@every 1h30.5m"];
-    let texts = texts.into_iter().flat_map(|it| crate::testing::mutants(it, 1000));
+    let texts = texts.into_iter().flat_map(|it| crate::testing::mutations(it, 1000));
     let read: Vec<_> = texts
         .filter_map(|it| Some((Schedule::parse(&it, &TimeZone::UTC, &TimeZone::UTC).ok()?, it)))
         .collect();

@@ -1,26 +1,28 @@
-//! Keeps a bound claim, and any volume, true to the other half of its binding.
+//! Reconciles a bound claim against its volume, and a volume against its claim.
 
 use shoal_actors::{Event, Lookup, Meta, Name};
 
 use super::matching::modes_differ;
 use super::{
-    BOUND_BY_CONTROLLER, Binder, IN_TREE_FINALIZER, IN_TREE_PREFIX, Live, MIGRATED_TO, PROVISIONED_BY,
+    BOUND_BY_CONTROLLER, Binder, IN_TREE_FINALIZER, IN_TREE_PREFIX, LiveRead, MIGRATED_TO, PROVISIONED_BY,
     PROVISIONER, Step,
 };
 use crate::storage::{Claim, Volume, named};
-use crate::views::disk::{Medium, Migrated};
+use crate::views::disk::{MigratedPlugin, VolumeSource};
 use crate::views::volume::VolumePhase::{Available, Bound, Failed, Lost, Released};
 use crate::views::volume::{ClaimRef, PersistentVolume, VolumePhase};
 
 impl Binder {
-    /// The name of the claim's volume, if by the cache the claim would become lost.
-    pub(super) fn doubted_volume<'a>(&self, claim: &'a Claim) -> Option<&'a Name> {
+    /// The name of the claim's volume, if the cache suggests that the claim is lost.
+    pub(super) fn volume_to_confirm<'a>(&self, claim: &'a Claim) -> Option<&'a Name> {
         let name = claim.volume_name().filter(|_| claim.status.phase != Lost)?;
-        named(&self.volumes, name).is_none_or(|volume| is_anothers(&volume, claim)).then_some(name)
+        named(&self.volumes, name)
+            .is_none_or(|volume| is_bound_to_other_claim(&volume, claim))
+            .then_some(name)
     }
 
-    /// The volume's claim, if by the cache the volume would be released or given up.
-    pub(super) fn doubted_claim<'a>(&self, volume: &'a Volume) -> Option<&'a ClaimRef> {
+    /// The volume's claim, if the cache suggests that the volume should be released.
+    pub(super) fn claim_to_confirm<'a>(&self, volume: &'a Volume) -> Option<&'a ClaimRef> {
         let reference =
             volume.spec.claim_ref.as_ref().filter(|it| !it.uid.is_empty() && !it.name.is_empty())?;
         let cached = self.claims.get(&reference.namespace, &reference.name);
@@ -28,25 +30,30 @@ impl Binder {
         (missing && !is_released(volume) && !reference.namespace.is_empty()).then_some(reference)
     }
 
-    pub(super) fn plan_bound_claim(&self, claim: Claim, live: Live) -> Option<Step> {
+    pub(super) fn plan_bound_claim(&self, claim: Claim, live: LiveRead) -> Option<Step> {
         if let Some(step) = migrate_claim(&claim) {
             return Some(step);
         }
-        let lose = |reason, message| mark_claim(claim.clone(), Lost, Some(Event::warning(reason, message)));
+        let mark_lost =
+            |reason, message| mark_claim(claim.clone(), Lost, Some(Event::warning(reason, message)));
         let Some(name) = claim.volume_name() else {
-            return lose(
+            return mark_lost(
                 "ClaimLost",
                 "Bound claim has lost reference to PersistentVolume. Data on the volume is lost!",
             );
         };
         let volume = match live {
-            Live::Volume(asked, volume) if asked == claim => volume,
-            // If the cache changed after `observe`, that change brings another pass.
-            _ => Lookup::Found(named(&self.volumes, name).filter(|volume| !is_anothers(volume, &claim))?),
+            LiveRead::Volume(asked, volume) if asked == claim => volume,
+            // If the cache changed after `observe`, that change triggers another reconcile.
+            _ => Lookup::Found(
+                named(&self.volumes, name).filter(|volume| !is_bound_to_other_claim(volume, &claim))?,
+            ),
         };
         match volume {
-            Lookup::Absent(evidence) => (claim.status.phase != Lost).then_some(Step::Lose(claim, evidence)),
-            Lookup::Found(volume) if is_anothers(&volume, &claim) => lose(
+            Lookup::Absent(evidence) => {
+                (claim.status.phase != Lost).then_some(Step::MarkLost(claim, evidence))
+            }
+            Lookup::Found(volume) if is_bound_to_other_claim(&volume, &claim) => mark_lost(
                 "ClaimMisbound",
                 "Two claims are bound to the same volume, this one is bound incorrectly",
             ),
@@ -63,8 +70,8 @@ impl Binder {
     pub(super) fn plan_volume(
         &self,
         volume: Volume,
-        live: Live,
-        tell: &mut dyn FnMut(&Meta, Event),
+        live: LiveRead,
+        add_event: &mut dyn FnMut(&Meta, Event),
     ) -> Option<Step> {
         if let Some(step) = migrate_volume(&volume) {
             return Some(step);
@@ -75,7 +82,7 @@ impl Binder {
         let cached = self.claims.get(&reference.namespace, &reference.name);
         let claim = match (cached.filter(|claim| claim.meta.uid == reference.uid), live) {
             (Some(claim), _) => claim,
-            (None, Live::Claim(asked, claim)) if asked == volume => match claim {
+            (None, LiveRead::Claim(asked, claim)) if asked == volume => match claim {
                 Lookup::Found(claim) => claim,
                 Lookup::Absent(evidence) => return Some(Step::Release(volume, evidence)),
             },
@@ -93,13 +100,13 @@ impl Binder {
                     );
                     Event::warning("VolumeMismatch", message)
                 };
-                tell(&volume.meta, mismatch("", &format!(" {:?}", claim.meta.name)));
-                tell(&claim.meta, mismatch(&format!(" {:?}", volume.meta.name), ""));
+                add_event(&volume.meta, mismatch("", &format!(" {:?}", claim.meta.name)));
+                add_event(&claim.meta, mismatch(&format!(" {:?}", volume.meta.name), ""));
                 None
             }
             None => None,
             Some(name) if *name == volume.meta.name => mark_volume(volume, Bound, None),
-            // A claim's volume cannot change, so even an old view of it is proof that it took another.
+            // A claim's `volumeName` is immutable, so even a stale cache proves that it is bound to another volume.
             Some(_)
                 if annotations.get(PROVISIONED_BY).is_some() && volume.spec.reclaim_policy == "Delete" =>
             {
@@ -118,7 +125,7 @@ impl Binder {
         let annotations = &volume.meta.annotations;
         let provisioner = annotations.get(PROVISIONED_BY).filter(|name| !name.is_empty());
         let external = provisioner
-            .map_or(matches!(volume.spec.medium, Medium::Csi(_)), |it| !it.starts_with(IN_TREE_PREFIX));
+            .map_or(matches!(volume.spec.source, VolumeSource::Csi(_)), |it| !it.starts_with(IN_TREE_PREFIX));
         let failure = match volume.spec.reclaim_policy.as_str() {
             _ if annotations.get(MIGRATED_TO).is_some() => return None,
             "Retain" => return None,
@@ -141,7 +148,7 @@ impl Binder {
     }
 }
 
-fn is_anothers(volume: &Volume, claim: &Claim) -> bool {
+fn is_bound_to_other_claim(volume: &Volume, claim: &Claim) -> bool {
     volume.spec.claim_ref.as_ref().is_some_and(|it| it.uid != claim.meta.uid)
 }
 
@@ -159,21 +166,22 @@ pub(super) fn mark_claim(claim: Claim, phase: VolumePhase, why: Option<Event>) -
 
 pub(super) fn migrate_claim(claim: &Claim) -> Option<Step> {
     let annotations = &claim.meta.annotations;
-    let driver = Migrated::of(PROVISIONER.iter().find_map(|key| annotations.get(key))?).map(|it| it.driver);
+    let driver =
+        MigratedPlugin::of(PROVISIONER.iter().find_map(|key| annotations.get(key))?).map(|it| it.driver);
     (annotations.get(MIGRATED_TO) != driver).then(|| Step::MigrateClaim(claim.clone(), driver))
 }
 
 fn migrate_volume(volume: &Volume) -> Option<Step> {
     let annotations = &volume.meta.annotations;
-    let driver = Migrated::of(annotations.get(PROVISIONED_BY)?).map(|it| it.driver);
+    let driver = MigratedPlugin::of(annotations.get(PROVISIONED_BY)?).map(|it| it.driver);
     // While an in-tree plugin has storage to delete, its finalizer stays.
-    let lift = volume.meta.has_finalizer(IN_TREE_FINALIZER)
+    let remove_finalizer = volume.meta.has_finalizer(IN_TREE_FINALIZER)
         && (driver.is_some() || volume.spec.reclaim_policy != "Delete");
-    (lift || annotations.get(MIGRATED_TO) != driver)
-        .then(|| Step::MigrateVolume(volume.clone(), driver, lift))
+    (remove_finalizer || annotations.get(MIGRATED_TO) != driver)
+        .then(|| Step::MigrateVolume(volume.clone(), driver, remove_finalizer))
 }
 
-/// Whether the binder, and not a user, pointed this at its other half.
+/// Whether the binder, and not a user, set this object's `claimRef` or `volumeName`.
 pub(super) fn is_bound_by_controller(object: &Meta) -> bool {
     object.annotations.get(BOUND_BY_CONTROLLER).is_some()
 }

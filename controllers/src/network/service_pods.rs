@@ -8,18 +8,18 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use shoal_actors::{Cache, Key, Kind, Labels, Object, Setup, Text, Uid, Writer};
 
-use super::objects::{Address, Ip, Port, Ports, Target};
-use crate::views::address::Family;
+use super::objects::{Address, Ip, ObjectReference, Port, Ports};
+use crate::views::address::IpFamily;
 use crate::views::pod::Pod;
 use crate::views::service::{Service, ServicePort};
 
 const HEADLESS: &str = "service.kubernetes.io/headless";
 /// A pod that is not ready at this age is no longer expected to be so soon.
-const START_UP: SignedDuration = SignedDuration::from_mins(2);
-/// Creation times have whole seconds, so this covers a pod of up to one second at least.
-const JUST_MADE: SignedDuration = SignedDuration::from_secs(2);
-/// Nothing is routed by an empty list, so it can wait out a long backlog.
-const EMPTY_PATIENCE: Duration = Duration::from_mins(1);
+const MAX_STARTUP_TIME: SignedDuration = SignedDuration::from_mins(2);
+/// Creation times have whole seconds, so two seconds cover every pod that is at most one second old.
+const NEW_POD_AGE: SignedDuration = SignedDuration::from_secs(2);
+/// An empty list routes no traffic, so its write can wait through a long backlog.
+const MAX_PLACEHOLDER_DELAY: Duration = Duration::from_mins(1);
 
 /// The pod cache, whose changes trigger the Services that list the pod or should.
 pub fn watch_pods(setup: &mut Setup, services: Cache<Service>) -> Cache<Pod> {
@@ -48,12 +48,12 @@ fn is_reachable(pod: &Pod) -> bool {
 /// How long a change may wait while the replica has a backlog.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Urgency {
-    /// It takes something away, or it is the last one in sight.
+    /// It removes an endpoint, or no further change is expected.
     #[default]
     Now,
-    /// It only adds, and a pod is so new that its siblings may not exist yet.
+    /// It only adds, and a pod is so new that the others of its workload may not exist yet.
     Soon,
-    /// It only adds, and more is about to come.
+    /// It only adds, and other pods are still starting.
     Progress,
     /// It only says that there are no endpoints yet.
     Placeholder,
@@ -65,19 +65,19 @@ impl Urgency {
             Self::Now => false,
             Self::Soon => writer.defer_up_to(Duration::from_secs(1)),
             Self::Progress => writer.defer(),
-            Self::Placeholder => writer.defer_up_to(EMPTY_PATIENCE),
+            Self::Placeholder => writer.defer_up_to(MAX_PLACEHOLDER_DELAY),
         }
     }
 }
 
 /// A Service with a selector, and the pods that it selects.
-pub struct Members {
+pub struct ServicePods {
     pub service: Arc<Object<Service>>,
     pods: Vec<Arc<Object<Pod>>>,
     pod_kind: Text,
 }
 
-impl Members {
+impl ServicePods {
     /// `None` if the Service's endpoints are not made from pods.
     pub fn of(service: Arc<Object<Service>>, pods: &Cache<Pod>) -> Option<Self> {
         let pods = pods.select(&service.meta.namespace, service.selector()?);
@@ -106,41 +106,42 @@ impl Members {
     }
 
     /// How the pod is reached in that family, if it is.
-    pub fn address(&self, pod: &Object<Pod>, family: Family) -> Option<Address> {
+    pub fn address(&self, pod: &Object<Pod>, family: IpFamily) -> Option<Address> {
         let published = pod.spec.subdomain.as_deref() == Some(&self.service.meta.name);
         Some(Address {
             ip: Ip(Some(pod.status.ips.of(family)?)),
             hostname: pod.spec.hostname.clone().filter(|_| published),
             node_name: pod.spec.node_name.clone(),
-            target_ref: Some(Target {
+            target_ref: Some(ObjectReference {
                 kind: Some(self.pod_kind.clone()),
                 namespace: Some(pod.meta.namespace.clone()),
                 name: Some(pod.meta.name.clone()),
                 uid: Some(pod.meta.uid.clone()),
-                ..Target::default()
+                ..ObjectReference::default()
             }),
         })
     }
 
-    /// The Service's labels, the headless mark where it applies, and `own`.
+    /// The Service's labels, the headless label where it applies, and `own`.
     pub fn labels(&self, own: &[(&str, &str)]) -> Labels {
         let inherited = self.service.meta.labels.iter().filter(|(key, _)| *key != HEADLESS);
         let headless = self.service.is_headless().then_some((HEADLESS, ""));
         inherited.chain(headless).chain(own.iter().copied()).collect()
     }
 
-    /// The urgency of a change that takes nothing away.
+    /// The urgency of a change that removes no endpoint.
     pub fn urgency_of_additions(&self, now: Timestamp) -> Urgency {
         let is_starting = |pod: &Arc<Object<Pod>>| {
             let counts = pod.is_ready() || self.service.spec.publish_not_ready_addresses;
             let ending = pod.is_finished() || pod.meta.is_terminating();
-            !(ending || counts && is_reachable(pod)) && now.duration_since(pod.meta.created) < START_UP
+            !(ending || counts && is_reachable(pod))
+                && now.duration_since(pod.meta.created) < MAX_STARTUP_TIME
         };
         if !self.pods.iter().any(|pod| is_reachable(pod)) {
             Urgency::Placeholder
         } else if self.pods.iter().any(is_starting) {
             Urgency::Progress
-        } else if self.pods.iter().any(|pod| now.duration_since(pod.meta.created) < JUST_MADE) {
+        } else if self.pods.iter().any(|pod| now.duration_since(pod.meta.created) < NEW_POD_AGE) {
             Urgency::Soon
         } else {
             Urgency::Now

@@ -1,4 +1,4 @@
-//! Gets a workload whose creations are refused going again once the cause may have ended.
+//! Retries a workload whose creations were refused, as soon as the cause may have ended.
 
 use std::time::Duration;
 
@@ -8,11 +8,11 @@ use crate::views::namespace::NamespaceView;
 use crate::views::quota::ResourceQuota;
 use crate::views::replica_set::FAILING;
 
-/// No watch shows the end of some refusals, such as a webhook's.
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
+/// The longest back-off. Some refusals, such as a webhook's, end without any watch event.
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
 
-/// Triggers the `workloads` that are filed under [`FAILING`] when a quota of their namespace changes, or
-/// the namespace itself, whose labels set its Pod Security level and choose its webhooks.
+/// Enqueues the `workloads` in the [`FAILING`] index when a quota in their namespace changes. It does the same when the
+/// namespace changes, because its labels set the Pod Security level and select webhooks.
 pub fn watch<K: Kind>(setup: &mut Setup, workloads: &Cache<K>) {
     let workloads = workloads.clone();
     let retry = move |namespace: &Namespace, keys: &mut Vec<Key>| {
@@ -31,7 +31,7 @@ pub fn watch<K: Kind>(setup: &mut Setup, workloads: &Cache<K>) {
     });
 }
 
-/// The error with which a refused pass ends.
+/// Turns a refusal into a reconcile's error, which is retried within a minute.
 pub fn retry(refusal: RequestError) -> Error {
-    Error::from(refusal).retry_within(LONGEST_RETRY)
+    Error::from(refusal).retry_within(MAX_RETRY_DELAY)
 }

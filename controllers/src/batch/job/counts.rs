@@ -1,8 +1,8 @@
 //! Counts each pod's end exactly once, wherever the process stops.
 //!
-//! A pod takes three steps, each only after the one before is stored: its UID enters
-//! `status.uncountedTerminatedPods`; it loses its finalizer; its UID leaves that list as a counter rises.
-//! The success of an index needs no such care, as it adds to a set.
+//! A pod takes three steps, each only after the one before is stored: its UID enters `status.uncountedTerminatedPods`;
+//! its finalizer is removed; its UID leaves that list as a counter rises. The successes of an Indexed Job skip the
+//! list, because adding an index to a set twice does no harm.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -10,52 +10,55 @@ use shoal_actors::{Object, Uid};
 
 use super::BURST;
 use super::indexes::Indexes;
-use super::pod::{Failures, ended, has_failed, has_succeeded, index, is_terminating, is_tracked};
-use super::policy::{Action, action};
-use super::view::{Job, JobSpec, JobStatus, Uncounted};
+use super::pod::{IndexFailures, ended, has_failed, has_succeeded, index, is_terminating, is_tracked};
+use super::policy::{FailureAction, action};
+use super::view::{Job, JobSpec, JobStatus, UncountedTerminatedPods};
 use crate::pods::{PodRef, count, is_active};
 
-/// Where a Job stands, with the ends that its status does not show yet.
-pub struct Tally<'a> {
+/// A Job's pods by state, and its counters including the results that its status does not show yet.
+pub struct PodCounts<'a> {
     spec: &'a JobSpec,
     pub active: Vec<&'a PodRef>,
     pub terminating: Vec<&'a PodRef>,
     /// The pods that have the finalizer.
     pub tracked: Vec<&'a PodRef>,
-    /// The failed pods that are not on record, also those that the policy ignores.
+    /// The failed pods that the status does not list yet, including those that the failure policy ignores.
     pub newly_failed: Vec<&'a PodRef>,
     pub succeeded: i32,
     pub failed: i32,
     pub completed_indexes: Indexes,
     pub failed_indexes: Indexes,
-    /// For each index that awaits another try, its last pod. That keeps its finalizer until it is
-    /// replaced, as it alone knows how often the index has failed.
-    pub predecessors: BTreeMap<i32, &'a PodRef>,
-    on_record: HashSet<&'a Uid>,
+    /// The last pod of each index that will be retried. It keeps its finalizer until it is replaced, because only its
+    /// annotations say how often the index has failed.
+    pub awaiting_replacement: BTreeMap<i32, &'a PodRef>,
+    uncounted_uids: HashSet<&'a Uid>,
 }
 
-/// Which pods to stop tracking although they have not ended.
+/// What to do with the tracked pods that have not ended.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Unfinished {
+pub enum UnfinishedPods {
     Keep,
     Forget,
     CountAsFailed,
 }
 
-impl<'a> Tally<'a> {
+impl<'a> PodCounts<'a> {
     pub fn of(job: &'a Object<Job>, pods: &'a [PodRef]) -> Self {
         let (spec, status) = (&job.spec, &job.status);
         let none: (&[Uid], &[Uid]) = (&[], &[]);
         let uncounted = status.uncounted_terminated_pods.as_ref();
         let (succeeded, failed) = uncounted.map_or(none, |it| (&it.succeeded, &it.failed));
-        let on_record: HashSet<_> = succeeded.iter().chain(failed).collect();
+        let uncounted_uids: HashSet<_> = succeeded.iter().chain(failed).collect();
         let tracked: Vec<_> = pods.iter().filter(|pod| is_tracked(pod)).collect();
-        let news =
-            tracked.iter().copied().filter(|pod| !on_record.contains(&pod.meta.uid) && fits(spec, pod));
-        let newly_failed: Vec<_> = news.clone().filter(|pod| has_failed(spec, pod)).collect();
-        let new_failures = count(newly_failed.iter().filter(|pod| action(spec, pod) != Action::Ignore));
-        let new_successes = count(news.filter(|pod| has_succeeded(pod)));
-        let mut tally = Self {
+        let unrecorded = tracked
+            .iter()
+            .copied()
+            .filter(|pod| !uncounted_uids.contains(&pod.meta.uid) && has_valid_index(spec, pod));
+        let newly_failed: Vec<_> = unrecorded.clone().filter(|pod| has_failed(spec, pod)).collect();
+        let new_failures =
+            count(newly_failed.iter().filter(|pod| action(spec, pod) != FailureAction::Ignore));
+        let new_successes = count(unrecorded.filter(|pod| has_succeeded(pod)));
+        let mut counts = Self {
             spec,
             active: pods.iter().filter(|pod| is_active(pod)).collect(),
             terminating: pods.iter().filter(|pod| is_terminating(pod)).collect(),
@@ -63,15 +66,15 @@ impl<'a> Tally<'a> {
             failed: status.failed.saturating_add(count(failed)).saturating_add(new_failures),
             completed_indexes: Indexes::default(),
             failed_indexes: Indexes::default(),
-            predecessors: BTreeMap::new(),
+            awaiting_replacement: BTreeMap::new(),
             tracked,
             newly_failed,
-            on_record,
+            uncounted_uids,
         };
         if let Some(limit) = spec.indexes() {
-            tally.count_indexes(status, limit);
+            counts.count_indexes(status, limit);
         }
-        tally
+        counts
     }
 
     /// An index keeps its first outcome: the API server refuses a status that has it in both sets.
@@ -86,50 +89,51 @@ impl<'a> Tally<'a> {
             let open = self.newly_failed.iter().filter_map(|&pod| Some((index(spec, pod)?, pod)));
             let mut open: Vec<_> = open.filter(|(index, _)| !completed.contains(*index)).collect();
             let is_final = |pod: &PodRef| match action(spec, pod) {
-                Action::FailIndex => true,
-                Action::Ignore => false,
-                _ => Failures::before(pod).counted >= allowed,
+                FailureAction::FailIndex => true,
+                FailureAction::Ignore => false,
+                _ => IndexFailures::before(pod).counted >= allowed,
             };
             self.failed_indexes = failed.with(open.iter().filter(|(_, pod)| is_final(pod)).map(|it| it.0));
             let closed = self.failed_indexes.with(self.active.iter().filter_map(|pod| index(spec, pod)));
             open.retain(|(index, _)| !closed.contains(*index));
-            open.sort_by_key(|(_, pod)| (Failures::before(pod).total(), ended(pod)));
-            self.predecessors.extend(open);
+            open.sort_by_key(|(_, pod)| (IndexFailures::before(pod).total(), ended(pod)));
+            self.awaiting_replacement.extend(open);
         }
         self.succeeded = completed.count();
         self.completed_indexes = completed;
     }
 
-    /// Takes every pod one step on in `status`, and returns those that lose their finalizer once that is
-    /// stored.
-    pub fn record(&self, status: &mut JobStatus, unfinished: Unfinished) -> Vec<PodRef> {
+    /// Advances each pod by one of the three steps in `status`, and returns the pods whose finalizer is removed once
+    /// that is stored.
+    pub fn record(&self, status: &mut JobStatus, unfinished: UnfinishedPods) -> Vec<PodRef> {
         let spec = self.spec;
         let tracked: HashSet<_> = self.tracked.iter().map(|pod| &pod.meta.uid).collect();
-        let Uncounted { succeeded, failed } = status.uncounted_terminated_pods.get_or_insert_default();
+        let UncountedTerminatedPods { succeeded, failed } =
+            status.uncounted_terminated_pods.get_or_insert_default();
         for (list, counter) in [(&mut *succeeded, &mut status.succeeded), (&mut *failed, &mut status.failed)]
         {
             *counter = counter.saturating_add(count(list.extract_if(.., |uid| !tracked.contains(&*uid))));
         }
 
         let (mut release, rest): (Vec<_>, Vec<_>) =
-            self.tracked.iter().copied().partition(|pod| self.on_record.contains(&pod.meta.uid));
-        let is_predecessor = |pod: &PodRef| {
+            self.tracked.iter().copied().partition(|pod| self.uncounted_uids.contains(&pod.meta.uid));
+        let awaits_replacement = |pod: &PodRef| {
             index(spec, pod)
-                .and_then(|it| self.predecessors.get(&it))
+                .and_then(|it| self.awaiting_replacement.get(&it))
                 .is_some_and(|it| it.meta.uid == pod.meta.uid)
         };
         let due = rest.into_iter().filter(|pod| {
-            unfinished != Unfinished::Keep
+            unfinished != UnfinishedPods::Keep
                 || has_succeeded(pod)
-                || (has_failed(spec, pod) && !is_predecessor(pod))
+                || (has_failed(spec, pod) && !awaits_replacement(pod))
         });
         for pod in due.take(BURST.saturating_sub(release.len())) {
             release.push(pod);
             if has_succeeded(pod) {
                 succeeded.extend(spec.indexes().is_none().then(|| pod.meta.uid.clone()));
-            } else if (has_failed(spec, pod) || unfinished == Unfinished::CountAsFailed)
-                && fits(spec, pod)
-                && action(spec, pod) != Action::Ignore
+            } else if (has_failed(spec, pod) || unfinished == UnfinishedPods::CountAsFailed)
+                && has_valid_index(spec, pod)
+                && action(spec, pod) != FailureAction::Ignore
             {
                 failed.push(pod.meta.uid.clone());
             }
@@ -148,6 +152,6 @@ impl<'a> Tally<'a> {
 }
 
 /// Whether its outcome matters: in an Indexed Job, only if it has one of the indexes.
-fn fits(spec: &JobSpec, pod: &PodRef) -> bool {
+fn has_valid_index(spec: &JobSpec, pod: &PodRef) -> bool {
     spec.indexes().is_none() || index(spec, pod).is_some()
 }

@@ -14,18 +14,18 @@ use ipnet::IpNet;
 use parking_lot::RwLock;
 use tracing::{info, warn};
 
-use self::file::{Inventory, is_closed};
-use super::{Answer, CloudProvider, Machine};
+use self::file::{CloudConfig, has_end_marker};
+use super::{CloudProvider, Machine, ProviderFuture};
 
 const POLL: Duration = Duration::from_secs(1);
-/// How many looks in a row must find a file without an end marker unchanged.
-const SETTLED: u32 = 3;
-const LARGEST: u64 = 16 << 20;
+/// How many polls in a row must find a file without an end marker unchanged.
+const STABLE_POLLS: u32 = 3;
+const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// A provider for bare metal: a YAML file lists the machines and the address pools.
 ///
 /// The file is read again every second. While it is unusable or may be half-written, the last good one holds.
-pub struct StaticProvider(Arc<RwLock<Inventory>>);
+pub struct StaticProvider(Arc<RwLock<CloudConfig>>);
 
 /// Why the file of a [`StaticProvider`] cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -41,74 +41,75 @@ impl StaticProvider {
     pub fn open(path: &Path) -> Result<Self, StaticFileError> {
         let refuse = |reason| StaticFileError { path: path.into(), reason };
         let age = fs::metadata(path).and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok());
-        let mut follower = Follower::default();
-        if age.is_some_and(|age| age > POLL * SETTLED) {
-            (follower.seen, follower.looks) = (Some(read(path)), SETTLED - 1);
+        let mut watcher = FileWatcher::default();
+        if age.is_some_and(|age| age > POLL * STABLE_POLLS) {
+            (watcher.seen, watcher.unchanged_polls) = (Some(read(path)), STABLE_POLLS - 1);
         }
         let first = loop {
-            match follower.look(read(path)) {
+            match watcher.poll(read(path)) {
                 Some(outcome) => break outcome.map_err(refuse)?,
                 None => thread::sleep(POLL),
             }
         };
-        let inventory = Arc::new(RwLock::new(first));
-        let (file, shared) = (path.to_owned(), Arc::downgrade(&inventory));
+        let config = Arc::new(RwLock::new(first));
+        let (file, shared) = (path.to_owned(), Arc::downgrade(&config));
         let thread = thread::Builder::new().name("cloud-config".into());
-        thread.spawn(move || follow(&file, follower, &shared)).map_err(|error| refuse(error.to_string()))?;
-        Ok(Self(inventory))
+        thread.spawn(move || follow(&file, watcher, &shared)).map_err(|error| refuse(error.to_string()))?;
+        Ok(Self(config))
     }
 }
 
 fn read(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
-    let size = fs::File::open(path).and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes));
-    if size.map_err(|error| error.to_string())? as u64 > LARGEST {
+    let size = fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    if size.map_err(|error| error.to_string())? as u64 > MAX_FILE_BYTES {
         return Err("it is larger than 16 MiB".into());
     }
     String::from_utf8(bytes).map_err(|_| "it is not UTF-8; save it in that encoding".into())
 }
 
-/// Decides when a file is whole. It compares contents and not times, which a swapped link or a quick second edit can
-/// leave unchanged.
+/// Decides when a file has been completely written. It compares contents and not modification times, which a swapped
+/// symlink or a quick second edit can leave unchanged.
 #[derive(Default)]
-struct Follower {
+struct FileWatcher {
     seen: Option<Result<String, String>>,
-    /// How many looks have found `seen` since the first, until it is judged.
-    looks: u32,
-    /// Whether the last good file had an end marker, so that one without is more likely cut than edited.
-    was_closed: bool,
+    /// How many polls have found `seen` again since it first appeared.
+    unchanged_polls: u32,
+    /// Whether the last good file had an end marker, in which case one without is probably truncated.
+    had_end_marker: bool,
 }
 
-impl Follower {
-    /// The verdict on a file, once.
-    fn look(&mut self, text: Result<String, String>) -> Option<Result<Inventory, String>> {
+impl FileWatcher {
+    /// Takes the file's content at one poll. Returns the result of parsing it, once for each version, when it is
+    /// complete.
+    fn poll(&mut self, text: Result<String, String>) -> Option<Result<CloudConfig, String>> {
         let is_same = self.seen.as_ref() == Some(&text);
-        self.looks = if is_same { self.looks.saturating_add(1) } else { 0 };
+        self.unchanged_polls = if is_same { self.unchanged_polls.saturating_add(1) } else { 0 };
         let text = self.seen.insert(text);
-        let closed = text.as_deref().is_ok_and(is_closed);
-        if !is_same && (closed || text.is_err() || self.was_closed) {
-            self.looks = SETTLED;
+        let closed = text.as_deref().is_ok_and(has_end_marker);
+        if !is_same && (closed || text.is_err() || self.had_end_marker) {
+            self.unchanged_polls = STABLE_POLLS;
         }
-        (self.looks == SETTLED).then(|| {
-            let inventory = Inventory::parse(text.as_ref()?)?;
-            if self.was_closed && !closed {
+        (self.unchanged_polls == STABLE_POLLS).then(|| {
+            let config = CloudConfig::parse(text.as_ref()?)?;
+            if self.had_end_marker && !closed {
                 return Err("it may be half-written, as it lost its last line, `...`; put that back".into());
             }
-            self.was_closed = closed;
-            Ok(inventory)
+            self.had_end_marker = closed;
+            Ok(config)
         })
     }
 }
 
-fn follow(path: &Path, mut follower: Follower, inventory: &Weak<RwLock<Inventory>>) {
+fn follow(path: &Path, mut watcher: FileWatcher, config: &Weak<RwLock<CloudConfig>>) {
     loop {
         thread::sleep(POLL);
-        let Some(inventory) = inventory.upgrade() else { return };
-        match follower.look(read(path)) {
+        let Some(config) = config.upgrade() else { return };
+        match watcher.poll(read(path)) {
             None => {}
             Some(Ok(new)) => {
                 info!(?path, machines = new.machines.len(), "reloaded the cloud config");
-                *inventory.write() = new;
+                *config.write() = new;
             }
             Some(Err(reason)) => {
                 warn!(?path, reason, "cannot use the cloud config; keeping the last good one")
@@ -124,11 +125,15 @@ impl fmt::Debug for StaticProvider {
 }
 
 impl CloudProvider for StaticProvider {
-    fn machine<'a>(&'a self, node: &'a str, provider_id: Option<&'a str>) -> Answer<'a, Option<Machine>> {
+    fn machine<'a>(
+        &'a self,
+        node: &'a str,
+        provider_id: Option<&'a str>,
+    ) -> ProviderFuture<'a, Option<Machine>> {
         Box::pin(async move { Ok(self.0.read().machine(node, provider_id).cloned()) })
     }
 
-    fn address_pools(&self) -> Answer<'_, Vec<IpNet>> {
+    fn address_pools(&self) -> ProviderFuture<'_, Vec<IpNet>> {
         Box::pin(async { Ok(self.0.read().pools.clone()) })
     }
 }

@@ -1,79 +1,84 @@
-//! How soon and how fast a workload may follow what its metrics ask for.
+//! Applies an autoscaler's stabilization windows and scaling policies to a recommendation.
 
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use shoal_actors::Uid;
 
-use super::view::{Policy, Rules, Spec, Status};
+use super::view::{ScalingPolicy, ScalingRules, Spec, Status};
 
 /// The longest window or period that the API accepts.
-const LONGEST: SignedDuration = SignedDuration::from_hours(1);
+const MAX_WINDOW: SignedDuration = SignedDuration::from_hours(1);
 
 pub const LIMITED: &str = "ScalingLimited";
 
 /// The reason and message of a condition.
-pub type Why = (&'static str, &'static str);
+pub type ReasonAndMessage = (&'static str, &'static str);
 
-const READY: Why = ("ReadyForNewScale", "recommended size matches current size");
-const HELD_UP: Why = (
+const READY: ReasonAndMessage = ("ReadyForNewScale", "recommended size matches current size");
+const SCALE_DOWN_STABILIZED: ReasonAndMessage = (
     "ScaleDownStabilized",
     "recent recommendations were higher than current one, applying the highest recent recommendation",
 );
-const HELD_DOWN: Why = (
+const SCALE_UP_STABILIZED: ReasonAndMessage = (
     "ScaleUpStabilized",
     "recent recommendations were lower than current one, applying the lowest recent recommendation",
 );
-const IN_RANGE: Why = ("DesiredWithinRange", "the desired count is within the acceptable range");
-const TOO_MANY: Why = ("TooManyReplicas", "the desired replica count is more than the maximum replica count");
-const TOO_FEW: Why = ("TooFewReplicas", "the desired replica count is less than the minimum replica count");
-const UP_TOO_FAST: Why =
+const IN_RANGE: ReasonAndMessage = ("DesiredWithinRange", "the desired count is within the acceptable range");
+const TOO_MANY: ReasonAndMessage =
+    ("TooManyReplicas", "the desired replica count is more than the maximum replica count");
+const TOO_FEW: ReasonAndMessage =
+    ("TooFewReplicas", "the desired replica count is less than the minimum replica count");
+const UP_TOO_FAST: ReasonAndMessage =
     ("ScaleUpLimit", "the desired replica count is increasing faster than the maximum scale rate");
-const DOWN_TOO_FAST: Why =
+const DOWN_TOO_FAST: ReasonAndMessage =
     ("ScaleDownLimit", "the desired replica count is decreasing faster than the maximum scale rate");
 
-/// One autoscaler's recent past. It is lost when the key moves, and then starts again from the status.
+/// One autoscaler's recent recommendations and changes. It is lost in a handover, and then starts again from the
+/// status.
 #[derive(Clone, Debug)]
-pub struct History {
+pub struct ScaleHistory {
     pub autoscaler: Uid,
-    /// What the metrics asked for. Of a run of equal figures only the last is kept.
-    demands: Vec<(Timestamp, i32)>,
+    /// What the metrics asked for. Of consecutive equal values only the last is kept.
+    recommendations: Vec<(Timestamp, i32)>,
     /// By how much the scale was changed under a `behavior`.
     changes: Vec<(Timestamp, i64)>,
-    /// When an earlier owner last changed it, by an amount that is not known.
+    /// When the replica that held the key before last changed the scale, by an amount that is not known.
     inherited: Option<Timestamp>,
-    /// Whether that owner had used up what the policies for scaling up allow.
+    /// Whether that replica had used up what the policies for scaling up allow.
     inherited_up_limit: bool,
 }
 
-/// Where the scale goes now.
-pub struct Paced {
+/// The replica count after stabilization and limits, with the reasons for the conditions.
+pub struct NormalizedReplicas {
     pub replicas: i32,
-    pub stability: Why,
+    pub stability: ReasonAndMessage,
     pub is_limited: bool,
-    pub limit: Why,
+    pub limit: ReasonAndMessage,
 }
 
-impl History {
-    /// The current scale stands for the demands that are not known, so a full window passes before it falls.
+impl ScaleHistory {
+    /// The current scale stands in for the unknown earlier recommendations, so a full window passes before a
+    /// scale-down.
     pub fn new(autoscaler: Uid, current: i32, status: &Status, now: Timestamp) -> Self {
         Self {
             autoscaler,
-            demands: vec![(now, current)],
+            recommendations: vec![(now, current)],
             changes: Vec::new(),
             inherited: status.last_scale_time,
-            inherited_up_limit: status.conditions.get(LIMITED).is_some_and(|it| it.because(UP_TOO_FAST.0)),
+            inherited_up_limit: status.conditions.get(LIMITED).is_some_and(|it| it.has_reason(UP_TOO_FAST.0)),
         }
     }
 
-    /// A change in one direction adds to the allowance in the other, so no more is kept than KCM keeps: nothing
-    /// without a `behavior`, and each change in the place of one that its own policies no longer look back to.
+    /// Records a change of scale. A change in one direction adds to the allowance in the other, so this keeps no more
+    /// than KCM does: nothing without a `behavior`, and each change replaces one that is older than its direction's
+    /// longest period.
     pub fn note_change(&mut self, spec: &Spec, from: i32, to: i32, now: Timestamp) {
         let Some(behavior) = spec.behavior.as_ref().filter(|_| from != to) else { return };
         let change = i64::from(to) - i64::from(from);
         let rules = if change > 0 { &behavior.scale_up } else { &behavior.scale_down };
         let period = seconds(rules.policies.iter().map(|it| it.period_seconds).max().unwrap_or(0));
-        self.changes.retain(|(at, _)| now.duration_since(*at) < LONGEST);
+        self.changes.retain(|(at, _)| now.duration_since(*at) < MAX_WINDOW);
         let outdated = self
             .changes
             .iter_mut()
@@ -84,28 +89,31 @@ impl History {
         }
     }
 
-    /// Notes a demand, and says how far to follow it. `current` is within the spec's bounds.
-    pub fn follow(
+    /// Records a recommendation, and returns how far to follow it. `current` is within the spec's bounds.
+    pub fn normalize(
         &mut self,
         spec: &Spec,
         current: i32,
-        demand: i32,
+        recommendation: i32,
         default_window: Duration,
         now: Timestamp,
-    ) -> Paced {
-        let window = |rules: Option<&Rules>| Some(seconds(rules?.stabilization_window_seconds?));
+    ) -> NormalizedReplicas {
+        let window = |rules: Option<&ScalingRules>| Some(seconds(rules?.stabilization_window_seconds?));
         let (up, down) = spec.behavior.as_ref().map(|it| (&it.scale_up, &it.scale_down)).unzip();
         let up_window = window(up).unwrap_or_default();
         let down_window = window(down).unwrap_or(default_window.try_into().unwrap_or(SignedDuration::MAX));
-        let recent =
-            |window| self.demands.iter().filter(move |it| now.duration_since(it.0) < window).map(|it| it.1);
-        let (lowest, highest) =
-            (recent(up_window).fold(demand, i32::min), recent(down_window).fold(demand, i32::max));
+        let recent = |window| {
+            self.recommendations.iter().filter(move |it| now.duration_since(it.0) < window).map(|it| it.1)
+        };
+        let (lowest, highest) = (
+            recent(up_window).fold(recommendation, i32::min),
+            recent(down_window).fold(recommendation, i32::max),
+        );
         let stable = if spec.behavior.is_some() { current.clamp(lowest, highest) } else { highest };
 
-        self.demands.retain(|(at, _)| now.duration_since(*at) < LONGEST.max(down_window));
-        self.demands.pop_if(|(_, last)| *last == demand);
-        self.demands.push((now, demand));
+        self.recommendations.retain(|(at, _)| now.duration_since(*at) < MAX_WINDOW.max(down_window));
+        self.recommendations.pop_if(|(_, last)| *last == recommendation);
+        self.recommendations.push((now, recommendation));
 
         let (current, wanted) = (i64::from(current), i64::from(stable));
         let fastest_up =
@@ -119,12 +127,12 @@ impl History {
             _ if wanted < floor.0 => floor,
             _ => (wanted, IN_RANGE),
         };
-        let stability = match stable.cmp(&demand) {
+        let stability = match stable.cmp(&recommendation) {
             std::cmp::Ordering::Equal => READY,
-            std::cmp::Ordering::Greater => HELD_UP,
-            std::cmp::Ordering::Less => HELD_DOWN,
+            std::cmp::Ordering::Greater => SCALE_DOWN_STABILIZED,
+            std::cmp::Ordering::Less => SCALE_UP_STABILIZED,
         };
-        Paced {
+        NormalizedReplicas {
             replicas: replicas.try_into().unwrap_or(stable),
             stability,
             is_limited: replicas != wanted,
@@ -133,10 +141,11 @@ impl History {
     }
 
     /// How many replicas the rules let it add (`sign` 1) or remove (`sign` -1) now.
-    fn allowance(&self, rules: &Rules, sign: i64, current: i64, now: Timestamp) -> i64 {
-        let of_policy = |policy: &Policy| {
+    fn allowance(&self, rules: &ScalingRules, sign: i64, current: i64, now: Timestamp) -> i64 {
+        let of_policy = |policy: &ScalingPolicy| {
             let is_recent = |at: Timestamp| now.duration_since(at) < seconds(policy.period_seconds);
-            // To wait on a guess costs only money when scaling down, but requests when scaling up.
+            // After a handover we do not know how much was used. Waiting needlessly costs only money when scaling down,
+            // but fails requests when scaling up.
             if self.inherited.is_some_and(is_recent) && (sign < 0 || self.inherited_up_limit) {
                 return 0;
             }

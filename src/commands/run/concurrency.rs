@@ -1,4 +1,4 @@
-//! The flags for how many keys each controller works on at once, and how often it looks at all of them.
+//! The flags for how many keys each controller reconciles at once, and how often it resyncs all of them.
 
 use std::time::Duration;
 
@@ -31,7 +31,7 @@ const WORKERS: &[(&str, &str)] = &[
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Pace")]
-pub struct PaceFlags {
+pub struct ConcurrencyFlags {
     /// How often each key runs without a change, in controllers with no period of their own; 0 means never
     /// [default: 12h]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
@@ -46,7 +46,7 @@ pub struct PaceFlags {
     workers: Workers,
 }
 
-impl PaceFlags {
+impl ConcurrencyFlags {
     pub fn apply(&self, definition: Definition) -> Definition {
         let own = match definition.name() {
             "namespace-controller" => self.namespace_sync_period,
@@ -70,7 +70,7 @@ fn resync(setup: &mut Setup, period: Option<Duration>) {
     period.inspect(|period| setup.resync(if period.is_zero() { Duration::MAX } else { *period }));
 }
 
-/// The controllers whose workers were counted out.
+/// The worker count of each controller whose flag was given.
 struct Workers(Vec<(&'static str, usize)>);
 
 impl clap::Args for Workers {
@@ -105,7 +105,7 @@ impl clap::FromArgMatches for Workers {
 mod tests {
     #[test]
     fn each_flag_names_a_controller() {
-        let known = shoal_controllers::survey(|_| true, &["*"]).unwrap();
+        let known = shoal_controllers::list_controllers(|_| true, &["*"]).unwrap();
         for (flag, controller) in super::WORKERS {
             assert!(known.iter().any(|it| it.name == *controller && it.enabled), "{flag}");
         }

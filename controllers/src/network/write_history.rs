@@ -1,4 +1,5 @@
-//! What one pass hands to the next so as not to repeat itself. Losing it costs one write or one Event.
+//! What a reconcile hands to the next, so that it does not repeat writes and Events. Losing it costs one write or one
+//! Event.
 
 use std::cell::RefCell;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -9,36 +10,37 @@ use shoal_actors::{Event, Kind, Meta, Object, Pass, RequestError, Revision, Whol
 use crate::events::EventDeduplicator;
 
 #[derive(Clone, Debug, Default)]
-struct Notes {
-    /// The Events that describe the present, and were sent.
+struct ReconcileNotes {
+    /// The Events that apply now.
     events: EventDeduplicator,
-    /// Versions that admission made of our writes, each with a digest of what we had asked for.
+    /// The versions that a webhook made of our writes, each with a hash of what we had sent.
     rewritten: Vec<(Revision, u64)>,
 }
 
 #[derive(Debug, Default)]
-pub struct Memo {
-    last: Notes,
-    next: RefCell<Notes>,
+pub struct WriteHistory {
+    last: ReconcileNotes,
+    next: RefCell<ReconcileNotes>,
 }
 
-impl Memo {
+impl WriteHistory {
     pub fn of(pass: &Pass) -> Self {
         Self { last: pass.memory().cloned().unwrap_or_default(), next: RefCell::default() }
     }
 
-    /// The Events that held at the last pass.
+    /// Whether the previous reconcile had this Event. The closure saves building it for the many Services that have
+    /// none.
     pub fn had_event(&self, object: &Meta, event: impl FnOnce() -> Event) -> bool {
         !self.last.events.is_empty() && self.last.events.contains(object, event())
     }
 
-    /// Records an Event about a lasting state, unless the last pass did.
+    /// Adds an Event about a lasting state, which [`Self::save`] emits unless the previous reconcile had it.
     pub fn add_event(&self, object: &Meta, event: Event) {
         self.next.borrow_mut().events.add(Some(&self.last.events), object, event);
     }
 
-    /// Updates an object towards `wanted`, unless it is what a webhook made of this very update.
-    /// Otherwise the two would take turns for ever.
+    /// Updates an object towards `wanted`, unless it is what a webhook made of this same update. Otherwise the
+    /// controller and the webhook would overwrite each other for ever.
     pub async fn update<K: Kind<Keep = Whole>>(
         &self,
         writer: &Writer,
@@ -60,19 +62,19 @@ impl Memo {
         Ok(())
     }
 
-    /// Hands on what this pass noted.
+    /// Emits the new Events, and remembers this reconcile's notes for the next.
     pub fn save(self, writer: &Writer) {
         let next = self.next.into_inner();
-        keep(Notes { events: next.events.emit(writer), ..next }, writer);
+        keep(ReconcileNotes { events: next.events.emit(writer), ..next }, writer);
     }
 
-    /// Hands on what the last pass noted, as this one did nothing.
+    /// Keeps the previous reconcile's notes, because this one wrote nothing.
     pub fn carry_over(self, writer: &Writer) {
         keep(self.last, writer);
     }
 }
 
-fn keep(notes: Notes, writer: &Writer) {
+fn keep(notes: ReconcileNotes, writer: &Writer) {
     if !notes.events.is_empty() || !notes.rewritten.is_empty() {
         writer.remember(notes);
     }

@@ -1,44 +1,45 @@
 //! Decides how far a quota's usage may be lowered.
 //!
-//! Admission raises `status.used` before it stores the object, and the caches show the object later still.
-//! Writing the bare count in between would hand the same room out twice. So each rise is held on top of the
-//! count until the count has caught up with it, or until it is old and a live look has found no object.
-//! What a deletion frees is not held, so it is released at once.
+//! Admission raises `status.used` before the object is stored, and the caches show the object later still. Writing the
+//! bare count in between would let the same quota be used twice. So each rise stays reserved on top of the count until
+//! the count has caught up with it, or until it is old and a live check has found no object. What a deletion frees is
+//! released at once.
 
 use jiff::{SignedDuration, Timestamp};
 
 use crate::views::quantity::Quantity;
 
 /// How long an admitted object may take to be stored. No plugin or webhook runs after quota admission.
-pub const STORAGE_TIME: SignedDuration = SignedDuration::from_secs(2);
+pub const MAX_STORE_DELAY: SignedDuration = SignedDuration::from_secs(2);
 
-/// What is known of one name's usage. The default, as after a move, holds all that the count does not explain.
+/// What is known of one resource's usage. The default, as after a handover, reserves all that the count does not
+/// explain.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Line {
+pub struct UsageEntry {
     /// The usage as it was last read or written.
     pub used: Quantity,
-    /// The part of it that may belong to objects on their way.
-    held: Quantity,
-    /// The part of `held` that was first seen after `since`.
+    /// The part of it that may belong to objects that were admitted and are not in the cache yet.
+    reserved: Quantity,
+    /// The part of `reserved` that was first seen after `since`.
     recent: Quantity,
     since: Timestamp,
 }
 
-impl Line {
-    /// From when a live look can release something.
+impl UsageEntry {
+    /// From when a live check can release the reserved amount.
     pub fn due(&self) -> Option<Timestamp> {
-        self.since.checked_add(STORAGE_TIME).ok().filter(|_| self.held > Quantity::ZERO)
+        self.since.checked_add(MAX_STORE_DELAY).ok().filter(|_| self.reserved > Quantity::ZERO)
     }
 
-    /// The line whose `used` should be written. `looked` says that `count` includes every object which
-    /// existed at some time after [`Line::due`].
-    pub fn next(self, used: Quantity, count: Quantity, looked: bool, now: Timestamp) -> Self {
+    /// The next entry, whose `used` should be written. `confirmed_live` says that `count` includes every object which
+    /// existed at some time after [`UsageEntry::due`].
+    pub fn next(self, used: Quantity, count: Quantity, confirmed_live: bool, now: Timestamp) -> Self {
         let [rise, unexplained] = [used - self.used, used - count].map(|it| it.max(Quantity::ZERO));
-        let starts_over = looked || self.due().is_none();
-        let held = (if looked { self.recent } else { self.held } + rise).min(unexplained);
+        let starts_over = confirmed_live || self.due().is_none();
+        let reserved = (if confirmed_live { self.recent } else { self.reserved } + rise).min(unexplained);
         // Which of the objects have arrived is unknown, so take it to be the older ones.
-        let recent = if starts_over { Quantity::ZERO } else { (self.recent + rise).min(held) };
-        Self { used: count + held, held, recent, since: if starts_over { now } else { self.since } }
+        let recent = if starts_over { Quantity::ZERO } else { (self.recent + rise).min(reserved) };
+        Self { used: count + reserved, reserved, recent, since: if starts_over { now } else { self.since } }
     }
 }
 
@@ -51,8 +52,8 @@ mod tests {
     use crate::testing::time;
 
     #[test]
-    fn what_went_is_released_at_once_and_what_was_admitted_only_after_a_look() {
-        // Second, usage as read, count, whether there was a look, usage to write.
+    fn deletions_free_usage_at_once_and_admitted_usage_only_after_a_live_check() {
+        // Second, usage as read, count, whether there was a live check, usage to write.
         let steps = [
             (0, 3, 3, false, 3),
             (1, 3, 2, false, 2),
@@ -63,12 +64,12 @@ mod tests {
             (6, 2, 1, true, 1),
             (7, 1, 4, false, 4),
         ];
-        let mut line = Line::default();
-        for (second, used, count, looked, expected) in steps {
-            line = line.next(Quantity::from(used), Quantity::from(count), looked, time(second));
-            assert_eq!(line.used, Quantity::from(expected), "at {second}");
+        let mut entry = UsageEntry::default();
+        for (second, used, count, confirmed_live, expected) in steps {
+            entry = entry.next(Quantity::from(used), Quantity::from(count), confirmed_live, time(second));
+            assert_eq!(entry.used, Quantity::from(expected), "at {second}");
         }
-        assert_eq!(line.due(), None);
+        assert_eq!(entry.due(), None);
     }
 
     /// Objects are admitted, stored or refused, and deleted, while the cache trails and the key moves.
@@ -78,7 +79,7 @@ mod tests {
             let mut random = StdRng::seed_from_u64(seed);
             let (mut used, mut stored, mut cached) = (0_usize, 0_usize, 0_usize);
             let (mut admitted, mut unseen) = (Vec::new(), std::collections::VecDeque::new());
-            let mut line = Line::default();
+            let mut entry = UsageEntry::default();
             for tick in 0..400 {
                 let (now, calm) = (time(0) + SignedDuration::from_millis(100 * tick), tick >= 300);
                 if !calm && random.random_bool(0.3) {
@@ -97,15 +98,18 @@ mod tests {
                 }
                 let moves = !calm && random.random_bool(0.02);
                 if moves {
-                    line = Line::default();
+                    entry = UsageEntry::default();
                 }
-                let looked = line.due().is_some_and(|due| due <= now);
-                let seen =
-                    if looked || calm { unseen.len() } else { random.random_range(0..=unseen.len()) / 2 };
+                let confirmed_live = entry.due().is_some_and(|due| due <= now);
+                let seen = if confirmed_live || calm {
+                    unseen.len()
+                } else {
+                    random.random_range(0..=unseen.len()) / 2
+                };
                 cached = unseen.drain(..seen).next_back().unwrap_or(cached);
                 if calm || random.random_bool(0.5) {
-                    line = line.next(used.into(), cached.into(), looked, now);
-                    used = usize::try_from(line.used.millis() / 1000).unwrap();
+                    entry = entry.next(used.into(), cached.into(), confirmed_live, now);
+                    used = usize::try_from(entry.used.millis() / 1000).unwrap();
                 }
                 assert!(used >= stored + admitted.len(), "seed {seed}, tick {tick}");
             }

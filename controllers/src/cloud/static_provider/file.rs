@@ -45,23 +45,23 @@ struct PoolEntry {
 
 /// A file that has passed its checks.
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Inventory {
+pub(super) struct CloudConfig {
     pub machines: HashMap<String, Machine>,
     pub pools: Vec<IpNet>,
 }
 
-impl Inventory {
+impl CloudConfig {
     pub fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim_start_matches('\u{feff}');
         last_line(text).ok_or("it is empty")?;
         let file: File = serde_saphyr::from_str(text).map_err(|error| error.without_snippet().to_string())?;
-        if let Some(last) = file.machines.iter().flatten().last().filter(|it| it.may_be_cut(text)) {
+        if let Some(last) = file.machines.iter().flatten().last().filter(|it| it.may_be_truncated(text)) {
             return Err(format!(
                 "it may be half-written, and would remove {:?}; end it with a line of three dots, `...`",
                 last.name
             ));
         }
-        let (mut inventory, mut ids, mut owners) = (Self::default(), HashSet::new(), HashMap::new());
+        let (mut config, mut ids, mut owners) = (Self::default(), HashSet::new(), HashMap::new());
         for entry in file.machines.unwrap_or_default() {
             let name = entry.name.clone();
             let machine = entry.check().map_err(|why| format!("machine {name:?}: {why}"))?;
@@ -78,7 +78,7 @@ impl Inventory {
                     return Err(format!("the machines {other:?} and {name:?} both have the address {ip}"));
                 }
             }
-            if inventory.machines.insert(name.clone(), machine).is_some() {
+            if config.machines.insert(name.clone(), machine).is_some() {
                 return Err(format!("two machines have the name {name:?}"));
             }
         }
@@ -94,22 +94,22 @@ impl Inventory {
                 {
                     return Err(format!("pool {name:?} holds {ip}, an address of the machine {owner:?}"));
                 }
-                inventory.pools.extend(ranges);
+                config.pools.extend(ranges);
             }
         }
-        if inventory == Self::default() {
+        if config == Self::default() {
             return Err("it lists no machines and no pools".into());
         }
-        Ok(inventory)
+        Ok(config)
     }
 
-    /// Both must match, so that a slip in one of them never speaks for another node.
+    /// Both the name and the ID must match, so that a typo in one of them never selects another node's machine.
     pub fn machine(&self, node: &str, provider_id: Option<&str>) -> Option<&Machine> {
         self.machines.get(node).filter(|machine| provider_id.is_none_or(|id| id == machine.provider_id))
     }
 }
 
-/// The last line that says something, less its comment.
+/// The last line that is not blank, without its comment.
 fn last_line(text: &str) -> Option<&str> {
     text.rsplit(['\n', '\r'])
         .filter_map(|line| line.split('#').next())
@@ -119,16 +119,16 @@ fn last_line(text: &str) -> Option<&str> {
 
 /// Whether it ends with YAML's end marker. Half of a YAML file is often valid YAML, so nothing else shows that it
 /// is all there.
-pub(super) fn is_closed(text: &str) -> bool {
+pub(super) fn has_end_marker(text: &str) -> bool {
     last_line(text) == Some("...")
 }
 
 impl MachineEntry {
-    /// Whether the rest of the file could make this removal another machine's, or take it back by overriding a
-    /// merged field.
-    fn may_be_cut(&self, text: &str) -> bool {
+    /// Whether this removal might come from a truncated file. The missing rest could extend its name or ID, or override
+    /// a merged field.
+    fn may_be_truncated(&self, text: &str) -> bool {
         let is_open = text.ends_with(&self.name) || text.ends_with(&self.provider_id) || text.contains("<<");
-        self.state.as_deref() == Some("removed") && is_open && !is_closed(text)
+        self.state.as_deref() == Some("removed") && is_open && !has_end_marker(text)
     }
 
     fn check(self) -> Result<Machine, String> {
@@ -196,7 +196,7 @@ fn ip(text: &str) -> Option<IpAddr> {
 
 fn ranges(text: &str) -> Option<Vec<IpNet>> {
     if let Ok(range) = text.trim().parse::<IpNet>() {
-        // Bits past the prefix more likely mean a wrong prefix than a wish for the whole range.
+        // Host bits are more likely a mistake in the prefix than a wish for the whole range.
         return (ip(&range.addr().to_string()) == Some(range.network())).then(|| vec![range]);
     }
     let (first, last) = text.split_once('-').unwrap_or((text, text));

@@ -1,13 +1,13 @@
-//! Gathers, node by node, who has a disk and who wants it.
+//! Collects, for each node, whether it has a disk and which of its pods need it.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use shoal_actors::{Absent, LiveList, Lookup, Name, Namespace, Object, Text};
 
-use super::deleted_nodes::LastSeen;
-use super::objects::{Attachment, OF_VOLUME, attachment_name};
-use super::{Attacher, LiveNodes};
+use super::deleted_nodes::LastNodeStatus;
+use super::objects::{OF_VOLUME, VolumeAttachment, attachment_name};
+use super::{AttachDetach, LiveNodes};
 use crate::storage::{Claim, Volume, named};
 use crate::views::claim::ON_VOLUME;
 use crate::views::disk::{BY_DISK, Disk};
@@ -17,16 +17,16 @@ use crate::views::pod::Pod;
 use crate::views::pod_claims::{self, USING_CLAIM, needs_volumes};
 use crate::views::volume::VolumePhase;
 
-/// A node as it is now.
+/// A node as a live read found it.
 pub struct LiveNode {
     pub node: Lookup<Arc<Object<Node>>>,
     /// Its pods, if a detach is to be forced.
     pub pods: Option<LiveList<Pod>>,
 }
 
-/// What a disk has to do with one node.
+/// The state of one disk on one node.
 #[derive(Default)]
-pub struct Site {
+pub struct NodeDiskState {
     /// `None` if it does not seem to exist.
     pub node: Option<Arc<Object<Node>>>,
     /// Whether `node` comes from a live read.
@@ -34,91 +34,92 @@ pub struct Site {
     /// Set if that read found none.
     pub node_absent: Option<Absent>,
     /// What it showed before its deletion, if this replica saw that.
-    pub last_seen: Option<LastSeen>,
-    pub attachment: Option<Arc<Object<Attachment>>>,
+    pub last_seen: Option<LastNodeStatus>,
+    pub attachment: Option<Arc<Object<VolumeAttachment>>>,
     /// An attachment that the volume has here under a name that is not ours.
     pub foreign: Option<Name>,
     /// The pods that need the disk.
-    pub users: Vec<User>,
+    pub users: Vec<DiskUser>,
     /// Set if a live list of the node's pods has no such pod either.
     pub users_absent: Option<Absent>,
 }
 
-pub struct User {
+pub struct DiskUser {
     pub pod: Arc<Object<Pod>>,
-    pub via: Via,
+    pub reference: DiskReference,
 }
 
-/// How a pod comes to use a disk.
-pub enum Via {
+/// How a pod refers to a disk.
+pub enum DiskReference {
     /// A claim that is bound to this volume, both ways.
     Volume(Volume),
-    /// Its own spec.
+    /// A volume in the pod's own spec.
     Inline(Option<Arc<InlineVolume>>),
-    /// A binding of which a part is missing. That keeps an attachment, and makes none.
-    Doubtful,
+    /// A claim whose binding is incomplete. That keeps an existing attachment, but creates none.
+    IncompleteBinding,
 }
 
-pub type Sites = BTreeMap<Text, Site>;
+pub type NodeDiskStates = BTreeMap<Text, NodeDiskState>;
 
-impl Attacher {
-    pub(super) fn survey(&self, disk: &Disk, live: &LiveNodes) -> Sites {
-        let mut sites = Sites::new();
+impl AttachDetach {
+    pub(super) fn node_states(&self, disk: &Disk, live: &LiveNodes) -> NodeDiskStates {
+        let mut states = NodeDiskStates::new();
         let volumes = self.volumes.find(&BY_DISK, disk.name());
         let mut attachments = self.attachments.find(&BY_DISK, disk.name());
         attachments.extend(volumes.iter().flat_map(|it| self.attachments.find(&OF_VOLUME, &it.meta.name)));
         for node in self.nodes.find(&BY_DISK, disk.name()) {
-            sites.entry(node.meta.name.as_str().into()).or_default();
+            states.entry(node.meta.name.as_str().into()).or_default();
             // This finds an attachment even when its PersistentVolume is gone.
             attachments.extend(self.attachment(disk, &node.meta.name));
         }
         let mut volume_names: BTreeSet<Name> = volumes.iter().map(|it| it.meta.name.clone()).collect();
         for attachment in attachments {
             let node = &attachment.spec.node_name;
-            let site = sites.entry(node.clone()).or_default();
+            let state = states.entry(node.clone()).or_default();
             if attachment_name(disk, node).as_ref() == Some(&attachment.meta.name) {
                 volume_names.extend(attachment.spec.source.persistent_volume_name.clone());
             } else {
-                site.foreign = Some(attachment.meta.name.clone());
+                state.foreign = Some(attachment.meta.name.clone());
             }
         }
         if disk.csi().is_none() {
             for node in self.deleted_nodes.that_mounted(disk) {
-                sites.entry(node.as_str().into()).or_default();
+                states.entry(node.as_str().into()).or_default();
             }
         }
         let driver = disk.csi().and_then(|(driver, _)| named(&self.drivers, driver));
         let attachable = driver.is_none_or(|driver| driver.spec.attach_required != Some(false));
         let claims = self.claims_on(&volumes, &volume_names);
-        let via = |pod: &Object<Pod>| claims.via(disk, pod).filter(|_| attachable && needs_volumes(pod));
-        let claimants = claims.names().flat_map(|claim| self.pods.find(&USING_CLAIM, &claim));
+        let reference =
+            |pod: &Object<Pod>| claims.reference(disk, pod).filter(|_| attachable && needs_volumes(pod));
+        let claim_users = claims.names().flat_map(|claim| self.pods.find(&USING_CLAIM, &claim));
         let mut seen = HashSet::new();
-        for pod in self.pods.find(&BY_DISK, disk.name()).into_iter().chain(claimants) {
-            if let (Some(node), Some(via)) = (pod.spec.node_name.clone(), via(&pod))
+        for pod in self.pods.find(&BY_DISK, disk.name()).into_iter().chain(claim_users) {
+            if let (Some(node), Some(reference)) = (pod.spec.node_name.clone(), reference(&pod))
                 && seen.insert((pod.meta.namespace.clone(), pod.meta.name.clone()))
             {
-                sites.entry(node).or_default().users.push(User { pod, via });
+                states.entry(node).or_default().users.push(DiskUser { pod, reference });
             }
         }
-        for (name, site) in &mut sites {
-            site.node = named(&self.nodes, name);
+        for (name, state) in &mut states {
+            state.node = named(&self.nodes, name);
             if let Some(LiveNode { node, pods }) = live.get(name) {
-                (site.confirmed, site.node) = (true, node.found().cloned());
-                site.node_absent = node.clone().absent();
-                site.users_absent = pods.as_ref().and_then(|pods| pods.none(|pod| via(pod).is_some()));
+                (state.confirmed, state.node) = (true, node.found().cloned());
+                state.node_absent = node.clone().absent();
+                state.users_absent = pods.as_ref().and_then(|pods| pods.none(|pod| reference(pod).is_some()));
             }
-            site.last_seen = site.node.is_none().then(|| self.deleted_nodes.get(name)).flatten();
-            site.attachment = self.attachment(disk, name);
+            state.last_seen = state.node.is_none().then(|| self.deleted_nodes.get(name)).flatten();
+            state.attachment = self.attachment(disk, name);
         }
-        sites
+        states
     }
 
-    fn attachment(&self, disk: &Disk, node: &str) -> Option<Arc<Object<Attachment>>> {
+    fn attachment(&self, disk: &Disk, node: &str) -> Option<Arc<Object<VolumeAttachment>>> {
         named(&self.attachments, &attachment_name(disk, node)?)
     }
 
-    fn claims_on(&self, volumes: &[Volume], volume_names: &BTreeSet<Name>) -> Claims {
-        let mut claims = Claims::default();
+    fn claims_on(&self, volumes: &[Volume], volume_names: &BTreeSet<Name>) -> DiskClaims {
+        let mut claims = DiskClaims::default();
         for name in volume_names {
             for claim in self.claims.find(&ON_VOLUME, name) {
                 let volume = volumes.iter().find(|it| it.meta.name == *name && it.is_bound_to(&claim.meta));
@@ -137,34 +138,34 @@ impl Attacher {
 
 /// The claims that lead to a disk.
 #[derive(Default)]
-struct Claims {
+struct DiskClaims {
     /// Each with its volume, if the two are bound both ways.
     cached: Vec<(Claim, Option<Volume>)>,
     /// Those that only a volume names. A claim can be deleted by force from under a running pod.
     missing: Vec<(Namespace, Name)>,
 }
 
-impl Claims {
+impl DiskClaims {
     fn names(&self) -> impl Iterator<Item = (Namespace, Name)> {
         let cached = self.cached.iter().map(|(it, _)| (it.meta.namespace.clone(), it.meta.name.clone()));
         cached.chain(self.missing.iter().cloned())
     }
 
     /// How `pod` uses the disk, if it does.
-    fn via(&self, disk: &Disk, pod: &Object<Pod>) -> Option<Via> {
+    fn reference(&self, disk: &Disk, pod: &Object<Pod>) -> Option<DiskReference> {
         let ways = pod.spec.volumes.iter().filter_map(|used| {
             if let pod_claims::Volume::Inline(named, translated) = used {
-                return (named == disk).then(|| Via::Inline(translated.clone()));
+                return (named == disk).then(|| DiskReference::Inline(translated.clone()));
             }
             let is_used = |claim: &Claim| {
                 claim.meta.namespace == pod.meta.namespace && used.uses(&pod.meta, &claim.meta)
             };
             if let Some((_, volume)) = self.cached.iter().find(|(claim, _)| is_used(claim)) {
-                return Some(volume.clone().map_or(Via::Doubtful, Via::Volume));
+                return Some(volume.clone().map_or(DiskReference::IncompleteBinding, DiskReference::Volume));
             }
             let claim = (pod.meta.namespace.clone(), used.claim_name(&pod.meta)?);
-            self.missing.contains(&claim).then_some(Via::Doubtful)
+            self.missing.contains(&claim).then_some(DiskReference::IncompleteBinding)
         });
-        ways.min_by_key(|via| matches!(via, Via::Doubtful))
+        ways.min_by_key(|reference| matches!(reference, DiskReference::IncompleteBinding))
     }
 }

@@ -1,4 +1,5 @@
-//! Tells whether a ReplicaSet's template differs from its Deployment's through admission, or through an edit.
+//! Tells whether a ReplicaSet's template differs from its Deployment's because of a mutating webhook, or because a user
+//! edited it.
 //!
 //! The API server records who set each field before it calls mutating webhooks. So their changes never show
 //! in `managedFields`, and everyone else's do.
@@ -17,22 +18,22 @@ pub async fn is_edited(live: &Reader, set: &Meta, wanted: &Value) -> Result<bool
     }
 }
 
-/// Without a record the answer is no, as a wrong yes under a webhook would make ReplicaSets without end.
+/// Without `managedFields` the answer is no. Mistaking a webhook for an edit would create ReplicaSets without end.
 fn shows_edit(set: &Value, wanted: &Value) -> bool {
     let managers = set["metadata"]["managedFields"].as_array().into_iter().flatten();
     let specs = Vec::from_iter(managers.map(|manager| &manager["fieldsV1"]["f:spec"]));
-    // The selector cannot change, so it stays with whoever made the set.
+    // The selector is immutable, so its field manager is the one that created the set.
     let Some(creator) = specs.iter().position(|spec| !spec["f:selector"].is_null()) else { return false };
     let has_editor =
         specs.iter().enumerate().any(|(at, spec)| at != creator && !spec["f:template"].is_null());
     has_editor || shows_removal(wanted, &set["spec"]["template"], &specs[creator]["f:template"])
 }
 
-/// Whether a part of `wanted` is missing both from `stored` and from `owned`, the creator's fields. Whoever
-/// only removes a field owns nothing afterwards, but the creator loses it.
+/// Whether a part of `wanted` is missing both from `stored` and from `owned`, the creator's fields. That is the only
+/// trace of an edit that removes a field: the editor owns nothing afterwards, but the creator loses the field.
 fn shows_removal(wanted: &Value, stored: &Value, owned: &Value) -> bool {
     let Some(owned) = owned.as_object() else { return stored.is_null() && !wanted.is_null() };
-    // An atomic value has no parts on record, and any edit of it shows as a new owner.
+    // `managedFields` lists no parts of an atomic value. Any edit of one shows as another manager instead.
     if owned.is_empty() && stored.as_object().is_none_or(|fields| !fields.is_empty()) {
         return false;
     }

@@ -7,54 +7,54 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::autoscaling::v2::{self as api, MetricStatus, MetricTarget, MetricValueStatus};
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity as Spelled;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity as ApiQuantity;
 use shoal_actors::{Name, Object, Scale};
 
 use super::AutoscalerSettings;
-use super::readings::{Sample, Samples, Source, millis};
+use super::readings::{MetricSource, Sample, Samples, millis};
 use super::selector::describe;
-use crate::views::Truth;
+use crate::views::ConditionStatus;
 use crate::views::pod::{Phase, Pod};
 use crate::views::quantity::Quantity;
-use crate::views::resources::Bound;
+use crate::views::resources::RequestOrLimit;
 
-/// What one metric has to say.
-pub struct Demand {
+/// The replica count that one metric asks for, with the metric's status.
+pub struct Recommendation {
     pub replicas: i32,
     /// The metric, in words.
     pub label: String,
     pub status: MetricStatus,
 }
 
-/// The workload whose metrics are weighed.
-pub struct Load<'a> {
+/// Computes recommendations for one workload from its pods and metrics.
+pub struct ReplicaCalculator<'a> {
     pub scale: &'a Scale,
     pub pods: &'a [Arc<Object<Pod>>],
-    /// Whether the pods may be more, fewer or others than the target has at rest.
+    /// Whether a rollout or a change of scale is in progress, so that the number of pods is misleading.
     pub is_rolling_out: bool,
-    /// The ratios of figure to target that change nothing.
+    /// The ratios of value to target that are within the tolerance.
     pub tolerated: RangeInclusive<f64>,
     pub settings: &'a AutoscalerSettings,
     pub now: Timestamp,
 }
 
 #[derive(Clone, Copy)]
-enum Goal {
+enum TargetValue {
     /// A percentage of the pods' requests.
     Utilization(i128),
     Average(i128),
     Total(i128),
 }
 
-/// Some pods, with their figures and requests summed.
+/// Some pods, with their metric values and requests summed.
 #[derive(Clone, Copy, Default)]
-struct Group {
+struct PodGroup {
     pods: i128,
     used: i128,
     requested: i128,
 }
 
-impl Group {
+impl PodGroup {
     fn and(self, other: Self) -> Self {
         let (pods, used) = (self.pods + other.pods, self.used + other.used);
         Self { pods, used, requested: self.requested + other.requested }
@@ -69,26 +69,26 @@ impl Group {
     }
 }
 
-impl Load<'_> {
+impl ReplicaCalculator<'_> {
     /// The error is in KCM's words.
-    pub fn demand(
+    pub fn recommendation(
         &self,
-        source: Source,
+        source: MetricSource,
         target: &MetricTarget,
         read: &Result<Samples, String>,
-    ) -> Result<Demand, String> {
+    ) -> Result<Recommendation, String> {
         let amount =
-            |it: &Option<Spelled>| Some(millis(Quantity::parse(&it.as_ref()?.0)?)).filter(|it| *it > 0);
-        let average = amount(&target.average_value).map(Goal::Average);
-        let total = amount(&target.value).map(Goal::Total);
+            |it: &Option<ApiQuantity>| Some(millis(Quantity::parse(&it.as_ref()?.0)?)).filter(|it| *it > 0);
+        let average = amount(&target.average_value).map(TargetValue::Average);
+        let total = amount(&target.value).map(TargetValue::Total);
         let utilization =
-            target.average_utilization.filter(|it| *it > 0).map(|it| Goal::Utilization(it.into()));
+            target.average_utilization.filter(|it| *it > 0).map(|it| TargetValue::Utilization(it.into()));
         let goal = match source {
-            Source::Resource(..) => average.or(utilization),
-            Source::Pods(_) => average,
-            Source::Object(_) if target.type_ == "Value" => total,
-            Source::Object(_) => average,
-            Source::External(_) => average.or(total),
+            MetricSource::Resource(..) => average.or(utilization),
+            MetricSource::Pods(_) => average,
+            MetricSource::Object(_) if target.type_ == "Value" => total,
+            MetricSource::Object(_) => average,
+            MetricSource::External(_) => average.or(total),
         };
         let goal =
             goal.ok_or_else(|| format!("the target of type {:?} has no usable value", target.type_))?;
@@ -99,8 +99,8 @@ impl Load<'_> {
         };
         let mut status = MetricStatus::default();
         let (replicas, label, kind) = match source {
-            Source::Resource(resource, container) => {
-                let is_relative = matches!(goal, Goal::Utilization(_));
+            MetricSource::Resource(resource, container) => {
+                let is_relative = matches!(goal, TargetValue::Utilization(_));
                 let (replicas, current) = samples(format!("metrics for resource {resource}"))
                     .and_then(|samples| self.per_pod(samples, goal, resource, container))
                     .map_err(|cause| {
@@ -126,17 +126,17 @@ impl Load<'_> {
                     (replicas, label, "Resource")
                 }
             }
-            Source::Pods(metric) => {
+            MetricSource::Pods(metric) => {
                 let (replicas, current) =
                     self.per_pod(samples(format!("metric {}", metric.name))?, goal, "", None)?;
                 status.pods = Some(api::PodsMetricStatus { metric: metric.clone(), current });
                 (replicas, format!("pods metric {}", metric.name), "Pods")
             }
-            Source::Object(api::ObjectMetricSource { described_object: object, metric, .. }) => {
+            MetricSource::Object(api::ObjectMetricSource { described_object: object, metric, .. }) => {
                 let what = format!("metric {}: {} on {namespace} {}", metric.name, object.kind, object.name);
                 let (replicas, current) = self.overall(samples(what)?, goal)?;
                 let label = match goal {
-                    Goal::Total(_) => format!("{} metric {}", object.kind, metric.name),
+                    TargetValue::Total(_) => format!("{} metric {}", object.kind, metric.name),
                     _ => external(metric),
                 };
                 let described_object = object.clone();
@@ -144,7 +144,7 @@ impl Load<'_> {
                     Some(api::ObjectMetricStatus { described_object, metric: metric.clone(), current });
                 (replicas, label, "Object")
             }
-            Source::External(metric) => {
+            MetricSource::External(metric) => {
                 let what = format!(
                     "external metric {namespace}/{}/{}",
                     metric.name,
@@ -156,40 +156,41 @@ impl Load<'_> {
             }
         };
         status.type_ = kind.into();
-        Ok(Demand { replicas, label, status })
+        Ok(Recommendation { replicas, label, status })
     }
 
-    /// For a metric with a figure for each pod. Pods without a trustworthy one only ever damp the change.
+    /// For a metric with a value for each pod. Pods without a usable value can only dampen the change.
     fn per_pod(
         &self,
         samples: &Samples,
-        goal: Goal,
+        goal: TargetValue,
         resource: &str,
         container: Option<&str>,
     ) -> Result<(i32, MetricValueStatus), String> {
-        let (Goal::Utilization(target) | Goal::Average(target) | Goal::Total(target)) = goal;
-        let is_relative = matches!(goal, Goal::Utilization(_));
-        let [mut measured, mut starting, mut silent] = [Group::default(); 3];
-        // Those of the measured pods that have served, and whether a ready pod's figure is still of its start.
-        let (mut serving, mut is_warming_up) = (Group::default(), false);
+        let (TargetValue::Utilization(target) | TargetValue::Average(target) | TargetValue::Total(target)) =
+            goal;
+        let is_relative = matches!(goal, TargetValue::Utilization(_));
+        let [mut measured, mut starting, mut missing] = [PodGroup::default(); 3];
+        // The measured pods that have served traffic, and whether a ready pod's value still covers its startup.
+        let (mut serving, mut is_warming_up) = (PodGroup::default(), false);
         for pod in self.some_pods()?.iter().filter(|it| !it.meta.is_terminating() && !it.is_finished()) {
             let requested = if is_relative { request(pod, resource, container)? } else { 0 };
             let (group, used) = match samples.get(&pod.meta.name) {
                 _ if pod.status.phase == Phase::Pending => (&mut starting, 0),
-                None if is_relative => (&mut silent, requested * target.max(100) / 100),
-                None => (&mut silent, target),
+                None if is_relative => (&mut missing, requested * target.max(100) / 100),
+                None => (&mut missing, target),
                 Some(sample) if resource == "cpu" && self.is_warming_up(pod, sample) => {
                     is_warming_up |= pod.is_ready();
                     (&mut starting, 0)
                 }
                 Some(sample) => {
                     if self.has_served(pod) {
-                        serving = serving.and(Group { pods: 1, used: sample.value, requested });
+                        serving = serving.and(PodGroup { pods: 1, used: sample.value, requested });
                     }
                     (&mut measured, sample.value)
                 }
             };
-            *group = group.and(Group { pods: 1, used, requested });
+            *group = group.and(PodGroup { pods: 1, used, requested });
         }
         if measured.pods == 0 {
             return Err("did not receive metrics for targeted pods (pods might be unready)".into());
@@ -198,41 +199,47 @@ impl Load<'_> {
             return Err(format!("the pods request no {resource}"));
         }
         let ratio =
-            |group: Group| if is_relative { group.percent() } else { group.average() } as f64 / target as f64;
+            |group: PodGroup| if is_relative { group.percent() } else { group.average() } as f64 / target as f64;
         let direction = ratio(measured).total_cmp(&1.0);
-        // The others are taken to be idle when scaling up, and the silent ones to be busy when scaling down.
+        // When scaling up, starting pods and pods without a value count as idle. When scaling down, pods without a
+        // value count as busy.
         let all = match direction {
-            Ordering::Greater => measured.and(starting).and(Group { used: 0, ..silent }),
-            Ordering::Less => measured.and(silent),
+            Ordering::Greater => measured.and(starting).and(PodGroup { used: 0, ..missing }),
+            Ordering::Less => measured.and(missing),
             Ordering::Equal => measured,
         };
-        let (current, replicas) = (self.scale.wanted, whole(ratio(all) * all.pods as f64));
-        let turns_round = all.pods != measured.pods
+        let (current, replicas) = (self.scale.wanted, ceil_replicas(ratio(all) * all.pods as f64));
+        let reverses_direction = all.pods != measured.pods
             && (ratio(all).total_cmp(&1.0) != direction || replicas.cmp(&current) != direction);
         let average = Quantity::from_millis(measured.average());
         let average = if resource == "memory" { average.in_binary() } else { average };
         let status = MetricValueStatus {
-            average_value: Some(Spelled(average.to_string())),
+            average_value: Some(ApiQuantity(average.to_string())),
             average_utilization: is_relative.then(|| measured.percent().try_into().unwrap_or(i32::MAX)),
             value: None,
         };
-        let replicas = if turns_round || self.tolerated.contains(&ratio(all)) { current } else { replicas };
+        let replicas =
+            if reverses_direction || self.tolerated.contains(&ratio(all)) { current } else { replicas };
         if self.is_rolling_out || is_warming_up {
             let typical = if serving.pods > 0 { serving } else { measured };
-            return Ok((self.despite_rollout(replicas, ratio(typical), typical.pods as f64), status));
+            return Ok((self.limit_during_rollout(replicas, ratio(typical), typical.pods as f64), status));
         }
         Ok((replicas, status))
     }
 
-    /// As much of the change to `proposed` as the load explains, given the ratio that was `measured` on so many pods.
+    /// Limits the change to `proposed` to what the load justifies, given the ratio that was `measured` on so many pods.
     ///
-    /// A figure such as CPU is shared among the pods that serve, and one such as memory stays the same however many
-    /// there are. Nothing tells which it is, nor whether the pods without a figure serve. So the scale moves only as
-    /// far as the lowest and the highest count of pods both take it.
-    fn despite_rollout(&self, proposed: i32, ratio: f64, measured: f64) -> i32 {
+    /// A metric such as CPU is divided among the pods that serve, while one such as memory stays the same however many
+    /// there are. We cannot tell which kind this is, nor whether the pods without a value serve. So the scale changes
+    /// only as far as both the lowest and the highest count of pods call for.
+    fn limit_during_rollout(&self, proposed: i32, ratio: f64, measured: f64) -> i32 {
         let (current, wanted) = (self.scale.wanted, f64::from(self.scale.wanted));
         let by_count = |pods: f64| {
-            if self.tolerated.contains(&(ratio * (pods / wanted))) { current } else { whole(ratio * pods) }
+            if self.tolerated.contains(&(ratio * (pods / wanted))) {
+                current
+            } else {
+                ceil_replicas(ratio * pods)
+            }
         };
         let (fewest, most) = (wanted.min(measured), wanted.max(measured).max(self.ready_pods()));
         current.clamp(by_count(fewest).min(proposed), by_count(most).max(proposed))
@@ -242,34 +249,38 @@ impl Load<'_> {
         self.pods.iter().filter(|pod| pod.status.phase == Phase::Running && pod.is_ready()).count() as f64
     }
 
-    /// For a metric with one figure.
-    fn overall(&self, samples: &Samples, goal: Goal) -> Result<(i32, MetricValueStatus), String> {
+    /// For a metric with a single value.
+    fn overall(&self, samples: &Samples, goal: TargetValue) -> Result<(i32, MetricValueStatus), String> {
         let value = samples.get(&Name::default()).map_or(0, |sample| sample.value);
         let Scale { wanted, actual, .. } = *self.scale;
         let mut status = MetricValueStatus::default();
         let replicas = match goal {
-            Goal::Total(target) => {
-                status.value = spelled(value);
+            TargetValue::Total(target) => {
+                status.value = api_quantity(value);
                 match value as f64 / target as f64 {
-                    ratio if wanted == 0 => whole(ratio),
+                    ratio if wanted == 0 => ceil_replicas(ratio),
                     ratio if self.tolerated.contains(&ratio) => wanted,
                     ratio => {
                         self.some_pods().map_err(|it| format!("unable to calculate ready pods: {it}"))?;
                         let ready = self.ready_pods();
-                        let replicas = whole(ratio * ready);
+                        let replicas = ceil_replicas(ratio * ready);
                         if self.is_rolling_out {
-                            self.despite_rollout(replicas, ratio, ready)
+                            self.limit_during_rollout(replicas, ratio, ready)
                         } else {
                             replicas
                         }
                     }
                 }
             }
-            Goal::Average(target) | Goal::Utilization(target) => {
-                status.average_value = spelled((value as f64 / f64::from(actual.max(1))).ceil() as i128);
-                // The pods that it has include a rollout's surge, so the tolerance is around those that it wants.
+            TargetValue::Average(target) | TargetValue::Utilization(target) => {
+                status.average_value = api_quantity((value as f64 / f64::from(actual.max(1))).ceil() as i128);
+                // The actual count includes a rollout's surge, so the tolerance is applied to the desired count.
                 let ratio = value as f64 / (target as f64 * f64::from(wanted));
-                if self.tolerated.contains(&ratio) { wanted } else { whole(value as f64 / target as f64) }
+                if self.tolerated.contains(&ratio) {
+                    wanted
+                } else {
+                    ceil_replicas(value as f64 / target as f64)
+                }
             }
         };
         Ok((replicas, status))
@@ -280,7 +291,7 @@ impl Load<'_> {
         Some(self.pods).filter(|pods| !pods.is_empty()).ok_or_else(none)
     }
 
-    /// Whether it is ready, or was for a while. A pod that its load has made unready is all the more reason to scale.
+    /// Whether it is ready, or was for a while. A pod that became unready under load must still count.
     fn has_served(&self, pod: &Pod) -> bool {
         let changed = pod.condition("Ready").and_then(|ready| ready.last_transition_time);
         let started =
@@ -288,11 +299,11 @@ impl Load<'_> {
         pod.is_ready() || started.zip(changed).is_some_and(|(started, changed)| changed >= started)
     }
 
-    /// Whether a CPU figure may show the pod's start and not its load.
+    /// Whether a CPU value may reflect the pod's startup and not its load.
     fn is_warming_up(&self, pod: &Pod, sample: &Sample) -> bool {
         let Some((ready, started)) = pod.condition("Ready").zip(pod.status.start_time) else { return true };
         let (is_unready, changed) =
-            (ready.status == Truth::False, ready.last_transition_time.unwrap_or_default());
+            (ready.status == ConditionStatus::False, ready.last_transition_time.unwrap_or_default());
         let within =
             |time: Timestamp, period: Duration| started.checked_add(period).map_or(true, |end| time < end);
         if within(self.now, self.settings.cpu_initialization_period) {
@@ -307,24 +318,25 @@ impl Load<'_> {
 fn request(pod: &Object<Pod>, resource: &str, container: Option<&str>) -> Result<i128, String> {
     let name = &pod.meta.name;
     if container.is_none() && pod.spec.resources.as_ref().is_some_and(|it| !it.requests.is_empty()) {
-        let total = Some(millis(pod.total(Bound::Request, resource))).filter(|total| *total > 0);
+        let total = Some(millis(pod.total(RequestOrLimit::Request, resource))).filter(|total| *total > 0);
         return total.ok_or_else(|| format!("missing pod-level request for {resource} in Pod {name}"));
     }
     let sidecars = pod.spec.init_containers.iter().filter(|it| it.is_sidecar());
     let counted =
         pod.spec.containers.iter().chain(sidecars).filter(|it| container.is_none_or(|only| it.name == only));
-    let requests = counted.map(|it| {
-        let missing = || format!("missing request for {resource} in container {} of Pod {name}", it.name);
-        it.resources.requests.get(resource).map(millis).ok_or_else(missing)
+    let requests = counted.map(|candidate| {
+        let missing =
+            || format!("missing request for {resource} in container {} of Pod {name}", candidate.name);
+        candidate.resources.requests.get(resource).map(millis).ok_or_else(missing)
     });
     requests.sum()
 }
 
 /// Rounds up. The cast saturates.
-fn whole(replicas: f64) -> i32 {
+fn ceil_replicas(replicas: f64) -> i32 {
     (replicas.ceil() as i32).max(0)
 }
 
-fn spelled(millis: i128) -> Option<Spelled> {
-    Some(Spelled(Quantity::from_millis(millis).to_string()))
+fn api_quantity(millis: i128) -> Option<ApiQuantity> {
+    Some(ApiQuantity(Quantity::from_millis(millis).to_string()))
 }

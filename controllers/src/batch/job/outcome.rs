@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use shoal_actors::Event;
 
-use super::policy::{Action, first_match, met_success_rule};
-use super::tally::Tally;
+use super::counts::PodCounts;
+use super::policy::{FailureAction, first_match, met_success_rule};
 use super::view::{COMPLETE, FAILED, FAILURE_TARGET, JobSpec, JobStatus, SUCCESS_CRITERIA_MET};
 use crate::condition::Condition;
 use crate::views::pod::Phase;
@@ -21,24 +21,24 @@ pub fn condition(kind: &str, holds: bool, reason: &str, message: &str, now: Time
     Condition { last_probe_time: condition.last_transition_time, ..condition }
 }
 
-/// The verdict that `status` has on record. It is final.
+/// The `SuccessCriteriaMet` or `FailureTarget` condition in `status`, if there is one. It is final.
 pub fn recorded(status: &JobStatus) -> Option<&Condition> {
     [SUCCESS_CRITERIA_MET, FAILURE_TARGET]
         .iter()
         .find_map(|kind| status.conditions.get(kind).filter(|it| it.holds()))
 }
 
-/// The verdict that is due, if any. Failure outranks success.
-pub fn judge(spec: &JobSpec, tally: &Tally, is_overdue: bool, now: Timestamp) -> Option<Condition> {
+/// The condition for the Job's outcome, if that is decided now. Failure takes precedence over success.
+pub fn evaluate(spec: &JobSpec, counts: &PodCounts, is_overdue: bool, now: Timestamp) -> Option<Condition> {
     let failure = |reason, message: &str| Some(condition(FAILURE_TARGET, true, reason, message, now));
     let success = |reason, message: &str| Some(condition(SUCCESS_CRITERIA_MET, true, reason, message, now));
-    let mut matches = tally.newly_failed.iter().filter_map(|pod| first_match(spec, pod));
-    let failed_indexes = tally.failed_indexes.count();
+    let mut matches = counts.newly_failed.iter().filter_map(|pod| first_match(spec, pod));
+    let failed_indexes = counts.failed_indexes.count();
     let completions = spec.completions.unwrap_or(1);
 
-    if let Some((_, why)) = matches.find(|(action, _)| *action == Action::FailJob) {
+    if let Some((_, why)) = matches.find(|(action, _)| *action == FailureAction::FailJob) {
         failure(POD_FAILURE_POLICY, &why)
-    } else if tally.failed > spec.backoff_limit || restarts_too_often(spec, tally) {
+    } else if counts.failed > spec.backoff_limit || restarts_too_often(spec, counts) {
         failure(BACKOFF_LIMIT_EXCEEDED, "Job has reached the specified backoff limit")
     } else if is_overdue {
         failure(DEADLINE_EXCEEDED, "Job was active longer than specified deadline")
@@ -47,11 +47,11 @@ pub fn judge(spec: &JobSpec, tally: &Tally, is_overdue: bool, now: Timestamp) ->
             MAX_FAILED_INDEXES_EXCEEDED,
             "Job has exceeded the specified maximal number of failed indexes",
         )
-    } else if failed_indexes > 0 && failed_indexes.saturating_add(tally.succeeded) >= completions {
+    } else if failed_indexes > 0 && failed_indexes.saturating_add(counts.succeeded) >= completions {
         failure(FAILED_INDEXES, "Job has failed indexes")
-    } else if let Some(rule) = met_success_rule(spec, &tally.completed_indexes) {
+    } else if let Some(rule) = met_success_rule(spec, &counts.completed_indexes) {
         success("SuccessPolicy", &format!("Matched rules at index {rule}"))
-    } else if has_completions(spec, tally) {
+    } else if has_completions(spec, counts) {
         success("CompletionsReached", "Reached expected number of succeeded pods")
     } else {
         None
@@ -59,26 +59,28 @@ pub fn judge(spec: &JobSpec, tally: &Tally, is_overdue: bool, now: Timestamp) ->
 }
 
 /// Whether enough pods have succeeded, and no other is active.
-pub fn has_completions(spec: &JobSpec, tally: &Tally) -> bool {
-    tally.succeeded >= spec.completions.unwrap_or(1) && tally.active.is_empty()
+pub fn has_completions(spec: &JobSpec, counts: &PodCounts) -> bool {
+    counts.succeeded >= spec.completions.unwrap_or(1) && counts.active.is_empty()
 }
 
-fn restarts_too_often(spec: &JobSpec, tally: &Tally) -> bool {
-    let live = tally.active.iter().chain(&tally.terminating).filter(|pod| pod.status.phase != Phase::Unknown);
+fn restarts_too_often(spec: &JobSpec, counts: &PodCounts) -> bool {
+    let live =
+        counts.active.iter().chain(&counts.terminating).filter(|pod| pod.status.phase != Phase::Unknown);
     let restarts = live.flat_map(|pod| pod.container_statuses()).map(|it| i64::from(it.restart_count));
     spec.restarts_in_place() && restarts.sum::<i64>() >= spec.backoff_limit.max(1).into()
 }
 
 /// Makes `status` final, and returns the Events that say so.
-pub fn finish(spec: &JobSpec, status: &mut JobStatus, verdict: &Condition, now: Timestamp) -> Vec<Event> {
-    let reason = verdict.reason.as_deref().unwrap_or_default();
-    let message = verdict.message.as_deref().unwrap_or_default();
-    let kind = if verdict.kind == FAILURE_TARGET { FAILED } else { COMPLETE };
+pub fn finish(spec: &JobSpec, status: &mut JobStatus, outcome: &Condition, now: Timestamp) -> Vec<Event> {
+    let reason = outcome.reason.as_deref().unwrap_or_default();
+    let message = outcome.message.as_deref().unwrap_or_default();
+    let kind = if outcome.kind == FAILURE_TARGET { FAILED } else { COMPLETE };
     let ending = condition(kind, true, reason, message, now);
-    // The API server wants a start, and no completion before it, whichever replica's clock set it.
+    // The API server requires a `startTime`, and a `completionTime` that is not before it, even if the replicas' clocks
+    // differ.
     status.start_time = status.start_time.or(ending.last_transition_time);
     status.completion_time = ending.last_transition_time.max(status.start_time).filter(|_| kind == COMPLETE);
-    status.conditions.renew(ending);
+    status.conditions.replace_last(ending);
 
     if kind == FAILED {
         let known = [
