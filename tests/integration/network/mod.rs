@@ -186,7 +186,7 @@ async fn kcm_and_shoal_take_over_each_others_objects() -> Result<()> {
         let mut labelled = std::collections::HashSet::new();
         rewritten.retain(|write| !write.starts_with("update endpoints ") || !labelled.insert(write.clone()));
     }
-    ensure!(rewritten.is_empty(), "{rewritten:?}");
+    ensure!(rewritten.is_empty(), "shoal rewrote KCM's objects: {rewritten:?}");
 
     let _kcm = cluster.start_kcm(&[flags[0], flags[1], "--kube-api-qps=500"]).await?;
     populate("later").await?;
@@ -200,6 +200,6 @@ async fn kcm_and_shoal_take_over_each_others_objects() -> Result<()> {
     let habits = ["update endpoints ", "update endpointslices headless-", "update endpointslices unmatched-"];
     let mut rewritten = writes(&cluster, "ours", false)?;
     rewritten.retain(|write| !habits.iter().any(|habit| write.starts_with(habit)));
-    ensure!(rewritten.is_empty(), "{rewritten:?}");
+    ensure!(rewritten.is_empty(), "KCM rewrote shoal's objects: {rewritten:?}");
     Ok(())
 }

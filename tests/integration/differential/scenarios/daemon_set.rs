@@ -29,12 +29,14 @@ async fn rollout(side: &Side<'_>) -> Result<()> {
     settled::<DaemonSet>(side, ns, "agent", 3).await?;
     end_a_pod(side, ns, 0).await?;
     end_a_pod(side, ns, 1).await?;
+    edit(side, json!({"minReadySeconds": 1})).await?;
     annotate::<DaemonSet>(side, ns, "agent", json!({"version": "2"})).await?;
     settled::<DaemonSet>(side, ns, "agent", 3).await?;
     side.checkpoint("a rolling update").await?;
 
     let surge = json!({"rollingUpdate": {"maxSurge": "50%", "maxUnavailable": 0}});
-    edit(side, json!({"updateStrategy": surge, "minReadySeconds": 1})).await?;
+    // KCM can miss the moment when a surge pod has been ready for `minReadySeconds`, and then stalls.
+    edit(side, json!({"updateStrategy": surge, "minReadySeconds": 0})).await?;
     annotate::<DaemonSet>(side, ns, "agent", json!(null)).await?;
     settled::<DaemonSet>(side, ns, "agent", 3).await?;
     side.checkpoint("a surge back to the first revision").await?;
