@@ -1,4 +1,4 @@
-//! Delays that double.
+//! Exponential back-off.
 
 use std::time::Duration;
 

@@ -5,7 +5,19 @@
 //! replica holds the key.
 //!
 //! For a controller of your own, start with `shoal-operator`: it has the simpler trait of [`sdk`], over whole
-//! `kube` types, and makes a program of it. What follows is the layer below.
+//! `kube` types, and makes a program of it. This crate is what that builds on.
+//!
+//! The crate is in layers, and each uses only those above it:
+//!
+//! | Module | Its job |
+//! | --- | --- |
+//! | `object` | Keys, metadata, views and index terms |
+//! | `api` | HTTP, flow control and credentials |
+//! | `cache` | Informers, stores, discovery, the freshness barrier and the backlog |
+//! | `trace` | The spans of reconciles and requests |
+//! | `client` | [`Reader`], [`Writer`], held partitions, Events and dry runs |
+//! | `runtime` | The [`Controller`] trait, actors, work queues and supervision |
+//! | [`sdk`], `inspect` | Typed reconcilers, and reports for the admin API |
 //!
 //! ```
 //! use k8s_openapi::api::core::v1 as core;
@@ -30,8 +42,8 @@
 //!     type Facts = ();
 //!     type Plan = Option<Meta>;
 //!
-//!     fn plan(&self, pass: &Pass, (): ()) -> Result<Option<Meta>, Error> {
-//!         let unstamped = self.0.at(&pass.key).filter(|map| map.meta.labels.get("seen").is_none());
+//!     fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Option<Meta>, Error> {
+//!         let unstamped = self.0.at(&request.key).filter(|map| map.meta.labels.get("seen").is_none());
 //!         Ok(unstamped.map(|map| map.meta.clone()))
 //!     }
 //!
@@ -48,40 +60,41 @@
 //!
 //! // A plan is tested without a cluster.
 //! let map = Object::<ConfigMap>::from_json(&json!({"metadata": {"namespace": "shop", "name": "a"}}))?;
-//! let pass = Pass::new(map.meta.key(), jiff::Timestamp::UNIX_EPOCH);
-//! assert!(Stamper(Cache::from_iter([map])).plan(&pass, ())?.is_some());
+//! let request = ReconcileRequest::new(map.meta.key(), jiff::Timestamp::UNIX_EPOCH);
+//! assert!(Stamper(Cache::from_iter([map])).plan(&request, ())?.is_some());
 //! # Ok::<(), Error>(())
 //! ```
 
 mod api;
 mod backoff;
 mod cache;
-mod controller;
-mod discovery;
+mod client;
+mod deprecated;
+mod failpoints;
 #[doc(hidden)]
 pub mod inspect;
 mod metrics;
 mod object;
-mod rig;
-mod run;
+mod runtime;
 pub mod sdk;
-mod setup;
 mod trace;
-mod write;
 
 pub use shoal_shard::{Epoch, Identity, Revision, RingId};
 
-pub use crate::api::{Failure, RateLimit, RequestError};
+pub use crate::api::{Failure, RateLimit, RequestError, Verb};
 pub use crate::backoff::Backoff;
-pub use crate::cache::{Cache, Index, Terms};
-pub use crate::controller::{Controller, Error, Pass};
-pub use crate::discovery::{Discovery, Everything, Served};
-pub use crate::object::{
-    HasStatus, Keep, Key, Kind, Labels, Meta, Name, Namespace, Object, Owner, Resource, Scope, Selector,
-    Shareable, Shared, SharedList, Slim, Text, Uid, Whole,
+pub use crate::cache::{Cache, Discovery, MetadataCache, ServedResource};
+pub use crate::client::{
+    Absent, CatchUp, Deletion, Event, LeaseRecord, LiveList, Lookup, Patch, Propagation, Reader, Scale,
+    Writer,
 };
-pub use crate::run::{Monitor, Options, Runtime, RuntimeError};
-pub use crate::setup::{Change, Definition, Setup};
-pub use crate::write::{
-    Absent, CatchUp, Deletion, Event, LiveList, Lookup, Patch, Propagation, Reader, Record, Scale, Writer,
+#[expect(deprecated, reason = "programs written against earlier releases use these names")]
+pub use crate::deprecated::{Everything, Monitor, Pass, Record, Served};
+pub use crate::object::{
+    HasStatus, Index, Keep, Key, Kind, Labels, Meta, Name, Namespace, Object, Owner, Resource, Scope,
+    Selector, Shareable, Shared, SharedList, Slim, Terms, Text, Uid, Whole,
+};
+pub use crate::runtime::{
+    Change, Controller, Definition, Error, Options, ReconcileRequest, Runtime, RuntimeError, RuntimeHandle,
+    Setup,
 };

@@ -36,36 +36,28 @@
 //! # Ok::<(), anyhow::Error>(())
 //! ```
 
-mod access;
 mod admin;
-mod commands;
-mod duration;
-mod kubeconfig;
-mod output;
-mod page;
-mod program;
-#[cfg(test)]
-mod properties;
-mod replica;
+mod cli;
+mod config;
+mod sdk;
 mod server;
-mod signals;
 mod telemetry;
 
 pub use kube::runtime::reflector::ObjectRef;
 pub use shoal_actors::sdk::{Child, Fence, Outcome, Plan, Reconciler, Trial, Typed, Uses, View, adapt};
-pub use shoal_actors::{Definition, Error, Event};
+pub use shoal_actors::{Definition, Error, Event, Verb};
 
-pub use crate::program::Operator;
+pub use crate::sdk::Operator;
 
 /// The parts that the `shoal` program shares with every operator. They may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::commands::shards::members;
-    pub use crate::commands::{Completions, Inspection};
-    pub use crate::duration::{duration, period};
-    pub use crate::kubeconfig::Target;
-    pub use crate::output::{Format, plain, table};
-    pub use crate::replica::ReplicaFlags;
-    pub use crate::signals::stop_requested;
+    pub use crate::cli::ReplicaFlags;
+    pub use crate::cli::output::{OutputFormat, plain, table};
+    pub use crate::cli::shards::members;
+    pub use crate::cli::stop_requested;
+    pub use crate::cli::{AdminCommand, CompletionsArgs};
+    pub use crate::config::duration::{duration, period};
+    pub use crate::config::kubeconfig::ClusterFlags;
     pub use crate::telemetry::{LogFlags, init_logging};
 }

@@ -1,10 +1,14 @@
-//! The check that every write passes just before it is sent.
+//! The write gate: the check that every request passes just before it is sent.
+//!
+//! The gate reads the clock itself, so it closes on time even if the process was frozen and has not yet
+//! noticed that its Lease ran out. A grant that it has refused once never passes again.
 
 use std::{sync::Arc, time::Instant};
 
 use parking_lot::RwLock;
 
-use crate::{Epoch, Incarnation, PARTITIONS, Partition};
+use crate::ids::{Epoch, Incarnation};
+use crate::placement::{PARTITIONS, Partition};
 
 /// The right to act on one partition, for as long as the [`Gate`] passes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -43,19 +47,19 @@ pub struct GateClosed {
 
 /// The grants that pass, and until when.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Permit {
+pub(crate) struct GateState {
     pub until: Option<Instant>,
     /// Indexed by partition.
     pub grants: Arc<Vec<Option<Grant>>>,
 }
 
-impl Default for Permit {
+impl Default for GateState {
     fn default() -> Self {
         Self { until: None, grants: Arc::new(vec![None; PARTITIONS]) }
     }
 }
 
-impl Permit {
+impl GateState {
     pub fn is_open(&self, now: Instant) -> bool {
         self.until.is_some_and(|until| now < until)
     }
@@ -68,7 +72,7 @@ impl Permit {
 /// Says whether this replica may start a request. It reads the clock itself, so it closes on time even if
 /// the rest of the process was frozen.
 #[derive(Clone, Debug)]
-pub struct Gate(Arc<RwLock<Permit>>);
+pub struct Gate(Arc<RwLock<GateState>>);
 
 impl Gate {
     pub(crate) fn closed() -> Self {
@@ -77,8 +81,11 @@ impl Gate {
 
     /// Passes if a request under `grant` may be sent now.
     pub fn check(&self, grant: &Grant) -> Result<(), GateClosed> {
-        let permit = self.0.read();
-        permit.passes(Instant::now(), grant).then_some(()).ok_or(GateClosed { partition: grant.partition })
+        let gate_state = self.0.read();
+        gate_state
+            .passes(Instant::now(), grant)
+            .then_some(())
+            .ok_or(GateClosed { partition: grant.partition })
     }
 
     /// Whether this replica's Leases are current, whatever it owns.
@@ -87,19 +94,20 @@ impl Gate {
     }
 
     /// Installs `next`, unless that would revive a grant which `check` may have refused. That happens when
-    /// the permit runs out between the machine's reading of the clock and this call.
-    pub(crate) fn publish(&self, next: Permit) -> bool {
-        let mut permit = self.0.write();
+    /// the gate's time runs out between the state machine's reading of the clock and this call.
+    pub(crate) fn publish(&self, next: GateState) -> bool {
+        let mut gate_state = self.0.write();
         let now = Instant::now();
-        let revives = !permit.is_open(now) && permit.grants.iter().flatten().any(|old| next.passes(now, old));
+        let revives =
+            !gate_state.is_open(now) && gate_state.grants.iter().flatten().any(|old| next.passes(now, old));
         if !revives {
-            *permit = next;
+            *gate_state = next;
         }
         !revives
     }
 
     pub(crate) fn close(&self) {
-        *self.0.write() = Permit::default();
+        *self.0.write() = GateState::default();
     }
 }
 
@@ -115,17 +123,17 @@ mod tests {
         let old =
             Grant { partition, epoch: Epoch(1), incarnation: Incarnation::random(&mut rand::rng()), term: 1 };
         let new = Grant { term: 2, ..old };
-        let permit = |grant, seconds| Permit {
+        let gate_state = |grant, seconds| GateState {
             until: Some(Instant::now() + Duration::from_secs(seconds)),
             grants: Arc::new(Partition::all().map(|p| (p == partition).then_some(grant)).collect()),
         };
         let gate = Gate::closed();
-        assert!(gate.publish(permit(old, 3600)));
+        assert!(gate.publish(gate_state(old, 3600)));
         assert_eq!(gate.check(&old), Ok(()));
-        assert!(gate.publish(permit(old, 0)));
+        assert!(gate.publish(gate_state(old, 0)));
         assert_eq!(gate.check(&old), Err(GateClosed { partition }));
-        assert!(!gate.publish(permit(old, 3600)));
-        assert!(gate.publish(permit(new, 3600)));
+        assert!(!gate.publish(gate_state(old, 3600)));
+        assert!(gate.publish(gate_state(new, 3600)));
         assert_eq!((gate.check(&old).is_ok(), gate.check(&new).is_ok()), (false, true));
     }
 }

@@ -5,12 +5,10 @@ use std::{collections::BTreeSet, net::SocketAddr};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::{
-    ControllerName, Epoch, Identity, Incarnation, MeshError, PARTITIONS, Partition, RingId,
-    api::Leases,
-    record::{KcmLease, LeaseKey, Record, Snapshot, Stored},
-    tls::{Fingerprint, Pins},
-};
+use crate::ids::{ControllerName, Epoch, Identity, Incarnation, RingError, RingId};
+use crate::leases::{KcmLease, LeaseClient, LeaseContent, LeaseKey, LeaseSnapshot, StoredLease};
+use crate::placement::{PARTITIONS, Partition};
+use crate::tls::{Fingerprint, PinnedCertificates};
 
 /// A ring at one moment. It serializes to the output of `shoal shards -o json`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -50,7 +48,7 @@ pub struct MemberView {
     pub active: bool,
     /// An operator drained it, so it is active only while no undrained member is.
     pub drained: bool,
-    /// It acts only while the mesh holds KCM's Lease.
+    /// It acts only while the ring holds KCM's Lease.
     pub leader_elect: bool,
     /// What it owns.
     pub partitions: Vec<Partition>,
@@ -80,7 +78,7 @@ pub enum KcmHolder {
 
 /// The owner of a partition.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Owner<'a> {
+pub struct PartitionOwner<'a> {
     /// The member.
     pub member: &'a MemberView,
     /// The epoch in which it got the partition.
@@ -90,7 +88,7 @@ pub struct Owner<'a> {
 impl MemberView {
     /// Makes `config` trust this member alone, by the fingerprint in its Lease.
     pub fn pin(&self, config: &mut rustls::ClientConfig) {
-        config.dangerous().set_certificate_verifier(Pins::only(self.fingerprint.clone()));
+        config.dangerous().set_certificate_verifier(PinnedCertificates::only(self.fingerprint.clone()));
         // A resumed session would skip the check.
         config.resumption = rustls::client::Resumption::disabled();
     }
@@ -98,19 +96,19 @@ impl MemberView {
 
 impl RingView {
     /// Who owns `partition`, if anyone does.
-    pub fn owner(&self, partition: Partition) -> Option<Owner<'_>> {
+    pub fn owner(&self, partition: Partition) -> Option<PartitionOwner<'_>> {
         let member = self.members.iter().find(|member| member.partitions.contains(&partition))?;
-        Some(Owner { member, epoch: *self.epochs.get(partition.index())? })
+        Some(PartitionOwner { member, epoch: *self.epochs.get(partition.index())? })
     }
 
-    pub(crate) fn of(ring: &RingId, snapshot: &Snapshot, kcm: KcmHolder) -> Result<Self, MeshError> {
+    pub(crate) fn of(ring: &RingId, snapshot: &LeaseSnapshot, kcm: KcmHolder) -> Result<Self, RingError> {
         if let Some(settings) = snapshot.other_settings() {
-            return Err(settings.refusal(ring));
+            return Err(settings.to_error(ring));
         }
-        let table = snapshot.table().ok_or_else(|| MeshError::NoRing(ring.clone()))?;
-        let view = |stored: &Stored| {
-            let slot = stored.slot()?;
-            let (incarnation, member) = (slot.seat.incarnation, slot.member.clone()?);
+        let table = snapshot.table().ok_or_else(|| RingError::NoRing(ring.clone()))?;
+        let view = |stored: &StoredLease| {
+            let member_lease = stored.member_lease()?;
+            let (incarnation, member) = (member_lease.slot.incarnation, member_lease.member.clone()?);
             let owned = Partition::all().zip(table.owners()).filter(|(_, owner)| *owner == Some(incarnation));
             Some(MemberView {
                 identity: member.identity,
@@ -144,20 +142,21 @@ impl RingView {
 }
 
 /// Reads a ring's Leases once.
-pub async fn inspect(client: kube::Client, ring: &RingId) -> Result<RingView, MeshError> {
-    let leases = Leases::new(client.clone(), ring.clone());
+pub async fn inspect(client: kube::Client, ring: &RingId) -> Result<RingView, RingError> {
+    let leases = LeaseClient::new(client.clone(), ring.clone());
     let (snapshot, mut kcm) = tokio::join!(leases.list(), leases.get(LeaseKey::Kcm));
     let snapshot = snapshot?;
-    let elsewhere = snapshot.leases.values().find_map(|it| it.slot()?.member.as_ref()?.kcm_lease.clone());
+    let elsewhere =
+        snapshot.leases.values().find_map(|it| it.member_lease()?.member.as_ref()?.kcm_lease.clone());
     if let Some([namespace, name]) = elsewhere {
         let ring = ring.clone().beside_kcm(&namespace, &name, Default::default())?;
-        kcm = Leases::new(client, ring).get(LeaseKey::Kcm).await;
+        kcm = LeaseClient::new(client, ring).get(LeaseKey::Kcm).await;
     }
-    let kcm = match kcm.map(|stored| stored.map(|stored| stored.record)) {
-        Ok(Some(Record::Kcm(KcmLease::Ours(_)))) => KcmHolder::Mesh,
-        Ok(Some(Record::Kcm(KcmLease::Other { holder, .. }))) => KcmHolder::Other(holder),
+    let kcm = match kcm.map(|stored| stored.map(|stored| stored.content)) {
+        Ok(Some(LeaseContent::Kcm(KcmLease::Ours(_)))) => KcmHolder::Mesh,
+        Ok(Some(LeaseContent::Kcm(KcmLease::Other { holder, .. }))) => KcmHolder::Other(holder),
         Ok(_) => KcmHolder::Nobody,
-        Err(MeshError::Forbidden { .. }) => KcmHolder::Unknown,
+        Err(RingError::Forbidden { .. }) => KcmHolder::Unknown,
         Err(error) => return Err(error),
     };
     RingView::of(ring, &snapshot, kcm)
@@ -165,9 +164,9 @@ pub async fn inspect(client: kube::Client, ring: &RingId) -> Result<RingView, Me
 
 /// Whether a ring has no member and, with `leader_elect`, nobody holds KCM's Lease.
 #[doc(hidden)]
-pub async fn is_vacant(client: kube::Client, ring: &RingId, leader_elect: bool) -> Result<bool, MeshError> {
-    let leases = Leases::new(client, ring.clone());
+pub async fn is_vacant(client: kube::Client, ring: &RingId, leader_elect: bool) -> Result<bool, RingError> {
+    let leases = LeaseClient::new(client, ring.clone());
     let kcm = if leader_elect { leases.get(LeaseKey::Kcm).await? } else { None };
-    let is_free = kcm.is_none_or(|stored| stored.record == Record::Kcm(KcmLease::Free));
+    let is_free = kcm.is_none_or(|stored| stored.content == LeaseContent::Kcm(KcmLease::Free));
     Ok(is_free && leases.list().await?.members().next().is_none())
 }

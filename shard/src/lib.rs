@@ -2,7 +2,7 @@
 //!
 //! A key hashes to a [`Partition`]. Replicas agree through Leases on who owns each, and an owner gets a
 //! [`Grant`], which it shows to the [`Gate`] before every write. At any moment at most one replica's gate
-//! passes a partition. [`Mesh`] runs the protocol, and [`inspect`] reads a ring from outside.
+//! passes a partition. [`Membership`] runs the protocol, and [`inspect`] reads a ring from outside.
 //!
 //! The protocol is the `machine` module, which does no I/O; `docs/ownership.md` describes it.
 //!
@@ -14,28 +14,29 @@
 //! assert_eq!((partition.index(), PARTITIONS), (253, 256));
 //! ```
 
-mod api;
-mod driver;
-mod error;
+mod deprecated;
+mod events;
 mod gate;
+mod ids;
 mod inspect;
-mod lease;
+mod leases;
 mod machine;
-mod mesh;
-mod names;
-mod peering;
+mod membership;
 mod peers;
 mod placement;
-mod record;
 #[cfg(test)]
 mod sim;
-mod table;
 mod tls;
 
-pub use error::MeshError;
+#[expect(deprecated, reason = "programs written against earlier releases use these names")]
+pub use deprecated::{Marks, Mesh, MeshConfig, MeshError, MeshEvent, MeshStatus, Owner};
+pub use events::{Freshness, MembershipStatus, RingEvent};
 pub use gate::{Gate, GateClosed, Grant};
-pub use inspect::{KcmHolder, MemberView, Owner, RingView, inspect, is_vacant};
-pub use mesh::{DEFAULT_LEASE_DURATION, Freshness, Mesh, MeshConfig, MeshEvent, MeshStatus};
-pub use names::{ControllerName, Epoch, Identity, Incarnation, Marks, ResourceName, Revision, RingId};
-pub use peering::Peering;
+pub use ids::{
+    ControllerName, Epoch, HandoverRevisions, Identity, Incarnation, ResourceName, Revision, RingError,
+    RingId,
+};
+pub use inspect::{KcmHolder, MemberView, PartitionOwner, RingView, inspect, is_vacant};
+pub use membership::{DEFAULT_LEASE_DURATION, Membership, MembershipConfig};
+pub use peers::Peering;
 pub use placement::{PARTITIONS, Partition};

@@ -12,7 +12,7 @@ use consistent_hash::{Node, RingHash, StaticHashRing};
 use serde::Serialize;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::{Identity, Incarnation};
+use crate::ids::{Identity, Incarnation};
 
 /// How many partitions a ring has.
 pub const PARTITIONS: usize = 256;
@@ -52,7 +52,7 @@ struct Xxh3;
 
 impl RingHash for Xxh3 {
     fn hash_item<T: Hash>(&self, item: &T) -> u64 {
-        let mut word = Word(0);
+        let mut word = U64Hasher(0);
         item.hash(&mut word);
         word.finish()
     }
@@ -62,9 +62,9 @@ impl RingHash for Xxh3 {
     }
 }
 
-struct Word(u64);
+struct U64Hasher(u64);
 
-impl Hasher for Word {
+impl Hasher for U64Hasher {
     fn write(&mut self, bytes: &[u8]) {
         self.0 = xxh3_64_with_seed(bytes, self.0);
     }
@@ -90,8 +90,8 @@ impl Placement {
     pub fn new(members: &[(Incarnation, &Identity)]) -> Self {
         let nodes = members.iter().enumerate().map(|(index, (_, identity))| {
             // A restarted replica shares its identity with its last incarnation until that one expires.
-            let twins = members[..index].iter().filter(|(_, other)| other == identity).count();
-            let key = xxh3_64_with_seed(identity.as_str().as_bytes(), twins as u64);
+            let duplicates = members[..index].iter().filter(|(_, other)| other == identity).count();
+            let key = xxh3_64_with_seed(identity.as_str().as_bytes(), duplicates as u64);
             Node::new(key).value(index).quantity(VIRTUAL_NODES)
         });
         let ring = StaticHashRing::new(Xxh3, nodes);

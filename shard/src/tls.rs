@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use shoal_connection::{provider, verify_signatures};
 
-use crate::MeshError;
+use crate::ids::RingError;
 
 pub(crate) const SERVER_NAME: &str = "shoal-peer";
 
@@ -32,13 +32,13 @@ impl Fingerprint {
 }
 
 /// This process's certificate and key. The key never leaves memory.
-pub(crate) struct Credentials {
+pub(crate) struct PeerCredentials {
     certificate: CertificateDer<'static>,
     key: PrivateKeyDer<'static>,
 }
 
-impl Credentials {
-    pub fn generate() -> Result<Self, MeshError> {
+impl PeerCredentials {
+    pub fn generate() -> Result<Self, RingError> {
         let make = || {
             let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
             let certificate = rcgen::CertificateParams::new([SERVER_NAME.to_owned()])?.self_signed(&key)?;
@@ -47,7 +47,7 @@ impl Credentials {
                 key: PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
             })
         };
-        make().map_err(|error: rcgen::Error| MeshError::local("make a certificate for peers", error))
+        make().map_err(|error: rcgen::Error| RingError::local("make a certificate for peers", error))
     }
 
     pub fn fingerprint(&self) -> Fingerprint {
@@ -58,7 +58,7 @@ impl Credentials {
         CertifiedKey::from_der(vec![self.certificate.clone()], self.key.clone_key(), &provider())
     }
 
-    pub fn server(&self, clients: Arc<Pins>) -> Result<ServerConfig, Error> {
+    pub fn server(&self, clients: Arc<PinnedCertificates>) -> Result<ServerConfig, Error> {
         let mut config = ServerConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(clients)
@@ -73,7 +73,7 @@ impl Credentials {
         let mut config = ClientConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&TLS13])?
             .dangerous()
-            .with_custom_certificate_verifier(Pins::only(server))
+            .with_custom_certificate_verifier(PinnedCertificates::only(server))
             .with_client_auth_cert(vec![self.certificate.clone()], self.key.clone_key())?;
         config.alpn_protocols = vec![b"h2".to_vec()];
         Ok(config)
@@ -82,18 +82,18 @@ impl Credentials {
 
 /// Accepts exactly the listed certificates, from a party that proves it has the key.
 #[derive(Debug)]
-pub(crate) struct Pins {
+pub(crate) struct PinnedCertificates {
     allowed: RwLock<BTreeSet<Fingerprint>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl Default for Pins {
+impl Default for PinnedCertificates {
     fn default() -> Self {
         Self { allowed: RwLock::default(), algorithms: provider().signature_verification_algorithms }
     }
 }
 
-impl Pins {
+impl PinnedCertificates {
     pub fn only(fingerprint: Fingerprint) -> Arc<Self> {
         Arc::new(Self { allowed: RwLock::new([fingerprint].into()), ..Self::default() })
     }
@@ -108,7 +108,7 @@ impl Pins {
     }
 }
 
-impl ServerCertVerifier for Pins {
+impl ServerCertVerifier for PinnedCertificates {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,
@@ -123,7 +123,7 @@ impl ServerCertVerifier for Pins {
     verify_signatures!();
 }
 
-impl ClientCertVerifier for Pins {
+impl ClientCertVerifier for PinnedCertificates {
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }

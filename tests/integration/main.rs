@@ -9,6 +9,7 @@ mod differential;
 mod faults;
 mod flags;
 mod identity;
+mod layers;
 mod lifecycle;
 mod network;
 mod nodes;

@@ -38,9 +38,9 @@ pub enum Failure {
     Refused,
     /// The server failed while it worked on the request. A write may have been applied.
     ServerError,
-    /// No answer came. A write may have been applied.
+    /// No response came. A write may have been applied.
     Unanswered,
-    /// The request or its answer was not valid JSON of the expected shape.
+    /// The request or its response was not valid JSON of the expected shape.
     Malformed,
 }
 
@@ -51,7 +51,7 @@ pub struct RequestError {
     action: String,
     message: String,
     pub(crate) retry_after: Option<Duration>,
-    /// The answer was dropped for its size.
+    /// The response was dropped for its size.
     pub(super) is_too_large: bool,
 }
 
@@ -60,7 +60,7 @@ impl RequestError {
         Self { failure, action, message, retry_after: None, is_too_large: false }
     }
 
-    pub(super) fn from_answer(action: String, code: StatusCode, body: &[u8]) -> Self {
+    pub(super) fn from_response(action: String, code: StatusCode, body: &[u8]) -> Self {
         let status: Status = serde_json::from_slice(body).unwrap_or_default();
         let causes = status.details.iter().flat_map(|details| &details.causes);
         let caused_by = |reason: &str| causes.clone().any(|cause| cause.reason == reason);
@@ -162,7 +162,7 @@ mod tests {
         ];
         for (code, body, expected) in cases {
             let code = StatusCode::from_u16(code).unwrap();
-            let error = RequestError::from_answer("act".into(), code, body.to_string().as_bytes());
+            let error = RequestError::from_response("act".into(), code, body.to_string().as_bytes());
             assert_eq!(error.failure(), expected, "{body}");
         }
     }

@@ -1,10 +1,15 @@
 //! HTTP to the API server: requests, their errors, credentials and flow control.
+//!
+//! This layer sends each request exactly once, and always with a timeout. kube's own retries are off, because
+//! a resent write would not pass the write gate again, and could be sent after the key has moved. Callers
+//! decide what to retry, by the [`Failure`] of the error.
 
-mod credentials;
 mod error;
-mod flow;
+mod flow_control;
 mod pager;
 mod request;
+mod token;
+mod verb;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,32 +23,33 @@ use shoal_connection::Connection;
 use shoal_shard::RingId;
 use tokio::time::timeout;
 
-pub(crate) use self::credentials::Credentials;
 pub use self::error::{Failure, RequestError};
-pub(crate) use self::flow::Flow;
-pub use self::flow::RateLimit;
+pub(crate) use self::flow_control::FlowControl;
+pub use self::flow_control::RateLimit;
 pub(crate) use self::pager::Pager;
-pub(crate) use self::request::{PAGE, Page, Request};
+pub(crate) use self::request::{ListPage, PAGE_SIZE, Request};
+pub(crate) use self::token::ServiceAccountToken;
+pub use self::verb::Verb;
 use crate::metrics::Metrics;
 
 /// Long, because admission webhooks can be slow.
-const DEADLINE: Duration = Duration::from_secs(30);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Connections to the API server. It sends each request once.
+/// A connection to the API server. It sends each request once.
 #[derive(Clone)]
-pub(crate) struct Api {
+pub(crate) struct ApiServer {
     connection: Connection,
     host: Arc<str>,
     namespace: Arc<str>,
-    agent: HeaderValue,
+    user_agent: HeaderValue,
     pub metrics: Arc<Metrics>,
 }
 
-impl Api {
+impl ApiServer {
     pub fn new(
         mut config: kube::Config,
         connect: fn(kube::Config) -> Result<Connection, shoal_connection::Error>,
-        agent: HeaderValue,
+        user_agent: HeaderValue,
         metrics: Arc<Metrics>,
     ) -> Result<Self, shoal_connection::Error> {
         // kube would resend a write without asking the gate.
@@ -52,7 +58,7 @@ impl Api {
         let host = config.cluster_url.authority().map_or("", |authority| authority.as_str());
         let host = host.rsplit('@').next().unwrap_or_default().into();
         let namespace = config.default_namespace.as_str().into();
-        let api = Self { connection: connect(config)?, host, namespace, agent, metrics };
+        let api = Self { connection: connect(config)?, host, namespace, user_agent, metrics };
         api.metrics.expect_requests(&api.host);
         Ok(api)
     }
@@ -63,7 +69,7 @@ impl Api {
     }
 
     pub async fn call(&self, request: &Request) -> Result<Bytes, RequestError> {
-        within_deadline(request, async { collect(request, self.send(request).await?).await }).await
+        with_timeout(request, async { read_body(request, self.send(request).await?).await }).await
     }
 
     /// The namespace of the kubeconfig's context.
@@ -71,33 +77,41 @@ impl Api {
         &self.namespace
     }
 
+    /// Counts a request that the write gate did not let through.
+    pub fn count_gate_refusal(&self) {
+        self.metrics.gate_refusals.inc();
+    }
+
     /// Sends a request that a `kube` client made.
     pub async fn forward(&self, request: http::Request<Body>) -> Result<http::Response<Body>, kube::Error> {
         let (client, method, sent) = (self.connection.client()?, request.method().clone(), Instant::now());
-        let answer = client.send(request).await;
-        let status = answer.as_ref().ok().map(|it| it.status());
+        let response = client.send(request).await;
+        let status = response.as_ref().ok().map(|it| it.status());
         self.metrics.count_request(&self.host, &method, status, sent.elapsed());
-        answer
+        response
     }
 
-    /// Whether it is certain that nobody does the work of `ring` now.
+    /// Whether the ring certainly has no member and, with `leader_elect`, nobody holds KCM's Lease.
     pub async fn finds_vacant(&self, ring: &RingId, leader_elect: bool) -> bool {
         let Ok(client) = self.connection.client() else { return false };
-        matches!(timeout(DEADLINE, shoal_shard::is_vacant(client, ring, leader_elect)).await, Ok(Ok(true)))
+        matches!(
+            timeout(REQUEST_TIMEOUT, shoal_shard::is_vacant(client, ring, leader_elect)).await,
+            Ok(Ok(true))
+        )
     }
 
-    /// For an answer that keeps coming.
+    /// Sends a request whose response is a stream, as that of a watch is.
     pub async fn open(&self, request: &Request) -> Result<Body, RequestError> {
-        within_deadline(request, self.send(request)).await
+        with_timeout(request, self.send(request)).await
     }
 
     async fn send(&self, request: &Request) -> Result<Body, RequestError> {
         let client = self.connection.client().map_err(|error| unanswered(request, &error))?;
         let sent = Instant::now();
-        let answer = client.send(request.to_http(&self.agent)?).await;
-        let status = answer.as_ref().ok().map(|it| it.status());
+        let response = client.send(request.to_http(&self.user_agent)?).await;
+        let status = response.as_ref().ok().map(|it| it.status());
         self.metrics.count_request(&self.host, &request.method, status, sent.elapsed());
-        let (head, body) = answer.map_err(|error| unanswered(request, &error))?.into_parts();
+        let (head, body) = response.map_err(|error| unanswered(request, &error))?.into_parts();
         if head.status.is_success() {
             return Ok(body);
         }
@@ -105,21 +119,21 @@ impl Api {
             self.connection.rejected();
         }
         let mut error =
-            RequestError::from_answer(request.action(), head.status, &collect(request, body).await?);
+            RequestError::from_response(request.action(), head.status, &read_body(request, body).await?);
         let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-        error.retry_after = seconds.map(|seconds| Duration::from_secs(seconds).min(DEADLINE));
+        error.retry_after = seconds.map(|seconds| Duration::from_secs(seconds).min(REQUEST_TIMEOUT));
         Err(error)
     }
 }
 
-async fn collect(request: &Request, mut body: Body) -> Result<Bytes, RequestError> {
-    let Some(largest) = request.largest else {
+async fn read_body(request: &Request, mut body: Body) -> Result<Bytes, RequestError> {
+    let Some(max_response_bytes) = request.max_response_bytes else {
         return body.collect_bytes().await.map_err(|error| unanswered(request, &error));
     };
     let mut whole = Vec::new();
     while let Some(frame) = body.frame().await {
         let data = frame.map_err(|error| unanswered(request, &error))?.into_data().unwrap_or_default();
-        if whole.len() + data.len() > largest {
+        if whole.len() + data.len() > max_response_bytes {
             let mut error = request.error(Failure::Malformed, "the page is too large");
             error.is_too_large = true;
             return Err(error);
@@ -129,12 +143,12 @@ async fn collect(request: &Request, mut body: Body) -> Result<Bytes, RequestErro
     Ok(whole.into())
 }
 
-async fn within_deadline<T>(
+async fn with_timeout<T>(
     request: &Request,
-    answer: impl Future<Output = Result<T, RequestError>>,
+    response: impl Future<Output = Result<T, RequestError>>,
 ) -> Result<T, RequestError> {
-    let late = |_| request.error(Failure::Unanswered, format_args!("no answer within {DEADLINE:?}"));
-    timeout(DEADLINE, answer).await.map_err(late)?
+    let late = |_| request.error(Failure::Unanswered, format_args!("no answer within {REQUEST_TIMEOUT:?}"));
+    timeout(REQUEST_TIMEOUT, response).await.map_err(late)?
 }
 
 /// The outer errors of the HTTP stack say little; the innermost names the cause.

@@ -1,18 +1,21 @@
-//! Lists in pages whose size follows that of the objects, as each page is held in memory whole.
+//! Splits a list into pages of bounded size.
+//!
+//! Each page is held in memory whole. So a page that turns out too large is dropped and asked for again with
+//! fewer objects, and a namespace full of large objects cannot exhaust the replica's memory.
 
 use bytes::Bytes;
 
-use super::{PAGE, Request, RequestError};
+use super::{PAGE_SIZE, Request, RequestError};
 
-/// An answer is dropped at this size, and asked for again in smaller pages.
-const LARGEST: usize = 24 << 20;
+/// A response is dropped at this size, and asked for again in smaller pages.
+const MAX_PAGE_BYTES: usize = 24 << 20;
 
 /// The page size of one list.
 pub(crate) struct Pager(usize);
 
 impl Pager {
     pub fn new() -> Self {
-        Self(PAGE)
+        Self(PAGE_SIZE)
     }
 
     /// The page of `list` that the token `next` leads to, and the request that got it.
@@ -24,14 +27,14 @@ impl Pager {
     ) -> Result<(Request, Bytes), RequestError> {
         loop {
             let mut request = list.clone().page(self.0, next);
-            // An aggregated API may ignore the limit, and then its answer is taken as it comes.
-            request.largest = (self.0 > 1).then_some(LARGEST);
+            // An aggregated API may ignore the limit, and then its response is taken as it comes.
+            request.max_response_bytes = (self.0 > 1).then_some(MAX_PAGE_BYTES);
             match send(request.clone()).await {
                 Err(error) if error.is_too_large => self.0 = self.0.div_ceil(8),
                 Err(error) => return Err(error),
                 Ok(body) => {
-                    if body.len() < LARGEST / 4 {
-                        self.0 = PAGE.min(self.0 * 2);
+                    if body.len() < MAX_PAGE_BYTES / 4 {
+                        self.0 = PAGE_SIZE.min(self.0 * 2);
                     }
                     return Ok((request, body));
                 }

@@ -1,4 +1,6 @@
 //! One request to the API server, as data.
+//!
+//! Names come from users' objects, so they are escaped, and one that would still change the path is refused.
 
 use std::fmt::{Display, Write as _};
 use std::sync::Arc;
@@ -11,11 +13,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{Failure, RequestError};
-use crate::{Meta, Name, Namespace, Resource};
+use super::{Failure, RequestError, Verb};
+use crate::object::{Key, Meta, Name, Namespace, Resource};
 
 /// Objects per page of a list.
-pub(crate) const PAGE: usize = 500;
+pub(crate) const PAGE_SIZE: usize = 500;
 const JSON: &str = "application/json";
 // An aggregated API may not know the short forms, so each falls back on the whole object.
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
@@ -25,16 +27,17 @@ const METADATA_LIST: &str =
 /// Names of some kinds may hold `?`, `#` or spaces, and an owner reference may hold anything.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
+/// One page of a list, with its items not yet decoded.
 #[derive(Deserialize)]
-pub(crate) struct Page<'a> {
-    pub metadata: PageMeta,
+pub(crate) struct ListPage<'a> {
+    pub metadata: ListMeta,
     #[serde(borrow)]
     pub items: Option<Vec<&'a RawValue>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct PageMeta {
+pub(crate) struct ListMeta {
     pub resource_version: String,
     #[serde(rename = "continue")]
     pub next: String,
@@ -42,7 +45,7 @@ pub(crate) struct PageMeta {
 
 /// The object or collection that a request is about.
 #[derive(Clone)]
-pub(crate) struct Target {
+pub(crate) struct RequestTarget {
     pub resource: Resource,
     pub namespace: Namespace,
     pub name: Option<Name>,
@@ -52,22 +55,22 @@ pub(crate) struct Target {
 #[derive(Clone)]
 pub(crate) struct Request {
     pub method: Method,
-    pub verb: &'static str,
-    pub target: Option<Target>,
+    pub verb: Verb,
+    pub target: Option<RequestTarget>,
     /// Whether it can change anything. A review is a POST that cannot.
     pub is_write: bool,
-    /// In a rehearsal, the object that an update replaces.
+    /// In a dry run, the object that an update replaces.
     pub before: Option<Arc<Value>>,
     /// What the request is about, in words.
     subject: String,
     pub uri: String,
     /// A name in the path would lead somewhere else, such as to a `proxy` subresource.
-    astray: bool,
+    has_unsafe_segment: bool,
     pub body: Bytes,
     content_type: &'static str,
     pub accept: &'static str,
-    /// The most bytes that its answer may have.
-    pub(super) largest: Option<usize>,
+    /// The most bytes that its response may have.
+    pub(super) max_response_bytes: Option<usize>,
     pub user_agent: Option<HeaderValue>,
     pub authorization: Option<HeaderValue>,
     pub traceparent: Option<HeaderValue>,
@@ -78,20 +81,20 @@ impl Request {
     pub fn path(path: &str) -> Self {
         Self {
             method: Method::GET,
-            verb: "get",
+            verb: Verb::GET,
             target: None,
             is_write: false,
             before: None,
             subject: path.to_owned(),
             uri: path.to_owned(),
-            astray: false,
+            has_unsafe_segment: false,
             body: Bytes::new(),
             content_type: JSON,
             accept: JSON,
             user_agent: None,
             authorization: None,
             traceparent: None,
-            largest: None,
+            max_response_bytes: None,
         }
     }
 
@@ -107,7 +110,7 @@ impl Request {
     pub fn list(resource: &Resource, namespace: &Namespace) -> Self {
         let root = if resource.group().is_empty() { "api" } else { "apis" };
         let mut request = Self::path(&format!("/{root}/{}", resource.api_version()));
-        request.verb = "list";
+        request.verb = Verb::LIST;
         request.subject = resource.to_string();
         if resource.is_namespaced() && !namespace.is_empty() {
             request.push("namespaces");
@@ -116,20 +119,20 @@ impl Request {
         }
         request.push(resource.plural());
         let (resource, namespace) = (resource.clone(), namespace.clone());
-        request.target = Some(Target { resource, namespace, name: None, subresource: String::new() });
+        request.target = Some(RequestTarget { resource, namespace, name: None, subresource: String::new() });
         request
     }
 
     pub fn get(resource: &Resource, namespace: &Namespace, name: &Name) -> Self {
         let mut request = Self::list(resource, namespace);
         request.push(name);
-        request.verb = "get";
+        request.verb = Verb::GET;
         request.target.iter_mut().for_each(|target| target.name = Some(name.clone()));
-        request.subject = crate::Key::new(resource, namespace, name).to_string();
+        request.subject = Key::new(resource, namespace, name).to_string();
         request
     }
 
-    pub fn about(object: &Meta) -> Self {
+    pub fn for_object(object: &Meta) -> Self {
         Self::get(&object.resource, &object.namespace, &object.name)
     }
 
@@ -157,7 +160,7 @@ impl Request {
 
     /// Asks for no more than metadata.
     pub fn metadata_only(self) -> Self {
-        Self { accept: if self.verb == "list" { METADATA_LIST } else { METADATA }, ..self }
+        Self { accept: if self.verb == Verb::LIST { METADATA_LIST } else { METADATA }, ..self }
     }
 
     pub fn page(self, limit: usize, next: &str) -> Self {
@@ -166,7 +169,7 @@ impl Request {
     }
 
     pub fn watch(mut self, from: &str, seconds: u32) -> Self {
-        self.verb = "watch";
+        self.verb = Verb::WATCH;
         if self.accept == METADATA_LIST {
             self.accept = METADATA;
         }
@@ -177,33 +180,27 @@ impl Request {
     }
 
     pub fn create(self, body: &dyn Display) -> Self {
-        self.with_body(Method::POST, "create", JSON, body)
+        self.with_body(Method::POST, Verb::CREATE, JSON, body)
     }
 
     pub fn update(self, body: &Value) -> Self {
-        self.with_body(Method::PUT, "update", JSON, body)
+        self.with_body(Method::PUT, Verb::UPDATE, JSON, body)
     }
 
     pub fn patch(self, content_type: &'static str, body: &Value) -> Self {
-        self.with_body(Method::PATCH, "patch", content_type, body)
+        self.with_body(Method::PATCH, Verb::PATCH, content_type, body)
     }
 
     pub fn delete(self, options: &Value) -> Self {
-        self.with_body(Method::DELETE, "delete", JSON, options)
+        self.with_body(Method::DELETE, Verb::DELETE, JSON, options)
     }
 
-    fn with_body(
-        self,
-        method: Method,
-        verb: &'static str,
-        content_type: &'static str,
-        body: &dyn Display,
-    ) -> Self {
+    fn with_body(self, method: Method, verb: Verb, content_type: &'static str, body: &dyn Display) -> Self {
         Self { method, verb, is_write: true, content_type, body: body.to_string().into(), ..self }
     }
 
     fn push(&mut self, segment: &str) {
-        self.astray |= matches!(segment, "" | "." | "..") || segment.contains(['/', '%']);
+        self.has_unsafe_segment |= matches!(segment, "" | "." | "..") || segment.contains(['/', '%']);
         let _ = write!(self.uri, "/{}", utf8_percent_encode(segment, ESCAPED));
     }
 
@@ -215,16 +212,16 @@ impl Request {
         RequestError::new(failure, self.action(), message.to_string())
     }
 
-    pub fn parse<'a, T: Deserialize<'a>>(&self, answer: &'a [u8]) -> Result<T, RequestError> {
-        self.decode(answer, serde_json::from_str)
+    pub fn parse<'a, T: Deserialize<'a>>(&self, response: &'a [u8]) -> Result<T, RequestError> {
+        self.decode(response, serde_json::from_str)
     }
 
     pub fn decode<'a, T>(
         &self,
-        answer: &'a [u8],
+        response: &'a [u8],
         decode: impl FnOnce(&'a str) -> serde_json::Result<T>,
     ) -> Result<T, RequestError> {
-        let text = str::from_utf8(answer).map_err(|error| self.error(Failure::Malformed, error))?;
+        let text = str::from_utf8(response).map_err(|error| self.error(Failure::Malformed, error))?;
         decode(text).map_err(|error| self.malformed(&error))
     }
 
@@ -234,16 +231,16 @@ impl Request {
 
     pub(super) fn to_http(
         &self,
-        agent: &HeaderValue,
+        user_agent: &HeaderValue,
     ) -> Result<http::Request<kube::client::Body>, RequestError> {
-        if self.astray {
+        if self.has_unsafe_segment {
             return Err(self.error(Failure::Invalid, "no object can have that name"));
         }
         let mut builder = http::Request::builder()
             .method(&self.method)
             .uri(&self.uri)
             .header(ACCEPT, self.accept)
-            .header(USER_AGENT, self.user_agent.as_ref().unwrap_or(agent));
+            .header(USER_AGENT, self.user_agent.as_ref().unwrap_or(user_agent));
         if !self.body.is_empty() {
             builder = builder.header(CONTENT_TYPE, self.content_type);
         }

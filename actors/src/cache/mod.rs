@@ -1,157 +1,35 @@
-//! One watch and one indexed store per resource, shared by all controllers.
+//! Informers: one watch and one indexed store for each resource, shared by all controllers.
+//!
+//! A cache is always somewhat behind, so this layer also tracks how far each has got. Callers can wait until
+//! it shows a given write or all that happened before a given moment. It reports a deletion only when a watch
+//! event or a complete list shows one, never because a resource stopped being served.
 
-mod census;
-mod deletions;
-mod feed;
-mod feeds;
-mod freshness;
-mod index;
+mod backlog;
+mod barrier;
+mod deletion_log;
+mod discovery;
+mod informer;
+mod informers;
+mod metadata_cache;
+mod read_set;
 mod store;
-mod streak;
+mod sync_state;
 #[cfg(test)]
 mod tests;
+mod typed;
 mod watch;
 
-use std::any::Any;
-use std::hash::Hash;
-use std::marker::PhantomData;
-use std::sync::Arc;
-
-use parking_lot::RwLock;
-
-pub(crate) use self::feed::{Batch, Feed};
-pub(crate) use self::feeds::Feeds;
-use self::freshness::Progress;
-pub(crate) use self::freshness::{Barrier, Need};
-pub(crate) use self::index::Term;
-pub use self::index::{Index, Terms};
-pub(crate) use self::store::{Entry, RawChange, Store};
-pub(crate) use self::watch::keep_current;
-use crate::{Key, Kind, Labels, Meta, Name, Namespace, Object, Resource, Selector};
-
-/// Read access to the cached objects of one kind. A controller gets it from [`Setup`](crate::Setup).
-///
-/// Queries return a snapshot and hold no lock. Lists come sorted by namespace and name, so every
-/// replica plans from the same order.
-pub struct Cache<K> {
-    resource: Resource,
-    store: Arc<RwLock<Store>>,
-    /// `None` if no watch fills it.
-    progress: Option<tokio::sync::watch::Receiver<Progress>>,
-    kind: PhantomData<fn() -> K>,
-}
-
-impl<K> Clone for Cache<K> {
-    fn clone(&self) -> Self {
-        let Self { resource, store, progress, kind } = self;
-        Self { resource: resource.clone(), store: store.clone(), progress: progress.clone(), kind: *kind }
-    }
-}
-
-impl<K: Kind> Cache<K> {
-    pub(crate) fn of(feed: &Feed) -> Self {
-        Self { progress: Some(feed.progress.subscribe()), ..Self::new(feed.store.clone()) }
-    }
-
-    fn new(store: Arc<RwLock<Store>>) -> Self {
-        Self { resource: K::resource(), store, progress: None, kind: PhantomData }
-    }
-
-    /// Whether its resource is not served, so that what it shows may be long out of date.
-    pub(crate) fn is_out_of_sight(&self) -> bool {
-        let progress = self.progress.as_ref().map(|progress| *progress.borrow());
-        progress.is_some_and(|progress| progress.is_out_of_sight(&self.store))
-    }
-
-    /// The resource that it holds.
-    pub fn resource(&self) -> &Resource {
-        &self.resource
-    }
-
-    /// The object of that name. `namespace` is ignored for a cluster-scoped kind.
-    pub fn get(&self, namespace: &Namespace, name: &Name) -> Option<Arc<Object<K>>> {
-        let store = self.store.read();
-        if self.resource.is_namespaced() {
-            typed(store.get(namespace, name)?)
-        } else {
-            typed(store.get(&Namespace::default(), name)?)
-        }
-    }
-
-    /// The object with the namespace and name of `key`.
-    pub fn at(&self, key: &Key) -> Option<Arc<Object<K>>> {
-        self.get(&key.namespace, &key.name)
-    }
-
-    /// Every object. This is a scan: prefer an index.
-    pub fn all(&self) -> Vec<Arc<Object<K>>> {
-        sorted(self.store.read().all(), |_| true)
-    }
-
-    /// The objects of one namespace.
-    pub fn in_namespace(&self, namespace: &Namespace) -> Vec<Arc<Object<K>>> {
-        sorted(self.store.read().in_namespace(namespace), |_| true)
-    }
-
-    /// The objects that `owner` manages.
-    pub fn controlled_by(&self, owner: &Meta) -> Vec<Arc<Object<K>>> {
-        sorted(self.store.read().find(Term::owner(&owner.uid)), |it| it.meta.is_controlled_by(owner))
-    }
-
-    /// The objects of `namespace` whose labels match `selector`.
-    pub fn select(&self, namespace: &Namespace, selector: &Selector) -> Vec<Arc<Object<K>>> {
-        let terms: Vec<_> = selector.required().map(|pair| Term::label(namespace, pair)).collect();
-        let matches = |object: &Object<K>| selector.matches(&object.meta.labels);
-        let store = self.store.read();
-        match store.rarest(&terms) {
-            Some(term) => sorted(store.find(term), matches),
-            None => sorted(store.in_namespace(namespace), matches),
-        }
-    }
-
-    /// The objects of `namespace` whose own [`Kind::selector`] matches `labels`.
-    pub fn selecting(&self, namespace: &Namespace, labels: &Labels) -> Vec<Arc<Object<K>>> {
-        let store = self.store.read();
-        let pairs = labels.iter().map(Some).chain([None]);
-        let candidates = pairs.flat_map(|pair| store.find(Term::selector(namespace, pair)));
-        sorted(candidates, |object: &Object<K>| {
-            object.selector().is_some_and(|selector| selector.matches(labels))
-        })
-    }
-
-    /// The objects that [`Kind::index`] filed under `value`.
-    pub fn find<T: Hash + ?Sized>(&self, index: &Index<T>, value: &T) -> Vec<Arc<Object<K>>> {
-        sorted(self.store.read().find(index.term(value)), |_| true)
-    }
-}
-
-/// A cache with fixed content, for testing a plan without a cluster.
-impl<K: Kind, O: Into<Arc<Object<K>>>> FromIterator<O> for Cache<K> {
-    fn from_iter<I: IntoIterator<Item = O>>(objects: I) -> Self {
-        let mut store = Store::default();
-        for object in objects {
-            store.put(object.into(), &mut Vec::new());
-        }
-        Self::new(Arc::new(RwLock::new(store)))
-    }
-}
-
-impl<K: Kind> Default for Cache<K> {
-    fn default() -> Self {
-        Self::new(Arc::default())
-    }
-}
-
-fn typed<K: Kind>(entry: &Entry) -> Option<Arc<Object<K>>> {
-    (entry.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
-}
-
-fn sorted<'a, K: Kind>(
-    entries: impl Iterator<Item = &'a Entry>,
-    wanted: impl Fn(&Object<K>) -> bool,
-) -> Vec<Arc<Object<K>>> {
-    let mut objects: Vec<_> = entries.filter_map(typed).filter(|object| wanted(object)).collect();
-    objects
-        .sort_unstable_by(|a, b| (&a.meta.namespace, &a.meta.name).cmp(&(&b.meta.namespace, &b.meta.name)));
-    objects
-}
+pub(crate) use self::backlog::Backlog;
+pub(crate) use self::barrier::FreshnessBarrier;
+pub(crate) use self::discovery::DiscoveryWatcher;
+pub use self::discovery::{Discovery, ServedResource};
+pub(crate) use self::informer::{ChangeBatch, Informer};
+pub(crate) use self::informers::Informers;
+pub use self::metadata_cache::MetadataCache;
+pub(crate) use self::read_set::ReadSet;
+use self::store::Store;
+pub(crate) use self::store::{CachedObject, UntypedChange};
+use self::sync_state::SyncState;
+pub(crate) use self::sync_state::SyncTarget;
+pub use self::typed::Cache;
+pub(crate) use self::watch::list_and_watch;

@@ -1,26 +1,29 @@
 //! The objects of one resource, with their indexes.
+//!
+//! An object that is deleted and created again under the same name is reported as two changes. So no handler
+//! can mistake the new object for an update of the old one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::index::{Term, Terms};
-use crate::object::Stored;
-use crate::{Name, Namespace};
+use crate::object::{AnyObject, Name, Namespace, Term, Terms};
 
-pub(crate) type Entry = Arc<dyn Stored>;
+/// A cached object of any kind.
+pub(crate) type CachedObject = Arc<dyn AnyObject>;
 
 /// One object's change, with its kind erased. Both sides, when present, have the same UID. Without `new`, the
 /// object was deleted: a cache never reports one that it has only lost sight of.
-pub(crate) struct RawChange {
-    pub old: Option<Entry>,
-    pub new: Option<Entry>,
+pub(crate) struct UntypedChange {
+    pub old: Option<CachedObject>,
+    pub new: Option<CachedObject>,
 }
 
+/// An object's position in [`Store::slots`], by which the indexes refer to it.
 type Slot = u32;
 
 #[derive(Clone, Default)]
 pub(crate) struct Store {
-    slots: Vec<Option<Entry>>,
+    slots: Vec<Option<CachedObject>>,
     free: Vec<Slot>,
     names: BTreeMap<Namespace, BTreeMap<Name, Slot>>,
     postings: BTreeSet<(Term, Slot)>,
@@ -31,15 +34,15 @@ impl Store {
         self.slots.len() - self.free.len()
     }
 
-    pub fn get(&self, namespace: &Namespace, name: &Name) -> Option<&Entry> {
+    pub fn get(&self, namespace: &Namespace, name: &Name) -> Option<&CachedObject> {
         self.at(*self.names.get(namespace)?.get(name)?)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Entry> {
+    pub fn all(&self) -> impl Iterator<Item = &CachedObject> {
         self.slots.iter().flatten()
     }
 
-    pub fn in_namespace(&self, namespace: &Namespace) -> impl Iterator<Item = &Entry> {
+    pub fn in_namespace(&self, namespace: &Namespace) -> impl Iterator<Item = &CachedObject> {
         self.names.get(namespace).into_iter().flat_map(BTreeMap::values).filter_map(|slot| self.at(*slot))
     }
 
@@ -47,11 +50,11 @@ impl Store {
         self.names.get(namespace).map_or(0, BTreeMap::len)
     }
 
-    pub fn namesakes(&self, name: &Name) -> impl Iterator<Item = &Entry> {
+    pub fn namesakes(&self, name: &Name) -> impl Iterator<Item = &CachedObject> {
         self.names.values().filter_map(|names| self.at(*names.get(name)?))
     }
 
-    pub fn find(&self, term: Term) -> impl Iterator<Item = &Entry> {
+    pub fn find(&self, term: Term) -> impl Iterator<Item = &CachedObject> {
         self.postings.range((term, 0)..=(term, Slot::MAX)).filter_map(|(_, slot)| self.at(*slot))
     }
 
@@ -69,7 +72,7 @@ impl Store {
     }
 
     /// Adds or replaces an object. A new object under an old name is a removal and an addition.
-    pub fn put(&mut self, new: Entry, changes: &mut Vec<RawChange>) {
+    pub fn put(&mut self, new: CachedObject, changes: &mut Vec<UntypedChange>) {
         let meta = new.meta();
         if self.get(&meta.namespace, &meta.name).is_some_and(|old| old.meta().uid != meta.uid) {
             self.remove(&meta.namespace, &meta.name, changes);
@@ -84,14 +87,14 @@ impl Store {
         let old = self.slots[slot as usize].replace(new.clone());
         let (before, after) = (old.as_deref().map(Terms::of).unwrap_or_default(), Terms::of(&*new));
         if before != after {
-            self.unfile(&before, slot);
+            self.unindex(&before, slot);
             let chosen = self.rarest(&after.any);
             self.postings.extend(after.all.into_iter().chain(chosen).map(|term| (term, slot)));
         }
-        changes.push(RawChange { old, new: Some(new) });
+        changes.push(UntypedChange { old, new: Some(new) });
     }
 
-    pub fn remove(&mut self, namespace: &Namespace, name: &Name, changes: &mut Vec<RawChange>) {
+    pub fn remove(&mut self, namespace: &Namespace, name: &Name, changes: &mut Vec<UntypedChange>) {
         let Some(names) = self.names.get_mut(namespace) else { return };
         let Some(slot) = names.remove(name) else { return };
         if names.is_empty() {
@@ -99,16 +102,16 @@ impl Store {
         }
         self.free.push(slot);
         if let Some(old) = self.slots[slot as usize].take() {
-            self.unfile(&Terms::of(&*old), slot);
-            changes.push(RawChange { old: Some(old), new: None });
+            self.unindex(&Terms::of(&*old), slot);
+            changes.push(UntypedChange { old: Some(old), new: None });
         }
     }
 
-    fn at(&self, slot: Slot) -> Option<&Entry> {
+    fn at(&self, slot: Slot) -> Option<&CachedObject> {
         self.slots.get(slot as usize)?.as_ref()
     }
 
-    fn unfile(&mut self, terms: &Terms, slot: Slot) {
+    fn unindex(&mut self, terms: &Terms, slot: Slot) {
         for term in terms.all.iter().chain(&terms.any) {
             self.postings.remove(&(*term, slot));
         }

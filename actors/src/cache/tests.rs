@@ -1,4 +1,5 @@
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 use std::time::Instant;
 
 use futures::FutureExt;
@@ -8,86 +9,88 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_shard::{Freshness, Revision};
 
-use super::feed::{Listing, Update};
-use super::*;
+use super::informer::{ListResult, StoreUpdate};
+use super::{Cache, CachedObject, ChangeBatch, FreshnessBarrier, Informer, Informers};
 use crate::object::tests::{BY_NODE, Pod, Set};
+use crate::object::{Key, Kind, Meta, Namespace, Object, Selector};
 
-fn pod(name: &str, uid: &str, revision: u64) -> Entry {
+fn pod(name: &str, uid: &str, revision: u64) -> CachedObject {
     let metadata = json!({"name": name, "uid": uid, "resourceVersion": revision.to_string()});
     Arc::new(Object::<Pod>::from_json(&json!({"metadata": metadata})).unwrap())
 }
 
-fn list(feed: &Feed, revision: u64, objects: &[Entry]) {
-    feed.replace(Listing {
+fn list(informer: &Informer, revision: u64, objects: &[CachedObject]) {
+    informer.replace(ListResult {
         began: Instant::now(),
         revision: Revision(revision),
-        changed: objects.iter().filter(|entry| !feed.has(entry.meta())).cloned().collect(),
+        changed: objects.iter().filter(|entry| !informer.has(entry.meta())).cloned().collect(),
         names: objects
             .iter()
             .map(|entry| (Namespace::default(), entry.meta().name.clone()))
             .collect::<HashSet<_>>(),
-        from_scratch: feed.progress().as_of.is_none(),
+        is_initial: informer.sync_state().synced_at.is_none(),
     });
 }
 
-fn passes(barrier: &Barrier, feed: &Arc<Feed>) -> bool {
-    barrier.pass(std::slice::from_ref(feed)).now_or_never().is_some()
+fn is_reached(barrier: &FreshnessBarrier, informer: &Arc<Informer>) -> bool {
+    barrier.wait_for(std::slice::from_ref(informer)).now_or_never().is_some()
 }
 
-fn marked(revision: u64) -> Barrier {
-    Barrier::new(Freshness::Marks([("pods".into(), Revision(revision))].into()))
-}
-
-#[test]
-fn a_barrier_holds_until_the_cache_reaches_the_mark() {
-    let feed = Arc::new(Feed::of::<Pod>());
-    assert!(!passes(&marked(0), &feed), "an empty cache is not a synced one");
-    list(&feed, 10, &[]);
-    let barrier = marked(12);
-    feed.apply(vec![Update::Put(pod("a", "1", 11))], Revision(11));
-    assert!(!passes(&barrier, &feed));
-    feed.apply(vec![], Revision(12));
-    assert!(passes(&barrier, &feed));
+fn barrier_at(revision: u64) -> FreshnessBarrier {
+    FreshnessBarrier::new(Freshness::Marks([("pods".into(), Revision(revision))].into()))
 }
 
 #[test]
-fn without_a_reachable_mark_only_a_later_list_passes() {
-    for raise in [|| Barrier::new(Freshness::Unknown), || marked(u64::MAX)] {
-        let feed = Arc::new(Feed::of::<Pod>());
-        list(&feed, 10, &[]);
+fn a_barrier_holds_until_the_cache_reaches_the_handover_revision() {
+    let informer = Arc::new(Informer::of::<Pod>());
+    assert!(!is_reached(&barrier_at(0), &informer), "an empty cache is not a synced one");
+    list(&informer, 10, &[]);
+    let barrier = barrier_at(12);
+    informer.apply(vec![StoreUpdate::Put(pod("a", "1", 11))], Revision(11));
+    assert!(!is_reached(&barrier, &informer));
+    informer.apply(vec![], Revision(12));
+    assert!(is_reached(&barrier, &informer));
+}
+
+#[test]
+fn without_a_reachable_revision_only_a_later_list_passes() {
+    for raise in [|| FreshnessBarrier::new(Freshness::Unknown), || barrier_at(u64::MAX)] {
+        let informer = Arc::new(Informer::of::<Pod>());
+        list(&informer, 10, &[]);
         let barrier = raise();
-        feed.apply(vec![Update::Put(pod("a", "1", 99))], Revision(99));
-        assert!(!passes(&barrier, &feed));
-        list(&feed, 100, &[]);
-        assert!(passes(&barrier, &feed));
+        informer.apply(vec![StoreUpdate::Put(pod("a", "1", 99))], Revision(99));
+        assert!(!is_reached(&barrier, &informer));
+        list(&informer, 100, &[]);
+        assert!(is_reached(&barrier, &informer));
     }
 }
 
 #[test]
-fn the_mark_covers_every_change_seen_and_no_more() {
-    let feed = Feed::of::<Pod>();
-    list(&feed, 10, &[pod("a", "1", 5)]);
-    assert_eq!(feed.mark(), Revision(10), "the first list may hide a deletion");
-    feed.apply(vec![], Revision(20));
-    list(&feed, 30, &[pod("a", "1", 5)]);
-    assert_eq!(feed.mark(), Revision(10), "nothing changed");
-    list(&feed, 40, &[pod("a", "1", 35)]);
-    assert_eq!(feed.mark(), Revision(35));
-    list(&feed, 50, &[]);
-    assert_eq!(feed.mark(), Revision(50), "a deletion has no date of its own");
+fn the_handover_revision_covers_every_change_seen_and_no_more() {
+    let informer = Informer::of::<Pod>();
+    list(&informer, 10, &[pod("a", "1", 5)]);
+    assert_eq!(informer.handover_revision(), Revision(10), "the first list may hide a deletion");
+    informer.apply(vec![], Revision(20));
+    list(&informer, 30, &[pod("a", "1", 5)]);
+    assert_eq!(informer.handover_revision(), Revision(10), "nothing changed");
+    list(&informer, 40, &[pod("a", "1", 35)]);
+    assert_eq!(informer.handover_revision(), Revision(35));
+    list(&informer, 50, &[]);
+    assert_eq!(informer.handover_revision(), Revision(50), "a deletion has no date of its own");
 }
 
 #[test]
 fn a_relist_reports_what_the_watch_missed() {
-    let feed = Feed::of::<Pod>();
-    list(&feed, 10, &[pod("same", "s", 1), pod("gone", "g", 2), pod("reborn", "r1", 3)]);
+    let informer = Informer::of::<Pod>();
+    list(&informer, 10, &[pod("same", "s", 1), pod("gone", "g", 2), pod("reborn", "r1", 3)]);
     let (sender, seen) = std::sync::mpsc::channel();
-    feed.listen(Arc::new(move |batch: &Batch| {
-        let uid =
-            |side: &Option<Entry>| side.as_ref().map_or("-".into(), |entry| entry.meta().uid.to_string());
+    informer.add_handler(Arc::new(move |batch: &ChangeBatch| {
+        let uid = |side: &Option<CachedObject>| {
+            side.as_ref().map_or("-".into(), |entry| entry.meta().uid.to_string())
+        };
         batch.iter().for_each(|it| sender.send(format!("{}>{}", uid(&it.old), uid(&it.new))).unwrap());
     }));
-    list(&feed, 20, &[pod("same", "s", 1), pod("reborn", "r2", 15)]);
+    list(&informer, 20, &[pod("same", "s", 1), pod("reborn", "r2", 15)]);
     assert_eq!(seen.try_iter().collect::<Vec<_>>(), ["g>-", "r1>-", "->r2"]);
 }
 
@@ -143,32 +146,33 @@ fn indexes_agree_with_a_scan() {
 
 #[test]
 fn a_deletion_is_remembered_while_it_is_needed_and_until_a_restore() {
-    let feed = Feed::of::<Pod>();
-    feed.deletions.enable();
-    list(&feed, 10, &[pod("a", "needed", 1), pod("b", "unneeded", 2), pod("c", "back", 3)]);
-    list(&feed, 20, &[]);
-    list(&feed, 30, &[pod("c", "back", 25)]);
-    let remembered = || ["needed", "unneeded", "back"].map(|uid| feed.deletions.get(&uid.into()).is_some());
+    let informer = Informer::of::<Pod>();
+    informer.deletions.enable();
+    list(&informer, 10, &[pod("a", "needed", 1), pod("b", "unneeded", 2), pod("c", "back", 3)]);
+    list(&informer, 20, &[]);
+    list(&informer, 30, &[pod("c", "back", 25)]);
+    let remembered =
+        || ["needed", "unneeded", "back"].map(|uid| informer.deletions.get(&uid.into()).is_some());
     for (minutes, expected) in [(1, [true, true, false]), (3, [true, false, false])] {
         let later = Instant::now() + std::time::Duration::from_mins(minutes);
-        feed.deletions.expire(later, |uid| *uid == "needed");
+        informer.deletions.expire(later, |uid| *uid == "needed");
         assert_eq!(remembered(), expected, "{minutes}");
     }
-    feed.rewind();
+    informer.invalidate();
     assert_eq!(remembered(), [false; 3]);
 }
 
 #[test]
 fn a_successor_reports_only_what_its_own_list_lacks() {
-    let feeds = Feeds::default();
-    let first = feeds.add_discovered(Pod::resource());
+    let informers = Informers::default();
+    let first = informers.add_discovered(Pod::resource());
     list(&first, 10, &[pod("stays", "s", 1), pod("goes", "g", 2)]);
     let (sender, deleted) = std::sync::mpsc::channel();
-    feeds.listen(move |batch| {
+    informers.add_handler(move |batch| {
         let gone = batch.iter().filter(|change| change.new.is_none()).flat_map(|change| &change.old);
         gone.for_each(|entry| sender.send(entry.meta().name.to_string()).unwrap());
     });
-    let second = feeds.add_discovered(Pod::resource());
+    let second = informers.add_discovered(Pod::resource());
     assert_eq!((second.store.read().len(), deleted.try_iter().count()), (2, 0));
     list(&second, 20, &[pod("stays", "s", 1)]);
     assert_eq!(Vec::from_iter(deleted.try_iter()), ["goes"]);
@@ -177,10 +181,10 @@ fn a_successor_reports_only_what_its_own_list_lacks() {
 #[test]
 fn an_unserved_resource_is_out_of_sight_unless_it_was_seen_empty() {
     for (listed, expected) in [(None, true), (Some(vec![pod("a", "1", 1)]), true), (Some(vec![]), false)] {
-        let feed = Feed::of::<Pod>();
-        listed.iter().for_each(|objects| list(&feed, 10, objects));
-        assert!(!feed.is_out_of_sight());
-        feed.progress.send_modify(|progress| progress.unserved = true);
-        assert_eq!(Cache::<Pod>::of(&feed).is_out_of_sight(), expected);
+        let informer = Informer::of::<Pod>();
+        listed.iter().for_each(|objects| list(&informer, 10, objects));
+        assert!(!informer.is_out_of_sight());
+        informer.sync_state.send_modify(|sync_state| sync_state.unserved = true);
+        assert_eq!(Cache::<Pod>::of(&informer).is_out_of_sight(), expected);
     }
 }

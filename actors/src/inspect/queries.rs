@@ -1,25 +1,30 @@
-//! Puts questions to the controller actors.
+//! Collects reports from the controller actors.
 
 use std::collections::{BTreeMap, HashSet};
 
 use futures::future::join_all;
 
-use super::{Filter, Insight, KeyReport, KeyState, Load, Outlook};
-use crate::run::{Rehearse, Started, Survey, Tally, Wake};
-use crate::{Everything, Key, Monitor};
+use super::{NextReconcile, ObjectReport};
+use crate::cache::MetadataCache;
+use crate::object::Key;
+use crate::runtime::{
+    CountKeys, DryRunKey, Enqueue, KeyCounts, KeyFilter, KeyReport, KeyState, ListKeys, RunningController,
+    RuntimeHandle,
+};
 
 #[doc(hidden)]
-impl Monitor {
+impl RuntimeHandle {
     /// The names of the controllers that this replica has started.
     pub fn controllers(&self) -> Vec<&'static str> {
-        self.started().iter().map(|it| it.site.name).collect()
+        self.started().iter().map(|it| it.context.name).collect()
     }
 
     /// The keys that this replica holds, sorted by key and then by controller.
     ///
     /// Idle keys take no memory, so finding them replays the caches.
-    pub async fn keys(&self, filter: Filter) -> Vec<KeyReport> {
-        let wanted = |it: &&Started| filter.controller.as_ref().is_none_or(|name| name == it.site.name);
+    pub async fn keys(&self, filter: KeyFilter) -> Vec<KeyReport> {
+        let wanted =
+            |it: &&RunningController| filter.controller.as_ref().is_none_or(|name| name == it.context.name);
         let mut reports = Vec::new();
         // One at a time, so that a listing takes no more than one thread from the reconciles.
         for controller in self.started().iter().filter(wanted) {
@@ -31,19 +36,22 @@ impl Monitor {
 
     /// Queues `key` in each controller that has it, or in the one named. Returns their names.
     pub async fn reconcile(&self, key: &Key, controller: Option<&str>) -> Vec<&'static str> {
-        let filter =
-            Filter { key: Some(key.clone()), controller: controller.map(Into::into), ..Filter::default() };
+        let filter = KeyFilter {
+            key: Some(key.clone()),
+            controller: controller.map(Into::into),
+            ..KeyFilter::default()
+        };
         let names: Vec<_> = self.keys(filter).await.iter().map(|report| report.controller).collect();
-        for started in self.started().iter().filter(|it| names.contains(&it.site.name)) {
-            started.actor.do_send(Wake(key.clone()));
+        for started in self.started().iter().filter(|it| names.contains(&it.context.name)) {
+            started.actor.do_send(Enqueue(key.clone()));
         }
         names
     }
 
     /// How busy this replica is.
-    pub async fn load(&self) -> Load {
-        let tallies = join_all(self.started().iter().map(|it| it.actor.send(Tally))).await;
-        tallies.into_iter().flatten().fold(Load::default(), |sum, one| Load {
+    pub async fn key_counts(&self) -> KeyCounts {
+        let counts = join_all(self.started().iter().map(|it| it.actor.send(CountKeys))).await;
+        counts.into_iter().flatten().fold(KeyCounts::default(), |sum, one| KeyCounts {
             queued: sum.queued + one.queued,
             running: sum.running + one.running,
             failing: sum.failing + one.failing,
@@ -52,39 +60,40 @@ impl Monitor {
     }
 
     /// What this replica knows of an object, and what its controllers would do now.
-    pub async fn insight(&self, key: &Key) -> Insight {
-        let everything = Everything(self.feeds.clone());
-        let cached = everything.at(key);
-        let mut children = cached.as_ref().map(|owner| everything.dependents(owner)).unwrap_or_default();
+    pub async fn describe(&self, key: &Key) -> ObjectReport {
+        let metadata = MetadataCache(self.informers.clone());
+        let cached = metadata.at(key);
+        let mut children = cached.as_ref().map(|owner| metadata.dependents(owner)).unwrap_or_default();
         children.sort_by_cached_key(|child| child.key());
-        let reports = self.keys(Filter { key: Some(key.clone()), ..Filter::default() }).await;
-        let outlooks = reports.into_iter().map(async |report| {
-            let started = self.started().iter().find(|it| it.site.name == report.controller)?;
-            Some(Outlook { next: started.actor.send(Rehearse(key.clone())).await.ok()?, report })
+        let reports = self.keys(KeyFilter { key: Some(key.clone()), ..KeyFilter::default() }).await;
+        let next_reconciles = reports.into_iter().map(async |report| {
+            let started = self.started().iter().find(|it| it.context.name == report.controller)?;
+            Some(NextReconcile { next: started.actor.send(DryRunKey(key.clone())).await.ok()?, report })
         });
-        let controllers = join_all(outlooks).await.into_iter().flatten().collect();
-        let resource = self.feeds.by_kind(&key.group, &key.kind).map(|feed| feed.resource.clone());
-        Insight { resource, cached, children, controllers }
+        let controllers = join_all(next_reconciles).await.into_iter().flatten().collect();
+        let resource =
+            self.informers.by_kind(&key.group, &key.kind).map(|informer| informer.resource.clone());
+        ObjectReport { resource, cached, children, controllers }
     }
 }
 
-impl Started {
-    async fn keys(&self, filter: &Filter) -> Vec<KeyReport> {
-        let Ok((open, known)) = self.actor.send(Survey(filter.clone())).await else { return Vec::new() };
+impl RunningController {
+    async fn keys(&self, filter: &KeyFilter) -> Vec<KeyReport> {
+        let Ok((open, known)) = self.actor.send(ListKeys(filter.clone())).await else { return Vec::new() };
         let mut known: BTreeMap<_, _> = known.into_iter().map(|it| (it.key.clone(), it)).collect();
         let is_held = filter.key.as_ref().map_or(!open.is_empty(), |key| open.contains(&key.partition()));
-        if filter.passes_state(KeyState::Idle) && is_held && (filter.key.is_none() || known.is_empty()) {
-            let (site, wanted) = (self.site.clone(), filter.clone());
+        if filter.matches_state(KeyState::Idle) && is_held && (filter.key.is_none() || known.is_empty()) {
+            let (context, wanted) = (self.context.clone(), filter.clone());
             let search = tokio::task::spawn_blocking(move || match wanted.key {
-                Some(key) => HashSet::from_iter(site.has_key(&key).then_some(key)),
-                None => site.replay(|key| wanted.passes_key(key) && open.contains(&key.partition())),
+                Some(key) => HashSet::from_iter(context.has_key(&key).then_some(key)),
+                None => context.replay(|key| wanted.matches_key(key) && open.contains(&key.partition())),
             });
             let present = search.await.unwrap_or_default();
             // The last result of an object that is gone is of no interest in a list.
             known.retain(|key, report| report.state != KeyState::Idle || present.contains(key));
             for key in present {
                 known.entry(key.clone()).or_insert_with(|| KeyReport {
-                    controller: self.site.name,
+                    controller: self.context.name,
                     key,
                     state: KeyState::Idle,
                     failures: 0,
@@ -94,6 +103,6 @@ impl Started {
                 });
             }
         }
-        known.into_values().filter(|report| filter.passes_state(report.state)).collect()
+        known.into_values().filter(|report| filter.matches_state(report.state)).collect()
     }
 }

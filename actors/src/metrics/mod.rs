@@ -13,36 +13,36 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 use rustix::time::{ClockId, clock_gettime};
 
-type By<const N: usize, M> = Family<[(&'static str, String); N], M>;
+type Labeled<const N: usize, M> = Family<[(&'static str, String); N], M>;
 
 pub(crate) struct Metrics {
     registry: Registry,
-    requests: By<3, Counter>,
-    request_time: By<2, Histogram>,
-    reconciles: By<2, Counter>,
-    reconcile_errors: By<1, Counter>,
-    reconcile_time: By<1, Histogram>,
-    depth: By<1, Gauge>,
-    adds: By<1, Counter>,
-    retries: By<1, Counter>,
-    queue_time: By<1, Histogram>,
-    work_time: By<1, Histogram>,
-    queued: By<1, Gauge>,
-    failing: By<1, Gauge>,
-    actors: By<1, Gauge>,
+    requests: Labeled<3, Counter>,
+    request_time: Labeled<2, Histogram>,
+    reconciles: Labeled<2, Counter>,
+    reconcile_errors: Labeled<1, Counter>,
+    reconcile_time: Labeled<1, Histogram>,
+    depth: Labeled<1, Gauge>,
+    adds: Labeled<1, Counter>,
+    retries: Labeled<1, Counter>,
+    queue_time: Labeled<1, Histogram>,
+    work_time: Labeled<1, Histogram>,
+    queued: Labeled<1, Gauge>,
+    failing: Labeled<1, Gauge>,
+    actors: Labeled<1, Gauge>,
     decode_time: Counter<f64, AtomicU64>,
-    handovers: By<1, Counter>,
-    pub cached: By<1, Gauge>,
+    handovers: Labeled<1, Counter>,
+    pub cached: Labeled<1, Gauge>,
     pub undecodable: Counter,
     pub dropped_events: Counter,
-    pub shadow_writes: Counter,
+    shadow_writes: Counter,
     pub partitions: Gauge,
     pub members: Gauge,
     pub ready: Gauge,
     pub gate_open: Gauge,
     pub gate_refusals: Counter,
-    pub barrier_time: Histogram,
-    pub leading: By<1, Gauge>,
+    barrier_time: Histogram,
+    pub leading: Labeled<1, Gauge>,
     pub waiting_for_kcm: Gauge,
     pub unserved: Gauge,
 }
@@ -58,11 +58,14 @@ pub(crate) struct ControllerMetrics {
     pub queue_time: Histogram,
     pub failing: Gauge,
     pub actors: Gauge,
+    // These two are shared by all controllers.
+    pub barrier_time: Histogram,
+    pub shadow_writes: Counter,
 }
 
 /// What became of partitions.
 #[derive(Clone, Copy)]
-pub(crate) enum Handover {
+pub(crate) enum HandoverEvent {
     Acquired,
     Released,
     Lost,
@@ -72,9 +75,9 @@ fn seconds() -> Histogram {
     Histogram::new(exponential_buckets(0.001, 4.0, 9))
 }
 
-struct Builder(Registry);
+struct RegistryBuilder(Registry);
 
-impl Builder {
+impl RegistryBuilder {
     fn with<M: Metric + Clone>(&mut self, name: &str, help: &str, metric: M) -> M {
         self.0.register(name, help, metric.clone());
         metric
@@ -84,16 +87,16 @@ impl Builder {
         self.with(name, help, M::default())
     }
 
-    fn times<const N: usize>(&mut self, name: &str, help: &str) -> By<N, Histogram> {
-        self.with(name, help, By::new_with_constructor(seconds))
+    fn times<const N: usize>(&mut self, name: &str, help: &str) -> Labeled<N, Histogram> {
+        self.with(name, help, Labeled::new_with_constructor(seconds))
     }
 }
 
 impl Metrics {
     pub fn new() -> Self {
-        let mut b = Builder(Registry::default());
-        b.0.register_collector(Box::new(process::Process::default()));
-        let version: By<1, Gauge> = b.add("shoal_build_info", "The version of shoal");
+        let mut b = RegistryBuilder(Registry::default());
+        b.0.register_collector(Box::new(process::ProcessCollector::default()));
+        let version: Labeled<1, Gauge> = b.add("shoal_build_info", "The version of shoal");
         version.get_or_create(&[("version", env!("CARGO_PKG_VERSION").into())]).set(1);
         let metrics = Self {
             requests: b.add("rest_client_requests", "API requests, apart from the ring's"),
@@ -130,7 +133,7 @@ impl Metrics {
             unserved: b.add("shoal_controllers_unserved", "Default controllers that nobody runs"),
             registry: b.0,
         };
-        for handover in [Handover::Acquired, Handover::Released, Handover::Lost] {
+        for handover in [HandoverEvent::Acquired, HandoverEvent::Released, HandoverEvent::Lost] {
             metrics.count_handover(handover, 0);
         }
         metrics
@@ -152,14 +155,16 @@ impl Metrics {
             queue_time: self.queue_time.get_or_create_owned(queue),
             failing: self.failing.get_or_create_owned(label),
             actors: self.actors.get_or_create_owned(label),
+            barrier_time: self.barrier_time.clone(),
+            shadow_writes: self.shadow_writes.clone(),
         }
     }
 
-    pub fn count_handover(&self, handover: Handover, partitions: usize) {
+    pub fn count_handover(&self, handover: HandoverEvent, partitions: usize) {
         let event = match handover {
-            Handover::Acquired => "acquired",
-            Handover::Released => "released",
-            Handover::Lost => "lost",
+            HandoverEvent::Acquired => "acquired",
+            HandoverEvent::Released => "released",
+            HandoverEvent::Lost => "lost",
         };
         self.handovers.get_or_create(&[("event", event.into())]).inc_by(partitions as u64);
     }

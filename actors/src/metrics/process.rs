@@ -12,17 +12,17 @@ use rustix::process::{Resource, getrlimit};
 use rustix::time::{ClockId, clock_gettime};
 
 #[derive(Debug)]
-pub(super) struct Process {
+pub(super) struct ProcessCollector {
     started: Duration,
 }
 
-impl Default for Process {
+impl Default for ProcessCollector {
     fn default() -> Self {
         Self { started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() }
     }
 }
 
-impl Collector for Process {
+impl Collector for ProcessCollector {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let cpu: Duration = clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default();
         let series =

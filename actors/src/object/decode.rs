@@ -1,4 +1,4 @@
-//! Decodes an object's metadata and its view in one pass over the JSON.
+//! Decodes an object's metadata and its view in one reconcile over the JSON.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -17,7 +17,7 @@ use super::{Kind, Labels, Meta, Name, Namespace, Object, Owner, Resource, Shared
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct WireMeta<'a> {
+struct ObjectMetaJson<'a> {
     name: Name,
     #[serde(default)]
     namespace: Namespace,
@@ -50,7 +50,7 @@ fn revision<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Revision, D::E
     deserializer.deserialize_str(FromText(parse_revision))
 }
 
-impl WireMeta<'_> {
+impl ObjectMetaJson<'_> {
     fn into_meta(self, resource: &Resource, annotations: Labels) -> Meta {
         Meta {
             resource: resource.clone(),
@@ -71,15 +71,15 @@ impl WireMeta<'_> {
 }
 
 pub(crate) fn object<K: Kind>(resource: &Resource, json: &str) -> serde_json::Result<Object<K>> {
-    let (wire, view) = split::<K>(json)?;
-    let whole = K::Keep::WHOLE && K::keeps_whole(&wire.namespace, &wire.name);
-    let annotations = match wire.annotations {
+    let (metadata, view) = split::<K>(json)?;
+    let whole = K::Keep::WHOLE && K::keeps_whole(&metadata.namespace, &metadata.name);
+    let annotations = match metadata.annotations {
         Some(raw) if whole => serde_json::from_str(raw.get())?,
         Some(raw) if !K::ANNOTATIONS.is_empty() => pick(raw, K::ANNOTATIONS)?,
         _ => Labels::default(),
     };
-    let kept = K::Keep::keep(|| if whole { without(json, wire.managed_fields) } else { Box::default() });
-    Ok(Object { meta: wire.into_meta(resource, annotations), view, kept })
+    let kept = K::Keep::keep(|| if whole { without(json, metadata.managed_fields) } else { Box::default() });
+    Ok(Object { meta: metadata.into_meta(resource, annotations), view, kept })
 }
 
 /// The metadata of any object, without annotations: on a Secret, one of them may repeat its data.
@@ -102,33 +102,33 @@ fn without(json: &str, part: Option<&RawValue>) -> Box<str> {
     [&json[..start], "null", &json[start + part.len()..]].concat().into()
 }
 
-fn split<'a, V: Deserialize<'a>>(json: &'a str) -> serde_json::Result<(WireMeta<'a>, V)> {
-    serde_json::Deserializer::from_str(json).deserialize_map(Split(PhantomData))
+fn split<'a, V: Deserialize<'a>>(json: &'a str) -> serde_json::Result<(ObjectMetaJson<'a>, V)> {
+    serde_json::Deserializer::from_str(json).deserialize_map(MetaAndView(PhantomData))
 }
 
-struct Split<V>(PhantomData<V>);
+struct MetaAndView<V>(PhantomData<V>);
 
-impl<'de, V: Deserialize<'de>> Visitor<'de> for Split<V> {
-    type Value = (WireMeta<'de>, V);
+impl<'de, V: Deserialize<'de>> Visitor<'de> for MetaAndView<V> {
+    type Value = (ObjectMetaJson<'de>, V);
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a Kubernetes object")
     }
 
     fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<Self::Value, A::Error> {
-        let mut rest = Rest { fields, meta: None };
+        let mut rest = WithoutMetadata { fields, meta: None };
         let view = V::deserialize(MapAccessDeserializer::new(&mut rest))?;
         Ok((rest.meta.ok_or_else(|| A::Error::missing_field("metadata"))?, view))
     }
 }
 
 /// An object's fields, with `metadata` taken aside as it goes by.
-struct Rest<'de, A> {
+struct WithoutMetadata<'de, A> {
     fields: A,
-    meta: Option<WireMeta<'de>>,
+    meta: Option<ObjectMetaJson<'de>>,
 }
 
-impl<'de, A: MapAccess<'de>> MapAccess<'de> for Rest<'de, A> {
+impl<'de, A: MapAccess<'de>> MapAccess<'de> for WithoutMetadata<'de, A> {
     type Error = A::Error;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, A::Error> {

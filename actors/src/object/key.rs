@@ -1,4 +1,4 @@
-//! The unit of work and of placement.
+//! Keys: what a controller reconciles, and what the ring assigns to replicas.
 
 use std::fmt;
 

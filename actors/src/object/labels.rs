@@ -98,9 +98,11 @@ impl Selector {
 
     /// Pairs that every matching object carries.
     pub(crate) fn required(&self) -> impl Iterator<Item = (&str, &str)> {
-        let single = self.match_expressions.iter().filter_map(|it| match (&it.operator, &*it.values) {
-            (Operator::In, [value]) => Some((&*it.key, &**value)),
-            _ => None,
+        let single = self.match_expressions.iter().filter_map(|requirement| {
+            match (&requirement.operator, &*requirement.values) {
+                (Operator::In, [value]) => Some((&*requirement.key, &**value)),
+                _ => None,
+            }
         });
         self.match_labels.iter().chain(single)
     }

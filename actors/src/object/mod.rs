@@ -1,6 +1,11 @@
 //! Objects as controllers see them: full metadata, and only the fields that some plan reads.
+//!
+//! A view drops fields, so writing one back with a PUT would erase data. The types prevent that: only an
+//! object that is kept [`Whole`] can be given to an update.
 
 pub(crate) mod decode;
+mod index;
+mod json;
 mod key;
 mod labels;
 mod meta;
@@ -17,12 +22,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub(crate) use self::index::Term;
+pub use self::index::{Index, Terms};
+pub(crate) use self::json::{apply_edit, set_type};
 pub use self::key::Key;
 pub use self::labels::{Labels, Selector};
 pub use self::meta::{Meta, Owner};
 pub use self::resource::{Resource, Scope};
 pub use self::text::{Name, Namespace, Shareable, Shared, SharedList, Text, Uid};
-use crate::cache::Terms;
 
 /// A view of one resource: a struct with the top-level fields (`spec`, `status`) that plans read.
 ///
@@ -50,8 +57,8 @@ pub trait Kind: DeserializeOwned + Debug + Send + Sync + 'static {
         None
     }
 
-    /// Files the object under terms of its own, for [`Cache::find`](crate::Cache::find).
-    /// Namespace, owners and labels are always indexed.
+    /// Indexes the object under terms of its own, for [`Cache::find`](crate::Cache::find). Namespace, owners
+    /// and labels are always indexed.
     fn index(_object: &Object<Self>, _terms: &mut Terms) {}
 }
 
@@ -143,37 +150,9 @@ impl<K: HasStatus> Object<K> {
     pub fn write_status(&self, json: &mut Value, status: &K::Status) -> serde_json::Result<()> {
         let (old, new) = (serde_json::to_value(self.status())?, serde_json::to_value(status)?);
         if let Some(object) = json.as_object_mut() {
-            carry_over(object.entry("status").or_insert(Value::Null), old, new);
+            apply_edit(object.entry("status").or_insert(Value::Null), &old, &new);
         }
         Ok(())
-    }
-}
-
-/// Applies to `stored` the difference between `old` and `new`.
-fn carry_over(stored: &mut Value, old: Value, new: Value) {
-    match (stored, old, new) {
-        (_, old, new) if old == new => {}
-        (Value::Object(stored), Value::Object(mut old), Value::Object(new)) => {
-            stored.retain(|field, _| new.contains_key(field) || !old.contains_key(field));
-            for (field, value) in new {
-                let before = old.remove(&field).unwrap_or_default();
-                if value.is_null() {
-                    stored.remove(&field);
-                } else {
-                    // A field that the view defaulted may be absent, and yet required.
-                    carry_over(stored.entry(field).or_insert_with(|| value.clone()), before, value);
-                }
-            }
-        }
-        (stored, _, new) => *stored = new,
-    }
-}
-
-/// Items of a list come without `apiVersion` and `kind`.
-pub(crate) fn set_type(json: &mut Value, resource: &Resource) {
-    if let Some(object) = json.as_object_mut() {
-        object.insert("apiVersion".into(), resource.api_version().as_str().into());
-        object.insert("kind".into(), resource.kind().as_str().into());
     }
 }
 
@@ -199,12 +178,12 @@ impl<K: Kind> PartialEq for Object<K> {
 }
 
 /// An object of any kind, as stores hold it.
-pub(crate) trait Stored: Any + Send + Sync {
+pub(crate) trait AnyObject: Any + Send + Sync {
     fn meta(&self) -> &Meta;
     fn index(&self, terms: &mut Terms);
 }
 
-impl<K: Kind> Stored for Object<K> {
+impl<K: Kind> AnyObject for Object<K> {
     fn meta(&self) -> &Meta {
         &self.meta
     }
@@ -218,7 +197,7 @@ impl<K: Kind> Stored for Object<K> {
     }
 }
 
-impl Stored for Meta {
+impl AnyObject for Meta {
     fn meta(&self) -> &Meta {
         self
     }

@@ -9,10 +9,10 @@ use super::text::{Shared, Text};
 
 /// One version of one resource, such as `apps/v1` `deployments`.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Resource(Shared<Parts>);
+pub struct Resource(Shared<ResourceInfo>);
 
 #[derive(PartialEq, Eq, Hash)]
-struct Parts {
+struct ResourceInfo {
     group: Text,
     version: Text,
     api_version: Text,
@@ -44,7 +44,7 @@ impl Resource {
     pub(crate) fn new(group: &str, version: &str, kind: &str, plural: &str, namespaced: bool) -> Self {
         let api_version = if group.is_empty() { version.into() } else { format!("{group}/{version}").into() };
         let [group, version, kind, plural] = [group, version, kind, plural].map(Text::from);
-        Self(Parts { group, version, api_version, kind, plural, namespaced }.into())
+        Self(ResourceInfo { group, version, api_version, kind, plural, namespaced }.into())
     }
 
     /// The API group; empty for the core group.

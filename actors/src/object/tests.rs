@@ -3,7 +3,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::*;
-use crate::Index;
+use super::{HasStatus, Index, Kind, Labels, Name, Object, Resource, Selector, Slim, Terms, Whole};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]

@@ -1,4 +1,4 @@
-//! Strings with a meaning, and values that many objects share.
+//! Typed strings, and interned values that many objects share.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -29,7 +29,7 @@ macro_rules! text_type {
             }
         }
 
-        // By content: an interned string's address may be reused after it is dropped.
+        // This hashes the content, as an interned string's address may be reused after it is dropped.
         impl Hash for $name {
             fn hash<H: Hasher>(&self, state: &mut H) {
                 self.as_str().hash(state);

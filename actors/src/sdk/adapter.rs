@@ -11,22 +11,23 @@ use kube::client::Body;
 use kube::runtime::controller::Action;
 use tower::BoxError;
 
-use super::outside::{not_owner, supervise};
-use super::uses::Rules;
+use super::supervise::{not_owner, supervise};
+use super::uses::Declarations;
 use super::view::{Cached, typed};
 use super::{Fence, Typed, Uses};
-use crate::{Controller, Definition, Error, Pass, Writer};
+use crate::client::Writer;
+use crate::runtime::{Controller, Definition, Error, ReconcileRequest};
 
 /// Makes a controller of a kube-runtime `reconcile` and `error_policy`, as they are.
 ///
 /// `declare` takes the place of the `owns` and `watches` calls, and lists what `reconcile`
-/// [needs](Uses::needs). `context` is called for each pass, with a client that sends nothing once this replica
+/// [needs](Uses::requires). `context` is called for each reconcile, with a client that sends nothing once this replica
 /// has lost the object; state that must last goes in an `Arc` that it clones.
 ///
-/// **Kept:** one pass at a time for an object in the whole ring, failover, cancellation, the epoch, the harm of
+/// **Kept:** one reconcile at a time for an object in the whole ring, failover, cancellation, the epoch, the harm of
 /// a panic or a hang staying with its key, metrics, and the admin API.
 ///
-/// **Lost:** a pass may not see what the one before it wrote, on this replica or another; nothing is rehearsed;
+/// **Lost:** a reconcile may not see what the one before it wrote, on this replica or another; there are no dry runs;
 /// requests have no flow control and no spans; and a client from elsewhere does not pass the gate.
 pub fn adapt<K, Context, Failure, Reconciling>(
     name: &'static str,
@@ -42,7 +43,7 @@ where
     Reconciling: Future<Output = Result<Action, Failure>> + Send + 'static,
 {
     let parts = Arc::new((reconcile, error_policy, context));
-    let run: Run<K> = Box::new(move |object, client, fence| {
+    let run: ReconcileFn<K> = Box::new(move |object, client, fence| {
         let parts = parts.clone();
         Box::pin(async move {
             let (reconcile, error_policy, context) = &*parts;
@@ -53,34 +54,37 @@ where
             }
         })
     });
-    Definition::new(name, move |setup| Adapter { rules: Rules::collect(name, setup, declare), run })
+    Definition::new(name, move |setup| KubeRuntimeAdapter {
+        declared: Declarations::collect(name, setup, declare),
+        run,
+    })
 }
 
 /// Gives the next action, and the failure if there was one.
-type Run<K> = Box<
+type ReconcileFn<K> = Box<
     dyn Fn(Arc<K>, Client, Fence) -> futures::future::BoxFuture<'static, (Action, Option<String>)>
         + Send
         + Sync,
 >;
 
-struct Adapter<K> {
-    rules: Arc<Rules<K>>,
-    run: Run<K>,
+struct KubeRuntimeAdapter<K> {
+    declared: Arc<Declarations<K>>,
+    run: ReconcileFn<K>,
 }
 
-impl<K: Typed> Controller for Adapter<K> {
+impl<K: Typed> Controller for KubeRuntimeAdapter<K> {
     type Facts = ();
     type Plan = Option<Arc<Cached<K>>>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        self.rules.object(&pass.key)
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        self.declared.object(&request.key)
     }
 
     async fn execute(&self, object: Self::Plan, writer: &Writer) -> Result<(), Error> {
         let Some(object) = object else { return Ok(()) };
-        let (object, tenure) = (typed(&object).map_err(Error::terminal)?, writer.tenure());
-        let work = (self.run)(object, gated_client(writer), Fence::of(tenure));
-        let (action, failure) = supervise(tenure, self.rules.deadline, work).await?;
+        let (object, held) = (typed(&object).map_err(Error::terminal)?, writer.held());
+        let work = (self.run)(object, gated_client(writer), Fence::of(held));
+        let (action, failure) = supervise(held, self.declared.deadline, work).await?;
         delay(&action)?.inspect(|delay| writer.requeue_after(*delay));
         // The policy's timer takes the place of back-off.
         failure.map_or(Ok(()), |failure| Err(Error::new(failure).terminal()))
@@ -88,14 +92,14 @@ impl<K: Typed> Controller for Adapter<K> {
 }
 
 fn gated_client(writer: &Writer) -> Client {
-    let (api, tenure) = (writer.api().clone(), writer.tenure().clone());
+    let (api, held) = (writer.api().clone(), writer.held().clone());
     let namespace = api.default_namespace().to_owned();
     let send = move |mut request: Request<Body>| {
-        let (api, tenure) = (api.clone(), tenure.clone());
+        let (api, held) = (api.clone(), held.clone());
         async move {
-            request.headers_mut().insert(USER_AGENT, tenure.user_agent.clone());
-            if !tenure.may_send(request.method() != Method::GET) {
-                api.metrics.gate_refusals.inc();
+            request.headers_mut().insert(USER_AGENT, held.user_agent.clone());
+            if !held.may_send(request.method() != Method::GET) {
+                api.count_gate_refusal();
                 return Err(BoxError::from(not_owner("send a request")));
             }
             Ok(api.forward(request).await?)

@@ -6,18 +6,18 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::json::{covers, drop_nulls};
-use super::plan::Write;
+use super::json::{drop_nulls, satisfies};
+use super::plan::PlanWrite;
 use super::view::{typed, undeclared};
 use super::{Plan, Typed};
-use crate::object::set_type;
-use crate::{Error, Key, Namespace, Resource};
+use crate::object::{Key, Namespace, Resource, set_type};
+use crate::runtime::Error;
 
 /// On each child: the controller's name, and a hash of what it last applied. The hash shows that a field is no
 /// longer wanted, which no comparison with the stored object could.
 const APPLIED: &str = "shoal.dev/applied";
 
-/// A child as the cache shows it, before this pass's writes.
+/// A child as the cache shows it, before this reconcile's writes.
 #[derive(Debug)]
 pub struct Child<T> {
     object: Option<Arc<T>>,
@@ -30,8 +30,8 @@ impl<T> Child<T> {
         self.object.as_deref()
     }
 
-    /// The child, if its status speaks of what was just asked for: it was applied by an earlier pass, and its
-    /// `status.observedGeneration`, if it has one, has caught up.
+    /// The child, if its status reflects what was just asked for: it was applied by an earlier reconcile, and
+    /// its `status.observedGeneration`, if it has one, has caught up.
     pub fn current(&self) -> Option<&T> {
         self.get().filter(|_| self.is_current)
     }
@@ -46,7 +46,7 @@ impl<K: Typed> Plan<K> {
     pub fn own<T: Typed>(&mut self, child: T) -> Result<Child<T>, Error> {
         self.check_owns::<T>()?;
         let (resource, owner) = (Resource::of::<T>(), &self.cached.meta);
-        let key = self.place(&resource, &child)?;
+        let key = self.child_key(&resource, &child)?;
         let mut body = serde_json::to_value(child)?;
         drop_nulls(&mut body);
         set_type(&mut body, &resource);
@@ -58,25 +58,25 @@ impl<K: Typed> Plan<K> {
         }
         drop_nulls(&mut metadata);
         body["metadata"] = metadata;
-        let mark = format!("{} {:016x}", self.rules.name, fingerprint(&resource, &body));
-        body["metadata"]["annotations"][APPLIED] = mark.as_str().into();
+        let applied = format!("{} {:016x}", self.declared.name, fingerprint(&resource, &body));
+        body["metadata"]["annotations"][APPLIED] = applied.as_str().into();
 
         let Some(cached) = self.view().cache::<T>()?.at(&key) else {
             self.keep(&key)?;
-            self.writes.push(Write::Apply { resource, key, read: None, body });
+            self.writes.push(PlanWrite::Apply { resource, key, read: None, body });
             return Ok(Child { object: None, is_current: false });
         };
         if !cached.meta.is_controlled_by(owner) {
             return Err(Error::new(format!("{key} exists, and does not belong to {owner:?}")));
         }
         self.keep(&key)?;
-        let (stored, is_going) = (cached.json()?, cached.meta.is_terminating());
+        let (stored, is_terminating) = (cached.json()?, cached.meta.is_terminating());
         let observed = stored["status"]["observedGeneration"].as_i64();
-        let is_current = cached.meta.annotations.get(APPLIED) == Some(&mark)
+        let is_current = cached.meta.annotations.get(APPLIED) == Some(&applied)
             && observed.is_none_or(|observed| observed >= cached.meta.generation)
-            && !is_going;
-        if !is_going && !covers(&stored, &body) {
-            self.writes.push(Write::Apply { resource, key, read: Some(cached.meta.clone()), body });
+            && !is_terminating;
+        if !is_terminating && !satisfies(&stored, &body) {
+            self.writes.push(PlanWrite::Apply { resource, key, read: Some(cached.meta.clone()), body });
         }
         Ok(Child { object: Some(typed(&cached)?), is_current })
     }
@@ -86,13 +86,13 @@ impl<K: Typed> Plan<K> {
         self.view().cache::<T>()?.controlled_by(&self.cached.meta).iter().map(|it| typed(it)).collect()
     }
 
-    /// Deletes the children of kind `T` that this controller made and that this pass does not
-    /// [own](Self::own), before or after this call. It happens last, and only if the pass succeeds.
+    /// Deletes the children of kind `T` that this controller made and that this reconcile does not
+    /// [own](Self::own), before or after this call. It happens last, and only if the reconcile succeeds.
     pub fn prune<T: Typed>(&mut self) -> Result<(), Error> {
         self.check_owns::<T>()?;
         for child in self.view().cache::<T>()?.controlled_by(&self.cached.meta) {
-            let maker = child.meta.annotations.get(APPLIED).and_then(|mark| mark.rsplit_once(' '));
-            if maker.is_some_and(|(maker, _)| maker == self.rules.name) && !child.meta.is_terminating() {
+            let maker = child.meta.annotations.get(APPLIED).and_then(|applied| applied.rsplit_once(' '));
+            if maker.is_some_and(|(maker, _)| maker == self.declared.name) && !child.meta.is_terminating() {
                 self.prunable.push(child.meta.clone());
             }
         }
@@ -100,26 +100,32 @@ impl<K: Typed> Plan<K> {
     }
 
     /// Turns what is left to prune into writes.
-    pub(super) fn settle_children(&mut self) {
+    pub(super) fn plan_pruning(&mut self) {
         for child in std::mem::take(&mut self.prunable) {
             if self.kept.insert(child.key()) {
-                self.writes.push(Write::Delete(child));
+                self.writes.push(PlanWrite::Delete(child));
             }
         }
     }
 
     fn check_owns<T: Typed>(&self) -> Result<(), Error> {
-        if self.rules.owned.contains(&TypeId::of::<T>()) { Ok(()) } else { Err(undeclared::<T>("owns", "")) }
+        if self.declared.owned.contains(&TypeId::of::<T>()) {
+            Ok(())
+        } else {
+            Err(undeclared::<T>("owns", ""))
+        }
     }
 
-    /// Two versions of one child would overwrite each other for ever.
+    /// HandoverRevisions a child as wanted. It may be wanted only once, as two versions would overwrite each other for
+    /// ever.
     fn keep(&mut self, key: &Key) -> Result<(), Error> {
         let is_new = self.kept.insert(key.clone());
-        if is_new { Ok(()) } else { Err(Error::new(format!("the pass owns {key} twice")).terminal()) }
+        if is_new { Ok(()) } else { Err(Error::new(format!("the plan owns {key} twice")).terminal()) }
     }
 
-    /// The garbage collector takes an owner in another namespace for one that is gone.
-    fn place<T: Typed>(&self, resource: &Resource, child: &T) -> Result<Key, Error> {
+    /// The child's key, which must be in its owner's namespace. The garbage collector would take an owner in
+    /// another namespace for one that is gone.
+    fn child_key<T: Typed>(&self, resource: &Resource, child: &T) -> Result<Key, Error> {
         let (owner, kind) = (&self.cached.meta, resource.kind());
         let refuse = |why: String| Err(Error::new(why).terminal());
         let Some(name) = child.meta().name.as_deref().filter(|name| !name.is_empty()) else {
@@ -145,7 +151,7 @@ fn fingerprint(resource: &Resource, body: &Value) -> u64 {
             body[field].as_object_mut().into_iter().flatten().for_each(|(_, value)| *value = Value::Null);
         }
     }
-    // With serde_json's `preserve_order`, a `HashMap` in the child would change it at each pass.
+    // With serde_json's `preserve_order`, a `HashMap` in the child would change it at each reconcile.
     body.sort_all_objects();
     xxh3_64(body.to_string().as_bytes())
 }

@@ -5,11 +5,12 @@
 
 mod adapter;
 mod children;
-mod driver;
+mod controller;
+mod fence;
 mod json;
-mod outside;
 mod plan;
 mod status;
+mod supervise;
 #[cfg(test)]
 mod tests;
 mod trial;
@@ -21,12 +22,13 @@ use serde::de::DeserializeOwned;
 
 pub use self::adapter::adapt;
 pub use self::children::Child;
-pub use self::outside::Fence;
+pub use self::fence::Fence;
 pub use self::plan::Plan;
 pub use self::trial::{Outcome, Trial};
 pub use self::uses::Uses;
 pub use self::view::View;
-use crate::{Definition, Error, Scope};
+use crate::object::Scope;
+use crate::runtime::{Definition, Error};
 
 /// A `k8s-openapi` object, or the type that `#[derive(kube::CustomResource)]` makes.
 pub trait Typed:
@@ -43,8 +45,8 @@ where
 
 /// Keeps the objects of one kind as they should be.
 ///
-/// For each object one pass runs at a time in the whole ring, and it sees all that earlier passes wrote. A
-/// pass that fails or panics is retried with back-off, unless its error is [terminal](Error::terminal).
+/// For each object one reconcile runs at a time in the whole ring, and it sees all that earlier reconciles wrote. A
+/// reconcile that fails or panics is retried with back-off, unless its error is [terminal](Error::terminal).
 /// One that hangs, even by blocking its thread, holds up only its own object.
 pub trait Reconciler: Send + Sync + 'static {
     /// The kind whose objects it reconciles.
@@ -53,17 +55,17 @@ pub trait Reconciler: Send + Sync + 'static {
     /// Says what else it watches and writes. The RBAC rules follow from this.
     fn declare(&self, uses: &mut Uses<Self::Object>);
 
-    /// Says what should be, with no side effect: it also runs in rehearsals. It is not called for an object
+    /// Says what should be, with no side effect: it also runs in dry runs. It is not called for an object
     /// that is being deleted.
     ///
     /// If it fails, only the status and the Events in `plan` take effect.
     fn plan(&self, object: &Self::Object, plan: &mut Plan<Self::Object>) -> Result<(), Error>;
 
     /// Does work outside the cluster, after the writes of [`plan`](Self::plan) and before the status is
-    /// written. It runs in every pass, so it must be idempotent.
+    /// written. It runs in every reconcile, so it must be idempotent.
     ///
     /// It is dropped at an `await` when this replica loses the object, or at its [deadline](Uses::deadline).
-    /// A rehearsal leaves it out, unless it is declared [rehearsable](Uses::rehearsable).
+    /// A dry run leaves it out, unless the reconciler is declared [to support dry runs](Uses::supports_dry_run).
     fn act(
         &self,
         _object: &Self::Object,
@@ -90,7 +92,8 @@ pub trait Reconciler: Send + Sync + 'static {
 impl Definition {
     /// The controller that runs `reconciler`. Its children are marked with `name`.
     pub fn of<R: Reconciler>(name: &'static str, reconciler: R) -> Self {
-        // The driver itself keeps the work outside the cluster out of a rehearsal.
-        Self::new(name, move |setup| driver::Driver::new(name, reconciler, setup)).rehearsable()
+        // In a dry run, `ReconcilerController` itself leaves out the work outside the cluster.
+        Self::new(name, move |setup| controller::ReconcilerController::new(name, reconciler, setup))
+            .supports_dry_run()
     }
 }

@@ -1,4 +1,4 @@
-//! What one pass wants, collected without any request.
+//! What one reconcile wants, collected without any request.
 
 use std::any::TypeId;
 use std::collections::HashSet;
@@ -9,26 +9,28 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::status::Wanted;
-use super::uses::Rules;
+use super::status::DesiredCondition;
+use super::uses::Declarations;
 use super::view::{Cached, undeclared};
 use super::{Typed, View};
-use crate::object::decode;
-use crate::{Error, Event, Key, Meta, Resource};
+use crate::api::Verb;
+use crate::client::Event;
+use crate::object::{Key, Meta, Resource, decode};
+use crate::runtime::Error;
 
 /// What should be true of one object of kind `K` and of its children.
 ///
 /// Its methods send nothing. The runtime makes the writes afterwards, in order, and stops at the first that
 /// fails; then the status is not written either.
 pub struct Plan<K: Typed> {
-    pub(super) rules: Arc<Rules<K>>,
+    pub(super) declared: Arc<Declarations<K>>,
     pub(super) cached: Arc<Cached<K>>,
     pub(super) object: Arc<K>,
     /// The object with the status that it should have.
     pub(super) draft: Option<K>,
-    pub(super) conditions: Vec<Wanted>,
+    pub(super) conditions: Vec<DesiredCondition>,
     pub(super) now: Timestamp,
-    pub(super) writes: Vec<Write>,
+    pub(super) writes: Vec<PlanWrite>,
     pub(super) kept: HashSet<Key>,
     /// Children that go unless they are kept.
     pub(super) prunable: Vec<Meta>,
@@ -36,7 +38,8 @@ pub struct Plan<K: Typed> {
     pub(super) requeue: Option<Duration>,
 }
 
-pub(super) enum Write {
+/// A write that a plan asks for.
+pub(super) enum PlanWrite {
     /// `read` is `None` if the child is new.
     Apply {
         resource: Resource,
@@ -44,12 +47,12 @@ pub(super) enum Write {
         read: Option<Meta>,
         body: Value,
     },
-    Edit(Edit),
+    ObjectEdit(ObjectEdit),
     Delete(Meta),
 }
 
 /// The change from `old` to `new`, to be made in `stored`.
-pub(super) struct Edit {
+pub(super) struct ObjectEdit {
     pub read: Meta,
     pub stored: Value,
     pub subresource: Option<&'static str>,
@@ -58,13 +61,13 @@ pub(super) struct Edit {
 }
 
 /// Says which objects and not what is in them, as plans are logged.
-impl fmt::Display for Write {
+impl fmt::Display for PlanWrite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Apply { key, read: None, .. } => write!(f, "create {key}"),
             Self::Apply { key, .. } => write!(f, "update {key}"),
-            Self::Edit(Edit { read, subresource: None, .. }) => write!(f, "update {read:?}"),
-            Self::Edit(Edit { read, .. }) => write!(f, "update the status of {read:?}"),
+            Self::ObjectEdit(ObjectEdit { read, subresource: None, .. }) => write!(f, "update {read:?}"),
+            Self::ObjectEdit(ObjectEdit { read, .. }) => write!(f, "update the status of {read:?}"),
             Self::Delete(read) => write!(f, "delete {read:?}"),
         }
     }
@@ -72,17 +75,22 @@ impl fmt::Display for Write {
 
 impl<K: Typed> fmt::Debug for Plan<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.writes.iter().map(Write::to_string)).finish()
+        f.debug_list().entries(self.writes.iter().map(PlanWrite::to_string)).finish()
     }
 }
 
 impl<K: Typed> Plan<K> {
-    pub(super) fn new(rules: Arc<Rules<K>>, cached: Arc<Cached<K>>, object: Arc<K>, now: Timestamp) -> Self {
+    pub(super) fn new(
+        declared: Arc<Declarations<K>>,
+        cached: Arc<Cached<K>>,
+        object: Arc<K>,
+        now: Timestamp,
+    ) -> Self {
         let (draft, conditions, writes, kept, prunable, events, requeue) = Default::default();
-        Self { rules, cached, object, draft, conditions, now, writes, kept, prunable, events, requeue }
+        Self { declared, cached, object, draft, conditions, now, writes, kept, prunable, events, requeue }
     }
 
-    /// When the pass began. Use this and not the clock, so that a test can set it.
+    /// When the reconcile began. Use this and not the clock, so that a test can set it.
     pub fn now(&self) -> Timestamp {
         self.now
     }
@@ -94,13 +102,14 @@ impl<K: Typed> Plan<K> {
 
     /// All that is cached.
     pub fn view(&self) -> &View {
-        &self.rules.view
+        &self.declared.view
     }
 
     /// Edits an object that was read from the cache, unless it has changed since. Fields that `T` does not know
     /// stay, and an edit that changes nothing sends nothing.
     ///
-    /// It [needs](super::Uses::needs) `"update"` on `T`, or `"update status"` for a change to the status.
+    /// It [requires](super::Uses::requires) [`Verb::UPDATE`] on `T`, or [`Verb::UPDATE_STATUS`] for a change
+    /// to the status.
     pub fn update<T: Typed>(&mut self, object: &T, edit: impl FnOnce(&mut T)) -> Result<(), Error> {
         let mut edited = object.clone();
         edit(&mut edited);
@@ -118,7 +127,7 @@ impl<K: Typed> Plan<K> {
             with_status["status"] = std::mem::replace(&mut new["status"], old["status"].clone());
         }
         for (verb, subresource, mut new) in
-            [("update", None, new), ("update status", Some("status"), with_status)]
+            [(Verb::UPDATE, None, new), (Verb::UPDATE_STATUS, Some("status"), with_status)]
         {
             if new["status"].is_null() && old.get("status").is_none() {
                 new.as_object_mut().map(|fields| fields.remove("status"));
@@ -126,19 +135,19 @@ impl<K: Typed> Plan<K> {
             if new != old {
                 self.check::<T>(verb)?;
                 let (read, stored, old) = (read.clone(), stored.clone(), old.clone());
-                self.writes.push(Write::Edit(Edit { read, stored, subresource, old, new }));
+                self.writes.push(PlanWrite::ObjectEdit(ObjectEdit { read, stored, subresource, old, new }));
             }
         }
         Ok(())
     }
 
     /// Deletes an object that was read from the cache, and never a later one of its name. It
-    /// [needs](super::Uses::needs) `"delete"` on `T`.
+    /// [requires](super::Uses::requires) [`Verb::DELETE`] on `T`.
     pub fn delete<T: Typed>(&mut self, object: &T) -> Result<(), Error> {
-        self.check::<T>("delete")?;
+        self.check::<T>(Verb::DELETE)?;
         let read = meta_of(object)?;
         if !read.is_terminating() {
-            self.writes.push(Write::Delete(read));
+            self.writes.push(PlanWrite::Delete(read));
         }
         Ok(())
     }
@@ -148,14 +157,14 @@ impl<K: Typed> Plan<K> {
         self.events.push(event);
     }
 
-    /// Runs the object again after `delay` at the latest. Each pass sets its timer anew.
+    /// Runs the object again after `delay` at the latest. Each reconcile sets its timer anew.
     pub fn requeue_after(&mut self, delay: Duration) {
         self.requeue = Some(self.requeue.map_or(delay, |earlier| earlier.min(delay)));
     }
 
-    fn check<T: Typed>(&self, verb: &'static str) -> Result<(), Error> {
-        let declared = self.rules.verbs.contains(&(TypeId::of::<T>(), verb));
-        if declared { Ok(()) } else { Err(undeclared::<T>("needs", &format!("&[{verb:?}]"))) }
+    fn check<T: Typed>(&self, verb: Verb) -> Result<(), Error> {
+        let is_declared = self.declared.verbs.contains(&(TypeId::of::<T>(), verb));
+        if is_declared { Ok(()) } else { Err(undeclared::<T>("requires", &format!("&[{verb:?}]"))) }
     }
 }
 

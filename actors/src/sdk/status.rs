@@ -1,4 +1,4 @@
-//! The status of the reconciled object: its conditions, and which generation it speaks of.
+//! The status of the reconciled object: its conditions, and its `observedGeneration`.
 
 use std::collections::HashMap;
 
@@ -8,15 +8,17 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use shoal_shard::Revision;
 
-use super::plan::Edit;
+use super::plan::ObjectEdit;
 use super::{Plan, Typed};
-use crate::{Error, Meta, Uid};
+use crate::object::{Meta, Uid};
+use crate::runtime::Error;
 
-/// What kstatus, and so Flux and kpt, read as "this will not mend itself".
+/// The condition that kstatus, and so Flux and kpt, read as a failure that will not fix itself.
 const STALLED: &str = "Stalled";
-const LONGEST_MESSAGE: usize = 1024;
+const MAX_MESSAGE_BYTES: usize = 1024;
 
-pub(super) struct Wanted {
+/// A condition that the reconciler has set.
+pub(super) struct DesiredCondition {
     kind: &'static str,
     holds: bool,
     reason: &'static str,
@@ -40,15 +42,15 @@ impl<K: Typed + HasStatus<Status: Default>> Plan<K> {
         message: impl Into<String>,
     ) {
         self.status();
-        self.conditions.push(Wanted { kind, holds, reason, message: message.into() });
+        self.conditions.push(DesiredCondition { kind, holds, reason, message: message.into() });
     }
 }
 
 impl<K: Typed> Plan<K> {
-    /// The write that the status needs after a pass that ended with `error`, if any.
-    pub(super) fn settle_status(&mut self, error: Option<&Error>) -> Result<Option<Edit>, Error> {
+    /// The write that the status needs after a reconcile that ended with `error`, if any.
+    pub(super) fn plan_status(&mut self, error: Option<&Error>) -> Result<Option<ObjectEdit>, Error> {
         let refuse = |why: &str| Err(Error::new(why).terminal());
-        let Some(start_status) = self.rules.start_status else {
+        let Some(init_status) = self.declared.init_status else {
             return if self.draft.is_some() { refuse("`declare` lacks `uses.status()`") } else { Ok(None) };
         };
         // The object is about to go, and nobody would read it.
@@ -56,7 +58,7 @@ impl<K: Typed> Plan<K> {
             return Ok(None);
         }
         let mut draft = self.draft.take().unwrap_or_else(|| K::clone(&self.object));
-        start_status(&mut draft);
+        init_status(&mut draft);
         let (old, mut new) = (serde_json::to_value(&*self.object)?, serde_json::to_value(draft)?);
         if !new["status"].is_object() {
             return refuse("the status must be a struct");
@@ -71,13 +73,13 @@ impl<K: Typed> Plan<K> {
         }
         let mut conditions = new["status"]["conditions"].as_array().cloned().unwrap_or_default();
         conditions.retain(|it| it["type"] != STALLED || terminal.is_some());
-        let stalled = terminal.map(|it| Wanted {
+        let stalled = terminal.map(|error| DesiredCondition {
             kind: STALLED,
             holds: true,
             reason: "Failed",
-            message: it.to_string(),
+            message: error.to_string(),
         });
-        for Wanted { kind, holds, reason, message } in self.conditions.drain(..).chain(stalled) {
+        for DesiredCondition { kind, holds, reason, message } in self.conditions.drain(..).chain(stalled) {
             let status = if holds { "True" } else { "False" };
             let mut before = old["status"]["conditions"].as_array().into_iter().flatten();
             let same = before.find(|it| it["type"] == kind && it["status"] == status);
@@ -87,7 +89,7 @@ impl<K: Typed> Plan<K> {
                 "observedGeneration": generation, "lastTransitionTime": since,
             });
             match conditions.iter_mut().find(|it| it["type"] == kind) {
-                Some(place) => *place = condition,
+                Some(existing) => *existing = condition,
                 None => conditions.push(condition),
             }
         }
@@ -95,8 +97,8 @@ impl<K: Typed> Plan<K> {
             new["status"]["conditions"] = conditions.into();
         }
         // Going through the type drops what its schema has no place for.
-        let misfit = |cause| Error::new(format!("the status does not fit its type: {cause}")).terminal();
-        let new = serde_json::to_value(serde_json::from_value::<K>(new).map_err(misfit)?)?;
+        let type_error = |cause| Error::new(format!("the status does not fit its type: {cause}")).terminal();
+        let new = serde_json::to_value(serde_json::from_value::<K>(new).map_err(type_error)?)?;
         if has_own && !new["status"]["conditions"].is_array() {
             return refuse("the status needs a field `conditions: Vec<Condition>`");
         }
@@ -105,7 +107,7 @@ impl<K: Typed> Plan<K> {
         }
         let only_status = |object: &Value| json!({"status": object["status"]});
         let (read, stored) = (self.cached.meta.clone(), self.cached.json()?);
-        Ok(Some(Edit {
+        Ok(Some(ObjectEdit {
             read,
             stored,
             subresource: Some("status"),
@@ -117,17 +119,17 @@ impl<K: Typed> Plan<K> {
 
 /// A message may repeat a user's text, of any length.
 pub(super) fn shorten(message: &str) -> &str {
-    &message[..message.floor_char_boundary(LONGEST_MESSAGE)]
+    &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)]
 }
 
 /// The status writes that the cache has yet to show, by the revision that each replaces.
 ///
-/// If they triggered passes, a status with a time or a count in it would never rest, and would defeat back-off.
+/// If they triggered reconciles, a status with a time or a count in it would never cooldown, and would defeat back-off.
 #[derive(Default)]
-pub(super) struct Echoes(Mutex<HashMap<Uid, Revision>>);
+pub(super) struct OwnStatusWrites(Mutex<HashMap<Uid, Revision>>);
 
-impl Echoes {
-    /// Comes before the write, whose change may arrive before its answer. If another's change takes its place,
+impl OwnStatusWrites {
+    /// Comes before the write, whose change may arrive before its response. If another's change takes its place,
     /// the write conflicts, and is retried.
     pub fn expect(&self, read: &Meta) {
         self.0.lock().insert(read.uid.clone(), read.revision);
@@ -137,7 +139,7 @@ impl Echoes {
         self.0.lock().remove(&read.uid);
     }
 
-    pub fn is_echo(&self, old: Option<&Meta>, new: Option<&Meta>) -> bool {
+    pub fn is_own_write(&self, old: Option<&Meta>, new: Option<&Meta>) -> bool {
         let (Some(old), mut expected) = (old, self.0.lock()) else { return false };
         let Some(replaced) =
             expected.get(&old.uid).copied().filter(|it| *it <= old.revision || new.is_none())

@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 
 use super::*;
 
+use crate::api::Verb;
+use crate::runtime::Error;
+
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[kube(group = "example.com", version = "v1", kind = "Widget", namespaced, status = "Status")]
 struct Spec {
@@ -53,7 +56,7 @@ fn named<T: Typed>(name: &str) -> T {
 }
 
 #[test]
-fn a_mistake_is_refused_with_its_cure_and_writes_nothing() {
+fn a_mistake_is_refused_with_its_fix_and_writes_nothing() {
     let cases: [(Planner<Widget>, &str); 10] = [
         (|_, plan| plan.own(named::<Secret>("a")).map(drop), "lacks `uses.owns::<Secret>()`"),
         (|_, plan| plan.get::<Pod>("a").map(drop), "lacks `uses.reads::<Pod>()`"),
@@ -61,7 +64,7 @@ fn a_mistake_is_refused_with_its_cure_and_writes_nothing() {
             |_, plan| plan.view().find::<Widget>("by", "a").map(drop),
             "lacks `uses.index::<Widget>(\"by\", ..)`",
         ),
-        (|it, plan| plan.delete(it), "lacks `uses.needs::<Widget>(&[\"delete\"])`"),
+        (|it, plan| plan.delete(it), "lacks `uses.requires::<Widget>(&[Verb::DELETE])`"),
         (|it, plan| plan.update(it, |it| it.spec.parts.clear()), "(&[\"update\"])"),
         (|_, plan| Ok(_ = plan.status()), "lacks `uses.status()`"),
         (|_, plan| plan.own(ConfigMap::default()).map(drop), "needs a name"),
@@ -116,7 +119,7 @@ fn children_are_written_only_when_they_differ_and_pruned_only_if_ours() {
 }
 
 #[test]
-fn the_status_says_which_generation_it_speaks_of_and_since_when() {
+fn the_status_has_its_observed_generation_and_transition_times() {
     let mut trial = trial(
         |uses| _ = uses.status(),
         |widget, plan| match widget.spec.parts.first().map(String::as_str) {
@@ -178,7 +181,7 @@ fn references_mappings_and_indexes_follow_changes() {
 
 #[test]
 fn a_built_in_object_is_edited_in_place() {
-    let declare = |uses: &mut Uses<Pod>| _ = uses.needs::<Pod>(&["update", "update status"]);
+    let declare = |uses: &mut Uses<Pod>| _ = uses.requires::<Pod>(&[Verb::UPDATE, Verb::UPDATE_STATUS]);
     let plan: Planner<Pod> = |pod, plan| {
         plan.update(pod, |pod| {
             pod.labels_mut().insert("seen".into(), "yes".into());

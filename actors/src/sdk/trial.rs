@@ -8,28 +8,29 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use serde_json::{Value, json};
 
-use super::driver::{Begun, Driver};
-use super::json::replay;
-use super::plan::{Edit, Write};
+use super::controller::{PlannedReconcile, ReconcilerController};
+use super::plan::{ObjectEdit, PlanWrite};
 use super::view::{Cached, undeclared};
 use super::{Fence, Reconciler, Typed};
-use crate::cache::{Entry, RawChange};
-use crate::{Error, Event, Key, Resource, Setup};
+use crate::cache::{CachedObject, UntypedChange};
+use crate::client::Event;
+use crate::object::{Key, Resource, apply_edit};
+use crate::runtime::{Error, Setup};
 
 /// A reconciler and a cache that the test fills, with no cluster.
 ///
-/// A pass leaves its writes in that cache, so the next one sees them, and a test can go on as the cluster
+/// A reconcile leaves its writes in that cache, so the next one sees them, and a test can go on as the cluster
 /// would: [`edit`](Self::edit) a child's status, and plan again. Nothing is defaulted or validated. Its
 /// methods panic on misuse, as assertions do.
 pub struct Trial<R: Reconciler> {
-    driver: Driver<R>,
+    controller: ReconcilerController<R>,
     setup: Setup,
     key: Key,
     now: Timestamp,
     objects: BTreeMap<Key, Value>,
 }
 
-/// What one pass of a [`Trial`] did.
+/// What one reconcile of a [`Trial`] did.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Outcome {
@@ -49,11 +50,11 @@ impl<R: Reconciler> Trial<R> {
     #[track_caller]
     pub fn new(reconciler: R, mut object: R::Object) -> Self {
         let mut setup = Setup::new(Arc::default());
-        let driver = Driver::new("trial", reconciler, &mut setup);
+        let controller = ReconcilerController::new("trial", reconciler, &mut setup);
         let finalizers = &mut kube::Resource::meta_mut(&mut object).finalizers;
-        driver.rules.finalizer.inspect(|it| finalizers.get_or_insert_default().push((*it).into()));
+        controller.declared.finalizer.inspect(|it| finalizers.get_or_insert_default().push((*it).into()));
         let (key, now) = (Key::synthetic("", ""), Timestamp::UNIX_EPOCH);
-        let mut trial = Self { driver, setup, key, now, objects: BTreeMap::new() };
+        let mut trial = Self { controller, setup, key, now, objects: BTreeMap::new() };
         trial.key = trial.put(&object).key;
         trial
     }
@@ -73,7 +74,7 @@ impl<R: Reconciler> Trial<R> {
         self.given(&object)
     }
 
-    /// Sets the time of later passes, which is 1970 at first.
+    /// Sets the time of later reconciles, which is 1970 at first.
     pub fn set_now(&mut self, now: Timestamp) {
         self.now = now;
     }
@@ -87,7 +88,7 @@ impl<R: Reconciler> Trial<R> {
         Some(serde_json::from_value(json.clone()).expect("the object fits its type"))
     }
 
-    /// The object on trial, with the status that passes have given it.
+    /// The object on trial, with the status that reconciles have given it.
     #[track_caller]
     pub fn object(&self) -> R::Object {
         self.get(&self.key.name).expect("the object on trial exists")
@@ -99,32 +100,33 @@ impl<R: Reconciler> Trial<R> {
         serde_json::from_value(conditions.iter().find(|it| it["type"] == kind)?.clone()).ok()
     }
 
-    /// Runs a pass without `act`.
+    /// Runs a reconcile without `act`.
     pub fn plan(&mut self) -> Outcome {
-        let begun = self.driver.begin(&self.key, self.now);
-        self.finish(begun.map(|begun| begun.filter(|it| !it.plan.cached.meta.is_terminating())))
+        let planned = self.controller.begin(&self.key, self.now);
+        self.finish(planned.map(|planned| planned.filter(|it| !it.plan.cached.meta.is_terminating())))
     }
 
-    /// Runs a whole pass, in which `act` gets `epoch` as its fencing token.
+    /// Runs a whole reconcile, in which `act` gets `epoch` as its fencing token.
     pub async fn reconcile(&mut self, epoch: u64) -> Outcome {
-        let begun = match self.driver.begin(&self.key, self.now) {
-            Ok(Some(Begun { plan, result: Ok(()) })) => {
-                let planned = plan.writes.len();
-                let mut begun = self.driver.outside(plan, Fence { epoch, tenure: None }).await;
-                if begun.result.is_err() {
+        let planned = match self.controller.begin(&self.key, self.now) {
+            Ok(Some(PlannedReconcile { plan, result: Ok(()) })) => {
+                let planned_writes = plan.writes.len();
+                let mut planned = self.controller.act_or_cleanup(plan, Fence { epoch, held: None }).await;
+                if planned.result.is_err() {
                     // In a cluster these were sent before the failure.
-                    let sent: Vec<_> = begun.plan.writes.drain(..planned).map(|it| self.write(it)).collect();
-                    let outcome = self.finish(Ok(Some(begun)));
+                    let sent: Vec<_> =
+                        planned.plan.writes.drain(..planned_writes).map(|it| self.write(it)).collect();
+                    let outcome = self.finish(Ok(Some(planned)));
                     return Outcome { writes: [sent, outcome.writes].concat(), ..outcome };
                 }
-                Ok(Some(begun))
+                Ok(Some(planned))
             }
             other => other,
         };
-        self.finish(begun)
+        self.finish(planned)
     }
 
-    /// Asks for the object's deletion, and runs a pass of `cleanup`.
+    /// Asks for the object's deletion, and runs a reconcile of `cleanup`.
     #[track_caller]
     pub fn delete(&mut self, epoch: u64) -> impl Future<Output = Outcome> {
         let (name, now) = (self.key.name.clone(), Time(self.now));
@@ -134,18 +136,18 @@ impl<R: Reconciler> Trial<R> {
         self.reconcile(epoch)
     }
 
-    fn finish(&mut self, begun: Result<Option<Begun<R::Object>>, Error>) -> Outcome {
-        let Begun { mut plan, mut result } = match begun {
-            Ok(Some(begun)) => begun,
+    fn finish(&mut self, planned: Result<Option<PlannedReconcile<R::Object>>, Error>) -> Outcome {
+        let PlannedReconcile { mut plan, mut result } = match planned {
+            Ok(Some(planned)) => planned,
             other => return Outcome { error: other.err(), ..Outcome::default() },
         };
         if result.is_ok() {
-            plan.settle_children();
+            plan.plan_pruning();
         } else {
             plan.writes.clear();
         }
-        match plan.settle_status(result.as_ref().err()) {
-            Ok(edit) => plan.writes.extend(edit.map(Write::Edit)),
+        match plan.plan_status(result.as_ref().err()) {
+            Ok(edit) => plan.writes.extend(edit.map(PlanWrite::ObjectEdit)),
             Err(error) => result = Err(error),
         }
         let mut writes: Vec<_> = plan.writes.drain(..).map(|write| self.write(write)).collect();
@@ -153,39 +155,39 @@ impl<R: Reconciler> Trial<R> {
         Outcome { writes, events: plan.events, requeue_after: plan.requeue, error: result.err() }
     }
 
-    fn write(&mut self, write: Write) -> String {
+    fn write(&mut self, write: PlanWrite) -> String {
         let line = write.to_string();
         match write {
-            Write::Apply { resource, key, mut body, .. } => {
+            PlanWrite::Apply { resource, key, mut body, .. } => {
                 body["metadata"]["namespace"] = json!((!key.namespace.is_empty()).then_some(&key.namespace));
                 if let Some(status) = self.objects.get(&key).and_then(|old| old.get("status")) {
                     body["status"] = status.clone();
                 }
                 self.store(resource, body);
             }
-            Write::Edit(Edit { read, stored, old, new, .. }) => {
+            PlanWrite::ObjectEdit(ObjectEdit { read, stored, old, new, .. }) => {
                 let mut json = self.objects.get(&read.key()).cloned().unwrap_or(stored);
-                replay(&mut json, &old, &new);
+                apply_edit(&mut json, &old, &new);
                 self.store(read.resource, json);
             }
-            Write::Delete(read) => {
+            PlanWrite::Delete(read) => {
                 self.objects.remove(&read.key());
-                self.setup.feeds.get(&read.resource).inspect(|feed| feed.unseed(&read));
+                self.setup.reads.informers.get(&read.resource).inspect(|informer| informer.unseed(&read));
             }
         }
         line
     }
 
     #[track_caller]
-    fn put<T: Typed>(&mut self, object: &T) -> Stored {
-        assert!(self.driver.rules.view.cache::<T>().is_ok(), "{}", undeclared::<T>("reads", ""));
+    fn put<T: Typed>(&mut self, object: &T) -> PutResult {
+        assert!(self.controller.declared.view.cache::<T>().is_ok(), "{}", undeclared::<T>("reads", ""));
         let json = serde_json::to_value(object).expect("the object makes JSON");
         Cached::<T>::from_json(&json).expect("the object has a name");
         self.store(Resource::of::<T>(), json)
     }
 
     /// Does the little that an API server must: gives a namespace, a UID and a generation.
-    fn store(&mut self, resource: Resource, mut json: Value) -> Stored {
+    fn store(&mut self, resource: Resource, mut json: Value) -> PutResult {
         let text = |field: &str| json["metadata"][field].as_str();
         let key = Key::new(
             &resource,
@@ -205,20 +207,23 @@ impl<R: Reconciler> Trial<R> {
             metadata["namespace"] = key.namespace.as_str().into();
         }
         super::json::drop_nulls(metadata);
-        let feed = self.setup.feeds.get(&resource).expect("a plan writes only declared kinds");
-        let old: Option<Entry> = feed.store.read().get(&key.namespace, &key.name).cloned();
-        let new = feed.seed_json(&json.to_string()).expect("the object has valid metadata");
+        let informer = self.setup.reads.informers.get(&resource).expect("a plan writes only declared kinds");
+        let old: Option<CachedObject> = informer.store.read().get(&key.namespace, &key.name).cloned();
+        let new = informer.seed_json(&json.to_string()).expect("the object has valid metadata");
         self.objects.insert(key.clone(), json);
 
-        let (change, mut keys) = (RawChange { old, new: Some(new) }, Vec::new());
-        let watches =
-            self.setup.watches.iter().filter(|it| it.feed.as_ref().is_some_and(|it| it.resource == resource));
+        let (change, mut keys) = (UntypedChange { old, new: Some(new) }, Vec::new());
+        let watches = self
+            .setup
+            .watches
+            .iter()
+            .filter(|it| it.informer.as_ref().is_some_and(|it| it.resource == resource));
         watches.for_each(|watch| (watch.map)(&change, &mut keys));
-        Stored { triggers: keys.contains(&self.key), key }
+        PutResult { triggers: keys.contains(&self.key), key }
     }
 }
 
-struct Stored {
+struct PutResult {
     key: Key,
     triggers: bool,
 }

@@ -10,27 +10,29 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 
 use super::Typed;
-use crate::{Cache, Change, Error, Kind, Name, Namespace, Object, Resource, Whole};
+use crate::cache::Cache;
+use crate::object::{Kind, Name, Namespace, Object, Resource, Whole};
+use crate::runtime::{Change, Error};
 
 /// The cache keeps JSON, and decodes it when it is first read. So an object that does not fit its type fails
 /// its own key, where it would otherwise be skipped in silence.
-pub(super) struct Lazy<T>(OnceLock<Result<Arc<T>, String>>);
+pub(super) struct LazyTyped<T>(OnceLock<Result<Arc<T>, String>>);
 
-pub(super) type Cached<T> = Object<Lazy<T>>;
+pub(super) type Cached<T> = Object<LazyTyped<T>>;
 
-impl<'de, T> Deserialize<'de> for Lazy<T> {
+impl<'de, T> Deserialize<'de> for LazyTyped<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         IgnoredAny::deserialize(deserializer).map(|_| Self(OnceLock::new()))
     }
 }
 
-impl<T> fmt::Debug for Lazy<T> {
+impl<T> fmt::Debug for LazyTyped<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(std::any::type_name::<T>())
     }
 }
 
-impl<T: Typed> Kind for Lazy<T> {
+impl<T: Typed> Kind for LazyTyped<T> {
     type Keep = Whole;
 
     fn resource() -> Resource {
@@ -40,28 +42,28 @@ impl<T: Typed> Kind for Lazy<T> {
 
 pub(super) fn typed<T: Typed>(object: &Cached<T>) -> Result<Arc<T>, Error> {
     let decode = || object.json().and_then(serde_json::from_value).map(Arc::new).map_err(|it| it.to_string());
-    let misfit = |cause| Error::new(format!("{:?} does not fit {:?}: {cause}", object.meta, **object));
-    object.0.get_or_init(decode).clone().map_err(misfit)
+    let type_error = |cause| Error::new(format!("{:?} does not fit {:?}: {cause}", object.meta, **object));
+    object.0.get_or_init(decode).clone().map_err(type_error)
 }
 
 /// The objects of one kind, by the values that a function gives for each.
 #[derive(Default)]
-pub(super) struct Postings(Mutex<HashMap<String, BTreeSet<(Namespace, Name)>>>);
+pub(super) struct ValueIndex(Mutex<HashMap<String, BTreeSet<(Namespace, Name)>>>);
 
-impl Postings {
+impl ValueIndex {
     pub fn note<T: Typed>(&self, change: &Change<'_, Cached<T>>, values: impl Fn(&T) -> Vec<String>) {
         let Some(object) = change.sides().next() else { return };
         let id = (object.meta.namespace.clone(), object.meta.name.clone());
         let [old, new] =
             [change.old, change.new].map(|side| side.and_then(|it| Some(values(&*typed(it).ok()?))));
-        let mut postings = self.0.lock();
+        let mut value_index = self.0.lock();
         for value in old.into_iter().flatten() {
-            if postings.get_mut(&value).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
-                postings.remove(&value);
+            if value_index.get_mut(&value).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
+                value_index.remove(&value);
             }
         }
         for value in new.into_iter().flatten() {
-            postings.entry(value).or_default().insert(id.clone());
+            value_index.entry(value).or_default().insert(id.clone());
         }
     }
 
@@ -76,7 +78,7 @@ impl Postings {
 /// empty namespace is the cluster scope.
 pub struct View {
     pub(super) caches: HashMap<TypeId, Box<dyn Any + Send + Sync>>,
-    pub(super) indexes: HashMap<(TypeId, &'static str), Arc<Postings>>,
+    pub(super) indexes: HashMap<(TypeId, &'static str), Arc<ValueIndex>>,
 }
 
 impl View {
@@ -90,18 +92,18 @@ impl View {
         self.cache::<T>()?.in_namespace(&namespace.into()).iter().map(|it| typed(it)).collect()
     }
 
-    /// The objects that an [index](super::Uses::index) files under `value`, by namespace and name.
+    /// The objects that an [index](super::Uses::index) has under `value`, by namespace and name.
     pub fn find<T: Typed>(&self, index: &'static str, value: &str) -> Result<Vec<Arc<T>>, Error> {
-        let postings = self.indexes.get(&(TypeId::of::<T>(), index));
-        let postings = postings.ok_or_else(|| undeclared::<T>("index", &format!("{index:?}, ..")))?;
+        let value_index = self.indexes.get(&(TypeId::of::<T>(), index));
+        let value_index = value_index.ok_or_else(|| undeclared::<T>("index", &format!("{index:?}, ..")))?;
         self.cache::<T>()?;
-        let ids = postings.find(value);
+        let ids = value_index.find(value);
         ids.iter().filter_map(|(namespace, name)| self.get(namespace, name).transpose()).collect()
     }
 
-    pub(super) fn cache<T: Typed>(&self) -> Result<&Cache<Lazy<T>>, Error> {
+    pub(super) fn cache<T: Typed>(&self) -> Result<&Cache<LazyTyped<T>>, Error> {
         let cache = self.caches.get(&TypeId::of::<T>()).and_then(|cache| cache.downcast_ref());
-        let cache: &Cache<Lazy<T>> = cache.ok_or_else(|| undeclared::<T>("reads", ""))?;
+        let cache: &Cache<LazyTyped<T>> = cache.ok_or_else(|| undeclared::<T>("reads", ""))?;
         if cache.is_out_of_sight() { Err(Error::unserved(cache.resource())) } else { Ok(cache) }
     }
 }

@@ -1,6 +1,6 @@
-//! A span for each reconcile and each of its requests. A [`Sink`] decides which are kept, and where they go.
+//! A span for each reconcile and each of its requests. A [`SpanSink`] decides which are kept, and where they go.
 
-mod story;
+mod roots;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -11,12 +11,12 @@ use opentelemetry::trace::{SpanKind, Status};
 use opentelemetry::{KeyValue, SpanId, TraceId};
 use shoal_shard::Identity;
 
-use self::story::{Stories, Story};
-use crate::Meta;
-use crate::cache::{Feeds, RawChange};
+use self::roots::{TraceRoot, TraceRoots};
+use crate::cache::{Informers, UntypedChange};
+use crate::object::Meta;
 
 /// A span that has ended.
-pub struct Span {
+pub struct FinishedSpan {
     /// Its trace.
     pub trace: TraceId,
     /// Its own ID.
@@ -36,46 +36,47 @@ pub struct Span {
 }
 
 /// Takes spans. Neither method may block.
-pub trait Sink: Send + Sync {
-    /// Whether to keep a trace. The answer must depend on the ID alone, so that all replicas agree.
+pub trait SpanSink: Send + Sync {
+    /// Whether to keep a trace. The response must depend on the ID alone, so that all replicas agree.
     fn samples(&self, trace: TraceId) -> bool;
 
     /// Takes a span of a sampled trace at the moment when it ends.
-    fn export(&self, span: Span);
+    fn export(&self, span: FinishedSpan);
 }
 
 pub(crate) struct Tracer {
     replica: KeyValue,
-    sink: Option<Arc<dyn Sink>>,
-    stories: Stories,
+    sink: Option<Arc<dyn SpanSink>>,
+    roots: TraceRoots,
 }
 
-/// One span's place in its trace.
+/// A span that has begun.
 #[derive(Clone)]
-pub(crate) struct Trail {
+pub(crate) struct SpanHandle {
     pub trace: TraceId,
     id: SpanId,
     parent: SpanId,
     began: SystemTime,
     /// Set if the trace is sampled.
-    sink: Option<Arc<dyn Sink>>,
+    sink: Option<Arc<dyn SpanSink>>,
 }
 
 impl Tracer {
-    pub fn new(identity: &Identity, sink: Option<Arc<dyn Sink>>, feeds: Arc<Feeds>) -> Self {
+    pub fn new(identity: &Identity, sink: Option<Arc<dyn SpanSink>>, informers: Arc<Informers>) -> Self {
         let replica = KeyValue::new("shoal.replica", Arc::<str>::from(identity.to_string()));
-        Self { replica, sink, stories: Stories::new(feeds) }
+        Self { replica, sink, roots: TraceRoots::new(informers) }
     }
 
     pub fn replica(&self) -> KeyValue {
         self.replica.clone()
     }
 
-    /// Notes a change of an object that is a key. Its owner writes the root span if a story begins there.
-    pub fn note(&self, change: &RawChange, is_owner: bool) {
-        let Some((story, object, verb)) = self.stories.begin(change).filter(|_| is_owner) else { return };
-        let root = Trail { id: story.root(), ..self.trail(story.trace(), SpanId::INVALID) };
-        root.end(SpanKind::Internal, || {
+    /// Notes a change of an object that is a key. If a trace begins with it, the key's owner exports the root
+    /// span.
+    pub fn note(&self, change: &UntypedChange, is_owner: bool) {
+        let Some((root, object, verb)) = self.roots.begin(change).filter(|_| is_owner) else { return };
+        let span = SpanHandle { id: root.span(), ..self.begin_span(root.trace(), SpanId::INVALID) };
+        span.end(SpanKind::Internal, || {
             let attributes = vec![
                 KeyValue::new("shoal.key", object.key().to_string()),
                 KeyValue::new("shoal.generation", object.generation),
@@ -85,18 +86,19 @@ impl Tracer {
         });
     }
 
-    /// Begins a reconcile's span in the story of the first of `objects` that has one, or else in a new trace.
-    pub fn begin<'a>(&self, objects: impl IntoIterator<Item = &'a Meta>) -> Trail {
-        let story: Option<Story> = objects.into_iter().find_map(|object| self.stories.of(object));
-        match story {
-            Some(story) => self.trail(story.trace(), story.root()),
-            None => self.trail(rand::random_range(1..=u128::MAX).into(), SpanId::INVALID),
+    /// Begins a reconcile's span, in the running trace of the first of `objects` that has one, or else in a
+    /// new trace.
+    pub fn begin<'a>(&self, objects: impl IntoIterator<Item = &'a Meta>) -> SpanHandle {
+        let root: Option<TraceRoot> = objects.into_iter().find_map(|object| self.roots.of(object));
+        match root {
+            Some(root) => self.begin_span(root.trace(), root.span()),
+            None => self.begin_span(rand::random_range(1..=u128::MAX).into(), SpanId::INVALID),
         }
     }
 
-    fn trail(&self, trace: TraceId, parent: SpanId) -> Trail {
+    fn begin_span(&self, trace: TraceId, parent: SpanId) -> SpanHandle {
         let sink = self.sink.as_ref().filter(|sink| sink.samples(trace)).cloned();
-        Trail { trace, id: new_span_id(), parent, began: SystemTime::now(), sink }
+        SpanHandle { trace, id: new_span_id(), parent, began: SystemTime::now(), sink }
     }
 }
 
@@ -104,7 +106,7 @@ fn new_span_id() -> SpanId {
     rand::random_range(1..=u64::MAX).into()
 }
 
-impl Trail {
+impl SpanHandle {
     /// For work that belongs to no trace.
     pub fn none() -> Self {
         let (id, parent) = (SpanId::INVALID, SpanId::INVALID);
@@ -127,7 +129,7 @@ impl Trail {
         if let Some(sink) = &self.sink {
             let (name, attributes, status) = describe();
             let Self { trace, id, parent, began, .. } = *self;
-            sink.export(Span { trace, id, parent, name, kind, began, attributes, status });
+            sink.export(FinishedSpan { trace, id, parent, name, kind, began, attributes, status });
         }
     }
 }

@@ -3,7 +3,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use jiff::Timestamp;
-use shoal_actors::inspect::{self, Filter, KeyReport, TraceId};
+use shoal_actors::inspect::{self, KeyFilter, KeyReport, TraceId};
 use shoal_proto::v1::{
     Key, KeyState, KeyStatus, ListKeysRequest, ListKeysResponse, Outcome, ReportKeysResponse, Unreachable,
 };
@@ -21,14 +21,14 @@ const STATES: [(KeyState, inspect::KeyState); 5] = [
     (KeyState::Failing, inspect::KeyState::Failing),
 ];
 
-/// A `ListKeysRequest` that makes sense.
-pub struct Query {
-    pub filter: Filter,
+/// A `ListKeysRequest` that has been validated.
+pub struct KeyQuery {
+    pub filter: KeyFilter,
     size: usize,
     after: Option<[String; 5]>,
 }
 
-impl Query {
+impl KeyQuery {
     pub fn new(request: &ListKeysRequest, key: Option<&Key>) -> Result<Self, Status> {
         let given = |text: &str| Some(text.to_owned()).filter(|it| !it.is_empty());
         let state = |number: &i32| {
@@ -40,7 +40,7 @@ impl Query {
             position.ok_or_else(|| Status::invalid_argument("page_token is not one that ListKeys gave out"))
         };
         Ok(Self {
-            filter: Filter {
+            filter: KeyFilter {
                 controller: given(&request.controller),
                 namespace: given(&request.namespace).map(Into::into),
                 key: key.map(from_wire),
@@ -156,7 +156,8 @@ mod tests {
             let mut request = ListKeysRequest { page_size: random.random_range(1..20), ..Default::default() };
             let mut listed = Vec::new();
             loop {
-                let (query, mut held) = (Query::new(&request, None).unwrap(), [(); 3].map(|()| Vec::new()));
+                let (query, mut held) =
+                    (KeyQuery::new(&request, None).unwrap(), [(); 3].map(|()| Vec::new()));
                 for report in &all {
                     // Now and then, two replicas both report a key.
                     let owners = random.random_range(1..8);

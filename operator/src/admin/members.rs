@@ -1,4 +1,4 @@
-//! Puts a question to members of the ring. This replica answers its own without a connection.
+//! Calls the members of the ring. This replica answers its own calls without a connection.
 
 use std::error::Error;
 use std::time::Duration;
@@ -14,23 +14,23 @@ use tonic::{Code, Response, Status};
 use tower::ServiceExt;
 use tower::util::BoxCloneService;
 
-use super::local::Local;
-use super::{ANSWER_BYTES, Admin};
+use super::replica_service::ReplicaService;
+use super::{AdminService, MAX_RESPONSE_BYTES};
 
-/// For what a member knows offhand.
-pub const BRIEF: Duration = Duration::from_secs(4);
-/// For what it must search or rehearse.
-pub const THOROUGH: Duration = Duration::from_secs(12);
+/// For calls that a member answers from memory.
+pub const SHORT_TIMEOUT: Duration = Duration::from_secs(4);
+/// For calls that need a search or a dry run.
+pub const LONG_TIMEOUT: Duration = Duration::from_secs(12);
 
-pub type Client = ReplicaClient<BoxCloneService<http::Request<Body>, http::Response<Body>, Status>>;
+pub type PeerClient = ReplicaClient<BoxCloneService<http::Request<Body>, http::Response<Body>, Status>>;
 
-impl Admin {
+impl AdminService {
     pub(super) async fn ask<T, F>(
         &self,
         view: &RingView,
         member: &MemberView,
         limit: Duration,
-        call: impl FnOnce(Client) -> F,
+        call: impl FnOnce(PeerClient) -> F,
     ) -> Result<T, Unreachable>
     where
         F: Future<Output = Result<Response<T>, Status>>,
@@ -38,7 +38,7 @@ impl Admin {
         let reason = match self.client(view, member).map(|client| timeout(limit, call(client))) {
             None => "cannot set up TLS".to_owned(),
             Some(asked) => match asked.await {
-                Ok(Ok(answer)) => return Ok(answer.into_inner()),
+                Ok(Ok(response)) => return Ok(response.into_inner()),
                 Ok(Err(status)) if status.code() == Code::Unimplemented => {
                     "its version has no admin API".into()
                 }
@@ -54,7 +54,7 @@ impl Admin {
         &self,
         view: &RingView,
         limit: Duration,
-        call: impl Fn(Client) -> F,
+        call: impl Fn(PeerClient) -> F,
     ) -> Vec<Result<T, Unreachable>>
     where
         F: Future<Output = Result<Response<T>, Status>>,
@@ -62,10 +62,10 @@ impl Admin {
         join_all(view.members.iter().map(|member| self.ask(view, member, limit, &call))).await
     }
 
-    fn client(&self, view: &RingView, member: &MemberView) -> Option<Client> {
+    fn client(&self, view: &RingView, member: &MemberView) -> Option<PeerClient> {
         let service = if self.peering.is_self(member) {
             BoxCloneService::new(ServiceExt::<http::Request<Body>>::map_err(
-                ReplicaServer::new(Local(self.clone())),
+                ReplicaServer::new(ReplicaService(self.clone())),
                 |never| match never {},
             ))
         } else {
@@ -79,7 +79,7 @@ impl Admin {
                 Status::unavailable(format!("cannot reach {address}: {}", root_cause(&error)))
             }))
         };
-        Some(ReplicaClient::new(service).max_decoding_message_size(ANSWER_BYTES))
+        Some(ReplicaClient::new(service).max_decoding_message_size(MAX_RESPONSE_BYTES))
     }
 }
 

@@ -1,47 +1,48 @@
 //! The admin API. A replica answers for the whole ring by asking each member for its part.
 
-mod door;
+mod auth_layer;
 mod explain;
-mod guard;
 mod keys;
-mod local;
+mod listener;
 mod members;
+mod page;
+mod replica_service;
 mod service;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use shoal_actors::{Monitor, inspect};
+use shoal_actors::{RuntimeHandle, inspect};
 use shoal_proto::v1;
 use shoal_shard::{Incarnation, Partition, Peering, RingId, RingView};
 use tokio::sync::Semaphore;
 use tonic::Status;
 use tonic::transport::Channel;
 
-pub use self::door::serve;
-pub use self::explain::span;
+pub use self::explain::human_duration;
+pub use self::listener::serve;
 
 /// The largest request. None has more than a key and a page token.
-const REQUEST_BYTES: usize = 16 << 10;
+const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// The largest answer: a full page of keys with the longest errors fits.
-pub const ANSWER_BYTES: usize = 16 << 20;
+pub const MAX_RESPONSE_BYTES: usize = 16 << 20;
 /// How many listings and examinations may take time from the reconciles at once.
 const SEARCHES: usize = 4;
 
 /// One replica's admin API.
 #[derive(Clone)]
-pub struct Admin {
+pub struct AdminService {
     ring: RingId,
-    monitor: Monitor,
+    runtime: RuntimeHandle,
     peering: Peering,
     channels: Arc<Mutex<HashMap<Incarnation, Channel>>>,
     searches: Arc<Semaphore>,
 }
 
-impl Admin {
-    pub fn new(ring: RingId, monitor: Monitor, peering: Peering) -> Self {
-        Self { ring, monitor, peering, channels: Arc::default(), searches: Semaphore::new(SEARCHES).into() }
+impl AdminService {
+    pub fn new(ring: RingId, runtime: RuntimeHandle, peering: Peering) -> Self {
+        Self { ring, runtime, peering, channels: Arc::default(), searches: Semaphore::new(SEARCHES).into() }
     }
 
     /// The ring as this replica last saw it. That needs no API server.

@@ -1,4 +1,4 @@
-//! `shoal.v1.Admin`. The guard has already allowed whatever arrives here.
+//! `shoal.v1.Admin`. The auth layer has already allowed whatever arrives here.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -8,34 +8,35 @@ use shoal_proto::v1::*;
 use shoal_shard::{MemberView, Partition, RingView};
 use tonic::{Request, Response, Status};
 
-use super::keys::Query;
-use super::members::{BRIEF, THOROUGH};
-use super::{Admin, explain, location, partition, required};
+use super::keys::KeyQuery;
+use super::members::{LONG_TIMEOUT, SHORT_TIMEOUT};
+use super::{AdminService, explain, location, partition, required};
 
 /// A stream is authorised only when it starts, so it must end.
 const LONGEST_WATCH: Duration = Duration::from_secs(30 * 60);
 
-type Answer<T> = Result<Response<T>, Status>;
+type RpcResult<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
-impl admin_server::Admin for Admin {
+impl admin_server::Admin for AdminService {
     type WatchRingStream = BoxStream<'static, Result<WatchRingResponse, Status>>;
 
-    async fn get_ring(&self, _: Request<GetRingRequest>) -> Answer<GetRingResponse> {
+    async fn get_ring(&self, _: Request<GetRingRequest>) -> RpcResult<GetRingResponse> {
         let view = self.view()?;
         let (mut ring, mut unreachable) = (ring(&view), Vec::new());
-        let loads =
-            self.ask_all(&view, BRIEF, |mut it| async move { it.report_load(ReportLoadRequest {}).await });
-        for (member, answer) in ring.members.iter_mut().zip(loads.await) {
-            match answer {
-                Ok(answer) => member.load = answer.load,
+        let loads = self.ask_all(&view, SHORT_TIMEOUT, |mut client| async move {
+            client.report_load(ReportLoadRequest {}).await
+        });
+        for (member, response) in ring.members.iter_mut().zip(loads.await) {
+            match response {
+                Ok(response) => member.load = response.load,
                 Err(missing) => unreachable.push(missing),
             }
         }
         Ok(GetRingResponse { ring: Some(ring), unreachable }.into())
     }
 
-    async fn watch_ring(&self, _: Request<WatchRingRequest>) -> Answer<Self::WatchRingStream> {
+    async fn watch_ring(&self, _: Request<WatchRingRequest>) -> RpcResult<Self::WatchRingStream> {
         self.view()?;
         let changes = stream::unfold((self.clone(), None), |(admin, sent)| async move {
             loop {
@@ -50,46 +51,52 @@ impl admin_server::Admin for Admin {
         Ok(changes.take_until(tokio::time::sleep(LONGEST_WATCH)).boxed().into())
     }
 
-    async fn locate(&self, request: Request<LocateRequest>) -> Answer<LocateResponse> {
+    async fn locate(&self, request: Request<LocateRequest>) -> RpcResult<LocateResponse> {
         let key = required(request.into_inner().key)?;
         Ok(LocateResponse { location: Some(location(&self.view()?, &key)) }.into())
     }
 
-    async fn list_keys(&self, request: Request<ListKeysRequest>) -> Answer<ListKeysResponse> {
+    async fn list_keys(&self, request: Request<ListKeysRequest>) -> RpcResult<ListKeysResponse> {
         let request = request.into_inner();
-        let (query, view) = (Query::new(&request, None)?, self.view()?);
+        let (query, view) = (KeyQuery::new(&request, None)?, self.view()?);
         check_controller(&view, &request.controller)?;
-        let parts = self.ask_all(&view, THOROUGH, |mut it| {
+        let parts = self.ask_all(&view, LONG_TIMEOUT, |mut client| {
             let request = ReportKeysRequest { query: Some(request.clone()), key: None };
-            async move { it.report_keys(request).await }
+            async move { client.report_keys(request).await }
         });
         let owners: Vec<_> = view.members.iter().map(|it| it.identity.to_string()).collect();
         Ok(query.merge(owners.into_iter().zip(parts.await)).into())
     }
 
-    async fn describe_key(&self, request: Request<DescribeKeyRequest>) -> Answer<DescribeKeyResponse> {
+    async fn describe_key(&self, request: Request<DescribeKeyRequest>) -> RpcResult<DescribeKeyResponse> {
         let (key, view) = (required(request.into_inner().key)?, self.view()?);
-        let mut answer = DescribeKeyResponse { location: Some(location(&view, &key)), ..Default::default() };
+        let mut response =
+            DescribeKeyResponse { location: Some(location(&view, &key)), ..Default::default() };
         if let Some(owner) = view.owner(partition(&key)).map(|it| it.member) {
             let request = ReportKeysRequest { query: None, key: Some(key) };
             match self
-                .ask(&view, owner, THOROUGH, |mut it| async move { it.report_keys(request).await })
+                .ask(
+                    &view,
+                    owner,
+                    LONG_TIMEOUT,
+                    |mut client| async move { client.report_keys(request).await },
+                )
                 .await
             {
-                Ok(part) => answer.controllers = part.keys,
-                Err(missing) => answer.unreachable.push(missing),
+                Ok(part) => response.controllers = part.keys,
+                Err(missing) => response.unreachable.push(missing),
             }
-            answer.controllers.iter_mut().for_each(|it| it.owner = owner.identity.to_string());
+            response.controllers.iter_mut().for_each(|it| it.owner = owner.identity.to_string());
         }
-        Ok(answer.into())
+        Ok(response.into())
     }
 
-    async fn explain(&self, request: Request<ExplainRequest>) -> Answer<ExplainResponse> {
+    async fn explain(&self, request: Request<ExplainRequest>) -> RpcResult<ExplainResponse> {
         let key = required(request.into_inner().key)?;
         Ok(explain::walk(self, &self.view()?, key).await.into())
     }
 
-    async fn reconcile(&self, request: Request<ReconcileRequest>) -> Answer<ReconcileResponse> {
+    async fn reconcile(&self, request: Request<ReconcileRequest>) -> RpcResult<ReconcileResponse> {
         let ReconcileRequest { key, controller } = request.into_inner();
         let (key, view) = (required(key)?, self.view()?);
         check_controller(&view, &controller)?;
@@ -97,7 +104,8 @@ impl admin_server::Admin for Admin {
             Status::unavailable(format!("{key} has no owner just now; its next one reconciles it anyway"))
         })?;
         let request = TriggerRequest { key: Some(key.clone()), controller: controller.clone() };
-        let asked = self.ask(&view, owner, THOROUGH, |mut it| async move { it.trigger(request).await });
+        let asked =
+            self.ask(&view, owner, LONG_TIMEOUT, |mut client| async move { client.trigger(request).await });
         let TriggerResponse { controllers } = asked.await.map_err(unavailable)?;
         match (&controllers[..], &*controller) {
             ([], "") => {
@@ -108,16 +116,16 @@ impl admin_server::Admin for Admin {
         }
     }
 
-    async fn drain(&self, request: Request<DrainRequest>) -> Answer<DrainResponse> {
+    async fn drain(&self, request: Request<DrainRequest>) -> RpcResult<DrainResponse> {
         self.set_drained(&request.get_ref().identity, true).await.map(|()| DrainResponse {}.into())
     }
 
-    async fn undrain(&self, request: Request<UndrainRequest>) -> Answer<UndrainResponse> {
+    async fn undrain(&self, request: Request<UndrainRequest>) -> RpcResult<UndrainResponse> {
         self.set_drained(&request.get_ref().identity, false).await.map(|()| UndrainResponse {}.into())
     }
 }
 
-impl Admin {
+impl AdminService {
     async fn set_drained(&self, identity: &str, drained: bool) -> Result<(), Status> {
         let view = self.view()?;
         // A replica that has just restarted is a member twice.
@@ -133,7 +141,9 @@ impl Admin {
             Err(Status::not_found(format!("the ring has no replica {identity:?}; it has {known}")));
         for member in named {
             let request = SetDrainedRequest { drained };
-            let asked = self.ask(&view, member, BRIEF, |mut it| async move { it.set_drained(request).await });
+            let asked = self.ask(&view, member, SHORT_TIMEOUT, |mut client| async move {
+                client.set_drained(request).await
+            });
             outcome = outcome.or(asked.await.map(drop).map_err(unavailable));
         }
         outcome
@@ -164,14 +174,14 @@ fn check_controller(view: &RingView, name: &str) -> Result<(), Status> {
 
 fn ring(view: &RingView) -> Ring {
     let numbers = |partitions: &[Partition]| partitions.iter().map(|it| it.index() as u32).collect();
-    let member = |it: &MemberView| Member {
-        identity: it.identity.to_string(),
-        incarnation: it.incarnation.to_string(),
-        address: it.address.to_string(),
-        ready: it.ready,
-        active: it.active,
-        drained: it.drained,
-        partitions: numbers(&it.partitions),
+    let member = |member: &MemberView| Member {
+        identity: member.identity.to_string(),
+        incarnation: member.incarnation.to_string(),
+        address: member.address.to_string(),
+        ready: member.ready,
+        active: member.active,
+        drained: member.drained,
+        partitions: numbers(&member.partitions),
         load: None,
     };
     Ring {

@@ -1,6 +1,13 @@
-//! Serves HTTP so that no number of slow or silent clients can wear a replica down.
+//! A replica's HTTP servers: connection limits, TLS, authentication, probes and metrics.
+//!
+//! Connections are bounded in number, and one that sends no allowed request is closed after a few seconds. So
+//! slow or silent clients cannot exhaust a replica, or keep out its peers and probes.
 
-mod seats;
+pub mod addresses;
+pub mod auth;
+mod limiter;
+pub mod probes;
+pub mod secure;
 
 use std::convert::Infallible;
 use std::io;
@@ -16,11 +23,11 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 use tower::Layer;
 
-use self::seats::Room;
-pub use self::seats::Seat;
+use self::limiter::ConnectionLimiter;
+pub use self::limiter::ConnectionPermit;
 
 /// How long a connection is served before a request on it has been allowed.
-const PATIENCE: Duration = Duration::from_secs(8);
+const UNAUTHORIZED_TIMEOUT: Duration = Duration::from_secs(8);
 /// How much longer it then gets to finish a request that it has begun.
 const GRACE: Duration = Duration::from_secs(6);
 const IDLE: Duration = Duration::from_secs(60);
@@ -28,16 +35,16 @@ const IDLE: Duration = Duration::from_secs(60);
 const HEADER_BYTES: u32 = 64 << 10;
 const STREAMS: u32 = 64;
 
-/// Gives each connection to `handle`, for as long as it keeps its seat.
+/// Gives each connection to `handle`, which is cancelled if the connection is evicted.
 pub async fn accept<F>(
     listener: std::net::TcpListener,
-    handle: impl Fn(TcpStream, Seat) -> F,
+    handle: impl Fn(TcpStream, ConnectionPermit) -> F,
 ) -> io::Result<Infallible>
 where
     F: Future<Output: Send> + Send + 'static,
 {
     listener.set_nonblocking(true)?;
-    let (listener, room) = (TcpListener::from_std(listener)?, Room::default());
+    let (listener, limiter) = (TcpListener::from_std(listener)?, ConnectionLimiter::default());
     loop {
         let Ok((socket, _)) = listener.accept().await else {
             // Out of descriptors, most likely.
@@ -45,15 +52,15 @@ where
             continue;
         };
         socket.set_nodelay(true).ok();
-        let seat = room.enter();
-        let work = handle(socket, seat.clone());
+        let permit = limiter.admit();
+        let work = handle(socket, permit.clone());
         tokio::spawn(async move {
             tokio::select! {
                 _ = work => {}
-                () = seat.lost() => {}
-                () = seat.overstays(PATIENCE + GRACE) => {}
+                () = permit.evicted() => {}
+                () = permit.unauthorized_for(UNAUTHORIZED_TIMEOUT + GRACE) => {}
             }
-            seat.leave();
+            permit.release();
         });
         // In a flood, this lets each connection be served before it is the oldest.
         tokio::task::yield_now().await;
@@ -63,7 +70,7 @@ where
 /// Speaks HTTP/1 or HTTP/2 on one connection. Each request gets `context` as an extension.
 pub async fn http(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    seat: Seat,
+    permit: ConnectionPermit,
     routes: Router,
     context: impl Clone + Send + Sync + 'static,
 ) {
@@ -79,7 +86,7 @@ pub async fn http(
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     tokio::select! {
         _ = connection.as_mut() => return,
-        () = seat.overstays(PATIENCE) => connection.as_mut().graceful_shutdown(),
+        () = permit.unauthorized_for(UNAUTHORIZED_TIMEOUT) => connection.as_mut().graceful_shutdown(),
     }
     connection.await.ok();
 }

@@ -13,11 +13,11 @@ pub struct LogFlags {
     verbosity: u32,
     /// The format of the log
     #[arg(long, value_name = "FORMAT", default_value = "text")]
-    logging_format: Format,
+    logging_format: LogFormat,
 }
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
-enum Format {
+enum LogFormat {
     #[default]
     Text,
     Json,
@@ -41,8 +41,8 @@ impl LogFlags {
         })?;
         let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(stderr);
         let _already_started = match self.logging_format {
-            Format::Text => logger.with_ansi(stderr().is_terminal()).try_init(),
-            Format::Json => logger.json().flatten_event(true).with_span_list(false).try_init(),
+            LogFormat::Text => logger.with_ansi(stderr().is_terminal()).try_init(),
+            LogFormat::Json => logger.json().flatten_event(true).with_span_list(false).try_init(),
         };
         Ok(())
     }

@@ -1,8 +1,8 @@
 //! Where logs and traces go.
 
-mod collector;
+mod exporter;
 mod logs;
 mod traces;
 
 pub use self::logs::{LogFlags, init_logging};
-pub(crate) use self::traces::Traces;
+pub(crate) use self::traces::TraceExport;

@@ -12,18 +12,18 @@ use opentelemetry_sdk::trace::{
     BatchSpanProcessor, Sampler, SamplingDecision, ShouldSample, SpanData, SpanProcessor,
 };
 use shoal_actors::Options;
-use shoal_actors::inspect::{Sink, Span};
+use shoal_actors::inspect::{FinishedSpan, SpanSink};
 use tracing::info;
 
-use super::collector::{Collector, Protocol};
+use super::exporter::{OtlpExporter, Protocol};
 
 /// How long a collector may hold up the exit.
-const LAST_CALL: Duration = Duration::from_secs(1);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The export of traces. Dropping it sends what is queued.
-pub struct Traces(Option<Arc<Queue>>);
+pub struct TraceExport(Option<Arc<SpanQueue>>);
 
-struct Queue {
+struct SpanQueue {
     sampler: Sampler,
     scope: InstrumentationScope,
     /// Bounded: it drops what a slow collector leaves no room for.
@@ -35,7 +35,7 @@ pub(super) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-impl Traces {
+impl TraceExport {
     pub fn from_env(options: &Options) -> Result<Self> {
         let Some((protocol, sampler)) = choose(variable)? else { return Ok(Self(None)) };
         let mut resource = Resource::builder_empty()
@@ -45,22 +45,22 @@ impl Traces {
         if let Some(name) = variable("OTEL_SERVICE_NAME") {
             resource = resource.with_service_name(name);
         }
-        let mut spans = BatchSpanProcessor::builder(Collector::new(protocol)?).build();
+        let mut spans = BatchSpanProcessor::builder(OtlpExporter::new(protocol)?).build();
         spans.set_resource(&resource.build());
         let scope = InstrumentationScope::builder("shoal").with_version(env!("CARGO_PKG_VERSION")).build();
         info!(?protocol, ?sampler, "exporting traces");
-        Ok(Self(Some(Arc::new(Queue { sampler, scope, spans }))))
+        Ok(Self(Some(Arc::new(SpanQueue { sampler, scope, spans }))))
     }
 
-    pub fn sink(&self) -> Option<Arc<dyn Sink>> {
+    pub fn sink(&self) -> Option<Arc<dyn SpanSink>> {
         self.0.clone().map(|queue| queue as _)
     }
 }
 
-impl Drop for Traces {
+impl Drop for TraceExport {
     fn drop(&mut self) {
         // A failure has been logged, if it is news.
-        self.0.iter().for_each(|queue| drop(queue.spans.shutdown_with_timeout(LAST_CALL)));
+        self.0.iter().for_each(|queue| drop(queue.spans.shutdown_with_timeout(SHUTDOWN_TIMEOUT)));
     }
 }
 
@@ -92,8 +92,8 @@ fn choose(variable: impl Fn(&str) -> Option<String>) -> Result<Option<(Protocol,
         "traceidratio" => {
             let text = variable("OTEL_TRACES_SAMPLER_ARG").unwrap_or("1".into());
             let share = text.parse().ok().filter(|share| (0.0..=1.0).contains(share));
-            let refusal = || format!("OTEL_TRACES_SAMPLER_ARG={text:?} is not a number from 0 to 1");
-            Sampler::TraceIdRatioBased(share.with_context(refusal)?)
+            let error = || format!("OTEL_TRACES_SAMPLER_ARG={text:?} is not a number from 0 to 1");
+            Sampler::TraceIdRatioBased(share.with_context(error)?)
         }
         _ => bail!(
             "OTEL_TRACES_SAMPLER={name:?} is not supported; use `always_on`, `always_off` or `traceidratio`, \
@@ -103,13 +103,13 @@ fn choose(variable: impl Fn(&str) -> Option<String>) -> Result<Option<(Protocol,
     Ok(Some((protocol, sampler)))
 }
 
-impl Sink for Queue {
+impl SpanSink for SpanQueue {
     fn samples(&self, trace: TraceId) -> bool {
         let result = self.sampler.should_sample(None, trace, "", &SpanKind::Internal, &[], &[]);
         result.decision == SamplingDecision::RecordAndSample
     }
 
-    fn export(&self, span: Span) {
+    fn export(&self, span: FinishedSpan) {
         self.spans.on_end(SpanData {
             span_context: SpanContext::new(span.trace, span.id, TraceFlags::SAMPLED, false, TraceState::NONE),
             parent_span_id: span.parent,

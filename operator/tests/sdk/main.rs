@@ -1,9 +1,9 @@
 //! Operators built on the SDK, as processes on a real API server. Two rings share one namespace.
 
+mod cluster;
 mod operators;
 mod ownership;
 mod reconciling;
-mod rig;
 
 use std::process::ExitCode;
 
@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use k8s_openapi::api::coordination::v1::Lease;
 use shoal_harness::name;
 
-use crate::rig::{ROLE, Rig};
+use crate::cluster::{OperatorCluster, ROLE};
 
 fn main() -> ExitCode {
     if let Ok(operator) = std::env::var(ROLE) {
@@ -28,31 +28,31 @@ fn main() -> ExitCode {
 
 #[tokio::main]
 async fn test() -> Result<()> {
-    let mut rig = Rig::new().await?;
-    let result = steps(&mut rig).await;
+    let mut cluster = OperatorCluster::new().await?;
+    let result = steps(&mut cluster).await;
     if result.is_err() {
-        rig.replicas.iter().for_each(|replica| eprintln!("---\n{}", replica.log_tail(30)));
+        cluster.replicas.iter().for_each(|replica| eprintln!("---\n{}", replica.log_tail(30)));
     }
     result
 }
 
-async fn steps(rig: &mut Rig) -> Result<()> {
+async fn steps(cluster: &mut OperatorCluster) -> Result<()> {
     let began = std::time::Instant::now();
     macro_rules! step {
         ($step:path) => {
-            $step(rig).await?;
+            $step(cluster).await?;
             println!("test {} ... ok, at {:.1?}", stringify!($step), began.elapsed());
         };
     }
     step!(each_operator_has_its_own_ring);
-    step!(reconciling::trouble_begins);
+    step!(reconciling::failing_objects_are_created);
     step!(reconciling::children_follow_the_plan);
     step!(reconciling::only_changes_and_timers_trigger);
     step!(reconciling::a_finalizer_waits_for_cleanup);
     step!(reconciling::the_adapter_runs_kube_runtime_code);
     step!(reconciling::an_unserved_kind_is_not_acted_on);
-    step!(ownership::a_rehearsal_does_nothing_outside);
-    step!(reconciling::trouble_stays_with_its_key);
+    step!(ownership::a_dry_run_does_nothing_outside);
+    step!(reconciling::a_failure_affects_only_its_key);
     step!(ownership::a_frozen_owner_does_not_go_on);
     step!(ownership::a_closed_gate_cancels);
     step!(ownership::the_epoch_outlives_the_ring);
@@ -60,40 +60,43 @@ async fn steps(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
-async fn each_operator_has_its_own_ring(rig: &mut Rig) -> Result<()> {
+async fn each_operator_has_its_own_ring(cluster: &mut OperatorCluster) -> Result<()> {
     let refusals = [
-        (rig.start("widgets", "bare", &[])?, "watch widgets.example.com; apply what `widgets rbac` prints"),
         (
-            rig.start("widgets", "astray", &["--ring=shoal", "--ring-namespace=kube-system"])?,
+            cluster.start("widgets", "bare", &[])?,
+            "watch widgets.example.com; apply what `widgets rbac` prints",
+        ),
+        (
+            cluster.start("widgets", "astray", &["--ring=shoal", "--ring-namespace=kube-system"])?,
             "is shoal's own",
         ),
     ];
     for (process, expected) in refusals {
         ensure!(!process.wait().await?.success() && process.log().contains(expected), "{}", process.log());
     }
-    tokio::try_join!(rig.install("widgets"), rig.install("gadgets"))?;
-    rig.replicas = vec![
-        rig.start("widgets", "w-0", &[])?,
-        rig.start("widgets", "w-1", &[])?,
-        rig.start("gadgets", "g-0", &["--workers=2"])?,
+    tokio::try_join!(cluster.install("widgets"), cluster.install("gadgets"))?;
+    cluster.replicas = vec![
+        cluster.start("widgets", "w-0", &[])?,
+        cluster.start("widgets", "w-1", &[])?,
+        cluster.start("gadgets", "g-0", &["--workers=2"])?,
     ];
-    rig.ring_of("widgets", &["w-0", "w-1"]).await?;
-    rig.ring_of("gadgets", &["g-0"]).await?;
-    let shards = rig.ask("gadgets", &["shards"]).await?;
+    cluster.ring_of("widgets", &["w-0", "w-1"]).await?;
+    cluster.ring_of("gadgets", &["g-0"]).await?;
+    let shards = cluster.run_command("gadgets", &["shards"]).await?;
     ensure!(shards.contains("g-0") && !shards.contains("w-0"), "{shards}");
     Ok(())
 }
 
-async fn the_printed_rbac_was_enough(rig: &mut Rig) -> Result<()> {
-    let denied: Vec<_> = rig.audit()?.into_iter().filter(|it| it.code == 403).collect();
+async fn the_printed_rbac_was_enough(cluster: &mut OperatorCluster) -> Result<()> {
+    let denied: Vec<_> = cluster.audit()?.into_iter().filter(|it| it.code == 403).collect();
     ensure!(denied.is_empty(), "{denied:?}");
-    for replica in &rig.replicas {
+    for replica in &cluster.replicas {
         ensure!(
             replica.exit_status()?.is_none() && !replica.log().contains("forbidden"),
             "a replica was denied"
         );
     }
-    let leases = rig.list::<Lease>("kube-system", "").await?;
+    let leases = cluster.list::<Lease>("kube-system", "").await?;
     ensure!(leases.iter().all(|lease| name(lease).starts_with("apiserver-")), "{leases:?}");
     Ok(())
 }

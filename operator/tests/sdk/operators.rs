@@ -19,7 +19,7 @@ use serde_json::{from_value, json};
 use shoal_operator::{Error, Event, Fence, Operator, Plan, Reconciler, Uses, adapt};
 use tokio::time::sleep;
 
-pub const HOME: &str = "operators";
+pub const RING_NAMESPACE: &str = "operators";
 
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[kube(group = "example.com", version = "v1", kind = "Widget", namespaced, status = "Status")]
@@ -48,14 +48,14 @@ pub struct Status {
 }
 
 #[derive(Clone, clap::Args)]
-struct Outside {
+struct JournalFlags {
     /// Stands for a system outside the cluster
     #[arg(long, default_value = "/nonexistent")]
     journal: PathBuf,
 }
 
-impl Outside {
-    fn note(&self, name: &str, what: &str, fence: &Fence) {
+impl JournalFlags {
+    fn entry(&self, name: &str, what: &str, fence: &Fence) {
         let line = format!("{name} {what} {} {}\n", fence.epoch(), std::process::id());
         let file = std::fs::File::options().append(true).create(true).open(&self.journal);
         file.and_then(|mut file| file.write_all(line.as_bytes())).expect("the journal takes a line");
@@ -64,17 +64,17 @@ impl Outside {
 
 /// One line of the journal.
 #[derive(Clone, Debug)]
-pub struct Note {
+pub struct JournalEntry {
     pub name: String,
     pub what: String,
     pub epoch: u64,
     pub pid: u32,
 }
 
-pub fn notes(journal: &Path) -> Vec<Note> {
+pub fn journal_entries(journal: &Path) -> Vec<JournalEntry> {
     let parse = |line: &str| {
         let [name, what, epoch, pid] = Vec::from_iter(line.strip_suffix('\n')?.split(' ')).try_into().ok()?;
-        Some(Note {
+        Some(JournalEntry {
             name: name.into(),
             what: what.into(),
             epoch: epoch.parse().ok()?,
@@ -98,7 +98,7 @@ fn block() -> ! {
     }
 }
 
-struct Widgets(Outside);
+struct Widgets(JournalFlags);
 
 impl Reconciler for Widgets {
     type Object = Widget;
@@ -127,8 +127,8 @@ impl Reconciler for Widgets {
     }
 
     async fn act(&self, widget: &Widget, plan: &mut Plan<Widget>, fence: Fence) -> Result<(), Error> {
-        let note = |what| self.0.note(&widget.name_any(), what, &fence);
-        note("act");
+        let entry = |what| self.0.entry(&widget.name_any(), what, &fence);
+        entry("act");
         match widget.spec.mode.as_str() {
             "act-panics" => panic!("as asked"),
             "act-blocks" => block(),
@@ -136,10 +136,10 @@ impl Reconciler for Widgets {
             "act-fails" => return Err(Error::new("the other system is down")),
             "again" => plan.requeue_after(Duration::from_millis(100)),
             "hold" => {
-                let _guard = OnDrop(|| note("dropped"));
+                let _guard = OnDrop(|| entry("dropped"));
                 loop {
                     sleep(Duration::from_millis(50)).await;
-                    note("step");
+                    entry("step");
                 }
             }
             _ => {}
@@ -149,7 +149,7 @@ impl Reconciler for Widgets {
     }
 
     async fn cleanup(&self, widget: &Widget, plan: &mut Plan<Widget>, fence: Fence) -> Result<(), Error> {
-        self.0.note(&widget.name_any(), "cleanup", &fence);
+        self.0.entry(&widget.name_any(), "cleanup", &fence);
         match widget.spec.mode.as_str() {
             "again" => plan.requeue_after(Duration::from_millis(100)),
             _ => plan.event(Event::normal("Forgotten", "as asked")),
@@ -160,7 +160,7 @@ impl Reconciler for Widgets {
 
 struct Context {
     client: Client,
-    outside: Outside,
+    outside: JournalFlags,
     fence: Fence,
 }
 
@@ -170,19 +170,19 @@ async fn reconcile(
 ) -> Result<Action, finalizer::Error<kube::Error>> {
     let api = Api::<Gadget>::namespaced(context.client.clone(), "default");
     let (name, mode) = (gadget.name_any(), gadget.spec.mode.clone());
-    let note = |what| context.outside.note(&name, what, &context.fence);
+    let entry = |what| context.outside.entry(&name, what, &context.fence);
     finalizer(&api, "example.com/forget", gadget, async |event| {
         if let finalizer::Event::Cleanup(_) = event {
-            note("cleanup");
+            entry("cleanup");
             return Ok(Action::await_change());
         }
         match mode.as_str() {
             "fails" => _ = api.get_status("none").await?,
             "hangs" => std::future::pending().await,
             "slow" => {
-                note("in");
+                entry("in");
                 sleep(Duration::from_millis(200)).await;
-                note("out");
+                entry("out");
             }
             "leaks" => drop(tokio::spawn(leak(api.clone(), context.clone()))),
             _ => {}
@@ -194,26 +194,26 @@ async fn reconcile(
     .await
 }
 
-/// Goes on with a pass's client until the replica has lost the object, and notes what the client then does.
+/// Goes on with a reconcile's client until the replica has lost the object, and notes what the client then does.
 async fn leak(api: Api<Gadget>, context: Arc<Context>) {
     while context.fence.is_held() {
         sleep(Duration::from_millis(50)).await;
     }
     let refused = api.get_status("leaks").await.is_err_and(|it| it.to_string().contains("no longer holds"));
-    context.outside.note("leaks", if refused { "refused" } else { "sent" }, &context.fence);
+    context.outside.entry("leaks", if refused { "refused" } else { "sent" }, &context.fence);
 }
 
 fn error_policy(gadget: Arc<Gadget>, _: &finalizer::Error<kube::Error>, context: Arc<Context>) -> Action {
-    context.outside.note(&gadget.name_any(), "policy", &context.fence);
+    context.outside.entry(&gadget.name_any(), "policy", &context.fence);
     Action::requeue(Duration::from_millis(300))
 }
 
 pub fn main(name: &str) -> ExitCode {
     if name == "widgets" {
-        let operator = Operator::new("widgets", HOME).crd::<Widget>();
+        let operator = Operator::new("widgets", RING_NAMESPACE).crd::<Widget>();
         return operator.main_with(|operator, outside| operator.reconciler("widget", Widgets(outside)));
     }
-    Operator::new("gadgets", HOME).crd::<Gadget>().main_with(|operator, outside: Outside| {
+    Operator::new("gadgets", RING_NAMESPACE).crd::<Gadget>().main_with(|operator, outside: JournalFlags| {
         let declare = |uses: &mut Uses<Gadget>| {
             uses.needs::<Gadget>(&["patch", "get status", "patch status"]).deadline(Duration::from_secs(2));
         };

@@ -2,68 +2,45 @@
 
 use std::time::Instant;
 
-use crate::{
-    Grant, Marks, MeshEvent, Revision,
-    record::{LeaseKey, Record, Snapshot, Stored},
-};
+use crate::events::RingEvent;
+use crate::gate::Grant;
+use crate::ids::{HandoverRevisions, Revision};
+use crate::leases::{LeaseReply, LeaseRequest, LeaseSnapshot};
 
 #[derive(Debug)]
 pub(crate) enum Input {
     /// Time has passed. Due several times a second.
     Tick,
-    Pulse,
+    Heartbeat,
     Ready(bool),
     /// An operator drained or undrained this replica.
-    StepAside(bool),
-    Drained(Vec<Grant>, Option<Marks>),
+    SetDrained(bool),
+    HandedOver(Vec<Grant>, Option<HandoverRevisions>),
     Leave,
-    /// The gate ran out before the last permit could be installed.
+    /// The gate's time ran out before its new state could be installed.
     Lapsed,
-    Watched(Snapshot),
+    Watched(LeaseSnapshot),
     /// A peer changed a Lease at this revision.
     Nudged(Revision),
     /// Every call gets exactly one.
-    Reply(Ticket, Reply),
+    LeaseReply(CallContext, LeaseReply),
 }
 
 #[derive(Debug)]
 pub(crate) enum Output {
-    Call(Ticket, Request),
-    /// To be delivered after the machine's permit is installed in the gate.
-    Event(MeshEvent),
+    Call(CallContext, LeaseRequest),
+    /// To be delivered after the machine's `gate_state` is installed in the gate.
+    Event(RingEvent),
     /// Tell the other members of a change at this revision.
     Nudge(Revision),
 }
 
-#[derive(Clone, Debug)]
-pub(crate) enum Request {
-    /// A consistent read of the table and all slots.
-    List,
-    Get(LeaseKey),
-    /// Replaces exactly `base`, or creates the Lease if there is no base.
-    Put {
-        key: LeaseKey,
-        base: Option<Stored>,
-        record: Record,
-    },
-}
-
-#[derive(Debug)]
-pub(crate) enum Reply {
-    Listed(Snapshot),
-    Read(Option<Stored>),
-    Written(Stored),
-    Conflict,
-    /// A write that failed may still land, at any later time.
-    Failed,
-}
-
-/// The machine's note on a call, handed back with the reply.
+/// What the machine knew when it made a call. It is handed back with the reply.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Ticket {
-    pub(super) purpose: Purpose,
+pub(crate) struct CallContext {
+    pub(super) purpose: CallPurpose,
     /// Replies to an earlier incarnation change nothing.
-    pub(super) era: u64,
+    pub(super) call_generation: u64,
     pub(super) sent: Instant,
     /// The revision of the snapshot that the call was decided on.
     pub(super) seen: Revision,
@@ -72,10 +49,10 @@ pub(crate) struct Ticket {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Purpose {
+pub(super) enum CallPurpose {
     List,
     /// Taking, renewing, reading or freeing our own slot.
-    Seat,
+    OwnSlot,
     /// Changing the table, or revoking a member.
     Ring,
     Kcm,

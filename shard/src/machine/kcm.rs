@@ -1,7 +1,7 @@
-//! One member's share in holding KCM's Lease.
+//! One member's part in holding KCM's Lease, so that the ring and KCM never act together.
 //!
-//! Each member renews the Lease itself, and so knows first-hand how long KCM is kept out. The Lease lists
-//! its tenants, so the compare-and-swap that removes the last of them is the one that releases it.
+//! Each member renews the Lease itself, and so knows first-hand how long KCM is kept out. The Lease lists the
+//! members that hold it, so the compare-and-swap that removes the last of them is the one that releases it.
 
 use std::{
     collections::BTreeMap,
@@ -10,127 +10,134 @@ use std::{
 
 use rand::{Rng, RngExt};
 
-use super::{Reply, Request, Timing};
-use crate::{
-    Incarnation, Revision,
-    record::{KcmLease, LeaseKey, Record, Seat, Snapshot, Stored, Tenant, Tenure},
+use super::LeaseTiming;
+use crate::ids::{Incarnation, KCM_DURATION, Revision};
+use crate::leases::{
+    HoldingMember, KcmLease, KcmLeaseHold, LeaseContent, LeaseKey, LeaseReply, LeaseRequest, LeaseSnapshot,
+    MemberSlot, StoredLease,
 };
 
-/// The duration that the mesh writes in KCM's Lease: KCM's own default.
-pub(crate) const KCM_DURATION: Duration = Duration::from_secs(15);
 const RENEW: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(500);
 
+/// Acquires, renews and releases KCM's Lease, like client-go's `LeaderElector`.
 #[derive(Debug)]
-pub(super) struct KcmHold {
-    seat: Seat,
-    timing: Timing,
-    step: Step,
+pub(super) struct KcmElector {
+    slot: MemberSlot,
+    timing: LeaseTiming,
+    step: ElectorStep,
     renewals: u64,
-    /// The tenure that we are a tenant of, and until when it keeps KCM out.
+    /// The ID of the hold that this member is part of, and until when it keeps KCM out.
     held: Option<(Incarnation, Instant)>,
-    rival: Option<Rival>,
-    /// Since when each tenant's renewal count has stood still.
-    tenants: BTreeMap<Incarnation, (u64, Instant)>,
+    other_holder: Option<OtherHolder>,
+    /// Since when each holder's renewal count has stood still.
+    holders: BTreeMap<Incarnation, (u64, Instant)>,
 }
 
 #[derive(Debug)]
-enum Step {
+enum ElectorStep {
     ReadAt(Instant),
-    Decide(Option<Stored>),
+    Decide(Option<StoredLease>),
     Busy,
     Withdrawn,
 }
 
 /// Another holder's Lease, as last seen.
 #[derive(Debug)]
-struct Rival {
+struct OtherHolder {
     /// `None` once the Lease was deleted under it.
     revision: Option<Revision>,
     since: Instant,
     duration: Duration,
 }
 
-impl KcmHold {
-    pub fn new(now: Instant, seat: Seat, timing: Timing) -> Self {
-        let step = Step::ReadAt(now);
-        Self { seat, timing, step, renewals: 0, held: None, rival: None, tenants: BTreeMap::new() }
+impl KcmElector {
+    pub fn new(now: Instant, slot: MemberSlot, timing: LeaseTiming) -> Self {
+        let step = ElectorStep::ReadAt(now);
+        Self { slot, timing, step, renewals: 0, held: None, other_holder: None, holders: BTreeMap::new() }
     }
 
-    pub fn tenure(&self) -> Option<Incarnation> {
-        self.held.map(|(tenure, _)| tenure)
+    pub fn kcm_hold(&self) -> Option<Incarnation> {
+        self.held.map(|(kcm_hold, _)| kcm_hold)
     }
 
     pub fn safe_until(&self) -> Option<Instant> {
         self.held.map(|(_, until)| until)
     }
 
-    pub fn has_rival(&self) -> bool {
-        self.rival.is_some()
+    pub fn is_held_by_another(&self) -> bool {
+        self.other_holder.is_some()
     }
 
     pub fn has_withdrawn(&self) -> bool {
-        matches!(self.step, Step::Withdrawn)
+        matches!(self.step, ElectorStep::Withdrawn)
     }
 
     pub fn read_now(&mut self, now: Instant) {
-        if let Step::ReadAt(at) = &mut self.step {
+        if let ElectorStep::ReadAt(at) = &mut self.step {
             *at = now;
         }
     }
 
-    pub fn reply(&mut self, now: Instant, sent: Instant, reply: Reply, staying: bool, rng: &mut impl Rng) {
+    pub fn reply(
+        &mut self,
+        now: Instant,
+        sent: Instant,
+        reply: LeaseReply,
+        staying: bool,
+        rng: &mut impl Rng,
+    ) {
         self.step = match reply {
-            Reply::Read(stored) => {
+            LeaseReply::Read(stored) => {
                 self.observe(now, stored.as_ref());
-                Step::Decide(stored)
+                ElectorStep::Decide(stored)
             }
-            Reply::Written(stored) => {
+            LeaseReply::Written(stored) => {
                 self.observe(now, Some(&stored));
-                let tenure = tenure_in(Some(&stored)).filter(|tenure| self.is_tenant_of(tenure));
-                self.held = tenure.and_then(|tenure| Some((tenure.id?, sent + self.timing.kcm_term)));
+                let kcm_hold = hold_in(Some(&stored)).filter(|kcm_hold| self.is_holder_in(kcm_hold));
+                self.held = kcm_hold.and_then(|kcm_hold| Some((kcm_hold.id?, sent + self.timing.kcm_term)));
                 match self.held {
-                    None if !staying => Step::Withdrawn,
-                    _ if !staying => Step::ReadAt(now),
+                    None if !staying => ElectorStep::Withdrawn,
+                    _ if !staying => ElectorStep::ReadAt(now),
                     // Jitter keeps the members from colliding round after round.
-                    _ => Step::ReadAt(now + RENEW.mul_f64(rng.random_range(0.7..1.0))),
+                    _ => ElectorStep::ReadAt(now + RENEW.mul_f64(rng.random_range(0.7..1.0))),
                 }
             }
-            Reply::Conflict => Step::ReadAt(now),
-            Reply::Failed | Reply::Listed(_) => Step::ReadAt(now + POLL),
+            LeaseReply::Conflict => ElectorStep::ReadAt(now),
+            LeaseReply::Failed | LeaseReply::Listed(_) => ElectorStep::ReadAt(now + POLL),
         };
     }
 
-    fn is_tenant_of(&self, tenure: &Tenure) -> bool {
-        tenure.tenants.iter().any(|tenant| tenant.seat == self.seat)
+    fn is_holder_in(&self, kcm_hold: &KcmLeaseHold) -> bool {
+        kcm_hold.holders.iter().any(|holder| holder.slot == self.slot)
     }
 
-    fn observe(&mut self, now: Instant, stored: Option<&Stored>) {
-        let tenure = tenure_in(stored);
-        if tenure.and_then(|tenure| tenure.id) != self.tenure() {
+    fn observe(&mut self, now: Instant, stored: Option<&StoredLease>) {
+        let kcm_hold = hold_in(stored);
+        if kcm_hold.and_then(|kcm_hold| kcm_hold.id) != self.kcm_hold() {
             self.held = None;
         }
-        let since = |tenant: &Tenant| match self.tenants.get(&tenant.seat.incarnation) {
-            Some(&(renewal, since)) if renewal == tenant.renewal => since,
+        let since = |holder: &HoldingMember| match self.holders.get(&holder.slot.incarnation) {
+            Some(&(renewal, since)) if renewal == holder.renewal => since,
             _ => now,
         };
-        let tenants = tenure.iter().flat_map(|tenure| &tenure.tenants);
-        self.tenants =
-            tenants.map(|tenant| (tenant.seat.incarnation, (tenant.renewal, since(tenant)))).collect();
+        let holders = kcm_hold.iter().flat_map(|kcm_hold| &kcm_hold.holders);
+        self.holders =
+            holders.map(|holder| (holder.slot.incarnation, (holder.renewal, since(holder)))).collect();
 
         let revision = stored.map(|stored| stored.revision);
-        self.rival = match (stored.map(|stored| &stored.record), self.rival.take()) {
-            (_, Some(rival)) if rival.revision == revision => Some(rival),
-            (Some(Record::Kcm(KcmLease::Other { holder, duration })), known) => {
+        self.other_holder = match (stored.map(|stored| &stored.content), self.other_holder.take()) {
+            (_, Some(other_holder)) if other_holder.revision == revision => Some(other_holder),
+            (Some(LeaseContent::Kcm(KcmLease::Other { holder, duration })), known) => {
                 if known.is_none() {
                     tracing::info!(
                         ?holder,
                         "waiting for kube-controller-manager's Lease; stop its holder to take over"
                     );
                 }
-                Some(Rival { revision, since: now, duration: *duration })
+                Some(OtherHolder { revision, since: now, duration: *duration })
             }
-            (None, Some(rival)) => Some(Rival { revision, since: now, ..rival }),
+            (None, Some(other_holder)) => Some(OtherHolder { revision, since: now, ..other_holder }),
             _ => None,
         };
     }
@@ -140,46 +147,51 @@ impl KcmHold {
         &mut self,
         now: Instant,
         staying: bool,
-        snapshot: &Snapshot,
+        snapshot: &LeaseSnapshot,
         rng: &mut impl Rng,
-    ) -> Option<Request> {
-        let base = match std::mem::replace(&mut self.step, Step::Busy) {
-            Step::ReadAt(at) if now >= at => return Some(Request::Get(LeaseKey::Kcm)),
-            Step::Decide(base) => base,
+    ) -> Option<LeaseRequest> {
+        let base = match std::mem::replace(&mut self.step, ElectorStep::Busy) {
+            ElectorStep::ReadAt(at) if now >= at => return Some(LeaseRequest::Get(LeaseKey::Kcm)),
+            ElectorStep::Decide(base) => base,
             step => {
                 self.step = step;
                 return None;
             }
         };
-        let tenure = tenure_in(base.as_ref());
-        if !staying && tenure.is_none() {
-            self.step = Step::Withdrawn;
+        let kcm_hold = hold_in(base.as_ref());
+        if !staying && kcm_hold.is_none() {
+            self.step = ElectorStep::Withdrawn;
             return None;
         }
-        if self.rival.as_ref().is_some_and(|rival| now.duration_since(rival.since) < rival.duration) {
-            self.step = Step::ReadAt(now + POLL);
+        if self
+            .other_holder
+            .as_ref()
+            .is_some_and(|other_holder| now.duration_since(other_holder.since) < other_holder.duration)
+        {
+            self.step = ElectorStep::ReadAt(now + POLL);
             return None;
         }
-        let may_act = |tenant: &&Tenant| {
+        let may_act = |holder: &&HoldingMember| {
             let silence =
-                self.tenants.get(&tenant.seat.incarnation).map(|(_, since)| now.duration_since(*since));
-            tenant.seat != self.seat && !snapshot.has_ended(&tenant.seat) && silence < Some(KCM_DURATION)
+                self.holders.get(&holder.slot.incarnation).map(|(_, since)| now.duration_since(*since));
+            holder.slot != self.slot && !snapshot.has_ended(&holder.slot) && silence < Some(KCM_DURATION)
         };
-        let mut tenants: Vec<_> =
-            tenure.iter().flat_map(|tenure| &tenure.tenants).filter(may_act).copied().collect();
+        let mut holders: Vec<_> =
+            kcm_hold.iter().flat_map(|kcm_hold| &kcm_hold.holders).filter(may_act).copied().collect();
         if staying {
             self.renewals += 1;
-            tenants.push(Tenant { seat: self.seat, renewal: self.renewals });
+            holders.push(HoldingMember { slot: self.slot, renewal: self.renewals });
         }
-        let id = Some(tenure.and_then(|tenure| tenure.id).unwrap_or_else(|| Incarnation::random(rng)));
-        let lease = if tenants.is_empty() { KcmLease::Free } else { KcmLease::Ours(Tenure { id, tenants }) };
-        Some(Request::Put { key: LeaseKey::Kcm, base, record: Record::Kcm(lease) })
+        let id = Some(kcm_hold.and_then(|kcm_hold| kcm_hold.id).unwrap_or_else(|| Incarnation::random(rng)));
+        let lease =
+            if holders.is_empty() { KcmLease::Free } else { KcmLease::Ours(KcmLeaseHold { id, holders }) };
+        Some(LeaseRequest::Put { key: LeaseKey::Kcm, base, content: LeaseContent::Kcm(lease) })
     }
 }
 
-fn tenure_in(stored: Option<&Stored>) -> Option<&Tenure> {
-    match &stored?.record {
-        Record::Kcm(KcmLease::Ours(tenure)) => Some(tenure),
+fn hold_in(stored: Option<&StoredLease>) -> Option<&KcmLeaseHold> {
+    match &stored?.content {
+        LeaseContent::Kcm(KcmLease::Ours(kcm_hold)) => Some(kcm_hold),
         _ => None,
     }
 }

@@ -1,6 +1,6 @@
 //! One incarnation's hold on its member Lease.
 //!
-//! Renewals do not wait for each other, so a slow one costs nothing. Each carries a number, and any sight
+//! Renewals do not wait for each other, so a slow one costs nothing. Each carries a number, and any read
 //! of the Lease (a reply, a read, the watch) acknowledges the one that landed.
 
 use std::{
@@ -9,26 +9,26 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Request, Timing};
-use crate::{
-    Incarnation, Revision,
-    record::{LeaseKey, Member, Record, Seat, Slot, Snapshot, Stored},
+use super::LeaseTiming;
+use crate::ids::{Incarnation, Revision};
+use crate::leases::{
+    LeaseContent, LeaseKey, LeaseRequest, LeaseSnapshot, MemberInfo, MemberLease, MemberSlot, StoredLease,
 };
 
-/// What a sight of our own slot means.
+/// What this member's own Lease shows about its session.
 #[derive(Debug, PartialEq)]
-pub(super) enum Verdict {
+pub(super) enum SessionState {
     Held,
     Ended,
     Rewound,
 }
 
 #[derive(Debug)]
-pub(super) struct Session {
-    pub seat: Seat,
-    timing: Timing,
+pub(super) struct MemberSession {
+    pub slot: MemberSlot,
+    timing: LeaseTiming,
     /// The slot as of revision `known`.
-    base: Option<Stored>,
+    base: Option<StoredLease>,
     known: Revision,
     /// When each unacknowledged renewal was sent.
     sent: BTreeMap<u64, Instant>,
@@ -37,7 +37,7 @@ pub(super) struct Session {
     last: Option<(Instant, [bool; 3])>,
     acknowledged: Option<Ack>,
     /// When we last tried to free the slot.
-    vacated: Option<Instant>,
+    release_sent_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -50,33 +50,37 @@ struct Ack {
     steady_from: u64,
 }
 
-impl Session {
+impl MemberSession {
     /// Picks the first slot that nobody occupies. The first renewal takes it.
     pub fn new(
         incarnation: Incarnation,
         table: Incarnation,
-        snapshot: &Snapshot,
-        timing: Timing,
+        snapshot: &LeaseSnapshot,
+        timing: LeaseTiming,
     ) -> Option<Self> {
-        let slot = (0..=u16::MAX).find(|&n| snapshot.slot(n).is_none_or(|slot| slot.member.is_none()))?;
-        let next_turn = |slot: &Slot| Some((slot.seat.lineage, slot.seat.turn.checked_add(1)?));
-        let (lineage, turn) = snapshot.slot(slot).and_then(next_turn).unwrap_or((incarnation, 0));
+        let number = (0..=u16::MAX)
+            .find(|&n| snapshot.member_lease(n).is_none_or(|member_lease| member_lease.member.is_none()))?;
+        let next_generation = |member_lease: &MemberLease| {
+            Some((member_lease.slot.first_occupant, member_lease.slot.generation.checked_add(1)?))
+        };
+        let (first_occupant, generation) =
+            snapshot.member_lease(number).and_then(next_generation).unwrap_or((incarnation, 0));
         let duration_millis = u32::try_from(timing.duration.as_millis()).unwrap_or(u32::MAX);
         Some(Self {
-            seat: Seat { incarnation, slot, lineage, turn, table, duration_millis },
+            slot: MemberSlot { incarnation, number, first_occupant, generation, table, duration_millis },
             timing,
-            base: snapshot.leases.get(&LeaseKey::Slot(slot)).cloned(),
+            base: snapshot.leases.get(&LeaseKey::Slot(number)).cloned(),
             known: snapshot.revision,
             sent: BTreeMap::new(),
             renewals: 0,
             last: None,
             acknowledged: None,
-            vacated: None,
+            release_sent_at: None,
         })
     }
 
     pub fn key(&self) -> LeaseKey {
-        LeaseKey::Slot(self.seat.slot)
+        LeaseKey::Slot(self.slot.number)
     }
 
     pub fn joined(&self) -> bool {
@@ -88,7 +92,7 @@ impl Session {
         Some(self.acknowledged?.sent + self.timing.term)
     }
 
-    /// Since when this member has been fit to judge that another is silent.
+    /// Since when this member's renewals have succeeded without a gap, so that it may count others' silence.
     pub fn steady_since(&self, now: Instant) -> Option<Instant> {
         let ack = self.acknowledged?;
         (now.duration_since(ack.sent) < self.timing.gap()).then_some(ack.steady_since)
@@ -96,40 +100,44 @@ impl Session {
 
     /// Whether a snapshot that shows us as `published` is from after our last gap. During a gap etcd may
     /// have been restored, to a table that gives our partitions to others.
-    pub fn is_recent(&self, published: &Member) -> bool {
+    pub fn is_recent(&self, published: &MemberInfo) -> bool {
         self.acknowledged.is_some_and(|ack| published.renewal >= ack.steady_from)
     }
 
-    pub fn is_news(&self, revision: Revision) -> bool {
+    pub fn is_newer(&self, revision: Revision) -> bool {
         self.base.as_ref().is_none_or(|base| revision >= base.revision)
     }
 
     /// Takes in what the slot held at revision `as_of`.
-    pub fn observe(&mut self, now: Instant, as_of: Revision, stored: Option<&Stored>) -> Verdict {
+    pub fn observe(&mut self, now: Instant, as_of: Revision, stored: Option<&StoredLease>) -> SessionState {
         if as_of < self.known {
-            return Verdict::Held;
+            return SessionState::Held;
         }
         self.known = as_of;
-        let slot = stored.and_then(Stored::slot);
-        let ours = slot.filter(|slot| slot.seat == self.seat).and_then(|slot| slot.member.as_ref());
+        let member_lease = stored.and_then(StoredLease::member_lease);
+        let ours = member_lease
+            .filter(|member_lease| member_lease.slot == self.slot)
+            .and_then(|member_lease| member_lease.member.as_ref());
         let base = self.base.as_ref();
         let unchanged = stored.map(|stored| stored.revision) == base.map(|base| base.revision);
         let Some(member) = ours else {
-            let earlier =
-                |slot: &Slot| slot.seat.lineage == self.seat.lineage && slot.seat.turn < self.seat.turn;
+            let earlier = |member_lease: &MemberLease| {
+                member_lease.slot.first_occupant == self.slot.first_occupant
+                    && member_lease.slot.generation < self.slot.generation
+            };
             return match self.joined() {
-                false if unchanged => Verdict::Held,
-                true if slot.is_some_and(earlier) => Verdict::Rewound,
-                _ => Verdict::Ended,
+                false if unchanged => SessionState::Held,
+                true if member_lease.is_some_and(earlier) => SessionState::Rewound,
+                _ => SessionState::Ended,
             };
         };
         if let Some(ack) = self.acknowledged {
             // A late copy of our own create may have replaced a deleted Lease.
             if stored.map(|stored| &stored.lease.metadata.uid) != base.map(|base| &base.lease.metadata.uid) {
-                return Verdict::Ended;
+                return SessionState::Ended;
             }
             if member.renewal < ack.renewal {
-                return Verdict::Rewound;
+                return SessionState::Rewound;
             }
         }
         if let Some(&sent) = self.sent.get(&member.renewal) {
@@ -145,15 +153,18 @@ impl Session {
             self.sent.clear();
         }
         self.base = stored.cloned();
-        Verdict::Held
+        SessionState::Held
     }
 
-    /// A renewal, if one is due or `member` has news.
-    pub fn renew(&mut self, now: Instant, member: &Member) -> Option<Request> {
+    /// A renewal, if one is due or the flags of `member` have changed.
+    pub fn renew(&mut self, now: Instant, member: &MemberInfo) -> Option<LeaseRequest> {
         let flags = [member.ready, member.active, member.drained];
-        // News waits for the renewal in flight, with which it would only conflict.
-        let news = |last| last != flags && self.sent.is_empty();
-        if self.last.is_some_and(|(at, last)| now.duration_since(at) < self.timing.renew && !news(last)) {
+        // A change waits for the renewal in flight, with which it would only conflict.
+        let has_changed = |last| last != flags && self.sent.is_empty();
+        if self
+            .last
+            .is_some_and(|(at, last)| now.duration_since(at) < self.timing.renew && !has_changed(last))
+        {
             return None;
         }
         self.last = Some((now, flags));
@@ -162,21 +173,21 @@ impl Session {
         if self.sent.len() > 64 {
             self.sent.pop_first();
         }
-        Some(self.put(Some(Member { renewal: self.renewals, ..member.clone() })))
+        Some(self.put(Some(MemberInfo { renewal: self.renewals, ..member.clone() })))
     }
 
     /// Frees the slot. The gate must be closed for good.
-    pub fn vacate(&mut self, now: Instant) -> Option<Request> {
+    pub fn release(&mut self, now: Instant) -> Option<LeaseRequest> {
         const RETRY: Duration = Duration::from_millis(200);
-        if self.vacated.is_some_and(|at| now.duration_since(at) < RETRY) {
+        if self.release_sent_at.is_some_and(|at| now.duration_since(at) < RETRY) {
             return None;
         }
-        self.vacated = Some(now);
+        self.release_sent_at = Some(now);
         Some(self.put(None))
     }
 
-    fn put(&self, member: Option<Member>) -> Request {
-        let record = Record::Slot(Arc::new(Slot { seat: self.seat, member }));
-        Request::Put { key: self.key(), base: self.base.clone(), record }
+    fn put(&self, member: Option<MemberInfo>) -> LeaseRequest {
+        let content = LeaseContent::Member(Arc::new(MemberLease { slot: self.slot, member }));
+        LeaseRequest::Put { key: self.key(), base: self.base.clone(), content }
     }
 }

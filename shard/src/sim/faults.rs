@@ -1,110 +1,117 @@
-//! Random runs: a storm of faults, then calm in which the ring must settle.
+//! Random runs: a series of faults, and then a time without any, in which the ring must settle.
 
 use std::sync::Mutex;
 use std::{env, thread};
 
 use super::*;
 
+use crate::leases::LeaseKey;
+
 const FAULTS: usize = 14;
 
 /// Which Leases a run may delete or overwrite. Losing the table together with a member's Lease leaves a
 /// new process no trace of that member, and a stock KCM takes its deleted Lease at once.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Victims {
+enum DamagedLeases {
     Slots,
     Table,
     Kcm,
 }
 
-struct Storm {
-    world: World,
-    victims: Victims,
-    backup: Option<Store>,
+struct FaultRun {
+    sim: Simulation,
+    damaged: DamagedLeases,
+    backup: Option<LeaseStore>,
     /// Lets a test break the protocol.
-    sabotage: fn(&mut Timing),
+    sabotage: fn(&mut LeaseTiming),
     timeline: Vec<String>,
 }
 
-impl Storm {
+impl FaultRun {
     fn start_replica(&mut self) -> usize {
-        let rng = &mut self.world.rng;
+        let rng = &mut self.sim.rng;
         // Few names, so that some come back while their last incarnation still holds its Lease.
         let identity = format!("shoal-{}", rng.random_range(0..6));
-        let mut timing = Timing::new(seconds([6.0, 6.0, 6.0, 3.0, 12.0][rng.random_range(0..5)]));
+        let mut timing = LeaseTiming::new(seconds([6.0, 6.0, 6.0, 3.0, 12.0][rng.random_range(0..5)]));
         (self.sabotage)(&mut timing);
-        let leader_elect = self.victims != Victims::Kcm || rng.random_bool(0.7);
-        let setup = Setup { timing, leader_elect, rate: rng.random_range(0.93..1.07), ..Setup::default() };
-        self.world.start(&identity, setup)
+        let leader_elect = self.damaged != DamagedLeases::Kcm || rng.random_bool(0.7);
+        let config = ReplicaConfig {
+            timing,
+            leader_elect,
+            rate: rng.random_range(0.93..1.07),
+            ..ReplicaConfig::default()
+        };
+        self.sim.start(&identity, config)
     }
 
-    fn strike(&mut self) -> Result<String, Violation> {
-        let running = self.world.running();
+    fn inject_fault(&mut self) -> Result<String, Violation> {
+        let running = self.sim.running();
         if running.is_empty() {
             return Ok(format!("start {}", self.start_replica()));
         }
-        let world = &mut self.world;
-        let id = running[world.rng.random_range(0..running.len())];
-        let until = world.now + seconds(world.rng.random_range(0.5..20.0));
-        let (what, fault) = match world.rng.random_range(0..20) {
-            0 => ("pause", &mut world.replicas[id].paused_until),
-            1 => ("cut off", &mut world.replicas[id].cut_off_until),
-            2 => ("stall the watch of", &mut world.replicas[id].unwatched_until),
-            3 => ("hang the host of", &mut world.replicas[id].host_hung_until),
-            4 => ("cut off all, with", &mut world.outage_until),
-            5 => ("make unready", &mut world.replicas[id].unready_until),
+        let sim = &mut self.sim;
+        let id = running[sim.rng.random_range(0..running.len())];
+        let until = sim.now + seconds(sim.rng.random_range(0.5..20.0));
+        let (what, fault) = match sim.rng.random_range(0..20) {
+            0 => ("pause", &mut sim.replicas[id].paused_until),
+            1 => ("cut off", &mut sim.replicas[id].cut_off_until),
+            2 => ("stall the watch of", &mut sim.replicas[id].unwatched_until),
+            3 => ("hang the host of", &mut sim.replicas[id].host_hung_until),
+            4 => ("cut off all, with", &mut sim.outage_until),
+            5 => ("make unready", &mut sim.replicas[id].unready_until),
             6..=9 if running.len() < 5 => return Ok(format!("start {}", self.start_replica())),
             10 | 11 => {
-                let drained = !world.replicas[id].drained;
-                world.drain(id, drained)?;
+                let drained = !sim.replicas[id].drained;
+                sim.drain(id, drained)?;
                 return Ok(format!("drained {id}: {drained}"));
             }
-            _ => return self.strike_once(id),
+            _ => return self.inject_instant_fault(id),
         };
         *fault = until.max(*fault);
         Ok(format!("{what} {id} until {until:?}"))
     }
 
-    fn strike_once(&mut self, id: usize) -> Result<String, Violation> {
-        let world = &mut self.world;
-        Ok(match world.rng.random_range(0..12) {
+    fn inject_instant_fault(&mut self, id: usize) -> Result<String, Violation> {
+        let sim = &mut self.sim;
+        Ok(match sim.rng.random_range(0..12) {
             0 | 1 => {
-                world.replicas[id].running = false;
+                sim.replicas[id].running = false;
                 format!("kill {id}")
             }
             2 | 3 => {
-                world.send(id, Input::Leave);
+                sim.send(id, Input::Leave);
                 format!("stop {id}")
             }
             4 => {
-                world.running().into_iter().for_each(|id| world.send(id, Input::Leave));
+                sim.running().into_iter().for_each(|id| sim.send(id, Input::Leave));
                 "stop all".into()
             }
-            5..=7 if self.victims != Victims::Kcm => {
-                world.kcm = world.kcm.is_none().then(StockKcm::default);
-                format!("stock KCM runs: {}", world.kcm.is_some())
+            5..=7 if self.damaged != DamagedLeases::Kcm => {
+                sim.kcm = sim.kcm.is_none().then(StockKcm::default);
+                format!("stock KCM runs: {}", sim.kcm.is_some())
             }
             8 => match self.backup.take() {
                 Some(backup) => {
-                    world.restore(backup, true)?;
+                    sim.restore(backup, true)?;
                     "restore etcd".into()
                 }
                 None => {
-                    self.backup = Some(world.store.clone());
+                    self.backup = Some(sim.store.clone());
                     "back up etcd".into()
                 }
             },
             _ => {
-                let key = match self.victims {
-                    Victims::Slots => LeaseKey::Slot(world.rng.random_range(0..4)),
-                    Victims::Table => LeaseKey::Table,
-                    Victims::Kcm => LeaseKey::Kcm,
+                let key = match self.damaged {
+                    DamagedLeases::Slots => LeaseKey::Slot(sim.rng.random_range(0..4)),
+                    DamagedLeases::Table => LeaseKey::Table,
+                    DamagedLeases::Kcm => LeaseKey::Kcm,
                 };
-                if world.rng.random_bool(0.5) {
-                    world.store.delete(key)
+                if sim.rng.random_bool(0.5) {
+                    sim.store.delete(key)
                 } else {
-                    world.store.overwrite(key, "{nonsense")
+                    sim.store.overwrite(key, "{nonsense")
                 }
-                world.broadcast();
+                sim.broadcast();
                 format!("destroy {key:?}")
             }
         })
@@ -115,28 +122,31 @@ impl Storm {
             self.start_replica();
         }
         for _ in 0..FAULTS {
-            let most = if self.world.rng.random_bool(0.3) { 0.05 } else { 8.0 };
-            let lull = seconds(self.world.rng.random_range(0.0..most));
-            self.world.run(lull)?;
-            let fault = self.strike()?;
-            self.timeline.push(format!("{:?}: {fault}", self.world.now));
+            let most = if self.sim.rng.random_bool(0.3) { 0.05 } else { 8.0 };
+            let pause = seconds(self.sim.rng.random_range(0.0..most));
+            self.sim.run(pause)?;
+            let fault = self.inject_fault()?;
+            self.timeline.push(format!("{:?}: {fault}", self.sim.now));
         }
-        self.world.flakiness = 0.0;
-        self.world.run(seconds(27.0))?;
-        self.world.kcm = None;
+        self.sim.flakiness = 0.0;
+        self.sim.run(seconds(27.0))?;
+        self.sim.kcm = None;
         self.start_replica();
-        self.world.run_until(seconds(45.0), World::is_balanced)?;
+        self.sim.run_until(seconds(45.0), Simulation::is_balanced)?;
         Ok(())
     }
 }
 
-fn storm(seed: u64, sabotage: fn(&mut Timing)) -> Result<(), Violation> {
-    let mut world = World::new(seed);
-    world.flakiness = [0.0, 0.02, 0.1][world.rng.random_range(0..3)];
-    world.peers_reachable = world.rng.random_bool(0.7);
-    let victims = [Victims::Slots, Victims::Table, Victims::Kcm][world.rng.random_range(0..3)];
-    let mut storm = Storm { world, victims, backup: None, sabotage, timeline: Vec::new() };
-    storm.run().map_err(|violation| format!("seed {seed}: {violation}\n{}", storm.timeline.join("\n")))
+fn run_with_faults(seed: u64, sabotage: fn(&mut LeaseTiming)) -> Result<(), Violation> {
+    let mut sim = Simulation::new(seed);
+    sim.flakiness = [0.0, 0.02, 0.1][sim.rng.random_range(0..3)];
+    sim.peers_reachable = sim.rng.random_bool(0.7);
+    let damaged =
+        [DamagedLeases::Slots, DamagedLeases::Table, DamagedLeases::Kcm][sim.rng.random_range(0..3)];
+    let mut run_with_faults = FaultRun { sim, damaged, backup: None, sabotage, timeline: Vec::new() };
+    run_with_faults
+        .run()
+        .map_err(|violation| format!("seed {seed}: {violation}\n{}", run_with_faults.timeline.join("\n")))
 }
 
 /// `SHOAL_SIM_SEEDS` is a count, or a range such as `41..42`.
@@ -151,7 +161,7 @@ fn promises_hold_under_random_faults() {
     thread::scope(|scope| {
         for core in 0..cores {
             let own = seeds.clone().skip(core).step_by(cores);
-            let violations = own.filter_map(|seed| storm(seed, |_| {}).err()).take(3);
+            let violations = own.filter_map(|seed| run_with_faults(seed, |_| {}).err()).take(3);
             scope.spawn(|| violations.for_each(|violation| failed.lock().unwrap().push(violation)));
         }
     });
@@ -161,6 +171,7 @@ fn promises_hold_under_random_faults() {
 
 #[test]
 fn a_gate_that_outlasts_its_lease_is_caught() {
-    let violation = (0..100).find_map(|seed| storm(seed, |timing| timing.term = timing.duration * 2).err());
+    let violation =
+        (0..100).find_map(|seed| run_with_faults(seed, |timing| timing.term = timing.duration * 2).err());
     assert!(violation.as_ref().is_some_and(|violation| violation.contains("two gates")), "{violation:?}");
 }

@@ -1,5 +1,5 @@
 //! Runs several machines against a modelled API server on virtual time, and checks after every step that
-//! no two may act on one partition, that none may act beside KCM, and that marks hide no earlier write.
+//! no two may act on one partition, that none may act beside KCM, and that handover revisions hide no earlier write.
 
 mod faults;
 mod scenarios;
@@ -13,15 +13,15 @@ use std::{
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-use self::store::{StockKcm, Store};
-use crate::{
-    ControllerName, DEFAULT_LEASE_DURATION, Freshness, Grant, MeshError, MeshEvent, PARTITIONS, Revision,
-    RingId,
-    gate::Permit,
-    machine::{Input, Machine, Output, Reply, Request, Ticket, Timing},
-    record::{LeaseKey, Member},
-    tls::Fingerprint,
-};
+use self::store::{LeaseStore, StockKcm};
+use crate::events::{Freshness, RingEvent};
+use crate::gate::{GateState, Grant};
+use crate::ids::{ControllerName, Revision, RingError, RingId};
+use crate::leases::{LeaseKey, LeaseReply, LeaseRequest, MemberInfo};
+use crate::machine::{CallContext, Input, LeaseTiming, Output, OwnershipMachine};
+use crate::membership::DEFAULT_LEASE_DURATION;
+use crate::placement::PARTITIONS;
+use crate::tls::Fingerprint;
 
 const TICK: Duration = Duration::from_millis(200);
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,18 +34,18 @@ fn seconds(seconds: f64) -> Duration {
 type Violation = String;
 
 #[derive(Clone)]
-struct Setup {
-    timing: Timing,
+struct ReplicaConfig {
+    timing: LeaseTiming,
     leader_elect: bool,
     controllers: &'static [&'static str],
     /// How fast its clock runs.
     rate: f64,
 }
 
-impl Default for Setup {
+impl Default for ReplicaConfig {
     fn default() -> Self {
         Self {
-            timing: Timing::new(DEFAULT_LEASE_DURATION),
+            timing: LeaseTiming::new(DEFAULT_LEASE_DURATION),
             leader_elect: true,
             controllers: &["a"],
             rate: 1.0,
@@ -54,14 +54,14 @@ impl Default for Setup {
 }
 
 /// A process: the machine, its gate and a model of its host. Each `_until` ends a fault.
-struct Replica {
-    machine: Machine,
-    setup: Setup,
+struct SimulatedReplica {
+    machine: OwnershipMachine,
+    config: ReplicaConfig,
     running: bool,
-    permit: Permit,
+    gate_state: GateState,
     grants: BTreeSet<Grant>,
     serving: Option<BTreeSet<ControllerName>>,
-    failure: Option<MeshError>,
+    failure: Option<RingError>,
     rewinds: usize,
     said_ready: bool,
     drained: bool,
@@ -72,43 +72,43 @@ struct Replica {
     host_hung_until: Duration,
 }
 
-enum Event {
+enum SimulationEvent {
     Tick(usize),
     Deliver(usize, Input),
     /// A call reaches the API server. Without a ticket, its caller has given up on it.
-    Arrive(usize, Option<Ticket>, Request),
+    Arrive(usize, Option<CallContext>, LeaseRequest),
     Kcm,
 }
 
-struct World {
+struct Simulation {
     rng: StdRng,
     origin: Instant,
     now: Duration,
-    queue: BTreeMap<(Duration, u64), Event>,
+    queue: BTreeMap<(Duration, u64), SimulationEvent>,
     scheduled: u64,
-    store: Store,
-    replicas: Vec<Replica>,
+    store: LeaseStore,
+    replicas: Vec<SimulatedReplica>,
     kcm: Option<StockKcm>,
     outage_until: Duration,
     /// The share of messages that are very late, and again of those that are lost.
     flakiness: f64,
     peers_reachable: bool,
-    /// Per partition, the last time that anyone may have written. Times stand in for revisions in marks.
+    /// Per partition, the last time that anyone may have written. Times stand in for revisions in handover revisions.
     written: Vec<Duration>,
     /// Per partition, how often it was granted.
     granted: Vec<usize>,
     granted_with_marks: usize,
 }
 
-impl World {
+impl Simulation {
     fn new(seed: u64) -> Self {
         Self {
             rng: StdRng::seed_from_u64(seed),
             origin: Instant::now(),
             now: Duration::ZERO,
-            queue: [((Duration::ZERO, 0), Event::Kcm)].into(),
+            queue: [((Duration::ZERO, 0), SimulationEvent::Kcm)].into(),
             scheduled: 0,
-            store: Store::default(),
+            store: LeaseStore::default(),
             replicas: Vec::new(),
             kcm: None,
             outage_until: Duration::ZERO,
@@ -120,13 +120,13 @@ impl World {
         }
     }
 
-    fn start(&mut self, identity: &str, setup: Setup) -> usize {
-        let member = Member {
+    fn start(&mut self, identity: &str, config: ReplicaConfig) -> usize {
+        let member = MemberInfo {
             identity: identity.parse().unwrap(),
             address: ([127, 0, 0, 1], 1).into(),
             fingerprint: Fingerprint::of(identity.as_bytes()),
-            leader_elect: setup.leader_elect,
-            controllers: setup.controllers.iter().map(|&name| name.into()).collect(),
+            leader_elect: config.leader_elect,
+            controllers: config.controllers.iter().map(|&name| name.into()).collect(),
             unserved: BTreeSet::new(),
             ready: false,
             active: false,
@@ -134,12 +134,12 @@ impl World {
             kcm_lease: None,
             renewal: 0,
         };
-        let now = self.origin + self.now.mul_f64(setup.rate);
-        self.replicas.push(Replica {
-            machine: Machine::new(now, self.rng.random(), RingId::default(), member, setup.timing),
-            setup,
+        let now = self.origin + self.now.mul_f64(config.rate);
+        self.replicas.push(SimulatedReplica {
+            machine: OwnershipMachine::new(now, self.rng.random(), RingId::default(), member, config.timing),
+            config,
             running: true,
-            permit: Permit::default(),
+            gate_state: GateState::default(),
             grants: BTreeSet::new(),
             serving: None,
             failure: None,
@@ -153,7 +153,7 @@ impl World {
             host_hung_until: Duration::ZERO,
         });
         let id = self.replicas.len() - 1;
-        self.after(Duration::ZERO, Event::Tick(id));
+        self.after(Duration::ZERO, SimulationEvent::Tick(id));
         id
     }
 
@@ -162,16 +162,16 @@ impl World {
     }
 
     fn clock(&self, id: usize) -> Instant {
-        self.origin + self.now.mul_f64(self.replicas[id].setup.rate)
+        self.origin + self.now.mul_f64(self.replicas[id].config.rate)
     }
 
     fn is_open(&self, id: usize) -> bool {
-        self.replicas[id].running && self.replicas[id].permit.is_open(self.clock(id))
+        self.replicas[id].running && self.replicas[id].gate_state.is_open(self.clock(id))
     }
 
     /// The partitions that a replica's gate passes now.
     fn passing(&self, id: usize) -> BTreeSet<usize> {
-        let grants = self.replicas[id].permit.grants.iter().flatten();
+        let grants = self.replicas[id].gate_state.grants.iter().flatten();
         let grants = grants.take(if self.is_open(id) { PARTITIONS } else { 0 });
         grants.map(|grant| grant.partition().index()).collect()
     }
@@ -192,7 +192,7 @@ impl World {
 
     fn drain(&mut self, id: usize, drained: bool) -> Result<(), Violation> {
         self.replicas[id].drained = drained;
-        self.handle(id, Input::StepAside(drained))
+        self.handle(id, Input::SetDrained(drained))
     }
 
     fn kcm_acts(&self) -> bool {
@@ -203,7 +203,7 @@ impl World {
         self.now >= self.outage_until.max(self.replicas[id].cut_off_until)
     }
 
-    fn after(&mut self, delay: Duration, event: Event) {
+    fn after(&mut self, delay: Duration, event: SimulationEvent) {
         self.scheduled += 1;
         self.queue.insert((self.now + delay, self.scheduled), event);
     }
@@ -215,7 +215,7 @@ impl World {
 
     fn send(&mut self, id: usize, input: Input) {
         let delay = self.latency();
-        self.after(delay, Event::Deliver(id, input));
+        self.after(delay, SimulationEvent::Deliver(id, input));
     }
 
     /// Tells the watches of a change to the store.
@@ -234,7 +234,7 @@ impl World {
             self.now = at;
             self.step(event)?;
             if self.kcm_acts() {
-                let beside = |&id: &usize| self.replicas[id].setup.leader_elect && self.is_open(id);
+                let beside = |&id: &usize| self.replicas[id].config.leader_elect && self.is_open(id);
                 if let Some(id) = (0..self.replicas.len()).find(beside) {
                     return Err(format!("at {:?}, replica {id} may act beside KCM", self.now));
                 }
@@ -256,16 +256,18 @@ impl World {
         Ok(self.now - start)
     }
 
-    fn step(&mut self, event: Event) -> Result<(), Violation> {
+    fn step(&mut self, event: SimulationEvent) -> Result<(), Violation> {
         match event {
-            Event::Tick(id) | Event::Deliver(id, _) if !self.replicas[id].running => {}
-            Event::Tick(id) | Event::Deliver(id, _) if self.now < self.replicas[id].paused_until => {
+            SimulationEvent::Tick(id) | SimulationEvent::Deliver(id, _) if !self.replicas[id].running => {}
+            SimulationEvent::Tick(id) | SimulationEvent::Deliver(id, _)
+                if self.now < self.replicas[id].paused_until =>
+            {
                 // On waking, what has piled up is handled in any order.
                 let delay = self.replicas[id].paused_until - self.now + self.latency();
                 self.after(delay, event);
             }
-            Event::Tick(id) => {
-                self.after(TICK, Event::Tick(id));
+            SimulationEvent::Tick(id) => {
+                self.after(TICK, SimulationEvent::Tick(id));
                 if self.now < self.replicas[id].host_hung_until {
                     return self.handle(id, Input::Tick);
                 }
@@ -279,25 +281,28 @@ impl World {
                 if std::mem::replace(&mut self.replicas[id].said_ready, ready) != ready {
                     self.handle(id, Input::Ready(ready))?;
                 }
-                return self.handle(id, Input::Pulse);
+                return self.handle(id, Input::Heartbeat);
             }
-            Event::Deliver(id, input) => return self.handle(id, input),
-            Event::Arrive(id, ticket, request) => {
+            SimulationEvent::Deliver(id, input) => return self.handle(id, input),
+            SimulationEvent::Arrive(id, call, request) => {
                 let before =
-                    (self.store.revision, matches!(request, Request::Put { key: LeaseKey::Kcm, .. }));
-                let reply =
-                    if self.reaches_api(id) { self.store.apply(self.now, request) } else { Reply::Failed };
-                match ticket {
-                    Some(ticket) if self.rng.random_bool(self.flakiness) => self.time_out(id, ticket),
-                    Some(ticket) => self.send(id, Input::Reply(ticket, reply)),
+                    (self.store.revision, matches!(request, LeaseRequest::Put { key: LeaseKey::Kcm, .. }));
+                let reply = if self.reaches_api(id) {
+                    self.store.apply(self.now, request)
+                } else {
+                    LeaseReply::Failed
+                };
+                match call {
+                    Some(call) if self.rng.random_bool(self.flakiness) => self.time_out(id, call),
+                    Some(call) => self.send(id, Input::LeaseReply(call, reply)),
                     None => {}
                 }
                 if self.store.revision != before.0 && !before.1 {
                     self.broadcast();
                 }
             }
-            Event::Kcm => {
-                self.after(StockKcm::PERIOD, Event::Kcm);
+            SimulationEvent::Kcm => {
+                self.after(StockKcm::PERIOD, SimulationEvent::Kcm);
                 if let Some(kcm) = self.kcm.as_mut().filter(|_| self.now >= self.outage_until) {
                     kcm.try_to_lead(self.now, &mut self.store);
                 }
@@ -309,21 +314,21 @@ impl World {
         Ok(())
     }
 
-    fn time_out(&mut self, id: usize, ticket: Ticket) {
-        self.after(CALL_TIMEOUT, Event::Deliver(id, Input::Reply(ticket, Reply::Failed)));
+    fn time_out(&mut self, id: usize, call: CallContext) {
+        self.after(CALL_TIMEOUT, SimulationEvent::Deliver(id, Input::LeaseReply(call, LeaseReply::Failed)));
     }
 
     fn handle(&mut self, id: usize, input: Input) -> Result<(), Violation> {
         let (now, was_open) = (self.clock(id), self.is_open(id));
         let replica = &mut self.replicas[id];
         let outputs = replica.machine.handle(now, input);
-        let old = std::mem::replace(&mut replica.permit, replica.machine.permit());
+        let old = std::mem::replace(&mut replica.gate_state, replica.machine.gate_state());
         replica.running = !replica.machine.has_stopped();
-        if !was_open && old.grants.iter().flatten().any(|grant| replica.permit.passes(now, grant)) {
+        if !was_open && old.grants.iter().flatten().any(|grant| replica.gate_state.passes(now, grant)) {
             return Err(format!("at {:?}, replica {id} revived a grant", self.now));
         }
         // Time only closes gates, so an overlap can only begin here.
-        if !was_open || !Arc::ptr_eq(&old.grants, &replica.permit.grants) {
+        if !was_open || !Arc::ptr_eq(&old.grants, &replica.gate_state.grants) {
             let ours = self.passing(id);
             for other in self.running().into_iter().filter(|&other| other != id && !ours.is_empty()) {
                 if let Some(partition) = self.passing(other).intersection(&ours).next() {
@@ -336,14 +341,14 @@ impl World {
         }
         for output in outputs {
             match output {
-                Output::Call(ticket, request) if self.rng.random_bool(self.flakiness) => {
-                    self.time_out(id, ticket);
+                Output::Call(call, request) if self.rng.random_bool(self.flakiness) => {
+                    self.time_out(id, call);
                     let very_late = seconds(self.rng.random_range(0.0..20.0));
-                    self.after(very_late, Event::Arrive(id, None, request));
+                    self.after(very_late, SimulationEvent::Arrive(id, None, request));
                 }
-                Output::Call(ticket, request) => {
+                Output::Call(call, request) => {
                     let delay = self.latency();
-                    self.after(delay, Event::Arrive(id, Some(ticket), request));
+                    self.after(delay, SimulationEvent::Arrive(id, Some(call), request));
                 }
                 Output::Nudge(revision) if self.peers_reachable => {
                     self.running().into_iter().for_each(|peer| self.send(peer, Input::Nudged(revision)));
@@ -355,20 +360,20 @@ impl World {
         Ok(())
     }
 
-    fn host(&mut self, id: usize, event: MeshEvent) -> Result<(), Violation> {
+    fn host(&mut self, id: usize, event: RingEvent) -> Result<(), Violation> {
         let revision = |time: Duration| Revision(time.as_micros() as u64);
         let replica = &mut self.replicas[id];
         match event {
-            MeshEvent::Controllers(controllers) => replica.serving = Some(controllers),
-            MeshEvent::Acquired { .. } if replica.serving.is_none() => return Err("no controller set".into()),
-            MeshEvent::Acquired { grants, freshness } => {
+            RingEvent::Controllers(controllers) => replica.serving = Some(controllers),
+            RingEvent::Acquired { .. } if replica.serving.is_none() => return Err("no controller set".into()),
+            RingEvent::Acquired { grants, freshness } => {
                 for partition in grants.iter().map(|grant| grant.partition().index()) {
                     self.granted[partition] += 1;
-                    if let Freshness::Marks(marks) = &freshness {
+                    if let Freshness::Marks(revisions) = &freshness {
                         self.granted_with_marks += 1;
-                        if marks
+                        if revisions
                             .get(&"pods".into())
-                            .is_none_or(|mark| *mark < revision(self.written[partition]))
+                            .is_none_or(|highest| *highest < revision(self.written[partition]))
                         {
                             return Err(format!(
                                 "at {:?}, the marks of partition {partition} hide a write",
@@ -379,27 +384,30 @@ impl World {
                 }
                 replica.grants.extend(grants);
             }
-            MeshEvent::Drain(grants) => {
+            RingEvent::Drain(grants) => {
                 replica.grants.retain(|grant| grants.binary_search(grant).is_err());
                 if self.now >= replica.host_hung_until {
-                    self.send(id, Input::Drained(grants, Some([("pods".into(), revision(self.now))].into())));
+                    self.send(
+                        id,
+                        Input::HandedOver(grants, Some([("pods".into(), revision(self.now))].into())),
+                    );
                 }
             }
-            MeshEvent::Lost(grants) => replica.grants.retain(|grant| !grants.contains(grant)),
-            MeshEvent::Rewound => {
+            RingEvent::Lost(grants) => replica.grants.retain(|grant| !grants.contains(grant)),
+            RingEvent::Rewound => {
                 replica.rewinds += 1;
                 replica.said_ready = false;
             }
-            MeshEvent::Failed(error) => replica.failure = Some(error),
+            RingEvent::Failed(error) => replica.failure = Some(error),
         }
         Ok(())
     }
 
     /// Restores etcd from `backup`, which takes longer than any Lease lasts. Nothing in flight survives it.
-    fn restore(&mut self, backup: Store, bump_revision: bool) -> Result<(), Violation> {
+    fn restore(&mut self, backup: LeaseStore, bump_revision: bool) -> Result<(), Violation> {
         self.outage_until = self.outage_until.max(self.now + seconds(26.0));
         self.run(seconds(25.0))?;
-        self.store = Store {
+        self.store = LeaseStore {
             revision: if bump_revision { self.store.revision + 1000 } else { backup.revision },
             ..backup
         };

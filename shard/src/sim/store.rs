@@ -5,45 +5,42 @@ use std::{collections::BTreeMap, time::Duration};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 
-use crate::{
-    Revision, RingId, lease,
-    machine::{Reply, Request},
-    record::{LeaseKey, Snapshot, Stored},
-};
+use crate::ids::{Revision, RingId};
+use crate::leases::{LeaseKey, LeaseReply, LeaseRequest, LeaseSnapshot, StoredLease, codec};
 
 #[derive(Clone, Default)]
-pub struct Store {
+pub struct LeaseStore {
     pub revision: u64,
-    pub leases: BTreeMap<LeaseKey, Stored>,
+    pub leases: BTreeMap<LeaseKey, StoredLease>,
 }
 
-impl Store {
-    pub fn snapshot(&self) -> Snapshot {
+impl LeaseStore {
+    pub fn snapshot(&self) -> LeaseSnapshot {
         let mut leases = self.leases.clone();
         leases.remove(&LeaseKey::Kcm);
-        Snapshot { revision: Revision(self.revision), leases }
+        LeaseSnapshot { revision: Revision(self.revision), leases }
     }
 
-    pub fn apply(&mut self, now: Duration, request: Request) -> Reply {
+    pub fn apply(&mut self, now: Duration, request: LeaseRequest) -> LeaseReply {
         match request {
-            Request::List => Reply::Listed(self.snapshot()),
-            Request::Get(key) => Reply::Read(self.leases.get(&key).cloned()),
-            Request::Put { key, base, record } => {
-                let version = |stored: &Stored| (stored.revision, stored.lease.metadata.uid.clone());
+            LeaseRequest::List => LeaseReply::Listed(self.snapshot()),
+            LeaseRequest::Get(key) => LeaseReply::Read(self.leases.get(&key).cloned()),
+            LeaseRequest::Put { key, base, content } => {
+                let version = |stored: &StoredLease| (stored.revision, stored.lease.metadata.uid.clone());
                 if self.leases.get(&key).map(version) != base.as_ref().map(version) {
-                    return Reply::Conflict;
+                    return LeaseReply::Conflict;
                 }
                 let (base, now) = (base.as_ref().map(|base| &*base.lease), Timestamp::UNIX_EPOCH + now);
-                let lease = lease::encode(&RingId::default(), key, base, &record, now).unwrap();
-                Reply::Written(self.write(key, lease))
+                let lease = codec::encode(&RingId::default(), key, base, &content, now).unwrap();
+                LeaseReply::Written(self.write(key, lease))
             }
         }
     }
 
-    pub fn write(&mut self, key: LeaseKey, mut lease: Lease) -> Stored {
+    pub fn write(&mut self, key: LeaseKey, mut lease: Lease) -> StoredLease {
         self.revision += 1;
         lease.metadata.uid.get_or_insert_with(|| self.revision.to_string());
-        let stored = lease::decode(&RingId::default(), key, lease, Revision(self.revision));
+        let stored = codec::decode(&RingId::default(), key, lease, Revision(self.revision));
         self.leases.insert(key, stored.clone());
         stored
     }
@@ -54,9 +51,9 @@ impl Store {
     }
 
     /// Replaces the record in a Lease, as a person or another version might.
-    pub fn overwrite(&mut self, key: LeaseKey, record: &str) {
+    pub fn overwrite(&mut self, key: LeaseKey, content: &str) {
         if let Some(mut lease) = self.leases.get(&key).map(|stored| Lease::clone(&stored.lease)) {
-            lease.metadata.annotations = Some([(lease::RECORD.into(), record.into())].into());
+            lease.metadata.annotations = Some([(codec::RECORD.into(), content.into())].into());
             self.write(key, lease);
         }
     }
@@ -74,7 +71,7 @@ impl StockKcm {
     pub const PERIOD: Duration = Duration::from_secs(2);
     const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 
-    pub fn try_to_lead(&mut self, now: Duration, store: &mut Store) {
+    pub fn try_to_lead(&mut self, now: Duration, store: &mut LeaseStore) {
         let mut lease =
             store.leases.get(&LeaseKey::Kcm).map(|stored| Lease::clone(&stored.lease)).unwrap_or_default();
         let spec = lease.spec.take().unwrap_or_default();

@@ -1,12 +1,12 @@
 //! Finds causes in the words of the API server and of Events.
 
 use jiff::Timestamp;
-use serde_json::Value;
 use shoal_proto::v1::Health::Stuck;
 use shoal_proto::v1::Key;
 
-use super::reading::{Reading, text, why};
-use super::span;
+use super::diagnosis::Diagnosis;
+use super::fields::{WarningEvent, why};
+use super::human_duration;
 
 /// Seconds after which a warning no longer says how things are.
 const RECENT: i64 = 10 * 60;
@@ -25,13 +25,13 @@ const UNQUOTED: [&str; 5] =
     ["Unhealthy", "ProbeWarning", "FailedPostStartHook", "FailedPreStopHook", "Failed"];
 
 /// Notes why a write on behalf of `key` failed.
-pub fn add_refusal(reading: &mut Reading, key: &Key, message: &str) {
+pub fn add_write_error(diagnosis: &mut Diagnosis, key: &Key, message: &str) {
     let Some((name, what)) = quota(message) else {
-        return reading.wait(Stuck, format!("a fault to be mended: {message}"));
+        return diagnosis.wait(Stuck, format!("a fault to be mended: {message}"));
     };
     let quota = Key::new("", "ResourceQuota", &key.namespace, name);
-    reading.wait(Stuck, what.replacen("{}", &quota.to_string(), 1));
-    reading.relate(quota);
+    diagnosis.wait(Stuck, what.replacen("{}", &quota.to_string(), 1));
+    diagnosis.relate(quota);
 }
 
 /// The quota that refused a write, and what to wait for, with `{}` in place of that quota.
@@ -54,19 +54,21 @@ fn quota(message: &str) -> Option<(&str, String)> {
 }
 
 /// Adds the latest of the object's Warning Events.
-pub fn add_warnings(reading: &mut Reading, events: &[Value], now: Timestamp) {
-    let age = |event: &Value| {
-        let times = [&event["series"]["lastObservedTime"], &event["lastTimestamp"], &event["eventTime"]];
-        Some(now.duration_since(times.into_iter().find_map(|time| text(time).parse().ok())?))
-    };
+pub fn add_warnings(diagnosis: &mut Diagnosis, events: &[WarningEvent], now: Timestamp) {
+    let age =
+        |event: &WarningEvent| {
+            Some(now.duration_since(
+                event.series.last_observed_time.or(event.last_timestamp).or(event.event_time)?,
+            ))
+        };
     let aged =
         events.iter().filter_map(|event| Some((age(event).filter(|it| it.as_secs() < RECENT)?, event)));
     let Some((age, event)) = aged.min_by_key(|(age, _)| *age) else { return };
-    let reason = text(&event["reason"]);
+    let reason = event.reason.as_str();
     if let Some((_, what)) = BLOCKING.iter().find(|(blocking, _)| *blocking == reason) {
-        reading.wait(Stuck, format!("{what} ({})", why(event)));
-    } else if reading.health < Stuck {
-        let said = if UNQUOTED.contains(&reason) { reason.into() } else { why(event) };
-        reading.see(format!("It got a warning {} ago: {said}.", span(age)));
+        diagnosis.wait(Stuck, format!("{what} ({})", why(reason, &event.message)));
+    } else if diagnosis.health < Stuck {
+        let said = if UNQUOTED.contains(&reason) { reason.into() } else { why(reason, &event.message) };
+        diagnosis.note(format!("It got a warning {} ago: {said}.", human_duration(age)));
     }
 }

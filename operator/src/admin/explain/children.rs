@@ -5,17 +5,17 @@ use std::collections::{BTreeMap, HashMap};
 
 use futures::future::join_all;
 use jiff::Timestamp;
-use serde_json::Value;
-use shoal_actors::{Meta, Monitor};
+use shoal_actors::{Meta, RuntimeHandle};
 use shoal_proto::v1::{Health, Key};
 
-use super::read;
-use super::reading::{Reading, count, text};
+use super::diagnose;
+use super::diagnosis::{Diagnosis, count};
+use super::fields::LiveObject;
 use crate::admin::to_wire;
 
-/// Of children in trouble, and of all children while there are fewer of those.
-const MOST: usize = 5;
-const ENOUGH: usize = 3;
+/// At most `MAX_CHILDREN` unhealthy children are examined. Healthy ones fill the list up to `MIN_CHILDREN`.
+const MAX_CHILDREN: usize = 5;
+const MIN_CHILDREN: usize = 3;
 /// Each kind costs a list.
 const MOST_KINDS: usize = 12;
 
@@ -32,63 +32,78 @@ const WORKLOADS: [&str; 9] = [
     "StatefulSet",
 ];
 
+/// The children to examine, and how many others are no worse than those or were not looked at.
 #[derive(Default)]
-pub struct Chosen {
+pub struct SelectedChildren {
     pub keys: Vec<Key>,
     pub omitted: usize,
     pub unexamined: usize,
 }
 
-pub async fn choose(
-    monitor: &Monitor,
+pub async fn select_children(
+    runtime: &RuntimeHandle,
     parent: &Key,
-    live: Option<&Value>,
+    live: Option<&LiveObject>,
     owned: Vec<Meta>,
-    reading: &mut Reading,
+    diagnosis: &mut Diagnosis,
     now: Timestamp,
-) -> Chosen {
-    let live = live.unwrap_or(&Value::Null);
-    let is_going = !live["metadata"]["deletionTimestamp"].is_null();
+) -> SelectedChildren {
+    let is_terminating = live.is_some_and(LiveObject::is_terminating);
     let mut children = match (&*parent.group, &*parent.kind) {
-        ("", "Namespace") => monitor.contents(&parent.name, |it| {
-            is_going || it.owners.is_empty() && WORKLOADS.contains(&it.resource.kind().as_str())
+        ("", "Namespace") => runtime.contents(&parent.name, |child| {
+            is_terminating || child.owners.is_empty() && WORKLOADS.contains(&child.resource.kind().as_str())
         }),
-        ("", "Service") if !is_going => selected(monitor, parent, &live["spec"]["selector"], reading),
-        ("", "Node") if !is_going => Vec::new(),
+        ("", "Service") if !is_terminating => {
+            selected_pods(runtime, parent, live.and_then(|it| it.spec.selector.as_ref()), diagnosis)
+        }
+        ("", "Node") if !is_terminating => Vec::new(),
         _ => owned,
     };
-    children.retain(|it| is_going || it.resource.kind() != "ControllerRevision");
+    children.retain(|it| is_terminating || it.resource.kind() != "ControllerRevision");
 
-    let healths =
-        if children.len() > ENOUGH { survey(monitor, &children, now).await } else { HashMap::new() };
+    let healths = if children.len() > MIN_CHILDREN {
+        health_by_uid(runtime, &children, now).await
+    } else {
+        HashMap::new()
+    };
     let health = |child: &Meta| healths.get(child.uid.as_str()).copied();
     children.sort_by_cached_key(|it| (Reverse(health(it)), Reverse(it.created), it.key()));
     let troubled = children.iter().filter(|it| health(it) > Some(Health::Healthy)).count();
-    let rest = children.split_off(troubled.clamp(ENOUGH, MOST).min(children.len()));
+    let rest = children.split_off(troubled.clamp(MIN_CHILDREN, MAX_CHILDREN).min(children.len()));
     let omitted = rest.iter().filter(|it| health(it).is_some()).count();
-    let related =
-        reading.related.iter().map(|it| Key { kind: monitor.served_kind(&it.group, &it.kind), ..it.clone() });
+    let related = diagnosis
+        .related
+        .iter()
+        .map(|it| Key { kind: runtime.served_kind(&it.group, &it.kind), ..it.clone() });
     let keys = children.iter().map(|it| to_wire(&it.key())).chain(related).collect();
-    Chosen { keys, omitted, unexamined: rest.len() - omitted }
+    SelectedChildren { keys, omitted, unexamined: rest.len() - omitted }
 }
 
-fn selected(monitor: &Monitor, service: &Key, selector: &Value, reading: &mut Reading) -> Vec<Meta> {
-    let Some(selector) = selector.as_object().filter(|it| !it.is_empty()) else { return Vec::new() };
-    let pods = monitor.contents(&service.namespace, |it| {
-        let is_pod = it.resource.group().is_empty() && it.resource.kind() == "Pod";
-        is_pod && selector.iter().all(|(label, value)| it.labels.get(label) == value.as_str())
+fn selected_pods(
+    runtime: &RuntimeHandle,
+    service: &Key,
+    selector: Option<&BTreeMap<String, String>>,
+    diagnosis: &mut Diagnosis,
+) -> Vec<Meta> {
+    let Some(selector) = selector.filter(|it| !it.is_empty()) else { return Vec::new() };
+    let pods = runtime.contents(&service.namespace, |object| {
+        let is_pod = object.resource.group().is_empty() && object.resource.kind() == "Pod";
+        is_pod && selector.iter().all(|(label, value)| object.labels.get(label) == Some(value))
     });
-    let labels =
-        Vec::from_iter(selector.iter().map(|(label, value)| format!("{label}={}", text(value)))).join(",");
+    let labels = Vec::from_iter(selector.iter().map(|(label, value)| format!("{label}={value}"))).join(",");
     match pods.len() {
-        0 => reading.wait(Health::Waiting, format!("a pod with the labels {labels}; there is none")),
-        pods => reading.see(format!("Its selector {labels} matches {}.", count(pods as i64, "pod"))),
+        0 => diagnosis.wait(Health::Waiting, format!("a pod with the labels {labels}; there is none")),
+        pods => diagnosis.note(format!("Its selector {labels} matches {}.", count(pods as i64, "pod"))),
     }
     pods
 }
 
 /// The children's health by UID, as far as a list of each kind shows it. The caches keep too little for that.
-async fn survey(monitor: &Monitor, children: &[Meta], now: Timestamp) -> HashMap<String, Health> {
+async fn health_by_uid(
+    runtime: &RuntimeHandle,
+    children: &[Meta],
+    now: Timestamp,
+) -> HashMap<String, Health> {
     let mut kinds = BTreeMap::<_, Vec<_>>::new();
     for child in children {
         kinds.entry((child.resource.to_string(), &child.namespace)).or_default().push(child);
@@ -100,10 +115,8 @@ async fn survey(monitor: &Monitor, children: &[Meta], now: Timestamp) -> HashMap
             .filter(|(label, value)| alike.iter().all(|it| it.labels.get(label) == Some(value)));
         let selector = Vec::from_iter(shared.map(|(label, value)| format!("{label}={value}"))).join(",");
         let key = to_wire(&alike[0].key());
-        let objects = monitor.read_alike(alike[0], &selector).await.unwrap_or_default();
-        Vec::from_iter(
-            objects.iter().map(|it| (text(&it["metadata"]["uid"]).to_owned(), read(&key, it, now).health)),
-        )
+        let objects: Vec<LiveObject> = runtime.read_alike(alike[0], &selector).await.unwrap_or_default();
+        Vec::from_iter(objects.iter().map(|it| (it.metadata.uid.clone(), diagnose(&key, it, now).health)))
     });
     join_all(lists).await.into_iter().flatten().collect()
 }

@@ -2,63 +2,71 @@
 
 mod causes;
 mod children;
+mod diagnosis;
+mod fields;
+mod next;
 mod others;
-mod outlook;
 mod pods;
-mod reading;
 #[cfg(test)]
 mod tests;
 mod tree;
 mod workloads;
 
 use jiff::{SignedDuration, Timestamp};
-use serde_json::Value;
 use shoal_proto::v1::{ExamineResponse, Explanation, Health, Key};
 
-use self::reading::{Object, Reading};
+use self::diagnosis::{Diagnosis, ExaminedObject};
+use self::fields::LiveObject;
 pub use self::tree::walk;
-use super::{Admin, from_wire, keys};
+use super::{AdminService, from_wire, keys};
 
 /// Examines one object, and names the children that are worth a look.
-pub async fn examine(admin: &Admin, key: Key) -> ExamineResponse {
-    let _turn = admin.searches.acquire().await;
-    let (monitor, own) = (&admin.monitor, from_wire(&key));
-    let (insight, live) = tokio::join!(monitor.insight(&own), monitor.read(&own));
+pub async fn examine(admin: &AdminService, key: Key) -> ExamineResponse {
+    let _permit = admin.searches.acquire().await;
+    let (runtime, own) = (&admin.runtime, from_wire(&key));
+    let (report, live) = tokio::join!(runtime.describe(&own), runtime.read(&own));
     let now = Timestamp::now();
-    let mut reading = match &live {
-        Ok(Some(object)) => read(&key, object, now),
-        Ok(None) if insight.resource.is_some() => Reading::only(Health::Absent, "It does not exist."),
-        Ok(None) if insight.controllers.is_empty() => {
-            Reading::only(Health::Unknown, "No controller of this ring watches this kind.")
+    let mut diagnosis = match &live {
+        Ok(Some(object)) => diagnose(&key, object, now),
+        Ok(None) if report.resource.is_some() => Diagnosis::only(Health::Absent, "It does not exist."),
+        Ok(None) if report.controllers.is_empty() => {
+            Diagnosis::only(Health::Unknown, "No controller of this ring watches this kind.")
         }
-        Ok(None) => Reading::only(Health::Healthy, "It is not an object, but a decision that spans several."),
-        Err(error) => Reading::only(Health::Unknown, format!("It cannot be read: {}", error.message())),
+        Ok(None) => {
+            Diagnosis::only(Health::Healthy, "It is not an object, but a decision that spans several.")
+        }
+        Err(error) => Diagnosis::only(Health::Unknown, format!("It cannot be read: {}", error.message())),
     };
-    let next = outlook::add(&mut reading, &key, &insight.controllers, now);
+    let next = next::add(&mut diagnosis, &key, &report.controllers, now);
     let live = live.ok().flatten();
-    if let Some(object) = live.as_ref().filter(|_| reading.health >= Health::Waiting) {
+    if let Some(object) = live.as_ref().filter(|_| diagnosis.health >= Health::Waiting) {
         // An operator's role may not allow this, and the rest stands without it.
-        causes::add_warnings(&mut reading, &monitor.warnings(object).await.unwrap_or_default(), now);
+        causes::add_warnings(
+            &mut diagnosis,
+            &runtime.warnings(&key.namespace, &object.metadata.uid).await.unwrap_or_default(),
+            now,
+        );
     }
-    let chosen = children::choose(monitor, &key, live.as_ref(), insight.children, &mut reading, now).await;
+    let selected =
+        children::select_children(runtime, &key, live.as_ref(), report.children, &mut diagnosis, now).await;
     let object = Explanation {
         key: Some(key),
-        health: reading.health.into(),
-        waits_for: reading.waits_for(),
-        sees: reading.sees,
+        health: diagnosis.health.into(),
+        waits_for: diagnosis.waits_for(),
+        sees: diagnosis.sees,
         next,
-        controllers: insight.controllers.iter().map(|it| keys::status(&it.report)).collect(),
-        omitted_children: chosen.omitted as u32,
-        unexamined_children: chosen.unexamined as u32,
+        controllers: report.controllers.iter().map(|it| keys::status(&it.report)).collect(),
+        omitted_children: selected.omitted as u32,
+        unexamined_children: selected.unexamined as u32,
         ..Explanation::default()
     };
-    ExamineResponse { object: Some(object), children: chosen.keys }
+    ExamineResponse { object: Some(object), children: selected.keys }
 }
 
-/// What the object itself says.
-fn read(key: &Key, json: &Value, now: Timestamp) -> Reading {
-    let (object, mut reading) = (Object { json, key, now }, Reading::default());
-    let kind: fn(&Object, &mut Reading) = match (&*key.group, &*key.kind) {
+/// The diagnosis that follows from the object's own fields.
+fn diagnose(key: &Key, live: &LiveObject, now: Timestamp) -> Diagnosis {
+    let (object, mut diagnosis) = (ExaminedObject { live, key, now }, Diagnosis::default());
+    let kind: fn(&ExaminedObject, &mut Diagnosis) = match (&*key.group, &*key.kind) {
         ("apps", "Deployment") => workloads::deployment,
         ("apps", "ReplicaSet") | ("", "ReplicationController") => workloads::replica_set,
         ("apps", "StatefulSet") => workloads::stateful_set,
@@ -76,13 +84,13 @@ fn read(key: &Key, json: &Value, now: Timestamp) -> Reading {
         ("policy", "PodDisruptionBudget") => others::budget,
         _ => others::any,
     };
-    others::deletion(&object, &mut reading);
-    kind(&object, &mut reading);
-    reading
+    others::deletion(&object, &mut diagnosis);
+    kind(&object, &mut diagnosis);
+    diagnosis
 }
 
 /// A length of time, as roughly as people say it.
-pub fn span(length: SignedDuration) -> String {
+pub fn human_duration(length: SignedDuration) -> String {
     match length.as_secs().max(0) {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),

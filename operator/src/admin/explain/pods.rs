@@ -1,139 +1,146 @@
 //! Pods, and what they need to run: claims, volumes and nodes.
 
-use serde_json::Value;
 use shoal_proto::v1::Health::{Held, Stuck, Waiting};
 use shoal_proto::v1::Key;
 
-use super::reading::{Object, Reading, count, text, why};
+use super::diagnosis::{Diagnosis, ExaminedObject, count};
+use super::fields::{ContainerState, ContainerStatus, ContainerTerminated, why};
 
-pub fn pod(it: &Object, reading: &mut Reading) {
-    let (phase, node) = (it.text("/status/phase"), it.text("/spec/nodeName"));
-    let containers =
-        || it.list("/status/initContainerStatuses").iter().chain(it.list("/status/containerStatuses"));
-    let is_ready = it.condition("Ready", "True").is_some();
-    reading.see(match (phase, node) {
+pub fn pod(object: &ExaminedObject, diagnosis: &mut Diagnosis) {
+    let (phase, node) = (object.status.phase.as_str(), object.spec.node_name.as_str());
+    let containers = || object.status.init_container_statuses.iter().chain(&object.status.container_statuses);
+    let is_ready = object.condition("Ready", "True").is_some();
+    diagnosis.note(match (phase, node) {
         ("Succeeded", _) => "It has succeeded.".into(),
         ("Failed", _) => "It has failed.".into(),
         (_, "") => "It has no node.".into(),
         ("Running", _) => format!("It runs on {node}, and is {}ready.", if is_ready { "" } else { "not " }),
         _ => format!("It is on {node}, and has not started."),
     });
-    let restarts = containers().filter_map(|it| it["restartCount"].as_i64()).fold(0, i64::saturating_add);
+    let restarts = containers().map(|it| it.restart_count).fold(0, u32::saturating_add);
     if restarts > 0 {
-        reading.see(format!("Its containers have had {}.", count(restarts, "restart")));
+        diagnosis.note(format!("Its containers have had {}.", count(restarts, "restart")));
     }
-    if !node.is_empty() && (it.is_terminating() || !is_ready) {
-        reading.relate(Key::new("", "Node", "", node));
+    if !node.is_empty() && (object.is_terminating() || !is_ready) {
+        diagnosis.relate(Key::new("", "Node", "", node));
     }
-    if it.is_terminating() || phase == "Succeeded" {
+    if object.is_terminating() || phase == "Succeeded" {
         return;
     }
     if phase == "Failed" {
-        let cause = containers().find_map(|it| exit(it, "state")).unwrap_or_else(|| why(it.at("/status")));
-        // Other owners replace a failed pod, and leave it lying.
-        let owners = it.list("/metadata/ownerReferences");
-        match owners.is_empty() || owners.iter().any(|owner| owner["kind"] == "Job") {
-            true => reading.wait(Stuck, format!("someone to look into why it failed: {cause}")),
-            false => reading.see(format!("The cause: {cause}.")),
+        let cause = containers()
+            .find_map(|it| exit(it, &it.state))
+            .unwrap_or_else(|| why(&object.status.reason, &object.status.message));
+        // Other owners replace a failed pod, and keep it only for inspection.
+        let owners = &object.metadata.owner_references;
+        match owners.is_empty() || owners.iter().any(|owner| owner.kind == "Job") {
+            true => diagnosis.wait(Stuck, format!("someone to look into why it failed: {cause}")),
+            false => diagnosis.note(format!("The cause: {cause}.")),
         }
         return;
     }
-    for volume in it.list("/spec/volumes") {
-        let name = text(&volume["persistentVolumeClaim"]["claimName"]);
-        reading.relate(it.sibling("", "PersistentVolumeClaim", name));
+    for claim in object.spec.volumes.iter().filter_map(|it| it.persistent_volume_claim.as_ref()) {
+        diagnosis.relate(object.sibling("", "PersistentVolumeClaim", &claim.claim_name));
     }
-    let gates = Vec::from_iter(it.list("/spec/schedulingGates").iter().map(|gate| text(&gate["name"])));
+    let gates = Vec::from_iter(object.spec.scheduling_gates.iter().map(|gate| gate.name.as_str()));
     if !gates.is_empty() {
-        reading.wait(Held, format!("its scheduling gates to be removed: {}", gates.join(", ")));
-    } else if let Some(refusal) = it.condition("PodScheduled", "False").filter(|_| node.is_empty()) {
-        reading.wait(Stuck, format!("a node that fits ({})", why(refusal)));
+        diagnosis.wait(Held, format!("its scheduling gates to be removed: {}", gates.join(", ")));
+    } else if let Some(refusal) = object.condition("PodScheduled", "False").filter(|_| node.is_empty()) {
+        diagnosis.wait(Stuck, format!("a node that fits ({})", refusal.why()));
     } else if node.is_empty() {
-        reading.wait(Waiting, "the scheduler to give it a node");
+        diagnosis.wait(Waiting, "the scheduler to give it a node");
     } else if !is_ready {
-        containers().for_each(|status| container(status, reading));
+        containers().for_each(|status| container(status, diagnosis));
         let what = if phase == "Running" {
             "its readiness probes and gates to pass"
         } else {
             "the kubelet to start it"
         };
-        reading.wait(Waiting, what);
+        diagnosis.wait(Waiting, what);
     }
 }
 
-fn container(status: &Value, reading: &mut Reading) {
-    let (name, waiting) = (text(&status["name"]), &status["state"]["waiting"]);
-    match text(&waiting["reason"]) {
+fn container(status: &ContainerStatus, diagnosis: &mut Diagnosis) {
+    let (name, waiting) = (status.name.as_str(), &status.state.waiting);
+    match waiting.reason.as_str() {
         "" | "ContainerCreating" | "PodInitializing" => {}
         "CrashLoopBackOff" => {
             let cause =
-                exit(status, "lastState").unwrap_or_else(|| format!("container {name} keeps exiting"));
-            reading.wait(Stuck, format!("an end to its crashes: {cause}; see `kubectl logs --previous`"));
+                exit(status, &status.last_state).unwrap_or_else(|| format!("container {name} keeps exiting"));
+            diagnosis.wait(Stuck, format!("an end to its crashes: {cause}; see `kubectl logs --previous`"));
         }
         "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull" => {
-            reading.wait(Stuck, format!("the image of container {name} ({})", why(waiting)));
+            diagnosis.wait(
+                Stuck,
+                format!("the image of container {name} ({})", why(&waiting.reason, &waiting.message)),
+            );
         }
         // The runtime's message can quote the command and the environment.
         reason if reason != "CreateContainerConfigError" => {
-            reading.wait(Stuck, format!("container {name} to start ({reason}); see `kubectl describe`"));
+            diagnosis.wait(Stuck, format!("container {name} to start ({reason}); see `kubectl describe`"));
         }
-        _ => reading.wait(Stuck, format!("container {name} to start ({})", why(waiting))),
+        _ => diagnosis
+            .wait(Stuck, format!("container {name} to start ({})", why(&waiting.reason, &waiting.message))),
     }
 }
 
-/// Without the termination message, which is the container's own output.
-fn exit(status: &Value, state: &str) -> Option<String> {
-    let ended = &status[state]["terminated"];
-    let code = ended["exitCode"].as_i64().filter(|code| *code != 0)?;
-    let reason = Some(text(&ended["reason"])).filter(|it| !it.is_empty()).map(|it| format!(" ({it})"));
-    Some(format!("container {} exited with {code}{}", text(&status["name"]), reason.unwrap_or_default()))
+/// How a container failed, if `state` shows that it did.
+fn exit(container: &ContainerStatus, state: &ContainerState) -> Option<String> {
+    let ContainerTerminated { exit_code, reason } = &state.terminated;
+    let reason = if reason.is_empty() { String::new() } else { format!(" ({reason})") };
+    (*exit_code != 0).then(|| format!("container {} exited with {exit_code}{reason}", container.name))
 }
 
-pub fn claim(it: &Object, reading: &mut Reading) {
-    let (class, volume) = (it.text("/spec/storageClassName"), it.text("/spec/volumeName"));
-    if it.text("/status/phase") == "Bound" {
-        reading.see(format!("It is bound to the volume {volume}."));
-        if ["Resizing", "FileSystemResizePending"].iter().any(|kind| it.condition(kind, "True").is_some()) {
-            reading.wait(Waiting, "its volume to grow");
+pub fn claim(object: &ExaminedObject, diagnosis: &mut Diagnosis) {
+    let (class, volume) = (object.spec.storage_class_name.as_str(), object.spec.volume_name.as_str());
+    if object.status.phase == "Bound" {
+        diagnosis.note(format!("It is bound to the volume {volume}."));
+        if ["Resizing", "FileSystemResizePending"].iter().any(|kind| object.condition(kind, "True").is_some())
+        {
+            diagnosis.wait(Waiting, "its volume to grow");
         }
         return;
     }
-    reading.see("It has no volume.");
-    if it.text("/status/phase") == "Lost" {
-        reading.wait(Stuck, format!("PersistentVolume {volume} to come back"));
+    diagnosis.note("It has no volume.");
+    if object.status.phase == "Lost" {
+        diagnosis.wait(Stuck, format!("PersistentVolume {volume} to come back"));
     } else if !volume.is_empty() {
-        reading.wait(Waiting, format!("PersistentVolume {volume}, which it names"));
-        reading.relate(Key::new("", "PersistentVolume", "", volume));
+        diagnosis.wait(Waiting, format!("PersistentVolume {volume}, which it names"));
+        diagnosis.relate(Key::new("", "PersistentVolume", "", volume));
     } else if class.is_empty() {
-        reading.wait(Stuck, "a PersistentVolume that fits; it has no StorageClass, so none is made for it");
+        diagnosis.wait(Stuck, "a PersistentVolume that fits; it has no StorageClass, so none is made for it");
     } else {
-        reading.wait(Waiting, format!("a volume of StorageClass {class}"));
-        reading.relate(Key::new("storage.k8s.io", "StorageClass", "", class));
+        diagnosis.wait(Waiting, format!("a volume of StorageClass {class}"));
+        diagnosis.relate(Key::new("storage.k8s.io", "StorageClass", "", class));
     }
 }
 
-pub fn volume(it: &Object, reading: &mut Reading) {
-    let claim = format!("{}/{}", it.text("/spec/claimRef/namespace"), it.text("/spec/claimRef/name"));
-    match it.text("/status/phase") {
-        "Available" => reading.see("It is free for a claim."),
-        "Bound" => reading.see(format!("It is bound to the claim {claim}.")),
+pub fn volume(object: &ExaminedObject, diagnosis: &mut Diagnosis) {
+    let claim = format!("{}/{}", object.spec.claim_ref.namespace, object.spec.claim_ref.name);
+    match object.status.phase.as_str() {
+        "Available" => diagnosis.note("It is free for a claim."),
+        "Bound" => diagnosis.note(format!("It is bound to the claim {claim}.")),
         "Released" => {
-            reading.wait(Held, format!("its provisioner or a person to reclaim it, as {claim} is gone"))
+            diagnosis.wait(Held, format!("its provisioner or a person to reclaim it, as {claim} is gone"))
         }
-        "Failed" => reading.wait(Stuck, format!("someone to reclaim it ({})", why(it.at("/status")))),
-        _ => reading.wait(Waiting, "the binder to look at it"),
+        "Failed" => diagnosis.wait(
+            Stuck,
+            format!("someone to reclaim it ({})", why(&object.status.reason, &object.status.message)),
+        ),
+        _ => diagnosis.wait(Waiting, "the binder to look at it"),
     }
 }
 
-pub fn node(it: &Object, reading: &mut Reading) {
-    match it.condition("Ready", "False").or(it.condition("Ready", "Unknown")) {
-        Some(unready) => reading.wait(Stuck, format!("its kubelet to report it ready ({})", why(unready))),
-        None if it.condition("Ready", "True").is_some() => reading.see("It is ready."),
-        None => reading.wait(Waiting, "its kubelet to report"),
+pub fn node(object: &ExaminedObject, diagnosis: &mut Diagnosis) {
+    match object.condition("Ready", "False").or(object.condition("Ready", "Unknown")) {
+        Some(unready) => diagnosis.wait(Stuck, format!("its kubelet to report it ready ({})", unready.why())),
+        None if object.condition("Ready", "True").is_some() => diagnosis.note("It is ready."),
+        None => diagnosis.wait(Waiting, "its kubelet to report"),
     }
-    if it.at("/spec/unschedulable") == true {
-        reading.see("It is cordoned.");
+    if object.spec.unschedulable {
+        diagnosis.note("It is cordoned.");
     }
-    for taint in it.list("/spec/taints") {
-        reading.see(format!("It has the taint {}:{}.", text(&taint["key"]), text(&taint["effect"])));
+    for taint in &object.spec.taints {
+        diagnosis.note(format!("It has the taint {}:{}.", taint.key, taint.effect));
     }
 }

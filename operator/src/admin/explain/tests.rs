@@ -1,7 +1,8 @@
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
-use serde_json::json;
+use serde::Deserialize;
+use serde_json::{Value, json};
 use shoal_proto::v1::Health::*;
 
 use super::*;
@@ -12,6 +13,10 @@ const EXCEEDED: &str = r#"pods "web-x" is forbidden: exceeded quota: compute, re
 fn key(kind: &str) -> Key {
     let (kind, group) = kind.split_once('.').unwrap_or((kind, ""));
     Key::new(group, kind, "shop", "web")
+}
+
+fn read(key: &Key, object: &Value, now: Timestamp) -> Diagnosis {
+    diagnose(key, &LiveObject::deserialize(object).unwrap_or_default(), now)
 }
 
 fn condition(kind: &str, status: &str, reason: &str, message: &str) -> Value {
@@ -125,11 +130,11 @@ fn cases() -> Vec<(&'static str, Value, Health, &'static str)> {
 #[test]
 fn each_kind_says_what_it_waits_for() {
     for (kind, object, health, expected) in cases() {
-        let reading = read(&key(kind), &object, NOW.parse().unwrap());
-        let first = reading.waits_for().into_iter().next().unwrap_or_default();
-        assert!(reading.health == health && first.contains(expected), "{kind} {object}: {reading:?}");
+        let diagnosis = read(&key(kind), &object, NOW.parse().unwrap());
+        let first = diagnosis.waits_for().into_iter().next().unwrap_or_default();
+        assert!(diagnosis.health == health && first.contains(expected), "{kind} {object}: {diagnosis:?}");
         assert_eq!(first.is_empty(), health == Healthy, "{kind} {object}");
-        assert!(!format!("{reading:?}").contains("hunter2"), "{kind} {object}");
+        assert!(!format!("{diagnosis:?}").contains("hunter2"), "{kind} {object}");
     }
 }
 
@@ -158,8 +163,8 @@ fn odd_fields_cause_no_panic_and_no_flood() {
         let mut random = StdRng::seed_from_u64(seed);
         for (kind, mut object, ..) in cases() {
             spoil(&mut object, &odd, &mut random);
-            let reading = read(&key(kind), &object, NOW.parse().unwrap());
-            let lines = [reading.waits_for(), reading.sees].concat();
+            let diagnosis = read(&key(kind), &object, NOW.parse().unwrap());
+            let lines = [diagnosis.waits_for(), diagnosis.sees].concat();
             assert!(lines.len() <= 24 && lines.iter().all(|it| it.len() < 2500), "seed {seed}, {kind}");
         }
     }
@@ -168,10 +173,14 @@ fn odd_fields_cause_no_panic_and_no_flood() {
 #[test]
 fn only_a_recent_warning_counts_and_none_quotes_a_container() {
     let after = |reason: &str, at: &str| {
-        let mut reading = Reading::only(Waiting, "");
+        let mut diagnosis = Diagnosis::only(Waiting, "");
         let event = json!({"reason": reason, "message": "said", "lastTimestamp": at});
-        causes::add_warnings(&mut reading, &[event], NOW.parse().unwrap());
-        (reading.health, format!("{reading:?}").contains("said"))
+        causes::add_warnings(
+            &mut diagnosis,
+            &[Deserialize::deserialize(event).unwrap()],
+            NOW.parse().unwrap(),
+        );
+        (diagnosis.health, format!("{diagnosis:?}").contains("said"))
     };
     assert_eq!(after("FailedMount", NOW), (Stuck, true));
     assert_eq!(after("FailedMount", "2030-01-01T11:00:00Z"), (Waiting, false));

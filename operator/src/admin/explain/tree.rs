@@ -12,22 +12,23 @@ use shoal_proto::v1::{
 use shoal_shard::RingView;
 
 use super::examine;
-use crate::admin::members::THOROUGH;
-use crate::admin::{Admin, location, partition};
+use crate::admin::members::LONG_TIMEOUT;
+use crate::admin::{AdminService, location, partition};
 
 const MOST_OBJECTS: usize = 60;
 const MOST_LEVELS: usize = 7;
 
-struct Walk<'a> {
-    admin: &'a Admin,
+struct TreeWalk<'a> {
+    admin: &'a AdminService,
     view: &'a RingView,
     /// Owner references can form a circle.
     seen: Mutex<HashSet<Key>>,
     unreachable: Mutex<Vec<Unreachable>>,
 }
 
-pub async fn walk(admin: &Admin, view: &RingView, key: Key) -> ExplainResponse {
-    let walk = Walk { admin, view, seen: Mutex::new([key.clone()].into()), unreachable: Mutex::default() };
+pub async fn walk(admin: &AdminService, view: &RingView, key: Key) -> ExplainResponse {
+    let walk =
+        TreeWalk { admin, view, seen: Mutex::new([key.clone()].into()), unreachable: Mutex::default() };
     let object = walk.descend(key, 1).await;
     ExplainResponse {
         verdict: verdict(&object),
@@ -37,7 +38,7 @@ pub async fn walk(admin: &Admin, view: &RingView, key: Key) -> ExplainResponse {
     }
 }
 
-impl Walk<'_> {
+impl TreeWalk<'_> {
     fn descend(&self, key: Key, level: usize) -> BoxFuture<'_, Explanation> {
         async move {
             let ExamineResponse { object, mut children } = self.examine(&key).await;
@@ -68,7 +69,8 @@ impl Walk<'_> {
         .boxed()
     }
 
-    /// By its owner if that answers, as only the owner knows what its controllers have tried.
+    /// Asks the key's owner, as only that knows what its controllers have tried. If it does not answer, this
+    /// replica examines the object itself.
     async fn examine(&self, key: &Key) -> ExamineResponse {
         let Some(owner) = self.view.owner(partition(key)).map(|it| it.member) else {
             return examine(self.admin, key.clone()).await;
@@ -78,20 +80,25 @@ impl Walk<'_> {
             let request = ExamineRequest { key: Some(key.clone()) };
             match self
                 .admin
-                .ask(self.view, owner, THOROUGH, |mut it| async move { it.examine(request).await })
+                .ask(
+                    self.view,
+                    owner,
+                    LONG_TIMEOUT,
+                    |mut client| async move { client.examine(request).await },
+                )
                 .await
             {
-                Ok(answer) => return answer,
+                Ok(response) => return response,
                 Err(missing) if !is_missing() => self.unreachable.lock().push(missing),
                 Err(_) => {}
             }
         }
-        let mut answer = examine(self.admin, key.clone()).await;
-        answer
+        let mut response = examine(self.admin, key.clone()).await;
+        response
             .object
             .iter_mut()
             .for_each(|it| it.next = vec![format!("Unknown, as {} did not answer.", owner.identity)]);
-        answer
+        response
     }
 }
 
@@ -100,13 +107,13 @@ fn is(object: &Explanation, kind: &str) -> bool {
 }
 
 fn overall(object: &Explanation) -> Health {
-    // The failures on a Job's way to completion are history.
+    // Failed pods of a Job that has completed no longer matter.
     let is_done = is(object, "Job") && object.health() == Health::Healthy;
     let children = object.children.iter().filter(|_| !is_done).map(overall);
     children.filter(|it| *it >= Health::Waiting).fold(object.health(), Health::max)
 }
 
-/// The deepest object that is as badly off as the whole.
+/// The deepest object whose health is as bad as that of the whole tree.
 fn culprit(object: &Explanation) -> &Explanation {
     let health = overall(object);
     object.children.iter().find(|child| overall(child) == health).map_or(object, culprit)

@@ -1,0 +1,248 @@
+//! The shared state of one watched resource: its store, how far that has synced, and its handlers.
+//!
+//! Handlers hear of a change before waiters do. So a key that waits for its own write has the resulting
+//! trigger queued by the time it resumes, and runs once more instead of twice. The handover revision is read
+//! under the same lock, so it never lags behind what a plan may have seen.
+
+use std::any::TypeId;
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::{Mutex, RwLock};
+use shoal_shard::Revision;
+use tokio::sync::watch;
+
+use super::deletion_log::DeletionLog;
+use super::{CachedObject, Store, SyncState, SyncTarget, UntypedChange};
+use crate::object::{Kind, Meta, Name, Namespace, Resource, decode};
+
+/// Changes that were applied together.
+pub(crate) type ChangeBatch = Arc<[UntypedChange]>;
+
+/// Is called with each batch of changes, on the watch's own task.
+pub(super) type ChangeHandler = Arc<dyn Fn(&ChangeBatch) + Send + Sync>;
+
+/// What a watch reports.
+pub(super) enum StoreUpdate {
+    Put(CachedObject),
+    Remove(Namespace, Name),
+}
+
+/// A consistent list, less the objects that the store already has.
+pub(super) struct ListResult {
+    pub began: Instant,
+    pub revision: Revision,
+    pub changed: Vec<CachedObject>,
+    pub names: HashSet<(Namespace, Name)>,
+    /// It is the first list, or the first since etcd was restored, so no earlier revision counts.
+    pub is_initial: bool,
+}
+
+/// What waiters ask of the watch loop.
+#[derive(Clone, Copy, Default)]
+pub(super) struct SyncDemand {
+    pub target: Option<SyncTarget>,
+    /// When the known revisions were last invalidated.
+    pub invalidated_at: Option<Instant>,
+}
+
+/// The cache of one resource, and all that depends on it.
+pub(crate) struct Informer {
+    pub resource: Resource,
+    pub store: Arc<RwLock<Store>>,
+    /// Enabled only for a resource that may stop being served, so that no read could show a deletion.
+    pub deletions: Arc<DeletionLog>,
+    /// The type of its views; `None` for a discovered resource, of which it holds only metadata.
+    pub(super) view: Option<TypeId>,
+    pub(super) decode: fn(&Resource, &str) -> serde_json::Result<CachedObject>,
+    pub(super) sync_state: watch::Sender<SyncState>,
+    pub(super) demand: watch::Sender<SyncDemand>,
+    handlers: Mutex<Vec<ChangeHandler>>,
+}
+
+impl Informer {
+    pub fn of<K: Kind>() -> Self {
+        Self {
+            view: Some(TypeId::of::<K>()),
+            decode: |resource, json| Ok(Arc::new(decode::object::<K>(resource, json)?)),
+            ..Self::discovered(K::resource())
+        }
+    }
+
+    pub fn discovered(resource: Resource) -> Self {
+        Self {
+            resource,
+            store: Arc::default(),
+            deletions: Arc::default(),
+            view: None,
+            decode: |resource, json| Ok(Arc::new(decode::meta(resource, json)?)),
+            sync_state: watch::Sender::default(),
+            demand: watch::Sender::default(),
+            handlers: Mutex::default(),
+        }
+    }
+
+    /// An informer of `resource` that starts with what this one holds of the same kind, so that its first list shows
+    /// what was deleted meanwhile.
+    pub(super) fn successor(&self, resource: Resource) -> Self {
+        let store = Arc::new(RwLock::new(self.store.read().clone()));
+        let informer = Self { store, deletions: self.deletions.clone(), ..Self::discovered(resource) };
+        informer.sync_state.send_modify(|sync_state| sync_state.broken = self.sync_state().broken);
+        informer
+    }
+
+    pub fn add_handler(&self, handler: ChangeHandler) {
+        self.handlers.lock().push(handler);
+    }
+
+    pub fn sync_state(&self) -> SyncState {
+        *self.sync_state.borrow()
+    }
+
+    /// Waits until `holds` is true, trying it after each change of the cache. It also returns if the resource
+    /// cannot be listed, or if this informer is retired.
+    pub async fn wait_until(&self, mut holds: impl FnMut(&SyncState) -> bool) {
+        let is_over =
+            |sync_state: &SyncState| sync_state.unlistable || sync_state.retired || holds(sync_state);
+        // The sender is `self`, so the channel cannot close.
+        let _ = self.sync_state.subscribe().wait_for(is_over).await;
+    }
+
+    /// Waits until the cache meets `target`. The watch loop lists again if that is the only way.
+    pub async fn sync_to(&self, target: SyncTarget) {
+        let sync_state = self.sync_state();
+        if target.is_met(&sync_state) {
+            return;
+        }
+        self.demand.send_modify(|demand| {
+            let open = demand.target.filter(|earlier| !earlier.is_met(&sync_state));
+            demand.target = Some(open.map_or(target, |earlier| earlier.and(target)));
+        });
+        self.wait_until(|sync_state| target.is_met(sync_state)).await;
+    }
+
+    /// The same, but it does not wait for a resource that the API server does not have.
+    pub async fn sync_to_if_served(&self, target: SyncTarget) {
+        tokio::select! {
+            () = self.sync_to(target) => {}
+            () = self.wait_until(|sync_state| sync_state.unserved) => {}
+        }
+    }
+
+    /// Whether its resource is not served, and may have objects.
+    pub fn is_out_of_sight(&self) -> bool {
+        self.sync_state().is_out_of_sight(&self.store)
+    }
+
+    /// Distrusts every revision seen so far, because etcd was restored. This forces a new list.
+    pub fn invalidate(&self) {
+        self.deletions.clear();
+        self.demand.send_modify(|demand| demand.invalidated_at = Some(Instant::now()));
+    }
+
+    /// Releases the waiters of an informer that is no longer kept current.
+    pub(super) fn retire(&self) {
+        self.sync_state.send_modify(|sync_state| sync_state.retired = true);
+    }
+
+    /// Removes objects that are known to be deleted, although no watch or list can say so.
+    pub fn remove<'a>(&self, deleted: impl Iterator<Item = &'a Meta>) {
+        let (mut store, mut changes) = (self.store.write(), Vec::new());
+        for Meta { namespace, name, uid, .. } in deleted {
+            if store.get(namespace, name).is_some_and(|cached| cached.meta().uid == *uid) {
+                store.remove(namespace, name, &mut changes);
+            }
+        }
+        self.publish(store, changes, |_| {});
+    }
+
+    /// Adds an object to an informer that no watch fills.
+    pub fn seed(&self, entry: CachedObject) {
+        self.apply(vec![StoreUpdate::Put(entry)], Revision(0));
+        self.sync_state.send_modify(|sync_state| sync_state.synced_at = Some(Instant::now()));
+    }
+
+    /// Like [`Informer::seed`], for an object that is yet to be decoded.
+    pub fn seed_json(&self, json: &str) -> serde_json::Result<CachedObject> {
+        (self.decode)(&self.resource, json).inspect(|entry| self.seed(entry.clone()))
+    }
+
+    /// Removes an object from an informer that no watch fills.
+    pub fn unseed(&self, object: &Meta) {
+        self.apply(vec![StoreUpdate::Remove(object.namespace.clone(), object.name.clone())], Revision(0));
+    }
+
+    /// Whether the store holds exactly this version.
+    pub(super) fn has(&self, meta: &Meta) -> bool {
+        let store = self.store.read();
+        let known = store.get(&meta.namespace, &meta.name).map(|entry| entry.meta());
+        meta.revision != Revision(0)
+            && known.is_some_and(|it| it.uid == meta.uid && it.revision == meta.revision)
+    }
+
+    /// Applies watch events; `revision` is that of the last event or bookmark among them.
+    pub(super) fn apply(&self, updates: Vec<StoreUpdate>, revision: Revision) {
+        let mut changes = Vec::with_capacity(updates.len());
+        let mut store = self.store.write();
+        for update in updates {
+            match update {
+                StoreUpdate::Put(entry) => store.put(entry, &mut changes),
+                StoreUpdate::Remove(namespace, name) => store.remove(&namespace, &name, &mut changes),
+            }
+        }
+        let changed = (!changes.is_empty()).then_some(revision);
+        self.publish(store, changes, |sync_state| {
+            sync_state.synced_revision = sync_state.synced_revision.max(revision);
+            sync_state.last_change = sync_state.last_change.max(changed.unwrap_or_default());
+        });
+    }
+
+    /// Makes the store equal to a list, in one step.
+    pub(super) fn replace(&self, listing: ListResult) {
+        let mut changes = Vec::new();
+        let mut store = self.store.write();
+        let names = store.all().map(|entry| (entry.meta().namespace.clone(), entry.meta().name.clone()));
+        let gone: Vec<_> = names.filter(|name| !listing.names.contains(name)).collect();
+        for (namespace, name) in &gone {
+            store.remove(namespace, name, &mut changes);
+        }
+        let newest = listing.changed.iter().map(|entry| entry.meta().revision).max().unwrap_or_default();
+        for entry in listing.changed {
+            store.put(entry, &mut changes);
+        }
+        self.publish(store, changes, |sync_state| {
+            // A list does not say when an object went, only that it was no later than the list.
+            let dated = gone.is_empty() && !listing.is_initial;
+            sync_state.last_change =
+                if dated { sync_state.last_change.max(newest) } else { listing.revision };
+            sync_state.synced_revision = listing.revision;
+            sync_state.synced_at = Some(listing.began);
+            (sync_state.unlistable, sync_state.unserved) = (false, false);
+        });
+    }
+
+    /// The highest revision that a plan can have seen.
+    pub fn handover_revision(&self) -> Revision {
+        // `publish` holds this lock until the sync state covers what the store shows.
+        let _handlers = self.handlers.lock();
+        self.sync_state().last_change
+    }
+
+    fn publish(
+        &self,
+        store: parking_lot::RwLockWriteGuard<'_, Store>,
+        changes: Vec<UntypedChange>,
+        advance: impl FnOnce(&mut SyncState),
+    ) {
+        let handlers = self.handlers.lock();
+        drop(store);
+        self.deletions.note(&changes, Instant::now());
+        // Handlers go first, so that a key that waits for its own writes folds them into its next reconcile.
+        if !changes.is_empty() {
+            let batch = changes.into();
+            handlers.iter().for_each(|handler| handler(&batch));
+        }
+        self.sync_state.send_modify(advance);
+    }
+}

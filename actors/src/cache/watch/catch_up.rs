@@ -1,0 +1,69 @@
+//! Decides whether the watch will satisfy a waiter, or a new list is needed.
+//!
+//! Waiting for the watch is free, but a quiet resource's watch may never report the revision that is wanted.
+//! So the watch gets its chance while it keeps delivering, and a list follows as soon as it falls silent.
+
+use std::time::{Duration, Instant};
+
+use shoal_shard::Revision;
+use tokio::time::{sleep_until, timeout};
+
+use super::Reflector;
+use crate::api::{ListPage, PAGE_SIZE};
+use crate::cache::SyncTarget;
+
+/// A watch that is silent this long is taken to have nothing more to deliver.
+const QUIET_PERIOD: Duration = Duration::from_millis(100);
+/// A watch that keeps delivering gets this long to catch up.
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl Reflector {
+    /// Returns when only a relist can give waiters what they need, but not before `earliest`.
+    pub(super) async fn until_relist_is_needed(&self, earliest: Instant) {
+        let mut demand = self.informer.demand.subscribe();
+        loop {
+            let target = demand.borrow_and_update().target;
+            if self.is_invalidated() {
+                return;
+            }
+            match target.filter(|target| !target.is_met(&self.informer.sync_state())) {
+                Some(target) if self.catches_up(target, earliest).await => {}
+                Some(_) => return,
+                None => drop(demand.changed().await),
+            }
+        }
+    }
+
+    /// Whether the watch meets `target` by itself.
+    async fn catches_up(&self, target: SyncTarget, earliest: Instant) -> bool {
+        let began = Instant::now();
+        let revision = match target.revision {
+            Some(revision) => Some(revision),
+            // For one page, a list costs little more than asking for the revision.
+            None if self.informer.store.read().len() <= PAGE_SIZE => None,
+            None => self.latest_revision().await,
+        };
+        let Some(revision) = revision else {
+            sleep_until(earliest.into()).await;
+            return false;
+        };
+        let mut sync_state = self.informer.sync_state.subscribe();
+        while sync_state.borrow_and_update().synced_revision < revision {
+            let quiet = QUIET_PERIOD.max(earliest.saturating_duration_since(Instant::now()));
+            if began.elapsed() > CATCH_UP_TIMEOUT || timeout(quiet, sync_state.changed()).await.is_err() {
+                return false;
+            }
+        }
+        if target.revision.is_none() && !self.is_invalidated() {
+            self.informer.sync_state.send_modify(|sync_state| sync_state.synced_at = Some(began));
+        }
+        true
+    }
+
+    async fn latest_revision(&self) -> Option<Revision> {
+        let request = self.request().page(1, "");
+        let body = self.api.call(&request).await.ok()?;
+        let page: ListPage = request.parse(&body).ok()?;
+        page.metadata.resource_version.parse().ok().map(Revision)
+    }
+}

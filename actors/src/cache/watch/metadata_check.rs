@@ -1,0 +1,131 @@
+//! Confirms that a large cache is current, for a fraction of the cost of listing its objects again.
+//!
+//! The API server sends only their metadata, as protobuf, which spares it most of the encoding. The cache is
+//! confirmed only if it has exactly the same names, UIDs and revisions. Any difference leads to a full list.
+
+use bytes::Bytes;
+use prost::Message;
+use shoal_shard::Revision;
+
+use crate::api::{ApiServer, Pager, Request};
+use crate::cache::Informer;
+use crate::object::decode::parse_revision;
+
+const ACCEPT: &str = "application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+const MAGIC: &[u8] = b"k8s\0";
+
+/// The `runtime.Unknown` message that wraps every protobuf response.
+#[derive(Message)]
+struct Envelope {
+    #[prost(bytes = "bytes", tag = 2)]
+    content: Bytes,
+}
+
+#[derive(Message)]
+struct MetadataList {
+    #[prost(message, required, tag = 1)]
+    metadata: ProtoListMeta,
+    #[prost(message, repeated, tag = 2)]
+    items: Vec<PartialObjectMetadata>,
+}
+
+#[derive(Message)]
+struct ProtoListMeta {
+    #[prost(string, tag = 2)]
+    resource_version: String,
+    #[prost(string, tag = 3)]
+    next: String,
+}
+
+#[derive(Message)]
+struct PartialObjectMetadata {
+    #[prost(message, required, tag = 1)]
+    metadata: ProtoObjectMeta,
+}
+
+#[derive(Message)]
+struct ProtoObjectMeta {
+    #[prost(string, tag = 1)]
+    name: String,
+    #[prost(string, tag = 3)]
+    namespace: String,
+    #[prost(string, tag = 5)]
+    uid: String,
+    #[prost(string, tag = 6)]
+    resource_version: String,
+}
+
+/// The present revision, if the cache holds exactly the objects and versions that exist at it. The cache must not
+/// change meanwhile.
+pub(super) async fn confirm(informer: &Informer, api: &ApiServer) -> Option<Revision> {
+    let mut list = Request::list(&informer.resource, &Default::default());
+    list.accept = ACCEPT;
+    let (mut pager, mut next, mut counted) = (Pager::new(), String::new(), 0);
+    loop {
+        let (_, body) = pager.fetch(&list, &next, |page| async move { api.call(&page).await }).await.ok()?;
+        let envelope = Envelope::decode(body.slice_ref(body.strip_prefix(MAGIC)?)).ok()?;
+        let page = MetadataList::decode(envelope.content).ok()?;
+        let store = informer.store.read();
+        for ProtoObjectMeta { name, namespace, uid, resource_version } in
+            page.items.iter().map(|it| &it.metadata)
+        {
+            let cached = store.get(&namespace.as_str().into(), &name.as_str().into())?.meta();
+            if cached.uid != **uid || cached.revision != Revision(resource_version.parse().ok()?) {
+                return None;
+            }
+        }
+        (counted, next) = (counted + page.items.len(), page.metadata.next);
+        if next.is_empty() {
+            let revision = parse_revision(&page.metadata.resource_version);
+            return (counted == store.len() && revision != Revision(0)).then_some(revision);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use k8s_openapi::api::core::v1::Secret;
+    use serde_json::json;
+    use shoal_connection::Connection;
+    use shoal_sandbox::Sandbox;
+
+    use super::*;
+    use crate::api::PAGE_SIZE;
+    use crate::metrics::Metrics;
+    use crate::object::Resource;
+
+    #[tokio::test]
+    async fn only_an_exact_cache_is_confirmed() {
+        let sandbox = Sandbox::builder().scheduler(false).nodes(0).start().await.unwrap();
+        let (config, agent) = (sandbox.admin().config(), "test".try_into().unwrap());
+        let api = ApiServer::new(config, Connection::new, agent, Arc::new(Metrics::new())).unwrap();
+        let secrets = kube::Api::<Secret>::default_namespaced(sandbox.client());
+        let create = async |name: &str| {
+            let secret = serde_json::from_value(json!({"metadata": {"name": name}})).unwrap();
+            secrets.create(&Default::default(), &secret).await.unwrap()
+        };
+        let informer = Informer::discovered(Resource::of::<Secret>());
+        let learn = |secret: &Secret| informer.seed_json(&json!(secret).to_string()).unwrap();
+        for index in 0..PAGE_SIZE {
+            learn(&create(&format!("secret-{index}")).await);
+        }
+
+        let mut last = create("last").await;
+        assert_eq!(confirm(&informer, &api).await, None, "a creation was missed");
+        let created = learn(&last).meta().revision;
+        assert!(confirm(&informer, &api).await >= Some(created));
+
+        last.string_data = Some([("new".into(), "data".into())].into());
+        last = secrets.replace("last", &Default::default(), &last).await.unwrap();
+        assert_eq!(confirm(&informer, &api).await, None, "an update was missed");
+        let cached = learn(&last);
+        assert!(confirm(&informer, &api).await > Some(created));
+
+        secrets.delete("last", &Default::default()).await.unwrap();
+        assert_eq!(confirm(&informer, &api).await, None, "a deletion was missed");
+        informer.unseed(cached.meta());
+        assert!(confirm(&informer, &api).await > Some(cached.meta().revision));
+    }
+}

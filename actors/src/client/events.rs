@@ -1,0 +1,217 @@
+//! Records Kubernetes Events, as client-go's `EventRecorder` does.
+//!
+//! Events are queued, counted when they repeat, and limited for each object. The queue is bounded and drops
+//! what does not fit, so Events never hold up a reconcile. Each passes the write gate of the key that it came
+//! from.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use lru::LruCache;
+use prometheus_client::metrics::counter::Counter;
+use serde_json::json;
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+use tracing::debug;
+
+use super::{ClientContext, HeldPartition, WorkGuard, WorkKind};
+use crate::api::{Failure, Request, RequestError};
+use crate::object::{Meta, Name, Namespace, Resource, Uid};
+use crate::trace::SpanHandle;
+
+const QUEUE_LENGTH: usize = 4096;
+const HISTORY: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+/// KCM's allowance for each object and type of Event: a burst, then one for each refill.
+const BURST: u32 = 25;
+const REFILL: Duration = Duration::from_secs(300);
+/// Under backlog, Events are sent this far apart. They are then late, but not absent.
+const BACKLOG_INTERVAL: Duration = Duration::from_millis(200);
+/// An Event waits this long, so that the writes which follow from the reported one go first.
+const SEND_DELAY: Duration = Duration::from_millis(30);
+
+/// Something that a user should see in `kubectl describe`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Event {
+    event_type: &'static str,
+    reason: &'static str,
+    message: String,
+}
+
+impl Event {
+    /// An Event of type `Normal`.
+    pub fn normal(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { event_type: "Normal", reason, message: message.into() }
+    }
+
+    /// An Event of type `Warning`.
+    pub fn warning(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { event_type: "Warning", ..Self::normal(reason, message) }
+    }
+
+    /// Its reason, in UpperCamelCase.
+    pub fn reason(&self) -> &str {
+        self.reason
+    }
+
+    /// Its message.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+}
+
+pub(crate) struct QueuedEvent {
+    work: WorkGuard,
+    trace_span: SpanHandle,
+    about: Meta,
+    event: Event,
+    time: Timestamp,
+    due: Instant,
+}
+
+/// One controller's Events that are yet to be sent.
+pub(crate) struct EventQueue {
+    sender: mpsc::Sender<QueuedEvent>,
+    dropped: Counter,
+}
+
+impl EventQueue {
+    pub fn new(dropped: Counter) -> (Self, mpsc::Receiver<QueuedEvent>) {
+        let (sender, receiver) = mpsc::channel(QUEUE_LENGTH);
+        (Self { sender, dropped }, receiver)
+    }
+
+    pub fn push(&self, held: &Arc<HeldPartition>, trace_span: SpanHandle, about: &Meta, event: Event) {
+        let (work, due) = (held.begin(WorkKind::Event), Instant::now() + SEND_DELAY);
+        if self
+            .sender
+            .try_send(QueuedEvent {
+                work,
+                trace_span,
+                about: about.clone(),
+                event,
+                time: Timestamp::now(),
+                due,
+            })
+            .is_err()
+        {
+            self.dropped.inc();
+        }
+    }
+}
+
+/// Sends a controller's Events, one at a time, for as long as the process runs.
+pub(crate) async fn deliver_events(context: Arc<ClientContext>, mut sender: mpsc::Receiver<QueuedEvent>) {
+    let mut recorder =
+        EventRecorder { context, spam_filter: SpamFilter::default(), series: LruCache::sparse(HISTORY) };
+    while let Some(queued) = sender.recv().await {
+        let held = queued.work.held();
+        if !recorder.spam_filter.allow(&queued.about.uid, queued.event.event_type, Instant::now()) {
+            continue;
+        }
+        let pause = match recorder.context.backlog.is_active() {
+            true => BACKLOG_INTERVAL,
+            false => queued.due.saturating_duration_since(Instant::now()),
+        };
+        if held.is_active() && !pause.is_zero() {
+            sleep(pause).await;
+        }
+        let sent = tokio::select! {
+            sent = recorder.send(&queued) => sent.inspect_err(|error| debug!(%error, "dropping an Event")).is_ok(),
+            () = held.ended() => false,
+        };
+        if !sent {
+            recorder.context.events.dropped.inc();
+        }
+    }
+}
+
+/// Sends queued Events, or raises the count of one that was sent before.
+struct EventRecorder {
+    context: Arc<ClientContext>,
+    spam_filter: SpamFilter,
+    /// For each object and message, the name of the stored Event and its count.
+    series: LruCache<(Uid, Event), (Name, u32)>,
+}
+
+impl EventRecorder {
+    async fn send(&mut self, queued: &QueuedEvent) -> Result<(), RequestError> {
+        let QueuedEvent { work, trace_span, about, event, time, .. } = queued;
+        let (events, client) = (Resource::of::<core::Event>(), &self.context.as_controller);
+        let namespace =
+            if about.namespace.is_empty() { Namespace::from("default") } else { about.namespace.clone() };
+        let id = (about.uid.clone(), event.clone());
+        if let Some((name, count)) = self.series.get_mut(&id) {
+            *count = count.saturating_add(1);
+            let patch = json!({"count": count, "lastTimestamp": Time(*time)});
+            let request =
+                Request::get(&events, &namespace, name).patch("application/merge-patch+json", &patch);
+            match client.send(work.held(), trace_span, &request).await {
+                // Events expire.
+                Err(error) if error.is(Failure::NotFound) => {}
+                response => return response.map(drop),
+            }
+        }
+        let name = event_name(about, *time);
+        let body = json!({
+            "metadata": {"name": name},
+            "involvedObject": {
+                "apiVersion": about.resource.api_version(), "kind": about.resource.kind(),
+                "namespace": about.namespace, "name": about.name,
+                "uid": about.uid, "resourceVersion": about.revision.0.to_string(),
+            },
+            "type": event.event_type, "reason": event.reason, "message": event.message, "count": 1,
+            "firstTimestamp": Time(*time), "lastTimestamp": Time(*time),
+            "source": {"component": self.context.event_source}, "reportingComponent": self.context.event_source,
+        });
+        client.send(work.held(), trace_span, &Request::list(&events, &namespace).create(&body)).await?;
+        self.series.put(id, (name, 1));
+        Ok(())
+    }
+}
+
+fn event_name(about: &Meta, time: Timestamp) -> Name {
+    let stem: String = about.name.chars().take(230).collect();
+    format!("{}.{:x}", stem.trim_end_matches(['-', '.']), time.as_nanosecond()).into()
+}
+
+/// A token bucket for each object and type of Event, kept as the time when it will be full again.
+struct SpamFilter(LruCache<(Uid, &'static str), Instant>);
+
+impl Default for SpamFilter {
+    fn default() -> Self {
+        Self(LruCache::sparse(HISTORY))
+    }
+}
+
+impl SpamFilter {
+    fn allow(&mut self, object: &Uid, event_type: &'static str, now: Instant) -> bool {
+        let full_at = self.0.get_or_insert_mut((object.clone(), event_type), || now);
+        let after = now.max(*full_at) + REFILL;
+        let allowed = after <= now + REFILL * BURST;
+        if allowed {
+            *full_at = after;
+        }
+        allowed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_noisy_object_gets_a_burst_and_then_one_event_for_each_refill() {
+        let (mut spam_filter, now) = (SpamFilter::default(), Instant::now());
+        let mut sent = |uid: &str, event_type, at| {
+            (0..100).filter(|_| spam_filter.allow(&uid.into(), event_type, at)).count()
+        };
+        assert_eq!(sent("a", "Normal", now), 25);
+        assert_eq!(sent("a", "Warning", now), 25);
+        assert_eq!(sent("b", "Normal", now), 25);
+        assert_eq!(sent("a", "Normal", now + REFILL * 2), 2);
+    }
+}

@@ -1,0 +1,246 @@
+//! Reads that go to the API server and not to a cache.
+//!
+//! A controller uses them where a stale cache could do harm, such as before a deletion.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures::future::join_all;
+use serde::de::DeserializeOwned;
+use shoal_shard::Epoch;
+
+use super::dry_run::DryRun;
+use super::expectations::{Expectation, Expectations};
+use super::{ClientContext, GatedClient, HeldPartition};
+use crate::api::{Failure, ListPage, Pager, Request, RequestError};
+use crate::cache::{Discovery, Informer, SyncTarget};
+use crate::object::{Kind, Meta, Name, Namespace, Object, Resource, decode};
+use crate::trace::SpanHandle;
+
+/// How fresh [`Reader::catch_up`] makes the caches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CatchUp {
+    /// Each has an open watch, however far that lags, or else shows all that has happened so far. This is free
+    /// while the watches work.
+    Watching,
+    /// They show all that the key's last owner saw. This is free, except just after the key moved.
+    Predecessor,
+    /// They show all that has happened so far. This can cost a list of every resource.
+    Now,
+}
+
+/// Live, consistent reads under the controller's own credentials. Each costs a request, so use one only
+/// where a stale answer would do harm.
+pub struct Reader {
+    pub(super) context: Arc<ClientContext>,
+    pub(super) held: Arc<HeldPartition>,
+    pub(super) trace_span: SpanHandle,
+    pub(super) dry_run: Option<DryRun>,
+}
+
+impl Reader {
+    /// The epoch in which this replica got the key; `None` in a dry run.
+    pub fn epoch(&self) -> Option<Epoch> {
+        self.held.grant().map(|grant| grant.epoch())
+    }
+
+    /// Whether the reconcile is a [dry run](crate::Definition::supports_dry_run), which must have no side
+    /// effect.
+    pub fn is_dry_run(&self) -> bool {
+        self.dry_run.is_some()
+    }
+
+    /// The object as it is now.
+    pub async fn get<K: Kind>(
+        &self,
+        namespace: &Namespace,
+        name: &Name,
+    ) -> Result<Option<Object<K>>, RequestError> {
+        let resource = K::resource();
+        self.find(Request::get(&resource, namespace, name), |json| decode::object(&resource, json)).await
+    }
+
+    /// Like [`Reader::get`], with the replica's own credentials, for a kind that the controller's role may
+    /// not read. It is a list by name, as the replica may list all that it caches.
+    pub async fn get_as_replica<K: Kind>(
+        &self,
+        namespace: &Namespace,
+        name: &Name,
+    ) -> Result<Option<Object<K>>, RequestError> {
+        let resource = K::resource();
+        let request =
+            Request::list(&resource, namespace).query("fieldSelector", format!("metadata.name={name}"));
+        let response = self.send_through(&self.context.as_replica, &request).await?;
+        let page: ListPage = request.parse(&response)?;
+        let found = page.items.unwrap_or_default().pop().map(|item| decode::object(&resource, item.get()));
+        found.transpose().map_err(|error| request.malformed(&error))
+    }
+
+    /// Like [`Reader::get_as_replica`], for all objects of a namespace. `K` may differ from the cache's view.
+    pub async fn list_as_replica<K: Kind>(
+        &self,
+        namespace: &Namespace,
+    ) -> Result<Vec<Object<K>>, RequestError> {
+        let resource = K::resource();
+        let send = async |request: &Request| self.send_through(&self.context.as_replica, request).await;
+        Self::pages(send, Request::list(&resource, namespace), |json| decode::object(&resource, json)).await
+    }
+
+    /// Creates an object that is never stored, such as a SubjectAccessReview, and decodes the response.
+    pub async fn review<T: DeserializeOwned>(
+        &self,
+        resource: &Resource,
+        question: &serde_json::Value,
+    ) -> Result<T, RequestError> {
+        let mut request = Request::list(resource, &Namespace::default()).create(question);
+        request.is_write = false;
+        request.parse(&self.send(&request).await?)
+    }
+
+    /// The metadata of an object of any resource, as it is now and without annotations.
+    pub async fn get_metadata(
+        &self,
+        resource: &Resource,
+        namespace: &Namespace,
+        name: &Name,
+    ) -> Result<Option<Meta>, RequestError> {
+        self.find(Request::get(resource, namespace, name).metadata_only(), |json| {
+            decode::meta(resource, json)
+        })
+        .await
+    }
+
+    /// The metadata of all objects of a resource in one namespace, as they are now and without annotations.
+    pub async fn list_metadata(
+        &self,
+        resource: &Resource,
+        namespace: &Namespace,
+    ) -> Result<Vec<Meta>, RequestError> {
+        let list = Request::list(resource, namespace);
+        Self::list_through(async |request| self.send(request).await, resource, list).await
+    }
+
+    /// Decodes the response to a GET of any path, given as its segments, for APIs that serve no objects.
+    /// A parameter with an empty value is left out.
+    pub async fn get_path<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        query: &[(&str, &str)],
+    ) -> Result<T, RequestError> {
+        let query = query.iter().filter(|(_, value)| !value.is_empty());
+        let request =
+            query.fold(Request::segments(path), |request, (name, value)| request.query(name, value));
+        request.parse(&self.send(&request).await?)
+    }
+
+    /// Waits until the cache of `resource` has seen every object that `namespace` holds now.
+    ///
+    /// It costs a list of that namespace alone, made with the caches' credentials. The cache may still show
+    /// objects that are gone.
+    pub async fn catch_up_in(&self, resource: &Resource, namespace: &Namespace) -> Result<(), RequestError> {
+        let Some(informer) = self.context.reads.get(resource) else { return Ok(()) };
+        let api = &self.context.as_replica.api;
+        let list = Request::list(resource, namespace);
+        let objects = Self::list_through(async |request| api.call(request).await, resource, list).await?;
+        let newest = objects.iter().map(|object| object.revision).max().unwrap_or_default();
+        let mut expectations = Expectations::default();
+        expectations.add(informer, Expectation::Revision(newest));
+        expectations.settle().await;
+        Ok(())
+    }
+
+    pub(super) async fn list_through(
+        send: impl AsyncFn(&Request) -> Result<Bytes, RequestError>,
+        resource: &Resource,
+        list: Request,
+    ) -> Result<Vec<Meta>, RequestError> {
+        Self::pages(send, list.metadata_only(), |json| decode::meta(resource, json)).await
+    }
+
+    async fn pages<T>(
+        send: impl AsyncFn(&Request) -> Result<Bytes, RequestError>,
+        list: Request,
+        decode: impl Fn(&str) -> serde_json::Result<T>,
+    ) -> Result<Vec<T>, RequestError> {
+        let (mut found, mut pager, mut next) = (Vec::new(), Pager::new(), String::new());
+        let send = &send;
+        loop {
+            let (request, response) =
+                pager.fetch(&list, &next, |page| async move { send(&page).await }).await?;
+            let page: ListPage = request.parse(&response)?;
+            for item in page.items.unwrap_or_default() {
+                found.push(decode(item.get()).map_err(|error| request.malformed(&error))?);
+            }
+            next = page.metadata.next;
+            if next.is_empty() {
+                return Ok(found);
+            }
+        }
+    }
+
+    /// What the API server served at most `max_age` ago. Callers share the requests.
+    pub async fn discover(&self, max_age: Duration) -> Result<Arc<Discovery>, RequestError> {
+        let now = Instant::now();
+        self.context.discovery.since(now.checked_sub(max_age).unwrap_or(now)).await
+    }
+
+    /// Waits until the caches of [`MetadataCache`](crate::MetadataCache) are fresh enough. It does not wait for
+    /// a resource that no controller has a view of and that cannot be listed.
+    pub async fn catch_up(&self, with: CatchUp) -> Result<(), RequestError> {
+        let (now, discovery) = (SyncTarget::now(), &self.context.discovery);
+        match with {
+            CatchUp::Watching | CatchUp::Predecessor => discovery.current().await?,
+            CatchUp::Now => discovery.since(now.since).await?,
+        };
+        loop {
+            let informers = self.context.reads.informers.all();
+            match with {
+                CatchUp::Watching => {
+                    let unwatched = informers.iter().filter(|informer| !informer.sync_state().watching);
+                    join_all(unwatched.map(|informer| informer.sync_to_if_served(now))).await;
+                }
+                CatchUp::Predecessor => self.held.barrier.wait_for(&informers).await,
+                CatchUp::Now => {
+                    _ = join_all(informers.iter().map(|informer| informer.sync_to_if_served(now))).await
+                }
+            }
+            // A cache that has moved to another version of its resource has yet to catch up in that one.
+            let has_moved = |informer: &Arc<Informer>| {
+                let successor = self.context.reads.informers.get(&informer.resource);
+                successor.is_some_and(|successor| successor.resource != informer.resource)
+            };
+            if !informers.iter().any(has_moved) {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn find<T>(
+        &self,
+        request: Request,
+        decode: impl FnOnce(&str) -> serde_json::Result<T>,
+    ) -> Result<Option<T>, RequestError> {
+        match self.send(&request).await {
+            Ok(response) => request.decode(&response, decode).map(Some),
+            Err(error) if error.is(Failure::NotFound) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) async fn send(&self, request: &Request) -> Result<Bytes, RequestError> {
+        self.send_through(&self.context.as_controller, request).await
+    }
+
+    pub(super) async fn send_through(
+        &self,
+        client: &GatedClient,
+        request: &Request,
+    ) -> Result<Bytes, RequestError> {
+        match &self.dry_run {
+            Some(dry_run) if request.is_write => dry_run.response(request),
+            _ => client.send(&self.held, &self.trace_span, request).await,
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! The threads that run actors and watches.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use actix::ArbiterHandle;
+
+const MAX_ARBITERS: usize = 8;
+
+/// Threads for actors, handed out in turn. They are few, as plans run elsewhere and each message between two
+/// of them costs a wake-up.
+pub(crate) struct Arbiters {
+    all: Vec<ArbiterHandle>,
+    turn: AtomicUsize,
+}
+
+impl Arbiters {
+    pub fn start() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let count = (cores / 2).clamp(1, MAX_ARBITERS);
+        Self { all: (0..count).map(|_| actix::Arbiter::new().handle()).collect(), turn: AtomicUsize::new(0) }
+    }
+
+    pub fn next(&self) -> &ArbiterHandle {
+        &self.all[self.turn.fetch_add(1, Ordering::Relaxed) % self.all.len()]
+    }
+
+    /// Whether every arbiter still runs tasks. It never returns if one is stuck.
+    pub async fn are_responsive(&self) -> bool {
+        for arbiter in &self.all {
+            let (reply, response) = tokio::sync::oneshot::channel::<()>();
+            arbiter.spawn_fn(move || reply.send(()).unwrap_or_default());
+            if response.await.is_err() {
+                return false;
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,132 @@
+//! Builds a replica's connections, caches and controllers, and starts them.
+
+use std::sync::Arc;
+
+use actix::Actor;
+use shoal_connection::Connection;
+use tokio::task::spawn_local;
+
+use super::controller_actor::ControllerActor;
+use super::{
+    Arbiters, ControllerContext, Definition, Options, RunningController, RuntimeError, RuntimeHandle, Setup,
+};
+use crate::api::{ApiServer, FlowControl, ServiceAccountToken};
+use crate::cache::{Backlog, DiscoveryWatcher, Informer, list_and_watch};
+use crate::client::{ClientContext, EventQueue, GatedClient, LeaseStore, deliver_events, user_agent};
+use crate::trace::Tracer;
+
+pub(super) struct Components {
+    /// The connection with the process's own credentials.
+    pub api: ApiServer,
+    pub arbiters: Arc<Arbiters>,
+    pub contexts: Vec<Arc<ControllerContext>>,
+    /// The informers that some controller cannot work without.
+    pub required: Vec<Arc<Informer>>,
+    discovery: Arc<DiscoveryWatcher>,
+    backlog: Arc<Backlog>,
+}
+
+impl Components {
+    /// Sends no request yet.
+    pub fn build(
+        options: &Options,
+        controllers: Vec<Definition>,
+        handle: &RuntimeHandle,
+    ) -> Result<Self, RuntimeError> {
+        let connect = |how| {
+            ApiServer::new(
+                options.kube.clone(),
+                how,
+                user_agent(&options.identity, ""),
+                handle.metrics.clone(),
+            )
+            .map_err(|error| RuntimeError::Client(error.to_string()))
+        };
+        let api = connect(Connection::new)?;
+        let mut writes = api.clone();
+        if options.service_account_credentials {
+            // A client certificate would outrank the controllers' tokens.
+            writes = connect(Connection::anonymous)?;
+        }
+        let gated = |api: &ApiServer, token, rate| GatedClient {
+            api: api.clone(),
+            token,
+            flow: FlowControl::new(rate),
+            field_manager: options.field_manager.clone(),
+        };
+        let (informers, arbiters, backlog) =
+            (&handle.informers, Arc::new(Arbiters::start()), Arc::new(Backlog::default()));
+        let threads = arbiters.clone();
+        let spawn = Box::new(move |watch| _ = threads.next().spawn(watch));
+        let discovery =
+            Arc::new(DiscoveryWatcher::new(api.clone(), informers.clone(), spawn, backlog.clone()));
+        let as_replica = Arc::new(gated(&api, None, None));
+        let tracer = Arc::new(Tracer::new(&options.identity, options.spans.clone(), informers.clone()));
+
+        let build = |definition: Definition| {
+            let name = definition.name();
+            let mut setup = Setup::new(informers.clone());
+            let controller = (definition.build)(&mut setup);
+            if let Some(resource) = setup.conflicting_view {
+                return Err(RuntimeError::TwoViews { controller: name, resource });
+            }
+            let account = definition.account.filter(|_| options.service_account_credentials);
+            let token = account.map(|it| ServiceAccountToken::new(api.clone(), it.into(), !options.shadow));
+            let (events, queued_events) = EventQueue::new(handle.metrics.dropped_events.clone());
+            let client = Arc::new(ClientContext {
+                as_controller: gated(
+                    if account.is_some() { &writes } else { &api },
+                    token,
+                    options.rate_limit,
+                ),
+                as_replica: as_replica.clone(),
+                leases: LeaseStore { ring: options.ring.clone() },
+                reads: setup.reads.clone(),
+                discovery: discovery.clone(),
+                backlog: backlog.clone(),
+                events,
+                event_source: definition.event_source,
+            });
+            spawn_local(deliver_events(client.clone(), queued_events));
+            Ok(Arc::new(ControllerContext {
+                name,
+                supports_dry_run: definition.supports_dry_run,
+                identity: options.identity.clone(),
+                tracer: tracer.clone(),
+                controller,
+                setup,
+                client,
+                backlog: backlog.clone(),
+                metrics: handle.metrics.controller(name, definition.queue),
+            }))
+        };
+        let contexts = controllers.into_iter().map(build).collect::<Result<_, _>>()?;
+        Ok(Self { api, arbiters, contexts, required: informers.all(), discovery, backlog })
+    }
+
+    /// Starts the controllers' actors, which hold no partition yet.
+    pub fn start_actors(&self, handle: &RuntimeHandle) {
+        let start = |context: &Arc<ControllerContext>| {
+            let actor = ControllerActor::new(context.clone(), self.arbiters.clone());
+            RunningController {
+                context: context.clone(),
+                actor: ControllerActor::start_in_arbiter(self.arbiters.next(), |_| actor),
+            }
+        };
+        handle.startup.api.get_or_init(|| self.api.clone());
+        handle.startup.controllers.get_or_init(|| self.contexts.iter().map(start).collect());
+    }
+
+    pub fn start_watches(&self, handle: &RuntimeHandle) {
+        for informer in &self.required {
+            self.arbiters.next().spawn(list_and_watch(
+                informer.clone(),
+                self.api.clone(),
+                self.backlog.clone(),
+            ));
+        }
+        if handle.informers.wants_all_kinds() {
+            spawn_local(self.discovery.clone().run());
+        }
+    }
+}

@@ -1,0 +1,303 @@
+//! The actor of one controller: turns cache changes into reconciles of the keys that this replica holds.
+//!
+//! It drops changes to a partition's keys until that has passed its freshness barrier, and then replays every
+//! cached object, so none is missed. Timers and memory are discarded with a partition, even if a reconcile
+//! reports them after the partition has come back, since another replica may have acted in between.
+
+mod queries;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message, SpawnHandle, WrapFuture};
+use jiff::Timestamp;
+use shoal_shard::Partition;
+
+pub(crate) use self::queries::{CountKeys, DryRunKey, Enqueue, ListKeys};
+use super::history::ReconcileHistory;
+use super::key_actor::{KeyActor, RunReconcile};
+use super::queue::{ReconcileOutcome, Trigger, WorkQueue};
+use super::{Arbiters, ControllerContext};
+use crate::cache::{CachedObject, ChangeBatch, FreshnessBarrier};
+use crate::client::{HeldPartition, WorkKind};
+use crate::object::Key;
+use crate::runtime::LastReconcile;
+
+/// How often to check whether the backlog has ended, while some key has deferred a write.
+const BACKLOG_CHECK: Duration = Duration::from_millis(100);
+/// How often failing keys are counted while there may be any.
+const FAILURE_COUNT: Duration = Duration::from_secs(2);
+
+pub(crate) struct ControllerActor {
+    context: Arc<ControllerContext>,
+    arbiters: Arc<Arbiters>,
+    /// Partitions that were granted and wait at their barrier.
+    syncing: HashMap<Partition, (Arc<HeldPartition>, Arc<FreshnessBarrier>)>,
+    /// Partitions whose keys run.
+    open: HashMap<Partition, Arc<HeldPartition>>,
+    queue: WorkQueue,
+    /// For a key that waits, the object whose change came first.
+    causes: HashMap<Key, CachedObject>,
+    history: ReconcileHistory,
+    is_count_scheduled: bool,
+    actors: HashMap<Key, Addr<KeyActor>>,
+    busy_workers: usize,
+    reported_waiting: usize,
+    timer: Option<(Instant, SpawnHandle)>,
+}
+
+macro_rules! messages {
+    ($($name:ident),*) => { $(impl Message for $name { type Result = (); })* };
+}
+messages!(AcquirePartitions, ReleasePartitions, CacheChanged, WorkerFreed, ReconcileFinished);
+
+/// Serve these partitions, once the controller's caches pass the barrier.
+pub(super) struct AcquirePartitions {
+    pub held_partitions: Vec<Arc<HeldPartition>>,
+    pub barrier: Arc<FreshnessBarrier>,
+}
+
+/// Start no more reconciles in these partitions.
+pub(super) struct ReleasePartitions(pub HashSet<Partition>);
+
+/// The informer of the controller's watch at index `watch` has changed.
+struct CacheChanged {
+    watch: usize,
+    batch: ChangeBatch,
+}
+
+/// A reconcile no longer counts against the controller's workers.
+pub(super) struct WorkerFreed;
+
+/// A reconcile has ended, and the caches show its writes.
+pub(super) struct ReconcileFinished {
+    pub key: Key,
+    pub held: Arc<HeldPartition>,
+    pub outcome: ReconcileOutcome,
+    /// `None` if the reconcile was cancelled.
+    pub last: Option<LastReconcile>,
+}
+
+impl Actor for ControllerActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        for (watch, declared) in self.context.setup.watches.iter().enumerate() {
+            let address = ctx.address();
+            let handler =
+                move |batch: &ChangeBatch| address.do_send(CacheChanged { watch, batch: batch.clone() });
+            match &declared.informer {
+                Some(informer) => informer.add_handler(Arc::new(handler)),
+                None => self.context.informers().add_handler(handler),
+            }
+        }
+        ctx.run_interval(self.context.setup.resync, |actor, ctx| {
+            actor.resync(actor.open.keys().copied().collect(), ctx)
+        });
+    }
+}
+
+impl ControllerActor {
+    pub fn new(context: Arc<ControllerContext>, arbiters: Arc<Arbiters>) -> Self {
+        let (syncing, open, queue, causes, history, actors) = Default::default();
+        Self {
+            context,
+            arbiters,
+            syncing,
+            open,
+            queue,
+            causes,
+            history,
+            is_count_scheduled: false,
+            actors,
+            busy_workers: 0,
+            reported_waiting: 0,
+            timer: None,
+        }
+    }
+
+    /// Queues every key of `partitions`.
+    fn resync(&mut self, partitions: HashSet<Partition>, ctx: &mut Context<Self>) {
+        if partitions.is_empty() {
+            return;
+        }
+        let context = self.context.clone();
+        let search =
+            tokio::task::spawn_blocking(move || context.replay(|key| partitions.contains(&key.partition())));
+        ctx.spawn(search.into_actor(self).map(|keys, actor, ctx| {
+            actor.trigger(keys.into_iter().flatten(), Trigger::Resync, ctx);
+        }));
+    }
+
+    fn trigger(&mut self, keys: impl IntoIterator<Item = Key>, trigger: Trigger, ctx: &mut Context<Self>) {
+        let now = Instant::now();
+        for key in keys.into_iter().filter(|key| self.open.contains_key(&key.partition())) {
+            self.queue.trigger(key, trigger, now);
+        }
+        self.advance(ctx);
+    }
+
+    /// Starts the keys that may run now, and sets the timer for those that must wait.
+    fn advance(&mut self, ctx: &mut Context<Self>) {
+        let now = Instant::now();
+        self.queue.fire_timers(now);
+        if self.queue.has_deferred() && self.context.backlog.has_ended(now) {
+            self.queue.flush_deferred(now);
+        }
+        while self.busy_workers < self.context.setup.workers {
+            let Some(item) = self.queue.next(now) else { break };
+            let cause = self.causes.remove(&item.key);
+            let Some(held) = self.open.get(&item.key.partition()).filter(|held| held.is_active()) else {
+                self.actors.remove(&item.key);
+                self.queue.finish(item.key, ReconcileOutcome::default(), now);
+                continue;
+            };
+            self.busy_workers += 1;
+            self.context.metrics.queue_time.observe(item.waited.as_secs_f64());
+            self.history.begin(item.key.clone(), Timestamp::now());
+            let actor = self.actors.entry(item.key.clone()).or_insert_with(|| {
+                let actor = KeyActor { context: self.context.clone(), controller: ctx.address() };
+                KeyActor::start_in_arbiter(self.arbiters.next(), |_| actor)
+            });
+            actor.do_send(RunReconcile { item, work: held.begin(WorkKind::Reconcile), cause });
+        }
+        self.update_metrics(ctx);
+        let check = self.queue.has_deferred().then(|| now + BACKLOG_CHECK);
+        if let Some(at) = self.queue.next_timer().into_iter().chain(check).min() {
+            self.set_timer(at, now, ctx);
+        }
+    }
+
+    fn update_metrics(&mut self, ctx: &mut Context<Self>) {
+        let (metrics, waiting) = (&self.context.metrics, self.queue.waiting());
+        self.context.backlog.report(
+            std::mem::replace(&mut self.reported_waiting, waiting),
+            waiting,
+            Instant::now(),
+        );
+        metrics.queued.iter().for_each(|queued| _ = queued.set(waiting as i64));
+        metrics.adds.inc_by(self.queue.take_added());
+        metrics.actors.set(self.actors.len() as i64);
+        // Counting is a scan, and a reconcile that hangs sends no message, so a timer drives it.
+        if (self.history.running() > 0 || metrics.failing.get() > 0) && !self.is_count_scheduled {
+            self.is_count_scheduled = true;
+            ctx.run_later(FAILURE_COUNT, |actor, ctx| {
+                actor.context.metrics.failing.set(actor.history.failing(Timestamp::now()) as i64);
+                actor.is_count_scheduled = false;
+                actor.update_metrics(ctx);
+            });
+        }
+    }
+
+    fn set_timer(&mut self, at: Instant, now: Instant, ctx: &mut Context<Self>) {
+        if self.timer.is_some_and(|(set_for, _)| set_for <= at) {
+            return;
+        }
+        let timer = ctx.run_later(at - now, |actor, ctx| {
+            actor.timer = None;
+            actor.advance(ctx);
+        });
+        if let Some((_, later)) = self.timer.replace((at, timer)) {
+            ctx.cancel_future(later);
+        }
+    }
+}
+
+impl Handler<AcquirePartitions> for ControllerActor {
+    type Result = ();
+
+    fn handle(
+        &mut self,
+        AcquirePartitions { held_partitions, barrier }: AcquirePartitions,
+        ctx: &mut Context<Self>,
+    ) {
+        self.syncing
+            .extend(held_partitions.into_iter().map(|held| (held.partition, (held, barrier.clone()))));
+        let context = self.context.clone();
+        let wait = async move {
+            let began = Instant::now();
+            barrier.wait_for_controller(&context.setup.reads).await;
+            context.metrics.barrier_time.observe(began.elapsed().as_secs_f64());
+            barrier
+        };
+        ctx.spawn(wait.into_actor(self).map(|passed, actor, ctx| {
+            let mut opened = HashSet::new();
+            for (partition, (held, _)) in
+                actor.syncing.extract_if(|_, (_, barrier)| Arc::ptr_eq(barrier, &passed))
+            {
+                actor.open.insert(partition, held);
+                opened.insert(partition);
+            }
+            actor.resync(opened, ctx);
+        }));
+    }
+}
+
+impl Handler<ReleasePartitions> for ControllerActor {
+    type Result = ();
+
+    fn handle(&mut self, ReleasePartitions(partitions): ReleasePartitions, ctx: &mut Context<Self>) {
+        self.syncing.retain(|partition, _| !partitions.contains(partition));
+        self.open.retain(|partition, _| !partitions.contains(partition));
+        let lost = |key: &Key| partitions.contains(&key.partition());
+        self.queue.forget(lost);
+        self.history.forget(lost);
+        self.causes.retain(|key, _| !lost(key));
+        self.actors.retain(|key, _| !lost(key));
+        self.advance(ctx);
+    }
+}
+
+impl Handler<CacheChanged> for ControllerActor {
+    type Result = ();
+
+    fn handle(&mut self, CacheChanged { watch, batch }: CacheChanged, ctx: &mut Context<Self>) {
+        // Mappings run even while no partition is held, as they may keep state that a later owner needs.
+        let (now, mut keys) = (Instant::now(), Vec::new());
+        for change in batch.iter() {
+            let Some(object) = change.new.as_ref().or(change.old.as_ref()) else { continue };
+            self.context.map(&self.context.setup.watches[watch], change, &mut keys);
+            for key in keys.drain(..) {
+                let is_held = self.open.contains_key(&key.partition());
+                if key.name == object.meta().name && key.kind == *object.meta().resource.kind() {
+                    self.context.tracer.note(change, is_held);
+                }
+                if is_held {
+                    self.causes.entry(key.clone()).or_insert_with(|| object.clone());
+                    self.queue.trigger(key, Trigger::Change, now);
+                }
+            }
+        }
+        self.advance(ctx);
+    }
+}
+
+impl Handler<WorkerFreed> for ControllerActor {
+    type Result = ();
+
+    fn handle(&mut self, _: WorkerFreed, ctx: &mut Context<Self>) {
+        self.busy_workers -= 1;
+        self.advance(ctx);
+    }
+}
+
+impl Handler<ReconcileFinished> for ControllerActor {
+    type Result = ();
+
+    fn handle(
+        &mut self,
+        ReconcileFinished { key, held, outcome, last }: ReconcileFinished,
+        ctx: &mut Context<Self>,
+    ) {
+        // Timers and memory belong to one grant, as another replica may have acted since.
+        let current = self.open.get(&key.partition()).is_some_and(|open| Arc::ptr_eq(open, &held));
+        self.history.end(&key, last.filter(|_| current));
+        if !self.queue.is_pending(&key) {
+            // Without an address, the actor stops.
+            self.actors.remove(&key);
+        }
+        self.queue.finish(key, if current { outcome } else { ReconcileOutcome::default() }, Instant::now());
+        self.advance(ctx);
+    }
+}

@@ -1,0 +1,109 @@
+//! A controller that has not been started.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::context::DynController;
+use super::setup::Permission;
+use super::{Controller, Setup};
+use crate::api::Verb;
+
+type BuildController = Box<dyn FnOnce(&mut Setup) -> Arc<dyn DynController> + Send>;
+
+/// A controller that has not been started: its name, and how to build it.
+pub struct Definition {
+    name: &'static str,
+    /// `None` if it always acts as the kubeconfig's user.
+    pub(crate) account: Option<&'static str>,
+    pub(crate) event_source: &'static str,
+    pub(crate) queue: &'static str,
+    pub(crate) supports_dry_run: bool,
+    pub(crate) build: BuildController,
+}
+
+impl Definition {
+    /// A controller called `name`, which is also its ServiceAccount and the source of its Events.
+    pub fn new<C: Controller>(
+        name: &'static str,
+        build: impl FnOnce(&mut Setup) -> C + Send + 'static,
+    ) -> Self {
+        let build: BuildController = Box::new(|setup| Arc::new(build(setup)));
+        Self { name, account: Some(name), event_source: name, queue: name, supports_dry_run: false, build }
+    }
+
+    /// Names the account in `kube-system` that it writes as, when each controller has its own.
+    pub fn account(self, account: &'static str) -> Self {
+        Self { account: Some(account), ..self }
+    }
+
+    /// Makes it act as the kubeconfig's user, even when other controllers have accounts of their own.
+    pub fn without_account(self) -> Self {
+        Self { account: None, ..self }
+    }
+
+    /// Names the component that its Events come from.
+    pub fn event_source(self, event_source: &'static str) -> Self {
+        Self { event_source, ..self }
+    }
+
+    /// Names it in the `name` label of the `workqueue_*` metrics.
+    pub fn queue_name(self, queue: &'static str) -> Self {
+        Self { queue, ..self }
+    }
+
+    /// Declares that its reconciles have no effect except through their [`Writer`](crate::Writer). They may
+    /// then be run with one that sends nothing, to show what they would do.
+    pub fn supports_dry_run(self) -> Self {
+        Self { supports_dry_run: true, ..self }
+    }
+
+    /// Overrides how many of its keys may reconcile at once in one replica.
+    pub fn workers(self, workers: usize) -> Self {
+        self.tuned(|_| {}, move |setup| setup.workers(workers))
+    }
+
+    /// Changes its settings: `before` it makes its own declarations, and `after`.
+    #[doc(hidden)]
+    pub fn tuned(
+        self,
+        before: impl FnOnce(&mut Setup) + Send + 'static,
+        after: impl FnOnce(&mut Setup) + Send + 'static,
+    ) -> Self {
+        let inner = self.build;
+        let build: BuildController = Box::new(|setup| {
+            before(setup);
+            let controller = inner(setup);
+            after(setup);
+            controller
+        });
+        Self { build, ..self }
+    }
+
+    /// Builds it, to learn what it must be allowed: each API group, resource and verb.
+    #[doc(hidden)]
+    pub fn rules(self) -> BTreeSet<[String; 3]> {
+        let mut setup = Setup::new(Arc::default());
+        (self.build)(&mut setup);
+        let mut read: Vec<_> = setup
+            .reads
+            .declared()
+            .iter()
+            .map(|informer| [informer.resource.group().as_str(), informer.resource.plural()])
+            .collect();
+        read.extend(setup.reads.has_all_kinds().then_some(["*", "*"]));
+        let reads = read
+            .into_iter()
+            .flat_map(|[group, plural]| [Verb::LIST, Verb::WATCH].map(|verb| [group, plural, verb.name()]));
+        let events = [Verb::CREATE, Verb::PATCH].map(|verb| ["", "events", verb.name()]);
+        let writes = setup.permissions.iter().map(|Permission { verb, resource }| {
+            let path = format!("{}/{}", resource.plural(), verb.subresource());
+            [resource.group(), path.trim_end_matches('/'), verb.name()].map(str::to_owned)
+        });
+        reads.chain(events).map(|rule| rule.map(str::to_owned)).chain(writes).collect()
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+}

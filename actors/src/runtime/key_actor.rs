@@ -1,0 +1,181 @@
+//! The actor of one busy key, which runs its reconciles.
+//!
+//! It reports the end of a reconcile only when the caches show that reconcile's writes, so the next one
+//! cannot plan from older data. A reconcile is cancelled when its partition is lost.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message, WrapFuture};
+use jiff::Timestamp;
+use opentelemetry::KeyValue;
+use opentelemetry::trace::{SpanKind, Status};
+use tokio::time::{sleep_until, timeout};
+use tracing::{Instrument, debug, error_span, info, warn};
+
+use super::controller_actor::{ControllerActor, ReconcileFinished, WorkerFreed};
+use super::history::OVERDUE;
+use super::queue::{ReconcileOutcome, ReconcileResult, WorkItem};
+use super::{ControllerContext, Error, LastReconcile, ReconcileRequest};
+use crate::cache::CachedObject;
+use crate::client::{HeldPartition, PlannedWrite, ReconcileEffects, WorkGuard, Writer};
+use crate::trace::SpanHandle;
+
+/// An error may repeat a user's text, of any length.
+const MAX_ERROR_CHARS: usize = 2000;
+/// A shadow replica's writes never happen, so a key that asks to run again at once would spin.
+const SHADOW_PAUSE: Duration = Duration::from_secs(5);
+
+pub(super) struct KeyActor {
+    pub context: Arc<ControllerContext>,
+    pub controller: Addr<ControllerActor>,
+}
+
+impl Actor for KeyActor {
+    type Context = Context<Self>;
+}
+
+pub(super) struct RunReconcile {
+    pub item: WorkItem,
+    pub work: WorkGuard,
+    /// The object whose change queued the key.
+    pub cause: Option<CachedObject>,
+}
+
+impl Message for RunReconcile {
+    type Result = ();
+}
+
+impl Handler<RunReconcile> for KeyActor {
+    type Result = ();
+
+    fn handle(&mut self, RunReconcile { item, work, cause }: RunReconcile, ctx: &mut Context<Self>) {
+        let (context, worker) = (self.context.clone(), WorkerSlot(self.controller.clone()));
+        let (key, held) = (item.key.clone(), work.held().clone());
+        let object = context.cached(&key);
+        let trace_span = context.tracer.begin(cause.iter().chain(&object).map(|entry| entry.meta()));
+        // At this level the span names the key in every line that a filter lets through.
+        let span = error_span!("reconcile", controller = context.name, key = key.to_string(), trace_id = %trace_span.trace);
+        let reconcile = async move {
+            let (outcome, last) = tokio::select! {
+                biased;
+                () = work.held().ended() => (ReconcileOutcome::default(), None),
+                (outcome, last) = run_reconcile(&context, &item, work.held(), &trace_span, worker) => (outcome, Some(last)),
+            };
+            trace_span.end(SpanKind::Internal, || {
+                let (result, status) = match &last {
+                    None => ("cancelled", Status::Unset),
+                    Some(LastReconcile { error: None, .. }) => ("success", Status::Unset),
+                    Some(LastReconcile { overtaken: true, .. }) => ("overtaken", Status::Unset),
+                    Some(LastReconcile { error: Some(error), .. }) => ("error", Status::error(error.clone())),
+                };
+                let mut attributes = attributes(&context, &item, work.held());
+                attributes.push(KeyValue::new("shoal.result", result));
+                attributes.extend(cause.map(|it| KeyValue::new("shoal.cause", it.meta().key().to_string())));
+                (format!("reconcile {}", context.name).into(), attributes, status)
+            });
+            // A handover need not wait for the cooldown.
+            drop(work);
+            if let Some(until) = outcome.cooldown {
+                sleep_until(until.into()).await;
+            }
+            (outcome, last)
+        };
+        ctx.spawn(reconcile.instrument(span).into_actor(self).map(|(outcome, last), actor, _| {
+            actor.controller.do_send(ReconcileFinished { key, held, outcome, last });
+        }));
+    }
+}
+
+fn attributes(context: &ControllerContext, item: &WorkItem, held: &HeldPartition) -> Vec<KeyValue> {
+    vec![
+        KeyValue::new("shoal.controller", context.name),
+        KeyValue::new("shoal.key", item.key.to_string()),
+        context.tracer.replica(),
+        KeyValue::new("shoal.partition", held.partition.index() as i64),
+        KeyValue::new("shoal.trigger", item.trigger.name()),
+        KeyValue::new("shoal.queue_seconds", item.waited.as_secs_f64()),
+    ]
+}
+
+/// One of the controller's workers, given back on drop.
+struct WorkerSlot(Addr<ControllerActor>);
+
+impl Drop for WorkerSlot {
+    fn drop(&mut self) {
+        self.0.do_send(WorkerFreed);
+    }
+}
+
+async fn run_reconcile(
+    context: &Arc<ControllerContext>,
+    item: &WorkItem,
+    held: &Arc<HeldPartition>,
+    trace_span: &SpanHandle,
+    worker: WorkerSlot,
+) -> (ReconcileOutcome, LastReconcile) {
+    let began = Instant::now();
+    let writer = Writer::new(context.client.clone(), held.clone(), trace_span.clone(), item.may_defer);
+    let request =
+        ReconcileRequest { key: item.key.clone(), now: Timestamp::now(), memory: item.memory.clone() };
+    let result = {
+        let mut reconcile = pin!(context.reconcile(request, &writer));
+        let in_time = timeout(OVERDUE, &mut reconcile).await;
+        drop(worker);
+        match in_time {
+            Ok(result) => result,
+            Err(_) => reconcile.await,
+        }
+    };
+    let (result, last) = record_result(context, result, began.elapsed(), trace_span);
+    let mut effects = writer.finish();
+    if held.grant().is_none() {
+        report_shadow(context, &effects.planned_writes);
+        effects.requeue = effects.requeue.map(|at| at.max(began + SHADOW_PAUSE));
+    }
+    effects.expectations.settle().await;
+    let ReconcileEffects { requeue, memory, deferred, cooldown, .. } = effects;
+    (ReconcileOutcome { result, requeue, memory, deferred, cooldown }, last)
+}
+
+fn report_shadow(context: &ControllerContext, planned_writes: &[PlannedWrite]) {
+    context.metrics.shadow_writes.inc_by(planned_writes.len() as u64);
+    for same in planned_writes.chunk_by(|a, b| (a.verb, &a.object) == (b.verb, &b.object)) {
+        let fields: Vec<_> = same[0].edits.iter().take(8).map(|edit| &edit.path).collect();
+        info!(write = same[0].to_string(), times = same.len(), ?fields, "would write");
+    }
+}
+
+fn record_result(
+    context: &ControllerContext,
+    result: Result<(), Error>,
+    took: Duration,
+    trace_span: &SpanHandle,
+) -> (ReconcileResult, LastReconcile) {
+    let metrics = &context.metrics;
+    metrics.time.iter().for_each(|time| time.observe(took.as_secs_f64()));
+    let last = LastReconcile {
+        at: Timestamp::now(),
+        took,
+        error: None,
+        overtaken: false,
+        trace_id: trace_span.trace,
+    };
+    let Err(error) = result else {
+        metrics.successes.inc();
+        return (ReconcileResult::Done, last);
+    };
+    metrics.errors.iter().for_each(|errors| _ = errors.inc());
+    metrics.retries.inc_by(error.retry_within.is_some().into());
+    let cause: String = error.to_string().chars().take(MAX_ERROR_CHARS).collect();
+    let overtaken = error.is_routine();
+    // The cause is logged as a quoted field, as it may repeat a user's text.
+    if overtaken {
+        debug!(cause, "the plan was overtaken");
+    } else {
+        warn!(cause, "reconcile failed");
+    }
+    let result = error.retry_within.map_or(ReconcileResult::Terminal, ReconcileResult::Retry);
+    (result, LastReconcile { error: Some(cause), overtaken, ..last })
+}

@@ -1,0 +1,40 @@
+//! Runs controllers: their actors, work queues and supervision.
+//!
+//! For each key, at most one reconcile runs at a time in the whole ring, and none starts before the caches
+//! have passed the freshness barrier. A reconcile that fails, panics or hangs affects only its own key.
+
+mod arbiters;
+mod components;
+mod context;
+mod controller;
+mod controller_actor;
+mod definition;
+mod error;
+mod granted_rules;
+mod handle;
+mod history;
+mod key_actor;
+mod options;
+mod partitions;
+mod plan_queue;
+mod preflight;
+mod queue;
+mod replica;
+mod reports;
+mod setup;
+mod shadow;
+
+use self::arbiters::Arbiters;
+use self::context::ControllerContext;
+pub use self::controller::{Controller, Error, ReconcileRequest};
+use self::controller_actor::ControllerActor;
+pub(crate) use self::controller_actor::{CountKeys, DryRunKey, Enqueue, ListKeys};
+pub use self::definition::Definition;
+pub use self::error::RuntimeError;
+pub(crate) use self::handle::RunningController;
+pub use self::handle::RuntimeHandle;
+pub use self::options::Options;
+pub use self::replica::Runtime;
+pub use self::reports::{DryRunResult, KeyCounts, KeyFilter, KeyReport, KeyState, LastReconcile};
+pub use self::setup::{Change, Setup};
+pub use self::shadow::{DryRunReport, KeyDryRun, SkippedController};

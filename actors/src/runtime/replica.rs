@@ -1,0 +1,222 @@
+//! One replica: starts its caches and actors, joins the ring, and runs until it is told to stop.
+//!
+//! It checks its permissions before it joins, and takes partitions only once its caches are filled. So a
+//! replica that cannot work does not take keys from one that can.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use shoal_shard::{ControllerName, Membership, MembershipConfig};
+use tokio::sync::oneshot;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+use tracing::{info, warn};
+
+use super::components::Components;
+use super::partitions::PartitionManager;
+use super::{
+    Arbiters, Definition, DryRunReport, Options, RunningController, RuntimeError, RuntimeHandle,
+    SkippedController, preflight, shadow,
+};
+use crate::cache::Informer;
+
+/// How long the first replica of an empty ring delays its lists while it waits for its partitions.
+const FIRST_CLAIM: Duration = Duration::from_secs(1);
+
+/// A replica that has not started yet.
+pub struct Runtime {
+    options: Options,
+    controllers: Vec<Definition>,
+    handle: RuntimeHandle,
+}
+
+impl Runtime {
+    /// A replica that will run `controllers`.
+    pub fn new(options: Options, controllers: Vec<Definition>) -> Self {
+        Self { handle: RuntimeHandle::new(&options), options, controllers }
+    }
+
+    /// A handle for probes and metrics, valid before and while the replica runs.
+    pub fn handle(&self) -> RuntimeHandle {
+        self.handle.clone()
+    }
+
+    /// Runs on threads of its own until `shutdown` completes, then hands its partitions over.
+    pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), RuntimeError> {
+        on_own_threads(shutdown, async |stopped| self.serve(async { drop(stopped.await) }).await).await
+    }
+
+    /// Dry-runs every key once, as a shadow replica would. `None` if `shutdown` completes first.
+    #[doc(hidden)]
+    pub async fn dry_run_report(
+        mut self,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<Option<DryRunReport>, RuntimeError> {
+        self.options.shadow = true;
+        let Self { options, controllers, handle } = self;
+        let run_once = async move || {
+            let components = Components::build(&options, controllers, &handle)?;
+            let (selected, skipped) = shadow::select_controllers(&components).await?;
+            let missing_permissions =
+                match preflight::check(&components.api, &components.required, &selected).await {
+                    Err(RuntimeError::MissingPermissions { missing, .. }) => missing,
+                    checked => checked.map(|()| Vec::new())?,
+                };
+            // Without `list` and `watch`, the caches would never fill.
+            let is_cache_denied =
+                |it: &String| !it.ends_with(')') && (it.starts_with("list ") || it.starts_with("watch "));
+            if missing_permissions.iter().any(is_cache_denied) {
+                return Ok(DryRunReport { missing_permissions, skipped, ..DryRunReport::default() });
+            }
+            components.start_actors(&handle);
+            components.start_watches(&handle);
+            wait_for_caches(components.required, handle.clone()).await;
+            Ok(DryRunReport {
+                missing_permissions,
+                skipped,
+                ..shadow::dry_run_report(&handle, &selected).await
+            })
+        };
+        on_own_threads(shutdown, async |stopped| {
+            tokio::select! {
+                report = run_once() => report.map(Some),
+                _ = stopped => Ok(None),
+            }
+        })
+        .await
+    }
+
+    async fn serve(self, shutdown: impl Future<Output = ()>) -> Result<(), RuntimeError> {
+        let Self { options, controllers, handle } = self;
+        let mut shutdown = pin!(shutdown);
+        let components = Components::build(&options, controllers, &handle)?;
+        let prepare = async {
+            let mut selected = components.contexts.clone();
+            if options.shadow {
+                let skipped;
+                (selected, skipped) = shadow::select_controllers(&components).await?;
+                for SkippedController { controller, reason, .. } in skipped {
+                    warn!(controller, reason, "a shadow replica leaves this controller off");
+                }
+            }
+            preflight::check(&components.api, &components.required, &selected).await?;
+            let is_first =
+                !options.shadow && components.api.finds_vacant(&options.ring, options.leader_elect).await;
+            Ok::<_, RuntimeError>((selected, is_first))
+        };
+        let (selected, is_first) = tokio::select! {
+            selected = prepare => selected?,
+            () = &mut shutdown => return Ok(()),
+        };
+        components.start_actors(&handle);
+        let required = components.required.clone();
+        if options.shadow {
+            components.start_watches(&handle);
+            info!("running as a shadow: it joins no ring and writes nothing");
+            shadow::acquire_all(&options.identity, &handle, &selected);
+            spawn_local(wait_for_caches(required, handle));
+            shutdown.await;
+            return Ok(());
+        }
+
+        let controllers: Vec<(ControllerName, _)> =
+            handle.started().iter().map(|it| (it.context.name.into(), it.actor.clone())).collect();
+        let config = MembershipConfig {
+            kube: options.kube,
+            ring: options.ring,
+            identity: options.identity.clone(),
+            listener: options.listener,
+            advertise: options.advertise,
+            lease_duration: options.lease_duration,
+            leader_elect: options.leader_elect,
+            controllers: controllers.iter().map(|(name, _)| name.clone()).collect(),
+            unserved: options.unserved,
+        };
+        let (membership, mut events) = Membership::start_with(config, options.peering)?;
+        spawn_local(report_liveness(membership.clone(), components.arbiters.clone()));
+        handle.startup.membership.get_or_init(|| membership.clone());
+        spawn_local(wait_for_caches(required.clone(), handle.clone()));
+
+        let (serving, held_partitions) = Default::default();
+        let (identity, informers, metrics) =
+            (options.identity, handle.informers.clone(), handle.metrics.clone());
+        let mut partitions = PartitionManager {
+            identity,
+            membership: membership.clone(),
+            informers,
+            metrics,
+            required,
+            controllers,
+            serving,
+            held_partitions,
+        };
+        if is_first {
+            // No other replica could use the partitions, so they are claimed before the caches are filled.
+            // The first lists then begin after the claim, and pass the freshness barrier without being
+            // repeated.
+            membership.set_ready(true);
+            timeout(FIRST_CLAIM, partitions.until_acquired(&mut events)).await.unwrap_or(Ok(()))?;
+        }
+        components.start_watches(&handle);
+        let mut leave = pin!(async {
+            shutdown.await;
+            info!("handing over");
+            membership.leave().await;
+        });
+        loop {
+            tokio::select! {
+                Some(event) = events.recv() => partitions.handle(event)?,
+                () = &mut leave => return Ok(()),
+            }
+        }
+    }
+}
+
+/// Runs `work` in an actor system of its own, and tells it when `shutdown` has completed.
+async fn on_own_threads<T: Send + 'static>(
+    shutdown: impl Future<Output = ()>,
+    work: impl AsyncFnOnce(oneshot::Receiver<()>) -> Result<T, RuntimeError> + Send + 'static,
+) -> Result<T, RuntimeError> {
+    let (stop, stopped) = oneshot::channel::<()>();
+    let (report, mut result) = oneshot::channel();
+    let thread = std::thread::Builder::new().name("shoal-host".into()).spawn(move || {
+        let system = actix::System::new();
+        let _ = report.send(system.block_on(work(stopped)));
+        actix::System::current().stop();
+        let _ = system.run();
+    });
+    thread.map_err(|error| RuntimeError::Thread(error.to_string()))?;
+    let result = tokio::select! {
+        result = &mut result => result,
+        () = shutdown => {
+            drop(stop);
+            result.await
+        }
+    };
+    result.map_err(|_| RuntimeError::Thread("it panicked".into()))?
+}
+
+/// Tells the ring that the actors are alive. If an arbiter stops responding, the member Lease lapses and
+/// peers take over.
+async fn report_liveness(membership: Membership, arbiters: Arc<Arbiters>) {
+    while arbiters.are_responsive().await {
+        membership.heartbeat();
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+}
+
+/// Waits for the required caches, and then says that the replica is ready.
+async fn wait_for_caches(required: Vec<Arc<Informer>>, handle: RuntimeHandle) {
+    join_all(required.iter().map(|informer| informer.wait_until(|sync_state| sync_state.has_synced()))).await;
+    info!(resources = required.len(), "caches are filled");
+    for RunningController { context, .. } in handle.started() {
+        if let Some(resource) = context.setup.reads.unserved() {
+            let (controller, version) = (context.name, resource.api_version().as_str());
+            warn!(controller, %resource, version, "waits until the API server serves this resource");
+        }
+    }
+    handle.membership().inspect(|membership| membership.set_ready(true));
+    handle.startup.filled.get_or_init(|| ());
+}

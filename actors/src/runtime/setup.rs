@@ -1,0 +1,187 @@
+//! How a controller declares what it watches and writes.
+//!
+//! A controller gets a cache only by declaring it. So the runtime knows every cache that a plan can read, and
+//! makes the key wait for each of them after a handover or a write.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tracing::warn;
+
+use crate::api::Verb;
+use crate::cache::{Cache, ChangeBatch, Informer, Informers, MetadataCache, ReadSet, UntypedChange};
+use crate::object::{AnyObject, Key, Kind, Meta, Object, Resource};
+
+/// One object before and after a change. Both sides, when present, have the same UID.
+///
+/// When a replica takes keys over, and at each resync, every cached object is replayed as new.
+#[non_exhaustive]
+pub struct Change<'a, T> {
+    /// `None` if the object is new.
+    pub old: Option<&'a T>,
+    /// `None` if the object was deleted. One whose resource is no longer served does not count as that.
+    pub new: Option<&'a T>,
+}
+
+impl<'a, T> Change<'a, T> {
+    /// A change, for testing a mapping.
+    pub fn new(old: Option<&'a T>, new: Option<&'a T>) -> Self {
+        Self { old, new }
+    }
+
+    /// The one or two versions.
+    pub fn sides(&self) -> impl Iterator<Item = &'a T> + use<'a, T> {
+        self.old.into_iter().chain(self.new)
+    }
+
+    /// Whether the object came, went, or differs in `part`.
+    pub fn alters<P: PartialEq>(&self, part: impl Fn(&'a T) -> P) -> bool {
+        self.old.map(&part) != self.new.map(&part)
+    }
+}
+
+fn typed<K: Kind>(change: &UntypedChange) -> Change<'_, Object<K>> {
+    let [old, new] = [&change.old, &change.new].map(|side| (side.as_deref()? as &dyn Any).downcast_ref());
+    Change { old, new }
+}
+
+/// Adds the keys that a change triggers.
+pub(crate) type KeyMapper = Box<dyn Fn(&UntypedChange, &mut Vec<Key>) + Send + Sync>;
+
+/// An informer, and how its changes map to keys.
+pub(crate) struct DeclaredWatch {
+    /// `None` for every informer, present and future.
+    pub informer: Option<Arc<Informer>>,
+    pub map: KeyMapper,
+}
+
+/// A verb that a controller needs on a resource or one of its subresources.
+pub(crate) struct Permission {
+    pub verb: Verb,
+    pub resource: Resource,
+}
+
+/// Collects a controller's declarations, and gives it its caches in return.
+pub struct Setup {
+    pub(crate) reads: ReadSet,
+    /// Its own lookups fail while their kind is not served, so reconciles that make none may go on.
+    pub(crate) checks_lookups: bool,
+    pub(crate) watches: Vec<DeclaredWatch>,
+    pub(crate) permissions: Vec<Permission>,
+    pub(crate) workers: usize,
+    pub(crate) resync: Duration,
+    /// A resource for which it asked for a second view.
+    pub(crate) conflicting_view: Option<Resource>,
+}
+
+impl Setup {
+    pub(crate) fn new(informers: Arc<Informers>) -> Self {
+        let (watches, permissions) = Default::default();
+        Self {
+            reads: ReadSet::new(informers),
+            checks_lookups: false,
+            watches,
+            permissions,
+            workers: 16,
+            resync: Duration::from_hours(12),
+            conflicting_view: None,
+        }
+    }
+
+    /// A cache to plan from, whose changes trigger nothing.
+    pub fn reads<K: Kind>(&mut self) -> Cache<K> {
+        Cache::of(&self.informer::<K>())
+    }
+
+    /// A cache whose every object is a key.
+    pub fn reconciles<K: Kind>(&mut self) -> Cache<K> {
+        self.watches::<K>(|change, keys| keys.extend(change.sides().take(1).map(|object| object.meta.key())))
+    }
+
+    /// A cache whose objects trigger the `Owner` that manages them.
+    pub fn owns<Owner: Kind, K: Kind>(&mut self) -> Cache<K> {
+        let owners = Owner::resource();
+        self.watches::<K>(move |change, keys| {
+            keys.extend(change.sides().filter_map(|object| object.meta.controller_key(&owners)));
+        })
+    }
+
+    /// A cache whose changes trigger the keys that `map` adds.
+    ///
+    /// `map` runs for every change on every replica, also on one that holds no key, so it must be quick. It may
+    /// read other caches.
+    pub fn watches<K: Kind>(
+        &mut self,
+        map: impl Fn(Change<'_, Object<K>>, &mut Vec<Key>) + Send + Sync + 'static,
+    ) -> Cache<K> {
+        let map: KeyMapper = Box::new(move |change, keys| map(typed(change), keys));
+        let informer = Some(self.informer::<K>());
+        self.watches.push(DeclaredWatch { informer, map });
+        self.reads()
+    }
+
+    /// Shows `note` each change of a cache once, in order, and before it triggers any key.
+    ///
+    /// Unlike for a mapping, nothing is replayed. So it suits facts that must outlive a move, such as when
+    /// something was first seen. It holds up the watch, so it must be quick, and must not read a cache.
+    pub fn tracks<K: Kind>(&mut self, note: impl Fn(Change<'_, Object<K>>) + Send + Sync + 'static) {
+        self.informer::<K>().add_handler(Arc::new(move |batch: &ChangeBatch| {
+            for change in batch.iter() {
+                if catch_unwind(AssertUnwindSafe(|| note(typed(change)))).is_err() {
+                    warn!(resource = %K::resource(), "a controller panicked while tracking a change");
+                }
+            }
+        }));
+    }
+
+    /// The metadata of all objects of all kinds, whose changes trigger the keys that `map` adds.
+    ///
+    /// Kinds that have a view share its cache, and the others are watched for their metadata alone.
+    pub fn watches_everything(
+        &mut self,
+        map: impl Fn(Change<'_, Meta>, &MetadataCache, &mut Vec<Key>) + Send + Sync + 'static,
+    ) -> MetadataCache {
+        self.reads.add_all_kinds();
+        let metadata = MetadataCache(self.reads.informers.clone());
+        let cache = metadata.clone();
+        let map: KeyMapper = Box::new(move |change, keys| {
+            let [old, new] = [&change.old, &change.new].map(|side| side.as_deref().map(AnyObject::meta));
+            map(Change { old, new }, &cache, keys);
+        });
+        self.watches.push(DeclaredWatch { informer: None, map });
+        metadata
+    }
+
+    /// Lets the controller run while the API server does not serve `K`. The cache then keeps what it last showed,
+    /// which may be nothing. Otherwise the controller waits whenever a kind that it reads is not served.
+    pub fn works_without<K: Kind>(&mut self) {
+        self.reads.make_optional(K::resource());
+    }
+
+    /// Declares RBAC verbs that the controller needs on `K`. A replica that lacks one refuses to start, and says
+    /// which.
+    pub fn requires<K: Kind>(&mut self, verbs: &[Verb]) {
+        self.permissions.extend(verbs.iter().map(|&verb| Permission { verb, resource: K::resource() }));
+    }
+
+    /// How many of its keys may reconcile at once in one replica; 16 unless set.
+    pub fn workers(&mut self, workers: usize) {
+        self.workers = workers.max(1);
+    }
+
+    /// How often every key runs without a trigger; 12 hours unless set.
+    pub fn resync(&mut self, period: Duration) {
+        self.resync = period.clamp(Duration::from_millis(100), Duration::from_hours(24 * 365));
+    }
+
+    fn informer<K: Kind>(&mut self) -> Arc<Informer> {
+        let informer = self.reads.informers.of::<K>().unwrap_or_else(|| {
+            self.conflicting_view = Some(K::resource());
+            Arc::new(Informer::of::<K>())
+        });
+        self.reads.add(&informer);
+        informer
+    }
+}

@@ -1,0 +1,103 @@
+//! `shoal keys`: what the controllers are doing with each key.
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use shoal_proto::v1::{KeyState, KeyStatus, ListKeysRequest, ListKeysResponse};
+
+use super::connect::failure;
+use super::object::SYNTHETIC;
+use super::{CommonArgs, warn_of_unreachable};
+use crate::admin::human_duration;
+use crate::cli::output::table;
+
+const STATES: [&str; 5] = ["idle", "queued", "running", "scheduled", "failing"];
+/// The JSON has all of an error.
+const ERROR_WIDTH: usize = 240;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only the keys whose last reconcile failed, or whose present one hangs
+    #[arg(long, conflicts_with = "state")]
+    failing: bool,
+    /// Only the keys in these states
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = STATES)]
+    state: Vec<String>,
+    /// Only this controller's keys
+    #[arg(long, value_name = "NAME")]
+    controller: Option<String>,
+    /// Only the keys in this namespace
+    #[arg(short, long, value_name = "NAMESPACE")]
+    namespace: Option<String>,
+    /// The keys in all namespaces and in the cluster scope, which is the default
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    /// List at most this many; 0 for all
+    #[arg(long, value_name = "COUNT", default_value_t = 1000)]
+    limit: u32,
+    #[command(flatten)]
+    common: CommonArgs,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let mut admin = args.common.open().await?.admin().await?;
+    let named = args
+        .state
+        .iter()
+        .filter_map(|it| KeyState::from_str_name(&format!("KEY_STATE_{}", it.to_uppercase())));
+    let mut request = ListKeysRequest {
+        controller: args.controller.unwrap_or_default(),
+        namespace: args.namespace.filter(|_| !args.all_namespaces).unwrap_or_default(),
+        states: named.chain(args.failing.then_some(KeyState::Failing)).map(Into::into).collect(),
+        ..ListKeysRequest::default()
+    };
+    let (limit, mut all) = (if args.limit == 0 { u32::MAX } else { args.limit }, ListKeysResponse::default());
+    loop {
+        request.page_size = limit - all.keys.len() as u32;
+        let page = admin.list_keys(request.clone()).await.map_err(failure)?.into_inner();
+        all.keys.extend(page.keys);
+        for missing in page.unreachable {
+            if all.unreachable.iter().all(|it| it.identity != missing.identity) {
+                all.unreachable.push(missing);
+            }
+        }
+        (all.total, all.next_page_token) = (page.total, page.next_page_token);
+        if all.next_page_token.is_empty() || all.keys.len() >= limit as usize {
+            break;
+        }
+        request.page_token.clone_from(&all.next_page_token);
+    }
+    args.common.output.print(&all, |all| match all.keys.is_empty() {
+        true if args.failing => "No key is failing.".into(),
+        true => "No key matches.".into(),
+        false => table(
+            ["KIND", "OBJECT", "CONTROLLER", "OWNER", "STATE", "FAILURES", "NEXT", "ERROR"],
+            all.keys.iter().map(row),
+        ),
+    })?;
+    if !all.next_page_token.is_empty() {
+        eprintln!("These are the first {} of {}; --limit=0 lists all.", all.keys.len(), all.total);
+    }
+    warn_of_unreachable(&all.unreachable);
+    Ok(())
+}
+
+fn row(status: &KeyStatus) -> [String; 8] {
+    let key = status.key.clone().unwrap_or_default();
+    let next = status.next_run.and_then(|at| Timestamp::try_from(SystemTime::try_from(at).ok()?).ok());
+    let mut error = status.last.as_ref().map(|last| last.error.clone()).unwrap_or_default();
+    if let Some((at, _)) = error.char_indices().nth(ERROR_WIDTH) {
+        error.replace_range(at.., "…");
+    }
+    [
+        if key.group == SYNTHETIC { format!("{}.{SYNTHETIC}", key.kind) } else { key.kind.clone() },
+        key.path(),
+        status.controller.clone(),
+        status.owner.clone(),
+        status.state().word(),
+        status.failures.to_string(),
+        next.map_or("-".into(), |at| format!("in {}", human_duration(at.duration_since(Timestamp::now())))),
+        error,
+    ]
+}

@@ -1,0 +1,58 @@
+//! What the ownership protocol tells its host: the process that does the work.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use crate::gate::Grant;
+use crate::ids::{ControllerName, HandoverRevisions, Incarnation, RingError};
+
+/// How new the caches must be before a new owner acts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Freshness {
+    /// Earlier owners saw and wrote nothing past these revisions.
+    Marks(HandoverRevisions),
+    /// Nobody recorded how far they got, so the revisions must come from the API server.
+    Unknown,
+}
+
+/// What the host must act on, in order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RingEvent {
+    /// The controllers to serve now. Sent before the first `Acquired`, and on every change.
+    Controllers(BTreeSet<ControllerName>),
+    /// The gate now passes these grants.
+    Acquired {
+        /// One per partition.
+        grants: Vec<Grant>,
+        /// What to wait for before acting on them.
+        freshness: Freshness,
+    },
+    /// Finish the work under these grants and call [`Membership::finish_handover`]. After 2 seconds they are `Lost`.
+    Drain(Vec<Grant>),
+    /// The gate no longer passes these grants. If the partitions come back, it is with new ones.
+    Lost(Vec<Grant>),
+    /// etcd went back in time. The replica counts as not ready until the host has listed everything anew
+    /// and called [`Membership::set_ready`] again.
+    Rewound,
+    /// This member has stopped, and its gate is closed.
+    Failed(RingError),
+}
+
+/// A replica's place in its ring.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct MembershipStatus {
+    /// It holds a member Lease.
+    pub joined: bool,
+    /// Its incarnation, while joined.
+    pub incarnation: Option<Incarnation>,
+    /// Its Leases are current.
+    pub gate_open: bool,
+    /// How many partitions it has grants for.
+    pub partitions: usize,
+    /// How many members the ring has, itself included.
+    pub members: usize,
+    /// Someone else holds KCM's Lease.
+    pub waiting_for_kcm: bool,
+}

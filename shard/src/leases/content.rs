@@ -1,0 +1,190 @@
+//! What the Leases hold, in the protocol's terms. This is stored data: every later version must read it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use k8s_openapi::api::coordination::v1::Lease;
+use serde::{Deserialize, Serialize};
+
+use super::{OwnershipTable, RingSettings};
+use crate::ids::{ControllerName, Identity, Incarnation, Revision};
+use crate::tls::Fingerprint;
+
+/// Fields written by a newer version, kept so that they survive a rewrite.
+pub(crate) type UnknownFields = BTreeMap<String, serde_json::Value>;
+
+/// One of the Leases that a ring uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum LeaseKey {
+    Table,
+    Slot(u16),
+    Kcm,
+}
+
+/// The content of a Lease.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum LeaseContent {
+    Table(Arc<OwnershipTable>),
+    /// A table that this version cannot honour.
+    OtherSettings(RingSettings),
+    Member(Arc<MemberLease>),
+    Kcm(KcmLease),
+    /// Treated as if the Lease had been deleted.
+    Unreadable,
+}
+
+/// A Lease as it was at one revision: the base of a compare-and-swap.
+#[derive(Clone, Debug)]
+pub(crate) struct StoredLease {
+    pub revision: Revision,
+    pub content: LeaseContent,
+    /// The whole object, so that a rewrite carries its UID and keeps what others added.
+    pub lease: Arc<Lease>,
+}
+
+impl StoredLease {
+    pub fn member_lease(&self) -> Option<&MemberLease> {
+        match &self.content {
+            LeaseContent::Member(member_lease) => Some(member_lease),
+            _ => None,
+        }
+    }
+}
+
+/// The table and all member Leases, exactly as they were at one revision. It may be old, but is never a
+/// mixture.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LeaseSnapshot {
+    pub revision: Revision,
+    pub leases: BTreeMap<LeaseKey, StoredLease>,
+}
+
+impl LeaseSnapshot {
+    pub fn table(&self) -> Option<&Arc<OwnershipTable>> {
+        match &self.leases.get(&LeaseKey::Table)?.content {
+            LeaseContent::Table(table) => Some(table),
+            _ => None,
+        }
+    }
+
+    pub fn other_settings(&self) -> Option<RingSettings> {
+        match self.leases.get(&LeaseKey::Table)?.content {
+            LeaseContent::OtherSettings(settings) => Some(settings),
+            _ => None,
+        }
+    }
+
+    pub fn member_lease(&self, number: u16) -> Option<&MemberLease> {
+        self.leases.get(&LeaseKey::Slot(number))?.member_lease()
+    }
+
+    /// The occupied slots, in order.
+    pub fn members(&self) -> impl Iterator<Item = (&MemberSlot, &MemberInfo)> {
+        let slots = self.leases.values().filter_map(StoredLease::member_lease);
+        slots.filter_map(|member_lease| Some((&member_lease.slot, member_lease.member.as_ref()?)))
+    }
+
+    /// The controllers that all members run.
+    pub fn common_controllers(&self) -> Option<BTreeSet<ControllerName>> {
+        let mut sets = self.members().map(|(_, member)| &member.controllers);
+        let first = sets.next()?.clone();
+        Some(sets.fold(first, |common, set| if common == *set { common } else { &common & set }))
+    }
+
+    /// Whether `slot` was given up or revoked. Either proves that its gate is closed for good; a slot that
+    /// is merely missing proves nothing.
+    pub fn has_ended(&self, slot: &MemberSlot) -> bool {
+        self.member_lease(slot.number).is_some_and(|member_lease| {
+            member_lease.slot.first_occupant == slot.first_occupant
+                && (member_lease.slot.generation > slot.generation
+                    || (member_lease.slot.generation == slot.generation && member_lease.member.is_none()))
+        })
+    }
+}
+
+/// One incarnation's occupancy of a numbered member Lease. It never changes, and holds all that others need
+/// to tell, from any later snapshot, whether the incarnation can still act.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct MemberSlot {
+    pub incarnation: Incarnation,
+    #[serde(rename = "slot")]
+    pub number: u16,
+    /// The first occupant since the slot was last missing or unreadable.
+    #[serde(rename = "lineage")]
+    pub first_occupant: Incarnation,
+    /// Counts the occupants since `first_occupant`.
+    #[serde(rename = "turn")]
+    pub generation: u64,
+    /// The only table under which this incarnation acts.
+    pub table: Incarnation,
+    pub duration_millis: u32,
+}
+
+impl MemberSlot {
+    pub fn duration(&self) -> Duration {
+        Duration::from_millis(self.duration_millis.into())
+    }
+}
+
+/// The content of a member Lease. A free one keeps its last `slot`, as proof that this has ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct MemberLease {
+    #[serde(rename = "seat")]
+    pub slot: MemberSlot,
+    pub member: Option<MemberInfo>,
+}
+
+/// What a member says of itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct MemberInfo {
+    pub identity: Identity,
+    pub address: SocketAddr,
+    pub fingerprint: Fingerprint,
+    pub leader_elect: bool,
+    pub controllers: BTreeSet<ControllerName>,
+    pub unserved: BTreeSet<ControllerName>,
+    /// Its caches are synced.
+    pub ready: bool,
+    /// It takes partitions: it is ready, not leaving, not waiting for KCM and not relieved by a drain.
+    pub active: bool,
+    /// An operator drained it. Members that predate this field need only `active`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub drained: bool,
+    /// The namespace and name of KCM's Lease, unless they are the usual ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kcm_lease: Option<[String; 2]>,
+    /// Counts its renewals, so that seeing the Lease tells it which one landed.
+    pub renewal: u64,
+}
+
+/// KCM's own leader-election Lease.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum KcmLease {
+    Free,
+    Ours(KcmLeaseHold),
+    Other { holder: String, duration: Duration },
+}
+
+/// One unbroken hold of KCM's Lease by the ring.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct KcmLeaseHold {
+    /// Random. `None` if the Lease names the ring but this content was lost.
+    pub id: Option<Incarnation>,
+    /// The members whose gates depend on the Lease. It is released when the last of them goes.
+    #[serde(rename = "tenants")]
+    pub holders: Vec<HoldingMember>,
+}
+
+/// A member that renews KCM's Lease, and how often it has done so.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct HoldingMember {
+    #[serde(rename = "seat")]
+    pub slot: MemberSlot,
+    pub renewal: u64,
+}

@@ -1,0 +1,71 @@
+//! The newest snapshot, and when to stop waiting for the watch and list instead.
+
+use std::time::{Duration, Instant};
+
+use crate::ids::Revision;
+use crate::leases::LeaseSnapshot;
+
+/// How long the watch gets to deliver a change that we know of.
+const WATCH_GRACE: Duration = Duration::from_millis(100);
+/// How long it may stay silent otherwise.
+const WATCH_SILENCE: Duration = Duration::from_secs(2);
+pub(super) const RETRY: Duration = Duration::from_millis(500);
+
+#[derive(Debug)]
+pub(super) struct LeaseCache {
+    pub snapshot: Option<LeaseSnapshot>,
+    /// The highest revision that etcd is known to have reached.
+    pub floor: Revision,
+    expected: Revision,
+    list_at: Instant,
+    pub listing: bool,
+}
+
+impl LeaseCache {
+    pub fn new(now: Instant) -> Self {
+        let none = Revision::default();
+        Self { snapshot: None, floor: none, expected: none, list_at: now, listing: false }
+    }
+
+    pub fn revision(&self) -> Revision {
+        self.snapshot.as_ref().map(|snapshot| snapshot.revision).unwrap_or_default()
+    }
+
+    /// Keeps `snapshot` if it is newer than what we have.
+    pub fn accept(&mut self, now: Instant, snapshot: LeaseSnapshot) -> bool {
+        if self.snapshot.is_some() && snapshot.revision <= self.revision() {
+            return false;
+        }
+        if snapshot.revision >= self.expected {
+            self.list_at = now + WATCH_SILENCE;
+        }
+        self.floor = self.floor.max(snapshot.revision);
+        self.snapshot = Some(snapshot);
+        true
+    }
+
+    /// Lists soon, unless the watch reaches `revision` first.
+    pub fn expect(&mut self, now: Instant, revision: Revision) {
+        if revision > self.revision() {
+            self.expected = self.expected.max(revision);
+            self.list_at = self.list_at.min(now + WATCH_GRACE);
+        }
+    }
+
+    /// Lists soon, whatever the watch says.
+    pub fn force_list(&mut self, now: Instant) {
+        self.expect(now, Revision(u64::MAX));
+    }
+
+    pub fn start_list(&mut self, now: Instant) -> bool {
+        let due = !self.listing && now >= self.list_at;
+        if due {
+            (self.listing, self.expected, self.list_at) = (true, Revision::default(), now + WATCH_SILENCE);
+        }
+        due
+    }
+
+    pub fn list_failed(&mut self, now: Instant) {
+        (self.expected, self.list_at) = (Revision(u64::MAX), now + RETRY);
+    }
+}
