@@ -11,7 +11,7 @@ mod commands;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use shoal_operator::internal::{Completions, Inspection};
+use shoal_operator::internal::{AdminCommand, CompletionsArgs};
 
 use crate::commands::{check, controllers, dev, routes, run};
 
@@ -35,11 +35,11 @@ enum Command {
     #[command(mut_args = controllers::hide_unless_shown, after_help = "It takes the other flags of `shoal run` too.")]
     Controllers(Box<controllers::Args>),
     #[command(flatten)]
-    Inspection(Inspection),
+    Inspection(AdminCommand),
     /// Keep this node's routes to the pods of other nodes
     Routes(routes::Args),
     /// Print a script that completes commands and flags in a shell
-    Completions(Completions),
+    Completions(CompletionsArgs),
 }
 
 #[tokio::main(flavor = "current_thread")]

@@ -1,8 +1,8 @@
 //! Failpoints that switch safeguards off, so that the fault tests can show that their oracles notice.
 //!
-//! Only a build with the feature `test-rig` has them. In any other they are always off.
+//! Only a build with the feature `testing` has them. In any other they are always off.
 
-/// What a test can ask for, as a word in `SHOAL_TEST_RIG`.
+/// What a test can ask for, as a word in `SHOAL_FAILPOINTS`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Failpoint {
     /// Each request's User-Agent tells when it passed the gate.
@@ -18,10 +18,8 @@ pub(crate) enum Failpoint {
 impl Failpoint {
     pub fn is_on(self) -> bool {
         static WORDS: std::sync::LazyLock<String> =
-            std::sync::LazyLock::new(|| std::env::var("SHOAL_TEST_RIG").unwrap_or_default());
-        cfg!(feature = "test-rig")
-            && !WORDS.is_empty()
-            && WORDS.split(',').any(|it| it == format!("{self:?}"))
+            std::sync::LazyLock::new(|| std::env::var("SHOAL_FAILPOINTS").unwrap_or_default());
+        cfg!(feature = "testing") && !WORDS.is_empty() && WORDS.split(',').any(|it| it == format!("{self:?}"))
     }
 }
 

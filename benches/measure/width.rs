@@ -13,7 +13,8 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Kind, Name, Options, Pass, Resource, Runtime, Slim, Writer,
+    Cache, Controller, Definition, Error, Kind, Name, Options, ReconcileRequest, Resource, Runtime, Slim,
+    Writer,
 };
 use shoal_harness::{Cluster, replica_set, until};
 use shoal_sandbox::Sandbox;
@@ -105,9 +106,9 @@ impl Controller for SlowController {
     type Facts = ();
     type Plan = bool;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<bool, Error> {
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<bool, Error> {
         let mut queue_times = self.queue_times.lock().expect("nothing panics under this lock");
-        let sent = self.config_maps.at(&pass.key).and_then(|it| queue_times.waiting.remove(&it.meta.name));
+        let sent = self.config_maps.at(&request.key).and_then(|it| queue_times.waiting.remove(&it.meta.name));
         queue_times.served.extend(sent.map(|sent| (Instant::now(), sent.elapsed().as_secs_f64())));
         Ok(sent.is_some())
     }

@@ -214,7 +214,7 @@ fn choose(known: &[&'static str], list: &[impl AsRef<str>]) -> Result<Vec<&'stat
 
 #[cfg(test)]
 mod tests {
-    use shoal_actors::{Controller, Error, Pass, Writer};
+    use shoal_actors::{Controller, Error, ReconcileRequest, Writer};
 
     use super::*;
 
@@ -224,7 +224,7 @@ mod tests {
         type Facts = ();
         type Plan = ();
 
-        fn plan(&self, _: &Pass, (): ()) -> Result<(), Error> {
+        fn plan(&self, _: &ReconcileRequest, (): ()) -> Result<(), Error> {
             Ok(())
         }
 

@@ -49,7 +49,7 @@ impl EventDeduplicator {
     /// Emits the new Events, and returns what the next reconcile needs as its `previous`.
     #[must_use]
     pub fn emit(mut self, writer: &Writer) -> Self {
-        self.take_unsent().into_iter().for_each(|(object, event)| writer.record(&object, event));
+        self.take_unsent().into_iter().for_each(|(object, event)| writer.record_event(&object, event));
         self
     }
 

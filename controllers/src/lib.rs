@@ -131,7 +131,7 @@ pub fn all(settings: &Settings) -> Vec<Definition> {
     all.extend(nodes::ipam::definition(settings));
     // The cloud controllers get no dry run, because a provider may act outside the cluster.
     all.into_iter()
-        .map(Definition::rehearsable)
+        .map(Definition::supports_dry_run)
         .chain(cloud::definitions(settings))
         .map(queues::named)
         .collect()

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde::Serialize;
-use shoal_operator::internal::{Format, table};
+use shoal_operator::internal::{OutputFormat, table};
 
 use super::run;
 
@@ -23,7 +23,7 @@ const SHOWN_FLAGS: [&str; 8] = [
 pub struct Args {
     /// The format
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
-    output: Format,
+    output: OutputFormat,
     #[command(flatten)]
     run: run::Args,
 }

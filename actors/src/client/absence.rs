@@ -32,7 +32,7 @@ impl Absent {
     }
 
     /// Evidence of nothing, for testing a plan. A production build does not have this.
-    #[cfg(feature = "test-rig")]
+    #[cfg(feature = "testing")]
     #[doc(hidden)]
     pub fn assumed() -> Self {
         Self("a test assumes it".into())
@@ -88,7 +88,7 @@ impl<K: Kind> LiveList<K> {
     }
 
     /// A list with fixed content, for testing a plan. A production build does not have this.
-    #[cfg(feature = "test-rig")]
+    #[cfg(feature = "testing")]
     #[doc(hidden)]
     pub fn assumed(objects: impl IntoIterator<Item = Arc<Object<K>>>) -> Self {
         Self(objects.into_iter().collect())

@@ -4,14 +4,16 @@
 //! deletes, this makes the deletion conditional on the version that it judged.
 
 use jiff::Timestamp;
-use shoal_actors::{Cache, Controller, Definition, Deletion, Error, Meta, Object, Pass, Propagation, Writer};
+use shoal_actors::{
+    Cache, Controller, Definition, Deletion, Error, Meta, Object, Propagation, ReconcileRequest, Verb, Writer,
+};
 
 use super::after;
 use super::job::view::Job;
 
 pub fn definition() -> Definition {
     Definition::new("ttl-after-finished-controller", |setup| {
-        setup.needs::<Job>(&["delete"]);
+        setup.requires::<Job>(&[Verb::DELETE]);
         TtlAfterFinished(setup.watches::<Job>(|change, keys| {
             keys.extend(change.new.filter(|job| expiry(job).is_some()).map(|job| job.meta.key()));
         }))
@@ -35,10 +37,10 @@ impl Controller for TtlAfterFinished {
     type Facts = ();
     type Plan = Option<Step>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Option<Step>, Error> {
-        Ok(self.0.at(&pass.key).and_then(|job| {
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Option<Step>, Error> {
+        Ok(self.0.at(&request.key).and_then(|job| {
             let expiry = expiry(&job)?;
-            Some(if expiry <= pass.now { Step::Delete(job.meta.clone()) } else { Step::Wait(expiry) })
+            Some(if expiry <= request.now { Step::Delete(job.meta.clone()) } else { Step::Wait(expiry) })
         }))
     }
 
@@ -84,9 +86,9 @@ mod tests {
             }));
             let expected = expiry
                 .map(|at| if at <= 100 { Step::Delete(job.meta.clone()) } else { Step::Wait(time(at)) });
-            let pass = Pass::new(job.meta.key(), time(100));
+            let request = ReconcileRequest::new(job.meta.key(), time(100));
             assert_eq!(
-                TtlAfterFinished(Cache::from_iter([job])).plan(&pass, ()).unwrap(),
+                TtlAfterFinished(Cache::from_iter([job])).plan(&request, ()).unwrap(),
                 expected,
                 "{ttl:?} {kind}"
             );

@@ -12,7 +12,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Key, Object, Pass, Reader, Record, RequestError, Uid, Writer,
+    Cache, Controller, Definition, Error, Event, Key, LeaseRecord, Object, Reader, ReconcileRequest,
+    RequestError, Uid, Verb, Writer,
 };
 
 use super::{CloudContext, CloudProvider};
@@ -31,7 +32,7 @@ type ServiceRef = Arc<Object<Service>>;
 
 pub(super) fn definition(cloud: CloudContext) -> Definition {
     let definition = Definition::new("service-lb-controller", move |setup| {
-        setup.needs::<Service>(&["patch status"]);
+        setup.requires::<Service>(&[Verb::PATCH_STATUS]);
         setup.resync(cloud.period);
         let services = setup.watches::<Service>(|change, keys| {
             keys.extend(
@@ -74,7 +75,7 @@ pub(super) struct AllocationPlan {
 
 #[derive(Debug)]
 struct Plan {
-    read: Option<Record<Allocations>>,
+    read: Option<LeaseRecord<Allocations>>,
     allocation: AllocationPlan,
     release: Vec<ServiceRef>,
     /// The Events of the previous reconcile.
@@ -216,20 +217,20 @@ pub(super) fn allocate(
 }
 
 impl Controller for LoadBalancers {
-    type Facts = Option<(Vec<IpNet>, Record<Allocations>, DeletedHolders)>;
+    type Facts = Option<(Vec<IpNet>, LeaseRecord<Allocations>, DeletedHolders)>;
     type Plan = Plan;
 
-    async fn observe(&self, _: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
+    async fn observe(&self, _: &ReconcileRequest, live: &Reader) -> Result<Self::Facts, Error> {
         if !self.services.find(&BALANCED, &()).iter().any(|service| needs_addresses(service)) {
             return Ok(None);
         }
         let pools = self.provider.address_pools().await?;
-        let read: Record<Allocations> = live.record("load-balancers").await?;
+        let read: LeaseRecord<Allocations> = live.load_record("load-balancers").await?;
         let gone = reservations::gone(read.value.reserved.keys(), &self.services, live).await;
         Ok(Some((pools, read, gone)))
     }
 
-    fn plan(&self, pass: &Pass, facts: Self::Facts) -> Result<Plan, Error> {
+    fn plan(&self, request: &ReconcileRequest, facts: Self::Facts) -> Result<Plan, Error> {
         let services = self.services.find(&BALANCED, &());
         let ended = services.iter().filter(|it| has_ended(it) && it.meta.has_finalizer(BALANCER_CLEANUP));
         let release = ended.cloned().collect();
@@ -238,7 +239,7 @@ impl Controller for LoadBalancers {
             (allocate(self.services.all(), &pools, read.value.clone(), &gone), read)
         });
         let (allocation, read) = allocated.unzip();
-        let previous_events = pass.memory().cloned().unwrap_or_default();
+        let previous_events = request.memory().cloned().unwrap_or_default();
         Ok(Plan { read, allocation: allocation.unwrap_or_default(), release, previous_events })
     }
 
@@ -261,7 +262,7 @@ impl Controller for LoadBalancers {
         events.emit(writer).remember(writer);
         let released = in_parallel(release.iter().map(|service| release_addresses(writer, service))).await;
         if let Some(read) = read.filter(|read| read.value != allocations) {
-            writer.store(&read, allocations).await?;
+            writer.store_record(&read, allocations).await?;
         }
         in_parallel(assign.iter().map(|(service, addresses)| assign_addresses(writer, service, addresses)))
             .await?;
@@ -275,15 +276,15 @@ async fn assign_addresses(
     addresses: &[IpAddr],
 ) -> Result<(), RequestError> {
     write(writer, service, addresses, FinalizerEdit::Add(BALANCER_CLEANUP)).await?;
-    writer.record(&service.meta, Event::normal("EnsuringLoadBalancer", "Ensuring load balancer"));
-    writer.record(&service.meta, Event::normal("EnsuredLoadBalancer", "Ensured load balancer"));
+    writer.record_event(&service.meta, Event::normal("EnsuringLoadBalancer", "Ensuring load balancer"));
+    writer.record_event(&service.meta, Event::normal("EnsuredLoadBalancer", "Ensured load balancer"));
     Ok(())
 }
 
 async fn release_addresses(writer: &Writer, service: &ServiceRef) -> Result<(), RequestError> {
     write(writer, service, &[], FinalizerEdit::Remove(BALANCER_CLEANUP)).await?;
-    writer.record(&service.meta, Event::normal("DeletingLoadBalancer", "Deleting load balancer"));
-    writer.record(&service.meta, Event::normal("DeletedLoadBalancer", "Deleted load balancer"));
+    writer.record_event(&service.meta, Event::normal("DeletingLoadBalancer", "Deleting load balancer"));
+    writer.record_event(&service.meta, Event::normal("DeletedLoadBalancer", "Deleted load balancer"));
     Ok(())
 }
 

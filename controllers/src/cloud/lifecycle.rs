@@ -4,7 +4,9 @@
 //! cannot find as deleted, and it waits until the node has a `Ready` condition.
 
 use serde_json::json;
-use shoal_actors::{Controller, Definition, Deletion, Error, Event, Pass, Patch, Reader, Writer};
+use shoal_actors::{
+    Controller, Definition, Deletion, Error, Event, Patch, Reader, ReconcileRequest, Verb, Writer,
+};
 use tracing::info;
 
 use super::{CloudContext, MachineState, NodeAndMachine, NodeMachines, NodeRef, has_taint};
@@ -15,7 +17,7 @@ pub(super) const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 
 pub(super) fn definition(cloud: CloudContext) -> Definition {
     let definition = Definition::new("cloud-node-lifecycle-controller", |setup| {
-        setup.needs::<Node>(&["patch", "delete"]);
+        setup.requires::<Node>(&[Verb::PATCH, Verb::DELETE]);
         CloudNodeLifecycle(NodeMachines::new(cloud, setup))
     });
     definition.account("node-controller")
@@ -46,11 +48,11 @@ impl Controller for CloudNodeLifecycle {
     type Facts = NodeAndMachine;
     type Plan = Option<(Step, NodeRef)>;
 
-    async fn observe(&self, pass: &Pass, _: &Reader) -> Result<NodeAndMachine, Error> {
-        self.0.look_up(pass, |node| !node.is_ready() || has_taint(node, SHUTDOWN)).await
+    async fn observe(&self, request: &ReconcileRequest, _: &Reader) -> Result<NodeAndMachine, Error> {
+        self.0.look_up(request, |node| !node.is_ready() || has_taint(node, SHUTDOWN)).await
     }
 
-    fn plan(&self, _: &Pass, seen: NodeAndMachine) -> Result<Self::Plan, Error> {
+    fn plan(&self, _: &ReconcileRequest, seen: NodeAndMachine) -> Result<Self::Plan, Error> {
         let seen = seen.filter(|(node, _)| !node.meta.is_terminating());
         Ok(seen.and_then(|(node, machine)| Some((step(&node, machine.map(|it| it.state))?, node))))
     }
@@ -76,7 +78,7 @@ async fn delete(node: &NodeRef, writer: &Writer) -> Result<(), Error> {
         let name = &node.meta.name;
         info!(node = %name, "deleted an unready node whose machine is removed");
         let message = format!("Deleting node {name} because it does not exist in the cloud provider");
-        writer.record(&node.meta, Event::normal("DeletingNode", message));
+        writer.record_event(&node.meta, Event::normal("DeletingNode", message));
     }
     Ok(())
 }

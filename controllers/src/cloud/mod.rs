@@ -12,7 +12,7 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
-use shoal_actors::{Cache, Definition, Error, Object, Pass, Setup};
+use shoal_actors::{Cache, Definition, Error, Object, ReconcileRequest, Setup};
 
 pub use self::provider::{Address, CloudProvider, Machine, MachineState, ProviderFuture};
 pub use self::static_provider::{StaticFileError, StaticProvider};
@@ -67,8 +67,12 @@ impl NodeMachines {
     }
 
     /// Asks the provider about the node that is being reconciled, if that exists and `matters`.
-    async fn look_up(&self, pass: &Pass, matters: impl Fn(&Node) -> bool) -> Result<NodeAndMachine, Error> {
-        let Some(node) = self.nodes.at(&pass.key).filter(|node| matters(node)) else { return Ok(None) };
+    async fn look_up(
+        &self,
+        request: &ReconcileRequest,
+        matters: impl Fn(&Node) -> bool,
+    ) -> Result<NodeAndMachine, Error> {
+        let Some(node) = self.nodes.at(&request.key).filter(|node| matters(node)) else { return Ok(None) };
         let id = Some(node.spec.provider_id.as_str()).filter(|id| !id.is_empty());
         let machine = self.provider.machine(&node.meta.name, id).await?;
         Ok(Some((node, machine)))

@@ -5,7 +5,9 @@
 //! ID, as its kubelet sets those.
 
 use serde_json::{Value, json};
-use shoal_actors::{Controller, Definition, Error, Event, Object, Pass, Patch, Reader, Writer};
+use shoal_actors::{
+    Controller, Definition, Error, Event, Object, Patch, Reader, ReconcileRequest, Verb, Writer,
+};
 
 use super::{Address, CloudContext, Machine, MachineState, NodeAndMachine, NodeMachines, NodeRef, has_taint};
 use crate::events::EventDeduplicator;
@@ -17,7 +19,7 @@ pub(super) const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uniniti
 
 pub(super) fn definition(cloud: CloudContext) -> Definition {
     let definition = Definition::new("cloud-node-controller", |setup| {
-        setup.needs::<Node>(&["patch", "patch status"]);
+        setup.requires::<Node>(&[Verb::PATCH, Verb::PATCH_STATUS]);
         CloudNodes(NodeMachines::new(cloud, setup))
     });
     definition.account("node-controller")
@@ -100,13 +102,15 @@ impl Controller for CloudNodes {
     /// The step, and the Events of the previous reconcile.
     type Plan = Option<(NodeRef, Step, Option<EventDeduplicator>)>;
 
-    async fn observe(&self, pass: &Pass, _: &Reader) -> Result<NodeAndMachine, Error> {
-        self.0.look_up(pass, |node| has_taint(node, UNINITIALIZED) || !node.spec.provider_id.is_empty()).await
+    async fn observe(&self, request: &ReconcileRequest, _: &Reader) -> Result<NodeAndMachine, Error> {
+        self.0
+            .look_up(request, |node| has_taint(node, UNINITIALIZED) || !node.spec.provider_id.is_empty())
+            .await
     }
 
-    fn plan(&self, pass: &Pass, seen: NodeAndMachine) -> Result<Self::Plan, Error> {
+    fn plan(&self, request: &ReconcileRequest, seen: NodeAndMachine) -> Result<Self::Plan, Error> {
         let Some((node, machine)) = seen else { return Ok(None) };
-        Ok(step(&node, machine.as_ref()).map(|step| (node, step, pass.memory().cloned())))
+        Ok(step(&node, machine.as_ref()).map(|step| (node, step, request.memory().cloned())))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
@@ -118,7 +122,7 @@ impl Controller for CloudNodes {
             }
             Step::Initialize(patch) => {
                 writer.patch(&node.meta, Patch::merge(patch).if_unchanged()).await?;
-                writer.record(&node.meta, Event::normal("Synced", "Node synced successfully"));
+                writer.record_event(&node.meta, Event::normal("Synced", "Node synced successfully"));
             }
             Step::Wait(why) => {
                 let mut events = EventDeduplicator::default();

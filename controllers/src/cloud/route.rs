@@ -7,7 +7,9 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use shoal_actors::{Controller, Definition, Error, Event, Object, Pass, Patch, Reader, Writer};
+use shoal_actors::{
+    Controller, Definition, Error, Event, Object, Patch, Reader, ReconcileRequest, Verb, Writer,
+};
 
 use super::{Address, CloudContext, Machine, MachineState, NEXT_HOPS, NodeAndMachine, NodeMachines, NodeRef};
 use crate::patch::ConditionPatch;
@@ -19,7 +21,7 @@ const UNAVAILABLE: &str = "NetworkUnavailable";
 
 pub(super) fn definition(cloud: CloudContext) -> Definition {
     let definition = Definition::new("node-route-controller", |setup| {
-        setup.needs::<Node>(&["patch status"]);
+        setup.requires::<Node>(&[Verb::PATCH_STATUS]);
         NodeRoutes(NodeMachines::new(cloud, setup))
     });
     definition.account("route-controller").event_source("route_controller")
@@ -69,12 +71,12 @@ impl Controller for NodeRoutes {
     type Facts = NodeAndMachine;
     type Plan = Option<(RouteUpdate, NodeRef)>;
 
-    async fn observe(&self, pass: &Pass, _: &Reader) -> Result<NodeAndMachine, Error> {
-        self.0.look_up(pass, |node| !node.spec.pod_cidrs.is_empty()).await
+    async fn observe(&self, request: &ReconcileRequest, _: &Reader) -> Result<NodeAndMachine, Error> {
+        self.0.look_up(request, |node| !node.spec.pod_cidrs.is_empty()).await
     }
 
-    fn plan(&self, pass: &Pass, seen: NodeAndMachine) -> Result<Self::Plan, Error> {
-        Ok(seen.and_then(|(node, machine)| Some((update(&node, &machine?, pass.now)?, node))))
+    fn plan(&self, request: &ReconcileRequest, seen: NodeAndMachine) -> Result<Self::Plan, Error> {
+        Ok(seen.and_then(|(node, machine)| Some((update(&node, &machine?, request.now)?, node))))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
@@ -85,7 +87,7 @@ impl Controller for NodeRoutes {
                 "Could not create route {range} for node {}: its machine has no InternalIP of that family",
                 node.meta.name
             );
-            writer.record(&node.meta, Event::warning("FailedToCreateRoute", message));
+            writer.record_event(&node.meta, Event::warning("FailedToCreateRoute", message));
         }
         Ok(())
     }

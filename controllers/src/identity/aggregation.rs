@@ -8,8 +8,8 @@ use k8s_openapi::api::rbac::v1 as rbac;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Index, Kind, Meta, Namespace, Object, Pass, Patch, Resource,
-    Selector, SharedList, Slim, Terms, Text, Writer,
+    Cache, Controller, Definition, Error, Index, Kind, Meta, Namespace, Object, Patch, ReconcileRequest,
+    Resource, Selector, SharedList, Slim, Terms, Text, Verb, Writer,
 };
 
 /// Also its field manager.
@@ -65,7 +65,7 @@ impl Kind for ClusterRole {
 
 pub fn definition() -> Definition {
     Definition::new(NAME, |setup| {
-        setup.needs::<ClusterRole>(&["patch", "escalate"]);
+        setup.requires::<ClusterRole>(&[Verb::PATCH, Verb::custom("escalate")]);
         let roles = setup.reads::<ClusterRole>();
         ClusterRoleAggregator(setup.watches::<ClusterRole>(move |change, keys| {
             let concerned = |whole: &Object<ClusterRole>| {
@@ -87,8 +87,8 @@ impl Controller for ClusterRoleAggregator {
     type Facts = ();
     type Plan = Option<(Meta, Vec<Rule>)>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        let Some(role) = self.0.at(&pass.key).filter(|it| it.aggregation_rule.is_some()) else {
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        let Some(role) = self.0.at(&request.key).filter(|it| it.aggregation_rule.is_some()) else {
             return Ok(None);
         };
         let selected = role.selectors().flat_map(|selector| self.0.select(&Namespace::default(), selector));

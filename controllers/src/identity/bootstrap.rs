@@ -13,7 +13,9 @@ use k8s_openapi::api::core::v1 as core;
 use ring::hmac;
 use serde::Deserialize;
 use serde_json::json;
-use shoal_actors::{Cache, Controller, Definition, Error, Key, Kind, Object, Pass, Reader, Writer};
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Key, Kind, Object, Reader, ReconcileRequest, Writer,
+};
 
 use super::Expiry;
 use crate::views::config_map::{CLUSTER_INFO, ConfigMap};
@@ -57,10 +59,10 @@ impl Controller for TokenCleaner {
     type Facts = ();
     type Plan = Expiry;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Expiry, Error> {
-        let Some(secret) = self.0.at(&pass.key) else { return Ok(Expiry::Never) };
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Expiry, Error> {
+        let Some(secret) = self.0.at(&request.key) else { return Ok(Expiry::Never) };
         let Secret::Bootstrap { expires } = **secret else { return Ok(Expiry::Never) };
-        Ok(Expiry::of(&secret.meta, expires, pass.now))
+        Ok(Expiry::of(&secret.meta, expires, request.now))
     }
 
     async fn execute(&self, plan: Expiry, writer: &Writer) -> Result<(), Error> {
@@ -105,17 +107,17 @@ impl Controller for BootstrapSigner {
     type Facts = Option<BootstrapTokens>;
     type Plan = Option<Plan>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
-        if self.0.at(&pass.key).is_none() {
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Self::Facts, Error> {
+        if self.0.at(&request.key).is_none() {
             return Ok(None);
         }
         let (path, selector) =
             (["api", "v1", "namespaces", SYSTEM, "secrets"], format!("type={BOOTSTRAP_TYPE}"));
-        Ok(Some(live.read(&path, &[("fieldSelector", &selector)]).await?))
+        Ok(Some(live.get_path(&path, &[("fieldSelector", &selector)]).await?))
     }
 
-    fn plan(&self, pass: &Pass, tokens: Self::Facts) -> Result<Self::Plan, Error> {
-        let (Some(map), Some(tokens)) = (self.0.at(&pass.key), tokens) else { return Ok(None) };
+    fn plan(&self, request: &ReconcileRequest, tokens: Self::Facts) -> Result<Self::Plan, Error> {
+        let (Some(map), Some(tokens)) = (self.0.at(&request.key), tokens) else { return Ok(None) };
         let json = map.json()?;
         let Some(content) = json["data"]["kubeconfig"].as_str() else { return Ok(None) };
         let mut plan = Plan { map, signatures: Signatures::default(), next_expiry: None };
@@ -129,7 +131,7 @@ impl Controller for BootstrapSigner {
                 && field("token-id") == id.as_bytes();
             let (secret, expires) = (field("token-secret"), expiry(field("expiration")));
             let signs = field("usage-bootstrap-signing") == b"true" && !secret.is_empty();
-            if named && signs && expires.is_none_or(|end| pass.now < end) {
+            if named && signs && expires.is_none_or(|end| request.now < end) {
                 plan.signatures.0.insert(format!("{SIGNATURE}{id}"), detached_signature(id, secret, content));
                 plan.next_expiry = plan.next_expiry.into_iter().chain(expires).min();
             }

@@ -10,8 +10,8 @@ use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_actors::{
-    Absent, Cache, Controller, Definition, Deletion, Error, Kind, Meta, Object, Pass, Patch, Reader,
-    Resource, Slim, Writer,
+    Absent, Cache, Controller, Definition, Deletion, Error, Kind, Meta, Object, Patch, Reader,
+    ReconcileRequest, Resource, Slim, Verb, Writer,
 };
 
 use super::{after, before};
@@ -27,7 +27,7 @@ const DAY: Duration = Duration::from_hours(24);
 pub fn definition(settings: &Settings) -> Definition {
     let period = settings.identity.legacy_token_period;
     Definition::new("legacy-serviceaccount-token-cleaner-controller", move |setup| {
-        setup.needs::<Secret>(&["patch", "delete"]);
+        setup.requires::<Secret>(&[Verb::PATCH, Verb::DELETE]);
         let secrets = setup.watches::<Secret>(|change, keys| {
             keys.extend(change.new.filter(|it| it.is_token()).map(|it| it.meta.key()));
         });
@@ -94,10 +94,10 @@ fn end_of(day: &str) -> Option<Timestamp> {
 
 impl LegacyTokenCleaner {
     /// What becomes of the token if no pod uses it.
-    fn step_if_unused(&self, pass: &Pass) -> Option<Step<()>> {
-        let secret = self.secrets.at(&pass.key).filter(|it| it.is_token() && !it.meta.is_terminating())?;
+    fn step_if_unused(&self, request: &ReconcileRequest) -> Option<Step<()>> {
+        let secret = self.secrets.at(&request.key).filter(|it| it.is_token() && !it.meta.is_terminating())?;
         let token = &secret.meta;
-        let cutoff = before(pass.now, self.period);
+        let cutoff = before(request.now, self.period);
         if token.created > cutoff {
             return Some(Step::Wait(after(token.created, self.period)));
         }
@@ -111,7 +111,7 @@ impl LegacyTokenCleaner {
             return None;
         }
         match token.labels.get(INVALID_SINCE).and_then(end_of) {
-            None => Some(Step::Invalidate(token.clone(), pass.now.strftime("%Y-%m-%d").to_string(), ())),
+            None => Some(Step::Invalidate(token.clone(), request.now.strftime("%Y-%m-%d").to_string(), ())),
             Some(end) => (end <= cutoff).then(|| Step::Delete(token.clone(), ())),
         }
     }
@@ -122,22 +122,22 @@ impl Controller for LegacyTokenCleaner {
     type Facts = Option<Absent>;
     type Plan = Option<Step>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Option<Absent>, Error> {
-        if matches!(self.step_if_unused(pass), None | Some(Step::Wait(_))) {
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Option<Absent>, Error> {
+        if matches!(self.step_if_unused(request), None | Some(Step::Wait(_))) {
             return Ok(None);
         }
-        let uses = |pod: &Object<PodSecrets>| pod.0.iter().any(|name| name == pass.key.name.as_str());
-        let pods = live.peek_all::<PodSecrets>(&pass.key.namespace).await?;
+        let uses = |pod: &Object<PodSecrets>| pod.0.iter().any(|name| name == request.key.name.as_str());
+        let pods = live.list_as_replica::<PodSecrets>(&request.key.namespace).await?;
         if pods.iter().any(uses) {
             return Ok(None);
         }
         // `list_now` fetches each object that its cache lacks. No informer has this view of pods, so pass it the pods
         // just read.
-        Ok(live.list_now(&Cache::from_iter(pods), &pass.key.namespace, "").await?.none(uses))
+        Ok(live.list_now(&Cache::from_iter(pods), &request.key.namespace, "").await?.none(uses))
     }
 
-    fn plan(&self, pass: &Pass, unused: Option<Absent>) -> Result<Self::Plan, Error> {
-        Ok(self.step_if_unused(pass).and_then(|step| match step {
+    fn plan(&self, request: &ReconcileRequest, unused: Option<Absent>) -> Result<Self::Plan, Error> {
+        Ok(self.step_if_unused(request).and_then(|step| match step {
             Step::Wait(time) => Some(Step::Wait(time)),
             Step::Invalidate(token, today, ()) => Some(Step::Invalidate(token, today, unused?)),
             Step::Delete(token, ()) => Some(Step::Delete(token, unused?)),

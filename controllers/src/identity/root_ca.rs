@@ -6,7 +6,9 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use shoal_actors::{Cache, Controller, Definition, Error, Key, Kind, Namespace, Object, Pass, Writer};
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Key, Kind, Namespace, Object, ReconcileRequest, Verb, Writer,
+};
 
 use crate::Settings;
 use crate::views::config_map::{ConfigMap, ROOT_CA};
@@ -20,7 +22,7 @@ const DESCRIPTION: &str = "Contains a CA bundle that can be used to verify the k
 pub fn definition(settings: &Settings) -> Definition {
     let bundle = settings.root_ca.clone();
     Definition::new("root-ca-certificate-publisher-controller", |setup| {
-        setup.needs::<ConfigMap>(&["create", "update"]);
+        setup.requires::<ConfigMap>(&[Verb::CREATE, Verb::UPDATE]);
         let namespaces = NamespaceView::resource();
         let maps = setup.watches::<ConfigMap>(move |change, keys| {
             if let Some(map) = change.sides().find(|map| map.meta.name == ROOT_CA) {
@@ -59,11 +61,11 @@ impl Controller for RootCaPublisher {
     type Facts = ();
     type Plan = Option<Step>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        if self.namespaces.at(&pass.key).is_none_or(|it| it.meta.is_terminating()) {
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        if self.namespaces.at(&request.key).is_none_or(|it| it.meta.is_terminating()) {
             return Ok(None);
         }
-        let namespace = Namespace::from(pass.key.name.as_str());
+        let namespace = Namespace::from(request.key.name.as_str());
         let Some(map) = self.maps.get(&namespace, &ROOT_CA.into()) else {
             return Ok(Some(Step::Create(namespace)));
         };
@@ -109,7 +111,7 @@ mod tests {
         for (bundle, deleted, map, expected) in cases {
             let namespace =
                 object::<NamespaceView>(json!({"metadata": {"name": "shop", "deletionTimestamp": deleted}}));
-            let pass = Pass::new(namespace.meta.key(), time(0));
+            let request = ReconcileRequest::new(namespace.meta.key(), time(0));
             let maps = map.iter().map(|(data, text)| {
                 let meta =
                     json!({"namespace": "shop", "name": ROOT_CA, "annotations": {DESCRIPTION_KEY: text}});
@@ -120,7 +122,7 @@ mod tests {
                 maps: maps.collect(),
                 bundle: bundle.map(Into::into),
             };
-            let step = match publisher.plan(&pass, ()).unwrap() {
+            let step = match publisher.plan(&request, ()).unwrap() {
                 Some(Step::Create(_)) => "create",
                 Some(Step::Update(_)) => "mend",
                 None => "none",

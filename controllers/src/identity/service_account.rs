@@ -3,7 +3,9 @@
 //! The counterpart of KCM's `serviceaccount-controller`, with no deliberate difference.
 
 use serde_json::json;
-use shoal_actors::{Cache, Controller, Definition, Error, Key, Kind, Namespace, Pass, Writer};
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Key, Kind, Namespace, ReconcileRequest, Verb, Writer,
+};
 
 use crate::views::namespace::NamespaceView;
 use crate::views::service_account::ServiceAccount;
@@ -12,7 +14,7 @@ const DEFAULT: &str = "default";
 
 pub fn definition() -> Definition {
     Definition::new("serviceaccount-controller", |setup| {
-        setup.needs::<ServiceAccount>(&["create"]);
+        setup.requires::<ServiceAccount>(&[Verb::CREATE]);
         let namespaces = NamespaceView::resource();
         let accounts = setup.watches::<ServiceAccount>(move |change, keys| {
             if let Some(gone) = change.old.filter(|old| change.new.is_none() && old.meta.name == DEFAULT) {
@@ -34,9 +36,9 @@ impl Controller for DefaultAccounts {
     /// The namespace that lacks its account.
     type Plan = Option<Namespace>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        let active = self.namespaces.at(&pass.key).is_some_and(|it| !it.meta.is_terminating());
-        let namespace = Namespace::from(pass.key.name.as_str());
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        let active = self.namespaces.at(&request.key).is_some_and(|it| !it.meta.is_terminating());
+        let namespace = Namespace::from(request.key.name.as_str());
         Ok((active && self.accounts.get(&namespace, &DEFAULT.into()).is_none()).then_some(namespace))
     }
 
@@ -64,14 +66,14 @@ mod tests {
         for (deleted, account, expected) in cases {
             let namespace =
                 object::<NamespaceView>(json!({"metadata": {"name": "shop", "deletionTimestamp": deleted}}));
-            let pass = Pass::new(namespace.meta.key(), time(0));
+            let request = ReconcileRequest::new(namespace.meta.key(), time(0));
             let controller = DefaultAccounts {
                 namespaces: Cache::from_iter([namespace]),
                 accounts: Cache::from_iter([object(
                     json!({"metadata": {"namespace": "shop", "name": account}}),
                 )]),
             };
-            assert_eq!(controller.plan(&pass, ()).unwrap().is_some(), expected, "{deleted:?} {account}");
+            assert_eq!(controller.plan(&request, ()).unwrap().is_some(), expected, "{deleted:?} {account}");
         }
     }
 }

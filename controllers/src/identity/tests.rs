@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
-use shoal_actors::{Absent, Cache, Controller, Pass};
+use shoal_actors::{Absent, Cache, Controller, ReconcileRequest};
 
 use super::legacy_token::{INVALID_SINCE, LAST_USED, LegacyTokenCleaner, PodSecrets};
 use super::{SigningKey, aggregation, bootstrap, token};
@@ -48,9 +48,9 @@ fn a_token_is_synced_when_it_lacks_data_or_its_account() {
     ];
     for (patch, due) in cases {
         let secret = object::<Secret>(secret(patch.clone()));
-        let (pass, gone) = (
-            Pass::new(secret.meta.key(), time(0)),
-            Pass::new(token::deleted_token_key(&secret.meta), time(0)),
+        let (request, gone) = (
+            ReconcileRequest::new(secret.meta.key(), time(0)),
+            ReconcileRequest::new(token::deleted_token_key(&secret.meta), time(0)),
         );
         let secrets = Cache::from_iter([secret]);
         let tokens = token::ServiceAccountTokens {
@@ -59,7 +59,7 @@ fn a_token_is_synced_when_it_lacks_data_or_its_account() {
             key: key.clone(),
             ca: Some("Q0E=".into()),
         };
-        assert_eq!(tokens.plan(&pass, ()).unwrap().is_some(), due, "{patch}");
+        assert_eq!(tokens.plan(&request, ()).unwrap().is_some(), due, "{patch}");
         assert!(tokens.plan(&gone, ()).unwrap().is_none(), "a Secret that exists stays listed");
     }
 }
@@ -88,7 +88,7 @@ fn a_legacy_token_goes_in_two_steps_and_only_if_unused() {
     ];
     for (patch, since, unmounted, expected) in cases {
         let secret = object::<Secret>(secret(patch.clone()));
-        let pass = Pass::new(secret.meta.key(), time(30 * 86_400 + 5));
+        let request = ReconcileRequest::new(secret.meta.key(), time(30 * 86_400 + 5));
         let map = json!({"metadata": {"namespace": "kube-system", "name": TOKEN_TRACKING}, "data": {"since": since}});
         let cleaner = LegacyTokenCleaner {
             secrets: Cache::from_iter([secret]),
@@ -96,7 +96,7 @@ fn a_legacy_token_goes_in_two_steps_and_only_if_unused() {
             maps: Cache::from_iter([object(map)]),
             period: Duration::from_hours(240),
         };
-        let step = format!("{:?}", cleaner.plan(&pass, unmounted.then(Absent::assumed)).unwrap());
+        let step = format!("{:?}", cleaner.plan(&request, unmounted.then(Absent::assumed)).unwrap());
         assert!(step.starts_with(expected), "{patch} {since}: {step}");
     }
 }
@@ -122,8 +122,8 @@ fn only_a_live_signing_token_signs() {
     let map = object::<ConfigMap>(
         json!({"metadata": {"namespace": "kube-public", "name": "cluster-info"}, "data": {"kubeconfig": "x"}}),
     );
-    let (pass, signer) =
-        (Pass::new(map.meta.key(), time(0)), bootstrap::BootstrapSigner(Cache::from_iter([map])));
+    let (request, signer) =
+        (ReconcileRequest::new(map.meta.key(), time(0)), bootstrap::BootstrapSigner(Cache::from_iter([map])));
     let cases = [
         ("expiration", "", 1),
         ("expiration", "2030-01-01T00:00:01Z", 1),
@@ -143,7 +143,7 @@ fn only_a_live_signing_token_signs() {
         let data: Value =
             fields.into_iter().map(|(field, value)| (field, BASE64_STANDARD.encode(value))).collect();
         let list = json!({"items": [{"metadata": {"name": "bootstrap-token-abcdef"}, "data": data}]});
-        let plan = signer.plan(&pass, serde_json::from_value(list).unwrap()).unwrap().unwrap();
+        let plan = signer.plan(&request, serde_json::from_value(list).unwrap()).unwrap().unwrap();
         assert_eq!(plan.signatures.0.len(), count, "{field}={value}");
     }
 }
@@ -156,7 +156,7 @@ fn rules_are_gathered_by_selector_and_name_without_repeats() {
     for (present, expected) in [("delete", json!(rules("get list watch"))), ("get list watch", Value::Null)] {
         let whole =
             object::<aggregation::ClusterRole>(merged(role("whole", "1", present), selectors.clone()));
-        let pass = Pass::new(whole.meta.key(), time(0));
+        let request = ReconcileRequest::new(whole.meta.key(), time(0));
         let parts = [
             role("a", "2", "watch get"),
             role("b", "1", "get"),
@@ -164,7 +164,7 @@ fn rules_are_gathered_by_selector_and_name_without_repeats() {
             role("d", "3", "patch"),
         ];
         let plan = aggregation::ClusterRoleAggregator(parts.map(object).into_iter().chain([whole]).collect())
-            .plan(&pass, ());
+            .plan(&request, ());
         assert_eq!(json!(plan.unwrap().map(|(_, rules)| rules)), expected);
     }
 }

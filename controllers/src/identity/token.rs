@@ -10,8 +10,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::json;
 use shoal_actors::{
-    Absent, Cache, Controller, Definition, Deletion, Error, Key, Kind, Lookup, Meta, Name, Object, Pass,
-    Reader, Resource, Uid, Whole, Writer,
+    Absent, Cache, Controller, Definition, Deletion, Error, Key, Kind, Lookup, Meta, Name, Object, Reader,
+    ReconcileRequest, Resource, Uid, Verb, Whole, Writer,
 };
 
 use super::SigningKey;
@@ -23,8 +23,8 @@ pub fn definition(settings: &Settings) -> Option<Definition> {
     let key = settings.identity.token_key.clone()?;
     let ca = settings.root_ca.as_ref().map(|bundle| BASE64_STANDARD.encode(bundle));
     let definition = Definition::new("serviceaccount-token-controller", move |setup| {
-        setup.needs::<Secret>(&["get", "update", "delete"]);
-        setup.needs::<ServiceAccount>(&["get", "update"]);
+        setup.requires::<Secret>(&[Verb::GET, Verb::UPDATE, Verb::DELETE]);
+        setup.requires::<ServiceAccount>(&[Verb::GET, Verb::UPDATE]);
         let secrets = setup.watches::<Secret>(|change, keys| {
             let Some(token) = change.sides().last().filter(|it| it.is_token()) else { return };
             keys.push(if change.new.is_some() { token.meta.key() } else { deleted_token_key(&token.meta) });
@@ -103,7 +103,7 @@ impl ServiceAccountTokens {
                 .ok_or_else(|| Error::new(format!("cannot read the account {name:?}")));
         }
         let uid = token.annotations.get(ACCOUNT_UID).filter(|uid| !uid.is_empty()).map(Uid::from);
-        Ok(live.lookup_meta(self.accounts.resource(), namespace, &name.into(), uid.as_ref()).await?)
+        Ok(live.lookup_metadata(self.accounts.resource(), namespace, &name.into(), uid.as_ref()).await?)
     }
 
     async fn sync(&self, token: &Meta, writer: &Writer) -> Result<(), Error> {
@@ -164,12 +164,12 @@ impl Controller for ServiceAccountTokens {
     type Facts = ();
     type Plan = Option<Step>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        let Some(secret) = self.secrets.at(&pass.key) else {
-            return Ok(self.plan_reference_removal(&pass.key));
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        let Some(secret) = self.secrets.at(&request.key) else {
+            return Ok(self.plan_reference_removal(&request.key));
         };
         let Secret::Token { filled, ca } = **secret else { return Ok(None) };
-        let account = self.accounts.get(&pass.key.namespace, &account_name(&secret.meta).into());
+        let account = self.accounts.get(&request.key.namespace, &account_name(&secret.meta).into());
         let due = if account.is_some_and(|account| belongs_to(&secret.meta, &account.meta)) {
             !filled || self.ca.as_ref().is_some_and(|wanted| digest(wanted) != ca)
         } else {
@@ -187,7 +187,7 @@ impl Controller for ServiceAccountTokens {
                 let Some(current) = current.filter(|it| it.meta.uid == account.uid) else { return Ok(()) };
                 // It may have been made again, which the cache does not show yet.
                 if let Some(absent) =
-                    live.lookup_meta(self.secrets.resource(), namespace, &secret, None).await?.absent()
+                    live.lookup_metadata(self.secrets.resource(), namespace, &secret, None).await?.absent()
                 {
                     remove_from_list(&current, (&secret, &absent), writer).await?;
                 }

@@ -12,7 +12,9 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use shoal_actors::{Cache, Controller, Definition, Error, Event, Key, Kind, Namespace, Pass, Text, Writer};
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Event, Key, Kind, Namespace, ReconcileRequest, Text, Verb, Writer,
+};
 
 use super::hints::{self, ZoneShares, capacity_of, zone_of};
 use super::objects::{Endpoint, EndpointConditions, EndpointSlice};
@@ -33,7 +35,7 @@ const HINTS_OFF: &str = "TopologyAwareHintsDisabled";
 pub fn definition(settings: &Settings) -> Definition {
     let limit = settings.slice_limits.per_slice.into();
     Definition::new("endpointslice-controller", move |setup| {
-        setup.needs::<Service>(&["get"]);
+        setup.requires::<Service>(&[Verb::GET]);
         let services = setup.reconciles::<Service>();
         let pods = watch_pods(setup, services.clone());
         let shares = ZoneSharesCache::default();
@@ -108,28 +110,28 @@ impl Controller for EndpointSlices {
     type Facts = ();
     type Plan = Plan;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Plan, Error> {
-        let mut slices = MANAGER.slices(&self.slices, &pass.key);
-        let Some(service) = self.services.at(&pass.key) else {
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Plan, Error> {
+        let mut slices = MANAGER.slices(&self.slices, &request.key);
+        let Some(service) = self.services.at(&request.key) else {
             let services = self.services.resource();
             slices.retain(|slice| {
                 slice.meta.owners.len() == 1
-                    && slice.meta.controller_key(services).as_ref() == Some(&pass.key)
+                    && slice.meta.controller_key(services).as_ref() == Some(&request.key)
             });
-            return Ok(Plan::DeleteIfOwnerIsGone(pass.key.clone(), slices));
+            return Ok(Plan::DeleteIfOwnerIsGone(request.key.clone(), slices));
         };
         let Some(service_pods) = ServicePods::of(service, &self.pods) else { return Ok(Plan::Ignore) };
         let service = &service_pods.service.meta;
         let mut metadata = SliceMetadata {
             owner: service.clone(),
-            labels: service_pods.labels(&MANAGER.labels_for(&pass.key)),
+            labels: service_pods.labels(&MANAGER.labels_for(&request.key)),
             annotations: Annotations::WithTriggerTime(Some(service.created)),
         };
         let (slices, not_owned): (Vec<_>, Vec<_>) =
             slices.into_iter().partition(|it| metadata.owns(&it.meta));
 
-        let (write_history, mut events) = (WriteHistory::of(pass), Vec::new());
-        let mut wanted = self.contents(&service_pods, &pass.key, &mut events);
+        let (write_history, mut events) = (WriteHistory::of(request), Vec::new());
+        let mut wanted = self.contents(&service_pods, &request.key, &mut events);
         for &family in service_pods.service.families() {
             events.extend(self.hint(&service_pods, family, &slices, &mut wanted, &write_history));
             if !wanted.iter().any(|content| content.family == family) {
@@ -141,7 +143,7 @@ impl Controller for EndpointSlices {
         changes.deletions.extend(not_owned.into_iter().filter(|_| !service.is_terminating()));
 
         let adds = !changes.is_empty() && only_adds(&changes, &metadata);
-        let urgency = if adds { service_pods.urgency_of_additions(pass.now) } else { Urgency::Now };
+        let urgency = if adds { service_pods.urgency_of_additions(request.now) } else { Urgency::Now };
         if !slices.is_empty() {
             metadata.annotations = Annotations::WithTriggerTime(cause(&changes, &service_pods));
         }
@@ -162,7 +164,7 @@ impl Controller for EndpointSlices {
         }
         let result = changes.apply(&metadata, &write_history, writer).await;
         if let Some(error) = result.as_ref().err().filter(|error| !error.is_routine()) {
-            writer.record(&metadata.owner, failure(&metadata.owner.key(), error));
+            writer.record_event(&metadata.owner, failure(&metadata.owner.key(), error));
         }
         events.into_iter().for_each(|event| write_history.add_event(&metadata.owner, event));
         write_history.save(writer);

@@ -13,8 +13,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Event, Key, Kind, Labels, Meta, Object, Pass,
-    RequestError, Writer,
+    Cache, Controller, Definition, Deletion, Error, Event, Key, Kind, Labels, Meta, Object, ReconcileRequest,
+    RequestError, Verb, Writer,
 };
 
 use super::leftovers::OrphanedEndpoints;
@@ -33,8 +33,8 @@ pub(super) const LEADER: &str = "control-plane.alpha.kubernetes.io/leader";
 
 pub fn definition() -> Definition {
     Definition::new("endpoints-controller", |setup| {
-        setup.needs::<Endpoints>(&["create", "update", "delete"]);
-        setup.needs::<Service>(&["get"]);
+        setup.requires::<Endpoints>(&[Verb::CREATE, Verb::UPDATE, Verb::DELETE]);
+        setup.requires::<Service>(&[Verb::GET]);
         let services = setup.reconciles::<Service>();
         let resource = Service::resource();
         let endpoints = setup.watches::<Endpoints>(move |change, keys| {
@@ -127,17 +127,18 @@ impl Controller for EndpointsController {
     type Facts = ();
     type Plan = Option<Step>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        let current = self.endpoints.at(&pass.key);
-        let Some(service) = self.services.at(&pass.key) else {
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        let current = self.endpoints.at(&request.key);
+        let Some(service) = self.services.at(&request.key) else {
             let is_ours = |meta: &Meta| {
                 let ours = meta.labels.get(MANAGED_BY.0) == Some(MANAGED_BY.1);
                 ours && meta.annotations.get(LEADER).is_none() && !meta.is_terminating()
             };
             let Some(current) = current.filter(|it| is_ours(&it.meta)) else { return Ok(None) };
-            let step =
-                |due| if due <= pass.now { Step::Delete(current.meta.clone()) } else { Step::WaitUntil(due) };
-            return Ok(self.leftovers.due(&pass.key, &current.meta).map(step));
+            let step = |due| {
+                if due <= request.now { Step::Delete(current.meta.clone()) } else { Step::WaitUntil(due) }
+            };
+            return Ok(self.leftovers.due(&request.key, &current.meta).map(step));
         };
         let Some(service_pods) = ServicePods::of(service, &self.pods) else { return Ok(None) };
         let listed = current.as_ref().map_or(&[][..], |endpoints| &endpoints.subsets);
@@ -150,7 +151,7 @@ impl Controller for EndpointsController {
         }
         let only_adds = has_metadata != Some(false)
             && before.difference(&after).all(|&(port, address, _)| after.contains(&(port, address, true)));
-        let urgency = if only_adds { service_pods.urgency_of_additions(pass.now) } else { Urgency::Now };
+        let urgency = if only_adds { service_pods.urgency_of_additions(request.now) } else { Urgency::Now };
         let cause = if current.is_some() {
             service_pods
                 .earliest_transition(&after.difference(&before).filter_map(|it| it.1.identity().1).collect())
@@ -158,7 +159,7 @@ impl Controller for EndpointsController {
             Some(service_pods.service.meta.created)
         };
         subsets::sort(&mut desired.subsets);
-        let (service, write_history) = (service_pods.service, WriteHistory::of(pass));
+        let (service, write_history) = (service_pods.service, WriteHistory::of(request));
         Ok(Some(Step::Write(Write { service, current, desired, cause, urgency, write_history })))
     }
 
@@ -168,7 +169,7 @@ impl Controller for EndpointsController {
             Some(Step::Delete(leftover)) => {
                 let Meta { namespace, name, .. } = &leftover;
                 let service =
-                    writer.live().lookup_meta(self.services.resource(), namespace, name, None).await?;
+                    writer.live().lookup_metadata(self.services.resource(), namespace, name, None).await?;
                 if let Some(evidence) = service.absent() {
                     tracing::debug!(%evidence, "deleting leftover Endpoints");
                     writer.delete(&leftover, Deletion::default().if_unchanged()).await?;
@@ -211,12 +212,12 @@ impl Write {
         let cause = error.message();
         if let Some(current) = &self.current {
             let message = format!("Failed to update endpoint {namespace}/{name}: {cause}");
-            writer.record(&current.meta, Event::warning("FailedToUpdateEndpoint", message));
+            writer.record_event(&current.meta, Event::warning("FailedToUpdateEndpoint", message));
         } else {
             let mut reference = self.service.meta.clone();
             (reference.resource, reference.uid) = (Endpoints::resource(), Default::default());
             let message = format!("Failed to create endpoint for service {namespace}/{name}: {cause}");
-            writer.record(&reference, Event::warning("FailedToCreateEndpoint", message));
+            writer.record_event(&reference, Event::warning("FailedToCreateEndpoint", message));
         }
     }
 }

@@ -3,7 +3,9 @@
 //! The counterpart of KCM's `endpointslice-mirroring-controller`. One deliberate difference: an Event about addresses
 //! that were left out is sent when their number changes, not at every reconcile.
 
-use shoal_actors::{Cache, Controller, Definition, Error, Event, Key, Kind, Object, Pass, Resource, Writer};
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Event, Key, Kind, Object, ReconcileRequest, Resource, Verb, Writer,
+};
 
 use super::endpoints::LEADER;
 use super::objects::{Endpoint, EndpointConditions, EndpointSlice, Endpoints, Subset, TRIGGER_TIME};
@@ -22,8 +24,8 @@ const NOT_COPIED: [&str; 2] = [TRIGGER_TIME, "kubectl.kubernetes.io/last-applied
 pub fn definition(settings: &Settings) -> Definition {
     let limit = settings.slice_limits.per_mirrored_subset.into();
     Definition::new("endpointslice-mirroring-controller", move |setup| {
-        setup.needs::<Service>(&["get"]);
-        setup.needs::<Endpoints>(&["get"]);
+        setup.requires::<Service>(&[Verb::GET]);
+        setup.requires::<Endpoints>(&[Verb::GET]);
         let resource = Endpoints::resource();
         let services = setup.watches::<Service>(move |change, keys| {
             let manual = change.sides().find(|service| service.spec.selector.is_none());
@@ -72,13 +74,13 @@ impl Controller for EndpointSliceMirroring {
     type Facts = ();
     type Plan = Plan;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Plan, Error> {
-        let slices = MANAGER.slices(&self.slices, &pass.key);
-        let Some(service) = self.services.at(&pass.key) else {
-            return Ok(Plan::DeleteIfOwnerIsGone(Service::resource(), pass.key.clone(), slices));
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Plan, Error> {
+        let slices = MANAGER.slices(&self.slices, &request.key);
+        let Some(service) = self.services.at(&request.key) else {
+            return Ok(Plan::DeleteIfOwnerIsGone(Service::resource(), request.key.clone(), slices));
         };
-        let Some(source) = self.endpoints.at(&pass.key) else {
-            return Ok(Plan::DeleteIfOwnerIsGone(Endpoints::resource(), pass.key.clone(), slices));
+        let Some(source) = self.endpoints.at(&request.key) else {
+            return Ok(Plan::DeleteIfOwnerIsGone(Endpoints::resource(), request.key.clone(), slices));
         };
         let is_skipped =
             source.meta.labels.get(SKIP) == Some("true") || source.meta.annotations.get(LEADER).is_some();
@@ -88,7 +90,7 @@ impl Controller for EndpointSliceMirroring {
         let annotations = source.meta.annotations.iter().filter(|(key, _)| !NOT_COPIED.contains(key));
         let metadata = Box::new(SliceMetadata {
             owner: source.meta.clone(),
-            labels: source.meta.labels.iter().chain(MANAGER.labels_for(&pass.key)).collect(),
+            labels: source.meta.labels.iter().chain(MANAGER.labels_for(&request.key)).collect(),
             annotations: Annotations::Exactly(annotations.collect()),
         });
         let (wanted, events) = self.contents(&source);
@@ -96,7 +98,7 @@ impl Controller for EndpointSliceMirroring {
         let orphaning = source.meta.has_finalizer("orphan") && source.meta.is_terminating();
         let changes =
             if orphaning { SliceWrites::default() } else { pack(&slices, &wanted, &metadata, CAPACITY) };
-        Ok(Plan::Copy { metadata, changes, events, write_history: Box::new(WriteHistory::of(pass)) })
+        Ok(Plan::Copy { metadata, changes, events, write_history: Box::new(WriteHistory::of(request)) })
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {

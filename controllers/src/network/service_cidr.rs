@@ -11,8 +11,8 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::networking::v1 as networking;
 use serde::Deserialize;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Kind, Namespace, Object, Pass, Resource, SharedList, Slim,
-    Text, Writer,
+    Cache, Controller, Definition, Error, Event, Kind, Namespace, Object, ReconcileRequest, Resource,
+    SharedList, Slim, Text, Verb, Writer,
 };
 
 use crate::condition::Conditions;
@@ -81,7 +81,7 @@ impl Kind for IpAddress {
 
 pub fn definition() -> Definition {
     Definition::new("service-cidr-controller", |setup| {
-        setup.needs::<ServiceCidr>(&["patch", "patch status"]);
+        setup.requires::<ServiceCidr>(&[Verb::PATCH, Verb::PATCH_STATUS]);
         let cidrs = setup.reconciles::<ServiceCidr>();
         let all = cidrs.clone();
         let leaving =
@@ -146,8 +146,8 @@ impl Controller for ServiceCidrs {
     type Facts = ();
     type Plan = Option<(Step, Arc<Object<ServiceCidr>>)>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        Ok(self.cidrs.at(&pass.key).and_then(|cidr| Some((self.step(&cidr, pass.now)?, cidr))))
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        Ok(self.cidrs.at(&request.key).and_then(|cidr| Some((self.step(&cidr, request.now)?, cidr))))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
@@ -166,7 +166,8 @@ impl Controller for ServiceCidrs {
                 writer.patch(&cidr.meta, patch.if_unchanged()).await.inspect_err(|error| {
                     if is_ready && !error.is_routine() {
                         let message = "The ServiceCIDR Status can not be set to Ready=True";
-                        writer.record(&cidr.meta, Event::warning("KubernetesServiceCIDRError", message));
+                        writer
+                            .record_event(&cidr.meta, Event::warning("KubernetesServiceCIDRError", message));
                     }
                 })?;
             }

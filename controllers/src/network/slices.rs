@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use shoal_actors::{Cache, Deletion, Key, Labels, Meta, Object, RequestError, Resource, Setup, Writer};
+use shoal_actors::{Cache, Deletion, Key, Labels, Meta, Object, RequestError, Resource, Setup, Verb, Writer};
 
 use super::objects::{Endpoint, EndpointSlice, Ports, set_trigger_time};
 use super::write_history::WriteHistory;
@@ -26,7 +26,7 @@ pub struct ManagedBy(pub &'static str);
 impl ManagedBy {
     /// The slice cache. This manager's slices trigger the object of `keyed_by` that has their Service's name.
     pub fn watch(self, setup: &mut Setup, keyed_by: Resource) -> Cache<EndpointSlice> {
-        setup.needs::<EndpointSlice>(&["create", "update", "delete"]);
+        setup.requires::<EndpointSlice>(&[Verb::CREATE, Verb::UPDATE, Verb::DELETE]);
         setup.watches::<EndpointSlice>(move |change, keys| {
             let ours = change.sides().filter(|slice| slice.meta.labels.get(MANAGED_BY) == Some(self.0));
             keys.extend(ours.filter_map(|slice| {
@@ -158,7 +158,7 @@ pub async fn delete_if_absent(
 ) -> Result<(), RequestError> {
     if !slices.is_empty()
         && let Some(evidence) =
-            writer.live().lookup_meta(source, &key.namespace, &key.name, None).await?.absent()
+            writer.live().lookup_metadata(source, &key.namespace, &key.name, None).await?.absent()
     {
         tracing::debug!(%evidence, "deleting leftover slices");
         delete(slices, writer).await?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
-use shoal_actors::{Cache, Controller, Key, Kind, Object, Pass};
+use shoal_actors::{Cache, Controller, Key, Kind, Object, ReconcileRequest};
 
 use super::endpoint_slice::{self, EndpointSlices, SliceSync};
 use super::endpoints::{EndpointsController, Step, Write};
@@ -51,8 +51,8 @@ fn cache<K: Kind>(objects: &[Value]) -> Cache<K> {
     objects.iter().cloned().map(object::<K>).collect()
 }
 
-fn pass() -> Pass {
-    Pass::new(Key::new(&Service::resource(), &"shop".into(), &"web".into()), time(10))
+fn request() -> ReconcileRequest {
+    ReconcileRequest::new(Key::new(&Service::resource(), &"shop".into(), &"web".into()), time(10))
 }
 
 /// The Service `web` and what belongs to it.
@@ -89,21 +89,23 @@ impl Fixture {
             shares: Default::default(),
             limit: self.limit,
         };
-        slicer.plan(&pass(), ()).unwrap()
+        slicer.plan(&request(), ()).unwrap()
     }
 
     fn plan_endpoints(&self) -> Option<Step> {
         let (services, pods) = (cache(&self.services), cache(&self.pods));
         let leftovers = Arc::new(OrphanedEndpoints::new(time(0)));
         EndpointsController { services, pods, endpoints: cache(&self.endpoints), leftovers }
-            .plan(&pass(), ())
+            .plan(&request(), ())
             .unwrap()
     }
 
     fn plan_mirror(&self) -> mirror::Plan {
         let (services, endpoints) = (cache(&self.services), cache(&self.endpoints));
         let slices = self.slices.iter().cloned().collect();
-        EndpointSliceMirroring { services, endpoints, slices, limit: self.limit }.plan(&pass(), ()).unwrap()
+        EndpointSliceMirroring { services, endpoints, slices, limit: self.limit }
+            .plan(&request(), ())
+            .unwrap()
     }
 
     fn apply(&mut self, metadata: &SliceMetadata, changes: &SliceWrites) {
@@ -390,9 +392,13 @@ fn endpoints_are_left_over_only_after_their_service_went_or_before_the_replica_s
         leftovers.note(&shoal_actors::Change::new(service.as_deref(), None), time(100));
         let endpoints =
             object::<Service>(json!({"metadata": {"name": "web", "creationTimestamp": time(created)}}));
-        assert_eq!(leftovers.due(&pass().key, &endpoints.meta), expected.map(time), "{service:?} {created}");
+        assert_eq!(
+            leftovers.due(&request().key, &endpoints.meta),
+            expected.map(time),
+            "{service:?} {created}"
+        );
         leftovers.note_made(&endpoints.meta);
-        assert!(leftovers.due(&pass().key, &endpoints.meta).is_some_and(|due| due < time(created)));
+        assert!(leftovers.due(&request().key, &endpoints.meta).is_some_and(|due| due < time(created)));
     }
 }
 

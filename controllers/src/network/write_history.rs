@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::Value;
-use shoal_actors::{Event, Kind, Meta, Object, Pass, RequestError, Revision, Whole, Writer};
+use shoal_actors::{Event, Kind, Meta, Object, ReconcileRequest, RequestError, Revision, Whole, Writer};
 
 use crate::events::EventDeduplicator;
 
@@ -24,8 +24,8 @@ pub struct WriteHistory {
 }
 
 impl WriteHistory {
-    pub fn of(pass: &Pass) -> Self {
-        Self { last: pass.memory().cloned().unwrap_or_default(), next: RefCell::default() }
+    pub fn of(request: &ReconcileRequest) -> Self {
+        Self { last: request.memory().cloned().unwrap_or_default(), next: RefCell::default() }
     }
 
     /// Whether the previous reconcile had this Event. The closure saves building it for the many Services that have

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use serde_json::json;
 use shoal_actors::{
-    Absent, Cache, Controller, Definition, Deletion, Error, Key, Name, Namespace, Object, Pass, Patch,
-    RequestError, Writer,
+    Absent, Cache, Controller, Definition, Deletion, Error, Key, Name, Namespace, Object, Patch,
+    ReconcileRequest, RequestError, Verb, Writer,
 };
 use tracing::debug;
 
@@ -32,8 +32,8 @@ const BURST: usize = 500;
 pub fn definition(settings: &Settings) -> Definition {
     let threshold = settings.nodes.ended_pod_threshold;
     Definition::new("pod-garbage-collector-controller", move |setup| {
-        setup.needs::<Node>(&["get"]);
-        setup.needs::<Pod>(&["delete", "patch status"]);
+        setup.requires::<Node>(&[Verb::GET]);
+        setup.requires::<Pod>(&[Verb::DELETE, Verb::PATCH_STATUS]);
         let nodes = setup.watches::<Node>(|change, keys| {
             if change.alters(|node| is_out_of_service(node)) {
                 keys.extend(change.sides().take(1).map(|node| node.meta.key()));
@@ -146,18 +146,18 @@ impl Controller for PodGc {
     type Facts = MonotonicNow;
     type Plan = Plan;
 
-    fn plan(&self, pass: &Pass, now: MonotonicNow) -> Result<Plan, Error> {
-        let since = pass.memory().copied();
-        let plan = if pass.key == ended_key() {
+    fn plan(&self, request: &ReconcileRequest, now: MonotonicNow) -> Result<Plan, Error> {
+        let since = request.memory().copied();
+        let plan = if request.key == ended_key() {
             self.plan_terminated(since, now)
-        } else if pass.key.namespace.is_empty() {
-            self.plan_node(&pass.key, since, now)
+        } else if request.key.namespace.is_empty() {
+            self.plan_node(&request.key, since, now)
         } else {
             let unbound = |pod: &PodRef| pod.spec.node_name.is_none() && pod.meta.is_terminating();
-            let pod = self.pods.at(&pass.key).filter(|pod| unbound(pod) && !is_removed(pod));
+            let pod = self.pods.at(&request.key).filter(|pod| unbound(pod) && !is_removed(pod));
             Plan { remove: Vec::from_iter(pod), ..Plan::default() }
         };
-        Ok(Plan { time: pass.now, ..plan })
+        Ok(Plan { time: request.now, ..plan })
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
@@ -207,8 +207,8 @@ mod tests {
     fn removed(key: Key, node: Option<NodeRef>, pods: &[PodRef], waited: u64) -> String {
         let (start, pods) = (Instant::now(), pods.iter().cloned().collect());
         let controller = PodGc { threshold: 1, nodes: Cache::from_iter(node), pods };
-        let pass = Pass::new(key, time(0)).remembering(start);
-        let plan = controller.plan(&pass, MonotonicNow(start + Duration::from_secs(waited))).unwrap();
+        let request = ReconcileRequest::new(key, time(0)).remembering(start);
+        let plan = controller.plan(&request, MonotonicNow(start + Duration::from_secs(waited))).unwrap();
         Vec::from_iter(plan.remove.iter().map(|pod| pod.meta.name.as_str())).join(" ")
     }
 

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use shoal_actors::{
-    Cache, Change, Controller, Definition, Deletion, Error, Event, Meta, Object, Pass, RequestError, Text,
-    Uid, Writer,
+    Cache, Change, Controller, Definition, Deletion, Error, Event, Meta, Object, ReconcileRequest,
+    RequestError, Text, Uid, Verb, Writer,
 };
 
 use super::{ACCOUNT, MonotonicNow, NodeRef, disruption, node_of};
@@ -34,8 +34,8 @@ const REASON: &str = "DeletionByTaintManager";
 
 pub fn definition() -> Definition {
     Definition::new("taint-eviction-controller", |setup| {
-        setup.needs::<Node>(&["get"]);
-        setup.needs::<Pod>(&["delete", "patch status"]);
+        setup.requires::<Node>(&[Verb::GET]);
+        setup.requires::<Pod>(&[Verb::DELETE, Verb::PATCH_STATUS]);
         let first_seen = Arc::<Mutex<TaintFirstSeen>>::default();
         let noted = first_seen.clone();
         setup.tracks::<Node>(move |change| noted.lock().note(&change, Instant::now()));
@@ -124,9 +124,9 @@ impl Controller for TaintEviction {
     type Facts = MonotonicNow;
     type Plan = Option<Plan>;
 
-    fn plan(&self, pass: &Pass, now: MonotonicNow) -> Result<Self::Plan, Error> {
-        let Some(node) = self.nodes.at(&pass.key) else { return Ok(None) };
-        let before = pass.memory::<PendingEvictions>();
+    fn plan(&self, request: &ReconcileRequest, now: MonotonicNow) -> Result<Self::Plan, Error> {
+        let Some(node) = self.nodes.at(&request.key) else { return Ok(None) };
+        let before = request.memory::<PendingEvictions>();
         let held_since = before.map_or(now.0, |it| it.held_since);
         let seen = |taint| self.first_seen.lock().of(&node.meta, taint).unwrap_or(now.0);
         let taints: Vec<_> = no_execute_taints(&node).map(|taint| (taint, seen(taint))).collect();
@@ -136,7 +136,8 @@ impl Controller for TaintEviction {
             };
             let tolerated = Duration::from_secs(toleration.toleration_seconds?.try_into().unwrap_or(0));
             let grace = if taint.is_health_eviction() { RECOVERY_GRACE } else { Duration::ZERO };
-            let left = now.left(seen, tolerated).max(tolerated.saturating_sub(time_on_node(pod, pass.now)));
+            let left =
+                now.left(seen, tolerated).max(tolerated.saturating_sub(time_on_node(pod, request.now)));
             Some(left.max(now.left(held_since, grace.min(tolerated))))
         };
         let (mut evict, mut cancelled, mut pods, mut waits) =
@@ -154,7 +155,14 @@ impl Controller for TaintEviction {
             }
         }
         let pending = has_no_execute_taint(&node).then_some(PendingEvictions { held_since, pods });
-        Ok(Some(Plan { node, time: pass.now, evict, cancelled, requeue: waits.into_iter().min(), pending }))
+        Ok(Some(Plan {
+            node,
+            time: request.now,
+            evict,
+            cancelled,
+            requeue: waits.into_iter().min(),
+            pending,
+        }))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
@@ -192,7 +200,7 @@ async fn evict_pod(writer: &Writer, pod: &Object<Pod>, time: Timestamp) -> Resul
 
 fn emit_eviction_event(writer: &Writer, pod: &Meta, what: &str) {
     let message = format!("{what} Pod {}/{}", pod.namespace, pod.name);
-    writer.record(pod, Event::normal("TaintManagerEviction", message));
+    writer.record_event(pod, Event::normal("TaintManagerEviction", message));
 }
 
 #[cfg(test)]
@@ -214,13 +222,14 @@ mod tests {
             first_seen.note(&Change::new(old.as_deref(), Some(&*new)), start + SECOND * 40 * index);
             old = Some(new);
         }
-        let mut pass = Pass::new(crate::nodes::node_key("n"), time(100));
+        let mut request = ReconcileRequest::new(crate::nodes::node_key("n"), time(100));
         if !just_moved {
-            pass = pass.remembering(PendingEvictions { held_since: start, pods: vec![pod.meta.uid.clone()] });
+            request =
+                request.remembering(PendingEvictions { held_since: start, pods: vec![pod.meta.uid.clone()] });
         }
         let (nodes, pods) = (Cache::from_iter(old), Cache::from_iter([pod]));
         let controller = TaintEviction { nodes, pods, first_seen: Arc::new(first_seen.into()) };
-        controller.plan(&pass, MonotonicNow(start + SECOND * 100)).unwrap().unwrap()
+        controller.plan(&request, MonotonicNow(start + SECOND * 100)).unwrap().unwrap()
     }
 
     fn outcome(plan: &Plan) -> String {

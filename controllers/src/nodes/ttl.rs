@@ -6,7 +6,9 @@
 use std::ops::RangeInclusive;
 
 use serde_json::json;
-use shoal_actors::{Cache, Controller, Definition, Error, Key, Object, Pass, Patch, Writer};
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Key, Object, Patch, ReconcileRequest, Verb, Writer,
+};
 
 use super::NodeRef;
 use crate::parallel::in_parallel;
@@ -18,7 +20,7 @@ const STEPS: [(&str, RangeInclusive<usize>); 5] =
 
 pub fn definition() -> Definition {
     Definition::new("ttl-controller", |setup| {
-        setup.needs::<Node>(&["patch"]);
+        setup.requires::<Node>(&[Verb::PATCH]);
         NodeTtl(setup.watches::<Node>(|change, keys| {
             if change.alters(ttl) {
                 keys.push(Key::synthetic("NodeTtl", "all"));
@@ -38,7 +40,7 @@ impl Controller for NodeTtl {
     /// The value, and the nodes that lack it.
     type Plan = (&'static str, Vec<NodeRef>);
 
-    fn plan(&self, _: &Pass, (): ()) -> Result<Self::Plan, Error> {
+    fn plan(&self, _: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
         let mut nodes = self.0.all();
         let suited = STEPS.iter().filter(|(_, sizes)| sizes.contains(&nodes.len())).map(|(value, _)| *value);
         let writes = |value: &&str| nodes.iter().filter(|node| ttl(node) != Some(*value)).count();
@@ -76,7 +78,8 @@ mod tests {
         for (size, old, new, writes) in cases {
             let annotated = json!({"metadata": {"annotations": {TTL: old}}});
             let nodes = (0..size).map(|it| node(&format!("n{it}"), "True", annotated.clone())).collect();
-            let (value, nodes) = NodeTtl(nodes).plan(&Pass::new(node_key(""), time(0)), ()).unwrap();
+            let (value, nodes) =
+                NodeTtl(nodes).plan(&ReconcileRequest::new(node_key(""), time(0)), ()).unwrap();
             assert_eq!((value, nodes.len()), (new, writes), "{size} {old}");
         }
     }

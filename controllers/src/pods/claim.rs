@@ -103,7 +103,7 @@ impl OwnershipChanges {
         if !self.adopt.is_empty() {
             // An orphaning deletion removes the owner references first. Our cache may not show that deletion yet, and
             // if we adopted the objects again the garbage collector would delete them.
-            let live = writer.live().meta(&owner.resource, &owner.namespace, &owner.name).await?;
+            let live = writer.live().get_metadata(&owner.resource, &owner.namespace, &owner.name).await?;
             if live.is_none_or(|live| live.uid != owner.uid || live.is_terminating()) {
                 return Ok(());
             }

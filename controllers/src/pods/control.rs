@@ -46,10 +46,10 @@ pub async fn create_pod(writer: &Writer, owner: &Meta, body: Value) -> Result<()
     let pod = writer.create::<Pod>(&owner.namespace, body).await.inspect_err(|error| {
         if !error.is(Failure::NamespaceTerminating) && !error.is(Failure::NotOwner) {
             let message = format!("Error creating: {}", error.message());
-            writer.record(owner, Event::warning("FailedCreate", message));
+            writer.record_event(owner, Event::warning("FailedCreate", message));
         }
     })?;
-    writer.record(owner, Event::normal("SuccessfulCreate", format!("Created pod: {}", pod.meta.name)));
+    writer.record_event(owner, Event::normal("SuccessfulCreate", format!("Created pod: {}", pod.meta.name)));
     Ok(())
 }
 
@@ -78,11 +78,11 @@ async fn delete_and_report(
     let existed = writer.delete(pod, how).await.inspect_err(|error| {
         if !error.is_routine() {
             let message = format!("Error deleting: {}", error.message());
-            writer.record(owner, Event::warning("FailedDelete", message));
+            writer.record_event(owner, Event::warning("FailedDelete", message));
         }
     })?;
     if existed {
-        writer.record(owner, Event::normal("SuccessfulDelete", format!("Deleted pod: {}", pod.name)));
+        writer.record_event(owner, Event::normal("SuccessfulDelete", format!("Deleted pod: {}", pod.name)));
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use jiff::{SignedDuration, Timestamp};
-use shoal_actors::{Backoff, Meta, Pass, Uid, Writer};
+use shoal_actors::{Backoff, Meta, ReconcileRequest, Uid, Writer};
 
 /// The back-off of a place is reset when its pod lasts this long beyond it.
 const RESET_AFTER: SignedDuration = SignedDuration::from_mins(15);
@@ -22,12 +22,12 @@ pub struct FailedPodBackoff {
 
 impl FailedPodBackoff {
     /// The back-off that the previous reconcile of `owner` remembered.
-    pub fn from_memory(pass: &Pass, owner: &Meta) -> Self {
+    pub fn from_memory(request: &ReconcileRequest, owner: &Meta) -> Self {
         let spec = (owner.uid.clone(), owner.generation);
-        let earlier = pass.memory::<Self>().filter(|it| it.spec == spec);
+        let earlier = request.memory::<Self>().filter(|it| it.spec == spec);
         let mut places = earlier.map(|it| it.places.clone()).unwrap_or_default();
-        places.retain(|_, (_, until)| pass.now.duration_since(*until) < RESET_AFTER);
-        Self { spec, places, now: pass.now, due: None }
+        places.retain(|_, (_, until)| request.now.duration_since(*until) < RESET_AFTER);
+        Self { spec, places, now: request.now, due: None }
     }
 
     /// Whether the ended pod in `place` may be replaced now. If so, that is counted.

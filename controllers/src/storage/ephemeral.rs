@@ -4,7 +4,7 @@
 //! pod's others.
 
 use serde_json::Value;
-use shoal_actors::{Cache, Controller, Definition, Error, Event, Meta, Name, Pass, Writer};
+use shoal_actors::{Cache, Controller, Definition, Error, Event, Meta, Name, ReconcileRequest, Verb, Writer};
 
 use super::{MAX_RETRY_DELAY, claim_from};
 use crate::events::EventDeduplicator;
@@ -14,7 +14,7 @@ use crate::views::pod_claims::{USING_CLAIM, Volume};
 
 pub fn definition() -> Definition {
     Definition::new("ephemeral-volume-controller", |setup| {
-        setup.needs::<PersistentVolumeClaim>(&["create"]);
+        setup.requires::<PersistentVolumeClaim>(&[Verb::CREATE]);
         let pods = setup.watches::<Pod>(|change, keys| {
             let added = change.new.filter(|pod| change.old.is_none() && has_ephemeral(pod));
             keys.extend(added.map(|pod| pod.meta.key()));
@@ -55,9 +55,9 @@ impl Controller for EphemeralVolumes {
     type Facts = ();
     type Plan = Plan;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Plan, Error> {
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Plan, Error> {
         let mut plan = Plan::default();
-        let Some(pod) = self.pods.at(&pass.key).filter(|pod| !pod.meta.is_terminating()) else {
+        let Some(pod) = self.pods.at(&request.key).filter(|pod| !pod.meta.is_terminating()) else {
             return Ok(plan);
         };
         let Meta { namespace, name: pod_name, .. } = &pod.meta;
@@ -72,7 +72,7 @@ impl Controller for EphemeralVolumes {
                     let cause = format!(
                         "PVC {namespace}/{claim} was not created for pod {namespace}/{pod_name} (pod is not owner)"
                     );
-                    plan.events.add(pass.memory(), &pod.meta, failure(name, &cause));
+                    plan.events.add(request.memory(), &pod.meta, failure(name, &cause));
                 }
                 None => {
                     let mut body = claim_from(&serde_json::from_str(template)?, &pod.meta);
@@ -91,7 +91,7 @@ impl Controller for EphemeralVolumes {
             if let Err(error) = writer.create::<PersistentVolumeClaim>(&pod.namespace, body).await {
                 if !error.is_routine() {
                     let cause = format!("create PVC {}-{volume}: {}", pod.name, error.message());
-                    writer.record(&pod, failure(&volume, &cause));
+                    writer.record_event(&pod, failure(&volume, &cause));
                 }
                 outcome = Err(Error::from(error).retry_within(MAX_RETRY_DELAY));
             }
@@ -123,10 +123,10 @@ mod tests {
             (pod.clone(), owned(claim("p-data", "1"), "p"), 0, 0),
             (pod, owned(claim("p-data", "1"), "earlier"), 0, 1),
         ];
-        let pass = Pass::new(key_of::<Pod>(&"shop".into(), "p"), time(0));
+        let request = ReconcileRequest::new(key_of::<Pod>(&"shop".into(), "p"), time(0));
         for (pod, claim, made, warnings) in cases {
             let plan = EphemeralVolumes { pods: cache([pod]), claims: cache([claim.clone()]) }
-                .plan(&pass, ())
+                .plan(&request, ())
                 .unwrap();
             assert_eq!((plan.missing.len(), plan.events.unsent.len()), (made, warnings), "{claim}");
             for (.., body) in plan.missing {

@@ -4,7 +4,9 @@
 //! itself.
 
 use serde_json::json;
-use shoal_actors::{Cache, Controller, Definition, Error, Event, Meta, Pass, Patch, Writer};
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Event, Meta, Patch, ReconcileRequest, Verb, Writer,
+};
 
 use super::{PRE_RESIZE_CAPACITY, key_of, named};
 use crate::events::EventDeduplicator;
@@ -17,7 +19,7 @@ const RESIZER: &str = "volume.kubernetes.io/storage-resizer";
 
 pub fn definition() -> Definition {
     Definition::new("persistentvolume-expander-controller", |setup| {
-        setup.needs::<PersistentVolumeClaim>(&["patch status"]);
+        setup.requires::<PersistentVolumeClaim>(&[Verb::PATCH_STATUS]);
         let volumes = setup.watches::<PersistentVolume>(|change, keys| {
             let claim = change.new.and_then(|volume| volume.spec.claim_ref.as_ref());
             keys.extend(claim.map(|it| key_of::<PersistentVolumeClaim>(&it.namespace, &it.name)));
@@ -40,8 +42,8 @@ struct Plan {
 }
 
 impl VolumeExpander {
-    fn plan_claim(&self, pass: &Pass) -> Option<Plan> {
-        let claim = self.claims.at(&pass.key).filter(|claim| claim.status.phase == VolumePhase::Bound)?;
+    fn plan_claim(&self, request: &ReconcileRequest) -> Option<Plan> {
+        let claim = self.claims.at(&request.key).filter(|claim| claim.status.phase == VolumePhase::Bound)?;
         let volume = named(&self.volumes, claim.volume_name()?).filter(|it| it.is_bound_to(&claim.meta))?;
         let grows = Some(claim.request()) > claim.status.capacity.get("storage");
         if !grows && volume.meta.annotations.get(PRE_RESIZE_CAPACITY).is_none() {
@@ -59,7 +61,7 @@ impl VolumeExpander {
             }
             _ => "waiting for an external controller to expand this PVC".to_owned(),
         };
-        plan.events.add(pass.memory(), &claim.meta, Event::normal("ExternalExpanding", message));
+        plan.events.add(request.memory(), &claim.meta, Event::normal("ExternalExpanding", message));
         Some(plan)
     }
 }
@@ -68,8 +70,8 @@ impl Controller for VolumeExpander {
     type Facts = ();
     type Plan = Plan;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Plan, Error> {
-        Ok(self.plan_claim(pass).unwrap_or_default())
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Plan, Error> {
+        Ok(self.plan_claim(request).unwrap_or_default())
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
@@ -101,10 +103,11 @@ mod tests {
             (grown.clone(), in_tree.clone(), 1, Some(cinder)),
             (annotated(grown, RESIZER, cinder), in_tree, 1, None),
         ];
-        let pass = Pass::new(key_of::<PersistentVolumeClaim>(&"shop".into(), "c"), time(0));
+        let request = ReconcileRequest::new(key_of::<PersistentVolumeClaim>(&"shop".into(), "c"), time(0));
         for (index, (claim, volume, events, resizer)) in cases.into_iter().enumerate() {
-            let plan =
-                VolumeExpander { claims: cache([claim]), volumes: cache([volume]) }.plan(&pass, ()).unwrap();
+            let plan = VolumeExpander { claims: cache([claim]), volumes: cache([volume]) }
+                .plan(&request, ())
+                .unwrap();
             assert_eq!((plan.events.unsent.len(), plan.resizer.map(|it| it.1)), (events, resizer), "{index}");
         }
     }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use k8s_openapi::api::storage::v1 as storage;
 use serde::Deserialize;
 use shoal_actors::{
-    Absent, Cache, Controller, Definition, Error, Key, Kind, LiveList, Meta, Namespace, Object, Pass, Reader,
-    Resource, Whole, Writer,
+    Absent, Cache, Controller, Definition, Error, Key, Kind, LiveList, Meta, Namespace, Object, Reader,
+    ReconcileRequest, Resource, Verb, Whole, Writer,
 };
 
 use super::{Claim, key_of};
@@ -74,7 +74,7 @@ async fn execute<K: Kind<Keep = Whole>>(
 
 pub fn volume_definition() -> Definition {
     Definition::new("persistentvolume-protection-controller", |setup| {
-        setup.needs::<PersistentVolume>(&["update"]);
+        setup.requires::<PersistentVolume>(&[Verb::UPDATE]);
         PvProtection(setup.reconciles())
     })
     .account("pv-protection-controller")
@@ -86,9 +86,9 @@ impl Controller for PvProtection {
     type Facts = ();
     type Plan = Steps<PersistentVolume>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        let mut steps = protect(&self.0, &pass.key, VOLUME_FINALIZER);
-        let held = self.0.at(&pass.key).filter(|it| is_held(&it.meta, VOLUME_FINALIZER));
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        let mut steps = protect(&self.0, &request.key, VOLUME_FINALIZER);
+        let held = self.0.at(&request.key).filter(|it| is_held(&it.meta, VOLUME_FINALIZER));
         steps.extend(
             held.filter(|it| it.status.phase != VolumePhase::Bound).map(|it| (it, Step::RemoveUnbound)),
         );
@@ -102,7 +102,7 @@ impl Controller for PvProtection {
 
 pub fn claim_definition() -> Definition {
     Definition::new("persistentvolumeclaim-protection-controller", |setup| {
-        setup.needs::<PersistentVolumeClaim>(&["update"]);
+        setup.requires::<PersistentVolumeClaim>(&[Verb::UPDATE]);
         let claims = setup.watches::<PersistentVolumeClaim>(|change, keys| {
             for claim in change.new.map(|claim| &claim.meta).into_iter() {
                 keys.extend(lacks(claim, CLAIM_FINALIZER).then(|| claim.key()));
@@ -152,17 +152,17 @@ impl Controller for PvcProtection {
     type Facts = Option<(Vec<Claim>, LiveList<Pod>)>;
     type Plan = Steps<PersistentVolumeClaim>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
-        let unused = if pass.key.kind == DELETED_CLAIMS { self.unused(&pass.key) } else { Vec::new() };
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Self::Facts, Error> {
+        let unused = if request.key.kind == DELETED_CLAIMS { self.unused(&request.key) } else { Vec::new() };
         if unused.is_empty() {
             return Ok(None);
         }
-        Ok(Some((unused, live.list_now(&self.pods, &pass.key.name.as_str().into(), "").await?)))
+        Ok(Some((unused, live.list_now(&self.pods, &request.key.name.as_str().into(), "").await?)))
     }
 
-    fn plan(&self, pass: &Pass, facts: Self::Facts) -> Result<Self::Plan, Error> {
+    fn plan(&self, request: &ReconcileRequest, facts: Self::Facts) -> Result<Self::Plan, Error> {
         let Some((unused, pods)) = facts else {
-            return Ok(protect(&self.claims, &pass.key, CLAIM_FINALIZER));
+            return Ok(protect(&self.claims, &request.key, CLAIM_FINALIZER));
         };
         let remove = |claim: Claim| {
             let evidence = pods.none(|pod| holds(pod, &claim.meta))?;
@@ -190,7 +190,7 @@ impl Kind for AttributesClass {
 pub fn class_definition() -> Definition {
     const NAME: &str = "volumeattributesclass-protection-controller";
     Definition::new(NAME, |setup| {
-        setup.needs::<AttributesClass>(&["update"]);
+        setup.requires::<AttributesClass>(&[Verb::UPDATE]);
         let key = |class: &shoal_actors::Text| key_of::<AttributesClass>(&Namespace::default(), class);
         let volumes = setup.watches::<PersistentVolume>(move |change, keys| {
             keys.extend(change.old.iter().flat_map(|it| &it.spec.volume_attributes_class_name).map(key));
@@ -227,8 +227,8 @@ impl Controller for AttributesClassProtection {
     type Facts = Option<ClassUsers>;
     type Plan = Steps<AttributesClass>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
-        let Some(class) = self.classes.at(&pass.key).filter(|class| self.seems_unused(&class.meta)) else {
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Self::Facts, Error> {
+        let Some(class) = self.classes.at(&request.key).filter(|class| self.seems_unused(&class.meta)) else {
             return Ok(None);
         };
         let everywhere = Namespace::default();
@@ -236,9 +236,9 @@ impl Controller for AttributesClassProtection {
         Ok(Some(ClassUsers { class, volumes, claims: live.list_now(&self.claims, &everywhere, "").await? }))
     }
 
-    fn plan(&self, pass: &Pass, users: Self::Facts) -> Result<Self::Plan, Error> {
+    fn plan(&self, request: &ReconcileRequest, users: Self::Facts) -> Result<Self::Plan, Error> {
         let Some(ClassUsers { class, volumes, claims }) = users else {
-            return Ok(protect(&self.classes, &pass.key, CLASS_FINALIZER));
+            return Ok(protect(&self.classes, &request.key, CLASS_FINALIZER));
         };
         let is_it = |name: &shoal_actors::Text| name.as_str() == class.meta.name.as_str();
         let no_volume = volumes.none(|volume| volume.spec.volume_attributes_class_name.iter().any(is_it));
@@ -272,10 +272,10 @@ mod tests {
             (held(bound_volume(), VOLUME_FINALIZER), 0),
             (held(phase(bound_volume(), "Released"), VOLUME_FINALIZER), 1),
         ];
-        let pass = Pass::new(key_of::<PersistentVolume>(&Namespace::default(), "v"), time(0));
+        let request = ReconcileRequest::new(key_of::<PersistentVolume>(&Namespace::default(), "v"), time(0));
         for (volume, writes) in cases {
             assert_eq!(
-                PvProtection(cache([volume.clone()])).plan(&pass, ()).unwrap().len(),
+                PvProtection(cache([volume.clone()])).plan(&request, ()).unwrap().len(),
                 writes,
                 "{volume}"
             );
@@ -296,15 +296,15 @@ mod tests {
             (owned(claim("p-data", "1"), "p"), shut_down(ephemeral()), 1),
             (claim("p-data", "1"), ephemeral(), 1),
         ];
-        let pass = Pass::new(Key::synthetic(DELETED_CLAIMS, "shop"), time(0));
+        let request = ReconcileRequest::new(Key::synthetic(DELETED_CLAIMS, "shop"), time(0));
         for (claim, pod, writes) in cases {
             for [cached, live] in [[Some(pod.clone()), None], [None, Some(pod.clone())]] {
                 let claims = PvcProtection {
                     claims: cache([held(claim.clone(), CLAIM_FINALIZER)]),
                     pods: cache(cached),
                 };
-                let facts = (claims.unused(&pass.key), LiveList::assumed(live.map(object)));
-                let plan = claims.plan(&pass, Some(facts)).unwrap();
+                let facts = (claims.unused(&request.key), LiveList::assumed(live.map(object)));
+                let plan = claims.plan(&request, Some(facts)).unwrap();
                 assert_eq!(plan.len(), writes, "{claim} {pod}");
             }
         }
@@ -322,7 +322,8 @@ mod tests {
             (None, Some((Some(&user), None)), 0),
             (None, Some((None, Some(&tuned))), 0),
         ];
-        let pass = Pass::new(key_of::<AttributesClass>(&Namespace::default(), "gold"), time(0));
+        let request =
+            ReconcileRequest::new(key_of::<AttributesClass>(&Namespace::default(), "gold"), time(0));
         let class = held(json!({"metadata": {"name": "gold"}}), CLASS_FINALIZER);
         for (cached, live, writes) in cases {
             let users = live.map(|(claim, volume)| ClassUsers {
@@ -335,7 +336,7 @@ mod tests {
                 volumes: Cache::default(),
                 claims: cache(cached.cloned()),
             };
-            assert_eq!(classes.plan(&pass, users).unwrap().len(), writes, "{cached:?} {live:?}");
+            assert_eq!(classes.plan(&request, users).unwrap().len(), writes, "{cached:?} {live:?}");
         }
     }
 }

@@ -16,7 +16,7 @@ use kube::{Api, Client, CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{from_value, json};
-use shoal_operator::{Error, Event, Fence, Operator, Plan, Reconciler, Uses, adapt};
+use shoal_operator::{Error, Event, Fence, Operator, Plan, Reconciler, Uses, Verb, adapt};
 use tokio::time::sleep;
 
 pub const RING_NAMESPACE: &str = "operators";
@@ -215,7 +215,8 @@ pub fn main(name: &str) -> ExitCode {
     }
     Operator::new("gadgets", RING_NAMESPACE).crd::<Gadget>().main_with(|operator, outside: JournalFlags| {
         let declare = |uses: &mut Uses<Gadget>| {
-            uses.needs::<Gadget>(&["patch", "get status", "patch status"]).deadline(Duration::from_secs(2));
+            uses.requires::<Gadget>(&[Verb::PATCH, Verb::GET.on("status"), Verb::PATCH_STATUS])
+                .deadline(Duration::from_secs(2));
         };
         let context = move |client, fence| Arc::new(Context { client, fence, outside: outside.clone() });
         operator.controller(adapt("gadget", declare, reconcile, error_policy, context))

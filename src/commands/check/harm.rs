@@ -1,29 +1,32 @@
 //! Which writes end in a pod's restart or deletion.
 
 use serde_json::Value;
-use shoal_actors::inspect::{Edit, Intent};
+use shoal_actors::Verb;
+use shoal_actors::inspect::{FieldChange, PlannedWrite};
 
 /// What `write` does to pods, if anything. Its object owns `own_pods`, and the reconciled one `key_pods`.
-pub fn harm(write: &Intent, own_pods: usize, key_pods: usize) -> Option<&'static str> {
+pub fn harm(write: &PlannedWrite, own_pods: usize, key_pods: usize) -> Option<&'static str> {
     let kind = (write.object.group.as_str(), write.object.kind.as_str());
-    let edits = |test: fn(&Edit, usize) -> bool| write.edits.iter().any(|edit| test(edit, own_pods));
+    let edits = |test: fn(&FieldChange, usize) -> bool| write.edits.iter().any(|edit| test(edit, own_pods));
     match (write.verb, kind) {
-        ("delete", ("", "Pod")) => Some("deletes a pod"),
-        ("delete", _) if own_pods > 0 => Some("deletes the owner of pods"),
-        ("create", ("apps", "ReplicaSet" | "ControllerRevision")) if key_pods > 0 => Some("starts a rollout"),
-        ("create" | "delete", _) => None,
+        (Verb::DELETE, ("", "Pod")) => Some("deletes a pod"),
+        (Verb::DELETE, _) if own_pods > 0 => Some("deletes the owner of pods"),
+        (Verb::CREATE, ("apps", "ReplicaSet" | "ControllerRevision")) if key_pods > 0 => {
+            Some("starts a rollout")
+        }
+        (Verb::CREATE | Verb::DELETE, _) => None,
         (_, ("", "Node")) if edits(|edit, _| adds_eviction(edit)) => Some("evicts a node's pods"),
         _ => edits(scales_down).then_some("scales down"),
     }
 }
 
-fn scales_down(edit: &Edit, pods: usize) -> bool {
+fn scales_down(edit: &FieldChange, pods: usize) -> bool {
     // A patch does not say what was there, and an update leaves out a zero.
     let (old, new) = (edit.old.as_u64().unwrap_or(pods as u64), edit.new.as_u64().unwrap_or(0));
     edit.path == "spec.replicas" && new < old
 }
 
-fn adds_eviction(edit: &Edit) -> bool {
+fn adds_eviction(edit: &FieldChange) -> bool {
     let evicting = |taints: &Value| -> Vec<Value> {
         let all = taints.as_array().into_iter().flatten();
         all.filter(|it| it["effect"] == "NoExecute").map(|it| it["key"].clone()).collect()
@@ -67,9 +70,13 @@ mod tests {
         ];
         for (line, (path, old, new), own_pods, key_pods, expected) in cases {
             let [verb, group, kind] = line.split(' ').collect::<Vec<_>>()[..] else { unreachable!() };
-            let edits = vec![Edit { path: path.into(), old, new }];
-            let write =
-                Intent { verb, object: key(group, kind, "a", "b"), subresource: String::new(), edits };
+            let edits = vec![FieldChange { path: path.into(), old, new }];
+            let write = PlannedWrite {
+                verb: Verb::custom(verb),
+                object: key(group, kind, "a", "b"),
+                subresource: String::new(),
+                edits,
+            };
             assert_eq!(harm(&write, own_pods, key_pods), expected, "{write:?}");
         }
     }

@@ -4,7 +4,7 @@ mod harm;
 mod report;
 
 use anyhow::{Result, ensure};
-use shoal_operator::internal::{Format, stop_requested};
+use shoal_operator::internal::{OutputFormat, stop_requested};
 
 use self::report::Report;
 use super::run;
@@ -15,7 +15,7 @@ use super::run;
 pub struct Args {
     /// How to print the report
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
-    output: Format,
+    output: OutputFormat,
     #[command(flatten)]
     run: run::Args,
 }
@@ -23,7 +23,7 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let stop = stop_requested()?;
     let run::PreparedReplica { replica, kube, controllers, unserved, adjust } = args.run.prepare().await?;
-    let report = Report::new(replica.forecast(kube?, controllers, adjust, stop).await?, unserved);
+    let report = Report::new(replica.dry_run_report(kube?, controllers, adjust, stop).await?, unserved);
     args.output.print(&report, Report::to_string)?;
     ensure!(report.objections.is_empty(), "do not take over yet: {}", report.objections.join("; "));
     Ok(())

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 use serde_json::Value;
-use shoal_actors::inspect::{Forecast, Intent, KeyForecast};
+use shoal_actors::inspect::{DryRunReport, KeyDryRun, PlannedWrite};
 use shoal_operator::internal::plain;
 
 use super::harm::harm;
@@ -36,7 +36,7 @@ struct Unchecked {
 struct Write {
     controller: &'static str,
     key: String,
-    verb: &'static str,
+    verb: String,
     object: String,
     subresource: String,
     diff: Vec<Change>,
@@ -51,27 +51,27 @@ struct Change {
 }
 
 impl Report {
-    pub fn new(forecast: Forecast, unserved: Vec<String>) -> Self {
-        let Forecast { missing_permissions, unrehearsed, keys, findings } = forecast;
-        let unchecked_pod_controllers = unrehearsed.iter().filter(|it| it.governs_pods).count();
-        let skipped = |skipped: shoal_actors::inspect::Unrehearsed| Unchecked {
+    pub fn new(dry_run: DryRunReport, unserved: Vec<String>) -> Self {
+        let DryRunReport { missing_permissions, skipped, keys, findings } = dry_run;
+        let unchecked_pod_controllers = skipped.iter().filter(|it| it.governs_pods).count();
+        let to_unchecked = |skipped: shoal_actors::inspect::SkippedController| Unchecked {
             controller: skipped.controller,
             key: None,
             reason: skipped.reason,
         };
-        let (mut unchecked, mut writes) = (Vec::from_iter(unrehearsed.into_iter().map(skipped)), Vec::new());
-        for KeyForecast { controller, key, pods, writes: intents, error } in findings {
+        let (mut unchecked, mut writes) = (Vec::from_iter(skipped.into_iter().map(to_unchecked)), Vec::new());
+        for KeyDryRun { controller, key, pods, writes: planned, error } in findings {
             unchecked.extend(error.map(|reason| Unchecked {
                 controller,
                 key: Some(key.to_string()),
                 reason,
             }));
-            for (intent, own_pods) in intents {
-                let harm = harm(&intent, own_pods, pods);
-                let Intent { verb, object, subresource, edits } = intent;
+            for (write, own_pods) in planned {
+                let harm = harm(&write, own_pods, pods);
+                let PlannedWrite { verb, object, subresource, edits } = write;
                 let diff =
                     edits.into_iter().map(|it| Change { path: it.path, old: it.old, new: it.new }).collect();
-                let (key, object) = (key.to_string(), object.to_string());
+                let (key, verb, object) = (key.to_string(), verb.to_string(), object.to_string());
                 writes.push(Write { controller, key, verb, object, subresource, diff, harm });
             }
         }

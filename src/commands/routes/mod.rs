@@ -22,7 +22,7 @@ use tracing::{info, warn};
 use self::kernel::RoutingTable;
 use self::plan::{Peer, Peers, Step};
 
-use shoal_operator::internal::{Target, init_logging, stop_requested};
+use shoal_operator::internal::{ClusterFlags, init_logging, stop_requested};
 
 /// How often the kernel's table is checked, as a link that goes down takes its routes along.
 const REPAIR_INTERVAL: Duration = Duration::from_secs(10);
@@ -34,7 +34,7 @@ const TIMEOUT: Duration = Duration::from_secs(330);
 #[command(mut_arg("ring", |arg| arg.hide(true)), mut_arg("ring_namespace", |arg| arg.hide(true)))]
 pub struct Args {
     #[command(flatten)]
-    target: Target,
+    target: ClusterFlags,
     /// The name of this machine's Node
     #[arg(long, value_name = "NAME", env = "NODE_NAME")]
     node_name: String,

@@ -7,7 +7,8 @@ use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Kind, Options, Pass, Resource, RingId, Runtime, Slim, Writer,
+    Cache, Controller, Definition, Error, Kind, Options, ReconcileRequest, Resource, RingId, Runtime, Slim,
+    Writer,
 };
 use shoal_harness::Cluster;
 
@@ -46,10 +47,10 @@ impl Controller for FaultyAccountController {
     type Facts = ();
     type Plan = Option<shoal_actors::Namespace>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        let namespace = pass.key.name.as_str().into();
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        let namespace = request.key.name.as_str().into();
         let lacking = self.accounts.get(&namespace, &"default".into()).is_none();
-        Ok((lacking && self.namespaces.at(&pass.key).is_some()).then_some(namespace))
+        Ok((lacking && self.namespaces.at(&request.key).is_some()).then_some(namespace))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {

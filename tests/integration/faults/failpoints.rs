@@ -29,7 +29,7 @@ async fn an_oracle_notices_each_safeguard_that_is_missing() -> Result<()> {
             let scenario = FailpointScenario { cluster, ns: format!("scenario-{index}-{}", failpoint.len()) };
             let caught = scenario.run(safeguard, failpoint, oracle).await;
             caught.with_context(|| {
-                format!("the scenario for {safeguard}, with SHOAL_TEST_RIG={failpoint:?}")
+                format!("the scenario for {safeguard}, with SHOAL_FAILPOINTS={failpoint:?}")
             })?;
         }
     }

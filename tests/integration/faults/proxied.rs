@@ -42,7 +42,7 @@ pub struct ProxiedCluster {
     pub slots: Vec<ReplicaSlot>,
     /// The flags of the replicas that start from now on.
     pub flags: RefCell<Vec<String>>,
-    /// The failpoint that switches a safeguard off in those replicas, as a word of `SHOAL_TEST_RIG`. It may be empty.
+    /// The failpoint that switches a safeguard off in those replicas, as a word of `SHOAL_FAILPOINTS`. It may be empty.
     pub failpoint: Cell<&'static str>,
     pub history: RefCell<WriteHistory>,
     audit_read: Cell<u64>,
@@ -82,7 +82,7 @@ impl ProxiedCluster {
             format!("--advertise-address={}", slot.peers.address()),
         ]);
         let mut command = shoal();
-        command.env("SHOAL_TEST_RIG", format!("Stamp,{}", self.failpoint.get()));
+        command.env("SHOAL_FAILPOINTS", format!("Stamp,{}", self.failpoint.get()));
         let flags = Vec::from_iter(flags.iter().map(String::as_str));
         slot.replica.replace(Some(self.start_replica_from(command, &slot.identity, &flags)?));
         Ok(())

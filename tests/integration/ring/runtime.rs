@@ -8,8 +8,8 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1 as core;
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Kind, Meta, Options, Pass, Patch, Resource, Runtime, Slim,
-    Writer,
+    Cache, Controller, Definition, Error, Event, Kind, Meta, Options, Patch, ReconcileRequest, Resource,
+    Runtime, Slim, Writer,
 };
 use shoal_harness::until;
 
@@ -58,8 +58,8 @@ impl Controller for CountingController {
     type Facts = ();
     type Plan = Option<(Meta, usize)>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        let Some(counter) = self.counters.at(&pass.key).filter(|it| it.meta.namespace == "default") else {
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        let Some(counter) = self.counters.at(&request.key).filter(|it| it.meta.namespace == "default") else {
             return Ok(None);
         };
         match counter.meta.name.as_str() {
@@ -76,7 +76,7 @@ impl Controller for CountingController {
         // Without read-your-writes, this would plan the same step again at once.
         writer.requeue_after(Duration::ZERO);
         writer.patch(&counter, Patch::merge(json!({"data": {"done": done.to_string()}}))).await?;
-        writer.record(&counter, Event::normal("Counted", "one more"));
+        writer.record_event(&counter, Event::normal("Counted", "one more"));
         Ok(())
     }
 }
@@ -96,7 +96,7 @@ async fn a_key_that_panics_hangs_or_cannot_be_decoded_harms_only_itself() -> Res
         Options::new(cluster.admin().config(), "solo".parse()?, listener, address),
         vec![counter],
     );
-    let monitor = runtime.monitor();
+    let monitor = runtime.handle();
     let finished = async |name| {
         cluster.wait_for::<core::ConfigMap>("default", name, "/data/done", STEPS.to_string()).await
     };

@@ -15,8 +15,8 @@ mod plan;
 mod tests;
 
 use shoal_actors::{
-    Cache, Change, Controller, Definition, Error, Key, Meta, Namespace, Object, Pass, RequestError, Setup,
-    Writer,
+    Cache, Change, Controller, Definition, Error, Key, Meta, Namespace, Object, ReconcileRequest,
+    RequestError, Setup, Verb, Writer,
 };
 
 use self::plan::PodPlan;
@@ -46,8 +46,8 @@ struct DaemonSets {
 
 impl DaemonSets {
     fn new(setup: &mut Setup) -> Self {
-        setup.needs::<DaemonSet>(&["get", "update status"]);
-        setup.needs::<Pod>(&["create", "delete", "patch"]);
+        setup.requires::<DaemonSet>(&[Verb::GET, Verb::UPDATE_STATUS]);
+        setup.requires::<Pod>(&[Verb::CREATE, Verb::DELETE, Verb::PATCH]);
         let sets = setup.reconciles::<DaemonSet>();
         create_retry::watch(setup, &sets);
 
@@ -79,10 +79,10 @@ impl Controller for DaemonSets {
     type Facts = ();
     type Plan = Option<Plan<DaemonSet, PodPlan>>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
         // The revisions of a terminating set may be gone before its pods, so even its status is unknown.
-        let set = self.sets.at(&pass.key).filter(|set| !set.meta.is_terminating());
-        set.map(|set| plan::plan(self, &set, pass)).transpose()
+        let set = self.sets.at(&request.key).filter(|set| !set.meta.is_terminating());
+        set.map(|set| plan::plan(self, &set, request)).transpose()
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
@@ -113,7 +113,7 @@ async fn execute(work: PodPlan, nodes: &Cache<Node>, writer: &Writer) -> Result<
     if let Some(time) = requeue {
         writer.requeue_at(time);
     }
-    events.into_iter().for_each(|event| writer.record(&set.meta, event));
+    events.into_iter().for_each(|event| writer.record_event(&set.meta, event));
     let revision_writes = revision::write_revisions(writer, &revision_writes).await;
     let mut created = Ok(());
     if !create.is_empty() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use shoal_actors::{Backoff, Error, Event, Name, Object, Pass};
+use shoal_actors::{Backoff, Error, Event, Name, Object, ReconcileRequest};
 
 use super::DaemonSets;
 use super::placement::{self, GENERATION_LABEL, NodeFit};
@@ -78,14 +78,18 @@ impl NodePods {
     }
 }
 
-pub fn plan(caches: &DaemonSets, set: &SetRef, pass: &Pass) -> Result<Plan<DaemonSet, PodPlan>, Error> {
+pub fn plan(
+    caches: &DaemonSets,
+    set: &SetRef,
+    request: &ReconcileRequest,
+) -> Result<Plan<DaemonSet, PodPlan>, Error> {
     let (pods, claims) = claim(set, &caches.pods, |_| Membership::Member);
     if let Some(claims) = claims {
         return Ok(Plan::Claim(claims));
     }
     revision::with_history(set, &pods, &caches.revisions, |history| {
         let hashes = history.all.iter().filter(|it| it.data == history.update.data).map(hash_of).collect();
-        let mut availability = Availability::new(set.spec.min_ready_seconds, pass.now);
+        let mut availability = Availability::new(set.spec.min_ready_seconds, request.now);
         let mut by_node = by_node(set, &pods, &hashes, &mut availability);
         let node_pods = |node: Arc<Object<_>>| NodePods {
             fit: placement::fit(&set.spec.template.spec, &node),
@@ -95,7 +99,7 @@ pub fn plan(caches: &DaemonSets, set: &SetRef, pass: &Pass) -> Result<Plan<Daemo
         let nodes: Vec<_> = caches.nodes.all().into_iter().map(node_pods).collect();
         // The pod garbage collector removes only the pods that were already bound to the missing node.
         let on_missing_node = by_node.into_values().flatten().map(|it| it.pod);
-        let duplicates_kept = duplicates_kept_until(&history).filter(|until| *until > pass.now);
+        let duplicates_kept = duplicates_kept_until(&history).filter(|until| *until > request.now);
         let mut work = PodPlan {
             set: set.clone(),
             hash: hash_of(&history.update).into(),
@@ -109,7 +113,7 @@ pub fn plan(caches: &DaemonSets, set: &SetRef, pass: &Pass) -> Result<Plan<Daemo
                 .collect(),
             replace: Vec::new(),
             status: status(set, &nodes),
-            failed_pod_backoff: FailedPodBackoff::from_memory(pass, &set.meta),
+            failed_pod_backoff: FailedPodBackoff::from_memory(request, &set.meta),
             requeue: availability.next_change.into_iter().chain(duplicates_kept).min(),
         };
         work.plan_pods(&nodes);

@@ -50,9 +50,9 @@ fn controller(spec: Value, nodes: &[&str], pods: &[&str]) -> DaemonSets {
 }
 
 fn work(controller: &DaemonSets, earlier: Option<PodPlan>) -> PodPlan {
-    let pass = Pass::new(controller.sets.all()[0].meta.key(), time(100));
-    let pass = earlier.into_iter().fold(pass, |pass, it| pass.remembering(it.failed_pod_backoff));
-    match controller.plan(&pass, ()).unwrap() {
+    let request = ReconcileRequest::new(controller.sets.all()[0].meta.key(), time(100));
+    let request = earlier.into_iter().fold(request, |request, it| request.remembering(it.failed_pod_backoff));
+    match controller.plan(&request, ()).unwrap() {
         Some(Plan::Pods(work)) => *work,
         other => panic!("{other:?}"),
     }
@@ -170,6 +170,8 @@ fn a_rollout_keeps_within_max_unavailable() {
 #[test]
 fn a_surge_keeps_the_old_pod_until_the_new_one_is_available() {
     let spec = rolling(json!(0), json!(1));
+    let waiting = work(&controller(spec.clone(), &["a"], &["a old", "a new fresh"]), None);
+    assert_eq!(waiting.requeue, Some(time(105)), "no event tells when the new pod is available");
     check(
         spec.clone(),
         &["a", "b"],

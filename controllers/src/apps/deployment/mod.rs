@@ -26,8 +26,8 @@ use std::sync::Arc;
 
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Event, Meta, Object, Pass, Patch, Reader, RequestError,
-    Setup, Writer,
+    Cache, Controller, Definition, Deletion, Error, Event, Meta, Object, Patch, Reader, ReconcileRequest,
+    RequestError, Setup, Verb, Writer,
 };
 
 use self::admission::{AdmissionState, TemplateCheck};
@@ -54,8 +54,8 @@ struct Deployments {
 
 impl Deployments {
     fn new(setup: &mut Setup) -> Self {
-        setup.needs::<Deployment>(&["get", "update", "update status"]);
-        setup.needs::<ReplicaSet>(&["create", "patch", "delete"]);
+        setup.requires::<Deployment>(&[Verb::GET, Verb::UPDATE, Verb::UPDATE_STATUS]);
+        setup.requires::<ReplicaSet>(&[Verb::CREATE, Verb::PATCH, Verb::DELETE]);
         let deployments = setup.reconciles::<Deployment>();
         create_retry::watch(setup, &deployments);
 
@@ -79,15 +79,16 @@ impl Controller for Deployments {
     type Plan = Option<Plan>;
 
     /// If no ReplicaSet has the Deployment's template, finds out who changed those that were created from it.
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Vec<TemplateCheck>, Error> {
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Vec<TemplateCheck>, Error> {
         let mut template_checks = Vec::new();
-        let Some(deployment) = self.deployments.at(&pass.key) else { return Ok(template_checks) };
+        let Some(deployment) = self.deployments.at(&request.key) else { return Ok(template_checks) };
         let sets = self.sets.controlled_by(&deployment.meta);
         if sets.iter().any(|set| set.spec.template.fingerprint == deployment.spec.template.fingerprint) {
             return Ok(template_checks);
         }
         for set in history::named_after(&deployment, &sets) {
-            let is_edited = match pass.memory::<AdmissionState>().and_then(|memory| memory.is_edited(set)) {
+            let is_edited = match request.memory::<AdmissionState>().and_then(|memory| memory.is_edited(set))
+            {
                 Some(known) => known,
                 // The set has never been edited, since any edit of the spec raises the generation.
                 None if set.meta.generation == 1 => false,
@@ -101,12 +102,19 @@ impl Controller for Deployments {
         Ok(template_checks)
     }
 
-    fn plan(&self, pass: &Pass, template_checks: Vec<TemplateCheck>) -> Result<Option<Plan>, Error> {
+    fn plan(
+        &self,
+        request: &ReconcileRequest,
+        template_checks: Vec<TemplateCheck>,
+    ) -> Result<Option<Plan>, Error> {
         let memory = AdmissionState {
             template_checks,
-            sent: pass.memory::<AdmissionState>().and_then(|it| it.sent.clone()),
+            sent: request.memory::<AdmissionState>().and_then(|it| it.sent.clone()),
         };
-        Ok(self.deployments.at(&pass.key).map(|it| plan::plan(it, &self.sets, &self.pods, memory, pass.now)))
+        Ok(self
+            .deployments
+            .at(&request.key)
+            .map(|it| plan::plan(it, &self.sets, &self.pods, memory, request.now)))
     }
 
     async fn execute(&self, plan: Option<Plan>, writer: &Writer) -> Result<(), Error> {
@@ -183,7 +191,7 @@ async fn report_create_failure(
     let deployment = &rollout.deployment;
     let message = format!("Failed to create new replica set \"{}\": {}", set.name, error.message());
     let status = status::after_refusal(deployment, &message, rollout.report.now);
-    writer.record(&deployment.meta, Event::warning(CREATE_ERROR, message));
+    writer.record_event(&deployment.meta, Event::warning(CREATE_ERROR, message));
     match writer.update_status(deployment, &status).await {
         Ok(_) => create_retry::retry(error),
         Err(other) => other.into(),
@@ -194,6 +202,6 @@ fn record_scaling(writer: &Writer, deployment: &Meta, set: &str, from: i64, to: 
     if from != to {
         let way = if to > from { "up" } else { "down" };
         let message = format!("Scaled {way} replica set {set} from {from} to {to}");
-        writer.record(deployment, Event::normal("ScalingReplicaSet", message));
+        writer.record_event(deployment, Event::normal("ScalingReplicaSet", message));
     }
 }

@@ -58,7 +58,7 @@ impl Rollback {
             }
         });
         write.await?;
-        writer.record(&deployment.meta, event);
+        writer.record_event(&deployment.meta, event);
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ use shoal_actors::{Failure, Meta, Reader, RequestError};
 /// `managedFields`, so this reads the set live.
 pub async fn is_edited(live: &Reader, set: &Meta, wanted: &Value) -> Result<bool, RequestError> {
     let path = ["apis", "apps", "v1", "namespaces", &set.namespace, "replicasets", &set.name];
-    match live.read::<Value>(&path, &[]).await {
+    match live.get_path::<Value>(&path, &[]).await {
         Ok(found) => Ok(found["metadata"]["uid"] == set.uid.as_str() && shows_edit(&found, wanted)),
         Err(error) if error.is(Failure::NotFound) => Ok(false),
         Err(error) => Err(error),

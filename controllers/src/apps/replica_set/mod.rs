@@ -17,7 +17,9 @@ mod tests;
 
 use std::iter::repeat_n;
 
-use shoal_actors::{Cache, Controller, Definition, Error, Failure, Pass, RequestError, Setup, Writer};
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Failure, ReconcileRequest, RequestError, Setup, Verb, Writer,
+};
 
 use self::plan::{Plan, Scaling, Step};
 use super::create_retry;
@@ -48,8 +50,8 @@ struct ReplicaSets<K> {
 
 impl<K: PodSet> ReplicaSets<K> {
     fn new(setup: &mut Setup) -> Self {
-        setup.needs::<K>(&["get", "update status"]);
-        setup.needs::<Pod>(&["create", "delete", "patch"]);
+        setup.requires::<K>(&[Verb::GET, Verb::UPDATE_STATUS]);
+        setup.requires::<Pod>(&[Verb::CREATE, Verb::DELETE, Verb::PATCH]);
         let sets = setup.reconciles::<K>();
 
         let owners = sets.clone();
@@ -69,8 +71,11 @@ impl<K: PodSet> Controller for ReplicaSets<K> {
     type Facts = ();
     type Plan = Option<Plan<K>>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        Ok(self.sets.at(&pass.key).map(|set| plan::plan(set, &self.sets, &self.pods, &self.nodes, pass.now)))
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        Ok(self
+            .sets
+            .at(&request.key)
+            .map(|set| plan::plan(set, &self.sets, &self.pods, &self.nodes, request.now)))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
@@ -91,7 +96,7 @@ async fn scale<K: PodSet>(scaling: Scaling<K>, writer: &Writer) -> Result<(), Er
         && let Some(warning) =
             replica_limit::warning(set.spec().replicas.try_into().unwrap_or(0), "spec.replicas")
     {
-        writer.record(&set.meta, warning);
+        writer.record_event(&set.meta, warning);
     }
     let (outcome, reason) = match &step {
         None => (Ok(()), ""),

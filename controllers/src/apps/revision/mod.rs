@@ -16,7 +16,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use shoal_actors::{Cache, Error, HasStatus, Name, Object, Setup};
+use shoal_actors::{Cache, Error, HasStatus, Name, Object, Setup, Verb};
 
 pub use self::write::{NewRevision, RevisionWrite, template_of, write_revisions};
 use crate::pods::PodRef;
@@ -75,7 +75,7 @@ pub struct RevisionHistory {
 
 /// The cache of revisions, whose changes trigger the `sets` that they concern.
 pub fn watch<K: HasRevisions>(setup: &mut Setup, sets: &Cache<K>) -> Cache<ControllerRevision> {
-    setup.needs::<ControllerRevision>(&["get", "list", "create", "patch", "delete"]);
+    setup.requires::<ControllerRevision>(&[Verb::GET, Verb::LIST, Verb::CREATE, Verb::PATCH, Verb::DELETE]);
     let sets = sets.clone();
     setup.watches(move |change, keys| enqueue_owners(&sets, &change, keys))
 }

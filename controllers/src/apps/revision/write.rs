@@ -53,7 +53,7 @@ impl<K: HasRevisions> NewRevision<K> {
     pub async fn execute(&self, writer: &Writer) -> Result<(), Error> {
         for meta in self.possible_orphans.iter().map(|it| &it.meta) {
             // A second revision of one template would restart the pods that are about to be adopted.
-            let live = writer.live().meta(&meta.resource, &meta.namespace, &meta.name).await?;
+            let live = writer.live().get_metadata(&meta.resource, &meta.namespace, &meta.name).await?;
             if live.is_some_and(|live| live.revision != meta.revision) {
                 return Ok(());
             }
@@ -62,7 +62,7 @@ impl<K: HasRevisions> NewRevision<K> {
         // A new revision would replace all pods, so check live that theirs is really gone and not just missing from the
         // cache.
         if self.is_history_missing {
-            let live = writer.live().list(&ControllerRevision::resource(), &set.namespace).await?;
+            let live = writer.live().list_metadata(&ControllerRevision::resource(), &set.namespace).await?;
             if live.iter().any(|revision| self.would_own(revision)) {
                 return Ok(());
             }
@@ -71,7 +71,7 @@ impl<K: HasRevisions> NewRevision<K> {
         created.map(drop).map_err(|error| {
             if !error.is_routine() {
                 let message = format!("Error creating ControllerRevision {}: {}", self.name, error.message());
-                writer.record(set, Event::warning("FailedCreate", message));
+                writer.record_event(set, Event::warning("FailedCreate", message));
             }
             create_retry::retry(error)
         })

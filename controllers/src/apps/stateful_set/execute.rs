@@ -30,7 +30,7 @@ pub async fn execute(
     if let Some(time) = requeue {
         writer.requeue_at(time);
     }
-    steps.warnings.iter().for_each(|event| writer.record(&set.meta, event.clone()));
+    steps.warnings.iter().for_each(|event| writer.record_event(&set.meta, event.clone()));
     let revision_writes = write_revisions(writer, &steps.revision_writes).await;
     let outcome = write_pods(&set, &steps, &status.update_revision, writer).await;
 
@@ -106,11 +106,11 @@ impl PodControl<'_> {
         match &created {
             Ok(_) => self
                 .writer
-                .record(set, Event::normal(CREATE.1, format!("create Claim {name} {place} success"))),
+                .record_event(set, Event::normal(CREATE.1, format!("create Claim {name} {place} success"))),
             Err(error) if error.is_routine() => {}
             Err(error) => {
                 let message = format!("create Claim {name} for {place} failed error: {}", error.message());
-                self.writer.record(set, Event::warning(CREATE.2, message));
+                self.writer.record_event(set, Event::warning(CREATE.2, message));
             }
         }
         created.map(drop)
@@ -160,7 +160,7 @@ impl PodControl<'_> {
             Err(error) if error.is_routine() => return outcome.map(drop),
             Err(error) => Event::warning(failed, failure(verb, self.set, pod, error.message())),
         };
-        self.writer.record(&self.set.meta, event);
+        self.writer.record_event(&self.set.meta, event);
         outcome.map(drop)
     }
 }

@@ -18,7 +18,7 @@ mod plan;
 #[cfg(test)]
 mod tests;
 
-use shoal_actors::{Cache, Controller, Definition, Error, Pass, Setup, Writer};
+use shoal_actors::{Cache, Controller, Definition, Error, ReconcileRequest, Setup, Verb, Writer};
 
 use self::plan::PodPlan;
 use super::create_retry;
@@ -43,9 +43,9 @@ struct StatefulSets {
 
 impl StatefulSets {
     fn new(setup: &mut Setup) -> Self {
-        setup.needs::<StatefulSet>(&["get", "update status"]);
-        setup.needs::<Pod>(&["create", "delete", "patch"]);
-        setup.needs::<PersistentVolumeClaim>(&["create", "update"]);
+        setup.requires::<StatefulSet>(&[Verb::GET, Verb::UPDATE_STATUS]);
+        setup.requires::<Pod>(&[Verb::CREATE, Verb::DELETE, Verb::PATCH]);
+        setup.requires::<PersistentVolumeClaim>(&[Verb::CREATE, Verb::UPDATE]);
         let sets = setup.reconciles::<StatefulSet>();
         create_retry::watch(setup, &sets);
 
@@ -81,8 +81,8 @@ impl Controller for StatefulSets {
     type Facts = ();
     type Plan = Option<Plan<StatefulSet, PodPlan>>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        self.sets.at(&pass.key).map(|set| plan::plan(self, &set, pass)).transpose()
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        self.sets.at(&request.key).map(|set| plan::plan(self, &set, request)).transpose()
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use shoal_actors::{Backoff, Error, Event, Name, Object, Owner, Pass};
+use shoal_actors::{Backoff, Error, Event, Name, Object, Owner, ReconcileRequest};
 
 use super::StatefulSets;
 use super::identity::{self, NAME_LABEL, Ordinal};
@@ -92,7 +92,11 @@ pub struct NewPod {
     pub claims: Vec<NewClaim>,
 }
 
-pub fn plan(caches: &StatefulSets, set: &SetRef, pass: &Pass) -> Result<Plan<StatefulSet, PodPlan>, Error> {
+pub fn plan(
+    caches: &StatefulSets,
+    set: &SetRef,
+    request: &ReconcileRequest,
+) -> Result<Plan<StatefulSet, PodPlan>, Error> {
     let membership = |pod: &Object<Pod>| match identity::ordinal(set, &pod.meta) {
         Some(_) => Membership::Member,
         None => Membership::Excluded,
@@ -101,7 +105,7 @@ pub fn plan(caches: &StatefulSets, set: &SetRef, pass: &Pass) -> Result<Plan<Sta
     if let Some(claims) = claims {
         return Ok(Plan::Claim(claims));
     }
-    let mut availability = Availability::new(set.spec.min_ready_seconds, pass.now);
+    let mut availability = Availability::new(set.spec.min_ready_seconds, request.now);
     let mut replica = |pod: &PodRef| {
         let is_available = is_ready(pod) && availability.check(pod);
         Some((identity::ordinal(set, &pod.meta)?, Replica { pod: pod.clone(), is_available }))
@@ -111,7 +115,7 @@ pub fn plan(caches: &StatefulSets, set: &SetRef, pass: &Pass) -> Result<Plan<Sta
         set: set.clone(),
         steps: Steps::default(),
         status: status(set, &replicas_by_ordinal, &set.status.current_revision, &set.status.update_revision),
-        failed_pod_backoff: FailedPodBackoff::from_memory(pass, &set.meta),
+        failed_pod_backoff: FailedPodBackoff::from_memory(request, &set.meta),
         requeue: availability.next_change,
     };
     if set.meta.is_terminating() {

@@ -34,12 +34,12 @@ fn controller(set: Value, pods: &[&str], claims: Vec<Value>) -> StatefulSets {
     }
 }
 
-fn pass(controller: &StatefulSets, second: i64) -> Pass {
-    Pass::new(controller.sets.all()[0].meta.key(), time(second))
+fn request(controller: &StatefulSets, second: i64) -> ReconcileRequest {
+    ReconcileRequest::new(controller.sets.all()[0].meta.key(), time(second))
 }
 
-fn work_in(controller: &StatefulSets, pass: &Pass) -> PodPlan {
-    match controller.plan(pass, ()).unwrap() {
+fn work_in(controller: &StatefulSets, request: &ReconcileRequest) -> PodPlan {
+    match controller.plan(request, ()).unwrap() {
         Some(Plan::Pods(work)) => *work,
         other => panic!("{other:?}"),
     }
@@ -47,7 +47,7 @@ fn work_in(controller: &StatefulSets, pass: &Pass) -> PodPlan {
 
 fn work(set: Value, pods: &[&str], claims: Vec<Value>) -> PodPlan {
     let controller = controller(set, pods, claims);
-    work_in(&controller, &pass(&controller, 100))
+    work_in(&controller, &request(&controller, 100))
 }
 
 fn summary(PodPlan { steps, .. }: &PodPlan) -> String {
@@ -176,10 +176,10 @@ fn a_huge_replica_count_costs_a_bounded_reconcile() {
 #[test]
 fn a_pod_that_keeps_ending_is_replaced_ever_later() {
     let controller = controller(set(json!({})), &["0 new Failed"], vec![]);
-    let mut failed_pod_backoff = work_in(&controller, &pass(&controller, 0)).failed_pod_backoff;
+    let mut failed_pod_backoff = work_in(&controller, &request(&controller, 0)).failed_pod_backoff;
     let mut replaced = Vec::new();
     for second in 0..100 {
-        let work = work_in(&controller, &pass(&controller, second).remembering(failed_pod_backoff));
+        let work = work_in(&controller, &request(&controller, second).remembering(failed_pod_backoff));
         assert_eq!(work.failed_pod_backoff.due.is_some(), work.steps.ended.is_empty());
         replaced.extend(work.steps.ended.iter().map(|_| second));
         failed_pod_backoff = work.failed_pod_backoff;
@@ -272,7 +272,7 @@ fn a_terminating_set_only_updates_its_status() {
 fn a_pod_with_another_name_is_released() {
     for sketch in ["01 new", "x new", "a-0 new"] {
         let controller = controller(set(json!({})), &[sketch], vec![]);
-        let plan = controller.plan(&pass(&controller, 0), ()).unwrap();
+        let plan = controller.plan(&request(&controller, 0), ()).unwrap();
         assert!(matches!(plan, Some(Plan::Claim(claims)) if claims.release.len() == 1), "{sketch}");
     }
 }

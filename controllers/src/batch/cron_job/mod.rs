@@ -25,8 +25,8 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use parking_lot::Mutex;
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Event, Failure, Meta, Object, Pass, Propagation,
-    RequestError, Setup, Writer,
+    Cache, Controller, Definition, Deletion, Error, Event, Failure, Meta, Object, Propagation,
+    ReconcileRequest, RequestError, Setup, Verb, Writer,
 };
 
 use self::plan::{Inputs, Plan, ScheduledJob};
@@ -76,8 +76,8 @@ impl PreviousReconcile {
 
 impl CronJobs {
     fn new(setup: &mut Setup) -> Self {
-        setup.needs::<CronJob>(&["update status"]);
-        setup.needs::<Job>(&["create", "delete"]);
+        setup.requires::<CronJob>(&[Verb::UPDATE_STATUS]);
+        setup.requires::<Job>(&[Verb::CREATE, Verb::DELETE]);
         let starts_seen = Arc::<Mutex<SeenStarts>>::default();
         let seen = starts_seen.clone();
         setup.tracks::<CronJob>(move |change| seen.lock().note_cron_job(&change));
@@ -105,13 +105,13 @@ impl Controller for CronJobs {
     type Facts = ();
     type Plan = Option<(Plan, PreviousReconcile)>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        let Some(cron) = self.crons.at(&pass.key) else { return Ok(None) };
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        let Some(cron) = self.crons.at(&request.key) else { return Ok(None) };
         let memory =
-            pass.memory::<PreviousReconcile>().filter(|memory| memory.cron.meta.uid == cron.meta.uid);
-        let edited = memory.and_then(|memory| memory.edited(&cron, pass.now));
+            request.memory::<PreviousReconcile>().filter(|memory| memory.cron.meta.uid == cron.meta.uid);
+        let edited = memory.and_then(|memory| memory.edited(&cron, request.now));
         let seen_start = self.starts_seen.lock().latest(&cron.meta.uid);
-        let inputs = Inputs { jobs: &self.jobs, seen_start, edited, local: &self.local, now: pass.now };
+        let inputs = Inputs { jobs: &self.jobs, seen_start, edited, local: &self.local, now: request.now };
         let mut plan = plan::plan(&cron, &inputs);
         let mut events = EventDeduplicator::default();
         for event in plan.lasting_events {
@@ -129,7 +129,7 @@ impl Controller for CronJobs {
             writer.requeue_at(time);
             writer.requeue_after(MAX_REQUEUE_DELAY);
         }
-        lasting_events.into_iter().for_each(|notice| writer.record(&cron.meta, notice));
+        lasting_events.into_iter().for_each(|notice| writer.record_event(&cron.meta, notice));
         writer.remember(memory);
 
         // Old Jobs are cleared even if the new one is refused: they may be what fills the quota.
@@ -138,7 +138,7 @@ impl Controller for CronJobs {
             None => Ok(()),
         };
         writer.update_status(&cron, &status).await?;
-        events.into_iter().for_each(|event| writer.record(&cron.meta, event));
+        events.into_iter().for_each(|event| writer.record_event(&cron.meta, event));
         in_parallel(expired.iter().map(|job| delete(&cron.meta, &job.meta, writer))).await?;
         started.map_err(|error| error.retry_within(MAX_RETRY_DELAY))
     }
@@ -162,12 +162,15 @@ async fn run(
         Err(error) => {
             if !error.is_routine() {
                 let message = format!("Error creating job: {}", error.message());
-                writer.record(&cron.meta, Event::warning("FailedCreate", message));
+                writer.record_event(&cron.meta, Event::warning("FailedCreate", message));
             }
             return Err(error.into());
         }
     };
-    writer.record(&cron.meta, Event::normal("SuccessfulCreate", format!("Created job {}", job.meta.name)));
+    writer.record_event(
+        &cron.meta,
+        Event::normal("SuccessfulCreate", format!("Created job {}", job.meta.name)),
+    );
     status.active.push((&job.meta).into());
     status.last_schedule_time = Some(start.time);
     Ok(())
@@ -177,10 +180,13 @@ async fn delete(cron: &Meta, job: &Meta, writer: &Writer) -> Result<(), RequestE
     let outcome = writer.delete(job, Deletion::default().propagate(Propagation::Background)).await;
     match &outcome {
         Ok(true) => {
-            writer.record(cron, Event::normal("SuccessfulDelete", format!("Deleted job {}", job.name)))
+            writer.record_event(cron, Event::normal("SuccessfulDelete", format!("Deleted job {}", job.name)))
         }
         Err(error) if !error.is_routine() => {
-            writer.record(cron, Event::warning("FailedDelete", format!("Deleted job: {}", error.message())));
+            writer.record_event(
+                cron,
+                Event::warning("FailedDelete", format!("Deleted job: {}", error.message())),
+            );
         }
         _ => {}
     }

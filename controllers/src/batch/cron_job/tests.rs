@@ -189,10 +189,12 @@ fn an_edit_starts_no_past_job_and_an_event_is_emitted_once() {
     let mut memory: Option<PreviousReconcile> = None;
     for (schedule, now, expected) in reconciles {
         let cron = object::<CronJob>(cron(json!({"schedule": schedule}), None, &[]));
-        let pass = memory.into_iter().fold(Pass::new(cron.meta.key(), minute(now)), Pass::remembering);
+        let request = memory
+            .into_iter()
+            .fold(ReconcileRequest::new(cron.meta.key(), minute(now)), ReconcileRequest::remembering);
         let (crons, jobs) = (Cache::from_iter([cron]), Cache::default());
         let controller = CronJobs { crons, jobs, starts_seen: Arc::default(), local: TimeZone::UTC };
-        let (plan, next) = controller.plan(&pass, ()).unwrap().unwrap();
+        let (plan, next) = controller.plan(&request, ()).unwrap().unwrap();
         assert_eq!(summary(&plan), expected, "at {now}");
         memory = Some(next);
     }
@@ -209,10 +211,12 @@ fn an_edit_keeps_a_start_that_waits_for_a_running_job() {
     for (schedule, state, now, expected) in reconciles {
         let spec = json!({"schedule": schedule, "concurrencyPolicy": "Forbid"});
         let cron = object::<CronJob>(cron(spec, Some(60), &[60]));
-        let pass = memory.into_iter().fold(Pass::new(cron.meta.key(), minute(now)), Pass::remembering);
+        let request = memory
+            .into_iter()
+            .fold(ReconcileRequest::new(cron.meta.key(), minute(now)), ReconcileRequest::remembering);
         let (crons, jobs) = (Cache::from_iter([cron]), Cache::from_iter([object(job(60, state))]));
         let controller = CronJobs { crons, jobs, starts_seen: Arc::default(), local: TimeZone::UTC };
-        let (plan, next) = controller.plan(&pass, ()).unwrap().unwrap();
+        let (plan, next) = controller.plan(&request, ()).unwrap().unwrap();
         assert_eq!(summary(&plan), expected, "at {now}");
         memory = Some(next);
     }

@@ -29,8 +29,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use shoal_actors::{
-    Absent, Cache, Controller, Definition, Error, Failure, Key, Meta, Pass, Patch, RequestError, Setup,
-    Writer,
+    Absent, Cache, Controller, Definition, Error, Failure, Key, Meta, Patch, ReconcileRequest, RequestError,
+    Setup, Verb, Writer,
 };
 use tracing::debug;
 
@@ -77,8 +77,8 @@ enum Plan {
 
 impl Jobs {
     fn new(setup: &mut Setup) -> Self {
-        setup.needs::<Job>(&["get", "update status"]);
-        setup.needs::<Pod>(&["create", "delete", "patch"]);
+        setup.requires::<Job>(&[Verb::GET, Verb::UPDATE_STATUS]);
+        setup.requires::<Pod>(&[Verb::CREATE, Verb::DELETE, Verb::PATCH]);
         let jobs = setup.reconciles::<Job>();
 
         let owners = jobs.clone();
@@ -118,18 +118,19 @@ impl Controller for Jobs {
     type Facts = ();
     type Plan = Plan;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Plan, Error> {
-        if pass.key.kind == *self.pods.resource().kind() {
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Plan, Error> {
+        if request.key.kind == *self.pods.resource().kind() {
             let pod =
-                self.pods.at(&pass.key).filter(|pod| pod.meta.controller().is_none() && is_tracked(pod));
+                self.pods.at(&request.key).filter(|pod| pod.meta.controller().is_none() && is_tracked(pod));
             return Ok(pod.map_or(Plan::Nothing, |pod| Plan::Release(vec![pod])));
         }
-        let job = self.jobs.at(&pass.key);
-        let (mut own, mut orphans): (Vec<_>, Vec<_>) = (self.pods.find(&TRACKED_FOR, &pass.key).into_iter())
-            .partition(|pod| job.as_ref().is_some_and(|job| pod.meta.is_controlled_by(&job.meta)));
+        let job = self.jobs.at(&request.key);
+        let (mut own, mut orphans): (Vec<_>, Vec<_>) =
+            (self.pods.find(&TRACKED_FOR, &request.key).into_iter())
+                .partition(|pod| job.as_ref().is_some_and(|job| pod.meta.is_controlled_by(&job.meta)));
         if !orphans.is_empty() {
             orphans.truncate(BURST);
-            return Ok(Plan::ReleaseOrphans(pass.key.clone(), orphans));
+            return Ok(Plan::ReleaseOrphans(request.key.clone(), orphans));
         }
         let Some(job) = job.filter(|job| !job.spec.is_managed_externally()) else { return Ok(Plan::Nothing) };
         if job.finished_condition().is_some() {
@@ -147,7 +148,13 @@ impl Controller for Jobs {
         };
         let namespace = self.namespaces.get(&job.meta.namespace, &job.meta.namespace.as_str().into());
         let is_namespace_terminating = namespace.is_some_and(|it| it.meta.is_terminating());
-        Ok(Plan::Sync(Box::new(plan::plan(&job, &pods, is_namespace_terminating, pass.memory(), pass.now))))
+        Ok(Plan::Sync(Box::new(plan::plan(
+            &job,
+            &pods,
+            is_namespace_terminating,
+            request.memory(),
+            request.now,
+        ))))
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
@@ -163,7 +170,7 @@ impl Controller for Jobs {
                 }
                 for (uid, pods) in by_job {
                     // The cache of pods may be ahead of the cache of Jobs.
-                    let job = writer.live().lookup_meta(
+                    let job = writer.live().lookup_metadata(
                         self.jobs.resource(),
                         &key.namespace,
                         &key.name,
@@ -223,7 +230,7 @@ async fn sync_job(progress: JobPlan, writer: &Writer) -> Result<(), Error> {
             }
             written => written?,
         };
-        events.into_iter().for_each(|event| writer.record(&job.meta, event));
+        events.into_iter().for_each(|event| writer.record_event(&job.meta, event));
     }
     let released =
         in_parallel(release.iter().map(|pod| remove_finalizer(writer, &pod.meta, finalizer_removal()))).await;

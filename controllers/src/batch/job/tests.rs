@@ -416,7 +416,7 @@ fn finalizers_go_from_pods_that_nothing_will_count() {
         };
         let pod = &pods(list)[0].meta;
         let key = pod.controller_key(controller.jobs.resource()).unwrap_or(pod.key());
-        let found = match controller.plan(&Pass::new(key, time(NOW)), ()).unwrap() {
+        let found = match controller.plan(&ReconcileRequest::new(key, time(NOW)), ()).unwrap() {
             Plan::ReleaseOrphans(_, pods) => format!("check {}", names(&pods)),
             Plan::Release(pods) => format!("release {}", names(&pods)),
             Plan::Sync(progress) => summary(&progress),
@@ -449,8 +449,8 @@ fn counts_are_exact_wherever_a_reconcile_is_interrupted() {
         let spec = json!({"completions": 8, "parallelism": 3, "backoffLimit": 999});
         let mut stored = job(if seed % 2 == 0 { spec } else { indexed(spec) }, json!({}));
         let (mut live, mut made, mut ends) = (Vec::<String>::new(), 0, [0, 0]);
-        for pass in 0.. {
-            assert!(pass < 999, "seed {seed} does not end");
+        for request in 0.. {
+            assert!(request < 999, "seed {seed} does not end");
             let plan = planned(stored.clone(), &live.join(","), None);
             let mut survives = std::iter::repeat_with(|| rng.random_bool(0.8)).take_while(|it| *it).fuse();
             for (pod, _) in plan.create.iter().zip(&mut survives) {

@@ -21,8 +21,8 @@ use k8s_openapi::api::admissionregistration::v1 as admission;
 use serde::Deserialize;
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Discovery, Error, Failure, Kind, Meta, Object, Pass, Patch, Reader,
-    Resource, Slim, Writer,
+    Cache, Controller, Definition, Discovery, Error, Failure, Kind, Meta, Object, Patch, Reader,
+    ReconcileRequest, Resource, Slim, Verb, Writer,
 };
 
 use self::report::TypeCheckResult;
@@ -50,7 +50,7 @@ impl Kind for Policy {
 
 pub fn definition() -> Definition {
     Definition::new("validatingadmissionpolicy-status-controller", |setup| {
-        setup.needs::<Policy>(&["patch status"]);
+        setup.requires::<Policy>(&[Verb::PATCH_STATUS]);
         // A reconcile holds schemas of some megabytes.
         setup.workers(2);
         PolicyTypeChecker(setup.reconciles())
@@ -122,7 +122,7 @@ impl PolicySchemas {
                 "" => &["openapi", "v3", "api", resource.version()],
                 group => &["openapi", "v3", "apis", group, resource.version()],
             };
-            let document = match live.read(path, &[]).await {
+            let document = match live.get_path(path, &[]).await {
                 // A kind without a schema goes unchecked.
                 Err(error)
                     if matches!(
@@ -144,17 +144,17 @@ impl Controller for PolicyTypeChecker {
     type Facts = Option<(Arc<Object<Policy>>, PolicySchemas)>;
     type Plan = Option<(Meta, TypeCheckResult)>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Self::Facts, Error> {
         let unchecked = |policy: &Arc<Object<Policy>>| {
             policy.status.observed_generation < Some(policy.meta.generation)
                 || policy.status.type_checking.is_none()
         };
-        let Some(policy) = self.0.at(&pass.key).filter(unchecked) else { return Ok(None) };
+        let Some(policy) = self.0.at(&request.key).filter(unchecked) else { return Ok(None) };
         let schemas = PolicySchemas::fetch(&policy.spec, live).await?;
         Ok(Some((policy, schemas)))
     }
 
-    fn plan(&self, _: &Pass, facts: Self::Facts) -> Result<Self::Plan, Error> {
+    fn plan(&self, _: &ReconcileRequest, facts: Self::Facts) -> Result<Self::Plan, Error> {
         let Some((policy, schemas)) = facts else { return Ok(None) };
         Ok(Some((policy.meta.clone(), report::inspect(&policy.spec, &schemas)?)))
     }

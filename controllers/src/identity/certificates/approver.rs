@@ -7,14 +7,16 @@ use std::sync::Arc;
 
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
 use serde_json::{Value, json};
-use shoal_actors::{Cache, Controller, Definition, Error, Object, Pass, Reader, Resource, Writer};
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Object, Reader, ReconcileRequest, Resource, Verb, Writer,
+};
 
 use super::policy::Signer;
 use super::{ACCOUNT, Csr, add_condition};
 
 pub fn definition() -> Definition {
     Definition::new("certificatesigningrequest-approving-controller", |setup| {
-        setup.needs::<Csr>(&["update approval"]);
+        setup.requires::<Csr>(&[Verb::UPDATE.on("approval")]);
         CsrApprover(setup.reconciles())
     })
     .account(ACCOUNT)
@@ -57,8 +59,8 @@ impl Controller for CsrApprover {
     type Facts = Option<(Arc<Object<Csr>>, Option<&'static ApprovalRule>)>;
     type Plan = Option<(Arc<Object<Csr>>, &'static ApprovalRule)>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
-        let Some(csr) = self.0.at(&pass.key) else { return Ok(None) };
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Self::Facts, Error> {
+        let Some(csr) = self.0.at(&request.key) else { return Ok(None) };
         let (approval_rules, spec) = (approval_rules(&csr)?, &csr.spec);
         for rule in approval_rules {
             let resource = &csr.meta.resource;
@@ -77,7 +79,7 @@ impl Controller for CsrApprover {
         Ok((!approval_rules.is_empty()).then_some((csr, None)))
     }
 
-    fn plan(&self, _: &Pass, reviewed: Self::Facts) -> Result<Self::Plan, Error> {
+    fn plan(&self, _: &ReconcileRequest, reviewed: Self::Facts) -> Result<Self::Plan, Error> {
         let Some((csr, rule)) = reviewed else { return Ok(None) };
         // Return an error so that the request is retried, because the permission may yet be granted.
         let refused = || {

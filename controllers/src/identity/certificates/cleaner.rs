@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use shoal_actors::{Cache, Controller, Definition, Error, Object, Pass, Writer};
+use shoal_actors::{Cache, Controller, Definition, Error, Object, ReconcileRequest, Verb, Writer};
 
 use super::x509::Certificate;
 use super::{ACCOUNT, Csr};
@@ -18,7 +18,7 @@ const PENDING_RETENTION: Duration = Duration::from_hours(24);
 
 pub fn definition() -> Definition {
     Definition::new("certificatesigningrequest-cleaner-controller", |setup| {
-        setup.needs::<Csr>(&["delete"]);
+        setup.requires::<Csr>(&[Verb::DELETE]);
         CsrCleaner(setup.reconciles())
     })
     .account(ACCOUNT)
@@ -46,8 +46,8 @@ impl Controller for CsrCleaner {
     type Facts = ();
     type Plan = Expiry;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Expiry, Error> {
-        Ok(self.0.at(&pass.key).map_or(Expiry::Never, |csr| Expiry::of(&csr.meta, end(&csr), pass.now)))
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Expiry, Error> {
+        Ok(self.0.at(&request.key).map_or(Expiry::Never, |csr| Expiry::of(&csr.meta, end(&csr), request.now)))
     }
 
     async fn execute(&self, plan: Expiry, writer: &Writer) -> Result<(), Error> {

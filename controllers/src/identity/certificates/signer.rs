@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
-use shoal_actors::{Cache, Controller, Definition, Error, Object, Pass, Writer};
+use shoal_actors::{Cache, Controller, Definition, Error, Object, ReconcileRequest, Verb, Writer};
 
 use super::authority::Authority;
 use super::policy::Signer;
@@ -22,7 +22,7 @@ pub fn definition(settings: &Settings) -> Option<Definition> {
     let authorities = Some(settings.identity.authorities.clone()).filter(|it| !it.is_empty())?;
     let longest = settings.identity.certificate_lifetime;
     let definition = Definition::new("certificatesigningrequest-signing-controller", move |setup| {
-        setup.needs::<Csr>(&["update status"]);
+        setup.requires::<Csr>(&[Verb::UPDATE_STATUS]);
         if let Some(error) = authorities.values().find_map(|it| it.load().err()) {
             tracing::warn!(%error, "a signing CA is unusable, so its requests wait; mend its files");
         }
@@ -52,8 +52,8 @@ impl Controller for CsrSigner {
     type Facts = ();
     type Plan = Option<(Arc<Object<Csr>>, Step)>;
 
-    fn plan(&self, pass: &Pass, (): ()) -> Result<Self::Plan, Error> {
-        let Some(csr) = self.requests.at(&pass.key) else { return Ok(None) };
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
+        let Some(csr) = self.requests.at(&request.key) else { return Ok(None) };
         let open =
             csr.is("Approved") && !csr.is("Denied") && !csr.is("Failed") && csr.certificate().is_none();
         let signer = Signer::named(&csr.spec.signer_name).filter(|_| open);

@@ -19,8 +19,8 @@ mod tests;
 use std::time::Duration;
 
 use shoal_actors::{
-    CatchUp, Change, Controller, Definition, Deletion, Error, Everything, Failure, Key, Lookup, Meta, Owner,
-    Pass, Reader, RequestError, Writer,
+    CatchUp, Change, Controller, Definition, Deletion, Error, Failure, Key, Lookup, Meta, MetadataCache,
+    Owner, Reader, ReconcileRequest, RequestError, Writer,
 };
 use tracing::debug;
 
@@ -42,7 +42,7 @@ pub fn definition() -> Definition {
 }
 
 /// Enqueues the keys that a change affects.
-fn triggers(change: &Change<'_, Meta>, cache: &Everything, keys: &mut Vec<Key>) {
+fn triggers(change: &Change<'_, Meta>, cache: &MetadataCache, keys: &mut Vec<Key>) {
     let finalizer_changed = change.alters(GcFinalizer::of);
     let owners_changed = change.alters(|object| &object.owners);
     if let Some(new) = change.new.filter(|_| finalizer_changed || owners_changed)
@@ -61,7 +61,7 @@ fn triggers(change: &Change<'_, Meta>, cache: &Everything, keys: &mut Vec<Key>) 
 }
 
 struct GarbageCollector {
-    cache: Everything,
+    cache: MetadataCache,
     orphaning: OrphaningOwners,
 }
 
@@ -69,8 +69,8 @@ impl Controller for GarbageCollector {
     type Facts = Facts;
     type Plan = Plan;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Facts, Error> {
-        let Some(cached) = self.cache.at(&pass.key) else { return Ok(Facts::Nothing) };
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Facts, Error> {
+        let Some(cached) = self.cache.at(&request.key) else { return Ok(Facts::Nothing) };
         if let Some(gc_finalizer) = GcFinalizer::of(&cached) {
             let caught_up = plan::waits_for(&cached, gc_finalizer, &self.cache).is_empty();
             if caught_up {
@@ -88,7 +88,8 @@ impl Controller for GarbageCollector {
         if !plan::may_be_garbage(&cached, &self.cache) {
             return Ok(Facts::Nothing);
         }
-        let dependent = live.meta(&cached.resource, &cached.namespace, &cached.name).await.map_err(retry)?;
+        let dependent =
+            live.get_metadata(&cached.resource, &cached.namespace, &cached.name).await.map_err(retry)?;
         let Some(dependent) = dependent.filter(|it| !it.is_terminating()) else { return Ok(Facts::Nothing) };
         let mut owners = Vec::new();
         for owner in dependent.owners.iter() {
@@ -106,8 +107,8 @@ impl Controller for GarbageCollector {
         Ok(Facts::PossibleGarbage { dependent, owners })
     }
 
-    fn plan(&self, pass: &Pass, facts: Facts) -> Result<Plan, Error> {
-        Ok(plan::plan(facts, &self.cache, pass.now))
+    fn plan(&self, request: &ReconcileRequest, facts: Facts) -> Result<Plan, Error> {
+        Ok(plan::plan(facts, &self.cache, request.now))
     }
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
@@ -145,7 +146,7 @@ impl GarbageCollector {
             if resource.is_namespaced() && dependent.namespace.is_empty() {
                 return Ok(OwnerState::OutOfScope);
             }
-            match live.lookup_meta(resource, &dependent.namespace, &owner.name, Some(&owner.uid)).await {
+            match live.lookup_metadata(resource, &dependent.namespace, &owner.name, Some(&owner.uid)).await {
                 Ok(Lookup::Found(found)) => return Ok(OwnerState::of(&found)),
                 Ok(Lookup::Absent(absent)) => return Ok(OwnerState::Gone(absent)),
                 Err(error) if error.is(Failure::NotServed) => {}
@@ -161,7 +162,7 @@ impl GarbageCollector {
                 debug!(?absent, "collecting an object that has no living owner");
                 writer.delete(&dependent, Deletion::default().propagate(propagation).if_unchanged()).await?;
             }
-            Step::Warn(object, event) => writer.record(&object, event),
+            Step::Warn(object, event) => writer.record_event(&object, event),
             Step::SetOwners(object, owners) => {
                 writer.patch(&object, OwnerReferences(&owners).merge_patch()).await?;
             }

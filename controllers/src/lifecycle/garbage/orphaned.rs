@@ -12,7 +12,7 @@ use std::time::Instant;
 use futures::lock::Mutex as AsyncMutex;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use shoal_actors::{CatchUp, Everything, Failure, Reader, RequestError, Uid, Writer};
+use shoal_actors::{CatchUp, Failure, MetadataCache, Reader, RequestError, Uid, Writer};
 
 const RECORD: &str = "orphaning-owners";
 /// This many UIDs take 16 KB. Pruning them costs one list of every resource.
@@ -32,7 +32,7 @@ pub struct OrphaningRecord {
 
 impl OrphaningRecord {
     /// Drops the owners that no object refers to. The caches must have caught up since it was read.
-    pub fn prune(&mut self, cache: &Everything) {
+    pub fn prune(&mut self, cache: &MetadataCache) {
         let newest = self.owners.split_off(self.owners.len().saturating_sub(ALWAYS_KEPT));
         self.owners.retain(|owner| cache.has_dependents(owner));
         self.owners.extend(newest);
@@ -58,15 +58,15 @@ impl OrphaningOwners {
             return Ok(stored.clone());
         }
         let sent = Instant::now();
-        let stored = Arc::new(live.record::<OrphaningRecord>(RECORD).await?.value);
+        let stored = Arc::new(live.load_record::<OrphaningRecord>(RECORD).await?.value);
         *last = Some((sent, stored.clone()));
         Ok(stored)
     }
 
     /// Returns once the record holds `owner`.
-    pub async fn add(&self, owner: &Uid, cache: &Everything, writer: &Writer) -> Result<(), RequestError> {
+    pub async fn add(&self, owner: &Uid, cache: &MetadataCache, writer: &Writer) -> Result<(), RequestError> {
         // A dry run stores nothing, so it must not take the UIDs that real reconciles are waiting to have stored.
-        if writer.live().is_rehearsal() {
+        if writer.live().is_dry_run() {
             return Ok(());
         }
         self.pending.lock().insert(owner.clone());
@@ -82,8 +82,8 @@ impl OrphaningOwners {
         Ok(())
     }
 
-    async fn store_pending(&self, cache: &Everything, writer: &Writer) -> Result<(), RequestError> {
-        let record = writer.live().record::<OrphaningRecord>(RECORD).await?;
+    async fn store_pending(&self, cache: &MetadataCache, writer: &Writer) -> Result<(), RequestError> {
+        let record = writer.live().load_record::<OrphaningRecord>(RECORD).await?;
         let mut stored = record.value.clone();
         if stored.owners.len() >= CAPACITY {
             writer.live().catch_up(CatchUp::Now).await?;
@@ -93,7 +93,7 @@ impl OrphaningOwners {
         stored.owners.retain(|owner| !batch.contains(owner));
         stored.owners.extend(batch.iter().cloned());
         if stored != record.value {
-            writer.store(&record, stored).await?;
+            writer.store_record(&record, stored).await?;
         }
         self.pending.lock().retain(|owner| !batch.contains(owner));
         Ok(())

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use shoal_actors::{Absent, Event, Everything, Meta, Owner, Propagation};
+use shoal_actors::{Absent, Event, Meta, MetadataCache, Owner, Propagation};
 
 use crate::lifecycle::BURST;
 
@@ -91,14 +91,14 @@ pub struct Plan {
     pub requeue_after: Option<Duration>,
 }
 
-pub fn cached_owner(cache: &Everything, dependent: &Meta, owner: &Owner) -> Option<Meta> {
+pub fn cached_owner(cache: &MetadataCache, dependent: &Meta, owner: &Owner) -> Option<Meta> {
     cache
         .get(owner.serving_group(), &owner.kind, &dependent.namespace, &owner.name)
         .filter(|found| found.uid == owner.uid)
 }
 
 /// Whether the object has an owner that the caches do not show as alive.
-pub fn may_be_garbage(object: &Meta, cache: &Everything) -> bool {
+pub fn may_be_garbage(object: &Meta, cache: &MetadataCache) -> bool {
     let lives =
         |owner| cached_owner(cache, object, owner).is_some_and(|it| OwnerState::of(&it) == OwnerState::Alive);
     !object.is_terminating() && !object.owners.iter().all(lives)
@@ -106,7 +106,7 @@ pub fn may_be_garbage(object: &Meta, cache: &Everything) -> bool {
 
 /// Some of the dependents that keep an owner's finalizer in place, if any do. The owner is reconciled each time that
 /// one is deleted, so collecting all of them would take quadratic time.
-pub fn waits_for(owner: &Meta, gc_finalizer: GcFinalizer, cache: &Everything) -> Vec<Meta> {
+pub fn waits_for(owner: &Meta, gc_finalizer: GcFinalizer, cache: &MetadataCache) -> Vec<Meta> {
     if gc_finalizer == GcFinalizer::Orphan {
         return cache.some_dependents(owner, BURST, |_| true);
     }
@@ -125,7 +125,7 @@ fn blocks(owner: &Owner) -> bool {
 
 /// The owners that wait for this object, directly or through others. If it waited for one of them too, they would
 /// deadlock.
-fn waiting_ancestors(object: &Meta, cache: &Everything) -> HashSet<shoal_actors::Uid> {
+fn waiting_ancestors(object: &Meta, cache: &MetadataCache) -> HashSet<shoal_actors::Uid> {
     let (mut found, mut open) = (HashSet::new(), vec![object.clone()]);
     while let Some(below) = open.pop() {
         let blocked =
@@ -137,7 +137,7 @@ fn waiting_ancestors(object: &Meta, cache: &Everything) -> HashSet<shoal_actors:
     found
 }
 
-pub fn plan(facts: Facts, cache: &Everything, now: Timestamp) -> Plan {
+pub fn plan(facts: Facts, cache: &MetadataCache, now: Timestamp) -> Plan {
     match facts {
         Facts::Nothing => Plan::default(),
         Facts::PossibleGarbage { dependent, owners } => collect(dependent, &owners, cache, now),
@@ -145,7 +145,7 @@ pub fn plan(facts: Facts, cache: &Everything, now: Timestamp) -> Plan {
     }
 }
 
-fn collect(dependent: Meta, owner_states: &[OwnerState], cache: &Everything, now: Timestamp) -> Plan {
+fn collect(dependent: Meta, owner_states: &[OwnerState], cache: &MetadataCache, now: Timestamp) -> Plan {
     let owners = || dependent.owners.iter().zip(owner_states);
     let elsewhere = |owner: &Owner| {
         cache
@@ -205,7 +205,7 @@ fn misplaced_event(dependent: &Meta, owner: &Owner) -> Event {
     )
 }
 
-fn release(owner: Meta, gc_finalizer: GcFinalizer, caught_up: bool, cache: &Everything) -> Plan {
+fn release(owner: Meta, gc_finalizer: GcFinalizer, caught_up: bool, cache: &MetadataCache) -> Plan {
     let dependents = waits_for(&owner, gc_finalizer, cache);
     let steps = match gc_finalizer {
         // The last dependent was deleted between `observe` and `plan`, so the caches have not been checked yet.

@@ -27,7 +27,7 @@ fn meta(text: &str) -> Meta {
     object::<Pod>(json!({"metadata": metadata})).meta.clone()
 }
 
-fn cache(objects: &[&str]) -> Everything {
+fn cache(objects: &[&str]) -> MetadataCache {
     objects.iter().map(|text| meta(text)).collect()
 }
 
@@ -138,7 +138,7 @@ fn only_changes_that_can_matter_trigger_keys() {
 fn deep_chains_long_cycles_and_many_dependents_are_planned_in_bounded_steps() {
     const SIZE: usize = 1000;
     let chain = || (1..SIZE).map(|at| format!("{at} <!{} dying +fg", at - 1));
-    let release = |name: &str, cache: &Everything| {
+    let release = |name: &str, cache: &MetadataCache| {
         let owner = cache.at(&meta(name).key()).unwrap();
         plan::plan(
             Facts::Waiting { gc_finalizer: GcFinalizer::of(&owner).unwrap(), owner, caught_up: true },
@@ -150,7 +150,7 @@ fn deep_chains_long_cycles_and_many_dependents_are_planned_in_bounded_steps() {
         let cache = chain().chain([root.into()]).map(|text| meta(&text)).collect();
         assert_eq!(describe(release("998", &cache)), expected);
     }
-    let family: Everything =
+    let family: MetadataCache =
         (0..SIZE).map(|at| meta(&format!("{at} <!o"))).chain([meta("o dying +orphan")]).collect();
     assert_eq!(release("o", &family).steps.len(), crate::lifecycle::BURST);
     assert_eq!(plan::waits_for(&meta("o"), GcFinalizer::Foreground, &family).len(), 1);

@@ -18,8 +18,8 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Failure, Kind, Namespace, Pass, Propagation, Reader,
-    Resource, Writer,
+    Cache, Controller, Definition, Deletion, Error, Failure, Kind, Namespace, Propagation, Reader,
+    ReconcileRequest, Resource, Verb, Writer,
 };
 
 use self::plan::{DeletionFirstSeen, FINALIZER, NamespaceContents, Plan};
@@ -31,7 +31,7 @@ use crate::views::pod::Pod;
 
 pub fn definition() -> Definition {
     Definition::new("namespace-controller", |setup| {
-        setup.needs::<NamespaceView>(&["update status", "update finalize"]);
+        setup.requires::<NamespaceView>(&[Verb::UPDATE_STATUS, Verb::UPDATE.on("finalize")]);
         NamespaceDeleter { namespaces: setup.reconciles() }
     })
 }
@@ -44,23 +44,27 @@ impl Controller for NamespaceDeleter {
     type Facts = Option<NamespaceContents>;
     type Plan = Option<Plan>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Option<NamespaceContents>, Error> {
-        let Some(namespace) = self.namespaces.at(&pass.key) else { return Ok(None) };
+    async fn observe(
+        &self,
+        request: &ReconcileRequest,
+        live: &Reader,
+    ) -> Result<Option<NamespaceContents>, Error> {
+        let Some(namespace) = self.namespaces.at(&request.key) else { return Ok(None) };
         if !namespace.meta.is_terminating() || !namespace.spec.finalizers.iter().any(|it| it == FINALIZER) {
             return Ok(None);
         }
-        let (name, pods) = (Namespace::from(pass.key.name.as_str()), Pod::resource());
+        let (name, pods) = (Namespace::from(request.key.name.as_str()), Pod::resource());
         let discovery = live.discover(Duration::ZERO).await?;
-        let mut contents = NamespaceContents::new(namespace, pass.now, discovery.failed().to_vec());
+        let mut contents = NamespaceContents::new(namespace, request.now, discovery.failed().to_vec());
         // Pods are deleted first, so that none keeps running without its NetworkPolicies.
-        contents.add(live.list(&pods, &name).await.map_err(|error| error.to_string()));
+        contents.add(live.list_metadata(&pods, &name).await.map_err(|error| error.to_string()));
         if contents.objects.is_empty() && contents.failures.is_empty() {
             let is_content = |it: &Resource| it.is_namespaced() && *it != pods && !is_alias(it);
             let rest = discovery
                 .resources()
-                .filter(|it| it.supports(&["list", "delete"]) && is_content(&it.resource));
-            let lists =
-                stream::iter(rest).map(async |it| (it.is_custom(), live.list(&it.resource, &name).await));
+                .filter(|it| it.has_verbs(&[Verb::LIST, Verb::DELETE]) && is_content(&it.resource));
+            let lists = stream::iter(rest)
+                .map(async |it| (it.is_custom(), live.list_metadata(&it.resource, &name).await));
             let mut lists = lists.buffer_unordered(4);
             while let Some((is_custom, list)) = lists.next().await {
                 match list {
@@ -74,12 +78,16 @@ impl Controller for NamespaceDeleter {
         }
         // Read the namespace last. If it still has the same UID, then everything that was listed belongs to it.
         let meta = &contents.namespace.meta;
-        let current = live.meta(&meta.resource, &meta.namespace, &meta.name).await?;
+        let current = live.get_metadata(&meta.resource, &meta.namespace, &meta.name).await?;
         Ok(current.is_some_and(|it| it.uid == meta.uid && it.is_terminating()).then_some(contents))
     }
 
-    fn plan(&self, pass: &Pass, contents: Option<NamespaceContents>) -> Result<Option<Plan>, Error> {
-        Ok(contents.map(|contents| plan::plan(contents, pass.memory::<DeletionFirstSeen>(), pass.now)))
+    fn plan(
+        &self,
+        request: &ReconcileRequest,
+        contents: Option<NamespaceContents>,
+    ) -> Result<Option<Plan>, Error> {
+        Ok(contents.map(|contents| plan::plan(contents, request.memory::<DeletionFirstSeen>(), request.now)))
     }
 
     async fn execute(&self, plan: Option<Plan>, writer: &Writer) -> Result<(), Error> {

@@ -15,8 +15,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Key, Meta, Object, Pass, Patch, Reader, Record,
-    RequestError, Uid, Writer,
+    Cache, Controller, Definition, Error, Event, Key, LeaseRecord, Meta, Object, Patch, Reader,
+    ReconcileRequest, RequestError, Uid, Verb, Writer,
 };
 use tracing::warn;
 
@@ -36,7 +36,7 @@ const MAX_RESERVATIONS: usize = 1000;
 pub fn definition(settings: &Settings) -> Option<Definition> {
     let ranges = settings.nodes.pod_ranges.clone()?;
     let definition = Definition::new("node-ipam-controller", move |setup| {
-        setup.needs::<Node>(&["patch"]);
+        setup.requires::<Node>(&[Verb::PATCH]);
         setup.works_without::<ServiceCidr>();
         let key = || Key::synthetic("PodRanges", "all");
         let nodes =
@@ -70,7 +70,7 @@ struct NodeIpam {
 
 #[derive(Debug)]
 struct Plan {
-    read: Record<Allocations>,
+    read: LeaseRecord<Allocations>,
     allocations: Allocations,
     /// Nodes to give their reserved ranges.
     assign: Vec<(NodeRef, Vec<IpNet>)>,
@@ -81,19 +81,19 @@ struct Plan {
 }
 
 impl Controller for NodeIpam {
-    type Facts = Option<(Record<Allocations>, DeletedHolders)>;
+    type Facts = Option<(LeaseRecord<Allocations>, DeletedHolders)>;
     type Plan = Option<Plan>;
 
-    async fn observe(&self, _: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
+    async fn observe(&self, _: &ReconcileRequest, live: &Reader) -> Result<Self::Facts, Error> {
         if !self.nodes.all().iter().any(|node| lacks_ranges(node)) {
             return Ok(None);
         }
-        let read: Record<Allocations> = live.record("pod-ranges").await?;
+        let read: LeaseRecord<Allocations> = live.load_record("pod-ranges").await?;
         let gone = reservations::gone(read.value.reserved.keys(), &self.nodes, live).await;
         Ok(Some((read, gone)))
     }
 
-    fn plan(&self, pass: &Pass, facts: Self::Facts) -> Result<Self::Plan, Error> {
+    fn plan(&self, request: &ReconcileRequest, facts: Self::Facts) -> Result<Self::Plan, Error> {
         let Some((read, gone)) = facts else { return Ok(None) };
         let mut nodes = self.nodes.all();
         let mut allocations = read.value.clone();
@@ -132,7 +132,7 @@ impl Controller for NodeIpam {
             allocations,
             assign,
             unserved,
-            previous_events: pass.memory().cloned().unwrap_or_default(),
+            previous_events: request.memory().cloned().unwrap_or_default(),
         }))
     }
 
@@ -146,7 +146,7 @@ impl Controller for NodeIpam {
         }
         events.emit(writer).remember(writer);
         if allocations != read.value {
-            writer.store(&read, allocations).await?;
+            writer.store_record(&read, allocations).await?;
         }
         Ok(in_parallel(assign.iter().map(|(node, ranges)| assign_ranges(writer, &node.meta, ranges))).await?)
     }
@@ -156,7 +156,7 @@ async fn assign_ranges(writer: &Writer, node: &Meta, ranges: &[IpNet]) -> Result
     let patch = Patch::merge(json!({"spec": {"podCIDR": ranges.first(), "podCIDRs": ranges}}));
     writer.patch(node, patch).await.map(drop).inspect_err(|error| {
         if !error.is_routine() {
-            writer.record(node, status_event(node, "CIDRAssignmentFailed"));
+            writer.record_event(node, status_event(node, "CIDRAssignmentFailed"));
         }
     })
 }

@@ -65,9 +65,9 @@ fn reservations_hold_until_their_node_shows_them_or_is_gone() {
         reserved: reserved.map(|(it, ranges)| (it.into(), nets(ranges))).into(),
         last: nets(reserved[2].1),
     };
-    let pass = Pass::new(node_key(""), time(0));
+    let request = ReconcileRequest::new(node_key(""), time(0));
     let plan_of = |allocations, gone| {
-        ipam.plan(&pass, Some((Record::new("test", allocations), gone))).unwrap().unwrap()
+        ipam.plan(&request, Some((LeaseRecord::new("test", allocations), gone))).unwrap().unwrap()
     };
     let unconfirmed = plan_of(allocations.clone(), DeletedHolders::new()).allocations.reserved;
     assert_eq!(unconfirmed[&Uid::from("gone")], nets(reserved[2].1), "the cache alone frees nothing");

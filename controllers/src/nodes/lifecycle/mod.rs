@@ -16,8 +16,8 @@ mod zones;
 
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Key, Meta, Namespace, Pass, Patch, Reader, RequestError,
-    Writer,
+    Cache, Controller, Definition, Error, Event, Key, Meta, Namespace, Patch, Reader, ReconcileRequest,
+    RequestError, Verb, Writer,
 };
 use tracing::{info, warn};
 
@@ -36,8 +36,8 @@ use crate::views::taint::Taint;
 pub fn definition(settings: &Settings) -> Definition {
     let settings = settings.nodes.clone();
     Definition::new("node-lifecycle-controller", move |setup| {
-        setup.needs::<Node>(&["patch", "patch status"]);
-        setup.needs::<Pod>(&["patch status"]);
+        setup.requires::<Node>(&[Verb::PATCH, Verb::PATCH_STATUS]);
+        setup.requires::<Pod>(&[Verb::PATCH_STATUS]);
         let nodes = setup.watches::<Node>(|change, keys| {
             keys.extend(change.sides().take(1).map(|node| node.meta.key()));
             if change.alters(zones::eviction_inputs) {
@@ -81,11 +81,11 @@ enum Plan {
 }
 
 impl NodeLifecycle {
-    fn view(&self, pass: &Pass, now: MonotonicNow) -> Option<health::Inputs<'_>> {
-        let node = self.nodes.at(&pass.key)?;
-        let node_health = NodeHealth::resume(pass.memory(), &node, now);
+    fn view(&self, request: &ReconcileRequest, now: MonotonicNow) -> Option<health::Inputs<'_>> {
+        let node = self.nodes.at(&request.key)?;
+        let node_health = NodeHealth::resume(request.memory(), &node, now);
         let lease = self.leases.get(&self.lease_namespace, &node.meta.name);
-        Some(health::Inputs { settings: &self.settings, node, lease, node_health, now, time: pass.now })
+        Some(health::Inputs { settings: &self.settings, node, lease, node_health, now, time: request.now })
     }
 }
 
@@ -93,12 +93,12 @@ impl Controller for NodeLifecycle {
     type Facts = (MonotonicNow, LiveLease);
     type Plan = Plan;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Self::Facts, Error> {
         let now = MonotonicNow::default();
-        if pass.key == zones_key() || !self.view(pass, now).is_some_and(|view| view.is_overdue()) {
+        if request.key == zones_key() || !self.view(request, now).is_some_and(|view| view.is_overdue()) {
             return Ok((now, LiveLease::NotRead));
         }
-        match live.peek::<Lease>(&self.lease_namespace, &pass.key.name).await {
+        match live.get_as_replica::<Lease>(&self.lease_namespace, &request.key.name).await {
             Ok(lease) => Ok((now, LiveLease::Renewed(lease.and_then(|lease| lease.spec.renew_time)))),
             Err(error) => {
                 warn!(%error, "cannot tell whether the node is silent; it gets another grace period");
@@ -107,16 +107,22 @@ impl Controller for NodeLifecycle {
         }
     }
 
-    fn plan(&self, pass: &Pass, (now, live): Self::Facts) -> Result<Plan, Error> {
-        if pass.key == zones_key() {
-            let limiter = pass.memory().cloned().unwrap_or_else(|| EvictionLimiter::new(now));
-            return Ok(Plan::Zones(zones::plan(&self.settings, &self.nodes.all(), limiter, now, pass.now)));
+    fn plan(&self, request: &ReconcileRequest, (now, live): Self::Facts) -> Result<Plan, Error> {
+        if request.key == zones_key() {
+            let limiter = request.memory().cloned().unwrap_or_else(|| EvictionLimiter::new(now));
+            return Ok(Plan::Zones(zones::plan(
+                &self.settings,
+                &self.nodes.all(),
+                limiter,
+                now,
+                request.now,
+            )));
         }
-        Ok(match self.view(pass, now) {
+        Ok(match self.view(request, now) {
             Some(view) => {
-                Plan::Node(Box::new(health::plan(view, live, || self.pods.find(&ON_NODE, &pass.key.name))))
+                Plan::Node(Box::new(health::plan(view, live, || self.pods.find(&ON_NODE, &request.key.name))))
             }
-            None => Plan::Gone(pass.memory::<NodeHealth>().map(|node_health| node_health.node.clone())),
+            None => Plan::Gone(request.memory::<NodeHealth>().map(|node_health| node_health.node.clone())),
         })
     }
 
@@ -127,7 +133,7 @@ impl Controller for NodeLifecycle {
             Plan::Gone(node) => {
                 if let Some(node) = node {
                     let message = format!("Node {0} event: Removing Node {0} from Controller", node.name);
-                    writer.record(&node, Event::normal("RemovingNode", message));
+                    writer.record_event(&node, Event::normal("RemovingNode", message));
                 }
                 Ok(())
             }
@@ -144,7 +150,7 @@ async fn update_node(plan: health::Plan, writer: &Writer) -> Result<(), RequestE
         info!(node = %node.name, "the node has fallen silent");
         if mark_unknown.was_ready {
             let message = format!("Node {} status is now: NodeNotReady", node.name);
-            writer.record(&node, Event::normal("NodeNotReady", message));
+            writer.record_event(&node, Event::normal("NodeNotReady", message));
         }
         return Ok(());
     }
@@ -153,14 +159,14 @@ async fn update_node(plan: health::Plan, writer: &Writer) -> Result<(), RequestE
         writer.patch(&node, Patch::merge(edit.patch).if_unchanged()).await?;
         if edit.registers {
             let message = format!("Node {0} event: Registered Node {0} in Controller", node.name);
-            writer.record(&node, Event::normal("RegisteredNode", message));
+            writer.record_event(&node, Event::normal("RegisteredNode", message));
         }
         Ok(())
     };
     let unready = [ConditionPatch::new("Ready", ConditionStatus::False).last_transition_time(plan.time)];
     let mark = async |pod: &PodRef| -> Result<(), RequestError> {
         writer.patch(&pod.meta, ConditionPatch::status_patch(&unready).if_unchanged()).await?;
-        writer.record(&pod.meta, Event::warning("NodeNotReady", "Node is not ready"));
+        writer.record_event(&pod.meta, Event::warning("NodeNotReady", "Node is not ready"));
         Ok(())
     };
     let (edited, marked) = futures::join!(edit, in_parallel(plan.unready.iter().map(mark)));

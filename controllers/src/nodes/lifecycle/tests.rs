@@ -32,11 +32,11 @@ impl MonitoredNode {
     fn new(node: &NodeRef, renewed: i64) -> Self {
         let lease = object(json!({"metadata": {"name": "n"}, "spec": {"renewTime": time(renewed)}}));
         let mut watch = Self { lease, start: MonotonicNow::default(), node_health: None };
-        watch.pass(node, 0, LiveLease::NotRead);
+        watch.request(node, 0, LiveLease::NotRead);
         watch
     }
 
-    fn pass(&mut self, node: &NodeRef, second: u64, live: LiveLease) -> health::Plan {
+    fn request(&mut self, node: &NodeRef, second: u64, live: LiveLease) -> health::Plan {
         let (settings, now) = (&NodeSettings::default(), later(self.start, second));
         let node_health = NodeHealth::resume(self.node_health.as_ref(), node, now);
         let view = Inputs {
@@ -66,7 +66,7 @@ fn a_node_is_marked_unknown_only_when_a_live_read_confirms_it() {
         ("it fell due after the chance to read", 50, LiveLease::NotRead, false, Some(0)),
     ];
     for (name, second, live, is_unreachable, requeue) in cases {
-        let plan = MonitoredNode::new(&ready, 0).pass(&ready, second, live);
+        let plan = MonitoredNode::new(&ready, 0).request(&ready, second, live);
         assert_eq!(
             (plan.mark_unknown.is_some(), plan.requeue),
             (is_unreachable, requeue.map(Duration::from_secs)),
@@ -81,22 +81,22 @@ fn the_grace_period_restarts_at_any_heartbeat_or_failed_read() {
     let status_heartbeat = json!({"status": {"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": time(9)}]}});
     let reborn = json!({"metadata": {"uid": "other"}});
     for changed in [node("n", "True", status_heartbeat), node("n", "True", reborn)] {
-        assert!(MonitoredNode::new(&ready, 0).pass(&changed, 500, stale).mark_unknown.is_none());
+        assert!(MonitoredNode::new(&ready, 0).request(&changed, 500, stale).mark_unknown.is_none());
     }
     let mut watch = MonitoredNode::new(&ready, 0);
     watch.node_health = None;
-    assert!(watch.pass(&ready, 500, stale).mark_unknown.is_none(), "the gate has just reopened");
+    assert!(watch.request(&ready, 500, stale).mark_unknown.is_none(), "the gate has just reopened");
     let newer = LiveLease::Renewed(Some(time(520)));
-    assert!(watch.pass(&ready, 550, newer).mark_unknown.is_none());
-    assert!(watch.pass(&ready, 600, newer).mark_unknown.is_some(), "a stuck cache hides no death");
+    assert!(watch.request(&ready, 550, newer).mark_unknown.is_none());
+    assert!(watch.request(&ready, 600, newer).mark_unknown.is_some(), "a stuck cache hides no death");
 }
 
 #[test]
 fn a_node_that_never_posted_gets_the_startup_grace() {
     let blank = node("n", "", json!({"status": {"conditions": []}}));
     let mut watch = MonitoredNode::new(&blank, 0);
-    assert!(watch.pass(&blank, 59, LiveLease::Renewed(None)).mark_unknown.is_none());
-    let mark_unknown = watch.pass(&blank, 60, LiveLease::Renewed(None)).mark_unknown.unwrap();
+    assert!(watch.request(&blank, 59, LiveLease::Renewed(None)).mark_unknown.is_none());
+    let mark_unknown = watch.request(&blank, 60, LiveLease::Renewed(None)).mark_unknown.unwrap();
     assert_eq!(
         mark_unknown.conditions.iter().filter(|it| json!(it)["reason"] == "NodeStatusNeverUpdated").count(),
         4
@@ -116,7 +116,7 @@ fn pods_are_marked_unready_only_while_their_node_is_unreachable() {
     ];
     for (ready, renewed, second, expected) in cases {
         let node = node("n", ready, json!({}));
-        let plan = MonitoredNode::new(&node, renewed).pass(&node, second, LiveLease::NotRead);
+        let plan = MonitoredNode::new(&node, renewed).request(&node, second, LiveLease::NotRead);
         let names: Vec<_> = plan.unready.iter().map(|pod| pod.meta.name.as_str()).collect();
         assert_eq!(names, expected, "{ready} {renewed} {second}");
     }
@@ -161,12 +161,12 @@ fn a_new_node_is_labelled_and_untainted_in_one_write() {
         "True",
         merged(tainted(&["not-ready:NoSchedule"]), json!({"metadata": {"labels": labels}})),
     );
-    let edit = MonitoredNode::new(&new, 0).pass(&new, 0, LiveLease::NotRead).edit.unwrap();
+    let edit = MonitoredNode::new(&new, 0).request(&new, 0, LiveLease::NotRead).edit.unwrap();
     let labels = json!({"beta.kubernetes.io/os": "linux", "beta.kubernetes.io/arch": "arm64"});
     assert_eq!(edit.patch, json!({"metadata": {"labels": labels}, "spec": {"taints": []}}));
     assert!(edit.registers);
     let settled = node("n", "True", json!({}));
-    assert!(MonitoredNode::new(&settled, 0).pass(&settled, 0, LiveLease::NotRead).edit.is_none());
+    assert!(MonitoredNode::new(&settled, 0).request(&settled, 0, LiveLease::NotRead).edit.is_none());
 }
 
 /// Zones, each given as its ready and its unreachable nodes.

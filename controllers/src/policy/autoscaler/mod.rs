@@ -31,8 +31,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Failure, Object, Pass, Reader, RequestError, Scale, Setup,
-    Writer,
+    Cache, Controller, Definition, Error, Event, Failure, Object, Reader, ReconcileRequest, RequestError,
+    Scale, Setup, Verb, Writer,
 };
 
 use self::plan::{ABLE, Plan, Rescale};
@@ -95,7 +95,7 @@ struct Facts {
 
 impl Autoscalers {
     fn new(setup: &mut Setup, settings: AutoscalerSettings) -> Self {
-        setup.needs::<Autoscaler>(&["update status"]);
+        setup.requires::<Autoscaler>(&[Verb::UPDATE_STATUS]);
         // Reconciles mostly wait for metrics adapters, and a slow adapter must not hold up the users of another.
         setup.workers(64);
         let autoscalers = setup.watches::<Autoscaler>(|change, keys| {
@@ -117,8 +117,8 @@ impl Controller for Autoscalers {
     type Facts = Option<Facts>;
     type Plan = Option<Plan>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Option<Facts>, Error> {
-        let Some(autoscaler) = self.autoscalers.at(&pass.key) else { return Ok(None) };
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Option<Facts>, Error> {
+        let Some(autoscaler) = self.autoscalers.at(&request.key) else { return Ok(None) };
         let (namespace, target) = (&autoscaler.meta.namespace, &autoscaler.spec.scale_target_ref);
         let scale =
             read_scale(live, (view::group(&target.api_version), &target.kind), namespace, &target.name).await;
@@ -137,14 +137,14 @@ impl Controller for Autoscalers {
         Ok(Some(Facts { autoscaler, scale, readings }))
     }
 
-    fn plan(&self, pass: &Pass, facts: Option<Facts>) -> Result<Option<Plan>, Error> {
-        let Some((facts, latest)) = facts.zip(self.autoscalers.at(&pass.key)) else { return Ok(None) };
+    fn plan(&self, request: &ReconcileRequest, facts: Option<Facts>) -> Result<Option<Plan>, Error> {
+        let Some((facts, latest)) = facts.zip(self.autoscalers.at(&request.key)) else { return Ok(None) };
         // Reading metrics can take long, and the write to the scale cannot be conditional on the autoscaler. So check
         // that it has not changed meanwhile.
         if latest.spec != facts.autoscaler.spec || latest.meta.uid != facts.autoscaler.meta.uid {
-            return Ok(Some(Plan::idle(latest, pass)));
+            return Ok(Some(Plan::idle(latest, request)));
         }
-        Ok(Some(self.decide(Facts { autoscaler: latest, ..facts }, pass)))
+        Ok(Some(self.decide(Facts { autoscaler: latest, ..facts }, request)))
     }
 
     async fn execute(&self, plan: Option<Plan>, writer: &Writer) -> Result<(), Error> {
@@ -186,7 +186,7 @@ impl Controller for Autoscalers {
             }
         }
         history.into_iter().for_each(|history| writer.remember(history));
-        events.into_iter().for_each(|event| writer.record(&autoscaler.meta, event));
+        events.into_iter().for_each(|event| writer.record_event(&autoscaler.meta, event));
         able.into_iter().for_each(|able| status.conditions.replace_in_place(able));
         writer.update_status(&autoscaler, &status).await?;
         Ok(())

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::autoscaling::v2::MetricStatus;
-use shoal_actors::{Event, Object, Pass, Scale};
+use shoal_actors::{Event, Object, ReconcileRequest, Scale};
 
 use super::behavior::{LIMITED, ScaleHistory};
 use super::readings::{MetricSource, Samples};
@@ -38,15 +38,18 @@ pub struct Rescale {
 
 impl Plan {
     /// Changes nothing, and keeps the history.
-    pub fn idle(autoscaler: Arc<Object<Autoscaler>>, pass: &Pass) -> Self {
+    pub fn idle(autoscaler: Arc<Object<Autoscaler>>, request: &ReconcileRequest) -> Self {
         Self {
             status: autoscaler.status.clone(),
-            history: pass.memory::<ScaleHistory>().filter(|it| it.autoscaler == autoscaler.meta.uid).cloned(),
+            history: request
+                .memory::<ScaleHistory>()
+                .filter(|it| it.autoscaler == autoscaler.meta.uid)
+                .cloned(),
             autoscaler,
             able: None,
             rescale: None,
             events: Vec::new(),
-            now: pass.now,
+            now: request.now,
         }
     }
 
@@ -67,9 +70,9 @@ pub fn is_in_bounds(autoscaler: &Autoscaler, scale: &Scale) -> bool {
 }
 
 impl Autoscalers {
-    pub(super) fn decide(&self, facts: Facts, pass: &Pass) -> Plan {
-        let (Facts { autoscaler, scale, readings }, now) = (facts, pass.now);
-        let mut plan = Plan::idle(autoscaler.clone(), pass);
+    pub(super) fn decide(&self, facts: Facts, request: &ReconcileRequest) -> Plan {
+        let (Facts { autoscaler, scale, readings }, now) = (facts, request.now);
+        let mut plan = Plan::idle(autoscaler.clone(), request);
         let scale = match scale {
             Ok(scale) => scale,
             Err(error) => {

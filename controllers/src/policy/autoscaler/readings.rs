@@ -195,7 +195,7 @@ impl MetricsClient<'_> {
         query: &[(&str, &str)],
     ) -> Result<Vec<T>, RequestError> {
         let path = [&["apis", group, version, "namespaces", self.namespace.as_str()][..], path].concat();
-        Ok(self.live.read::<List<T>>(&path, query).await?.items.unwrap_or_default())
+        Ok(self.live.get_path::<List<T>>(&path, query).await?.items.unwrap_or_default())
     }
 }
 

@@ -79,14 +79,14 @@ fn decide(metrics: &[Value], members: &[TestPod], edit: impl FnOnce(&mut Autosca
         .filter_map(|(index, it)| Some((format!("p{index}").into(), sample(it.1?))));
     let samples: Samples =
         of_pods.chain([("".into(), sample(members.iter().filter_map(|it| it.1).sum()))]).collect();
-    let pass = Pass::new(autoscaler.meta.key(), time(0));
+    let request = ReconcileRequest::new(autoscaler.meta.key(), time(0));
     let mut facts = Facts {
         autoscaler,
         scale: scale(members.len(), "app=web"),
         readings: vec![Ok(samples); metrics.len()],
     };
     edit(&mut world, &mut facts);
-    world.plan(&pass, Some(facts)).unwrap().unwrap()
+    world.plan(&request, Some(facts)).unwrap().unwrap()
 }
 
 fn outcome(plan: &Plan) -> (Option<i32>, &str) {

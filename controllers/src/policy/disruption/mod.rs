@@ -20,8 +20,8 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Kind, Meta, Name, Object, Pass, Reader, Scale, Setup, Uid,
-    Writer,
+    Cache, Controller, Definition, Error, Event, Kind, Meta, Name, Object, Reader, ReconcileRequest, Scale,
+    Setup, Uid, Verb, Writer,
 };
 
 use self::budget::{BudgetStatus, DisruptionBudget};
@@ -63,8 +63,8 @@ enum Step {
 
 impl DisruptionBudgets {
     fn new(setup: &mut Setup) -> Self {
-        setup.needs::<DisruptionBudget>(&["update status"]);
-        setup.needs::<Pod>(&["patch status"]);
+        setup.requires::<DisruptionBudget>(&[Verb::UPDATE_STATUS]);
+        setup.requires::<Pod>(&[Verb::PATCH_STATUS]);
         let budgets = setup.reconciles::<DisruptionBudget>();
         let all = budgets.clone();
         let pods = setup.watches::<Pod>(move |change, keys| {
@@ -91,8 +91,8 @@ impl DisruptionBudgets {
         Self { budgets, pods, workloads }
     }
 
-    fn budget(&self, pass: &Pass) -> Option<Arc<Object<DisruptionBudget>>> {
-        self.budgets.at(&pass.key).filter(|_| pass.key.kind == *self.budgets.resource().kind())
+    fn budget(&self, request: &ReconcileRequest) -> Option<Arc<Object<DisruptionBudget>>> {
+        self.budgets.at(&request.key).filter(|_| request.key.kind == *self.budgets.resource().kind())
     }
 
     fn selected(&self, budget: &Object<DisruptionBudget>) -> Vec<Arc<Object<Pod>>> {
@@ -119,9 +119,9 @@ impl Controller for DisruptionBudgets {
     type Facts = Facts;
     type Plan = Vec<Step>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Facts, Error> {
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Facts, Error> {
         let mut facts = Facts::default();
-        let Some(budget) = self.budget(pass) else { return Ok(facts) };
+        let Some(budget) = self.budget(request) else { return Ok(facts) };
         let namespace = &budget.meta.namespace;
         let disrupted_pods = &budget.status.disrupted_pods;
         let is_unclear = |(name, at): (&Name, &Timestamp)| {
@@ -149,22 +149,22 @@ impl Controller for DisruptionBudgets {
         Ok(facts)
     }
 
-    fn plan(&self, pass: &Pass, facts: Facts) -> Result<Vec<Step>, Error> {
-        if pass.key.kind == *self.pods.resource().kind() {
+    fn plan(&self, request: &ReconcileRequest, facts: Facts) -> Result<Vec<Step>, Error> {
+        if request.key.kind == *self.pods.resource().kind() {
             return Ok(self
                 .pods
-                .at(&pass.key)
-                .and_then(|pod| plan::plan_stale_condition(&pod, pass.now))
+                .at(&request.key)
+                .and_then(|pod| plan::plan_stale_condition(&pod, request.now))
                 .into_iter()
                 .collect());
         }
-        Ok(self.budget(pass).map(|budget| self.plan_budget(budget, &facts, pass)).unwrap_or_default())
+        Ok(self.budget(request).map(|budget| self.plan_budget(budget, &facts, request)).unwrap_or_default())
     }
 
     async fn execute(&self, steps: Vec<Step>, writer: &Writer) -> Result<(), Error> {
         for step in steps {
             match step {
-                Step::Emit(about, event) => writer.record(&about, event),
+                Step::Emit(about, event) => writer.record_event(&about, event),
                 Step::Write(budget, status) => drop(writer.update_status(&budget, &status).await?),
                 Step::ClearDisruptionTarget(pod, now) => {
                     let condition = ConditionPatch::new(DISRUPTION_TARGET, ConditionStatus::False)

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use shoal_actors::{Event, Meta, Object, Pass};
+use shoal_actors::{Event, Meta, Object, ReconcileRequest};
 
 use super::budget::{BudgetStatus, DisruptionBudget};
 use super::{DisruptionBudgets, Facts, Step};
@@ -88,9 +88,9 @@ impl DisruptionBudgets {
         &self,
         budget: Arc<Object<DisruptionBudget>>,
         facts: &Facts,
-        pass: &Pass,
+        request: &ReconcileRequest,
     ) -> Vec<Step> {
-        let (pods, spec, now) = (self.selected(&budget), &budget.spec, pass.now);
+        let (pods, spec, now) = (self.selected(&budget), &budget.spec, request.now);
         let mut lasting_events = self.lasting_events(&budget, &pods);
         let mut steps = Vec::new();
         let mut status = budget.status.clone();
@@ -149,7 +149,7 @@ impl DisruptionBudgets {
             steps.push(Step::RequeueAt(later(now, SCALE_POLL)));
         }
         let changed = status != budget.status;
-        let (previous, mut events) = (pass.memory(), EventDeduplicator::default());
+        let (previous, mut events) = (request.memory(), EventDeduplicator::default());
         for (object, event) in lasting_events {
             events.add(previous, &object, event);
         }

@@ -51,14 +51,14 @@ fn controller(mut spec: Value, status: Value, pods: Vec<Value>) -> DisruptionBud
     }
 }
 
-fn pass() -> Pass {
-    Pass::new(Key::new(&DisruptionBudget::resource(), &"shop".into(), &"budget".into()), time(0))
+fn request() -> ReconcileRequest {
+    ReconcileRequest::new(Key::new(&DisruptionBudget::resource(), &"shop".into(), &"budget".into()), time(0))
 }
 
 /// The status that is written, and the reasons of the Events.
 fn run(controller: &DisruptionBudgets, facts: Facts) -> (BudgetStatus, Vec<String>) {
     let (mut written, mut reasons) = (None, Vec::new());
-    for step in controller.plan(&pass(), facts).unwrap() {
+    for step in controller.plan(&request(), facts).unwrap() {
         match step {
             Step::Write(_, status) => written = Some(status),
             Step::Emit(_, event) => reasons.push(event.reason().to_owned()),
@@ -108,7 +108,7 @@ fn the_allowance_follows_the_spec_the_owners_and_the_pods() {
         ];
         assert_eq!((found, reasons), (expected, events.iter().map(|it| it.to_string()).collect()), "{spec}");
         assert_eq!(status.conditions.holds("DisruptionAllowed"), expected[3] > 0, "{spec}");
-        let again = controller(spec.clone(), json!(status), pods).plan(&pass(), Facts::default()).unwrap();
+        let again = controller(spec.clone(), json!(status), pods).plan(&request(), Facts::default()).unwrap();
         assert!(matches!(again[..], [Step::Remember(_)]), "{spec}: {again:?}");
     }
 }
@@ -134,7 +134,7 @@ fn an_owner_that_no_cache_holds_is_asked_for_its_scale() {
         let condition = status.conditions.get("DisruptionAllowed").unwrap();
         assert_eq!((status.disruptions_allowed, condition.message.as_deref()), (allowed, Some(message)));
     }
-    assert_eq!(controller.plan(&pass(), Facts::default()).unwrap(), [Step::RequeueAt(time(0))]);
+    assert_eq!(controller.plan(&request(), Facts::default()).unwrap(), [Step::RequeueAt(time(0))]);
 }
 
 #[test]

@@ -19,8 +19,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use shoal_actors::{
-    Cache, CatchUp, Controller, Definition, Error, Event, Everything, Failure, Key, Kind, Meta, Object, Pass,
-    Reader, Resource, Setup, Text, Uid, Writer,
+    Cache, CatchUp, Controller, Definition, Error, Event, Failure, Key, Kind, Meta, MetadataCache, Object,
+    Reader, ReconcileRequest, Resource, Setup, Text, Uid, Verb, Writer,
 };
 use tracing::warn;
 
@@ -63,7 +63,7 @@ struct Quotas {
     pods: Cache<Pod>,
     claims: Cache<PersistentVolumeClaim>,
     services: Cache<Service>,
-    everything: Everything,
+    everything: MetadataCache,
 }
 
 #[derive(Default)]
@@ -95,7 +95,7 @@ struct Plan {
 
 impl Quotas {
     fn new(setup: &mut Setup) -> Self {
-        setup.needs::<ResourceQuota>(&["update status"]);
+        setup.requires::<ResourceQuota>(&[Verb::UPDATE_STATUS]);
         let quotas = setup.reconciles::<ResourceQuota>();
         let all = quotas.clone();
         let everything = setup.watches_everything(move |change, _, keys| {
@@ -147,25 +147,25 @@ fn counts(quota: &ResourceQuota, source: GroupResource) -> bool {
     quota.spec.hard.keys().any(|name| is_counted_in(name, source))
 }
 
-fn history<'a>(pass: &'a Pass, quota: &Meta) -> Option<&'a UsageHistory> {
-    pass.memory::<UsageHistory>().filter(|history| history.quota == quota.uid)
+fn history<'a>(request: &'a ReconcileRequest, quota: &Meta) -> Option<&'a UsageHistory> {
+    request.memory::<UsageHistory>().filter(|history| history.quota == quota.uid)
 }
 
 impl Controller for Quotas {
     type Facts = Facts;
     type Plan = Option<Plan>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Facts, Error> {
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Facts, Error> {
         let mut facts = Facts::default();
-        let Some(quota) = self.quotas.at(&pass.key) else { return Ok(facts) };
-        let (namespace, history) = (&quota.meta.namespace, history(pass, &quota.meta));
+        let Some(quota) = self.quotas.at(&request.key) else { return Ok(facts) };
+        let (namespace, history) = (&quota.meta.namespace, history(request, &quota.meta));
         if history.is_none() {
             live.catch_up(CatchUp::Predecessor).await?;
         }
         // A first count needs a live check too, because one that is too low would admit too much.
         let needs_live_check = |name: &&Text| {
             let due = history.and_then(|history| history.entries.get(*name)?.due());
-            !quota.status.used.contains_key(*name) || due.is_some_and(|due| due <= pass.now)
+            !quota.status.used.contains_key(*name) || due.is_some_and(|due| due <= request.now)
         };
         for served in live.discover(DISCOVERY_AGE).await?.resources() {
             let (resource, source) = (&served.resource, source_of(&served.resource));
@@ -187,15 +187,15 @@ impl Controller for Quotas {
             if source == DEVICE_CLAIMS && quota.spec.hard.keys().any(has_devices) {
                 // Read live, because an informer would block every quota in a cluster that has this API switched off.
                 let path = ["apis", source.1, "v1", "namespaces", namespace, source.0];
-                facts.device_claims = Some(live.read::<k8s_openapi::List<_>>(&path, &[]).await?.items);
+                facts.device_claims = Some(live.get_path::<k8s_openapi::List<_>>(&path, &[]).await?.items);
             }
         }
         Ok(facts)
     }
 
-    fn plan(&self, pass: &Pass, facts: Facts) -> Result<Option<Plan>, Error> {
-        let Some(quota) = self.quotas.at(&pass.key) else { return Ok(None) };
-        let (namespace, scopes, now) = (&quota.meta.namespace, quota.spec.scopes(), pass.now);
+    fn plan(&self, request: &ReconcileRequest, facts: Facts) -> Result<Option<Plan>, Error> {
+        let Some(quota) = self.quotas.at(&request.key) else { return Ok(None) };
+        let (namespace, scopes, now) = (&quota.meta.namespace, quota.spec.scopes(), request.now);
         let resource =
             |source: GroupResource| facts.resources.iter().find(|it| source_of(it) == source).cloned();
         let objects = |source: GroupResource| self.everything.count(&resource(source)?, namespace);
@@ -211,7 +211,7 @@ impl Controller for Quotas {
         scoped.pods.retain(|pod| scopes.iter().all(|scope| measure::pod_is_in(scope, pod)));
         scoped.claims.retain(|claim| scopes.iter().all(|scope| measure::claim_is_in(scope, claim)));
 
-        let before = history(pass, &quota.meta).cloned().unwrap_or_default();
+        let before = history(request, &quota.meta).cloned().unwrap_or_default();
         let mut history = UsageHistory { quota: quota.meta.uid.clone(), ..UsageHistory::default() };
         let mut status = QuotaStatus { hard: quota.spec.hard.clone(), ..QuotaStatus::default() };
         let mut requeues = Vec::from_iter(scoped.next_grace_end());
@@ -249,7 +249,7 @@ impl Controller for Quotas {
 
     async fn execute(&self, plan: Option<Plan>, writer: &Writer) -> Result<(), Error> {
         let Some(Plan { quota, status, mut history, events, requeue }) = plan else { return Ok(()) };
-        events.into_iter().for_each(|event| writer.record(&quota.meta, event));
+        events.into_iter().for_each(|event| writer.record_event(&quota.meta, event));
         requeue.into_iter().for_each(|time| writer.requeue_at(time));
         let outcome = writer.update_status(&quota, &status).await;
         if let Err(error) = &outcome {

@@ -15,8 +15,8 @@ fn named<K: Kind>(objects: &[Value]) -> Cache<K> {
     objects.iter().enumerate().map(name).collect()
 }
 
-fn pass(second: i64) -> Pass {
-    Pass::new(Key::new(&ResourceQuota::resource(), &"shop".into(), &"n0".into()), time(second))
+fn request(second: i64) -> ReconcileRequest {
+    ReconcileRequest::new(Key::new(&ResourceQuota::resource(), &"shop".into(), &"n0".into()), time(second))
 }
 
 /// The usage that a new quota gets, given the rest of its spec and the facts.
@@ -25,7 +25,7 @@ fn check(mut quotas: Quotas, mut spec: Value, mut facts: Facts, expected: Value)
     spec["hard"] = names().map(|name| (name.clone(), "1")).collect();
     quotas.quotas = named(&[json!({"spec": spec})]);
     facts.confirmed_live = names().map(|name| name.as_str().into()).collect();
-    let plan = quotas.plan(&pass(0), facts).unwrap().unwrap();
+    let plan = quotas.plan(&request(0), facts).unwrap().unwrap();
     let used: Value =
         names().map(|name| (name.clone(), json!(plan.status.used.get(&name.as_str().into())))).collect();
     assert_eq!(used, expected, "{spec}");
@@ -134,7 +134,7 @@ fn a_name_that_cannot_be_counted_is_reported_once_and_spares_the_others() {
     assert_eq!(unknown, ["count/replicasets", "limits.example.com/gpu"]);
     assert_eq!((plan.events.len(), plan.requeue), (2, Some(time(2))));
     let quotas = Quotas { quotas: Cache::from_iter([plan.quota]), ..quotas() };
-    let again = quotas.plan(&pass(2).remembering(plan.history), facts()).unwrap().unwrap();
+    let again = quotas.plan(&request(2).remembering(plan.history), facts()).unwrap().unwrap();
     assert_eq!(again.events, []);
     assert_eq!(json!(again.status.used), json!({}), "no first count without a look");
 }
@@ -144,10 +144,10 @@ fn after_a_handover_usage_falls_only_after_a_live_check() {
     let status = json!({"hard": {"pods": "5", "cpu": "1"}, "used": {"pods": "3", "cpu": "1"}});
     let quota = json!({"spec": {"hard": {"pods": "9"}}, "status": status});
     let quotas = Quotas { quotas: named(&[quota]), pods: named(&[json!({})]), ..Quotas::default() };
-    let first = quotas.plan(&pass(0), Facts::default()).unwrap().unwrap();
+    let first = quotas.plan(&request(0), Facts::default()).unwrap().unwrap();
     assert_eq!(json!(first.status), json!({"hard": {"pods": "9"}, "used": {"pods": "3"}}));
     assert_eq!(first.requeue, Some(time(2)));
     let facts = Facts { confirmed_live: ["pods".into()].into(), ..Facts::default() };
-    let second = quotas.plan(&pass(2).remembering(first.history), facts).unwrap().unwrap();
+    let second = quotas.plan(&request(2).remembering(first.history), facts).unwrap().unwrap();
     assert_eq!((json!(second.status.used), second.requeue), (json!({"pods": "1"}), None));
 }

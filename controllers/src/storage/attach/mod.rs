@@ -21,8 +21,8 @@ use std::time::Duration;
 
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Event, Failure, Namespace, Object, Pass, Patch, Reader,
-    RequestError, Text, Writer,
+    Cache, Controller, Definition, Deletion, Error, Event, Failure, Namespace, Object, Patch, Reader,
+    ReconcileRequest, RequestError, Text, Verb, Writer,
 };
 
 use self::deleted_nodes::DeletedNodes;
@@ -44,8 +44,8 @@ const CONFLICT_RETRY: Duration = Duration::from_secs(1);
 pub fn definition(settings: &Settings) -> Definition {
     let force_on_timeout = settings.storage.force_detach_on_timeout;
     Definition::new("persistentvolume-attach-detach-controller", move |setup| {
-        setup.needs::<VolumeAttachment>(&["create", "delete"]);
-        setup.needs::<Node>(&["get", "patch status"]);
+        setup.requires::<VolumeAttachment>(&[Verb::CREATE, Verb::DELETE]);
+        setup.requires::<Node>(&[Verb::GET, Verb::PATCH_STATUS]);
         let attacher = AttachDetach {
             pods: setup.reads(),
             claims: setup.reads(),
@@ -82,9 +82,9 @@ impl Controller for AttachDetach {
     type Facts = LiveNodes;
     type Plan = Option<(Disk, Plan)>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<LiveNodes, Error> {
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<LiveNodes, Error> {
         let mut nodes = LiveNodes::new();
-        let unconfirmed = self.plan(pass, LiveNodes::new())?.map(|(_, plan)| plan.unconfirmed);
+        let unconfirmed = self.plan(request, LiveNodes::new())?.map(|(_, plan)| plan.unconfirmed);
         let everywhere = Namespace::default();
         for (name, forced) in unconfirmed.unwrap_or_default() {
             let node = live.lookup(&everywhere, &name.as_str().into(), None).await.map_err(retry)?;
@@ -98,9 +98,9 @@ impl Controller for AttachDetach {
         Ok(nodes)
     }
 
-    fn plan(&self, pass: &Pass, live: LiveNodes) -> Result<Self::Plan, Error> {
-        Ok(Disk::parse(&pass.key.name).map(|disk| {
-            let plan = plan::plan(&disk, &self.node_states(&disk, &live), self.force_on_timeout, pass);
+    fn plan(&self, request: &ReconcileRequest, live: LiveNodes) -> Result<Self::Plan, Error> {
+        Ok(Disk::parse(&request.key.name).map(|disk| {
+            let plan = plan::plan(&disk, &self.node_states(&disk, &live), self.force_on_timeout, request);
             (disk, plan)
         }))
     }
@@ -131,14 +131,16 @@ async fn execute(disk: &Disk, step: Step, writer: &Writer) -> Result<(), Request
             let body = json!({"metadata": {"name": name}, "spec": spec});
             let created = writer.create::<VolumeAttachment>(&Namespace::default(), body).await;
             if let Some(error) = created.as_ref().err().filter(|error| !error.is_routine()) {
-                pods.iter().for_each(|pod| writer.record(pod, plan::attach_failed(&volume, error.message())));
+                pods.iter()
+                    .for_each(|pod| writer.record_event(pod, plan::attach_failed(&volume, error.message())));
             }
             created?;
         }
         Step::MarkAttached { node, volume, pods } => {
             set_attached(writer, &node, disk, true).await?;
             let message = format!("AttachVolume.Attach succeeded for volume {volume:?} ");
-            pods.iter().for_each(|pod| writer.record(pod, Event::normal("SuccessfulAttachVolume", &message)));
+            pods.iter()
+                .for_each(|pod| writer.record_event(pod, Event::normal("SuccessfulAttachVolume", &message)));
         }
         Step::MarkDetached(node) => set_attached(writer, &node, disk, false).await?,
         Step::Detach { from, forced } => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
-use shoal_actors::{Absent, Event, Meta, Name, Object, Pass, Text};
+use shoal_actors::{Absent, Event, Meta, Name, Object, ReconcileRequest, Text};
 
 use super::node_states::{DiskReference, DiskUser, NodeDiskState, NodeDiskStates};
 use super::objects::attachment_name;
@@ -156,16 +156,21 @@ impl DiskUser {
 struct Planner<'a> {
     disk: &'a Disk,
     states: &'a NodeDiskStates,
-    pass: &'a Pass,
+    request: &'a ReconcileRequest,
     force_on_timeout: bool,
     /// The nodes that hold the disk, or that this plan gives it to.
     holders: Vec<&'a Text>,
     plan: Plan,
 }
 
-pub fn plan(disk: &Disk, states: &NodeDiskStates, force_on_timeout: bool, pass: &Pass) -> Plan {
+pub fn plan(
+    disk: &Disk,
+    states: &NodeDiskStates,
+    force_on_timeout: bool,
+    request: &ReconcileRequest,
+) -> Plan {
     let holders = states.iter().filter(|(_, state)| state.holds(disk)).map(|(name, _)| name).collect();
-    let mut planner = Planner { disk, states, pass, force_on_timeout, holders, plan: Plan::default() };
+    let mut planner = Planner { disk, states, request, force_on_timeout, holders, plan: Plan::default() };
     let mut order: Vec<_> =
         states.iter().filter(|(_, state)| state.node.iter().all(|it| is_managed(it))).collect();
     // Of the nodes that want an exclusive disk, the one with the oldest pod gets it.
@@ -223,8 +228,9 @@ impl<'a> Planner<'a> {
         if reported_by.is_none() && attachment.is_none() && !state.is_remembered(self.disk) {
             return None;
         }
-        let remembered = self.pass.memory::<DetachState>().and_then(|memory| memory.unwanted_since.get(name));
-        let since = remembered.copied().unwrap_or(self.pass.now);
+        let remembered =
+            self.request.memory::<DetachState>().and_then(|memory| memory.unwanted_since.get(name));
+        let since = remembered.copied().unwrap_or(self.request.now);
         self.plan.unwanted_since.insert(name.clone(), since);
         let force = if !state.may_have_mounted(self.disk) {
             None
@@ -234,7 +240,7 @@ impl<'a> Planner<'a> {
             return None;
         } else {
             let due = since.checked_add(UNMOUNT_TIMEOUT).ok()?;
-            if self.pass.now < due {
+            if self.request.now < due {
                 self.requeue_at(due);
                 return None;
             }
@@ -246,7 +252,7 @@ impl<'a> Planner<'a> {
         let forced = force.zip(state.users_absent.clone());
         if !node_known || force.is_some() != forced.is_some() {
             self.plan.unconfirmed.push((name.clone(), force.is_some()));
-            self.requeue_at(self.pass.now.checked_add(RECHECK).ok()?);
+            self.requeue_at(self.request.now.checked_add(RECHECK).ok()?);
             return None;
         }
         let from = match (state.node_absent.clone(), attachment) {
@@ -266,7 +272,7 @@ impl<'a> Planner<'a> {
     }
 
     fn add_pod_events(&mut self, state: &NodeDiskState, event: impl Fn(&Meta) -> Event) {
-        let previous_events = self.pass.memory::<DetachState>().map(|memory| &memory.previous_events);
+        let previous_events = self.request.memory::<DetachState>().map(|memory| &memory.previous_events);
         for DiskUser { pod, .. } in &state.users {
             self.plan.events.add(previous_events, &pod.meta, event(&pod.meta));
         }

@@ -73,30 +73,31 @@ fn summary(plan: &Plan) -> String {
     Vec::from_iter(steps.chain(reads).chain(told)).join(", ")
 }
 
-fn plan_of(attacher: &AttachDetach, pass: &Pass, live: LiveNodes) -> Plan {
-    attacher.plan(pass, live).unwrap().unwrap().1
+fn plan_of(attacher: &AttachDetach, request: &ReconcileRequest, live: LiveNodes) -> Plan {
+    attacher.plan(request, live).unwrap().unwrap().1
 }
 
-fn pass(seconds: i64) -> Pass {
-    Pass::new(watch::key(disk()), time(seconds))
+fn request(seconds: i64) -> ReconcileRequest {
+    ReconcileRequest::new(watch::key(disk()), time(seconds))
 }
 
 /// Plans as a reconcile does whose live reads agree with the caches.
-fn confirmed_plan(attacher: &AttachDetach, pass: &Pass) -> Plan {
-    let asked = plan_of(attacher, pass, LiveNodes::new()).unconfirmed;
+fn confirmed_plan(attacher: &AttachDetach, request: &ReconcileRequest) -> Plan {
+    let asked = plan_of(attacher, request, LiveNodes::new()).unconfirmed;
     let live = asked.into_iter().map(|(name, forced)| {
         let node = named(&attacher.nodes, &name).map_or(Lookup::Absent(Absent::assumed()), Lookup::Found);
         let pods = forced.then(|| LiveList::assumed(attacher.pods.find(&ON_NODE, &name)));
         (name, LiveNode { node, pods })
     });
-    plan_of(attacher, pass, live.collect())
+    plan_of(attacher, request, live.collect())
 }
 
 /// The plan that many seconds after a first one.
 fn plan_after(attacher: &AttachDetach, key: &Key, seconds: i64) -> Plan {
-    let unwanted_since = confirmed_plan(attacher, &Pass::new(key.clone(), time(0))).unwanted_since;
+    let unwanted_since =
+        confirmed_plan(attacher, &ReconcileRequest::new(key.clone(), time(0))).unwanted_since;
     let memory = DetachState { previous_events: Default::default(), unwanted_since };
-    confirmed_plan(attacher, &Pass::new(key.clone(), time(seconds)).remembering(memory))
+    confirmed_plan(attacher, &ReconcileRequest::new(key.clone(), time(seconds)).remembering(memory))
 }
 
 fn see_deleted(attacher: &AttachDetach, node: Value) {
@@ -104,7 +105,7 @@ fn see_deleted(attacher: &AttachDetach, node: Value) {
 }
 
 fn run(attacher: &AttachDetach) -> String {
-    summary(&plan_of(attacher, &pass(0), LiveNodes::new()))
+    summary(&plan_of(attacher, &request(0), LiveNodes::new()))
 }
 
 #[test]
@@ -156,7 +157,7 @@ fn a_live_read_of_the_node_decides_a_detach() {
         let found = state.map(|state| Lookup::Found(object(node("a", state))));
         let node = found.unwrap_or(Lookup::Absent(Absent::assumed()));
         let live = LiveNodes::from([("a".into(), LiveNode { node, pods: None })]);
-        let plan = plan_of(&controller("gone", Some(attachment("a", false)), &[]), &pass(0), live);
+        let plan = plan_of(&controller("gone", Some(attachment("a", false)), &[]), &request(0), live);
         assert_eq!(summary(&plan), expected, "{state:?}");
     }
 }
@@ -175,7 +176,7 @@ fn a_detach_is_forced_only_if_a_live_list_has_no_pod_that_needs_the_disk() {
         let pods = listed.clone().map(|pod| LiveList::assumed([object(pod)]));
         let live =
             LiveNodes::from([("a".into(), LiveNode { node: Lookup::Found(object(node("a", STATE))), pods })]);
-        let plan = plan_of(&controller(STATE, Some(attachment("a", true)), &[]), &pass(0), live);
+        let plan = plan_of(&controller(STATE, Some(attachment("a", true)), &[]), &request(0), live);
         assert_eq!(
             (summary(&plan).as_str(), plan.due.is_some()),
             (expected, expected == "read a"),
@@ -259,7 +260,7 @@ fn a_waiting_pod_gets_an_event_with_the_remedy() {
         ("", merged(ours, json!({"metadata": {"name": "theirs"}})), "delete VolumeAttachment theirs"),
     ];
     for (state, attachment, end) in cases {
-        let plan = confirmed_plan(&controller(state, Some(attachment), &["b"]), &pass(0));
+        let plan = confirmed_plan(&controller(state, Some(attachment), &["b"]), &request(0));
         let message = plan.events.unsent[0].1.message();
         assert!(message.ends_with(end), "{message}");
     }
@@ -319,8 +320,11 @@ fn a_pod_may_name_a_disk_itself() {
     ];
     for (source, name, expected) in cases {
         let pods = cache(["a", "b"].map(|node| spec(pod(node, Some(node)), json!({"volumes": [source]}))));
-        let pass = Pass::new(watch::key(Disk::parse(&format!("kubernetes.io/{name}")).unwrap()), time(0));
-        let plan = plan_of(&AttachDetach { pods, ..controller("", None, &[]) }, &pass, LiveNodes::new());
+        let request = ReconcileRequest::new(
+            watch::key(Disk::parse(&format!("kubernetes.io/{name}")).unwrap()),
+            time(0),
+        );
+        let plan = plan_of(&AttachDetach { pods, ..controller("", None, &[]) }, &request, LiveNodes::new());
         assert_eq!(summary(&plan), expected, "{source}");
     }
 }

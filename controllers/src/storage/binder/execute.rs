@@ -53,7 +53,7 @@ impl Step {
             }
             Self::MarkVolume(volume, phase, why) => {
                 set_phase(writer, &volume, phase, why.as_ref().map(Event::message)).await?;
-                why.into_iter().for_each(|why| writer.record(&volume.meta, why));
+                why.into_iter().for_each(|why| writer.record_event(&volume.meta, why));
             }
             Self::Release(volume, evidence) => {
                 tracing::info!(volume = %volume.meta.name, %evidence, "releasing a volume");
@@ -87,7 +87,7 @@ async fn mark_claim(
         ["accessModes", "capacity", CURRENT_ATTRIBUTES].iter().for_each(|it| set_field(status, it, None));
     };
     edit_status(writer, claim, edit).await?;
-    why.into_iter().for_each(|why| writer.record(&claim.meta, why));
+    why.into_iter().for_each(|why| writer.record_event(&claim.meta, why));
     Ok(())
 }
 

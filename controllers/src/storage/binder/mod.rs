@@ -21,8 +21,8 @@ mod tests;
 use std::sync::Arc;
 
 use shoal_actors::{
-    Absent, Cache, Controller, Definition, Error, Event, Key, Lookup, Namespace, Object, Pass, Reader, Setup,
-    Writer,
+    Absent, Cache, Controller, Definition, Error, Event, Key, Lookup, Namespace, Object, Reader,
+    ReconcileRequest, Setup, Verb, Writer,
 };
 
 use self::classes::StorageClass;
@@ -50,9 +50,9 @@ const IN_TREE_PREFIX: &str = "kubernetes.io/";
 pub fn definition(settings: &Settings) -> Definition {
     let settings = settings.storage.clone();
     Definition::new("persistentvolume-binder-controller", |setup| {
-        setup.needs::<PersistentVolume>(&["get", "update", "update status"]);
-        setup.needs::<PersistentVolumeClaim>(&["get", "update", "update status"]);
-        setup.needs::<Pod>(&["create", "delete"]);
+        setup.requires::<PersistentVolume>(&[Verb::GET, Verb::UPDATE, Verb::UPDATE_STATUS]);
+        setup.requires::<PersistentVolumeClaim>(&[Verb::GET, Verb::UPDATE, Verb::UPDATE_STATUS]);
+        setup.requires::<Pod>(&[Verb::CREATE, Verb::DELETE]);
         let binder = Binder {
             claims: setup.reads(),
             volumes: setup.reads(),
@@ -184,19 +184,19 @@ impl Controller for Binder {
     type Facts = LiveRead;
     type Plan = Plan;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<LiveRead, Error> {
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<LiveRead, Error> {
         let retry = |error| Error::from(error).retry_within(self.settings.binder_retry);
-        if pass.key.kind == recycle::KEY {
-            let facts = self.observe_recycling(pass, live).await.map_err(retry)?;
+        if request.key.kind == recycle::KEY {
+            let facts = self.observe_recycling(request, live).await.map_err(retry)?;
             return Ok(facts.map_or(LiveRead::Unread, LiveRead::Recycle));
         }
-        if let Some(volume) = self.volume_at(&pass.key)
+        if let Some(volume) = self.volume_at(&request.key)
             && let Some(claim) = self.claim_to_confirm(&volume)
         {
             let claim = live.lookup(&claim.namespace, &claim.name, Some(&claim.uid)).await.map_err(retry)?;
             return Ok(LiveRead::Claim(volume, claim));
         }
-        if let Some(claim) = self.bound_claim_at(&pass.key)
+        if let Some(claim) = self.bound_claim_at(&request.key)
             && let Some(volume) = self.volume_to_confirm(&claim)
         {
             let volume = live.lookup(&Namespace::default(), volume, None).await.map_err(retry)?;
@@ -205,18 +205,18 @@ impl Controller for Binder {
         Ok(LiveRead::Unread)
     }
 
-    fn plan(&self, pass: &Pass, live: LiveRead) -> Result<Plan, Error> {
-        if pass.key.kind == CLASS_KEY {
-            return Ok(self.plan_class(&pass.key.name, pass.memory()));
+    fn plan(&self, request: &ReconcileRequest, live: LiveRead) -> Result<Plan, Error> {
+        if request.key.kind == CLASS_KEY {
+            return Ok(self.plan_class(&request.key.name, request.memory()));
         }
-        if pass.key.kind == recycle::KEY {
+        if request.key.kind == recycle::KEY {
             let facts = if let LiveRead::Recycle(facts) = live { Some(facts) } else { None };
-            return Ok(Plan { recycle: Some(self.plan_recycling(pass, facts)), ..Plan::default() });
+            return Ok(Plan { recycle: Some(self.plan_recycling(request, facts)), ..Plan::default() });
         }
         let mut plan = Plan::default();
-        let step = match (self.volume_at(&pass.key), self.bound_claim_at(&pass.key)) {
+        let step = match (self.volume_at(&request.key), self.bound_claim_at(&request.key)) {
             (Some(volume), _) => self.plan_volume(volume, live, &mut |about, event| {
-                plan.events.add(pass.memory(), about, event);
+                plan.events.add(request.memory(), about, event);
             }),
             (_, Some(claim)) => self.plan_bound_claim(claim, live),
             _ => None,

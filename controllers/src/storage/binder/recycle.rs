@@ -8,8 +8,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use shoal_actors::{
-    Absent, Deletion, Event, Key, LiveList, Lookup, Meta, Namespace, Object, Pass, Reader, RequestError, Uid,
-    Writer,
+    Absent, Deletion, Event, Key, LiveList, Lookup, Meta, Namespace, Object, Reader, ReconcileRequest,
+    RequestError, Uid, Writer,
 };
 
 use super::recycler::{LABEL, NAME_PREFIX};
@@ -115,35 +115,35 @@ impl Binder {
 
     pub(super) async fn observe_recycling(
         &self,
-        pass: &Pass,
+        request: &ReconcileRequest,
         live: &Reader,
     ) -> Result<Option<Facts>, RequestError> {
-        if !self.plan_recycling(pass, None).unconfirmed {
+        if !self.plan_recycling(request, None).unconfirmed {
             return Ok(None);
         }
-        let Some(cached) = named(&self.volumes, &pass.key.name) else { return Ok(None) };
+        let Some(cached) = named(&self.volumes, &request.key.name) else { return Ok(None) };
         let Some(former) = former_claim(&cached) else { return Ok(None) };
         let claim = live.lookup(&former.namespace, &former.name, Some(&former.uid)).await?;
         let pods = live.list_now(&self.pods, &former.namespace, "").await?;
         // A create has no precondition, so the volume is read last.
-        let volume = live.get::<PersistentVolume>(&Namespace::default(), &pass.key.name).await?;
+        let volume = live.get::<PersistentVolume>(&Namespace::default(), &request.key.name).await?;
         let unchanged = volume
             .is_some_and(|it| it.meta.uid == cached.meta.uid && it.meta.revision == cached.meta.revision);
         Ok(unchanged.then_some(Facts { volume: cached, claim, pods }))
     }
 
-    pub(super) fn plan_recycling(&self, pass: &Pass, facts: Option<Facts>) -> Plan {
-        let memory = pass.memory::<RecycleState>();
+    pub(super) fn plan_recycling(&self, request: &ReconcileRequest, facts: Option<Facts>) -> Plan {
+        let memory = request.memory::<RecycleState>();
         let started = memory.and_then(|memory| memory.started.as_ref());
         let ours = started.and_then(|recycler| {
             self.pods
                 .get(&recycler.pod.namespace, &recycler.pod.name)
                 .filter(|pod| pod.meta.uid == recycler.pod.uid)
         });
-        let volume = named(&self.volumes, &pass.key.name).filter(|volume| is_due(volume));
-        let later = pass.now.checked_add(self.settings.binder_retry).ok();
+        let volume = named(&self.volumes, &request.key.name).filter(|volume| is_due(volume));
+        let later = request.now.checked_add(self.settings.binder_retry).ok();
         let Some((pod, started)) = ours.zip(started) else {
-            let retry_at = memory.and_then(|memory| memory.retry_at).filter(|at| pass.now < *at);
+            let retry_at = memory.and_then(|memory| memory.retry_at).filter(|at| request.now < *at);
             return match volume {
                 Some(_) if retry_at.is_some() => Plan { retry_at, requeue_time: retry_at, ..Plan::default() },
                 Some(volume) => {
@@ -152,9 +152,10 @@ impl Binder {
                 }
                 // The volume is no longer to be recycled. Delete a pod that an earlier owner of the key created, or
                 // whose creation landed late.
-                None => {
-                    Plan { step: self.leftover_pod(&pass.key.name).map(Step::DeletePod), ..Plan::default() }
-                }
+                None => Plan {
+                    step: self.leftover_pod(&request.key.name).map(Step::DeletePod),
+                    ..Plan::default()
+                },
             };
         };
         let volume = volume.filter(|volume| former_claim(volume).is_some_and(|it| it.uid == started.claim));
@@ -240,7 +241,7 @@ impl Plan {
             Some(Step::Finish(volume, pod)) => {
                 writer.delete(&pod, Deletion::default()).await?;
                 VolumeStep::Unbind(volume.clone()).execute(writer).await?;
-                writer.record(&volume.meta, Event::normal("VolumeRecycled", "Volume recycled"));
+                writer.record_event(&volume.meta, Event::normal("VolumeRecycled", "Volume recycled"));
             }
             Some(Step::Fail(volume, pod)) => {
                 let reason = pod.status.reason.as_deref().unwrap_or("a container exited with an error");

@@ -31,7 +31,7 @@ fn summary(plan: &Plan) -> String {
 }
 
 fn run(binder: &Binder, key: Key, live: LiveRead) -> String {
-    summary(&binder.plan(&Pass::new(key, time(0)), live).unwrap())
+    summary(&binder.plan(&ReconcileRequest::new(key, time(0)), live).unwrap())
 }
 
 fn lookup<K: Kind>(found: Option<Value>) -> Lookup<Arc<Object<K>>> {
@@ -235,7 +235,8 @@ fn recycler_pod(uid: &str, state: &str) -> Value {
 }
 
 fn recycling(binder: &Binder, memory: recycle::RecycleState, facts: Option<recycle::Facts>) -> &'static str {
-    let plan = binder.plan_recycling(&Pass::new(recycle::key("v"), time(0)).remembering(memory), facts);
+    let plan =
+        binder.plan_recycling(&ReconcileRequest::new(recycle::key("v"), time(0)).remembering(memory), facts);
     match plan.step {
         Some(recycle::Step::Start { .. }) => "start",
         Some(recycle::Step::DeletePod(_)) => "discard",

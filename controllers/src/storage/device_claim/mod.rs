@@ -14,8 +14,8 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Event, Key, Kind, Lookup, Meta, Object, Pass, Patch,
-    Reader, RequestError, Setup, Text, Uid, Writer,
+    Cache, Controller, Definition, Deletion, Error, Event, Key, Kind, Lookup, Meta, Object, Patch, Reader,
+    ReconcileRequest, RequestError, Setup, Text, Uid, Verb, Writer,
 };
 
 use self::objects::{RESERVED_FOR, ResourceClaim, ResourceClaimTemplate};
@@ -27,8 +27,8 @@ use crate::views::pod_claims::{USING_DEVICES, USING_TEMPLATE};
 
 pub fn definition() -> Definition {
     Definition::new("resourceclaim-controller", |setup| {
-        setup.needs::<ResourceClaim>(&["create", "delete", "update", "update status"]);
-        setup.needs::<Pod>(&["get", "patch status"]);
+        setup.requires::<ResourceClaim>(&[Verb::CREATE, Verb::DELETE, Verb::UPDATE, Verb::UPDATE_STATUS]);
+        setup.requires::<Pod>(&[Verb::GET, Verb::PATCH_STATUS]);
         let devices = ResourceClaims { pods: setup.reads(), claims: setup.reads(), templates: setup.reads() };
         devices.watch(setup);
         devices
@@ -87,10 +87,12 @@ impl Controller for ResourceClaims {
     type Facts = LivePods;
     type Plan = Vec<Step>;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<Self::Facts, Error> {
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Self::Facts, Error> {
         let mut pods = LivePods::new();
-        let Some(claim) = self.claims.at(&pass.key).filter(|_| !is_pod(&pass.key)) else { return Ok(pods) };
-        let namespace = &pass.key.namespace;
+        let Some(claim) = self.claims.at(&request.key).filter(|_| !is_pod(&request.key)) else {
+            return Ok(pods);
+        };
+        let namespace = &request.key.namespace;
         for consumer in claim.status.reserved_for.iter().filter(|it| it.is_pod()) {
             if self.pods.get(namespace, &consumer.name).is_none_or(|pod| pod.meta.uid != consumer.uid) {
                 let pod = live.lookup(namespace, &consumer.name, Some(&consumer.uid)).await?;
@@ -100,11 +102,11 @@ impl Controller for ResourceClaims {
         Ok(pods)
     }
 
-    fn plan(&self, pass: &Pass, live: Self::Facts) -> Result<Vec<Step>, Error> {
-        Ok(match is_pod(&pass.key) {
-            true => self.pods.at(&pass.key).map(|pod| self.plan_pod(&pod)).unwrap_or_default(),
+    fn plan(&self, request: &ReconcileRequest, live: Self::Facts) -> Result<Vec<Step>, Error> {
+        Ok(match is_pod(&request.key) {
+            true => self.pods.at(&request.key).map(|pod| self.plan_pod(&pod)).unwrap_or_default(),
             false => {
-                Vec::from_iter(self.claims.at(&pass.key).and_then(|claim| self.plan_claim(claim, &live)))
+                Vec::from_iter(self.claims.at(&request.key).and_then(|claim| self.plan_claim(claim, &live)))
             }
         })
     }
@@ -134,7 +136,10 @@ async fn execute(step: Step, writer: &Writer) -> Result<(), RequestError> {
         Step::Create { pod, entry, body } => {
             let created = writer.create::<ResourceClaim>(&pod.namespace, body).await;
             if let Some(error) = created.as_ref().err().filter(|error| !error.is_routine()) {
-                writer.record(&pod, failure(&entry, &format!("create ResourceClaim: {}", error.message())));
+                writer.record_event(
+                    &pod,
+                    failure(&entry, &format!("create ResourceClaim: {}", error.message())),
+                );
             }
             set_pod_status(writer, &pod, &entry, &created?.meta.name).await?;
         }
@@ -143,7 +148,7 @@ async fn execute(step: Step, writer: &Writer) -> Result<(), RequestError> {
             let cause = format!(
                 "resource claim template {template:?}: resourceclaimtemplate.resource.k8s.io {template:?} not found"
             );
-            writer.record(&pod, failure(&entry, &cause));
+            writer.record_event(&pod, failure(&entry, &cause));
         }
         Step::Reserve { claim, consumers, free, gone } => {
             for evidence in gone {

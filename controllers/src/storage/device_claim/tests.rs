@@ -11,7 +11,7 @@ fn run(key: Key, pod: Option<Value>, claim: Option<Value>, gone: &[&str]) -> Str
     let templates = cache([spec(namespaced("t"), json!({"spec": {}}))]);
     let devices = ResourceClaims { pods: cache(pod), claims: cache(claim), templates };
     let live = gone.iter().map(|&uid| (uid.into(), Lookup::Absent(Absent::assumed())));
-    let plan = devices.plan(&Pass::new(key, time(0)), live.collect()).unwrap();
+    let plan = devices.plan(&ReconcileRequest::new(key, time(0)), live.collect()).unwrap();
     String::from_iter(plan.iter().map(|step| match step {
         Step::Create { body, .. } => format!("create {}", body["metadata"]["generateName"]),
         Step::SetPodStatus { claim, .. } => format!("announce {claim}"),

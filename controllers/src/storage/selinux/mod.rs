@@ -12,7 +12,9 @@ mod tests;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use shoal_actors::{Cache, Controller, Definition, Error, Key, Meta, Object, Pass, Reader, Uid, Writer};
+use shoal_actors::{
+    Cache, Controller, Definition, Error, Key, Meta, Object, Reader, ReconcileRequest, Uid, Verb, Writer,
+};
 
 use self::mounts::Mounts;
 use super::attach::objects::CsiDriver;
@@ -29,7 +31,7 @@ const DISK: &str = "SELinuxDisk";
 
 pub fn definition() -> Definition {
     Definition::new("selinux-warning-controller", |setup| {
-        setup.needs::<Pod>(&["get"]);
+        setup.requires::<Pod>(&[Verb::GET]);
         let controller = SeLinuxWarnings {
             pods: setup.reads(),
             claims: setup.reads(),
@@ -128,10 +130,10 @@ impl Controller for SeLinuxWarnings {
     type Facts = PodMounts;
     type Plan = PodsAndEvents;
 
-    async fn observe(&self, pass: &Pass, live: &Reader) -> Result<PodMounts, Error> {
+    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<PodMounts, Error> {
         let mut read = PodMounts::new();
-        for pod in self.possible_conflicts(&pass.key) {
-            let found = match pass.memory().and_then(|it: &PodsAndEvents| it.read.get(&pod.meta.uid)) {
+        for pod in self.possible_conflicts(&request.key) {
+            let found = match request.memory().and_then(|it: &PodsAndEvents| it.read.get(&pod.meta.uid)) {
                 Some(known) => Some(known.clone()),
                 None => live.get(&pod.meta.namespace, &pod.meta.name).await?.map(Arc::new),
             };
@@ -140,17 +142,17 @@ impl Controller for SeLinuxWarnings {
         Ok(read)
     }
 
-    fn plan(&self, pass: &Pass, read: PodMounts) -> Result<PodsAndEvents, Error> {
+    fn plan(&self, request: &ReconcileRequest, read: PodMounts) -> Result<PodsAndEvents, Error> {
         let mut pods: Vec<_> = read.values().map(Arc::as_ref).collect();
         pods.sort_by_key(|pod| (pod.meta.created, &pod.meta.namespace, &pod.meta.name));
-        let found = match pass.key.kind == DISK {
+        let found = match request.key.kind == DISK {
             true => conflicts::between(&pods, |pod, volume| {
-                self.disk(pod, volume).is_some_and(|disk| pass.key.name == disk.name())
+                self.disk(pod, volume).is_some_and(|disk| request.key.name == disk.name())
             }),
             false => pods.into_iter().flat_map(conflicts::within).collect(),
         };
         let (before, mut events) =
-            (pass.memory().map(|it: &PodsAndEvents| &it.events), EventDeduplicator::default());
+            (request.memory().map(|it: &PodsAndEvents| &it.events), EventDeduplicator::default());
         for (pod, event) in found {
             events.add(before, pod, event);
         }
