@@ -3,12 +3,20 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+// A type alias would break `use CatchUp::*`, so the enum is re-exported. That gives no warning.
 use crate::api::{RequestError, Verb};
 use crate::cache::{MetadataCache, ServedResource};
+/// The former name of `CacheFreshness`.
+#[deprecated(note = "use `CacheFreshness`")]
+pub use crate::client::CacheFreshness as CatchUp;
 use crate::client::{Event, LeaseRecord, Reader, Writer};
 use crate::object::{Kind, Meta, Name, Namespace, Object, Resource};
-use crate::runtime::{Definition, ReconcileRequest, Runtime, RuntimeHandle, Setup};
-use crate::sdk::{Fence, Typed, Uses};
+use crate::runtime::{ControllerDefinition, ReconcileRequest, Runtime, RuntimeHandle, Setup};
+use crate::sdk::{Declarations, FencingToken, Typed};
+
+/// The former name of [`ControllerDefinition`].
+#[deprecated(note = "use `ControllerDefinition`")]
+pub type Definition = ControllerDefinition;
 
 /// The former name of [`MetadataCache`].
 #[deprecated(note = "use `MetadataCache`")]
@@ -30,16 +38,16 @@ pub type Record<T> = LeaseRecord<T>;
 #[deprecated(note = "use `ServedResource`")]
 pub type Served = ServedResource;
 
-impl Definition {
-    /// The former name of [`Definition::supports_dry_run`].
+impl ControllerDefinition {
+    /// The former name of [`ControllerDefinition::supports_dry_run`].
     #[deprecated(note = "use `supports_dry_run`")]
     pub fn rehearsable(self) -> Self {
         self.supports_dry_run()
     }
 }
 
-impl Fence {
-    /// The former name of [`Fence::is_dry_run`].
+impl FencingToken {
+    /// The former name of [`FencingToken::is_dry_run`].
     #[deprecated(note = "use `is_dry_run`")]
     pub fn is_rehearsal(&self) -> bool {
         self.is_dry_run()
@@ -114,6 +122,14 @@ impl Runtime {
     }
 }
 
+impl ServedResource {
+    /// [`ServedResource::has_verbs`], with verbs as text.
+    #[deprecated(note = "use `has_verbs`")]
+    pub fn supports(&self, verbs: &[&str]) -> bool {
+        verbs.iter().all(|verb| self.verbs.iter().any(|it| it == verb))
+    }
+}
+
 impl Setup {
     /// [`Setup::requires`], with verbs as text: `"delete"`, or `"update status"` for a subresource.
     #[deprecated(note = "use `requires`")]
@@ -122,14 +138,14 @@ impl Setup {
     }
 }
 
-impl<K: Typed> Uses<K> {
-    /// [`Uses::requires`], with verbs as text: `"delete"`, or `"update status"` for a subresource.
+impl<K: Typed> Declarations<K> {
+    /// [`Declarations::requires`], with verbs as text: `"delete"`, or `"update status"` for a subresource.
     #[deprecated(note = "use `requires`")]
     pub fn needs<T: Typed>(&mut self, verbs: &[&'static str]) -> &mut Self {
         self.requires::<T>(&parse(verbs))
     }
 
-    /// The former name of [`Uses::supports_dry_run`].
+    /// The former name of [`Declarations::supports_dry_run`].
     #[deprecated(note = "use `supports_dry_run`")]
     pub fn rehearsable(&mut self) -> &mut Self {
         self.supports_dry_run()

@@ -56,7 +56,7 @@
 //! }
 //!
 //! // This is what a `Runtime` takes.
-//! let definition = Definition::new("stamper", |setup| Stamper(setup.reconciles()));
+//! let definition = ControllerDefinition::new("stamper", |setup| Stamper(setup.reconciles()));
 //!
 //! // A plan is tested without a cluster.
 //! let map = Object::<ConfigMap>::from_json(&json!({"metadata": {"namespace": "shop", "name": "a"}}))?;
@@ -85,16 +85,16 @@ pub use crate::api::{Failure, RateLimit, RequestError, Verb};
 pub use crate::backoff::Backoff;
 pub use crate::cache::{Cache, Discovery, MetadataCache, ServedResource};
 pub use crate::client::{
-    Absent, CatchUp, Deletion, Event, LeaseRecord, LiveList, Lookup, Patch, Propagation, Reader, Scale,
-    Writer,
+    Absent, CacheFreshness, Deletion, Event, LeaseRecord, LiveList, Lookup, Patch, Propagation, Reader,
+    Scale, Writer,
 };
 #[expect(deprecated, reason = "programs written against earlier releases use these names")]
-pub use crate::deprecated::{Everything, Monitor, Pass, Record, Served};
+pub use crate::deprecated::{CatchUp, Definition, Everything, Monitor, Pass, Record, Served};
 pub use crate::object::{
     HasStatus, Index, Keep, Key, Kind, Labels, Meta, Name, Namespace, Object, Owner, Resource, Scope,
     Selector, Shareable, Shared, SharedList, Slim, Terms, Text, Uid, Whole,
 };
 pub use crate::runtime::{
-    Change, Controller, Definition, Error, Options, ReconcileRequest, Runtime, RuntimeError, RuntimeHandle,
-    Setup,
+    Change, Controller, ControllerDefinition, Error, Options, ReconcileRequest, Runtime, RuntimeError,
+    RuntimeHandle, Setup,
 };

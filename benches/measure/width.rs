@@ -13,8 +13,8 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Kind, Name, Options, ReconcileRequest, Resource, Runtime, Slim,
-    Writer,
+    Cache, Controller, ControllerDefinition, Error, Kind, Name, Options, ReconcileRequest, Resource, Runtime,
+    Slim, Writer,
 };
 use shoal_harness::{Cluster, replica_set, until};
 use shoal_sandbox::Sandbox;
@@ -127,7 +127,7 @@ async fn measure_ring(cluster: &Cluster, replicas: usize) -> Result<Vec<Measurem
     for index in 0..replicas {
         let (listener, queue_times) = (TcpListener::bind("127.0.0.1:0")?, queue_times.clone());
         let address = listener.local_addr()?;
-        let controller = Definition::new("slow", |setup| {
+        let controller = ControllerDefinition::new("slow", |setup| {
             setup.workers(WORKERS);
             SlowController { config_maps: setup.reconciles(), queue_times }
         });

@@ -1,6 +1,6 @@
 //! kube-controller-manager's names for its controllers, and the meaning of `--controllers`.
 
-use shoal_actors::Definition;
+use shoal_actors::ControllerDefinition;
 
 use self::EnabledWhen::*;
 
@@ -85,7 +85,7 @@ const KCM: &[(&str, Option<&str>, EnabledWhen)] = &[
 #[non_exhaustive]
 pub struct Selection {
     /// Those to run.
-    pub controllers: Vec<Definition>,
+    pub controllers: Vec<ControllerDefinition>,
     /// Those that kube-controller-manager runs by default, and that shoal lacks or was told to leave off.
     pub unserved: Vec<&'static str>,
 }
@@ -130,8 +130,11 @@ pub enum SelectionError {
 
 /// Picks from `available` as kube-controller-manager does: `*` is all that are on by default, `name` adds
 /// one and `-name` removes one. Of two entries for one controller, the first counts.
-pub fn select(available: Vec<Definition>, list: &[impl AsRef<str>]) -> Result<Selection, SelectionError> {
-    let known: Vec<_> = available.iter().map(Definition::name).collect();
+pub fn select(
+    available: Vec<ControllerDefinition>,
+    list: &[impl AsRef<str>],
+) -> Result<Selection, SelectionError> {
+    let known: Vec<_> = available.iter().map(ControllerDefinition::name).collect();
     let chosen = choose(&known, list)?;
     let controllers: Vec<_> = available.into_iter().filter(|it| chosen.contains(&it.name())).collect();
     if controllers.is_empty() {
@@ -161,7 +164,7 @@ pub fn list_controllers(
     has_flag: impl Fn(&str) -> bool,
     list: &[impl AsRef<str>],
 ) -> Result<Vec<Listing>, SelectionError> {
-    let mut known: Vec<_> = crate::all(&Default::default()).iter().map(Definition::name).collect();
+    let mut known: Vec<_> = crate::all(&Default::default()).iter().map(ControllerDefinition::name).collect();
     known.extend(
         KCM.iter().filter(|(name, _, runs)| matches!(runs, Flagged(_)) && has_flag(name)).map(|it| it.0),
     );
@@ -235,7 +238,10 @@ mod tests {
 
     fn choose(list: &str) -> Result<Selection, SelectionError> {
         let names = ["job-controller", "ttl-controller", "token-cleaner-controller"];
-        select(names.map(|name| Definition::new(name, |_| Idle)).into(), &list.split(',').collect::<Vec<_>>())
+        select(
+            names.map(|name| ControllerDefinition::new(name, |_| Idle)).into(),
+            &list.split(',').collect::<Vec<_>>(),
+        )
     }
 
     #[test]

@@ -35,7 +35,7 @@ mod storage;
 mod testing;
 mod views;
 
-use shoal_actors::Definition;
+use shoal_actors::ControllerDefinition;
 
 pub use crate::catalog::{Listing, Selection, SelectionError, list_controllers, select};
 pub use crate::cloud::{
@@ -75,7 +75,7 @@ pub struct Settings {
 }
 
 /// Every built-in controller.
-pub fn all(settings: &Settings) -> Vec<Definition> {
+pub fn all(settings: &Settings) -> Vec<ControllerDefinition> {
     let mut all = vec![
         // Apps.
         apps::daemon_set::definition(),
@@ -131,7 +131,7 @@ pub fn all(settings: &Settings) -> Vec<Definition> {
     all.extend(nodes::ipam::definition(settings));
     // The cloud controllers get no dry run, because a provider may act outside the cluster.
     all.into_iter()
-        .map(Definition::supports_dry_run)
+        .map(ControllerDefinition::supports_dry_run)
         .chain(cloud::definitions(settings))
         .map(queues::named)
         .collect()

@@ -1,6 +1,6 @@
 //! The names of kube-controller-manager's work queues, which dashboards select by.
 
-use shoal_actors::Definition;
+use shoal_actors::ControllerDefinition;
 
 /// Each controller, less `-controller`, with its queue. Where KCM has several, this is the busiest.
 const QUEUES: &[(&str, &str)] = &[
@@ -36,7 +36,7 @@ const QUEUES: &[(&str, &str)] = &[
 ];
 
 /// Gives a controller its queue's name. One that is not listed, such as `deployment`, goes by its own.
-pub(crate) fn named(definition: Definition) -> Definition {
+pub(crate) fn named(definition: ControllerDefinition) -> ControllerDefinition {
     let stem = definition.name().trim_end_matches("-controller");
     definition.queue_name(QUEUES.iter().find(|(name, _)| *name == stem).map_or(stem, |(_, queue)| queue))
 }

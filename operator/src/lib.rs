@@ -2,13 +2,13 @@
 //!
 //! Implement [`Reconciler`] for a custom resource or a built-in kind, and give it to an [`Operator`]. The
 //! program's replicas share the objects among them, and take over from each other. [`adapt`] does the same for
-//! a kube-runtime controller, and a [`Trial`] tests a reconciler without a cluster.
+//! a kube-runtime controller, and a [`ReconcilerTest`] tests a reconciler without a cluster.
 //! `docs/writing-a-controller.md` in the repository is the guide.
 //!
 //! ```
 //! use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
 //! use serde_json::{from_value, json};
-//! use shoal_operator::{Error, Operator, Plan, Reconciler, Trial, Uses};
+//! use shoal_operator::{Error, Operator, Plan, Reconciler, ReconcilerTest, Declarations};
 //!
 //! /// Gives each ServiceAccount a Secret.
 //! struct Lockers;
@@ -16,7 +16,7 @@
 //! impl Reconciler for Lockers {
 //!     type Object = ServiceAccount;
 //!
-//!     fn declare(&self, uses: &mut Uses<ServiceAccount>) {
+//!     fn declare(&self, uses: &mut Declarations<ServiceAccount>) {
 //!         uses.owns::<Secret>();
 //!     }
 //!
@@ -26,7 +26,7 @@
 //!     }
 //! }
 //!
-//! let mut trial = Trial::new(Lockers, from_value(json!({"metadata": {"name": "web"}}))?);
+//! let mut trial = ReconcilerTest::new(Lockers, from_value(json!({"metadata": {"name": "web"}}))?);
 //! assert_eq!(trial.plan().writes, ["create Secret default/web"]);
 //! assert!(trial.plan().writes.is_empty());
 //!
@@ -44,8 +44,15 @@ mod server;
 mod telemetry;
 
 pub use kube::runtime::reflector::ObjectRef;
-pub use shoal_actors::sdk::{Child, Fence, Outcome, Plan, Reconciler, Trial, Typed, Uses, View, adapt};
-pub use shoal_actors::{Definition, Error, Event, Verb};
+pub use shoal_actors::sdk::{
+    CacheReader, Child, Declarations, FencingToken, Outcome, Plan, Reconciler, ReconcilerTest, Typed, adapt,
+};
+pub use shoal_actors::{ControllerDefinition, Error, Event, Verb};
+#[expect(deprecated, reason = "programs written against earlier releases use these names")]
+pub use shoal_actors::{
+    Definition,
+    sdk::{Fence, Trial, Uses, View},
+};
 
 pub use crate::sdk::Operator;
 

@@ -10,7 +10,7 @@ use crate::ids::{ControllerName, HandoverRevisions, Incarnation, RingError};
 /// How new the caches must be before a new owner acts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Freshness {
-    /// Earlier owners saw and wrote nothing past these revisions.
+    /// Earlier owners saw and wrote nothing past these handover revisions, which were formerly called marks.
     Marks(HandoverRevisions),
     /// Nobody recorded how far they got, so the revisions must come from the API server.
     Unknown,

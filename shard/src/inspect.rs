@@ -68,7 +68,7 @@ pub struct MemberView {
 pub enum KcmHolder {
     /// It is free, or does not exist.
     Nobody,
-    /// This ring.
+    /// This ring. "Mesh" is its former name, which this variant and its JSON keep for compatibility.
     Mesh,
     /// A stock KCM or another ring, by the name in the Lease.
     Other(String),

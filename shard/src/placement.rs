@@ -108,7 +108,7 @@ impl Placement {
 
     /// Who should own each partition, given who does. Owners keep all but their excess over the cap.
     ///
-    /// Carrying out any part of the answer leaves the answer unchanged, so nothing moves twice.
+    /// Applying some of the moves does not change the result, so no partition moves twice.
     pub fn targets(&self, owners: impl Iterator<Item = Option<Incarnation>>) -> Vec<Option<Incarnation>> {
         let mut targets = vec![None; PARTITIONS];
         if self.members.is_empty() {

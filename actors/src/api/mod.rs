@@ -92,7 +92,7 @@ impl ApiServer {
     }
 
     /// Whether the ring certainly has no member and, with `leader_elect`, nobody holds KCM's Lease.
-    pub async fn finds_vacant(&self, ring: &RingId, leader_elect: bool) -> bool {
+    pub async fn is_ring_vacant(&self, ring: &RingId, leader_elect: bool) -> bool {
         let Ok(client) = self.connection.client() else { return false };
         matches!(
             timeout(REQUEST_TIMEOUT, shoal_shard::is_vacant(client, ring, leader_elect)).await,

@@ -45,7 +45,7 @@ pub(crate) struct ListMeta {
 
 /// The object or collection that a request is about.
 #[derive(Clone)]
-pub(crate) struct RequestTarget {
+pub(crate) struct RequestSubject {
     pub resource: Resource,
     pub namespace: Namespace,
     pub name: Option<Name>,
@@ -56,7 +56,7 @@ pub(crate) struct RequestTarget {
 pub(crate) struct Request {
     pub method: Method,
     pub verb: Verb,
-    pub target: Option<RequestTarget>,
+    pub target: Option<RequestSubject>,
     /// Whether it can change anything. A review is a POST that cannot.
     pub is_write: bool,
     /// In a dry run, the object that an update replaces.
@@ -119,7 +119,7 @@ impl Request {
         }
         request.push(resource.plural());
         let (resource, namespace) = (resource.clone(), namespace.clone());
-        request.target = Some(RequestTarget { resource, namespace, name: None, subresource: String::new() });
+        request.target = Some(RequestSubject { resource, namespace, name: None, subresource: String::new() });
         request
     }
 

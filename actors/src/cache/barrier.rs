@@ -18,12 +18,12 @@ use crate::failpoints::Failpoint;
 #[derive(Debug)]
 pub(crate) struct FreshnessBarrier {
     freshness: Freshness,
-    raised: Instant,
+    acquired_at: Instant,
 }
 
 impl FreshnessBarrier {
     pub fn new(freshness: Freshness) -> Self {
-        Self { freshness, raised: Instant::now() }
+        Self { freshness, acquired_at: Instant::now() }
     }
 
     fn target(&self, informer: &Informer) -> SyncTarget {
@@ -34,7 +34,7 @@ impl FreshnessBarrier {
             }
             Freshness::Unknown => None,
         };
-        SyncTarget { revision, since: self.raised }
+        SyncTarget { revision, since: self.acquired_at }
     }
 
     /// Waits for those of `informers` whose resources are served.

@@ -30,7 +30,7 @@ pub(super) enum StoreUpdate {
 }
 
 /// A consistent list, less the objects that the store already has.
-pub(super) struct ListResult {
+pub(super) struct ListDiff {
     pub began: Instant,
     pub revision: Revision,
     pub changed: Vec<CachedObject>,
@@ -41,7 +41,7 @@ pub(super) struct ListResult {
 
 /// What waiters ask of the watch loop.
 #[derive(Clone, Copy, Default)]
-pub(super) struct SyncDemand {
+pub(super) struct SyncRequests {
     pub target: Option<SyncTarget>,
     /// When the known revisions were last invalidated.
     pub invalidated_at: Option<Instant>,
@@ -57,7 +57,7 @@ pub(crate) struct Informer {
     pub(super) view: Option<TypeId>,
     pub(super) decode: fn(&Resource, &str) -> serde_json::Result<CachedObject>,
     pub(super) sync_state: watch::Sender<SyncState>,
-    pub(super) demand: watch::Sender<SyncDemand>,
+    pub(super) sync_requests: watch::Sender<SyncRequests>,
     handlers: Mutex<Vec<ChangeHandler>>,
 }
 
@@ -78,7 +78,7 @@ impl Informer {
             view: None,
             decode: |resource, json| Ok(Arc::new(decode::meta(resource, json)?)),
             sync_state: watch::Sender::default(),
-            demand: watch::Sender::default(),
+            sync_requests: watch::Sender::default(),
             handlers: Mutex::default(),
         }
     }
@@ -115,9 +115,9 @@ impl Informer {
         if target.is_met(&sync_state) {
             return;
         }
-        self.demand.send_modify(|demand| {
-            let open = demand.target.filter(|earlier| !earlier.is_met(&sync_state));
-            demand.target = Some(open.map_or(target, |earlier| earlier.and(target)));
+        self.sync_requests.send_modify(|sync_requests| {
+            let open = sync_requests.target.filter(|earlier| !earlier.is_met(&sync_state));
+            sync_requests.target = Some(open.map_or(target, |earlier| earlier.and(target)));
         });
         self.wait_until(|sync_state| target.is_met(sync_state)).await;
     }
@@ -131,14 +131,14 @@ impl Informer {
     }
 
     /// Whether its resource is not served, and may have objects.
-    pub fn is_out_of_sight(&self) -> bool {
-        self.sync_state().is_out_of_sight(&self.store)
+    pub fn is_unserved_with_objects(&self) -> bool {
+        self.sync_state().is_unserved_with_objects(&self.store)
     }
 
     /// Distrusts every revision seen so far, because etcd was restored. This forces a new list.
     pub fn invalidate(&self) {
         self.deletions.clear();
-        self.demand.send_modify(|demand| demand.invalidated_at = Some(Instant::now()));
+        self.sync_requests.send_modify(|sync_requests| sync_requests.invalidated_at = Some(Instant::now()));
     }
 
     /// Releases the waiters of an informer that is no longer kept current.
@@ -199,7 +199,7 @@ impl Informer {
     }
 
     /// Makes the store equal to a list, in one step.
-    pub(super) fn replace(&self, listing: ListResult) {
+    pub(super) fn replace(&self, listing: ListDiff) {
         let mut changes = Vec::new();
         let mut store = self.store.write();
         let names = store.all().map(|entry| (entry.meta().namespace.clone(), entry.meta().name.clone()));

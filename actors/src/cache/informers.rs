@@ -1,4 +1,8 @@
 //! The informers of one process, by kind, like client-go's `SharedInformerFactory`.
+//!
+//! There is one informer for each kind, whatever its version. When a kind moves to another version, the new
+//! informer starts with the objects of the old one, so the move reports no deletion. Handlers of all kinds
+//! are attached under the lock that adds an informer, so they miss none of its changes.
 
 use std::any::TypeId;
 use std::collections::HashMap;
@@ -15,12 +19,12 @@ use crate::object::{Kind, Resource, Text};
 
 #[derive(Default)]
 pub(crate) struct Informers {
-    registry: RwLock<Registry>,
+    registry: RwLock<InformerMap>,
     wants_all_kinds: AtomicBool,
 }
 
 #[derive(Default)]
-struct Registry {
+struct InformerMap {
     /// Versions of one kind share their objects and revisions, and so their informer.
     by_kind: HashMap<(Text, Text), Arc<Informer>>,
     /// The handlers of every informer, present and future.

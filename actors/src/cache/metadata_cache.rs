@@ -1,9 +1,12 @@
 //! A cache of the metadata of every resource that discovery finds, for the garbage collector and quotas.
+//!
+//! Its informers lag independently of each other, so a dependent can appear before its owner. A missing
+//! object therefore proves nothing.
 
 use std::sync::Arc;
 
 use super::Informers;
-use crate::object::{Key, Meta, Name, Namespace, Resource, Term, Text, Uid};
+use crate::object::{IndexTerm, Key, Meta, Name, Namespace, Resource, Text, Uid};
 
 /// The metadata of every object of every resource that can be watched, Events apart.
 ///
@@ -30,7 +33,7 @@ impl MetadataCache {
     /// The objects of that kind and name, in any namespace. It visits each namespace.
     pub fn namesakes(&self, group: &str, kind: &Text, name: &Name) -> Vec<Meta> {
         let Some(informer) = self.0.resolve(group, kind) else { return Vec::new() };
-        informer.store.read().namesakes(name).map(|entry| entry.meta().clone()).collect()
+        informer.store.read().by_name(name).map(|entry| entry.meta().clone()).collect()
     }
 
     /// The objects that name `owner` among their owners. A reference cannot cross namespaces.
@@ -40,7 +43,7 @@ impl MetadataCache {
 
     /// Up to `most` of the [dependents](Self::dependents) that are `wanted`, which must not read a cache.
     pub fn some_dependents(&self, owner: &Meta, most: usize, wanted: impl Fn(&Meta) -> bool) -> Vec<Meta> {
-        let (term, mut found) = (Term::owner(&owner.uid), Vec::new());
+        let (term, mut found) = (IndexTerm::owner(&owner.uid), Vec::new());
         for informer in self.0.all() {
             let store = informer.store.read();
             let metas = store.find(term).map(|entry| entry.meta());
@@ -52,13 +55,14 @@ impl MetadataCache {
 
     /// Whether any object, in any namespace, has an owner reference with this UID.
     pub fn has_dependents(&self, owner: &Uid) -> bool {
-        let term = Term::owner(owner);
+        let term = IndexTerm::owner(owner);
         self.0.all().iter().any(|informer| informer.store.read().find(term).next().is_some())
     }
 
     /// How many objects of a resource a namespace has; `None` unless that resource is served and was listed.
     pub fn count(&self, resource: &Resource, namespace: &Namespace) -> Option<usize> {
-        let informer = self.0.get(resource).filter(|informer| informer.sync_state().is_in_sight())?;
+        let informer =
+            self.0.get(resource).filter(|informer| informer.sync_state().is_synced_and_served())?;
         Some(informer.store.read().count(namespace))
     }
 }

@@ -1,8 +1,9 @@
 //! Informers: one watch and one indexed store for each resource, shared by all controllers.
 //!
 //! A cache is always somewhat behind, so this layer also tracks how far each has got. Callers can wait until
-//! it shows a given write or all that happened before a given moment. It reports a deletion only when a watch
-//! event or a complete list shows one, never because a resource stopped being served.
+//! it shows a given write, or all that happened before a given moment. It reports a deletion only when a
+//! watch event, a complete list or the deletion of a CRD shows one, never because a resource stopped being
+//! served.
 
 mod backlog;
 mod barrier;

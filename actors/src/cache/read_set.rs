@@ -1,7 +1,7 @@
 //! The caches that one controller reads.
 //!
 //! A key waits only for the caches in its controller's read set, at the freshness barrier and after its own
-//! writes. So a broken watch stops the controllers that read it, and no others.
+//! writes. So once the replica is ready, a broken watch stops the controllers that read it, and no others.
 
 use std::sync::Arc;
 
@@ -56,7 +56,9 @@ impl ReadSet {
 
     /// An essential resource that the API server does not serve, if there is one.
     pub fn unserved(&self) -> Option<&Resource> {
-        self.essential().find(|informer| informer.is_out_of_sight()).map(|informer| &informer.resource)
+        self.essential()
+            .find(|informer| informer.is_unserved_with_objects())
+            .map(|informer| &informer.resource)
     }
 
     /// The informer of `resource`, if the controller reads it.

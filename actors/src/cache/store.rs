@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::object::{AnyObject, Name, Namespace, Term, Terms};
+use crate::object::{AnyObject, IndexTerm, Name, Namespace, Terms};
 
 /// A cached object of any kind.
 pub(crate) type CachedObject = Arc<dyn AnyObject>;
@@ -26,7 +26,7 @@ pub(crate) struct Store {
     slots: Vec<Option<CachedObject>>,
     free: Vec<Slot>,
     names: BTreeMap<Namespace, BTreeMap<Name, Slot>>,
-    postings: BTreeSet<(Term, Slot)>,
+    postings: BTreeSet<(IndexTerm, Slot)>,
 }
 
 impl Store {
@@ -50,16 +50,16 @@ impl Store {
         self.names.get(namespace).map_or(0, BTreeMap::len)
     }
 
-    pub fn namesakes(&self, name: &Name) -> impl Iterator<Item = &CachedObject> {
+    pub fn by_name(&self, name: &Name) -> impl Iterator<Item = &CachedObject> {
         self.names.values().filter_map(|names| self.at(*names.get(name)?))
     }
 
-    pub fn find(&self, term: Term) -> impl Iterator<Item = &CachedObject> {
+    pub fn find(&self, term: IndexTerm) -> impl Iterator<Item = &CachedObject> {
         self.postings.range((term, 0)..=(term, Slot::MAX)).filter_map(|(_, slot)| self.at(*slot))
     }
 
     /// The term with the fewest objects, found in time proportional to that number.
-    pub fn rarest(&self, terms: &[Term]) -> Option<Term> {
+    pub fn most_selective(&self, terms: &[IndexTerm]) -> Option<IndexTerm> {
         if let [] | [_] = terms {
             return terms.first().copied();
         }
@@ -88,7 +88,7 @@ impl Store {
         let (before, after) = (old.as_deref().map(Terms::of).unwrap_or_default(), Terms::of(&*new));
         if before != after {
             self.unindex(&before, slot);
-            let chosen = self.rarest(&after.any);
+            let chosen = self.most_selective(&after.any);
             self.postings.extend(after.all.into_iter().chain(chosen).map(|term| (term, slot)));
         }
         changes.push(UntypedChange { old, new: Some(new) });

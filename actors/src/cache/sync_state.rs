@@ -41,12 +41,12 @@ impl SyncState {
 
     /// Whether the resource is not served, and may have objects. One that was last seen empty, as before the
     /// deletion of its CRD, counts as empty: it may never come back, and a cleanup must not wait for that.
-    pub fn is_out_of_sight(&self, store: &RwLock<Store>) -> bool {
+    pub fn is_unserved_with_objects(&self, store: &RwLock<Store>) -> bool {
         self.unserved && (self.synced_at.is_none() || store.read().len() > 0)
     }
 
     /// Whether the cache was filled, and can still follow its resource.
-    pub fn is_in_sight(&self) -> bool {
+    pub fn is_synced_and_served(&self) -> bool {
         self.synced_at.is_some() && !self.unserved && !self.unlistable
     }
 }

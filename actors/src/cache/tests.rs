@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_shard::{Freshness, Revision};
 
-use super::informer::{ListResult, StoreUpdate};
+use super::informer::{ListDiff, StoreUpdate};
 use super::{Cache, CachedObject, ChangeBatch, FreshnessBarrier, Informer, Informers};
 use crate::object::tests::{BY_NODE, Pod, Set};
 use crate::object::{Key, Kind, Meta, Namespace, Object, Selector};
@@ -20,7 +20,7 @@ fn pod(name: &str, uid: &str, revision: u64) -> CachedObject {
 }
 
 fn list(informer: &Informer, revision: u64, objects: &[CachedObject]) {
-    informer.replace(ListResult {
+    informer.replace(ListDiff {
         began: Instant::now(),
         revision: Revision(revision),
         changed: objects.iter().filter(|entry| !informer.has(entry.meta())).cloned().collect(),
@@ -179,12 +179,12 @@ fn a_successor_reports_only_what_its_own_list_lacks() {
 }
 
 #[test]
-fn an_unserved_resource_is_out_of_sight_unless_it_was_seen_empty() {
+fn an_unserved_resource_may_have_objects_unless_it_was_seen_empty() {
     for (listed, expected) in [(None, true), (Some(vec![pod("a", "1", 1)]), true), (Some(vec![]), false)] {
         let informer = Informer::of::<Pod>();
         listed.iter().for_each(|objects| list(&informer, 10, objects));
-        assert!(!informer.is_out_of_sight());
+        assert!(!informer.is_unserved_with_objects());
         informer.sync_state.send_modify(|sync_state| sync_state.unserved = true);
-        assert_eq!(Cache::<Pod>::of(&informer).is_out_of_sight(), expected);
+        assert_eq!(Cache::<Pod>::of(&informer).is_unserved_with_objects(), expected);
     }
 }

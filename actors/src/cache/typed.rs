@@ -1,4 +1,6 @@
 //! Typed read access to an informer's store, as a client-go lister gives.
+//!
+//! A query holds the store's lock only while it copies its results, so a slow plan never holds up a watch.
 
 use std::any::Any;
 use std::hash::Hash;
@@ -8,7 +10,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 use super::{CachedObject, Informer, Store, SyncState};
-use crate::object::{Index, Key, Kind, Labels, Meta, Name, Namespace, Object, Resource, Selector, Term};
+use crate::object::{Index, IndexTerm, Key, Kind, Labels, Meta, Name, Namespace, Object, Resource, Selector};
 
 /// Read access to the cached objects of one kind. A controller gets it from [`Setup`](crate::Setup).
 ///
@@ -39,9 +41,9 @@ impl<K: Kind> Cache<K> {
     }
 
     /// Whether its resource is not served, so that what it shows may be long out of date.
-    pub(crate) fn is_out_of_sight(&self) -> bool {
+    pub(crate) fn is_unserved_with_objects(&self) -> bool {
         let sync_state = self.sync_state.as_ref().map(|sync_state| *sync_state.borrow());
-        sync_state.is_some_and(|sync_state| sync_state.is_out_of_sight(&self.store))
+        sync_state.is_some_and(|sync_state| sync_state.is_unserved_with_objects(&self.store))
     }
 
     /// The resource that it holds.
@@ -76,15 +78,15 @@ impl<K: Kind> Cache<K> {
 
     /// The objects that `owner` manages.
     pub fn controlled_by(&self, owner: &Meta) -> Vec<Arc<Object<K>>> {
-        sorted(self.store.read().find(Term::owner(&owner.uid)), |it| it.meta.is_controlled_by(owner))
+        sorted(self.store.read().find(IndexTerm::owner(&owner.uid)), |it| it.meta.is_controlled_by(owner))
     }
 
     /// The objects of `namespace` whose labels match `selector`.
     pub fn select(&self, namespace: &Namespace, selector: &Selector) -> Vec<Arc<Object<K>>> {
-        let terms: Vec<_> = selector.required().map(|pair| Term::label(namespace, pair)).collect();
+        let terms: Vec<_> = selector.required().map(|pair| IndexTerm::label(namespace, pair)).collect();
         let matches = |object: &Object<K>| selector.matches(&object.meta.labels);
         let store = self.store.read();
-        match store.rarest(&terms) {
+        match store.most_selective(&terms) {
             Some(term) => sorted(store.find(term), matches),
             None => sorted(store.in_namespace(namespace), matches),
         }
@@ -94,7 +96,7 @@ impl<K: Kind> Cache<K> {
     pub fn selecting(&self, namespace: &Namespace, labels: &Labels) -> Vec<Arc<Object<K>>> {
         let store = self.store.read();
         let pairs = labels.iter().map(Some).chain([None]);
-        let candidates = pairs.flat_map(|pair| store.find(Term::selector(namespace, pair)));
+        let candidates = pairs.flat_map(|pair| store.find(IndexTerm::selector(namespace, pair)));
         sorted(candidates, |object: &Object<K>| {
             object.selector().is_some_and(|selector| selector.matches(labels))
         })

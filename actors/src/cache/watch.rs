@@ -3,7 +3,8 @@
 //! Unlike kube's `watcher`, this loop exposes revisions, so a caller can wait until the cache shows a given
 //! write. The watch of a quiet resource may never report such a revision, so the loop lists again when a
 //! waiter needs that. A list that overtakes the watch must not be undone by the watch's older events, so those
-//! are skipped. No failure empties the store: only a `DELETED` event or a complete list removes an object.
+//! are skipped. No failure empties the store: the loop removes an object only for a `DELETED` event or a
+//! complete list without it.
 //!
 //! ```text
 //!              ┌──► Unserved ────┐
@@ -15,9 +16,9 @@
 //! ```
 
 mod backoff;
-mod catch_up;
 mod list;
 mod metadata_check;
+mod relist;
 mod stream;
 
 use std::sync::Arc;
@@ -42,24 +43,25 @@ use crate::object::decode::{self, parse_revision};
 const MAX_RESUMABLE_AGE: Duration = Duration::from_secs(30);
 /// The longest that a relist is put off because the last list was slow.
 const MAX_RELIST_DELAY: Duration = Duration::from_secs(5);
-/// How often a resource that is not served is asked for. A CRD tends to come soon, and an upgrade late.
+/// How often to ask for a resource that is not served. A CRD usually appears within seconds and an upgrade
+/// much later, so the retries slow down.
 const UNSERVED_RETRY: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
 
 /// Lists and watches the informer's resource until this future is dropped.
 pub(crate) async fn list_and_watch(informer: Arc<Informer>, api: ApiServer, backlog: Arc<Backlog>) {
     let reflector = Reflector { informer, api, backlog, skip_to: Mutex::default() };
-    let (mut state, mut failures) = (State::Listing { paused: None }, ListFailures::default());
+    let (mut state, mut failures) = (ReflectorState::Listing { paused: None }, ListFailures::default());
     loop {
         state = reflector.step(state, &mut failures).await;
     }
 }
 
 /// What the loop is doing.
-enum State<'a> {
+enum ReflectorState<'a> {
     /// Makes the store equal to a consistent list, or confirms by a metadata check that it is.
     Listing {
         /// A watch that still works, but could not satisfy a waiter. It is not read during the list.
-        paused: Option<Watch<'a>>,
+        paused: Option<RunningWatch<'a>>,
     },
     /// The API server does not serve the resource. The store keeps its objects, which may all still exist.
     Unserved,
@@ -67,14 +69,15 @@ enum State<'a> {
     BackingOff { delay: Duration },
     /// Applies watch events, and reconnects from the last resource version whenever the stream ends.
     Watching {
-        watch: Watch<'a>,
+        watch: RunningWatch<'a>,
         /// Waiters cannot cause a relist before this time.
         earliest_relist: Instant,
     },
 }
 
-/// A watch with its reconnections. It ends when its resource version has expired.
-struct Watch<'a> {
+/// A watch with its reconnections. It ends when it cannot resume: its resource version has expired, its
+/// resource is no longer served, or an event could not be parsed.
+struct RunningWatch<'a> {
     opened: Instant,
     run: BoxFuture<'a, ()>,
 }
@@ -101,26 +104,34 @@ struct ResourceVersion(String);
 
 impl Reflector {
     /// Does the work of one state, and returns the next.
-    async fn step<'a>(&'a self, state: State<'a>, failures: &mut ListFailures) -> State<'a> {
+    async fn step<'a>(
+        &'a self,
+        state: ReflectorState<'a>,
+        failures: &mut ListFailures,
+    ) -> ReflectorState<'a> {
         match state {
-            State::Listing { paused } => self.relist(paused, failures).await,
-            State::Unserved => {
+            ReflectorState::Listing { paused } => self.relist(paused, failures).await,
+            ReflectorState::Unserved => {
                 failures.unserved = failures.unserved.saturating_add(1);
                 sleep(UNSERVED_RETRY.jittered(failures.unserved / 8 + 1)).await;
-                State::Listing { paused: None }
+                ReflectorState::Listing { paused: None }
             }
-            State::BackingOff { delay } => {
+            ReflectorState::BackingOff { delay } => {
                 sleep(delay).await;
-                State::Listing { paused: None }
+                ReflectorState::Listing { paused: None }
             }
-            State::Watching { mut watch, earliest_relist } => tokio::select! {
-                () = &mut watch.run => State::Listing { paused: None },
-                () = self.until_relist_is_needed(earliest_relist) => State::Listing { paused: Some(watch) },
+            ReflectorState::Watching { mut watch, earliest_relist } => tokio::select! {
+                () = &mut watch.run => ReflectorState::Listing { paused: None },
+                () = self.until_relist_is_needed(earliest_relist) => ReflectorState::Listing { paused: Some(watch) },
             },
         }
     }
 
-    async fn relist<'a>(&'a self, paused: Option<Watch<'a>>, failures: &mut ListFailures) -> State<'a> {
+    async fn relist<'a>(
+        &'a self,
+        paused: Option<RunningWatch<'a>>,
+        failures: &mut ListFailures,
+    ) -> ReflectorState<'a> {
         let (began, is_first) = (Instant::now(), self.informer.sync_state().synced_at.is_none());
         // Nobody asked for a discovered resource by name, so nobody waits for one that cannot be listed.
         let is_discovered = self.informer.view.is_none();
@@ -131,14 +142,14 @@ impl Reflector {
                     sync_state.unlistable |= is_discovered;
                     !std::mem::replace(&mut sync_state.unserved, true)
                 });
-                return State::Unserved;
+                return ReflectorState::Unserved;
             }
             Err(error) => {
                 let delay = self.note_failure(&mut failures.backoff, began, &error);
                 if failures.backoff.is_broken && is_discovered {
                     self.informer.sync_state.send_modify(|sync_state| sync_state.unlistable = true);
                 }
-                return State::BackingOff { delay };
+                return ReflectorState::BackingOff { delay };
             }
         };
         if std::mem::take(&mut failures.unserved) > 0 && !is_discovered {
@@ -150,8 +161,12 @@ impl Reflector {
         let delay = if is_first { Duration::ZERO } else { (began.elapsed() * 3).min(MAX_RELIST_DELAY) };
         let resumed = paused.filter(|watch| was_current && watch.opened.elapsed() < MAX_RESUMABLE_AGE);
         *self.skip_to.lock() = resumed.is_some().then(|| parse_revision(&version.0));
-        let open = || Watch { opened: Instant::now(), run: Box::pin(self.watch_until_expired(version)) };
-        State::Watching { watch: resumed.unwrap_or_else(open), earliest_relist: Instant::now() + delay }
+        let open =
+            || RunningWatch { opened: Instant::now(), run: Box::pin(self.watch_until_expired(version)) };
+        ReflectorState::Watching {
+            watch: resumed.unwrap_or_else(open),
+            earliest_relist: Instant::now() + delay,
+        }
     }
 
     fn request(&self) -> Request {
@@ -160,7 +175,7 @@ impl Reflector {
     }
 
     fn is_invalidated(&self) -> bool {
-        let invalidated_at = self.informer.demand.borrow().invalidated_at;
+        let invalidated_at = self.informer.sync_requests.borrow().invalidated_at;
         invalidated_at > self.informer.sync_state().synced_at
     }
 

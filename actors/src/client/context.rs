@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{EventQueue, GatedClient, LeaseStore};
-use crate::cache::{Backlog, DiscoveryWatcher, ReadSet};
+use super::{EventQueue, GatedClient, RecordLeases};
+use crate::api::ServiceAccountToken;
+use crate::cache::{Backlog, DiscoveryWatcher, Informers, ReadSet};
 
 /// The connections, caches and Event queue of one controller.
 pub(crate) struct ClientContext {
@@ -11,11 +12,23 @@ pub(crate) struct ClientContext {
     pub as_controller: GatedClient,
     /// Acts as the replica, which may list all that it caches and may write the ring's Leases.
     pub as_replica: Arc<GatedClient>,
-    pub leases: LeaseStore,
+    pub leases: RecordLeases,
     pub reads: ReadSet,
     pub discovery: Arc<DiscoveryWatcher>,
     pub backlog: Arc<Backlog>,
     pub events: EventQueue,
     /// The component that its Events name as their source.
     pub event_source: &'static str,
+}
+
+impl ClientContext {
+    /// The token of the controller's own ServiceAccount, if it acts as that.
+    pub fn token(&self) -> Option<&ServiceAccountToken> {
+        self.as_controller.token.as_ref()
+    }
+
+    /// The informers of the whole process.
+    pub fn informers(&self) -> &Informers {
+        &self.reads.informers
+    }
 }

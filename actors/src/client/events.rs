@@ -28,7 +28,7 @@ const HISTORY: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// KCM's allowance for each object and type of Event: a burst, then one for each refill.
 const BURST: u32 = 25;
 const REFILL: Duration = Duration::from_secs(300);
-/// Under backlog, Events are sent this far apart. They are then late, but not absent.
+/// During a backlog, Events are sent this far apart.
 const BACKLOG_INTERVAL: Duration = Duration::from_millis(200);
 /// An Event waits this long, so that the writes which follow from the reported one go first.
 const SEND_DELAY: Duration = Duration::from_millis(30);

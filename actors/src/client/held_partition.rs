@@ -22,7 +22,7 @@ const GRACE: Duration = Duration::from_millis(150);
 const DEADLINE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
-enum Phase {
+enum HandoverPhase {
     #[default]
     Active,
     /// No reconcile starts.
@@ -34,8 +34,8 @@ enum Phase {
 }
 
 #[derive(Default)]
-struct WorkState {
-    phase: Phase,
+struct PartitionWork {
+    phase: HandoverPhase,
     reconciles: usize,
     events: usize,
 }
@@ -47,7 +47,7 @@ pub(crate) struct HeldPartition {
     pub user_agent: HeaderValue,
     /// `None` for a dry run.
     grant: Option<(Grant, Gate)>,
-    state: watch::Sender<WorkState>,
+    state: watch::Sender<PartitionWork>,
 }
 
 #[derive(Clone, Copy)]
@@ -87,6 +87,7 @@ impl HeldPartition {
         Self {
             partition,
             barrier: Arc::new(FreshnessBarrier::new(Freshness::Marks(Default::default()))),
+            // Filters of audit logs may depend on this word, so it keeps its old spelling.
             user_agent: user_agent(identity, " rehearsal"),
             grant: None,
             state: watch::Sender::default(),
@@ -98,13 +99,13 @@ impl HeldPartition {
     }
 
     pub fn is_active(&self) -> bool {
-        self.state.borrow().phase == Phase::Active
+        self.state.borrow().phase == HandoverPhase::Active
     }
 
     /// The check that every request passes just before it is sent.
     pub fn may_send(&self, is_write: bool) -> bool {
         let is_open = self.grant.as_ref().map_or(!is_write, |(grant, gate)| gate.check(grant).is_ok());
-        (is_open || Failpoint::NoGate.is_on()) && self.state.borrow().phase < Phase::Closed
+        (is_open || Failpoint::NoGate.is_on()) && self.state.borrow().phase < HandoverPhase::Closed
     }
 
     pub fn begin(self: &Arc<Self>, kind: WorkKind) -> WorkGuard {
@@ -116,46 +117,48 @@ impl HeldPartition {
     }
 
     pub async fn closed(&self) {
-        self.wait_until(|state| state.phase >= Phase::Closed).await;
+        self.wait_until(|state| state.phase >= HandoverPhase::Closed).await;
     }
 
     pub async fn ended(&self) {
-        self.wait_until(|state| state.phase == Phase::Ended).await;
+        self.wait_until(|state| state.phase == HandoverPhase::Ended).await;
     }
 
     /// Ends it at once.
     pub fn end(&self) {
-        self.enter(Phase::Ended);
+        self.enter(HandoverPhase::Ended);
     }
 
     /// Hands partitions over gracefully. Returns for each whether the caches show everything that was
     /// written.
     pub fn drain(held_partitions: Vec<Arc<Self>>) -> impl Future<Output = Vec<bool>> {
-        held_partitions.iter().for_each(|held| held.enter(Phase::Draining));
+        held_partitions.iter().for_each(|held| held.enter(HandoverPhase::Draining));
         join_all(held_partitions.into_iter().map(async |held| {
             let _ = timeout(GRACE, held.wait_until(|state| state.reconciles + state.events == 0)).await;
-            held.enter(Phase::Closed);
+            held.enter(HandoverPhase::Closed);
             let _ = timeout(DEADLINE, held.wait_until(|state| state.reconciles == 0)).await;
             // A reconcile that was cancelled, because the gate closed meanwhile, may have a write that no
             // cache shows.
-            let settled =
-                matches!(*held.state.borrow(), WorkState { phase: Phase::Closed, reconciles: 0, .. });
+            let settled = matches!(
+                *held.state.borrow(),
+                PartitionWork { phase: HandoverPhase::Closed, reconciles: 0, .. }
+            );
             held.end();
             settled
         }))
     }
 
-    fn enter(&self, phase: Phase) {
+    fn enter(&self, phase: HandoverPhase) {
         self.state.send_modify(|state| state.phase = if phase > state.phase { phase } else { state.phase });
     }
 
-    async fn wait_until(&self, holds: impl FnMut(&WorkState) -> bool) {
+    async fn wait_until(&self, holds: impl FnMut(&PartitionWork) -> bool) {
         // The sender is `self`, so the channel cannot close.
         let _ = self.state.subscribe().wait_for(holds).await;
     }
 }
 
-impl WorkState {
+impl PartitionWork {
     fn count(&mut self, kind: WorkKind) -> &mut usize {
         match kind {
             WorkKind::Reconcile => &mut self.reconciles,
@@ -174,7 +177,7 @@ impl Drop for WorkGuard {
     fn drop(&mut self) {
         self.held.state.send_if_modified(|state| {
             *state.count(self.kind) -= 1;
-            state.phase != Phase::Active
+            state.phase != HandoverPhase::Active
         });
     }
 }

@@ -34,11 +34,11 @@ impl<T> LeaseRecord<T> {
 
 /// Names the Leases that hold records. They are accessed as the replica, since the controllers' roles have no
 /// Leases.
-pub(crate) struct LeaseStore {
+pub(crate) struct RecordLeases {
     pub ring: RingId,
 }
 
-impl LeaseStore {
+impl RecordLeases {
     fn locate(&self, name: &str) -> (Resource, Namespace, Name) {
         (
             Resource::of::<Lease>(),

@@ -21,7 +21,7 @@ use crate::trace::SpanHandle;
 /// How fresh [`Reader::catch_up`] makes the caches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum CatchUp {
+pub enum CacheFreshness {
     /// Each has an open watch, however far that lags, or else shows all that has happened so far. This is free
     /// while the watches work.
     Watching,
@@ -46,7 +46,7 @@ impl Reader {
         self.held.grant().map(|grant| grant.epoch())
     }
 
-    /// Whether the reconcile is a [dry run](crate::Definition::supports_dry_run), which must have no side
+    /// Whether the reconcile is a [dry run](crate::ControllerDefinition::supports_dry_run), which must have no side
     /// effect.
     pub fn is_dry_run(&self) -> bool {
         self.dry_run.is_some()
@@ -140,7 +140,7 @@ impl Reader {
     /// It costs a list of that namespace alone, made with the caches' credentials. The cache may still show
     /// objects that are gone.
     pub async fn catch_up_in(&self, resource: &Resource, namespace: &Namespace) -> Result<(), RequestError> {
-        let Some(informer) = self.context.reads.get(resource) else { return Ok(()) };
+        let Some(informer) = self.informer(resource) else { return Ok(()) };
         let api = &self.context.as_replica.api;
         let list = Request::list(resource, namespace);
         let objects = Self::list_through(async |request| api.call(request).await, resource, list).await?;
@@ -188,33 +188,38 @@ impl Reader {
 
     /// Waits until the caches of [`MetadataCache`](crate::MetadataCache) are fresh enough. It does not wait for
     /// a resource that no controller has a view of and that cannot be listed.
-    pub async fn catch_up(&self, with: CatchUp) -> Result<(), RequestError> {
+    pub async fn catch_up(&self, with: CacheFreshness) -> Result<(), RequestError> {
         let (now, discovery) = (SyncTarget::now(), &self.context.discovery);
         match with {
-            CatchUp::Watching | CatchUp::Predecessor => discovery.current().await?,
-            CatchUp::Now => discovery.since(now.since).await?,
+            CacheFreshness::Watching | CacheFreshness::Predecessor => discovery.current().await?,
+            CacheFreshness::Now => discovery.since(now.since).await?,
         };
         loop {
-            let informers = self.context.reads.informers.all();
+            let informers = self.context.informers().all();
             match with {
-                CatchUp::Watching => {
+                CacheFreshness::Watching => {
                     let unwatched = informers.iter().filter(|informer| !informer.sync_state().watching);
                     join_all(unwatched.map(|informer| informer.sync_to_if_served(now))).await;
                 }
-                CatchUp::Predecessor => self.held.barrier.wait_for(&informers).await,
-                CatchUp::Now => {
+                CacheFreshness::Predecessor => self.held.barrier.wait_for(&informers).await,
+                CacheFreshness::Now => {
                     _ = join_all(informers.iter().map(|informer| informer.sync_to_if_served(now))).await
                 }
             }
             // A cache that has moved to another version of its resource has yet to catch up in that one.
             let has_moved = |informer: &Arc<Informer>| {
-                let successor = self.context.reads.informers.get(&informer.resource);
+                let successor = self.context.informers().get(&informer.resource);
                 successor.is_some_and(|successor| successor.resource != informer.resource)
             };
             if !informers.iter().any(has_moved) {
                 return Ok(());
             }
         }
+    }
+
+    /// The informer of `resource`, if the controller reads it.
+    pub(super) fn informer(&self, resource: &Resource) -> Option<Arc<Informer>> {
+        self.context.reads.get(resource)
     }
 
     async fn find<T>(

@@ -25,13 +25,13 @@ pub struct Scale {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct ScaleJson {
-    spec: ScalePart,
-    status: ScalePart,
+    spec: ScaleSpecOrStatus,
+    status: ScaleSpecOrStatus,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct ScalePart {
+struct ScaleSpecOrStatus {
     replicas: i32,
     selector: String,
 }

@@ -1,4 +1,7 @@
 //! The writes of a [`Reconciler`](crate::sdk::Reconciler), whose plan holds objects of many types.
+//!
+//! An apply either names the UID of the child that was read, or can only create. So a stale cache cannot make
+//! it take over an object that someone else has just created.
 
 use std::sync::Arc;
 
@@ -27,7 +30,7 @@ impl Writer {
     ) -> Result<(), RequestError> {
         match read {
             Some(read) => body["metadata"]["uid"] = read.uid.as_str().into(),
-            // No object has this revision, and an apply that creates does not look at it.
+            // This impossible revision makes the apply conflict if the object exists. A create ignores it.
             None => body["metadata"]["resourceVersion"] = "1".into(),
         }
         let request = Request::get(resource, &key.namespace, &key.name).query("force", true);

@@ -1,8 +1,8 @@
 //! The writes of one reconcile.
 //!
-//! Each write carries the UID, and often the revision, that its plan read. So one that lands late cannot hit
-//! a new object of the same name, or undo a newer change. Each also leaves an expectation for the caches,
-//! even if its outcome is unknown or its future is dropped.
+//! Each update, patch and deletion carries the UID, and often the revision, that its plan read. So one that
+//! lands late cannot hit a new object of the same name, or undo a newer change. Each write also leaves an
+//! expectation for the caches, even if its outcome is unknown or its future is dropped.
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -225,7 +225,7 @@ impl Writer {
     /// Asks whether to skip a write that only reports progress, and that nothing waits for.
     ///
     /// True while the replica has a backlog. The key then runs again when the backlog ends, or after a
-    /// few seconds, and that time the response is false. So intermediate states coalesce.
+    /// few seconds, and then this returns false. So intermediate states coalesce.
     pub fn defer(&self) -> bool {
         self.defer_up_to(DEFAULT_DEFERRAL)
     }
@@ -268,7 +268,7 @@ impl Writer {
         request: &Request,
     ) -> Result<Bytes, RequestError> {
         // If this future is dropped on the way, the write may still land.
-        let mut pending = PendingWrite { writer: self, resource, expect: Some(Expectation::FullSync) };
+        let mut pending = ExpectationGuard { writer: self, resource, expect: Some(Expectation::FullSync) };
         let response = self.live.send(request).await;
         pending.expect = match (&response, read) {
             (Err(error), _) if error.may_have_applied() => Some(Expectation::FullSync),
@@ -296,7 +296,7 @@ impl Writer {
         let expect = match (read, response) {
             (_, None) => Expectation::FullSync,
             // Lifting the last finalizer removes the object, and the response has no new revision.
-            (Some(read), Some(response)) if !read.finalizers.is_empty() && is_released(response) => {
+            (Some(read), Some(response)) if !read.finalizers.is_empty() && is_finalized(response) => {
                 Expectation::Superseded(response.clone())
             }
             (_, Some(response)) => Expectation::Revision(response.revision),
@@ -306,26 +306,26 @@ impl Writer {
 
     fn expect(&self, resource: &Resource, expect: Expectation) {
         // A cache that the controller does not read cannot mislead it, and must not stall it.
-        if let Some(informer) = self.live.context.reads.get(resource).filter(|_| !self.live.is_dry_run()) {
+        if let Some(informer) = self.live.informer(resource).filter(|_| !self.live.is_dry_run()) {
             self.effects.borrow_mut().expectations.add(informer, expect);
         }
     }
 }
 
 /// Whether nothing keeps a terminating object in storage. A Namespace has finalizers in its spec too.
-fn is_released(meta: &Meta) -> bool {
+fn is_finalized(meta: &Meta) -> bool {
     let waits = meta.grace_seconds.unwrap_or(0) > 0 || *meta.resource.kind() == "Namespace";
     meta.is_terminating() && meta.finalizers.is_empty() && !waits
 }
 
 /// Adds a write's expectation when it is dropped, so that cancellation cannot lose it.
-struct PendingWrite<'a> {
+struct ExpectationGuard<'a> {
     writer: &'a Writer,
     resource: &'a Resource,
     expect: Option<Expectation>,
 }
 
-impl Drop for PendingWrite<'_> {
+impl Drop for ExpectationGuard<'_> {
     fn drop(&mut self) {
         if let Some(expect) = self.expect.take() {
             self.writer.expect(self.resource, expect);

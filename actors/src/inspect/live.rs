@@ -33,7 +33,7 @@ impl RuntimeHandle {
     }
 
     /// As [`read`](Self::read), for up to 1,000 objects of the resource and namespace of `sample`.
-    pub async fn read_alike<T: DeserializeOwned>(
+    pub async fn list_like<T: DeserializeOwned>(
         &self,
         sample: &Meta,
         labels: &str,
@@ -73,7 +73,7 @@ impl RuntimeHandle {
     }
 
     /// The cached objects in a namespace that are `wanted`.
-    pub fn contents(&self, namespace: &str, wanted: impl Fn(&Meta) -> bool) -> Vec<Meta> {
+    pub fn cached_in_namespace(&self, namespace: &str, wanted: impl Fn(&Meta) -> bool) -> Vec<Meta> {
         let (namespace, mut found) = (namespace.into(), Vec::new());
         for informer in self.informers.all() {
             let store = informer.store.read();

@@ -65,7 +65,7 @@ pub(crate) struct ControllerMetrics {
 
 /// What became of partitions.
 #[derive(Clone, Copy)]
-pub(crate) enum HandoverEvent {
+pub(crate) enum HandoverKind {
     Acquired,
     Released,
     Lost,
@@ -133,7 +133,7 @@ impl Metrics {
             unserved: b.add("shoal_controllers_unserved", "Default controllers that nobody runs"),
             registry: b.0,
         };
-        for handover in [HandoverEvent::Acquired, HandoverEvent::Released, HandoverEvent::Lost] {
+        for handover in [HandoverKind::Acquired, HandoverKind::Released, HandoverKind::Lost] {
             metrics.count_handover(handover, 0);
         }
         metrics
@@ -160,11 +160,11 @@ impl Metrics {
         }
     }
 
-    pub fn count_handover(&self, handover: HandoverEvent, partitions: usize) {
+    pub fn count_handover(&self, handover: HandoverKind, partitions: usize) {
         let event = match handover {
-            HandoverEvent::Acquired => "acquired",
-            HandoverEvent::Released => "released",
-            HandoverEvent::Lost => "lost",
+            HandoverKind::Acquired => "acquired",
+            HandoverKind::Released => "released",
+            HandoverKind::Lost => "lost",
         };
         self.handovers.get_or_create(&[("event", event.into())]).inc_by(partitions as u64);
     }

@@ -1,4 +1,4 @@
-//! Decodes an object's metadata and its view in one reconcile over the JSON.
+//! Decodes an object's metadata and its view in one pass over the JSON.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -25,20 +25,20 @@ impl<T: Hash + ?Sized> Index<T> {
         Self { name, value: PhantomData }
     }
 
-    pub(crate) fn term(&self, value: &T) -> Term {
-        Term::of(&("custom", self.name, value))
+    pub(crate) fn term(&self, value: &T) -> IndexTerm {
+        IndexTerm::of(&("custom", self.name, value))
     }
 }
 
 /// 96 bits of a hash with a secret seed. That is short enough to store for each label of each pod, and long
 /// enough that two terms never collide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Term([u32; 3]);
+pub(crate) struct IndexTerm([u32; 3]);
 
-impl Term {
+impl IndexTerm {
     fn of(value: &impl Hash) -> Self {
         static SEED: LazyLock<u64> = LazyLock::new(rand::random);
-        let mut bytes = ByteCollector(Vec::with_capacity(128));
+        let mut bytes = TermHasher(Vec::with_capacity(128));
         value.hash(&mut bytes);
         let hash = xxh3_128_with_seed(&bytes.0, *SEED);
         Self([hash as u32, (hash >> 32) as u32, (hash >> 64) as u32])
@@ -59,9 +59,9 @@ impl Term {
 }
 
 /// Gathers the bytes that a value hashes, as `Hasher` itself yields only 64 bits.
-struct ByteCollector(Vec<u8>);
+struct TermHasher(Vec<u8>);
 
-impl std::hash::Hasher for ByteCollector {
+impl std::hash::Hasher for TermHasher {
     fn write(&mut self, bytes: &[u8]) {
         self.0.extend_from_slice(bytes);
     }
@@ -74,9 +74,9 @@ impl std::hash::Hasher for ByteCollector {
 /// The terms of one object.
 #[derive(Default, PartialEq)]
 pub struct Terms {
-    pub(crate) all: Vec<Term>,
+    pub(crate) all: Vec<IndexTerm>,
     /// Any one of these finds the object, so the store uses only the one with the fewest objects.
-    pub(crate) any: Vec<Term>,
+    pub(crate) any: Vec<IndexTerm>,
 }
 
 impl Terms {
@@ -86,20 +86,20 @@ impl Terms {
     }
 
     pub(crate) fn of(object: &dyn AnyObject) -> Self {
-        let all = object.meta().owners.iter().map(|owner| Term::owner(&owner.uid)).collect();
+        let all = object.meta().owners.iter().map(|owner| IndexTerm::owner(&owner.uid)).collect();
         let mut terms = Self { all, any: Vec::new() };
         object.index(&mut terms);
         terms
     }
 
     pub(crate) fn add_labels(&mut self, meta: &Meta) {
-        self.all.extend(meta.labels.iter().map(|pair| Term::label(&meta.namespace, pair)));
+        self.all.extend(meta.labels.iter().map(|pair| IndexTerm::label(&meta.namespace, pair)));
     }
 
     pub(crate) fn add_selector(&mut self, namespace: &Namespace, selector: &Selector) {
-        self.any.extend(selector.required().map(|pair| Term::selector(namespace, Some(pair))));
+        self.any.extend(selector.required().map(|pair| IndexTerm::selector(namespace, Some(pair))));
         if self.any.is_empty() {
-            self.any.push(Term::selector(namespace, None));
+            self.any.push(IndexTerm::selector(namespace, None));
         }
     }
 }

@@ -65,4 +65,11 @@ mod tests {
         let list = json!([{"name": "b", "v": 2, "new": 2}, {"name": "c"}]);
         assert_eq!(stored, json!({"new": 1, "zero": 0, "list": list}));
     }
+
+    #[test]
+    fn a_value_that_the_type_cannot_read_stays() {
+        let mut stored = json!({"count": 1, "phase": "FromTheFuture"});
+        apply_edit(&mut stored, &json!({"count": 1, "phase": null}), &json!({"count": 2, "phase": null}));
+        assert_eq!(stored, json!({"count": 2, "phase": "FromTheFuture"}));
+    }
 }

@@ -22,7 +22,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub(crate) use self::index::Term;
+pub(crate) use self::index::IndexTerm;
 pub use self::index::{Index, Terms};
 pub(crate) use self::json::{apply_edit, set_type};
 pub use self::key::Key;

@@ -1,4 +1,7 @@
 //! The threads that run actors and watches.
+//!
+//! The member Lease is renewed only while all of them respond, so a replica with a stuck thread loses its
+//! keys.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 

@@ -1,4 +1,8 @@
-//! Builds a replica's connections, caches and controllers, and starts them.
+//! Builds a replica's connections, informers and controllers, and starts them.
+//!
+//! Every controller declares its caches before any watch starts, so all share one informer for each kind. A
+//! change that comes before a controller's actor runs is not lost, as the caches are replayed when a
+//! partition is acquired.
 
 use std::sync::Arc;
 
@@ -8,14 +12,15 @@ use tokio::task::spawn_local;
 
 use super::controller_actor::ControllerActor;
 use super::{
-    Arbiters, ControllerContext, Definition, Options, RunningController, RuntimeError, RuntimeHandle, Setup,
+    Arbiters, ControllerContext, ControllerDefinition, Options, RunningController, RuntimeError,
+    RuntimeHandle, Setup,
 };
 use crate::api::{ApiServer, FlowControl, ServiceAccountToken};
 use crate::cache::{Backlog, DiscoveryWatcher, Informer, list_and_watch};
-use crate::client::{ClientContext, EventQueue, GatedClient, LeaseStore, deliver_events, user_agent};
+use crate::client::{ClientContext, EventQueue, GatedClient, RecordLeases, deliver_events, user_agent};
 use crate::trace::Tracer;
 
-pub(super) struct Components {
+pub(super) struct ReplicaComponents {
     /// The connection with the process's own credentials.
     pub api: ApiServer,
     pub arbiters: Arc<Arbiters>,
@@ -26,11 +31,11 @@ pub(super) struct Components {
     backlog: Arc<Backlog>,
 }
 
-impl Components {
+impl ReplicaComponents {
     /// Sends no request yet.
     pub fn build(
         options: &Options,
-        controllers: Vec<Definition>,
+        controllers: Vec<ControllerDefinition>,
         handle: &RuntimeHandle,
     ) -> Result<Self, RuntimeError> {
         let connect = |how| {
@@ -63,7 +68,7 @@ impl Components {
         let as_replica = Arc::new(gated(&api, None, None));
         let tracer = Arc::new(Tracer::new(&options.identity, options.spans.clone(), informers.clone()));
 
-        let build = |definition: Definition| {
+        let build = |definition: ControllerDefinition| {
             let name = definition.name();
             let mut setup = Setup::new(informers.clone());
             let controller = (definition.build)(&mut setup);
@@ -80,7 +85,7 @@ impl Components {
                     options.rate_limit,
                 ),
                 as_replica: as_replica.clone(),
-                leases: LeaseStore { ring: options.ring.clone() },
+                leases: RecordLeases { ring: options.ring.clone() },
                 reads: setup.reads.clone(),
                 discovery: discovery.clone(),
                 backlog: backlog.clone(),

@@ -12,8 +12,8 @@ use jiff::Timestamp;
 use shoal_shard::Identity;
 use tracing::{Span, debug, warn};
 
-use super::setup::DeclaredWatch;
-use super::{Controller, Error, ReconcileRequest, Setup, plan_queue};
+use super::setup::KeyMapping;
+use super::{Controller, Error, ReconcileRequest, Setup, plan_runner};
 use crate::cache::{Backlog, CachedObject, Informers, UntypedChange};
 use crate::client::{ClientContext, Writer};
 use crate::metrics::ControllerMetrics;
@@ -56,8 +56,8 @@ impl ControllerContext {
     }
 
     /// Adds the keys that `change` triggers. A mapping that panics loses that one change.
-    pub fn map(&self, watch: &DeclaredWatch, change: &UntypedChange, keys: &mut Vec<Key>) {
-        if catch_unwind(AssertUnwindSafe(|| (watch.map)(change, keys))).is_err() {
+    pub fn map(&self, mapping: &KeyMapping, change: &UntypedChange, keys: &mut Vec<Key>) {
+        if catch_unwind(AssertUnwindSafe(|| (mapping.map)(change, keys))).is_err() {
             let object = change.new.as_ref().or(change.old.as_ref()).map(|it| it.meta().key().to_string());
             warn!(controller = self.name, ?object, "the controller panicked while mapping a change to keys");
         }
@@ -68,13 +68,13 @@ impl ControllerContext {
     /// those that are known only from their children.
     pub fn replay(&self, wanted: impl Fn(&Key) -> bool) -> HashSet<Key> {
         let (mut found, mut keys) = (HashSet::new(), Vec::new());
-        for watch in &self.setup.watches {
+        for mapping in &self.setup.mappings {
             let informers =
-                watch.informer.clone().map_or_else(|| self.informers().all(), |informer| vec![informer]);
+                mapping.informer.clone().map_or_else(|| self.informers().all(), |informer| vec![informer]);
             for object in
                 informers.iter().flat_map(|informer| Vec::from_iter(informer.store.read().all().cloned()))
             {
-                self.map(watch, &UntypedChange { old: None, new: Some(object) }, &mut keys);
+                self.map(mapping, &UntypedChange { old: None, new: Some(object) }, &mut keys);
                 found.extend(keys.drain(..).filter(&wanted));
             }
         }
@@ -86,10 +86,10 @@ impl ControllerContext {
         let Some(object) = self.cached(key) else { return !self.replay(|it| it == key).is_empty() };
         let resource = object.meta().resource.clone();
         let (change, mut keys) = (UntypedChange { old: None, new: Some(object) }, Vec::new());
-        let sees = |watch: &&DeclaredWatch| {
-            watch.informer.as_ref().is_none_or(|informer| informer.resource == resource)
+        let sees = |mapping: &&KeyMapping| {
+            mapping.informer.as_ref().is_none_or(|informer| informer.resource == resource)
         };
-        self.setup.watches.iter().filter(sees).for_each(|watch| self.map(watch, &change, &mut keys));
+        self.setup.mappings.iter().filter(sees).for_each(|mapping| self.map(mapping, &change, &mut keys));
         keys.contains(key)
     }
 }
@@ -114,8 +114,8 @@ impl<C: Controller> DynController for C {
             request.now = Timestamp::now();
             let (controller, span) = (self.clone(), Span::current());
             let plan =
-                move || plan_queue::with_cooldown(|| span.in_scope(|| controller.plan(&request, facts)));
-            let (plan, cooldown) = plan_queue::run(plan).await.ok_or_else(|| Error::new(PANICKED))?;
+                move || plan_runner::with_cooldown(|| span.in_scope(|| controller.plan(&request, facts)));
+            let (plan, cooldown) = plan_runner::run(plan).await.ok_or_else(|| Error::new(PANICKED))?;
             writer.set_cooldown(cooldown);
             let plan = plan?;
             debug!(?plan, "planned");

@@ -17,7 +17,7 @@ const UNSERVED_RETRY: Duration = Duration::from_secs(10);
 /// Brings the cluster in line with one key at a time.
 ///
 /// A reconcile is [`observe`](Self::observe), [`plan`](Self::plan), then [`execute`](Self::execute). The
-/// runtime sees to the cooldown: for each key, one reconcile runs at a time in the whole ring, and it starts
+/// runtime sees to the rest: for each key, one reconcile runs at a time in the whole ring, and it starts
 /// only when the controller's caches show all that earlier ones saw and wrote.
 ///
 /// A plan must reach the right result from the objects alone. It is not told what changed, and the

@@ -11,7 +11,7 @@ use crate::api::Verb;
 type BuildController = Box<dyn FnOnce(&mut Setup) -> Arc<dyn DynController> + Send>;
 
 /// A controller that has not been started: its name, and how to build it.
-pub struct Definition {
+pub struct ControllerDefinition {
     name: &'static str,
     /// `None` if it always acts as the kubeconfig's user.
     pub(crate) account: Option<&'static str>,
@@ -21,7 +21,7 @@ pub struct Definition {
     pub(crate) build: BuildController,
 }
 
-impl Definition {
+impl ControllerDefinition {
     /// A controller called `name`, which is also its ServiceAccount and the source of its Events.
     pub fn new<C: Controller>(
         name: &'static str,
@@ -59,12 +59,12 @@ impl Definition {
 
     /// Overrides how many of its keys may reconcile at once in one replica.
     pub fn workers(self, workers: usize) -> Self {
-        self.tuned(|_| {}, move |setup| setup.workers(workers))
+        self.with_setup_hooks(|_| {}, move |setup| setup.workers(workers))
     }
 
     /// Changes its settings: `before` it makes its own declarations, and `after`.
     #[doc(hidden)]
-    pub fn tuned(
+    pub fn with_setup_hooks(
         self,
         before: impl FnOnce(&mut Setup) + Send + 'static,
         after: impl FnOnce(&mut Setup) + Send + 'static,

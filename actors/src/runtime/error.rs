@@ -39,7 +39,7 @@ pub enum RuntimeError {
         /// The resource.
         resource: Resource,
     },
-    /// The ring cannot be joined.
+    /// The ring cannot be joined. "Mesh" is its former name, which this variant keeps for compatibility.
     #[error(transparent)]
     Mesh(#[from] RingError),
     /// The runtime's thread could not start, or died.

@@ -1,4 +1,6 @@
 //! All that RBAC grants one user across the cluster, asked for in one request.
+//!
+//! This only saves requests: a permission that it does not show is checked by a review of its own.
 
 use k8s_openapi::api::authorization::v1::{ResourceRule, SelfSubjectRulesReview};
 use serde_json::json;
@@ -18,7 +20,7 @@ impl GrantedRules {
         Request::list(&Resource::of::<SelfSubjectRulesReview>(), &Namespace::default()).create(&question)
     }
 
-    /// An incomplete answer means that a webhook has a say, and it could deny what a role grants.
+    /// An incomplete review means that a webhook authorizer may deny what RBAC grants.
     pub fn of(review: SelfSubjectRulesReview) -> Self {
         Self(review.status.filter(|it| !it.incomplete).map(|it| it.resource_rules).unwrap_or_default())
     }

@@ -21,7 +21,7 @@ const MAX_CONFLICTS: u32 = 5;
 
 pub(super) struct ReconcileHistory {
     running: HashMap<Key, Timestamp>,
-    /// With how many reconciles in a row have failed.
+    /// Each with its count of consecutive failures.
     failed: HashMap<Key, (u32, LastReconcile)>,
     succeeded: LruCache<Key, LastReconcile>,
 }
@@ -108,7 +108,7 @@ impl ReconcileHistory {
             || self
                 .failed
                 .get(key)
-                .is_some_and(|(failures, last)| !last.overtaken || *failures >= MAX_CONFLICTS)
+                .is_some_and(|(failures, last)| !last.conflicted || *failures >= MAX_CONFLICTS)
     }
 }
 
@@ -119,7 +119,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_key_fails_by_an_error_by_hanging_or_by_always_being_overtaken() {
+    fn a_key_fails_by_an_error_by_hanging_or_by_repeated_conflicts() {
         let (mut history, key, now) =
             (ReconcileHistory::default(), Key::synthetic("Zone", "a"), Timestamp::UNIX_EPOCH);
         let state = |history: &ReconcileHistory, at| {
@@ -127,9 +127,9 @@ mod tests {
             assert_eq!(history.failing(at), usize::from(report.state == KeyState::Failing));
             (report.state, report.failures)
         };
-        let ended = |error: Option<&str>, overtaken| {
+        let ended = |error: Option<&str>, conflicted| {
             let (error, trace_id) = (error.map(Into::into), TraceId::INVALID);
-            Some(LastReconcile { at: now, took: Duration::ZERO, error, overtaken, trace_id })
+            Some(LastReconcile { at: now, took: Duration::ZERO, error, conflicted, trace_id })
         };
         history.begin(key.clone(), now);
         assert_eq!(state(&history, now + OVERDUE), (KeyState::Running, 0));

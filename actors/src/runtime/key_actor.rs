@@ -16,7 +16,7 @@ use tracing::{Instrument, debug, error_span, info, warn};
 
 use super::controller_actor::{ControllerActor, ReconcileFinished, WorkerFreed};
 use super::history::OVERDUE;
-use super::queue::{ReconcileOutcome, ReconcileResult, WorkItem};
+use super::queue::{ReconcileResult, RequeueDecision, WorkItem};
 use super::{ControllerContext, Error, LastReconcile, ReconcileRequest};
 use crate::cache::CachedObject;
 use crate::client::{HeldPartition, PlannedWrite, ReconcileEffects, WorkGuard, Writer};
@@ -60,14 +60,14 @@ impl Handler<RunReconcile> for KeyActor {
         let reconcile = async move {
             let (outcome, last) = tokio::select! {
                 biased;
-                () = work.held().ended() => (ReconcileOutcome::default(), None),
+                () = work.held().ended() => (RequeueDecision::default(), None),
                 (outcome, last) = run_reconcile(&context, &item, work.held(), &trace_span, worker) => (outcome, Some(last)),
             };
             trace_span.end(SpanKind::Internal, || {
                 let (result, status) = match &last {
                     None => ("cancelled", Status::Unset),
                     Some(LastReconcile { error: None, .. }) => ("success", Status::Unset),
-                    Some(LastReconcile { overtaken: true, .. }) => ("overtaken", Status::Unset),
+                    Some(LastReconcile { conflicted: true, .. }) => ("overtaken", Status::Unset),
                     Some(LastReconcile { error: Some(error), .. }) => ("error", Status::error(error.clone())),
                 };
                 let mut attributes = attributes(&context, &item, work.held());
@@ -114,7 +114,7 @@ async fn run_reconcile(
     held: &Arc<HeldPartition>,
     trace_span: &SpanHandle,
     worker: WorkerSlot,
-) -> (ReconcileOutcome, LastReconcile) {
+) -> (RequeueDecision, LastReconcile) {
     let began = Instant::now();
     let writer = Writer::new(context.client.clone(), held.clone(), trace_span.clone(), item.may_defer);
     let request =
@@ -136,7 +136,7 @@ async fn run_reconcile(
     }
     effects.expectations.settle().await;
     let ReconcileEffects { requeue, memory, deferred, cooldown, .. } = effects;
-    (ReconcileOutcome { result, requeue, memory, deferred, cooldown }, last)
+    (RequeueDecision { result, requeue, memory, deferred, cooldown }, last)
 }
 
 fn report_shadow(context: &ControllerContext, planned_writes: &[PlannedWrite]) {
@@ -159,7 +159,7 @@ fn record_result(
         at: Timestamp::now(),
         took,
         error: None,
-        overtaken: false,
+        conflicted: false,
         trace_id: trace_span.trace,
     };
     let Err(error) = result else {
@@ -169,13 +169,13 @@ fn record_result(
     metrics.errors.iter().for_each(|errors| _ = errors.inc());
     metrics.retries.inc_by(error.retry_within.is_some().into());
     let cause: String = error.to_string().chars().take(MAX_ERROR_CHARS).collect();
-    let overtaken = error.is_routine();
+    let conflicted = error.is_routine();
     // The cause is logged as a quoted field, as it may repeat a user's text.
-    if overtaken {
+    if conflicted {
         debug!(cause, "the plan was overtaken");
     } else {
         warn!(cause, "reconcile failed");
     }
     let result = error.retry_within.map_or(ReconcileResult::Terminal, ReconcileResult::Retry);
-    (result, LastReconcile { error: Some(cause), overtaken, ..last })
+    (result, LastReconcile { error: Some(cause), conflicted, ..last })
 }

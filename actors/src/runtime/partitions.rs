@@ -15,7 +15,7 @@ use super::controller_actor::{AcquirePartitions, ControllerActor, ReleasePartiti
 use crate::cache::{FreshnessBarrier, Informer, Informers};
 use crate::client::HeldPartition;
 use crate::failpoints::Failpoint;
-use crate::metrics::{HandoverEvent, Metrics};
+use crate::metrics::{HandoverKind, Metrics};
 
 /// Tells the controller actors which partitions to serve.
 pub(super) struct PartitionManager {
@@ -34,10 +34,10 @@ impl PartitionManager {
     pub fn handle(&mut self, event: RingEvent) -> Result<(), RingError> {
         match &event {
             RingEvent::Acquired { grants, .. } => {
-                self.metrics.count_handover(HandoverEvent::Acquired, grants.len())
+                self.metrics.count_handover(HandoverKind::Acquired, grants.len())
             }
-            RingEvent::Drain(grants) => self.metrics.count_handover(HandoverEvent::Released, grants.len()),
-            RingEvent::Lost(grants) => self.metrics.count_handover(HandoverEvent::Lost, grants.len()),
+            RingEvent::Drain(grants) => self.metrics.count_handover(HandoverKind::Released, grants.len()),
+            RingEvent::Lost(grants) => self.metrics.count_handover(HandoverKind::Lost, grants.len()),
             _ => {}
         }
         match event {
@@ -46,7 +46,7 @@ impl PartitionManager {
             RingEvent::Drain(grants) => self.drain(grants),
             RingEvent::Lost(_) if Failpoint::NoGate.is_on() => {}
             RingEvent::Lost(grants) => self.release(&grants).iter().for_each(|held| held.end()),
-            RingEvent::Rewound => self.rewind(),
+            RingEvent::Rewound => self.on_etcd_restore(),
             RingEvent::Failed(error) => return Err(error),
         }
         Ok(())
@@ -130,7 +130,7 @@ impl PartitionManager {
     }
 
     /// Lists everything anew after etcd was restored, and then reports ready again.
-    fn rewind(&self) {
+    fn on_etcd_restore(&self) {
         let membership = self.membership.clone();
         self.informers.all().iter().for_each(|informer| informer.invalidate());
         let required = self.required.clone();

@@ -104,7 +104,7 @@ async fn check_once(
         })
     };
     let missing: Vec<_> = stream::iter(contexts).map(missing_for).buffered(4).try_concat().await?;
-    let cure = if contexts.iter().any(|context| context.client.as_controller.token.is_some()) {
+    let cure = if contexts.iter().any(|context| context.client.token().is_some()) {
         "grant these verbs to each controller's ServiceAccount in kube-system"
     } else {
         "pass --use-service-account-credentials, or bind a ClusterRole with these verbs to the kubeconfig's user"

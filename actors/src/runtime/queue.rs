@@ -36,7 +36,7 @@ impl Trigger {
         }
     }
 
-    fn lane(self) -> usize {
+    fn priority(self) -> usize {
         usize::from(self == Self::Resync)
     }
 }
@@ -52,7 +52,7 @@ pub(crate) struct WorkItem {
 
 /// How a reconcile ended.
 #[derive(Default)]
-pub(crate) struct ReconcileOutcome {
+pub(crate) struct RequeueDecision {
     pub result: ReconcileResult,
     pub requeue: Option<Instant>,
     pub memory: Option<KeyMemory>,
@@ -118,7 +118,7 @@ impl NamespaceQueue {
 #[derive(Default)]
 pub(crate) struct WorkQueue {
     entries: HashMap<Key, KeyEntry>,
-    lanes: [NamespaceQueue; 2],
+    by_priority: [NamespaceQueue; 2],
     timers: BTreeSet<(Instant, Key)>,
     deferred: HashSet<Key>,
     waiting: usize,
@@ -165,14 +165,14 @@ impl WorkQueue {
     pub fn trigger(&mut self, key: Key, trigger: Trigger, now: Instant) {
         let entry = self.entries.entry(key.clone()).or_default();
         let earlier = entry.pending;
-        if earlier.is_some_and(|(earlier, _)| earlier.lane() <= trigger.lane()) {
+        if earlier.is_some_and(|(earlier, _)| earlier.priority() <= trigger.priority()) {
             return;
         }
         entry.pending = Some((trigger, earlier.map_or(now, |(_, since)| since)));
         self.added += u64::from(earlier.is_none());
         if !entry.running {
             self.waiting += usize::from(earlier.is_none());
-            self.lanes[trigger.lane()].push(key);
+            self.by_priority[trigger.priority()].push(key);
         }
     }
 
@@ -201,11 +201,12 @@ impl WorkQueue {
         Some(item)
     }
 
-    fn next_in(&mut self, lane: usize, now: Instant) -> Option<WorkItem> {
+    fn next_in(&mut self, priority: usize, now: Instant) -> Option<WorkItem> {
         loop {
-            let key = self.lanes[lane].pop()?;
+            let key = self.by_priority[priority].pop()?;
             let Some(entry) = self.entries.get_mut(&key).filter(|entry| !entry.running) else { continue };
-            let Some((trigger, since)) = entry.pending.take_if(|(trigger, _)| trigger.lane() == lane) else {
+            let Some((trigger, since)) = entry.pending.take_if(|(trigger, _)| trigger.priority() == priority)
+            else {
                 continue;
             };
             entry.running = true;
@@ -225,7 +226,7 @@ impl WorkQueue {
         }
     }
 
-    pub fn finish(&mut self, key: Key, outcome: ReconcileOutcome, now: Instant) {
+    pub fn finish(&mut self, key: Key, outcome: RequeueDecision, now: Instant) {
         let Some(entry) = self.entries.get_mut(&key) else { return };
         entry.running = false;
         let done = outcome.result == ReconcileResult::Done;
@@ -249,7 +250,7 @@ impl WorkQueue {
         }
         if let Some((trigger, _)) = entry.pending {
             self.waiting += 1;
-            self.lanes[trigger.lane()].push(key);
+            self.by_priority[trigger.priority()].push(key);
         } else if entry.timer.is_none() && entry.memory.is_none() {
             self.entries.remove(&key);
         }

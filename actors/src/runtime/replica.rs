@@ -1,7 +1,7 @@
 //! One replica: starts its caches and actors, joins the ring, and runs until it is told to stop.
 //!
-//! It checks its permissions before it joins, and takes partitions only once its caches are filled. So a
-//! replica that cannot work does not take keys from one that can.
+//! It checks its permissions before it joins. Unless it is the first of an empty ring, it takes partitions
+//! only once its caches are filled. So a replica that cannot work does not take keys from one that can.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -14,10 +14,10 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
-use super::components::Components;
+use super::components::ReplicaComponents;
 use super::partitions::PartitionManager;
 use super::{
-    Arbiters, Definition, DryRunReport, Options, RunningController, RuntimeError, RuntimeHandle,
+    Arbiters, ControllerDefinition, DryRunReport, Options, RunningController, RuntimeError, RuntimeHandle,
     SkippedController, preflight, shadow,
 };
 use crate::cache::Informer;
@@ -28,13 +28,13 @@ const FIRST_CLAIM: Duration = Duration::from_secs(1);
 /// A replica that has not started yet.
 pub struct Runtime {
     options: Options,
-    controllers: Vec<Definition>,
+    controllers: Vec<ControllerDefinition>,
     handle: RuntimeHandle,
 }
 
 impl Runtime {
     /// A replica that will run `controllers`.
-    pub fn new(options: Options, controllers: Vec<Definition>) -> Self {
+    pub fn new(options: Options, controllers: Vec<ControllerDefinition>) -> Self {
         Self { handle: RuntimeHandle::new(&options), options, controllers }
     }
 
@@ -57,7 +57,7 @@ impl Runtime {
         self.options.shadow = true;
         let Self { options, controllers, handle } = self;
         let run_once = async move || {
-            let components = Components::build(&options, controllers, &handle)?;
+            let components = ReplicaComponents::build(&options, controllers, &handle)?;
             let (selected, skipped) = shadow::select_controllers(&components).await?;
             let missing_permissions =
                 match preflight::check(&components.api, &components.required, &selected).await {
@@ -91,7 +91,7 @@ impl Runtime {
     async fn serve(self, shutdown: impl Future<Output = ()>) -> Result<(), RuntimeError> {
         let Self { options, controllers, handle } = self;
         let mut shutdown = pin!(shutdown);
-        let components = Components::build(&options, controllers, &handle)?;
+        let components = ReplicaComponents::build(&options, controllers, &handle)?;
         let prepare = async {
             let mut selected = components.contexts.clone();
             if options.shadow {
@@ -103,7 +103,7 @@ impl Runtime {
             }
             preflight::check(&components.api, &components.required, &selected).await?;
             let is_first =
-                !options.shadow && components.api.finds_vacant(&options.ring, options.leader_elect).await;
+                !options.shadow && components.api.is_ring_vacant(&options.ring, options.leader_elect).await;
             Ok::<_, RuntimeError>((selected, is_first))
         };
         let (selected, is_first) = tokio::select! {

@@ -76,7 +76,7 @@ pub struct LastReconcile {
     /// Why it failed, in at most 2,000 characters.
     pub error: Option<String>,
     /// It failed only because another writer changed the objects meanwhile.
-    pub overtaken: bool,
+    pub conflicted: bool,
     /// Its trace.
     pub trace_id: TraceId,
 }
@@ -102,5 +102,5 @@ pub struct DryRunResult {
     /// Why the dry run could not start or finish.
     pub error: Option<String>,
     /// How soon it asked to run again.
-    pub again_in: Option<Duration>,
+    pub requeue_after: Option<Duration>,
 }

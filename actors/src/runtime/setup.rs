@@ -51,7 +51,7 @@ fn typed<K: Kind>(change: &UntypedChange) -> Change<'_, Object<K>> {
 pub(crate) type KeyMapper = Box<dyn Fn(&UntypedChange, &mut Vec<Key>) + Send + Sync>;
 
 /// An informer, and how its changes map to keys.
-pub(crate) struct DeclaredWatch {
+pub(crate) struct KeyMapping {
     /// `None` for every informer, present and future.
     pub informer: Option<Arc<Informer>>,
     pub map: KeyMapper,
@@ -66,9 +66,10 @@ pub(crate) struct Permission {
 /// Collects a controller's declarations, and gives it its caches in return.
 pub struct Setup {
     pub(crate) reads: ReadSet,
-    /// Its own lookups fail while their kind is not served, so reconciles that make none may go on.
+    /// The controller checks for unserved kinds at each lookup, so the runtime need not hold back its
+    /// reconciles.
     pub(crate) checks_lookups: bool,
-    pub(crate) watches: Vec<DeclaredWatch>,
+    pub(crate) mappings: Vec<KeyMapping>,
     pub(crate) permissions: Vec<Permission>,
     pub(crate) workers: usize,
     pub(crate) resync: Duration,
@@ -78,11 +79,11 @@ pub struct Setup {
 
 impl Setup {
     pub(crate) fn new(informers: Arc<Informers>) -> Self {
-        let (watches, permissions) = Default::default();
+        let (mappings, permissions) = Default::default();
         Self {
             reads: ReadSet::new(informers),
             checks_lookups: false,
-            watches,
+            mappings,
             permissions,
             workers: 16,
             resync: Duration::from_hours(12),
@@ -118,7 +119,7 @@ impl Setup {
     ) -> Cache<K> {
         let map: KeyMapper = Box::new(move |change, keys| map(typed(change), keys));
         let informer = Some(self.informer::<K>());
-        self.watches.push(DeclaredWatch { informer, map });
+        self.mappings.push(KeyMapping { informer, map });
         self.reads()
     }
 
@@ -150,7 +151,7 @@ impl Setup {
             let [old, new] = [&change.old, &change.new].map(|side| side.as_deref().map(AnyObject::meta));
             map(Change { old, new }, &cache, keys);
         });
-        self.watches.push(DeclaredWatch { informer: None, map });
+        self.mappings.push(KeyMapping { informer: None, map });
         metadata
     }
 

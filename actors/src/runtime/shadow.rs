@@ -11,7 +11,7 @@ use futures::{StreamExt, stream};
 use shoal_shard::{Identity, Partition};
 use tracing::warn;
 
-use super::components::Components;
+use super::components::ReplicaComponents;
 use super::controller_actor::AcquirePartitions;
 use super::{
     ControllerContext, DryRunKey, DryRunResult, RunningController, RuntimeError, RuntimeHandle, preflight,
@@ -41,7 +41,7 @@ pub struct SkippedController {
     pub controller: &'static str,
     /// Why.
     pub reason: String,
-    /// Whether it is allowed to delete pods, or to write what decides over them.
+    /// Whether it may delete pods, or write the objects that control them.
     pub governs_pods: bool,
 }
 
@@ -62,7 +62,7 @@ pub struct KeyDryRun {
 
 /// Splits the controllers into those that can be dry-run and those that are skipped.
 pub(super) async fn select_controllers(
-    components: &Components,
+    components: &ReplicaComponents,
 ) -> Result<(Vec<Arc<ControllerContext>>, Vec<SkippedController>), RuntimeError> {
     preflight::wait_for_api_server(&components.api).await?;
     let (mut selected, mut skipped) = (Vec::new(), Vec::new());
@@ -84,7 +84,7 @@ async fn reason_to_skip(context: &ControllerContext) -> Option<String> {
         return Some("it may act outside the cluster".into());
     }
     // The check of permissions reports any other failure.
-    let error = context.client.as_controller.token.as_ref()?.header().await.err()?;
+    let error = context.client.token()?.header().await.err()?;
     error.is(Failure::NotFound).then(|| format!("{}, and only a real replica creates it", error.message()))
 }
 

@@ -11,17 +11,17 @@ use kube::client::Body;
 use kube::runtime::controller::Action;
 use tower::BoxError;
 
+use super::cache_reader::{CachedJson, typed};
+use super::declarations::Declared;
 use super::supervise::{not_owner, supervise};
-use super::uses::Declarations;
-use super::view::{Cached, typed};
-use super::{Fence, Typed, Uses};
+use super::{Declarations, FencingToken, Typed};
 use crate::client::Writer;
-use crate::runtime::{Controller, Definition, Error, ReconcileRequest};
+use crate::runtime::{Controller, ControllerDefinition, Error, ReconcileRequest};
 
 /// Makes a controller of a kube-runtime `reconcile` and `error_policy`, as they are.
 ///
 /// `declare` takes the place of the `owns` and `watches` calls, and lists what `reconcile`
-/// [needs](Uses::requires). `context` is called for each reconcile, with a client that sends nothing once this replica
+/// [needs](Declarations::requires). `context` is called for each reconcile, with a client that sends nothing once this replica
 /// has lost the object; state that must last goes in an `Arc` that it clones.
 ///
 /// **Kept:** one reconcile at a time for an object in the whole ring, failover, cancellation, the epoch, the harm of
@@ -31,11 +31,11 @@ use crate::runtime::{Controller, Definition, Error, ReconcileRequest};
 /// requests have no flow control and no spans; and a client from elsewhere does not pass the gate.
 pub fn adapt<K, Context, Failure, Reconciling>(
     name: &'static str,
-    declare: impl FnOnce(&mut Uses<K>) + Send + 'static,
+    declare: impl FnOnce(&mut Declarations<K>) + Send + 'static,
     reconcile: impl Fn(Arc<K>, Arc<Context>) -> Reconciling + Send + Sync + 'static,
     error_policy: impl Fn(Arc<K>, &Failure, Arc<Context>) -> Action + Send + Sync + 'static,
-    context: impl Fn(Client, Fence) -> Arc<Context> + Send + Sync + 'static,
-) -> Definition
+    context: impl Fn(Client, FencingToken) -> Arc<Context> + Send + Sync + 'static,
+) -> ControllerDefinition
 where
     K: Typed,
     Context: Send + Sync + 'static,
@@ -54,27 +54,27 @@ where
             }
         })
     });
-    Definition::new(name, move |setup| KubeRuntimeAdapter {
-        declared: Declarations::collect(name, setup, declare),
+    ControllerDefinition::new(name, move |setup| KubeRuntimeAdapter {
+        declared: Declared::collect(name, setup, declare),
         run,
     })
 }
 
 /// Gives the next action, and the failure if there was one.
 type ReconcileFn<K> = Box<
-    dyn Fn(Arc<K>, Client, Fence) -> futures::future::BoxFuture<'static, (Action, Option<String>)>
+    dyn Fn(Arc<K>, Client, FencingToken) -> futures::future::BoxFuture<'static, (Action, Option<String>)>
         + Send
         + Sync,
 >;
 
 struct KubeRuntimeAdapter<K> {
-    declared: Arc<Declarations<K>>,
+    declared: Arc<Declared<K>>,
     run: ReconcileFn<K>,
 }
 
 impl<K: Typed> Controller for KubeRuntimeAdapter<K> {
     type Facts = ();
-    type Plan = Option<Arc<Cached<K>>>;
+    type Plan = Option<Arc<CachedJson<K>>>;
 
     fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
         self.declared.object(&request.key)
@@ -83,7 +83,7 @@ impl<K: Typed> Controller for KubeRuntimeAdapter<K> {
     async fn execute(&self, object: Self::Plan, writer: &Writer) -> Result<(), Error> {
         let Some(object) = object else { return Ok(()) };
         let (object, held) = (typed(&object).map_err(Error::terminal)?, writer.held());
-        let work = (self.run)(object, gated_client(writer), Fence::of(held));
+        let work = (self.run)(object, gated_client(writer), FencingToken::of(held));
         let (action, failure) = supervise(held, self.declared.deadline, work).await?;
         delay(&action)?.inspect(|delay| writer.requeue_after(*delay));
         // The policy's timer takes the place of back-off.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::cache_reader::{typed, undeclared};
 use super::json::{drop_nulls, satisfies};
 use super::plan::PlanWrite;
-use super::view::{typed, undeclared};
 use super::{Plan, Typed};
 use crate::object::{Key, Namespace, Resource, set_type};
 use crate::runtime::Error;
@@ -116,7 +116,7 @@ impl<K: Typed> Plan<K> {
         }
     }
 
-    /// HandoverRevisions a child as wanted. It may be wanted only once, as two versions would overwrite each other for
+    /// Marks a child as wanted. It may be wanted only once, as two versions would overwrite each other for
     /// ever.
     fn keep(&mut self, key: &Key) -> Result<(), Error> {
         let is_new = self.kept.insert(key.clone());

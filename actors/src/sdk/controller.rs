@@ -10,12 +10,12 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::cache_reader::typed;
+use super::declarations::Declared;
 use super::plan::{ObjectEdit, PlanWrite};
 use super::status::shorten;
 use super::supervise::supervise;
-use super::uses::Declarations;
-use super::view::typed;
-use super::{Fence, Plan, Reconciler, Typed};
+use super::{FencingToken, Plan, Reconciler, Typed};
 use crate::api::RequestError;
 use crate::client::{Deletion, Event, Patch, Propagation, Writer};
 use crate::object::{Key, Meta, Uid, apply_edit};
@@ -23,7 +23,7 @@ use crate::runtime::{Controller, Error, ReconcileRequest, Setup};
 
 pub(super) struct ReconcilerController<R: Reconciler> {
     pub reconciler: Arc<R>,
-    pub declared: Arc<Declarations<R::Object>>,
+    pub declared: Arc<Declared<R::Object>>,
 }
 
 /// A reconcile that has been planned, and has not written yet.
@@ -40,7 +40,7 @@ impl<K: Typed> std::fmt::Debug for PlannedReconcile<K> {
 
 impl<R: Reconciler> ReconcilerController<R> {
     pub fn new(name: &'static str, reconciler: R, setup: &mut Setup) -> Self {
-        let declared = Declarations::collect(name, setup, |uses| reconciler.declare(uses));
+        let declared = Declared::collect(name, setup, |uses| reconciler.declare(uses));
         Self { reconciler: Arc::new(reconciler), declared }
     }
 
@@ -61,7 +61,7 @@ impl<R: Reconciler> ReconcilerController<R> {
     pub fn act_or_cleanup(
         &self,
         mut plan: Plan<R::Object>,
-        fence: Fence,
+        fence: FencingToken,
     ) -> impl Future<Output = PlannedReconcile<R::Object>> + Send + use<R> {
         let reconciler = self.reconciler.clone();
         async move {
@@ -94,7 +94,7 @@ impl<R: Reconciler> ReconcilerController<R> {
         if planned.result.is_ok() {
             executor.flush(&mut planned.plan).await?;
             if !is_dry_run || declared.supports_dry_run {
-                let work = self.act_or_cleanup(planned.plan, Fence::of(writer.held()));
+                let work = self.act_or_cleanup(planned.plan, FencingToken::of(writer.held()));
                 planned = supervise(writer.held(), declared.deadline, work).await?;
             }
         }

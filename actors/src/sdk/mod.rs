@@ -4,31 +4,34 @@
 //! missing. `shoal-operator` re-exports all of this, and makes a program of it.
 
 mod adapter;
+mod cache_reader;
 mod children;
 mod controller;
-mod fence;
+mod declarations;
+mod deprecated;
+mod fencing_token;
 mod json;
 mod plan;
+mod reconciler_test;
 mod status;
 mod supervise;
 #[cfg(test)]
 mod tests;
-mod trial;
-mod uses;
-mod view;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::adapter::adapt;
+pub use self::cache_reader::CacheReader;
 pub use self::children::Child;
-pub use self::fence::Fence;
+pub use self::declarations::Declarations;
+#[expect(deprecated, reason = "programs written against earlier releases use these names")]
+pub use self::deprecated::{Fence, Trial, Uses, View};
+pub use self::fencing_token::FencingToken;
 pub use self::plan::Plan;
-pub use self::trial::{Outcome, Trial};
-pub use self::uses::Uses;
-pub use self::view::View;
+pub use self::reconciler_test::{Outcome, ReconcilerTest};
 use crate::object::Scope;
-use crate::runtime::{Definition, Error};
+use crate::runtime::{ControllerDefinition, Error};
 
 /// A `k8s-openapi` object, or the type that `#[derive(kube::CustomResource)]` makes.
 pub trait Typed:
@@ -53,7 +56,7 @@ pub trait Reconciler: Send + Sync + 'static {
     type Object: Typed;
 
     /// Says what else it watches and writes. The RBAC rules follow from this.
-    fn declare(&self, uses: &mut Uses<Self::Object>);
+    fn declare(&self, uses: &mut Declarations<Self::Object>);
 
     /// Says what should be, with no side effect: it also runs in dry runs. It is not called for an object
     /// that is being deleted.
@@ -64,18 +67,18 @@ pub trait Reconciler: Send + Sync + 'static {
     /// Does work outside the cluster, after the writes of [`plan`](Self::plan) and before the status is
     /// written. It runs in every reconcile, so it must be idempotent.
     ///
-    /// It is dropped at an `await` when this replica loses the object, or at its [deadline](Uses::deadline).
-    /// A dry run leaves it out, unless the reconciler is declared [to support dry runs](Uses::supports_dry_run).
+    /// It is dropped at an `await` when this replica loses the object, or at its [deadline](Declarations::deadline).
+    /// A dry run leaves it out, unless the reconciler is declared [to support dry runs](Declarations::supports_dry_run).
     fn act(
         &self,
         _object: &Self::Object,
         _plan: &mut Plan<Self::Object>,
-        _fence: Fence,
+        _fence: FencingToken,
     ) -> impl Future<Output = Result<(), Error>> + Send {
         async { Ok(()) }
     }
 
-    /// Undoes its work for an object that is being deleted. It needs a [finalizer](Uses::finalizer), which is
+    /// Undoes its work for an object that is being deleted. It needs a [finalizer](Declarations::finalizer), which is
     /// lifted once this succeeds without asking to [run again](Plan::requeue_after).
     ///
     /// It runs under the same rules as [`act`](Self::act), and may be the first that is seen of an object.
@@ -83,13 +86,13 @@ pub trait Reconciler: Send + Sync + 'static {
         &self,
         _object: &Self::Object,
         _plan: &mut Plan<Self::Object>,
-        _fence: Fence,
+        _fence: FencingToken,
     ) -> impl Future<Output = Result<(), Error>> + Send {
         async { Ok(()) }
     }
 }
 
-impl Definition {
+impl ControllerDefinition {
     /// The controller that runs `reconciler`. Its children are marked with `name`.
     pub fn of<R: Reconciler>(name: &'static str, reconciler: R) -> Self {
         // In a dry run, `ReconcilerController` itself leaves out the work outside the cluster.

@@ -9,10 +9,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::Value;
 
+use super::cache_reader::{CachedJson, undeclared};
+use super::declarations::Declared;
 use super::status::DesiredCondition;
-use super::uses::Declarations;
-use super::view::{Cached, undeclared};
-use super::{Typed, View};
+use super::{CacheReader, Typed};
 use crate::api::Verb;
 use crate::client::Event;
 use crate::object::{Key, Meta, Resource, decode};
@@ -23,8 +23,8 @@ use crate::runtime::Error;
 /// Its methods send nothing. The runtime makes the writes afterwards, in order, and stops at the first that
 /// fails; then the status is not written either.
 pub struct Plan<K: Typed> {
-    pub(super) declared: Arc<Declarations<K>>,
-    pub(super) cached: Arc<Cached<K>>,
+    pub(super) declared: Arc<Declared<K>>,
+    pub(super) cached: Arc<CachedJson<K>>,
     pub(super) object: Arc<K>,
     /// The object with the status that it should have.
     pub(super) draft: Option<K>,
@@ -81,8 +81,8 @@ impl<K: Typed> fmt::Debug for Plan<K> {
 
 impl<K: Typed> Plan<K> {
     pub(super) fn new(
-        declared: Arc<Declarations<K>>,
-        cached: Arc<Cached<K>>,
+        declared: Arc<Declared<K>>,
+        cached: Arc<CachedJson<K>>,
         object: Arc<K>,
         now: Timestamp,
     ) -> Self {
@@ -101,14 +101,14 @@ impl<K: Typed> Plan<K> {
     }
 
     /// All that is cached.
-    pub fn view(&self) -> &View {
+    pub fn view(&self) -> &CacheReader {
         &self.declared.view
     }
 
     /// Edits an object that was read from the cache, unless it has changed since. Fields that `T` does not know
     /// stay, and an edit that changes nothing sends nothing.
     ///
-    /// It [requires](super::Uses::requires) [`Verb::UPDATE`] on `T`, or [`Verb::UPDATE_STATUS`] for a change
+    /// It [requires](super::Declarations::requires) [`Verb::UPDATE`] on `T`, or [`Verb::UPDATE_STATUS`] for a change
     /// to the status.
     pub fn update<T: Typed>(&mut self, object: &T, edit: impl FnOnce(&mut T)) -> Result<(), Error> {
         let mut edited = object.clone();
@@ -142,7 +142,7 @@ impl<K: Typed> Plan<K> {
     }
 
     /// Deletes an object that was read from the cache, and never a later one of its name. It
-    /// [requires](super::Uses::requires) [`Verb::DELETE`] on `T`.
+    /// [requires](super::Declarations::requires) [`Verb::DELETE`] on `T`.
     pub fn delete<T: Typed>(&mut self, object: &T) -> Result<(), Error> {
         self.check::<T>(Verb::DELETE)?;
         let read = meta_of(object)?;

@@ -27,7 +27,7 @@ pub(super) struct DesiredCondition {
 
 impl<K: Typed + HasStatus<Status: Default>> Plan<K> {
     /// The status to write, which starts as the one that was read. It is written only if it changes, and needs
-    /// [`Uses::status`](super::Uses::status).
+    /// [`Declarations::status`](super::Declarations::status).
     pub fn status(&mut self) -> &mut K::Status {
         self.draft.get_or_insert_with(|| K::clone(&self.object)).status_mut().get_or_insert_default()
     }
@@ -124,7 +124,7 @@ pub(super) fn shorten(message: &str) -> &str {
 
 /// The status writes that the cache has yet to show, by the revision that each replaces.
 ///
-/// If they triggered reconciles, a status with a time or a count in it would never cooldown, and would defeat back-off.
+/// If they triggered reconciles, a status with a time or a count in it would never settle, and would defeat back-off.
 #[derive(Default)]
 pub(super) struct OwnStatusWrites(Mutex<HashMap<Uid, Revision>>);
 

@@ -31,9 +31,6 @@ pub(super) fn not_owner(action: &str) -> RequestError {
 ///
 /// Each poll gets a thread of its own, so work that blocks harms no other, and work that waits costs no
 /// thread.
-///
-/// Each poll gets a thread of its own, so work that blocks harms no other, and work that waits costs no thread.
-/// Each passes the gate first, so a process that wakes from a freeze does not go on for even one step.
 pub(super) async fn supervise<T: Send + 'static>(
     held: &Arc<HeldPartition>,
     longest: Duration,

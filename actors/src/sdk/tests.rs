@@ -29,12 +29,12 @@ struct Status {
 
 type Planner<K> = fn(&K, &mut Plan<K>) -> Result<(), Error>;
 
-struct Of<K: Typed>(fn(&mut Uses<K>), Planner<K>);
+struct Of<K: Typed>(fn(&mut Declarations<K>), Planner<K>);
 
 impl<K: Typed> Reconciler for Of<K> {
     type Object = K;
 
-    fn declare(&self, uses: &mut Uses<K>) {
+    fn declare(&self, uses: &mut Declarations<K>) {
         self.0(uses);
     }
 
@@ -43,8 +43,8 @@ impl<K: Typed> Reconciler for Of<K> {
     }
 }
 
-fn trial(declare: fn(&mut Uses<Widget>), plan: Planner<Widget>) -> Trial<Of<Widget>> {
-    Trial::new(Of(declare, plan), Widget::new("w", Spec { parts: vec!["a".into(), "b".into()] }))
+fn trial(declare: fn(&mut Declarations<Widget>), plan: Planner<Widget>) -> ReconcilerTest<Of<Widget>> {
+    ReconcilerTest::new(Of(declare, plan), Widget::new("w", Spec { parts: vec!["a".into(), "b".into()] }))
 }
 
 fn object<T: Typed>(metadata: Value) -> T {
@@ -170,7 +170,7 @@ fn references_mappings_and_indexes_follow_changes() {
         },
         |_, _| Ok(()),
     );
-    let triggers = |trial: &mut Trial<_>| {
+    let triggers = |trial: &mut ReconcilerTest<_>| {
         ["a", "c"].map(|name| [trial.given(&named::<Secret>(name)), trial.given(&named::<Pod>(name))])
     };
     assert_eq!(triggers(&mut trial), [[true; 2], [false; 2]]);
@@ -181,14 +181,15 @@ fn references_mappings_and_indexes_follow_changes() {
 
 #[test]
 fn a_built_in_object_is_edited_in_place() {
-    let declare = |uses: &mut Uses<Pod>| _ = uses.requires::<Pod>(&[Verb::UPDATE, Verb::UPDATE_STATUS]);
+    let declare =
+        |uses: &mut Declarations<Pod>| _ = uses.requires::<Pod>(&[Verb::UPDATE, Verb::UPDATE_STATUS]);
     let plan: Planner<Pod> = |pod, plan| {
         plan.update(pod, |pod| {
             pod.labels_mut().insert("seen".into(), "yes".into());
             pod.status.get_or_insert_default().message = Some("seen".into());
         })
     };
-    let mut trial = Trial::new(Of(declare, plan), named("p"));
+    let mut trial = ReconcilerTest::new(Of(declare, plan), named("p"));
     assert_eq!(trial.plan().writes, ["update Pod default/p", "update the status of Pod default/p"]);
     assert_eq!(trial.plan().writes, [""; 0]);
     assert_eq!(trial.object().labels()["seen"], "yes");

@@ -37,7 +37,7 @@ pub struct FinishedSpan {
 
 /// Takes spans. Neither method may block.
 pub trait SpanSink: Send + Sync {
-    /// Whether to keep a trace. The response must depend on the ID alone, so that all replicas agree.
+    /// Whether to keep a trace. The result must depend on the ID alone, so that all replicas agree.
     fn samples(&self, trace: TraceId) -> bool;
 
     /// Takes a span of a sampled trace at the moment when it ends.

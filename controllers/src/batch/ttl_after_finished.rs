@@ -5,14 +5,15 @@
 
 use jiff::Timestamp;
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Meta, Object, Propagation, ReconcileRequest, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Deletion, Error, Meta, Object, Propagation, ReconcileRequest,
+    Verb, Writer,
 };
 
 use super::after;
 use super::job::view::Job;
 
-pub fn definition() -> Definition {
-    Definition::new("ttl-after-finished-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("ttl-after-finished-controller", |setup| {
         setup.requires::<Job>(&[Verb::DELETE]);
         TtlAfterFinished(setup.watches::<Job>(|change, keys| {
             keys.extend(change.new.filter(|job| expiry(job).is_some()).map(|job| job.meta.key()));

@@ -12,8 +12,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Key, LeaseRecord, Object, Reader, ReconcileRequest,
-    RequestError, Uid, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Event, Key, LeaseRecord, Object, Reader,
+    ReconcileRequest, RequestError, Uid, Verb, Writer,
 };
 
 use super::{CloudContext, CloudProvider};
@@ -30,8 +30,8 @@ const MAX_RESERVATIONS: usize = 1000;
 
 type ServiceRef = Arc<Object<Service>>;
 
-pub(super) fn definition(cloud: CloudContext) -> Definition {
-    let definition = Definition::new("service-lb-controller", move |setup| {
+pub(super) fn definition(cloud: CloudContext) -> ControllerDefinition {
+    let definition = ControllerDefinition::new("service-lb-controller", move |setup| {
         setup.requires::<Service>(&[Verb::PATCH_STATUS]);
         setup.resync(cloud.period);
         let services = setup.watches::<Service>(|change, keys| {

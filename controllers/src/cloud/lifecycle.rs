@@ -5,7 +5,7 @@
 
 use serde_json::json;
 use shoal_actors::{
-    Controller, Definition, Deletion, Error, Event, Patch, Reader, ReconcileRequest, Verb, Writer,
+    Controller, ControllerDefinition, Deletion, Error, Event, Patch, Reader, ReconcileRequest, Verb, Writer,
 };
 use tracing::info;
 
@@ -15,8 +15,8 @@ use crate::views::taint::{NO_SCHEDULE, Taint};
 
 pub(super) const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 
-pub(super) fn definition(cloud: CloudContext) -> Definition {
-    let definition = Definition::new("cloud-node-lifecycle-controller", |setup| {
+pub(super) fn definition(cloud: CloudContext) -> ControllerDefinition {
+    let definition = ControllerDefinition::new("cloud-node-lifecycle-controller", |setup| {
         setup.requires::<Node>(&[Verb::PATCH, Verb::DELETE]);
         CloudNodeLifecycle(NodeMachines::new(cloud, setup))
     });

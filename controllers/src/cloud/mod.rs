@@ -12,7 +12,7 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
-use shoal_actors::{Cache, Definition, Error, Object, ReconcileRequest, Setup};
+use shoal_actors::{Cache, ControllerDefinition, Error, Object, ReconcileRequest, Setup};
 
 pub use self::provider::{Address, CloudProvider, Machine, MachineState, ProviderFuture};
 pub use self::static_provider::{StaticFileError, StaticProvider};
@@ -32,7 +32,7 @@ pub struct CloudSettings {
     pub routes: bool,
 }
 
-pub fn definitions(settings: &Settings) -> Vec<Definition> {
+pub fn definitions(settings: &Settings) -> Vec<ControllerDefinition> {
     let Some(provider) = settings.cloud.provider.clone() else { return Vec::new() };
     let cloud = CloudContext { provider, period: settings.nodes.monitor_period };
     let mut all = vec![

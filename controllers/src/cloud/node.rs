@@ -6,7 +6,7 @@
 
 use serde_json::{Value, json};
 use shoal_actors::{
-    Controller, Definition, Error, Event, Object, Patch, Reader, ReconcileRequest, Verb, Writer,
+    Controller, ControllerDefinition, Error, Event, Object, Patch, Reader, ReconcileRequest, Verb, Writer,
 };
 
 use super::{Address, CloudContext, Machine, MachineState, NodeAndMachine, NodeMachines, NodeRef, has_taint};
@@ -17,8 +17,8 @@ use crate::views::node::{Node, NodeAddress, PROVIDED_IPS};
 /// The taint with which a kubelet registers under `--cloud-provider=external`.
 pub(super) const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
-pub(super) fn definition(cloud: CloudContext) -> Definition {
-    let definition = Definition::new("cloud-node-controller", |setup| {
+pub(super) fn definition(cloud: CloudContext) -> ControllerDefinition {
+    let definition = ControllerDefinition::new("cloud-node-controller", |setup| {
         setup.requires::<Node>(&[Verb::PATCH, Verb::PATCH_STATUS]);
         CloudNodes(NodeMachines::new(cloud, setup))
     });

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use shoal_actors::{
-    Controller, Definition, Error, Event, Object, Patch, Reader, ReconcileRequest, Verb, Writer,
+    Controller, ControllerDefinition, Error, Event, Object, Patch, Reader, ReconcileRequest, Verb, Writer,
 };
 
 use super::{Address, CloudContext, Machine, MachineState, NEXT_HOPS, NodeAndMachine, NodeMachines, NodeRef};
@@ -19,8 +19,8 @@ use crate::views::node::Node;
 
 const UNAVAILABLE: &str = "NetworkUnavailable";
 
-pub(super) fn definition(cloud: CloudContext) -> Definition {
-    let definition = Definition::new("node-route-controller", |setup| {
+pub(super) fn definition(cloud: CloudContext) -> ControllerDefinition {
+    let definition = ControllerDefinition::new("node-route-controller", |setup| {
         setup.requires::<Node>(&[Verb::PATCH_STATUS]);
         NodeRoutes(NodeMachines::new(cloud, setup))
     });

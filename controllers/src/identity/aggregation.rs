@@ -8,8 +8,8 @@ use k8s_openapi::api::rbac::v1 as rbac;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Index, Kind, Meta, Namespace, Object, Patch, ReconcileRequest,
-    Resource, Selector, SharedList, Slim, Terms, Text, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Index, Kind, Meta, Namespace, Object, Patch,
+    ReconcileRequest, Resource, Selector, SharedList, Slim, Terms, Text, Verb, Writer,
 };
 
 /// Also its field manager.
@@ -63,8 +63,8 @@ impl Kind for ClusterRole {
     }
 }
 
-pub fn definition() -> Definition {
-    Definition::new(NAME, |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new(NAME, |setup| {
         setup.requires::<ClusterRole>(&[Verb::PATCH, Verb::custom("escalate")]);
         let roles = setup.reads::<ClusterRole>();
         ClusterRoleAggregator(setup.watches::<ClusterRole>(move |change, keys| {

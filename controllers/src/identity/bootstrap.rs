@@ -14,7 +14,7 @@ use ring::hmac;
 use serde::Deserialize;
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Key, Kind, Object, Reader, ReconcileRequest, Writer,
+    Cache, Controller, ControllerDefinition, Error, Key, Kind, Object, Reader, ReconcileRequest, Writer,
 };
 
 use super::Expiry;
@@ -28,8 +28,8 @@ fn is_token(secret: &Object<Secret>) -> bool {
     matches!(**secret, Secret::Bootstrap { .. }) && secret.meta.namespace == SYSTEM
 }
 
-pub fn signer_definition() -> Definition {
-    Definition::new("bootstrap-signer-controller", |setup| {
+pub fn signer_definition() -> ControllerDefinition {
+    ControllerDefinition::new("bootstrap-signer-controller", |setup| {
         let key = || Key::new(&ConfigMap::resource(), &"kube-public".into(), &CLUSTER_INFO.into());
         setup.watches::<Secret>(move |change, keys| keys.extend(change.sides().any(is_token).then(key)));
         BootstrapSigner(setup.watches::<ConfigMap>(move |change, keys| {
@@ -44,8 +44,8 @@ pub fn signer_definition() -> Definition {
     .account("bootstrap-signer")
 }
 
-pub fn cleaner_definition() -> Definition {
-    Definition::new("token-cleaner-controller", |setup| {
+pub fn cleaner_definition() -> ControllerDefinition {
+    ControllerDefinition::new("token-cleaner-controller", |setup| {
         TokenCleaner(setup.watches::<Secret>(|change, keys| {
             keys.extend(change.new.filter(|it| is_token(it)).map(|it| it.meta.key()));
         }))

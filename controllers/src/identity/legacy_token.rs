@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_actors::{
-    Absent, Cache, Controller, Definition, Deletion, Error, Kind, Meta, Object, Patch, Reader,
+    Absent, Cache, Controller, ControllerDefinition, Deletion, Error, Kind, Meta, Object, Patch, Reader,
     ReconcileRequest, Resource, Slim, Verb, Writer,
 };
 
@@ -24,9 +24,9 @@ pub(super) const LAST_USED: &str = "kubernetes.io/legacy-token-last-used";
 pub(super) const INVALID_SINCE: &str = "kubernetes.io/legacy-token-invalid-since";
 const DAY: Duration = Duration::from_hours(24);
 
-pub fn definition(settings: &Settings) -> Definition {
+pub fn definition(settings: &Settings) -> ControllerDefinition {
     let period = settings.identity.legacy_token_period;
-    Definition::new("legacy-serviceaccount-token-cleaner-controller", move |setup| {
+    ControllerDefinition::new("legacy-serviceaccount-token-cleaner-controller", move |setup| {
         setup.requires::<Secret>(&[Verb::PATCH, Verb::DELETE]);
         let secrets = setup.watches::<Secret>(|change, keys| {
             keys.extend(change.new.filter(|it| it.is_token()).map(|it| it.meta.key()));

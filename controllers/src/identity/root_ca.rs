@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Key, Kind, Namespace, Object, ReconcileRequest, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Key, Kind, Namespace, Object, ReconcileRequest, Verb,
+    Writer,
 };
 
 use crate::Settings;
@@ -19,9 +20,9 @@ const DESCRIPTION: &str = "Contains a CA bundle that can be used to verify the k
     internal endpoints such as the internal service IP or kubernetes.default.svc. No other usage is \
     guaranteed across distributions of Kubernetes clusters.";
 
-pub fn definition(settings: &Settings) -> Definition {
+pub fn definition(settings: &Settings) -> ControllerDefinition {
     let bundle = settings.root_ca.clone();
-    Definition::new("root-ca-certificate-publisher-controller", |setup| {
+    ControllerDefinition::new("root-ca-certificate-publisher-controller", |setup| {
         setup.requires::<ConfigMap>(&[Verb::CREATE, Verb::UPDATE]);
         let namespaces = NamespaceView::resource();
         let maps = setup.watches::<ConfigMap>(move |change, keys| {

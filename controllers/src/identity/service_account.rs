@@ -4,7 +4,7 @@
 
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Key, Kind, Namespace, ReconcileRequest, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Key, Kind, Namespace, ReconcileRequest, Verb, Writer,
 };
 
 use crate::views::namespace::NamespaceView;
@@ -12,8 +12,8 @@ use crate::views::service_account::ServiceAccount;
 
 const DEFAULT: &str = "default";
 
-pub fn definition() -> Definition {
-    Definition::new("serviceaccount-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("serviceaccount-controller", |setup| {
         setup.requires::<ServiceAccount>(&[Verb::CREATE]);
         let namespaces = NamespaceView::resource();
         let accounts = setup.watches::<ServiceAccount>(move |change, keys| {

@@ -10,8 +10,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::json;
 use shoal_actors::{
-    Absent, Cache, Controller, Definition, Deletion, Error, Key, Kind, Lookup, Meta, Name, Object, Reader,
-    ReconcileRequest, Resource, Uid, Verb, Whole, Writer,
+    Absent, Cache, Controller, ControllerDefinition, Deletion, Error, Key, Kind, Lookup, Meta, Name, Object,
+    Reader, ReconcileRequest, Resource, Uid, Verb, Whole, Writer,
 };
 
 use super::SigningKey;
@@ -19,10 +19,10 @@ use crate::Settings;
 use crate::views::secret::{ACCOUNT_UID, OF_ACCOUNT, Secret, account_name, belongs_to, digest};
 use crate::views::service_account::ServiceAccount;
 
-pub fn definition(settings: &Settings) -> Option<Definition> {
+pub fn definition(settings: &Settings) -> Option<ControllerDefinition> {
     let key = settings.identity.token_key.clone()?;
     let ca = settings.root_ca.as_ref().map(|bundle| BASE64_STANDARD.encode(bundle));
-    let definition = Definition::new("serviceaccount-token-controller", move |setup| {
+    let definition = ControllerDefinition::new("serviceaccount-token-controller", move |setup| {
         setup.requires::<Secret>(&[Verb::GET, Verb::UPDATE, Verb::DELETE]);
         setup.requires::<ServiceAccount>(&[Verb::GET, Verb::UPDATE]);
         let secrets = setup.watches::<Secret>(|change, keys| {

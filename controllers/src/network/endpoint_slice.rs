@@ -13,7 +13,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Key, Kind, Namespace, ReconcileRequest, Text, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Event, Key, Kind, Namespace, ReconcileRequest, Text,
+    Verb, Writer,
 };
 
 use super::hints::{self, ZoneShares, capacity_of, zone_of};
@@ -32,9 +33,9 @@ const MANAGER: ManagedBy = ManagedBy("endpointslice-controller.k8s.io");
 const HINTS_ON: &str = "TopologyAwareHintsEnabled";
 const HINTS_OFF: &str = "TopologyAwareHintsDisabled";
 
-pub fn definition(settings: &Settings) -> Definition {
+pub fn definition(settings: &Settings) -> ControllerDefinition {
     let limit = settings.slice_limits.per_slice.into();
-    Definition::new("endpointslice-controller", move |setup| {
+    ControllerDefinition::new("endpointslice-controller", move |setup| {
         setup.requires::<Service>(&[Verb::GET]);
         let services = setup.reconciles::<Service>();
         let pods = watch_pods(setup, services.clone());

@@ -13,8 +13,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Event, Key, Kind, Labels, Meta, Object, ReconcileRequest,
-    RequestError, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Deletion, Error, Event, Key, Kind, Labels, Meta, Object,
+    ReconcileRequest, RequestError, Verb, Writer,
 };
 
 use super::leftovers::OrphanedEndpoints;
@@ -31,8 +31,8 @@ const OVER_CAPACITY: &str = "endpoints.kubernetes.io/over-capacity";
 /// Marks an Endpoints object that serves as a lock.
 pub(super) const LEADER: &str = "control-plane.alpha.kubernetes.io/leader";
 
-pub fn definition() -> Definition {
-    Definition::new("endpoints-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("endpoints-controller", |setup| {
         setup.requires::<Endpoints>(&[Verb::CREATE, Verb::UPDATE, Verb::DELETE]);
         setup.requires::<Service>(&[Verb::GET]);
         let services = setup.reconciles::<Service>();

@@ -4,7 +4,8 @@
 //! that were left out is sent when their number changes, not at every reconcile.
 
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Key, Kind, Object, ReconcileRequest, Resource, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Event, Key, Kind, Object, ReconcileRequest, Resource,
+    Verb, Writer,
 };
 
 use super::endpoints::LEADER;
@@ -21,9 +22,9 @@ const MANAGER: ManagedBy = ManagedBy("endpointslicemirroring-controller.k8s.io")
 const SKIP: &str = "endpointslice.kubernetes.io/skip-mirror";
 const NOT_COPIED: [&str; 2] = [TRIGGER_TIME, "kubectl.kubernetes.io/last-applied-configuration"];
 
-pub fn definition(settings: &Settings) -> Definition {
+pub fn definition(settings: &Settings) -> ControllerDefinition {
     let limit = settings.slice_limits.per_mirrored_subset.into();
-    Definition::new("endpointslice-mirroring-controller", move |setup| {
+    ControllerDefinition::new("endpointslice-mirroring-controller", move |setup| {
         setup.requires::<Service>(&[Verb::GET]);
         setup.requires::<Endpoints>(&[Verb::GET]);
         let resource = Endpoints::resource();

@@ -11,8 +11,8 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::networking::v1 as networking;
 use serde::Deserialize;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Kind, Namespace, Object, ReconcileRequest, Resource,
-    SharedList, Slim, Text, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Event, Kind, Namespace, Object, ReconcileRequest,
+    Resource, SharedList, Slim, Text, Verb, Writer,
 };
 
 use crate::condition::Conditions;
@@ -79,8 +79,8 @@ impl Kind for IpAddress {
     }
 }
 
-pub fn definition() -> Definition {
-    Definition::new("service-cidr-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("service-cidr-controller", |setup| {
         setup.requires::<ServiceCidr>(&[Verb::PATCH, Verb::PATCH_STATUS]);
         let cidrs = setup.reconciles::<ServiceCidr>();
         let all = cidrs.clone();

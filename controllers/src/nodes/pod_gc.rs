@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use serde_json::json;
 use shoal_actors::{
-    Absent, Cache, Controller, Definition, Deletion, Error, Key, Name, Namespace, Object, Patch,
+    Absent, Cache, Controller, ControllerDefinition, Deletion, Error, Key, Name, Namespace, Object, Patch,
     ReconcileRequest, RequestError, Verb, Writer,
 };
 use tracing::debug;
@@ -29,9 +29,9 @@ const COUNT_PERIOD: Duration = Duration::from_secs(5);
 /// The most ended pods that one reconcile deletes.
 const BURST: usize = 500;
 
-pub fn definition(settings: &Settings) -> Definition {
+pub fn definition(settings: &Settings) -> ControllerDefinition {
     let threshold = settings.nodes.ended_pod_threshold;
-    Definition::new("pod-garbage-collector-controller", move |setup| {
+    ControllerDefinition::new("pod-garbage-collector-controller", move |setup| {
         setup.requires::<Node>(&[Verb::GET]);
         setup.requires::<Pod>(&[Verb::DELETE, Verb::PATCH_STATUS]);
         let nodes = setup.watches::<Node>(|change, keys| {

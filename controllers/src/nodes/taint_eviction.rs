@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use shoal_actors::{
-    Cache, Change, Controller, Definition, Deletion, Error, Event, Meta, Object, ReconcileRequest,
+    Cache, Change, Controller, ControllerDefinition, Deletion, Error, Event, Meta, Object, ReconcileRequest,
     RequestError, Text, Uid, Verb, Writer,
 };
 
@@ -32,8 +32,8 @@ use crate::views::taint::{NO_EXECUTE, NOT_READY, Taint};
 const RECOVERY_GRACE: Duration = Duration::from_secs(20);
 const REASON: &str = "DeletionByTaintManager";
 
-pub fn definition() -> Definition {
-    Definition::new("taint-eviction-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("taint-eviction-controller", |setup| {
         setup.requires::<Node>(&[Verb::GET]);
         setup.requires::<Pod>(&[Verb::DELETE, Verb::PATCH_STATUS]);
         let first_seen = Arc::<Mutex<TaintFirstSeen>>::default();

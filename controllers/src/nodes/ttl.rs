@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Key, Object, Patch, ReconcileRequest, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Key, Object, Patch, ReconcileRequest, Verb, Writer,
 };
 
 use super::NodeRef;
@@ -18,8 +18,8 @@ use crate::views::node::{Node, TTL};
 const STEPS: [(&str, RangeInclusive<usize>); 5] =
     [("0", 0..=100), ("15", 90..=500), ("30", 450..=1000), ("60", 900..=2000), ("300", 1800..=usize::MAX)];
 
-pub fn definition() -> Definition {
-    Definition::new("ttl-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("ttl-controller", |setup| {
         setup.requires::<Node>(&[Verb::PATCH]);
         NodeTtl(setup.watches::<Node>(|change, keys| {
             if change.alters(ttl) {

@@ -4,7 +4,9 @@
 //! pod's others.
 
 use serde_json::Value;
-use shoal_actors::{Cache, Controller, Definition, Error, Event, Meta, Name, ReconcileRequest, Verb, Writer};
+use shoal_actors::{
+    Cache, Controller, ControllerDefinition, Error, Event, Meta, Name, ReconcileRequest, Verb, Writer,
+};
 
 use super::{MAX_RETRY_DELAY, claim_from};
 use crate::events::EventDeduplicator;
@@ -12,8 +14,8 @@ use crate::views::claim::PersistentVolumeClaim;
 use crate::views::pod::Pod;
 use crate::views::pod_claims::{USING_CLAIM, Volume};
 
-pub fn definition() -> Definition {
-    Definition::new("ephemeral-volume-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("ephemeral-volume-controller", |setup| {
         setup.requires::<PersistentVolumeClaim>(&[Verb::CREATE]);
         let pods = setup.watches::<Pod>(|change, keys| {
             let added = change.new.filter(|pod| change.old.is_none() && has_ephemeral(pod));

@@ -5,7 +5,7 @@
 
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Meta, Patch, ReconcileRequest, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Event, Meta, Patch, ReconcileRequest, Verb, Writer,
 };
 
 use super::{PRE_RESIZE_CAPACITY, key_of, named};
@@ -17,8 +17,8 @@ use crate::views::volume::{PersistentVolume, VolumePhase};
 /// Names the driver that resizes a migrated in-tree volume.
 const RESIZER: &str = "volume.kubernetes.io/storage-resizer";
 
-pub fn definition() -> Definition {
-    Definition::new("persistentvolume-expander-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("persistentvolume-expander-controller", |setup| {
         setup.requires::<PersistentVolumeClaim>(&[Verb::PATCH_STATUS]);
         let volumes = setup.watches::<PersistentVolume>(|change, keys| {
             let claim = change.new.and_then(|volume| volume.spec.claim_ref.as_ref());

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use k8s_openapi::api::storage::v1 as storage;
 use serde::Deserialize;
 use shoal_actors::{
-    Absent, Cache, Controller, Definition, Error, Key, Kind, LiveList, Meta, Namespace, Object, Reader,
-    ReconcileRequest, Resource, Verb, Whole, Writer,
+    Absent, Cache, Controller, ControllerDefinition, Error, Key, Kind, LiveList, Meta, Namespace, Object,
+    Reader, ReconcileRequest, Resource, Verb, Whole, Writer,
 };
 
 use super::{Claim, key_of};
@@ -72,8 +72,8 @@ async fn execute<K: Kind<Keep = Whole>>(
     Ok(write_all(CONCURRENCY, writes).await.first_error()?)
 }
 
-pub fn volume_definition() -> Definition {
-    Definition::new("persistentvolume-protection-controller", |setup| {
+pub fn volume_definition() -> ControllerDefinition {
+    ControllerDefinition::new("persistentvolume-protection-controller", |setup| {
         setup.requires::<PersistentVolume>(&[Verb::UPDATE]);
         PvProtection(setup.reconciles())
     })
@@ -100,8 +100,8 @@ impl Controller for PvProtection {
     }
 }
 
-pub fn claim_definition() -> Definition {
-    Definition::new("persistentvolumeclaim-protection-controller", |setup| {
+pub fn claim_definition() -> ControllerDefinition {
+    ControllerDefinition::new("persistentvolumeclaim-protection-controller", |setup| {
         setup.requires::<PersistentVolumeClaim>(&[Verb::UPDATE]);
         let claims = setup.watches::<PersistentVolumeClaim>(|change, keys| {
             for claim in change.new.map(|claim| &claim.meta).into_iter() {
@@ -187,9 +187,9 @@ impl Kind for AttributesClass {
     }
 }
 
-pub fn class_definition() -> Definition {
+pub fn class_definition() -> ControllerDefinition {
     const NAME: &str = "volumeattributesclass-protection-controller";
-    Definition::new(NAME, |setup| {
+    ControllerDefinition::new(NAME, |setup| {
         setup.requires::<AttributesClass>(&[Verb::UPDATE]);
         let key = |class: &shoal_actors::Text| key_of::<AttributesClass>(&Namespace::default(), class);
         let volumes = setup.watches::<PersistentVolume>(move |change, keys| {

@@ -1,7 +1,7 @@
 //! The controller.
 
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Service};
-use shoal_operator::{Error, Event, Fence, Plan, Reconciler, Uses};
+use shoal_operator::{Declarations, Error, Event, FencingToken, Plan, Reconciler};
 
 use crate::{children, crd::Guestbook};
 
@@ -11,7 +11,7 @@ pub struct Guestbooks;
 impl Reconciler for Guestbooks {
     type Object = Guestbook;
 
-    fn declare(&self, uses: &mut Uses<Guestbook>) {
+    fn declare(&self, uses: &mut Declarations<Guestbook>) {
         uses.owns::<Deployment>().owns::<Service>().status().finalizer("example.com/close");
     }
 
@@ -32,7 +32,7 @@ impl Reconciler for Guestbooks {
     }
 
     // The garbage collector takes children in any order. Visitors must be turned away before the pods go.
-    async fn cleanup(&self, _: &Guestbook, plan: &mut Plan<Guestbook>, _: Fence) -> Result<(), Error> {
+    async fn cleanup(&self, _: &Guestbook, plan: &mut Plan<Guestbook>, _: FencingToken) -> Result<(), Error> {
         plan.event(Event::normal("Closed", "The guestbook takes no more visitors"));
         plan.prune::<Service>()
     }

@@ -9,7 +9,7 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Service;
 use kube::Api;
 use serde_json::{from_value, json};
-use shoal_operator::Trial;
+use shoal_operator::ReconcilerTest;
 use shoal_sandbox::{Sandbox, eventually};
 
 fn book(image: &str) -> Guestbook {
@@ -26,7 +26,7 @@ fn it_is_ready_when_its_pods_are() {
         ("a status from before the spec", 0, 2, 2, "False"),
     ];
     for (case, observed, updated, ready, expected) in cases {
-        let mut trial = Trial::new(Guestbooks, book("nginx"));
+        let mut trial = ReconcilerTest::new(Guestbooks, book("nginx"));
         assert_eq!(
             trial.plan().writes[..2],
             ["create Deployment default/hall", "create Service default/hall"]
@@ -61,7 +61,7 @@ async fn it_runs_in_a_cluster() -> Result<()> {
 
 #[tokio::test]
 async fn it_closes_its_service_before_it_goes() {
-    let mut trial = Trial::new(Guestbooks, book("nginx"));
+    let mut trial = ReconcilerTest::new(Guestbooks, book("nginx"));
     trial.plan();
     let outcome = trial.delete(1).await;
     assert_eq!(outcome.writes, ["delete Service default/hall", "release Guestbook default/hall"]);
@@ -70,7 +70,7 @@ async fn it_closes_its_service_before_it_goes() {
 
 #[test]
 fn it_stalls_without_an_image() {
-    let mut trial = Trial::new(Guestbooks, book(""));
+    let mut trial = ReconcilerTest::new(Guestbooks, book(""));
     assert_eq!(trial.plan().writes, ["update the status of Guestbook default/hall"]);
     assert_eq!(trial.condition("Stalled").unwrap().message, "spec.image is empty");
 }

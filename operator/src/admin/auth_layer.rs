@@ -31,7 +31,7 @@ const READS: [&str; 6] = ["GetRing", "WatchRing", "Locate", "ListKeys", "Describ
 
 /// The state of the middleware that checks users' requests.
 #[derive(Clone)]
-pub struct AuthLayer {
+pub struct AuthState {
     pub auth: Arc<DelegatedAuth>,
     pub ring: RingId,
 }
@@ -59,7 +59,7 @@ impl Transport {
 }
 
 pub async fn users(
-    State(layer): State<AuthLayer>,
+    State(layer): State<AuthState>,
     Extension(connection): Extension<ConnectionInfo>,
     request: Request,
     next: Next,
@@ -109,7 +109,7 @@ pub async fn unknown(headers: HeaderMap) -> Response {
     }
 }
 
-impl AuthLayer {
+impl AuthState {
     async fn check(&self, transport: &Transport, head: &Parts) -> Result<(), AuthError> {
         refuse_other_sites(head)?;
         let action = action(&self.ring, head.uri.path());

@@ -11,8 +11,8 @@ use tonic::Status;
 
 use super::{from_wire, to_wire};
 
-const DEFAULT_PAGE: usize = 100;
-const LARGEST_PAGE: usize = 1000;
+const DEFAULT_PAGE_SIZE: usize = 100;
+const MAX_PAGE_SIZE: usize = 1000;
 const STATES: [(KeyState, inspect::KeyState); 5] = [
     (KeyState::Idle, inspect::KeyState::Idle),
     (KeyState::Queued, inspect::KeyState::Queued),
@@ -47,8 +47,8 @@ impl KeyQuery {
                 states: request.states.iter().map(state).collect::<Result<_, _>>()?,
             },
             size: match request.page_size as usize {
-                0 => DEFAULT_PAGE,
-                size => size.min(LARGEST_PAGE),
+                0 => DEFAULT_PAGE_SIZE,
+                size => size.min(MAX_PAGE_SIZE),
             },
             after: given(&request.page_token).map(position).transpose()?,
         })

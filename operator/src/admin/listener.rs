@@ -22,7 +22,7 @@ use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, health_reporter};
 use tonic_reflection::server::Builder as Reflection;
 
-use super::auth_layer::{self, AuthLayer, ConnectionInfo, Transport};
+use super::auth_layer::{self, AuthState, ConnectionInfo, Transport};
 use super::replica_service::ReplicaService;
 use super::{AdminService, MAX_REQUEST_BYTES};
 use crate::server::auth::{DelegatedAuth, ServerTls};
@@ -59,7 +59,7 @@ pub async fn serve(
         .into_axum_router()
         .merge(super::page::routes(admin.clone()))
         .fallback(auth_layer::unknown)
-        .layer(from_fn_with_state(AuthLayer { auth, ring: admin.ring.clone() }, auth_layer::users));
+        .layer(from_fn_with_state(AuthState { auth, ring: admin.ring.clone() }, auth_layer::users));
     let replica =
         ReplicaServer::new(ReplicaService(admin.clone())).max_decoding_message_size(2 * MAX_REQUEST_BYTES);
     let peers = (admin.peering.routes().add_service(replica).into_axum_router())
@@ -70,7 +70,7 @@ pub async fn serve(
     tokio::select! {
         biased;
         never = report_health(reporter, &admin) => Ok(never),
-        failed = server::accept(listener, |socket, permit| routers.clone().admit(socket, permit)) => Ok(failed?),
+        failed = server::accept(listener, |socket, permit| routers.clone().serve_connection(socket, permit)) => Ok(failed?),
     }
 }
 
@@ -90,7 +90,11 @@ async fn report_health(reporter: HealthReporter, admin: &AdminService) -> Infall
 }
 
 impl Listener {
-    async fn admit(self: Arc<Self>, socket: TcpStream, permit: ConnectionPermit) -> io::Result<()> {
+    async fn serve_connection(
+        self: Arc<Self>,
+        socket: TcpStream,
+        permit: ConnectionPermit,
+    ) -> io::Result<()> {
         let mut first = [0];
         socket.peek(&mut first).await?;
         if first != [HANDSHAKE] {

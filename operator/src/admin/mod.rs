@@ -28,7 +28,7 @@ const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// The largest answer: a full page of keys with the longest errors fits.
 pub const MAX_RESPONSE_BYTES: usize = 16 << 20;
 /// How many listings and examinations may take time from the reconciles at once.
-const SEARCHES: usize = 4;
+const MAX_CONCURRENT_SEARCHES: usize = 4;
 
 /// One replica's admin API.
 #[derive(Clone)]
@@ -42,7 +42,13 @@ pub struct AdminService {
 
 impl AdminService {
     pub fn new(ring: RingId, runtime: RuntimeHandle, peering: Peering) -> Self {
-        Self { ring, runtime, peering, channels: Arc::default(), searches: Semaphore::new(SEARCHES).into() }
+        Self {
+            ring,
+            runtime,
+            peering,
+            channels: Arc::default(),
+            searches: Semaphore::new(MAX_CONCURRENT_SEARCHES).into(),
+        }
     }
 
     /// The ring as this replica last saw it. That needs no API server.

@@ -13,7 +13,7 @@ use super::members::{LONG_TIMEOUT, SHORT_TIMEOUT};
 use super::{AdminService, explain, location, partition, required};
 
 /// A stream is authorised only when it starts, so it must end.
-const LONGEST_WATCH: Duration = Duration::from_secs(30 * 60);
+const MAX_WATCH_DURATION: Duration = Duration::from_secs(30 * 60);
 
 type RpcResult<T> = Result<Response<T>, Status>;
 
@@ -48,7 +48,7 @@ impl admin_server::Admin for AdminService {
                 changed.await;
             }
         });
-        Ok(changes.take_until(tokio::time::sleep(LONGEST_WATCH)).boxed().into())
+        Ok(changes.take_until(tokio::time::sleep(MAX_WATCH_DURATION)).boxed().into())
     }
 
     async fn locate(&self, request: Request<LocateRequest>) -> RpcResult<LocateResponse> {

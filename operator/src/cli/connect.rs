@@ -108,7 +108,7 @@ impl UserCredentials {
         let Some(layer) = config.auth_layer().context(unusable)? else {
             return Ok(Self { tls, token: None });
         };
-        // kube shows a token only to the service that it wraps.
+        // kube has no getter for the token, so this captures it from a request through kube's auth layer.
         let read = service_fn(|request: http::Request<String>| async move {
             Ok::<_, tower::BoxError>(http::Response::new(request.headers().get(AUTHORIZATION).cloned()))
         });

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, TcpListener};
 
 use anyhow::{Context, Result};
 use shoal_actors::inspect::DryRunReport;
-use shoal_actors::{Definition, Options, Runtime};
+use shoal_actors::{ControllerDefinition, Options, Runtime};
 
 use super::ReplicaFlags;
 
@@ -13,7 +13,7 @@ impl ReplicaFlags {
     pub async fn dry_run_report(
         self,
         kube: kube::Config,
-        controllers: Vec<Definition>,
+        controllers: Vec<ControllerDefinition>,
         adjust: impl FnOnce(&mut Options),
         stop: impl Future<Output = ()>,
     ) -> Result<DryRunReport> {

@@ -47,7 +47,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 
 /// Escapes the characters by which text from the cluster could control a terminal.
 pub fn plain(text: &str) -> String {
-    // The others reorder what follows them.
+    // Bidirectional control characters would reorder the text after them.
     let is_control =
         |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars().map(|c| if is_control(c) { c.escape_default().to_string() } else { c.to_string() }).collect()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use futures::future::OptionFuture;
-use shoal_actors::{Definition, Identity, Options, RateLimit, Runtime};
+use shoal_actors::{ControllerDefinition, Identity, Options, RateLimit, Runtime};
 use shoal_shard::Peering;
 use tracing::{info, warn};
 
@@ -63,7 +63,7 @@ impl ReplicaFlags {
     pub async fn serve(
         self,
         kube: Result<kube::Config>,
-        controllers: Vec<Definition>,
+        controllers: Vec<ControllerDefinition>,
         adjust: impl FnOnce(&mut Options),
         stop: impl Future<Output = ()>,
     ) -> Result<()> {

@@ -12,7 +12,7 @@ use clap::{Args, FromArgMatches, Subcommand};
 use kube::CustomResourceExt;
 use serde_json::Value;
 use shoal_actors::sdk::Reconciler;
-use shoal_actors::{Definition, Options, RingId, Runtime, RuntimeError};
+use shoal_actors::{ControllerDefinition, Options, RingId, Runtime, RuntimeError};
 
 use crate::cli::ReplicaFlags;
 use crate::cli::stop_requested;
@@ -26,7 +26,7 @@ pub struct Operator {
     name: &'static str,
     namespace: &'static str,
     crds: Vec<Value>,
-    controllers: Vec<Definition>,
+    controllers: Vec<ControllerDefinition>,
 }
 
 #[derive(Subcommand)]
@@ -73,11 +73,11 @@ impl Operator {
 
     /// Adds a reconciler. Its Events, metrics and keys bear `name`.
     pub fn reconciler(self, name: &'static str, reconciler: impl Reconciler) -> Self {
-        self.controller(Definition::of(name, reconciler))
+        self.controller(ControllerDefinition::of(name, reconciler))
     }
 
     /// Adds a controller from [`adapt`](crate::adapt), or one that implements [`shoal_actors::Controller`].
-    pub fn controller(mut self, controller: Definition) -> Self {
+    pub fn controller(mut self, controller: ControllerDefinition) -> Self {
         self.controllers.push(controller);
         self
     }
@@ -169,7 +169,9 @@ impl Operator {
     async fn run(self, RunArgs { replica, workers }: RunArgs) -> Result<()> {
         let (name, stop) = (self.name, stop_requested()?);
         self.check(&replica.target.ring()?)?;
-        let limit = |it: Definition| if let Some(workers) = workers { it.workers(workers.get()) } else { it };
+        let limit = |it: ControllerDefinition| {
+            if let Some(workers) = workers { it.workers(workers.get()) } else { it }
+        };
         let controllers = self.controllers.into_iter().map(limit).collect();
         let kube = replica.target.config().await;
         let result =
@@ -180,7 +182,9 @@ impl Operator {
     fn check(&self, ring: &RingId) -> Result<()> {
         ensure!(!self.controllers.is_empty(), "there is no controller; add one with `Operator::reconciler`");
         let mut names = std::collections::HashSet::new();
-        if let Some(twice) = self.controllers.iter().map(Definition::name).find(|it| !names.insert(*it)) {
+        if let Some(twice) =
+            self.controllers.iter().map(ControllerDefinition::name).find(|it| !names.insert(*it))
+        {
             bail!("two controllers are called {twice:?}; give each a name of its own");
         }
         check_ring(ring)

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use shoal_actors::{Definition, RingId};
+use shoal_actors::{ControllerDefinition, RingId};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,12 +22,12 @@ impl Args {
     }
 }
 
-pub fn objects(name: &str, ring: &RingId, controllers: Vec<Definition>) -> Result<Vec<Value>> {
+pub fn objects(name: &str, ring: &RingId, controllers: Vec<ControllerDefinition>) -> Result<Vec<Value>> {
     super::check_ring(ring)?;
     let namespace = ring.namespace();
 
     let mut verbs: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-    for [group, resource, verb] in controllers.into_iter().flat_map(Definition::rules) {
+    for [group, resource, verb] in controllers.into_iter().flat_map(ControllerDefinition::rules) {
         verbs.entry((group, resource)).or_default().insert(verb);
     }
     let mut rules: Vec<_> =

@@ -62,7 +62,7 @@ where
             }
             permit.release();
         });
-        // In a flood, this lets each connection be served before it is the oldest.
+        // In a flood, yielding lets each connection be served before it can be evicted.
         tokio::task::yield_now().await;
     }
 }

@@ -59,7 +59,7 @@ impl TraceExport {
 
 impl Drop for TraceExport {
     fn drop(&mut self) {
-        // A failure has been logged, if it is news.
+        // The exporter has already logged any new failure.
         self.0.iter().for_each(|queue| drop(queue.spans.shutdown_with_timeout(SHUTDOWN_TIMEOUT)));
     }
 }

@@ -16,7 +16,7 @@ use kube::{Api, Client, CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{from_value, json};
-use shoal_operator::{Error, Event, Fence, Operator, Plan, Reconciler, Uses, Verb, adapt};
+use shoal_operator::{Declarations, Error, Event, FencingToken, Operator, Plan, Reconciler, Verb, adapt};
 use tokio::time::sleep;
 
 pub const RING_NAMESPACE: &str = "operators";
@@ -55,7 +55,7 @@ struct JournalFlags {
 }
 
 impl JournalFlags {
-    fn entry(&self, name: &str, what: &str, fence: &Fence) {
+    fn entry(&self, name: &str, what: &str, fence: &FencingToken) {
         let line = format!("{name} {what} {} {}\n", fence.epoch(), std::process::id());
         let file = std::fs::File::options().append(true).create(true).open(&self.journal);
         file.and_then(|mut file| file.write_all(line.as_bytes())).expect("the journal takes a line");
@@ -103,7 +103,7 @@ struct Widgets(JournalFlags);
 impl Reconciler for Widgets {
     type Object = Widget;
 
-    fn declare(&self, uses: &mut Uses<Widget>) {
+    fn declare(&self, uses: &mut Declarations<Widget>) {
         uses.owns::<ConfigMap>().status().finalizer("example.com/forget");
         uses.refers_to::<Secret>(|widget| Vec::from_iter(widget.spec.secret.clone()));
     }
@@ -126,7 +126,7 @@ impl Reconciler for Widgets {
         plan.prune::<ConfigMap>()
     }
 
-    async fn act(&self, widget: &Widget, plan: &mut Plan<Widget>, fence: Fence) -> Result<(), Error> {
+    async fn act(&self, widget: &Widget, plan: &mut Plan<Widget>, fence: FencingToken) -> Result<(), Error> {
         let entry = |what| self.0.entry(&widget.name_any(), what, &fence);
         entry("act");
         match widget.spec.mode.as_str() {
@@ -148,7 +148,12 @@ impl Reconciler for Widgets {
         Ok(())
     }
 
-    async fn cleanup(&self, widget: &Widget, plan: &mut Plan<Widget>, fence: Fence) -> Result<(), Error> {
+    async fn cleanup(
+        &self,
+        widget: &Widget,
+        plan: &mut Plan<Widget>,
+        fence: FencingToken,
+    ) -> Result<(), Error> {
         self.0.entry(&widget.name_any(), "cleanup", &fence);
         match widget.spec.mode.as_str() {
             "again" => plan.requeue_after(Duration::from_millis(100)),
@@ -161,7 +166,7 @@ impl Reconciler for Widgets {
 struct Context {
     client: Client,
     outside: JournalFlags,
-    fence: Fence,
+    fence: FencingToken,
 }
 
 async fn reconcile(
@@ -214,7 +219,7 @@ pub fn main(name: &str) -> ExitCode {
         return operator.main_with(|operator, outside| operator.reconciler("widget", Widgets(outside)));
     }
     Operator::new("gadgets", RING_NAMESPACE).crd::<Gadget>().main_with(|operator, outside: JournalFlags| {
-        let declare = |uses: &mut Uses<Gadget>| {
+        let declare = |uses: &mut Declarations<Gadget>| {
             uses.requires::<Gadget>(&[Verb::PATCH, Verb::GET.on("status"), Verb::PATCH_STATUS])
                 .deadline(Duration::from_secs(2));
         };

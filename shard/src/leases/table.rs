@@ -51,7 +51,7 @@ pub(crate) struct OwnershipTable {
     pub controllers: BTreeSet<ControllerName>,
     /// The slot of every owner.
     #[serde(rename = "seats")]
-    pub slots: Vec<OwnerSlot>,
+    pub slots: Vec<TableOwner>,
     #[serde(rename = "marks")]
     pub revisions: HandoverRevisions,
     /// The hold of KCM's Lease under which the clean releases were made.
@@ -65,7 +65,7 @@ pub(crate) struct OwnershipTable {
 
 /// The slot of a member that owns partitions.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct OwnerSlot {
+pub(crate) struct TableOwner {
     #[serde(flatten)]
     pub slot: MemberSlot,
     #[serde(flatten)]
@@ -147,7 +147,7 @@ impl OwnershipTable {
         (entry.owner, entry.epoch) =
             (Some(slot.incarnation), Epoch(entry.epoch.0.max(seen.0).wrapping_add(1)));
         if !self.lists(slot.incarnation) {
-            self.slots.push(OwnerSlot { slot, unknown: UnknownFields::new() });
+            self.slots.push(TableOwner { slot, unknown: UnknownFields::new() });
         }
     }
 

@@ -25,7 +25,7 @@ struct ObservedSlot {
 
 impl ObservedSlot {
     /// A member cannot renew a Lease that has vanished, so its gate closes within a duration.
-    fn ran_out(&self, now: Instant) -> bool {
+    fn has_expired(&self, now: Instant) -> bool {
         self.revision.is_none() && now.duration_since(self.since) >= self.slot.duration()
     }
 }
@@ -46,19 +46,20 @@ impl FailureDetector {
             if revision != observed.revision {
                 (observed.revision, observed.since) = (revision, now);
             }
-            let forgettable = observed.ran_out(now) && !table.is_some_and(|table| table.lists(incarnation));
+            let forgettable =
+                observed.has_expired(now) && !table.is_some_and(|table| table.lists(incarnation));
             !snapshot.has_ended(&observed.slot) && !forgettable
         });
     }
 
     /// Whether the gate of an owner in the last snapshot's table is closed for good.
     pub fn is_gone(&self, now: Instant, owner: Incarnation) -> bool {
-        self.slots.get(&owner).is_none_or(|observed| observed.ran_out(now))
+        self.slots.get(&owner).is_none_or(|observed| observed.has_expired(now))
     }
 
     /// Whether someone may still be acting under a table other than this one.
     pub fn outlives_table(&self, now: Instant, table: Incarnation) -> bool {
-        self.slots.values().any(|observed| observed.slot.table != table && !observed.ran_out(now))
+        self.slots.values().any(|observed| observed.slot.table != table && !observed.has_expired(now))
     }
 
     /// A member that has been silent for its own duration, all of it while our renewals succeeded.

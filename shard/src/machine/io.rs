@@ -45,7 +45,7 @@ pub(crate) struct CallContext {
     /// The revision of the snapshot that the call was decided on.
     pub(super) seen: Revision,
     /// A revision that etcd had reached before the call.
-    pub(super) floor: Revision,
+    pub(super) min_revision: Revision,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

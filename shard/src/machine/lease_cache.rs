@@ -15,7 +15,7 @@ pub(super) const RETRY: Duration = Duration::from_millis(500);
 pub(super) struct LeaseCache {
     pub snapshot: Option<LeaseSnapshot>,
     /// The highest revision that etcd is known to have reached.
-    pub floor: Revision,
+    pub min_revision: Revision,
     expected: Revision,
     list_at: Instant,
     pub listing: bool,
@@ -24,7 +24,7 @@ pub(super) struct LeaseCache {
 impl LeaseCache {
     pub fn new(now: Instant) -> Self {
         let none = Revision::default();
-        Self { snapshot: None, floor: none, expected: none, list_at: now, listing: false }
+        Self { snapshot: None, min_revision: none, expected: none, list_at: now, listing: false }
     }
 
     pub fn revision(&self) -> Revision {
@@ -39,7 +39,7 @@ impl LeaseCache {
         if snapshot.revision >= self.expected {
             self.list_at = now + WATCH_SILENCE;
         }
-        self.floor = self.floor.max(snapshot.revision);
+        self.min_revision = self.min_revision.max(snapshot.revision);
         self.snapshot = Some(snapshot);
         true
     }

@@ -30,7 +30,7 @@ use self::{
     io::CallPurpose,
     kcm::KcmElector,
     lease_cache::LeaseCache,
-    owned::{OwnedPartitions, OwnerState},
+    owned::{GrantInputs, OwnedPartitions},
     rebalancer::Rebalancer,
     session::{MemberSession, SessionState},
 };
@@ -125,7 +125,7 @@ impl OwnershipMachine {
     pub fn handle(&mut self, now: Instant, input: Input) -> Vec<Output> {
         // First, so that a late acknowledgement cannot hide that the gate was closed.
         if self.safe_until().is_some_and(|until| now >= until) {
-            self.lapse();
+            self.revoke_grants();
         }
         match input {
             _ if self.lifecycle == Lifecycle::Stopped => {}
@@ -138,7 +138,7 @@ impl OwnershipMachine {
                 self.lifecycle = Lifecycle::HandingOver(now + LEAVE_STEP_TIMEOUT)
             }
             Input::Leave => {}
-            Input::Lapsed => self.lapse(),
+            Input::Lapsed => self.revoke_grants(),
             Input::Watched(snapshot) => self.accept_snapshot(now, snapshot),
             Input::Nudged(revision) => self.cache.expect(now, revision),
             Input::LeaseReply(call, reply) if call.call_generation == self.call_generation => {
@@ -199,7 +199,7 @@ impl OwnershipMachine {
             call_generation: self.call_generation,
             sent: now,
             seen: self.cache.revision(),
-            floor: self.cache.floor,
+            min_revision: self.cache.min_revision,
         };
         self.outputs.extend(request.map(|request| Output::Call(call, request)));
     }
@@ -208,8 +208,8 @@ impl OwnershipMachine {
         self.outputs.extend(events.into_iter().map(Output::Event));
     }
 
-    fn lapse(&mut self) {
-        if let Some(lost) = self.owned.lapse() {
+    fn revoke_grants(&mut self) {
+        if let Some(lost) = self.owned.revoke_grants() {
             tracing::warn!("the gate closed because a Lease was not renewed in time; paused until it is");
             self.emit([lost]);
         }
@@ -234,7 +234,7 @@ impl OwnershipMachine {
         (self.cache.listing, self.rebalancer.writing) = (false, false);
     }
 
-    fn rewind(&mut self, now: Instant) {
+    fn on_etcd_restore(&mut self, now: Instant) {
         self.end_session("etcd went back in time");
         self.forget_calls();
         (self.cache, self.rebalancer, self.kcm) = (LeaseCache::new(now), Rebalancer::default(), None);
@@ -245,7 +245,7 @@ impl OwnershipMachine {
     fn apply_session_state(&mut self, now: Instant, state: Option<SessionState>) {
         match state {
             Some(SessionState::Ended) => self.end_session("its Lease was revoked, deleted or overwritten"),
-            Some(SessionState::Rewound) => self.rewind(now),
+            Some(SessionState::Rewound) => self.on_etcd_restore(now),
             Some(SessionState::Held) | None => {}
         }
         if let Some(session) = self.session.as_ref().filter(|session| session.joined() && !self.ever_joined) {
@@ -287,10 +287,10 @@ impl OwnershipMachine {
             _ => None,
         };
         if let Some(reached) = reached {
-            if reached < call.floor {
-                return self.rewind(now);
+            if reached < call.min_revision {
+                return self.on_etcd_restore(now);
             }
-            self.cache.floor = self.cache.floor.max(reached);
+            self.cache.min_revision = self.cache.min_revision.max(reached);
         }
         match call.purpose {
             CallPurpose::List => {
@@ -312,7 +312,7 @@ impl OwnershipMachine {
                     kcm.reply(now, call.sent, reply, staying, &mut self.rng);
                 }
                 if self.kcm_hold() != kcm_hold {
-                    self.lapse();
+                    self.revoke_grants();
                 }
             }
         }
@@ -422,8 +422,9 @@ impl OwnershipMachine {
         }
         let (me, active) = (session.slot.incarnation, self.member.active);
         let may_grant = gate_open && session.is_recent(published);
-        let state = OwnerState { me, table, targets: self.rebalancer.targets(), active, may_grant, kcm_hold };
-        events.extend(self.owned.align(now, &state));
+        let state =
+            GrantInputs { me, table, targets: self.rebalancer.targets(), active, may_grant, kcm_hold };
+        events.extend(self.owned.advance(now, &state));
 
         // Until the snapshot shows whether we take partitions, its placement would move some twice.
         let mut request = None;

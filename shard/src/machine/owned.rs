@@ -41,7 +41,7 @@ impl PartitionPhase {
 }
 
 /// What decides whether each of this member's partitions is granted, drained or released.
-pub(super) struct OwnerState<'a> {
+pub(super) struct GrantInputs<'a> {
     pub me: Incarnation,
     pub table: &'a OwnershipTable,
     pub targets: &'a [Option<Incarnation>],
@@ -76,7 +76,7 @@ impl OwnedPartitions {
     }
 
     /// Takes back every grant.
-    pub fn lapse(&mut self) -> Option<RingEvent> {
+    pub fn revoke_grants(&mut self) -> Option<RingEvent> {
         let mut lost = Vec::new();
         for (_, phase) in self.phases.iter_mut().flatten() {
             if let Some(grant) = phase.grant() {
@@ -92,7 +92,7 @@ impl OwnedPartitions {
 
     /// Forgets everything, as the incarnation has ended.
     pub fn clear(&mut self) -> Option<RingEvent> {
-        let lost = self.lapse();
+        let lost = self.revoke_grants();
         *self = Self { terms: self.terms, ..Self::default() };
         lost
     }
@@ -111,8 +111,8 @@ impl OwnedPartitions {
     }
 
     /// Moves every partition one step towards where it should be, and says what the host must know.
-    pub fn align(&mut self, now: Instant, state: &OwnerState) -> Vec<RingEvent> {
-        let OwnerState { me, table, .. } = *state;
+    pub fn advance(&mut self, now: Instant, state: &GrantInputs) -> Vec<RingEvent> {
+        let GrantInputs { me, table, .. } = *state;
         let (mut lost, mut drain, mut clean_grants, mut unknown) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         self.terms += 1;

@@ -98,7 +98,7 @@ impl Rebalancer {
         Some(LeaseRequest::Put { key, base: Some(base.clone()), content })
     }
 
-    /// The next table, if it differs: without what we released or the dead owned, and with that reassigned.
+    /// The next table, if it differs: released partitions and those of dead members are reassigned.
     pub fn next_table(
         &self,
         now: Instant,

@@ -35,13 +35,13 @@ pub(super) struct MemberSession {
     renewals: u64,
     /// The last renewal's time, and its `ready`, `active` and `drained`.
     last: Option<(Instant, [bool; 3])>,
-    acknowledged: Option<Ack>,
+    acknowledged: Option<RenewalAck>,
     /// When we last tried to free the slot.
     release_sent_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Ack {
+struct RenewalAck {
     renewal: u64,
     sent: Instant,
     /// Since when our renewals have succeeded without a gap.
@@ -141,9 +141,10 @@ impl MemberSession {
             }
         }
         if let Some(&sent) = self.sent.get(&member.renewal) {
-            let first = Ack { renewal: member.renewal, sent, steady_since: now, steady_from: member.renewal };
+            let first =
+                RenewalAck { renewal: member.renewal, sent, steady_since: now, steady_from: member.renewal };
             let run = self.acknowledged.filter(|_| self.steady_since(now).is_some()).unwrap_or(first);
-            self.acknowledged = Some(Ack { renewal: member.renewal, sent, ..run });
+            self.acknowledged = Some(RenewalAck { renewal: member.renewal, sent, ..run });
         }
         if !unchanged {
             // All other renewals in flight name the old base and must fail, so the next need not wait.

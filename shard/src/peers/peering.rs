@@ -18,7 +18,7 @@ use crate::tls::{PeerCredentials, PinnedCertificates, SERVER_NAME};
 /// A host that accepts connections itself makes one, and gives a clone to [`Membership::start_with`]. Nothing
 /// that the host does with it runs on the membership's thread.
 ///
-/// [`Membership::start_with`]: crate::Mesh::start_with
+/// [`Membership::start_with`]: crate::Membership::start_with
 #[derive(Clone)]
 pub struct Peering(pub(crate) Arc<PeeringState>);
 
@@ -64,7 +64,7 @@ impl Peering {
         member.fingerprint == self.0.credentials.fingerprint()
     }
 
-    /// The `shoal.v1.Membership` service. Requests must carry tonic's `TlsConnectInfo`.
+    /// The `shoal.v1.Mesh` service. Requests must carry tonic's `TlsConnectInfo`.
     pub fn routes(&self) -> Routes {
         Routes::new(peers::service(self.clone()))
     }

@@ -93,11 +93,11 @@ struct Simulation {
     /// The share of messages that are very late, and again of those that are lost.
     flakiness: f64,
     peers_reachable: bool,
-    /// Per partition, the last time that anyone may have written. Times stand in for revisions in handover revisions.
+    /// Per partition, the last time that anyone may have written. Times stand in for handover revisions.
     written: Vec<Duration>,
     /// Per partition, how often it was granted.
     granted: Vec<usize>,
-    granted_with_marks: usize,
+    granted_with_revisions: usize,
 }
 
 impl Simulation {
@@ -116,7 +116,7 @@ impl Simulation {
             peers_reachable: true,
             written: vec![Duration::ZERO; PARTITIONS],
             granted: vec![0; PARTITIONS],
-            granted_with_marks: 0,
+            granted_with_revisions: 0,
         }
     }
 
@@ -370,13 +370,13 @@ impl Simulation {
                 for partition in grants.iter().map(|grant| grant.partition().index()) {
                     self.granted[partition] += 1;
                     if let Freshness::Marks(revisions) = &freshness {
-                        self.granted_with_marks += 1;
+                        self.granted_with_revisions += 1;
                         if revisions
                             .get(&"pods".into())
                             .is_none_or(|highest| *highest < revision(self.written[partition]))
                         {
                             return Err(format!(
-                                "at {:?}, the marks of partition {partition} hide a write",
+                                "at {:?}, the handover revisions of partition {partition} hide a write",
                                 self.now
                             ));
                         }

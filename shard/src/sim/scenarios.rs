@@ -14,7 +14,7 @@ fn ring_of(configs: &[ReplicaConfig]) -> Result<Simulation, Violation> {
     sim.run(seconds(3.0))?;
     assert!(sim.is_balanced(), "{:?}", sim.shares());
     sim.granted.fill(0);
-    sim.granted_with_marks = 0;
+    sim.granted_with_revisions = 0;
     Ok(sim)
 }
 
@@ -45,7 +45,7 @@ fn a_fourth_replica_takes_64_partitions_and_nothing_else_moves() -> Outcome {
     sim.run(seconds(3.0))?;
     assert_eq!(sim.shares(), [64; 4]);
     assert_eq!(sim.moved(), sim.passing(fourth));
-    assert_eq!(sim.granted_with_marks, 64);
+    assert_eq!(sim.granted_with_revisions, 64);
     Ok(())
 }
 
@@ -63,7 +63,7 @@ fn a_leaver_hands_over_its_own_partitions_at_once() -> Outcome {
         sim.send(0, Input::Leave);
         sim.run_until(seconds(limit), |sim| !sim.replicas[0].running && sim.is_balanced())?;
         sim.run(seconds(3.0))?;
-        assert_eq!((sim.moved(), sim.granted_with_marks), (leavers, 64));
+        assert_eq!((sim.moved(), sim.granted_with_revisions), (leavers, 64));
         assert!(!sim.kcm_lease_is_free());
     }
     Ok(())
@@ -76,7 +76,7 @@ fn a_drained_replica_hands_over_cleanly_and_stays_a_member() -> Outcome {
     sim.drain(0, true)?;
     sim.run_until(seconds(0.3), Simulation::is_balanced)?;
     sim.run(seconds(20.0))?;
-    assert_eq!((sim.moved(), sim.granted_with_marks), (held, 64));
+    assert_eq!((sim.moved(), sim.granted_with_revisions), (held, 64));
     let status = sim.replicas[0].machine.status(sim.clock(0));
     assert!(status.joined && status.partitions == 0 && status.members == 4);
     sim.drain(0, false)?;
@@ -104,7 +104,7 @@ fn a_killed_replica_is_replaced_after_one_duration_and_can_return() -> Outcome {
     let orphans = sim.passing(0);
     sim.replicas[0].running = false;
     assert!(sim.run_until(seconds(6.5), Simulation::is_balanced)? >= seconds(4.8));
-    assert_eq!((sim.moved(), sim.granted_with_marks), (orphans, 0));
+    assert_eq!((sim.moved(), sim.granted_with_revisions), (orphans, 0));
     sim.replicas[1].running = false;
     sim.start("shoal-1", ReplicaConfig::default());
     sim.run_until(seconds(6.5), Simulation::is_balanced)?;
@@ -168,9 +168,9 @@ fn the_ring_and_kcm_take_turns() -> Outcome {
     sim.run(seconds(20.0))?;
     let status = sim.replicas[next].machine.status(sim.clock(next));
     assert!(status.joined && status.waiting_for_kcm && !status.gate_open);
-    (sim.kcm, sim.granted_with_marks) = (None, 0);
+    (sim.kcm, sim.granted_with_revisions) = (None, 0);
     assert!(sim.run_until(seconds(16.5), Simulation::is_balanced)? >= seconds(12.5));
-    assert_eq!(sim.granted_with_marks, 0);
+    assert_eq!(sim.granted_with_revisions, 0);
     Ok(())
 }
 

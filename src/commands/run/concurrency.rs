@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
-use shoal_actors::{Definition, Setup};
+use shoal_actors::{ControllerDefinition, Setup};
 use shoal_operator::internal::duration;
 
 /// Each flag, and its controller.
@@ -47,7 +47,7 @@ pub struct ConcurrencyFlags {
 }
 
 impl ConcurrencyFlags {
-    pub fn apply(&self, definition: Definition) -> Definition {
+    pub fn apply(&self, definition: ControllerDefinition) -> ControllerDefinition {
         let own = match definition.name() {
             "namespace-controller" => self.namespace_sync_period,
             "node-route-controller" => self.route_reconciliation_period,
@@ -56,7 +56,7 @@ impl ConcurrencyFlags {
         let usual = self.min_resync_period;
         let workers =
             self.workers.0.iter().find(|(name, _)| *name == definition.name()).map(|(_, count)| *count);
-        definition.tuned(
+        definition.with_setup_hooks(
             move |setup| resync(setup, usual),
             move |setup| {
                 resync(setup, own);

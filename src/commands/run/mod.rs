@@ -14,7 +14,7 @@ mod unused;
 
 use anyhow::Result;
 use clap::ArgAction;
-use shoal_actors::{Definition, Options};
+use shoal_actors::{ControllerDefinition, Options};
 use shoal_controllers::Listing;
 use shoal_operator::internal::{ReplicaFlags, stop_requested};
 use tracing::warn;
@@ -58,7 +58,7 @@ pub struct PreparedReplica {
     pub replica: ReplicaFlags,
     /// The error is kept for later, so that a mistake in the flags is reported before one in the kubeconfig.
     pub kube: Result<kube::Config>,
-    pub controllers: Vec<Definition>,
+    pub controllers: Vec<ControllerDefinition>,
     /// KCM's default controllers that nobody would run.
     pub unserved: Vec<String>,
     pub adjust: Box<dyn FnOnce(&mut Options)>,

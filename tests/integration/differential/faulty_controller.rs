@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Kind, Options, ReconcileRequest, Resource, RingId, Runtime, Slim,
-    Writer,
+    Cache, Controller, ControllerDefinition, Error, Kind, Options, ReconcileRequest, Resource, RingId,
+    Runtime, Slim, Writer,
 };
 use shoal_harness::Cluster;
 
@@ -72,7 +72,7 @@ async fn a_faulty_controller_is_caught() -> Result<()> {
     let address = listener.local_addr()?;
     let mut options = Options::new(shoal.admin().config(), "faulty".parse()?, listener, address);
     options.ring = RingId::new("faulty", "kube-system")?;
-    let definition = Definition::new("faulty", |setup| FaultyAccountController {
+    let definition = ControllerDefinition::new("faulty", |setup| FaultyAccountController {
         namespaces: setup.reconciles(),
         accounts: setup.reads(),
     });

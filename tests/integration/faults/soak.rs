@@ -58,7 +58,7 @@ async fn soak(cluster: &ProxiedCluster, seed: u64, length: Duration) -> Result<(
     cluster.slots[..3].iter().try_for_each(|slot| cluster.start_in(slot))?;
     cluster.balanced().await?;
     let (base_time, mut reader) = (Timestamp::now(), SnapshotReader::new(cluster)?);
-    let round = |number: usize| SoakRound { cluster: cluster, ns: format!("round{number:03}"), base_time };
+    let round = |number: usize| SoakRound { cluster, ns: format!("round{number:03}"), base_time };
     let baseline = round(0);
     for step in 0..STEPS {
         baseline.prepare(step).await?;

@@ -8,8 +8,8 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1 as core;
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Kind, Meta, Options, Patch, ReconcileRequest, Resource,
-    Runtime, Slim, Writer,
+    Cache, Controller, ControllerDefinition, Error, Event, Kind, Meta, Options, Patch, ReconcileRequest,
+    Resource, Runtime, Slim, Writer,
 };
 use shoal_harness::until;
 
@@ -88,7 +88,7 @@ async fn a_key_that_panics_hangs_or_cannot_be_decoded_harms_only_itself() -> Res
     let address = listener.local_addr()?;
     let release = Arc::new(OnceLock::new());
     let latch = release.clone();
-    let counter = Definition::new("counter", |setup| {
+    let counter = ControllerDefinition::new("counter", |setup| {
         setup.workers(2);
         CountingController { counters: setup.reconciles(), panics: AtomicUsize::new(0), release: latch }
     });

@@ -102,7 +102,7 @@ pub(super) async fn exists(api: &ApiServer, name: &Name) -> Result<bool, Request
 }
 
 async fn read(api: &ApiServer, name: &Name) -> Result<Option<Crd>, RequestError> {
-    // The caches' credentials may list everything, and get little.
+    // The replica's role has `list` on everything but not `get`, so this lists by name.
     let request = Request::list(&resource(), &Namespace::default());
     let request = request.query("fieldSelector", format!("metadata.name={name}"));
     let response = api.call(&request).await?;

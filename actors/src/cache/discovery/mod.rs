@@ -21,7 +21,7 @@ use crate::object::{Resource, Text};
 pub struct ServedResource {
     /// The resource.
     pub resource: Resource,
-    verbs: Vec<Text>,
+    pub(crate) verbs: Vec<Text>,
     subresources: Vec<Text>,
     is_custom: bool,
 }
@@ -30,12 +30,6 @@ impl ServedResource {
     /// Whether the API server accepts all of these verbs for it.
     pub fn has_verbs(&self, verbs: &[Verb]) -> bool {
         verbs.iter().all(|verb| self.verbs.iter().any(|it| it == verb.name()))
-    }
-
-    /// [`has_verbs`](Self::has_verbs), with verbs as text.
-    #[deprecated(note = "use `has_verbs`")]
-    pub fn supports(&self, verbs: &[&str]) -> bool {
-        verbs.iter().all(|verb| self.verbs.iter().any(|it| it == verb))
     }
 
     /// Whether it has that subresource, such as `scale`.

@@ -146,7 +146,9 @@ impl DiscoveryWatcher {
             state.crds.complete(&mut discovery, &self.informers, &self.api).await?;
             self.start_watches(&mut state, &discovery, asked);
             // A watch that still works shows that its resource is served, whatever this one response says.
-            for discovered in state.resources.values().filter(|it| it.informer.sync_state().is_in_sight()) {
+            for discovered in
+                state.resources.values().filter(|it| it.informer.sync_state().is_synced_and_served())
+            {
                 discovery.add_missing(std::slice::from_ref(&discovered.served));
             }
             discovery.mark_custom(|resource| crds::is_custom(&self.informers, resource));

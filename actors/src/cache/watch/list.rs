@@ -10,7 +10,7 @@ use shoal_shard::Revision;
 
 use super::{Reflector, ResourceVersion, metadata_check};
 use crate::api::{ListPage, Pager, RequestError};
-use crate::cache::informer::ListResult;
+use crate::cache::informer::ListDiff;
 use crate::metrics::DecodeTimer;
 use crate::object::decode;
 use crate::object::decode::parse_revision;
@@ -21,7 +21,7 @@ const SMALL_CACHE: usize = 32;
 impl Reflector {
     /// Returns the list's resource version, and whether the cache had missed nothing.
     pub(super) async fn list(&self) -> Result<(ResourceVersion, bool), RequestError> {
-        let mut result = ListResult {
+        let mut result = ListDiff {
             began: Instant::now(),
             revision: Revision(0),
             changed: Vec::new(),

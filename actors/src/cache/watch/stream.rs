@@ -1,7 +1,7 @@
 //! Reads a watch, and applies its events to the store.
 //!
-//! The resource version advances only past events that were applied, so a reconnection misses none. If an
-//! event cannot be parsed, the stream is abandoned and the resource is listed again.
+//! The resource version advances only past events that were handled, so a reconnection misses none. An object
+//! that does not decode is skipped. If an event itself cannot be parsed, the resource is listed again.
 
 use std::time::{Duration, Instant};
 
@@ -27,16 +27,16 @@ const MAX_BATCH_BYTES: usize = 1 << 20;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(150);
 
 /// Sets `watching` in the informer's sync state, until it is dropped.
-struct WatchingFlag<'a>(&'a Informer);
+struct WatchingGuard<'a>(&'a Informer);
 
-impl<'a> WatchingFlag<'a> {
+impl<'a> WatchingGuard<'a> {
     fn new(informer: &'a Informer) -> Self {
         informer.sync_state.send_modify(|sync_state| sync_state.watching = true);
         Self(informer)
     }
 }
 
-impl Drop for WatchingFlag<'_> {
+impl Drop for WatchingGuard<'_> {
     fn drop(&mut self) {
         self.0.sync_state.send_modify(|sync_state| sync_state.watching = false);
     }
@@ -61,7 +61,7 @@ enum WatchEventType {
 }
 
 impl Reflector {
-    /// Watches, and reconnects at most once a second, until the resource version has expired.
+    /// Watches, and reconnects at most once a second, until the watch cannot resume.
     pub(super) async fn watch_until_expired(&self, mut version: ResourceVersion) {
         let mut backoff = WatchBackoff::default();
         loop {
@@ -86,7 +86,7 @@ impl Reflector {
         let request = self.request().watch(&version.0, rand::random_range(300..600));
         let mut body = self.api.open(&request).await?;
         self.note_success(backoff);
-        let _open = WatchingFlag::new(&self.informer);
+        let _open = WatchingGuard::new(&self.informer);
         let (mut buffer, mut applied) = (Vec::new(), Instant::now());
         // How much of the buffer is whole events.
         let mut complete = 0;

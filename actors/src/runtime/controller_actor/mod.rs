@@ -17,7 +17,7 @@ use shoal_shard::Partition;
 pub(crate) use self::queries::{CountKeys, DryRunKey, Enqueue, ListKeys};
 use super::history::ReconcileHistory;
 use super::key_actor::{KeyActor, RunReconcile};
-use super::queue::{ReconcileOutcome, Trigger, WorkQueue};
+use super::queue::{RequeueDecision, Trigger, WorkQueue};
 use super::{Arbiters, ControllerContext};
 use crate::cache::{CachedObject, ChangeBatch, FreshnessBarrier};
 use crate::client::{HeldPartition, WorkKind};
@@ -61,9 +61,9 @@ pub(super) struct AcquirePartitions {
 /// Start no more reconciles in these partitions.
 pub(super) struct ReleasePartitions(pub HashSet<Partition>);
 
-/// The informer of the controller's watch at index `watch` has changed.
+/// The informer of the controller's mapping at this index has changed.
 struct CacheChanged {
-    watch: usize,
+    mapping: usize,
     batch: ChangeBatch,
 }
 
@@ -74,7 +74,7 @@ pub(super) struct WorkerFreed;
 pub(super) struct ReconcileFinished {
     pub key: Key,
     pub held: Arc<HeldPartition>,
-    pub outcome: ReconcileOutcome,
+    pub outcome: RequeueDecision,
     /// `None` if the reconcile was cancelled.
     pub last: Option<LastReconcile>,
 }
@@ -83,10 +83,10 @@ impl Actor for ControllerActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        for (watch, declared) in self.context.setup.watches.iter().enumerate() {
+        for (mapping, declared) in self.context.setup.mappings.iter().enumerate() {
             let address = ctx.address();
             let handler =
-                move |batch: &ChangeBatch| address.do_send(CacheChanged { watch, batch: batch.clone() });
+                move |batch: &ChangeBatch| address.do_send(CacheChanged { mapping, batch: batch.clone() });
             match &declared.informer {
                 Some(informer) => informer.add_handler(Arc::new(handler)),
                 None => self.context.informers().add_handler(handler),
@@ -150,7 +150,7 @@ impl ControllerActor {
             let cause = self.causes.remove(&item.key);
             let Some(held) = self.open.get(&item.key.partition()).filter(|held| held.is_active()) else {
                 self.actors.remove(&item.key);
-                self.queue.finish(item.key, ReconcileOutcome::default(), now);
+                self.queue.finish(item.key, RequeueDecision::default(), now);
                 continue;
             };
             self.busy_workers += 1;
@@ -252,12 +252,12 @@ impl Handler<ReleasePartitions> for ControllerActor {
 impl Handler<CacheChanged> for ControllerActor {
     type Result = ();
 
-    fn handle(&mut self, CacheChanged { watch, batch }: CacheChanged, ctx: &mut Context<Self>) {
+    fn handle(&mut self, CacheChanged { mapping, batch }: CacheChanged, ctx: &mut Context<Self>) {
         // Mappings run even while no partition is held, as they may keep state that a later owner needs.
         let (now, mut keys) = (Instant::now(), Vec::new());
         for change in batch.iter() {
             let Some(object) = change.new.as_ref().or(change.old.as_ref()) else { continue };
-            self.context.map(&self.context.setup.watches[watch], change, &mut keys);
+            self.context.map(&self.context.setup.mappings[mapping], change, &mut keys);
             for key in keys.drain(..) {
                 let is_held = self.open.contains_key(&key.partition());
                 if key.name == object.meta().name && key.kind == *object.meta().resource.kind() {
@@ -294,10 +294,10 @@ impl Handler<ReconcileFinished> for ControllerActor {
         let current = self.open.get(&key.partition()).is_some_and(|open| Arc::ptr_eq(open, &held));
         self.history.end(&key, last.filter(|_| current));
         if !self.queue.is_pending(&key) {
-            // Without an address, the actor stops.
+            // Dropping the key actor's last address stops it.
             self.actors.remove(&key);
         }
-        self.queue.finish(key, if current { outcome } else { ReconcileOutcome::default() }, Instant::now());
+        self.queue.finish(key, if current { outcome } else { RequeueDecision::default() }, Instant::now());
         self.advance(ctx);
     }
 }

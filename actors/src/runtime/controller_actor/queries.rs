@@ -1,4 +1,6 @@
 //! What the admin API asks of a controller actor.
+//!
+//! Only the actor touches its queue and history, so each answer shows one consistent moment.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -100,7 +102,7 @@ impl Handler<DryRunKey> for ControllerActor {
             DryRunResult {
                 writes: effects.planned_writes,
                 error: result.err().map(|error| error.to_string()),
-                again_in: effects.requeue.map(|at| at.saturating_duration_since(Instant::now())),
+                requeue_after: effects.requeue.map(|at| at.saturating_duration_since(Instant::now())),
             }
         })
     }

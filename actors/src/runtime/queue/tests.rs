@@ -22,7 +22,7 @@ fn order(queue: &mut WorkQueue, now: Instant) -> Vec<String> {
 }
 
 /// Runs the one key `a/1` now, and ends its reconcile with `outcome`.
-fn run(queue: &mut WorkQueue, now: Instant, outcome: ReconcileOutcome) -> WorkItem {
+fn run(queue: &mut WorkQueue, now: Instant, outcome: RequeueDecision) -> WorkItem {
     queue.trigger(key("a/1"), Trigger::Change, now);
     let item = queue.next(now).unwrap();
     queue.finish(key("a/1"), outcome, now);
@@ -38,9 +38,9 @@ fn triggers_during_a_reconcile_cause_exactly_one_more() {
         queue.trigger(key("a/1"), trigger, now);
     }
     assert!(queue.next(now).is_none());
-    queue.finish(key("a/1"), ReconcileOutcome::default(), now);
+    queue.finish(key("a/1"), RequeueDecision::default(), now);
     assert_eq!(order(&mut queue, now), ["a/1"]);
-    queue.finish(key("a/1"), ReconcileOutcome::default(), now);
+    queue.finish(key("a/1"), RequeueDecision::default(), now);
     assert!(queue.entries.is_empty());
 }
 
@@ -64,7 +64,7 @@ fn changes_do_not_starve_a_resync() {
 fn failures_back_off_until_one_reconcile_succeeds() {
     let (mut queue, now) = (WorkQueue::default(), Instant::now());
     let mut delay = |result| {
-        run(&mut queue, now, ReconcileOutcome { result, ..ReconcileOutcome::default() });
+        run(&mut queue, now, RequeueDecision { result, ..RequeueDecision::default() });
         queue.next_timer().map(|at| (at - now).as_millis())
     };
     let retry = ReconcileResult::Retry(Duration::MAX);
@@ -80,23 +80,19 @@ fn failures_back_off_until_one_reconcile_succeeds() {
 #[test]
 fn memory_outlives_a_failure_but_not_a_reconcile_that_drops_it() {
     let (mut queue, now) = (WorkQueue::default(), Instant::now());
-    run(&mut queue, now, ReconcileOutcome { memory: Some(Arc::new(7)), ..ReconcileOutcome::default() });
-    run(
-        &mut queue,
-        now,
-        ReconcileOutcome { result: ReconcileResult::Terminal, ..ReconcileOutcome::default() },
-    );
-    assert!(run(&mut queue, now, ReconcileOutcome::default()).memory.is_some());
-    assert!(run(&mut queue, now, ReconcileOutcome::default()).memory.is_none());
+    run(&mut queue, now, RequeueDecision { memory: Some(Arc::new(7)), ..RequeueDecision::default() });
+    run(&mut queue, now, RequeueDecision { result: ReconcileResult::Terminal, ..RequeueDecision::default() });
+    assert!(run(&mut queue, now, RequeueDecision::default()).memory.is_some());
+    assert!(run(&mut queue, now, RequeueDecision::default()).memory.is_none());
 }
 
 #[test]
 fn deferral_ends_with_the_backlog_or_at_its_limit() {
     const LONGEST_DEFERRAL: Duration = Duration::from_secs(5);
-    let deferred = || ReconcileOutcome { deferred: Some(LONGEST_DEFERRAL), ..ReconcileOutcome::default() };
+    let deferred = || RequeueDecision { deferred: Some(LONGEST_DEFERRAL), ..RequeueDecision::default() };
     let (mut queue, now) = (WorkQueue::default(), Instant::now());
     // Of several limits, the one that ends first holds.
-    let patient = ReconcileOutcome { deferred: Some(LONGEST_DEFERRAL * 10), ..ReconcileOutcome::default() };
+    let patient = RequeueDecision { deferred: Some(LONGEST_DEFERRAL * 10), ..RequeueDecision::default() };
     assert!(run(&mut queue, now, patient).may_defer);
     assert!(run(&mut queue, now, deferred()).may_defer);
     assert!(run(&mut queue, now + SECOND, deferred()).may_defer);
@@ -132,7 +128,7 @@ fn no_trigger_is_lost_and_no_key_runs_twice_at_once() {
                         assert!(owed.remove(&item.key) && running.insert(item.key), "seed {seed}");
                     }
                 }
-                6..9 if running.remove(&chosen) => queue.finish(chosen, ReconcileOutcome::default(), now),
+                6..9 if running.remove(&chosen) => queue.finish(chosen, RequeueDecision::default(), now),
                 9 => {
                     queue.forget(|key| key.namespace == chosen.namespace);
                     owed.retain(|key| key.namespace != chosen.namespace);
@@ -141,7 +137,7 @@ fn no_trigger_is_lost_and_no_key_runs_twice_at_once() {
             }
             assert_eq!(queue.waiting(), owed.difference(&running).count(), "seed {seed}");
         }
-        running.into_iter().for_each(|key| queue.finish(key, ReconcileOutcome::default(), now));
+        running.into_iter().for_each(|key| queue.finish(key, RequeueDecision::default(), now));
         let ran: BTreeSet<_> = std::iter::from_fn(|| queue.next(now)).map(|item| item.key).collect();
         assert_eq!(ran, owed, "seed {seed}");
     }

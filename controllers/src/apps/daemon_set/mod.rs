@@ -15,7 +15,7 @@ mod plan;
 mod tests;
 
 use shoal_actors::{
-    Cache, Change, Controller, Definition, Error, Key, Meta, Namespace, Object, ReconcileRequest,
+    Cache, Change, Controller, ControllerDefinition, Error, Key, Meta, Namespace, Object, ReconcileRequest,
     RequestError, Setup, Verb, Writer,
 };
 
@@ -32,8 +32,8 @@ use crate::views::node::Node;
 use crate::views::pod::Pod;
 use crate::views::revision::ControllerRevision;
 
-pub fn definition() -> Definition {
-    Definition::new("daemonset-controller", DaemonSets::new).account("daemon-set-controller")
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("daemonset-controller", DaemonSets::new).account("daemon-set-controller")
 }
 
 #[derive(Default)]

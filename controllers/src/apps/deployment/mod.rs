@@ -26,8 +26,8 @@ use std::sync::Arc;
 
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Event, Meta, Object, Patch, Reader, ReconcileRequest,
-    RequestError, Setup, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Deletion, Error, Event, Meta, Object, Patch, Reader,
+    ReconcileRequest, RequestError, Setup, Verb, Writer,
 };
 
 use self::admission::{AdmissionState, TemplateCheck};
@@ -42,8 +42,8 @@ use crate::views::replica_set::ReplicaSet;
 
 type SetRef = Arc<Object<ReplicaSet>>;
 
-pub fn definition() -> Definition {
-    Definition::new("deployment-controller", Deployments::new)
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("deployment-controller", Deployments::new)
 }
 
 struct Deployments {

@@ -18,7 +18,8 @@ mod tests;
 use std::iter::repeat_n;
 
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Failure, ReconcileRequest, RequestError, Setup, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Failure, ReconcileRequest, RequestError, Setup, Verb,
+    Writer,
 };
 
 use self::plan::{Plan, Scaling, Step};
@@ -32,12 +33,12 @@ use crate::views::node::Node;
 use crate::views::pod::Pod;
 use crate::views::replica_set::{PodSet, REPLICA_FAILURE, ReplicaSet, ReplicationController};
 
-pub fn definition() -> Definition {
-    Definition::new("replicaset-controller", ReplicaSets::<ReplicaSet>::new)
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("replicaset-controller", ReplicaSets::<ReplicaSet>::new)
 }
 
-pub fn replication_controller_definition() -> Definition {
-    Definition::new("replicationcontroller-controller", ReplicaSets::<ReplicationController>::new)
+pub fn replication_controller_definition() -> ControllerDefinition {
+    ControllerDefinition::new("replicationcontroller-controller", ReplicaSets::<ReplicationController>::new)
         .account("replication-controller")
         .event_source("replication-controller")
 }

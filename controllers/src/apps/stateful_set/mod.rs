@@ -18,7 +18,7 @@ mod plan;
 #[cfg(test)]
 mod tests;
 
-use shoal_actors::{Cache, Controller, Definition, Error, ReconcileRequest, Setup, Verb, Writer};
+use shoal_actors::{Cache, Controller, ControllerDefinition, Error, ReconcileRequest, Setup, Verb, Writer};
 
 use self::plan::PodPlan;
 use super::create_retry;
@@ -29,8 +29,8 @@ use crate::views::pod::Pod;
 use crate::views::revision::ControllerRevision;
 use crate::views::stateful_set::{CLAIM_PREFIX, StatefulSet};
 
-pub fn definition() -> Definition {
-    Definition::new("statefulset-controller", StatefulSets::new)
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("statefulset-controller", StatefulSets::new)
 }
 
 #[derive(Default)]

@@ -25,7 +25,7 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use parking_lot::Mutex;
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Event, Failure, Meta, Object, Propagation,
+    Cache, Controller, ControllerDefinition, Deletion, Error, Event, Failure, Meta, Object, Propagation,
     ReconcileRequest, RequestError, Setup, Verb, Writer,
 };
 
@@ -42,8 +42,8 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
 /// Timers do not notice when the wall clock is set, so a long wait is split into parts of this length.
 const MAX_REQUEUE_DELAY: Duration = Duration::from_secs(600);
 
-pub fn definition() -> Definition {
-    Definition::new("cronjob-controller", CronJobs::new)
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("cronjob-controller", CronJobs::new)
 }
 
 struct CronJobs {

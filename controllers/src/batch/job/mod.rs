@@ -29,8 +29,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use shoal_actors::{
-    Absent, Cache, Controller, Definition, Error, Failure, Key, Meta, Patch, ReconcileRequest, RequestError,
-    Setup, Verb, Writer,
+    Absent, Cache, Controller, ControllerDefinition, Error, Failure, Key, Meta, Patch, ReconcileRequest,
+    RequestError, Setup, Verb, Writer,
 };
 use tracing::debug;
 
@@ -53,8 +53,8 @@ const BURST: usize = 500;
 /// The longest back-off. Some refusals, such as a webhook's, end without any watch event.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
 
-pub fn definition() -> Definition {
-    Definition::new("job-controller", Jobs::new)
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("job-controller", Jobs::new)
 }
 
 /// A key is a Job's, which may be gone, or that of a pod that has the finalizer and no owner.

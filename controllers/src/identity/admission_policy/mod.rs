@@ -21,7 +21,7 @@ use k8s_openapi::api::admissionregistration::v1 as admission;
 use serde::Deserialize;
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Discovery, Error, Failure, Kind, Meta, Object, Patch, Reader,
+    Cache, Controller, ControllerDefinition, Discovery, Error, Failure, Kind, Meta, Object, Patch, Reader,
     ReconcileRequest, Resource, Slim, Verb, Writer,
 };
 
@@ -48,8 +48,8 @@ impl Kind for Policy {
     }
 }
 
-pub fn definition() -> Definition {
-    Definition::new("validatingadmissionpolicy-status-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("validatingadmissionpolicy-status-controller", |setup| {
         setup.requires::<Policy>(&[Verb::PATCH_STATUS]);
         // A reconcile holds schemas of some megabytes.
         setup.workers(2);

@@ -8,14 +8,14 @@ use std::sync::Arc;
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
 use serde_json::{Value, json};
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Object, Reader, ReconcileRequest, Resource, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Object, Reader, ReconcileRequest, Resource, Verb, Writer,
 };
 
 use super::policy::Signer;
 use super::{ACCOUNT, Csr, add_condition};
 
-pub fn definition() -> Definition {
-    Definition::new("certificatesigningrequest-approving-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("certificatesigningrequest-approving-controller", |setup| {
         setup.requires::<Csr>(&[Verb::UPDATE.on("approval")]);
         CsrApprover(setup.reconciles())
     })

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use shoal_actors::{Cache, Controller, Definition, Error, Object, ReconcileRequest, Verb, Writer};
+use shoal_actors::{Cache, Controller, ControllerDefinition, Error, Object, ReconcileRequest, Verb, Writer};
 
 use super::x509::Certificate;
 use super::{ACCOUNT, Csr};
@@ -16,8 +16,8 @@ use crate::identity::{Expiry, after};
 const DECIDED_RETENTION: Duration = Duration::from_hours(1);
 const PENDING_RETENTION: Duration = Duration::from_hours(24);
 
-pub fn definition() -> Definition {
-    Definition::new("certificatesigningrequest-cleaner-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("certificatesigningrequest-cleaner-controller", |setup| {
         setup.requires::<Csr>(&[Verb::DELETE]);
         CsrCleaner(setup.reconciles())
     })

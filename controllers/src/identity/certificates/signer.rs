@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
-use shoal_actors::{Cache, Controller, Definition, Error, Object, ReconcileRequest, Verb, Writer};
+use shoal_actors::{Cache, Controller, ControllerDefinition, Error, Object, ReconcileRequest, Verb, Writer};
 
 use super::authority::Authority;
 use super::policy::Signer;
@@ -18,16 +18,17 @@ use crate::Settings;
 
 const MIN_LIFETIME: Duration = Duration::from_mins(10);
 
-pub fn definition(settings: &Settings) -> Option<Definition> {
+pub fn definition(settings: &Settings) -> Option<ControllerDefinition> {
     let authorities = Some(settings.identity.authorities.clone()).filter(|it| !it.is_empty())?;
     let longest = settings.identity.certificate_lifetime;
-    let definition = Definition::new("certificatesigningrequest-signing-controller", move |setup| {
-        setup.requires::<Csr>(&[Verb::UPDATE_STATUS]);
-        if let Some(error) = authorities.values().find_map(|it| it.load().err()) {
-            tracing::warn!(%error, "a signing CA is unusable, so its requests wait; mend its files");
-        }
-        CsrSigner { requests: setup.reconciles(), authorities, longest }
-    });
+    let definition =
+        ControllerDefinition::new("certificatesigningrequest-signing-controller", move |setup| {
+            setup.requires::<Csr>(&[Verb::UPDATE_STATUS]);
+            if let Some(error) = authorities.values().find_map(|it| it.load().err()) {
+                tracing::warn!(%error, "a signing CA is unusable, so its requests wait; mend its files");
+            }
+            CsrSigner { requests: setup.reconciles(), authorities, longest }
+        });
     Some(definition.account(ACCOUNT))
 }
 

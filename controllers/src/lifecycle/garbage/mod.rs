@@ -19,8 +19,8 @@ mod tests;
 use std::time::Duration;
 
 use shoal_actors::{
-    CatchUp, Change, Controller, Definition, Deletion, Error, Failure, Key, Lookup, Meta, MetadataCache,
-    Owner, Reader, ReconcileRequest, RequestError, Writer,
+    CacheFreshness, Change, Controller, ControllerDefinition, Deletion, Error, Failure, Key, Lookup, Meta,
+    MetadataCache, Owner, Reader, ReconcileRequest, RequestError, Writer,
 };
 use tracing::debug;
 
@@ -33,8 +33,8 @@ const DISCOVERY_AGE: Duration = Duration::from_secs(60);
 /// No watch event shows that an object's resource is served again.
 const UNSERVED_RETRY: Duration = Duration::from_secs(10);
 
-pub fn definition() -> Definition {
-    Definition::new("garbage-collector-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("garbage-collector-controller", |setup| {
         let cache = setup.watches_everything(|change, cache, keys| triggers(&change, cache, keys));
         GarbageCollector { cache, orphaning: OrphaningOwners::default() }
     })
@@ -77,9 +77,9 @@ impl Controller for GarbageCollector {
                 // The caches need not be fully current. A missed dependent only ends a foreground deletion early, and
                 // the record of orphaning owners protects it in an orphaning one.
                 let how = if gc_finalizer == GcFinalizer::Orphan {
-                    CatchUp::Watching
+                    CacheFreshness::Watching
                 } else {
-                    CatchUp::Predecessor
+                    CacheFreshness::Predecessor
                 };
                 live.catch_up(how).await?;
             }

@@ -12,7 +12,7 @@ use std::time::Instant;
 use futures::lock::Mutex as AsyncMutex;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use shoal_actors::{CatchUp, Failure, MetadataCache, Reader, RequestError, Uid, Writer};
+use shoal_actors::{CacheFreshness, Failure, MetadataCache, Reader, RequestError, Uid, Writer};
 
 const RECORD: &str = "orphaning-owners";
 /// This many UIDs take 16 KB. Pruning them costs one list of every resource.
@@ -86,7 +86,7 @@ impl OrphaningOwners {
         let record = writer.live().load_record::<OrphaningRecord>(RECORD).await?;
         let mut stored = record.value.clone();
         if stored.owners.len() >= CAPACITY {
-            writer.live().catch_up(CatchUp::Now).await?;
+            writer.live().catch_up(CacheFreshness::Now).await?;
             stored.prune(cache);
         }
         let batch = self.pending.lock().clone();

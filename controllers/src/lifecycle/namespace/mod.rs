@@ -18,7 +18,7 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Failure, Kind, Namespace, Propagation, Reader,
+    Cache, Controller, ControllerDefinition, Deletion, Error, Failure, Kind, Namespace, Propagation, Reader,
     ReconcileRequest, Resource, Verb, Writer,
 };
 
@@ -29,8 +29,8 @@ use crate::patch::FinalizerEdit;
 use crate::views::namespace::NamespaceView;
 use crate::views::pod::Pod;
 
-pub fn definition() -> Definition {
-    Definition::new("namespace-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("namespace-controller", |setup| {
         setup.requires::<NamespaceView>(&[Verb::UPDATE_STATUS, Verb::UPDATE.on("finalize")]);
         NamespaceDeleter { namespaces: setup.reconciles() }
     })

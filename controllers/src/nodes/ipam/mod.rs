@@ -15,7 +15,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Key, LeaseRecord, Meta, Object, Patch, Reader,
+    Cache, Controller, ControllerDefinition, Error, Event, Key, LeaseRecord, Meta, Object, Patch, Reader,
     ReconcileRequest, RequestError, Uid, Verb, Writer,
 };
 use tracing::warn;
@@ -33,9 +33,9 @@ use crate::views::node::Node;
 /// The most reservations at a time, which keeps the Lease small.
 const MAX_RESERVATIONS: usize = 1000;
 
-pub fn definition(settings: &Settings) -> Option<Definition> {
+pub fn definition(settings: &Settings) -> Option<ControllerDefinition> {
     let ranges = settings.nodes.pod_ranges.clone()?;
-    let definition = Definition::new("node-ipam-controller", move |setup| {
+    let definition = ControllerDefinition::new("node-ipam-controller", move |setup| {
         setup.requires::<Node>(&[Verb::PATCH]);
         setup.works_without::<ServiceCidr>();
         let key = || Key::synthetic("PodRanges", "all");

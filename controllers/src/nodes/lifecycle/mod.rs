@@ -16,8 +16,8 @@ mod zones;
 
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Key, Meta, Namespace, Patch, Reader, ReconcileRequest,
-    RequestError, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Event, Key, Meta, Namespace, Patch, Reader,
+    ReconcileRequest, RequestError, Verb, Writer,
 };
 use tracing::{info, warn};
 
@@ -33,9 +33,9 @@ use crate::views::node::Node;
 use crate::views::pod::{ON_NODE, Pod};
 use crate::views::taint::Taint;
 
-pub fn definition(settings: &Settings) -> Definition {
+pub fn definition(settings: &Settings) -> ControllerDefinition {
     let settings = settings.nodes.clone();
-    Definition::new("node-lifecycle-controller", move |setup| {
+    ControllerDefinition::new("node-lifecycle-controller", move |setup| {
         setup.requires::<Node>(&[Verb::PATCH, Verb::PATCH_STATUS]);
         setup.requires::<Pod>(&[Verb::PATCH_STATUS]);
         let nodes = setup.watches::<Node>(|change, keys| {

@@ -31,8 +31,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Failure, Object, Reader, ReconcileRequest, RequestError,
-    Scale, Setup, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Event, Failure, Object, Reader, ReconcileRequest,
+    RequestError, Scale, Setup, Verb, Writer,
 };
 
 use self::plan::{ABLE, Plan, Rescale};
@@ -70,11 +70,13 @@ impl Default for AutoscalerSettings {
     }
 }
 
-pub fn definition(settings: &AutoscalerSettings) -> Definition {
+pub fn definition(settings: &AutoscalerSettings) -> ControllerDefinition {
     let settings = settings.clone();
-    Definition::new("horizontal-pod-autoscaler-controller", |setup| Autoscalers::new(setup, settings))
-        .account("horizontal-pod-autoscaler")
-        .event_source("horizontal-pod-autoscaler")
+    ControllerDefinition::new("horizontal-pod-autoscaler-controller", |setup| {
+        Autoscalers::new(setup, settings)
+    })
+    .account("horizontal-pod-autoscaler")
+    .event_source("horizontal-pod-autoscaler")
 }
 
 #[derive(Default)]

@@ -20,8 +20,8 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Event, Kind, Meta, Name, Object, Reader, ReconcileRequest, Scale,
-    Setup, Uid, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Event, Kind, Meta, Name, Object, Reader,
+    ReconcileRequest, Scale, Setup, Uid, Verb, Writer,
 };
 
 use self::budget::{BudgetStatus, DisruptionBudget};
@@ -32,8 +32,9 @@ use crate::views::ConditionStatus;
 use crate::views::pod::DISRUPTION_TARGET;
 use crate::views::pod::Pod;
 
-pub fn definition() -> Definition {
-    Definition::new("disruption-controller", DisruptionBudgets::new).event_source("controllermanager")
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("disruption-controller", DisruptionBudgets::new)
+        .event_source("controllermanager")
 }
 
 #[derive(Default)]

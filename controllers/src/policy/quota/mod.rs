@@ -19,8 +19,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use shoal_actors::{
-    Cache, CatchUp, Controller, Definition, Error, Event, Failure, Key, Kind, Meta, MetadataCache, Object,
-    Reader, ReconcileRequest, Resource, Setup, Text, Uid, Verb, Writer,
+    Cache, CacheFreshness, Controller, ControllerDefinition, Error, Event, Failure, Key, Kind, Meta,
+    MetadataCache, Object, Reader, ReconcileRequest, Resource, Setup, Text, Uid, Verb, Writer,
 };
 use tracing::warn;
 
@@ -47,9 +47,9 @@ impl Default for QuotaSettings {
     }
 }
 
-pub fn definition(settings: &QuotaSettings) -> Definition {
+pub fn definition(settings: &QuotaSettings) -> ControllerDefinition {
     let period = settings.sync_period;
-    Definition::new("resourcequota-controller", move |setup| {
+    ControllerDefinition::new("resourcequota-controller", move |setup| {
         if !period.is_zero() {
             setup.resync(period);
         }
@@ -160,7 +160,7 @@ impl Controller for Quotas {
         let Some(quota) = self.quotas.at(&request.key) else { return Ok(facts) };
         let (namespace, history) = (&quota.meta.namespace, history(request, &quota.meta));
         if history.is_none() {
-            live.catch_up(CatchUp::Predecessor).await?;
+            live.catch_up(CacheFreshness::Predecessor).await?;
         }
         // A first count needs a live check too, because one that is too low would admit too much.
         let needs_live_check = |name: &&Text| {

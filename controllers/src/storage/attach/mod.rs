@@ -21,8 +21,8 @@ use std::time::Duration;
 
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Event, Failure, Namespace, Object, Patch, Reader,
-    ReconcileRequest, RequestError, Text, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Deletion, Error, Event, Failure, Namespace, Object, Patch,
+    Reader, ReconcileRequest, RequestError, Text, Verb, Writer,
 };
 
 use self::deleted_nodes::DeletedNodes;
@@ -41,9 +41,9 @@ use crate::views::volume::PersistentVolume;
 /// All disks of a node write its status, so conflicts are common and are retried soon.
 const CONFLICT_RETRY: Duration = Duration::from_secs(1);
 
-pub fn definition(settings: &Settings) -> Definition {
+pub fn definition(settings: &Settings) -> ControllerDefinition {
     let force_on_timeout = settings.storage.force_detach_on_timeout;
-    Definition::new("persistentvolume-attach-detach-controller", move |setup| {
+    ControllerDefinition::new("persistentvolume-attach-detach-controller", move |setup| {
         setup.requires::<VolumeAttachment>(&[Verb::CREATE, Verb::DELETE]);
         setup.requires::<Node>(&[Verb::GET, Verb::PATCH_STATUS]);
         let attacher = AttachDetach {

@@ -21,7 +21,7 @@ mod tests;
 use std::sync::Arc;
 
 use shoal_actors::{
-    Absent, Cache, Controller, Definition, Error, Event, Key, Lookup, Namespace, Object, Reader,
+    Absent, Cache, Controller, ControllerDefinition, Error, Event, Key, Lookup, Namespace, Object, Reader,
     ReconcileRequest, Setup, Verb, Writer,
 };
 
@@ -47,9 +47,9 @@ const PROVISIONER: [&str; 2] =
 const IN_TREE_FINALIZER: &str = "kubernetes.io/pv-controller";
 const IN_TREE_PREFIX: &str = "kubernetes.io/";
 
-pub fn definition(settings: &Settings) -> Definition {
+pub fn definition(settings: &Settings) -> ControllerDefinition {
     let settings = settings.storage.clone();
-    Definition::new("persistentvolume-binder-controller", |setup| {
+    ControllerDefinition::new("persistentvolume-binder-controller", |setup| {
         setup.requires::<PersistentVolume>(&[Verb::GET, Verb::UPDATE, Verb::UPDATE_STATUS]);
         setup.requires::<PersistentVolumeClaim>(&[Verb::GET, Verb::UPDATE, Verb::UPDATE_STATUS]);
         setup.requires::<Pod>(&[Verb::CREATE, Verb::DELETE]);

@@ -14,8 +14,8 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use shoal_actors::{
-    Cache, Controller, Definition, Deletion, Error, Event, Key, Kind, Lookup, Meta, Object, Patch, Reader,
-    ReconcileRequest, RequestError, Setup, Text, Uid, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Deletion, Error, Event, Key, Kind, Lookup, Meta, Object, Patch,
+    Reader, ReconcileRequest, RequestError, Setup, Text, Uid, Verb, Writer,
 };
 
 use self::objects::{RESERVED_FOR, ResourceClaim, ResourceClaimTemplate};
@@ -25,8 +25,8 @@ use crate::patch::{FinalizerEdit, set_field};
 use crate::views::pod::Pod;
 use crate::views::pod_claims::{USING_DEVICES, USING_TEMPLATE};
 
-pub fn definition() -> Definition {
-    Definition::new("resourceclaim-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("resourceclaim-controller", |setup| {
         setup.requires::<ResourceClaim>(&[Verb::CREATE, Verb::DELETE, Verb::UPDATE, Verb::UPDATE_STATUS]);
         setup.requires::<Pod>(&[Verb::GET, Verb::PATCH_STATUS]);
         let devices = ResourceClaims { pods: setup.reads(), claims: setup.reads(), templates: setup.reads() };

@@ -13,7 +13,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use shoal_actors::{
-    Cache, Controller, Definition, Error, Key, Meta, Object, Reader, ReconcileRequest, Uid, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Key, Meta, Object, Reader, ReconcileRequest, Uid, Verb,
+    Writer,
 };
 
 use self::mounts::Mounts;
@@ -29,8 +30,8 @@ use crate::views::volume::{PersistentVolume, disk_of};
 
 const DISK: &str = "SELinuxDisk";
 
-pub fn definition() -> Definition {
-    Definition::new("selinux-warning-controller", |setup| {
+pub fn definition() -> ControllerDefinition {
+    ControllerDefinition::new("selinux-warning-controller", |setup| {
         setup.requires::<Pod>(&[Verb::GET]);
         let controller = SeLinuxWarnings {
             pods: setup.reads(),

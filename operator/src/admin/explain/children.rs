@@ -17,7 +17,7 @@ use crate::admin::to_wire;
 const MAX_CHILDREN: usize = 5;
 const MIN_CHILDREN: usize = 3;
 /// Each kind costs a list.
-const MOST_KINDS: usize = 12;
+const MAX_KINDS: usize = 12;
 
 /// What counts as a child of a namespace that is not being deleted.
 const WORKLOADS: [&str; 9] = [
@@ -50,7 +50,7 @@ pub async fn select_children(
 ) -> SelectedChildren {
     let is_terminating = live.is_some_and(LiveObject::is_terminating);
     let mut children = match (&*parent.group, &*parent.kind) {
-        ("", "Namespace") => runtime.contents(&parent.name, |child| {
+        ("", "Namespace") => runtime.cached_in_namespace(&parent.name, |child| {
             is_terminating || child.owners.is_empty() && WORKLOADS.contains(&child.resource.kind().as_str())
         }),
         ("", "Service") if !is_terminating => {
@@ -86,7 +86,7 @@ fn selected_pods(
     diagnosis: &mut Diagnosis,
 ) -> Vec<Meta> {
     let Some(selector) = selector.filter(|it| !it.is_empty()) else { return Vec::new() };
-    let pods = runtime.contents(&service.namespace, |object| {
+    let pods = runtime.cached_in_namespace(&service.namespace, |object| {
         let is_pod = object.resource.group().is_empty() && object.resource.kind() == "Pod";
         is_pod && selector.iter().all(|(label, value)| object.labels.get(label) == Some(value))
     });
@@ -108,14 +108,14 @@ async fn health_by_uid(
     for child in children {
         kinds.entry((child.resource.to_string(), &child.namespace)).or_default().push(child);
     }
-    let lists = kinds.into_values().take(MOST_KINDS).map(|alike| async move {
+    let lists = kinds.into_values().take(MAX_KINDS).map(|alike| async move {
         let shared = alike[0]
             .labels
             .iter()
             .filter(|(label, value)| alike.iter().all(|it| it.labels.get(label) == Some(value)));
         let selector = Vec::from_iter(shared.map(|(label, value)| format!("{label}={value}"))).join(",");
         let key = to_wire(&alike[0].key());
-        let objects: Vec<LiveObject> = runtime.read_alike(alike[0], &selector).await.unwrap_or_default();
+        let objects: Vec<LiveObject> = runtime.list_like(alike[0], &selector).await.unwrap_or_default();
         Vec::from_iter(objects.iter().map(|it| (it.metadata.uid.clone(), diagnose(&key, it, now).health)))
     });
     join_all(lists).await.into_iter().flatten().collect()

@@ -10,8 +10,8 @@ use super::fields::LiveObject;
 use super::human_duration;
 
 /// Whoever writes an object decides how long its messages are, and how many there are.
-const LONGEST_LINE: usize = 1200;
-const MOST_LINES: usize = 12;
+const MAX_LINE_CHARS: usize = 1200;
+const MAX_LINES: usize = 12;
 
 /// An object's health, with the facts and causes behind it.
 #[derive(Debug)]
@@ -37,7 +37,7 @@ impl Diagnosis {
     }
 
     pub fn note(&mut self, sentence: impl Into<String>) {
-        if self.sees.len() < MOST_LINES {
+        if self.sees.len() < MAX_LINES {
             self.sees.push(truncate_line(sentence.into()));
         }
     }
@@ -51,7 +51,7 @@ impl Diagnosis {
     }
 
     pub fn relate(&mut self, key: Key) {
-        if !self.related.contains(&key) && self.related.len() < MOST_LINES {
+        if !self.related.contains(&key) && self.related.len() < MAX_LINES {
             self.related.push(key);
         }
     }
@@ -60,12 +60,12 @@ impl Diagnosis {
     pub fn waits_for(&self) -> Vec<String> {
         let mut waits = self.waits.clone();
         waits.sort_by_key(|(health, _)| Reverse(*health));
-        waits.into_iter().take(MOST_LINES).map(|(_, what)| what).collect()
+        waits.into_iter().take(MAX_LINES).map(|(_, what)| what).collect()
     }
 }
 
 pub fn truncate_line(mut text: String) -> String {
-    if let Some((at, _)) = text.char_indices().nth(LONGEST_LINE) {
+    if let Some((at, _)) = text.char_indices().nth(MAX_LINE_CHARS) {
         text.replace_range(at.., "…");
     }
     text

@@ -12,7 +12,12 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 fn or_default<'de, D: Deserializer<'de>, T: DeserializeOwned + Default>(field: D) -> Result<T, D::Error> {
-    Ok(T::deserialize(Value::deserialize(field)?).unwrap_or_default())
+    let mut value = Value::deserialize(field)?;
+    // An odd item must not hide the other items of its list.
+    if let Value::Array(items) = &mut value {
+        items.retain(|item| T::deserialize(Value::Array(vec![item.clone()])).is_ok());
+    }
+    Ok(T::deserialize(value).unwrap_or_default())
 }
 
 /// Defines structs whose fields are all public, in camelCase, and decoded by [`or_default`].
@@ -70,7 +75,7 @@ lenient! {
     }
 
     struct Status {
-        active: Active,
+        active: ActiveStatus,
         available_replicas: u32,
         conditions: Vec<Condition>,
         container_statuses: Vec<ContainerStatus>,
@@ -130,7 +135,7 @@ lenient! {
 /// `status.active`, whose type depends on the kind.
 #[derive(Debug, Default, Deserialize)]
 #[serde(untagged)]
-pub enum Active {
+pub enum ActiveStatus {
     /// The running pods of a Job.
     Pods(u32),
     /// The running Jobs of a CronJob.
@@ -184,5 +189,13 @@ mod tests {
         let claims = object.spec.volumes.iter().filter_map(|it| it.persistent_volume_claim.as_ref());
         assert_eq!(Vec::from_iter(claims.map(|it| &it.claim_name)), ["data"]);
         assert_eq!((object.spec.replicas, &*object.status.phase), (2, "Pending"));
+    }
+
+    #[test]
+    fn an_odd_item_or_field_hides_nothing_else() {
+        let conditions = json!([null, {"type": "Ready", "status": "False", "reason": 7}]);
+        let object =
+            LiveObject::deserialize(json!({"spec": 1, "status": {"conditions": conditions}})).unwrap();
+        assert!(object.condition("Ready", "False").is_some());
     }
 }

@@ -8,7 +8,7 @@ use shoal_proto::v1::{Health, Key};
 use super::diagnosis::{Diagnosis, count, truncate_line};
 use super::{causes, human_duration};
 
-const MOST_WRITES: usize = 4;
+const MAX_WRITES: usize = 4;
 
 /// Notes the controllers' failures in `diagnosis`, and returns a sentence for each that has something to do.
 pub fn add(
@@ -61,8 +61,8 @@ fn writes(planned: &[PlannedWrite]) -> Vec<String> {
         (a.verb, &a.object.kind, &a.subresource) == (b.verb, &b.object.kind, &b.subresource)
     };
     let mut phrases: Vec<_> = planned.chunk_by(alike).map(phrase).collect();
-    if phrases.len() > MOST_WRITES {
-        phrases.truncate(MOST_WRITES);
+    if phrases.len() > MAX_WRITES {
+        phrases.truncate(MAX_WRITES);
         phrases.push("go on".into());
     }
     phrases

@@ -15,8 +15,8 @@ use super::examine;
 use crate::admin::members::LONG_TIMEOUT;
 use crate::admin::{AdminService, location, partition};
 
-const MOST_OBJECTS: usize = 60;
-const MOST_LEVELS: usize = 7;
+const MAX_OBJECTS: usize = 60;
+const MAX_DEPTH: usize = 7;
 
 struct TreeWalk<'a> {
     admin: &'a AdminService,
@@ -53,7 +53,7 @@ impl TreeWalk<'_> {
             object.location = Some(place);
             children.retain(|child| {
                 let mut seen = self.seen.lock();
-                let fits = level < MOST_LEVELS && seen.len() < MOST_OBJECTS;
+                let fits = level < MAX_DEPTH && seen.len() < MAX_OBJECTS;
                 object.unexamined_children += u32::from(!fits && !seen.contains(child));
                 fits && seen.insert(child.clone())
             });
@@ -114,9 +114,9 @@ fn overall(object: &Explanation) -> Health {
 }
 
 /// The deepest object whose health is as bad as that of the whole tree.
-fn culprit(object: &Explanation) -> &Explanation {
+fn root_cause(object: &Explanation) -> &Explanation {
     let health = overall(object);
-    object.children.iter().find(|child| overall(child) == health).map_or(object, culprit)
+    object.children.iter().find(|child| overall(child) == health).map_or(object, root_cause)
 }
 
 pub(super) fn verdict(root: &Explanation) -> String {
@@ -131,13 +131,13 @@ pub(super) fn verdict(root: &Explanation) -> String {
         Health::Held => "is on hold",
         Health::Stuck => "is stuck",
     };
-    let culprit = culprit(root);
-    let what = culprit.waits_for.first().map_or("something", |it| it.trim_end_matches('.'));
+    let root_cause = root_cause(root);
+    let what = root_cause.waits_for.first().map_or("something", |it| it.trim_end_matches('.'));
     match root.health() {
-        _ if culprit.key == root.key => format!("{} {state}: it waits for {what}.", name(root)),
+        _ if root_cause.key == root.key => format!("{} {state}: it waits for {what}.", name(root)),
         Health::Healthy => {
-            format!("{} is healthy, but {} {state}: it waits for {what}.", name(root), name(culprit))
+            format!("{} is healthy, but {} {state}: it waits for {what}.", name(root), name(root_cause))
         }
-        _ => format!("{} {state}: {} waits for {what}.", name(root), name(culprit)),
+        _ => format!("{} {state}: {} waits for {what}.", name(root), name(root_cause)),
     }
 }

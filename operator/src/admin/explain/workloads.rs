@@ -4,7 +4,7 @@ use shoal_proto::v1::Health::{Held, Stuck, Waiting};
 
 use super::causes;
 use super::diagnosis::{Diagnosis, ExaminedObject, count};
-use super::fields::Active;
+use super::fields::ActiveStatus;
 
 pub fn deployment(object: &ExaminedObject, diagnosis: &mut Diagnosis) {
     let (wanted, updated) = (object.spec.replicas, object.status.updated_replicas);
@@ -82,7 +82,7 @@ pub fn daemon_set(object: &ExaminedObject, diagnosis: &mut Diagnosis) {
 }
 
 pub fn job(object: &ExaminedObject, diagnosis: &mut Diagnosis) {
-    let active = if let Active::Pods(pods) = object.status.active { pods } else { 0 };
+    let active = if let ActiveStatus::Pods(pods) = object.status.active { pods } else { 0 };
     let (succeeded, failed) = (object.status.succeeded, object.status.failed);
     let wanted = object.spec.completions.unwrap_or(1);
     diagnosis.note(format!("{succeeded} of {wanted} completions; pods running: {active}, failed: {failed}."));
@@ -126,7 +126,7 @@ pub fn cron_job(object: &ExaminedObject, diagnosis: &mut Diagnosis) {
     if object.spec.suspend {
         diagnosis.wait(Held, "someone to set spec.suspend to false");
     }
-    if let Active::Jobs(jobs) = &object.status.active
+    if let ActiveStatus::Jobs(jobs) = &object.status.active
         && let Some(job) = jobs.first().filter(|_| object.spec.concurrency_policy == "Forbid")
     {
         diagnosis.wait(Waiting, format!("Job {} to finish, before it starts another", job.name));

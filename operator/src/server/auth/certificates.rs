@@ -23,24 +23,24 @@ use super::{AuthError, AuthFlags, CertificateChain};
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
-type Authority = Arc<dyn ClientCertVerifier>;
+type ClientCa = Arc<dyn ClientCertVerifier>;
 
 pub(super) struct CertificateAuthenticator {
-    clients: Option<ReloadingFile<Authority>>,
-    proxies: Option<(ReloadingFile<Authority>, RequestHeaderConfig)>,
+    clients: Option<ReloadingFile<ClientCa>>,
+    proxies: Option<(ReloadingFile<ClientCa>, RequestHeaderConfig)>,
     looks_up: bool,
-    published: tokio::sync::Mutex<Option<CachedAuthorities>>,
+    published: tokio::sync::Mutex<Option<CachedCas>>,
 }
 
-struct CachedAuthorities {
+struct CachedCas {
     until: Instant,
-    found: Result<Authorities, AuthError>,
+    found: Result<TrustedCas, AuthError>,
 }
 
 #[derive(Clone, Default)]
-struct Authorities {
-    clients: Option<Authority>,
-    proxies: Option<(Authority, RequestHeaderConfig)>,
+struct TrustedCas {
+    clients: Option<ClientCa>,
+    proxies: Option<(ClientCa, RequestHeaderConfig)>,
 }
 
 /// Which front proxies may name the user, and in which headers.
@@ -90,9 +90,9 @@ impl CertificateAuthenticator {
         reviews: &ReviewClient,
     ) -> Result<UserInfo, AuthError> {
         let published = self.published(reviews).await;
-        let Authorities { clients, proxies } = published.clone().unwrap_or_default();
+        let TrustedCas { clients, proxies } = published.clone().unwrap_or_default();
         let named = self.proxies.as_ref().map(|(authority, proxy)| (authority.get(), proxy.clone()));
-        let authorities = Authorities {
+        let authorities = TrustedCas {
             clients: self.clients.as_ref().map(ReloadingFile::get).or(clients),
             proxies: named.or(proxies),
         };
@@ -105,24 +105,24 @@ impl CertificateAuthenticator {
         }
     }
 
-    async fn published(&self, reviews: &ReviewClient) -> Result<Authorities, AuthError> {
+    async fn published(&self, reviews: &ReviewClient) -> Result<TrustedCas, AuthError> {
         if !self.looks_up {
-            return Ok(Authorities::default());
+            return Ok(TrustedCas::default());
         }
         let mut known = self.published.lock().await;
         if let Some(last) = known.as_ref().filter(|last| Instant::now() < last.until) {
             return last.found.clone();
         }
-        let response = reviews.published().await.map(|data| Authorities::published(&data));
+        let response = reviews.published().await.map(|data| TrustedCas::published(&data));
         let until = Instant::now() + if response.is_ok() { LOOKUP_INTERVAL } else { RETRY_INTERVAL };
         // During an outage, the last answer stands.
         let found = response.or_else(|error| known.take().and_then(|last| last.found.ok()).ok_or(error));
-        *known = Some(CachedAuthorities { until, found: found.clone() });
+        *known = Some(CachedCas { until, found: found.clone() });
         found
     }
 }
 
-impl Authorities {
+impl TrustedCas {
     fn published(data: &BTreeMap<String, String>) -> Self {
         let ca = |key: &str| authority(data.get(key)?.as_bytes()).ok();
         let list = |key: &str| match data.get(&format!("requestheader-{key}")) {
@@ -193,7 +193,7 @@ impl RequestHeaderConfig {
     }
 }
 
-fn authority(pem: &[u8]) -> Result<Authority> {
+fn authority(pem: &[u8]) -> Result<ClientCa> {
     let mut roots = RootCertStore::empty();
     for certificate in CertificateDer::pem_slice_iter(pem) {
         roots.add(certificate.ok().context("it is not valid PEM")?)?;
@@ -251,11 +251,8 @@ mod tests {
         let headers = headers.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
         let authenticate = |data: &_, chain: CertificateChain| {
             let now = UnixTime::since_unix_epoch(Duration::from_secs(1_700_000_000));
-            let user = Authorities::published(data).authenticate(
-                &chain,
-                &HeaderMap::from_iter(headers.clone()),
-                now,
-            );
+            let user =
+                TrustedCas::published(data).authenticate(&chain, &HeaderMap::from_iter(headers.clone()), now);
             user.ok().map(|it| format!("{} {:?} {:?}", it.username.unwrap(), it.groups.unwrap(), it.extra))
         };
         for (case, chain, expected) in [

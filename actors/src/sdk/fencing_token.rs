@@ -6,13 +6,13 @@ use crate::client::HeldPartition;
 
 /// The right to act for one object, to show to systems outside the cluster.
 #[derive(Clone)]
-pub struct Fence {
+pub struct FencingToken {
     pub(super) epoch: u64,
-    /// `None` in a trial.
+    /// `None` in a `ReconcilerTest`.
     pub(super) held: Option<Arc<HeldPartition>>,
 }
 
-impl Fence {
+impl FencingToken {
     pub(super) fn of(held: &Arc<HeldPartition>) -> Self {
         Self { epoch: held.grant().map_or(0, |grant| grant.epoch().get()), held: Some(held.clone()) }
     }
@@ -31,13 +31,13 @@ impl Fence {
         self.held.as_ref().is_none_or(|held| held.may_send(true))
     }
 
-    /// Whether the reconcile is a [dry run](super::Uses::supports_dry_run), which must have no side effect.
+    /// Whether the reconcile is a [dry run](super::Declarations::supports_dry_run), which must have no side effect.
     pub fn is_dry_run(&self) -> bool {
         self.held.as_ref().is_some_and(|held| held.grant().is_none())
     }
 }
 
-impl std::fmt::Debug for Fence {
+impl std::fmt::Debug for FencingToken {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Fence").field("epoch", &self.epoch).finish_non_exhaustive()
     }

@@ -1,4 +1,6 @@
-//! The options of patches and deletions, and their preconditions.
+//! Patches and deletions, with their preconditions.
+//!
+//! Both always name the UID that was read, so neither can hit a later object of the same name.
 
 use serde_json::{Value, json};
 

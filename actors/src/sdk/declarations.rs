@@ -9,26 +9,26 @@ use kube::core::object::HasStatus;
 use kube::runtime::reflector::ObjectRef;
 use tracing::warn;
 
+use super::cache_reader::{CachedJson, LazyTyped, ValueIndex, typed};
 use super::status::OwnStatusWrites;
-use super::view::{Cached, LazyTyped, ValueIndex, typed};
-use super::{Typed, View};
+use super::{CacheReader, Typed};
 use crate::api::Verb;
 use crate::object::{Key, Resource};
 use crate::runtime::{Error, Setup};
 
 /// Collects what a reconciler of `K` watches and writes. A replica refuses to start without the permissions
 /// for it, and a [`Plan`](super::Plan) refuses what was not declared.
-pub struct Uses<K> {
+pub struct Declarations<K> {
     setup: Setup,
-    declared: Declarations<K>,
+    declared: Declared<K>,
     /// For the mappings, which are declared before the view is complete and run after.
-    shared: Arc<OnceLock<Arc<Declarations<K>>>>,
+    shared: Arc<OnceLock<Arc<Declared<K>>>>,
 }
 
 /// The finished declarations.
-pub(super) struct Declarations<K> {
+pub(super) struct Declared<K> {
     pub name: &'static str,
-    pub view: View,
+    pub view: CacheReader,
     pub owned: HashSet<TypeId>,
     pub verbs: HashSet<(TypeId, Verb)>,
     pub finalizer: Option<&'static str>,
@@ -39,13 +39,17 @@ pub(super) struct Declarations<K> {
     pub deadline: Duration,
 }
 
-impl<K: Typed> Declarations<K> {
+impl<K: Typed> Declared<K> {
     /// The object to reconcile; `None` if it is gone.
-    pub fn object(&self, key: &Key) -> Result<Option<Arc<Cached<K>>>, Error> {
+    pub fn object(&self, key: &Key) -> Result<Option<Arc<CachedJson<K>>>, Error> {
         Ok(self.view.cache::<K>()?.at(key))
     }
 
-    pub fn collect(name: &'static str, setup: &mut Setup, declare: impl FnOnce(&mut Uses<K>)) -> Arc<Self> {
+    pub fn collect(
+        name: &'static str,
+        setup: &mut Setup,
+        declare: impl FnOnce(&mut Declarations<K>),
+    ) -> Arc<Self> {
         setup.checks_lookups = true;
         let own_status_writes = Arc::new(OwnStatusWrites::default());
         let own_writes = own_status_writes.clone();
@@ -56,7 +60,7 @@ impl<K: Typed> Declarations<K> {
         });
         let declared = Self {
             name,
-            view: View { caches: HashMap::new(), indexes: HashMap::new() },
+            view: CacheReader { caches: HashMap::new(), indexes: HashMap::new() },
             owned: HashSet::new(),
             verbs: HashSet::new(),
             finalizer: None,
@@ -66,14 +70,15 @@ impl<K: Typed> Declarations<K> {
             deadline: Duration::from_mins(5),
         };
         let stand_in = Setup::new(setup.reads.informers.clone());
-        let mut uses = Uses { setup: std::mem::replace(setup, stand_in), declared, shared: Arc::default() };
+        let mut uses =
+            Declarations { setup: std::mem::replace(setup, stand_in), declared, shared: Arc::default() };
         declare(uses.reads::<K>());
         *setup = uses.setup;
         uses.shared.get_or_init(|| Arc::new(uses.declared)).clone()
     }
 }
 
-impl<K: Typed> Uses<K> {
+impl<K: Typed> Declarations<K> {
     /// It makes children of kind `T` with [`Plan::own`](super::Plan::own). A change to one triggers its owner.
     pub fn owns<T: Typed>(&mut self) -> &mut Self {
         self.setup.owns::<LazyTyped<K>, LazyTyped<T>>();
@@ -115,7 +120,7 @@ impl<K: Typed> Uses<K> {
     /// `map` runs on every replica for every change, and holds up the controller meanwhile: keep it quick.
     pub fn watches<T: Typed>(
         &mut self,
-        map: impl Fn(&T, &View) -> Result<Vec<ObjectRef<K>>, Error> + Send + Sync + 'static,
+        map: impl Fn(&T, &CacheReader) -> Result<Vec<ObjectRef<K>>, Error> + Send + Sync + 'static,
     ) -> &mut Self {
         let (shared, resource) = (self.shared.clone(), Resource::of::<K>());
         self.setup.watches::<LazyTyped<T>>(move |change, keys| {
@@ -137,7 +142,7 @@ impl<K: Typed> Uses<K> {
         self.reads::<T>()
     }
 
-    /// Indexes each object of kind `T` under `values`, for [`View::find`]. Like a mapping, it must be quick.
+    /// Indexes each object of kind `T` under `values`, for [`CacheReader::find`]. Like a mapping, it must be quick.
     pub fn index<T: Typed>(
         &mut self,
         name: &'static str,
@@ -175,7 +180,7 @@ impl<K: Typed> Uses<K> {
     }
 
     /// Declares that `act` and `cleanup` change nothing but their plan while
-    /// [`Fence::is_dry_run`](super::Fence::is_dry_run), so that dry runs may call them.
+    /// [`FencingToken::is_dry_run`](super::FencingToken::is_dry_run), so that dry runs may call them.
     pub fn supports_dry_run(&mut self) -> &mut Self {
         self.declared.supports_dry_run = true;
         self

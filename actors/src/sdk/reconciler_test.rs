@@ -8,10 +8,10 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use serde_json::{Value, json};
 
+use super::cache_reader::{CachedJson, undeclared};
 use super::controller::{PlannedReconcile, ReconcilerController};
 use super::plan::{ObjectEdit, PlanWrite};
-use super::view::{Cached, undeclared};
-use super::{Fence, Reconciler, Typed};
+use super::{FencingToken, Reconciler, Typed};
 use crate::cache::{CachedObject, UntypedChange};
 use crate::client::Event;
 use crate::object::{Key, Resource, apply_edit};
@@ -22,7 +22,7 @@ use crate::runtime::{Error, Setup};
 /// A reconcile leaves its writes in that cache, so the next one sees them, and a test can go on as the cluster
 /// would: [`edit`](Self::edit) a child's status, and plan again. Nothing is defaulted or validated. Its
 /// methods panic on misuse, as assertions do.
-pub struct Trial<R: Reconciler> {
+pub struct ReconcilerTest<R: Reconciler> {
     controller: ReconcilerController<R>,
     setup: Setup,
     key: Key,
@@ -30,7 +30,7 @@ pub struct Trial<R: Reconciler> {
     objects: BTreeMap<Key, Value>,
 }
 
-/// What one reconcile of a [`Trial`] did.
+/// What one reconcile of a [`ReconcilerTest`] did.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Outcome {
@@ -45,8 +45,8 @@ pub struct Outcome {
     pub error: Option<Error>,
 }
 
-impl<R: Reconciler> Trial<R> {
-    /// A trial of `reconciler` on `object`, which already has its finalizer.
+impl<R: Reconciler> ReconcilerTest<R> {
+    /// A test of `reconciler` on `object`, which already has its finalizer.
     #[track_caller]
     pub fn new(reconciler: R, mut object: R::Object) -> Self {
         let mut setup = Setup::new(Arc::default());
@@ -60,7 +60,7 @@ impl<R: Reconciler> Trial<R> {
     }
 
     /// Adds or replaces an object, by default in the namespace `default`. Returns whether that triggers the
-    /// object on trial.
+    /// object under test.
     #[track_caller]
     pub fn given<T: Typed>(&mut self, object: &T) -> bool {
         self.put(object).triggers
@@ -79,7 +79,7 @@ impl<R: Reconciler> Trial<R> {
         self.now = now;
     }
 
-    /// The object of that name: in the namespace of the one on trial, or if that has none, in any.
+    /// The object of that name: in the namespace of the one under test, or if that has none, in any.
     #[track_caller]
     pub fn get<T: Typed>(&self, name: &str) -> Option<T> {
         let wanted = Key::new(&Resource::of::<T>(), &self.key.namespace, &name.into());
@@ -88,10 +88,10 @@ impl<R: Reconciler> Trial<R> {
         Some(serde_json::from_value(json.clone()).expect("the object fits its type"))
     }
 
-    /// The object on trial, with the status that reconciles have given it.
+    /// The object under test, with the status that reconciles have given it.
     #[track_caller]
     pub fn object(&self) -> R::Object {
-        self.get(&self.key.name).expect("the object on trial exists")
+        self.get(&self.key.name).expect("the object under test exists")
     }
 
     /// One of its conditions.
@@ -111,7 +111,8 @@ impl<R: Reconciler> Trial<R> {
         let planned = match self.controller.begin(&self.key, self.now) {
             Ok(Some(PlannedReconcile { plan, result: Ok(()) })) => {
                 let planned_writes = plan.writes.len();
-                let mut planned = self.controller.act_or_cleanup(plan, Fence { epoch, held: None }).await;
+                let mut planned =
+                    self.controller.act_or_cleanup(plan, FencingToken { epoch, held: None }).await;
                 if planned.result.is_err() {
                     // In a cluster these were sent before the failure.
                     let sent: Vec<_> =
@@ -182,7 +183,7 @@ impl<R: Reconciler> Trial<R> {
     fn put<T: Typed>(&mut self, object: &T) -> PutResult {
         assert!(self.controller.declared.view.cache::<T>().is_ok(), "{}", undeclared::<T>("reads", ""));
         let json = serde_json::to_value(object).expect("the object makes JSON");
-        Cached::<T>::from_json(&json).expect("the object has a name");
+        CachedJson::<T>::from_json(&json).expect("the object has a name");
         self.store(Resource::of::<T>(), json)
     }
 
@@ -215,7 +216,7 @@ impl<R: Reconciler> Trial<R> {
         let (change, mut keys) = (UntypedChange { old, new: Some(new) }, Vec::new());
         let watches = self
             .setup
-            .watches
+            .mappings
             .iter()
             .filter(|it| it.informer.as_ref().is_some_and(|it| it.resource == resource));
         watches.for_each(|watch| (watch.map)(&change, &mut keys));

@@ -18,24 +18,25 @@ const QUIET_PERIOD: Duration = Duration::from_millis(100);
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Reflector {
-    /// Returns when only a relist can give waiters what they need, but not before `earliest`.
+    /// Returns when only a relist can satisfy the waiters, but not before `earliest`. It returns at once if
+    /// the cache is invalidated.
     pub(super) async fn until_relist_is_needed(&self, earliest: Instant) {
-        let mut demand = self.informer.demand.subscribe();
+        let mut sync_requests = self.informer.sync_requests.subscribe();
         loop {
-            let target = demand.borrow_and_update().target;
+            let target = sync_requests.borrow_and_update().target;
             if self.is_invalidated() {
                 return;
             }
             match target.filter(|target| !target.is_met(&self.informer.sync_state())) {
-                Some(target) if self.catches_up(target, earliest).await => {}
+                Some(target) if self.watch_meets(target, earliest).await => {}
                 Some(_) => return,
-                None => drop(demand.changed().await),
+                None => drop(sync_requests.changed().await),
             }
         }
     }
 
     /// Whether the watch meets `target` by itself.
-    async fn catches_up(&self, target: SyncTarget, earliest: Instant) -> bool {
+    async fn watch_meets(&self, target: SyncTarget, earliest: Instant) -> bool {
         let began = Instant::now();
         let revision = match target.revision {
             Some(revision) => Some(revision),

@@ -22,25 +22,25 @@ const COOLDOWN_FACTOR: u32 = 30;
 const MAX_COOLDOWN: Duration = Duration::from_millis(300);
 
 #[derive(Default)]
-struct PlanQueue {
+struct PlanRunner {
     waiting: VecDeque<Box<dyn FnOnce() + Send>>,
     /// When a thread was last started or took a plan. Unset once it has ended.
     last_progress: Option<Instant>,
 }
 
 thread_local! {
-    static QUEUE: Arc<Mutex<PlanQueue>> = Arc::default();
+    static RUNNER: Arc<Mutex<PlanRunner>> = Arc::default();
 }
 
 /// `None` if `plan` panics.
 pub(super) async fn run<T: Send + 'static>(plan: impl FnOnce() -> T + Send + 'static) -> Option<T> {
-    let (queue, (reply, mut response)) = (QUEUE.with(Arc::clone), oneshot::channel());
-    queue.lock().waiting.push_back(Box::new(move || {
+    let (runner, (reply, mut response)) = (RUNNER.with(Arc::clone), oneshot::channel());
+    runner.lock().waiting.push_back(Box::new(move || {
         let _ = catch_unwind(AssertUnwindSafe(|| reply.send(plan())));
     }));
     // The other reconciles that are ready join the batch.
     yield_now().await;
-    while ensure_thread(&queue) {
+    while ensure_thread(&runner) {
         if let Ok(response) = timeout(STALL, &mut response).await {
             return response.ok();
         }
@@ -52,8 +52,6 @@ pub(super) async fn run<T: Send + 'static>(plan: impl FnOnce() -> T + Send + 'st
 ///
 /// A key with thousands of dependents reads them all whenever one changes. The cooldown folds those changes
 /// into few reconciles.
-///
-/// A key with thousands of dependents reads them all for each that changes. Resting folds those changes into few reconciles.
 pub(super) fn with_cooldown<T>(plan: impl FnOnce() -> T) -> (T, Option<Instant>) {
     let before = cpu_time();
     let planned = plan();
@@ -66,17 +64,17 @@ fn cpu_time() -> Duration {
 }
 
 /// Starts a thread if none is making progress, and tells whether any plan still waits.
-fn ensure_thread(queue: &Arc<Mutex<PlanQueue>>) -> bool {
-    let mut state = queue.lock();
+fn ensure_thread(runner: &Arc<Mutex<PlanRunner>>) -> bool {
+    let mut state = runner.lock();
     if state.waiting.is_empty() {
         return false;
     }
     if state.last_progress.is_none_or(|at| at.elapsed() >= STALL) {
         state.last_progress = Some(Instant::now());
         drop(state);
-        let queue = queue.clone();
+        let runner = runner.clone();
         let next = move || {
-            let mut state = queue.lock();
+            let mut state = runner.lock();
             state.last_progress = (!state.waiting.is_empty()).then(Instant::now);
             state.waiting.pop_front()
         };

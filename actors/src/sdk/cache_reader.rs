@@ -18,7 +18,7 @@ use crate::runtime::{Change, Error};
 /// its own key, where it would otherwise be skipped in silence.
 pub(super) struct LazyTyped<T>(OnceLock<Result<Arc<T>, String>>);
 
-pub(super) type Cached<T> = Object<LazyTyped<T>>;
+pub(super) type CachedJson<T> = Object<LazyTyped<T>>;
 
 impl<'de, T> Deserialize<'de> for LazyTyped<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -40,7 +40,7 @@ impl<T: Typed> Kind for LazyTyped<T> {
     }
 }
 
-pub(super) fn typed<T: Typed>(object: &Cached<T>) -> Result<Arc<T>, Error> {
+pub(super) fn typed<T: Typed>(object: &CachedJson<T>) -> Result<Arc<T>, Error> {
     let decode = || object.json().and_then(serde_json::from_value).map(Arc::new).map_err(|it| it.to_string());
     let type_error = |cause| Error::new(format!("{:?} does not fit {:?}: {cause}", object.meta, **object));
     object.0.get_or_init(decode).clone().map_err(type_error)
@@ -51,7 +51,7 @@ pub(super) fn typed<T: Typed>(object: &Cached<T>) -> Result<Arc<T>, Error> {
 pub(super) struct ValueIndex(Mutex<HashMap<String, BTreeSet<(Namespace, Name)>>>);
 
 impl ValueIndex {
-    pub fn note<T: Typed>(&self, change: &Change<'_, Cached<T>>, values: impl Fn(&T) -> Vec<String>) {
+    pub fn note<T: Typed>(&self, change: &Change<'_, CachedJson<T>>, values: impl Fn(&T) -> Vec<String>) {
         let Some(object) = change.sides().next() else { return };
         let id = (object.meta.namespace.clone(), object.meta.name.clone());
         let [old, new] =
@@ -72,16 +72,16 @@ impl ValueIndex {
     }
 }
 
-/// The cached objects of the kinds that a reconciler [uses](super::Uses). Reading costs no request.
+/// The cached objects of the kinds that a reconciler [uses](super::Declarations). Reading costs no request.
 ///
 /// A lookup fails if its kind was not declared or is not served, or if an object does not fit its Rust type. The
 /// empty namespace is the cluster scope.
-pub struct View {
+pub struct CacheReader {
     pub(super) caches: HashMap<TypeId, Box<dyn Any + Send + Sync>>,
     pub(super) indexes: HashMap<(TypeId, &'static str), Arc<ValueIndex>>,
 }
 
-impl View {
+impl CacheReader {
     /// The object of that name. `namespace` is ignored for a cluster-scoped kind.
     pub fn get<T: Typed>(&self, namespace: &str, name: &str) -> Result<Option<Arc<T>>, Error> {
         self.cache::<T>()?.get(&namespace.into(), &name.into()).map(|it| typed(&it)).transpose()
@@ -92,7 +92,7 @@ impl View {
         self.cache::<T>()?.in_namespace(&namespace.into()).iter().map(|it| typed(it)).collect()
     }
 
-    /// The objects that an [index](super::Uses::index) has under `value`, by namespace and name.
+    /// The objects that an [index](super::Declarations::index) has under `value`, by namespace and name.
     pub fn find<T: Typed>(&self, index: &'static str, value: &str) -> Result<Vec<Arc<T>>, Error> {
         let value_index = self.indexes.get(&(TypeId::of::<T>(), index));
         let value_index = value_index.ok_or_else(|| undeclared::<T>("index", &format!("{index:?}, ..")))?;
@@ -104,7 +104,7 @@ impl View {
     pub(super) fn cache<T: Typed>(&self) -> Result<&Cache<LazyTyped<T>>, Error> {
         let cache = self.caches.get(&TypeId::of::<T>()).and_then(|cache| cache.downcast_ref());
         let cache: &Cache<LazyTyped<T>> = cache.ok_or_else(|| undeclared::<T>("reads", ""))?;
-        if cache.is_out_of_sight() { Err(Error::unserved(cache.resource())) } else { Ok(cache) }
+        if cache.is_unserved_with_objects() { Err(Error::unserved(cache.resource())) } else { Ok(cache) }
     }
 }
 
