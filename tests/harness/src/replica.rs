@@ -1,5 +1,6 @@
 //! One `shoal run` process.
 
+use std::ffi::OsStr;
 use std::ops::Deref;
 use std::process::Command;
 
@@ -13,7 +14,11 @@ use tokio::net::TcpStream;
 /// `SHOAL_PROGRAM` names another build, to show that a test catches a fault of an earlier release.
 pub fn shoal() -> Command {
     let program = std::env::var_os("SHOAL_PROGRAM").or_else(|| std::env::var_os("CARGO_BIN_EXE_shoal"));
-    let program = program.expect("run this through `cargo test` or `cargo bench`");
+    shoal_at(program.expect("run this through `cargo test` or `cargo bench`"))
+}
+
+/// Some build of `shoal`, cut off from the user's own clusters.
+pub fn shoal_at(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env("KUBECONFIG", "/nonexistent/kubeconfig").env_remove("KUBERNETES_SERVICE_HOST");
     command

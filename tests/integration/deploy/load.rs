@@ -1,12 +1,14 @@
 //! Steady work whose outcome is known exactly: it only ever asks for more pods.
 
 use std::cell::Cell;
+use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::batch::v1::Job;
-use shoal_harness::{deployment, pod_template};
-
-use super::*;
+use k8s_openapi::api::core::v1::Pod;
+use serde_json::json;
+use shoal_harness::{Cluster, deployment, pod_template, until};
 
 const NS: &str = "load";
 const DEPLOYMENTS: usize = 16;

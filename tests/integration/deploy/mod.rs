@@ -3,8 +3,6 @@
 mod load;
 mod roles;
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, ensure};
 use http::Method;
 use k8s_openapi::api::apps::v1::StatefulSet;
