@@ -2,8 +2,9 @@ FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
 # Without the default features there is no downloader for `shoal dev`.
-RUN CARGO_PROFILE_RELEASE_STRIP=symbols cargo build --locked --release --package kube-shoal --no-default-features \
- && deploy/rootfs target/release/shoal /image
+RUN CARGO_PROFILE_PRODUCTION_STRIP=symbols \
+    cargo build --locked --profile production --package kube-shoal --no-default-features \
+ && deploy/rootfs target/production/shoal /image
 
 FROM scratch
 COPY --from=build /image /
