@@ -75,7 +75,7 @@ impl Replica {
     }
 
     async fn failure(self) -> Result<RingError> {
-        Ok(tokio::time::timeout(PATIENCE, self.host).await??.expect("the mesh stopped without an error"))
+        Ok(tokio::time::timeout(PATIENCE, self.host).await??.expect("the member stopped without an error"))
     }
 }
 
@@ -128,7 +128,7 @@ async fn replicas_share_hand_over_and_give_way_to_kcm() -> Result<()> {
     })
     .await?;
     let back = [start("a")?];
-    eventually("the mesh to wait for KCM", PATIENCE, async || {
+    eventually("the ring to wait for KCM", PATIENCE, async || {
         let status = back[0].membership.status();
         ensure!(status.joined && status.waiting_for_kcm && !status.gate_open, "{status:?}");
         Ok(())

@@ -22,13 +22,13 @@ use crate::trace::SpanHandle;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CacheFreshness {
-    /// Each has an open watch, however far that lags, or else shows all that has happened so far. This is free
-    /// while the watches work.
-    Watching,
     /// They show all that the key's last owner saw. This is free, except just after the key moved.
     Predecessor,
     /// They show all that has happened so far. This can cost a list of every resource.
     Now,
+    /// Each has an open watch, however far that lags, or else shows all that has happened so far. This is free
+    /// while the watches work.
+    Watching,
 }
 
 /// Live, consistent reads under the controller's own credentials. Each costs a request, so use one only

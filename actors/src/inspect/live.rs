@@ -19,7 +19,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(8);
 #[doc(hidden)]
 impl RuntimeHandle {
     /// An object as it is now. `None` if it does not exist, or the replica does not watch its kind.
-    pub async fn read<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>, RequestError> {
+    pub async fn read_object<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>, RequestError> {
         let Some(informer) = self.informers.by_kind(&key.group, &key.kind) else { return Ok(None) };
         if informer.resource.is_namespaced() == key.namespace.is_empty() {
             return Ok(None);
@@ -32,7 +32,7 @@ impl RuntimeHandle {
         Ok(found.into_iter().find(|it| it["metadata"]["name"] == key.name.as_str()).and_then(decode))
     }
 
-    /// As [`read`](Self::read), for up to 1,000 objects of the resource and namespace of `sample`.
+    /// As [`read_object`](Self::read_object), for up to 1,000 objects of the resource and namespace of `sample`.
     pub async fn list_like<T: DeserializeOwned>(
         &self,
         sample: &Meta,
@@ -53,7 +53,7 @@ impl RuntimeHandle {
     }
 
     /// The Warning Events about the object with this UID.
-    pub async fn warnings<T: DeserializeOwned>(
+    pub async fn warning_events<T: DeserializeOwned>(
         &self,
         namespace: &str,
         uid: &str,

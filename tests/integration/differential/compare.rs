@@ -44,7 +44,7 @@ pub fn differences(kcm: &NormalisedObjects, shoal: &NormalisedObjects) -> Vec<Di
 
 pub fn report(found: &[Difference]) -> String {
     const SHOWN: usize = 40;
-    let mut text = format!("differences that docs/compatibility.md does not list: {}", found.len());
+    let mut text = format!("differences that allowed-differences.md does not list: {}", found.len());
     let mut heading = "";
     for Difference { object, field, kcm, shoal } in found.iter().take(SHOWN) {
         if heading != object {

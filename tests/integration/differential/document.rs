@@ -24,7 +24,7 @@ pub struct Document {
     differences: Vec<[String; 5]>,
     races: Vec<[String; 4]>,
     /// Scenarios that this release cannot run, each with the API path that it lacks.
-    pub unplayable: Vec<[String; 2]>,
+    pub skipped_scenarios: Vec<[String; 2]>,
 }
 
 impl Document {
@@ -33,10 +33,10 @@ impl Document {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(FILE);
         let markdown = std::fs::read_to_string(path).with_context(|| format!("cannot read {FILE}"))?;
         let mut document = Self::parse(&markdown)?;
-        let (older, unplayable) = (rows(&markdown, OLDER)?, rows(&markdown, NEWER_SCENARIOS)?);
+        let (older, skipped_scenarios) = (rows(&markdown, OLDER)?, rows(&markdown, NEWER_SCENARIOS)?);
         if Release::chosen()? == Release::V1_31 {
             document.differences.extend(older);
-            document.unplayable = unplayable;
+            document.skipped_scenarios = skipped_scenarios;
         }
         Ok(document)
     }
@@ -45,7 +45,7 @@ impl Document {
         Ok(Self {
             differences: rows(markdown, DIFFERENCES)?,
             races: rows(markdown, RACES)?,
-            unplayable: Vec::new(),
+            skipped_scenarios: Vec::new(),
         })
     }
 

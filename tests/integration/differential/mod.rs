@@ -1,6 +1,6 @@
 //! Runs each scenario under stock kube-controller-manager (KCM) and under shoal, and compares what they leave.
 //!
-//! `docs/compatibility.md` says what is compared, and lists the only differences that pass.
+//! `docs/compatibility.md` says what is compared, and `allowed-differences.md` lists the only differences that pass.
 
 pub mod compare;
 pub mod document;

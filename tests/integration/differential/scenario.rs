@@ -54,7 +54,9 @@ impl Scenario {
     }
 
     pub(super) async fn run(&self, pair: &ClusterPair) -> Result<()> {
-        if let Some([name, path]) = pair.document.unplayable.iter().find(|[name, _]| *name == self.name) {
+        if let Some([name, path]) =
+            pair.document.skipped_scenarios.iter().find(|[name, _]| *name == self.name)
+        {
             let answer = pair.kcm.request(http::Method::GET, path, None).await;
             let is_absent = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if it.code == 404);
             ensure!(answer.as_ref().is_err_and(is_absent), "scenario {name} could be run: {answer:?}");

@@ -24,7 +24,7 @@ use super::{AdminService, from_wire, keys};
 pub async fn examine(admin: &AdminService, key: Key) -> ExamineResponse {
     let _permit = admin.searches.acquire().await;
     let (runtime, own) = (&admin.runtime, from_wire(&key));
-    let (report, live) = tokio::join!(runtime.describe(&own), runtime.read(&own));
+    let (report, live) = tokio::join!(runtime.describe(&own), runtime.read_object(&own));
     let now = Timestamp::now();
     let mut diagnosis = match &live {
         Ok(Some(object)) => diagnose(&key, object, now),
@@ -43,7 +43,7 @@ pub async fn examine(admin: &AdminService, key: Key) -> ExamineResponse {
         // An operator's role may not allow this, and the rest stands without it.
         causes::add_warnings(
             &mut diagnosis,
-            &runtime.warnings(&key.namespace, &object.metadata.uid).await.unwrap_or_default(),
+            &runtime.warning_events(&key.namespace, &object.metadata.uid).await.unwrap_or_default(),
             now,
         );
     }
