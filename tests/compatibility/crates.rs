@@ -33,6 +33,32 @@ fn the_libraries_pass_cargo_semver_checks() -> Result<()> {
     Ok(())
 }
 
+/// cargo-semver-checks does not compare types. The release's controllers and example use most of the public API, so
+/// they stand for users' programs.
+#[test]
+fn programs_of_the_release_compile_against_these_libraries() -> Result<()> {
+    let _turn = ONE_AT_A_TIME.blocking_lock();
+    let release = Release::unpack()?;
+    let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+    let files =
+        run(Command::new("git").current_dir(ROOT).args(["ls-files", "-z", "-co", "--exclude-standard"]))?;
+    for file in files.split_terminator('\0').filter(|file| Path::new(ROOT).join(file).is_file()) {
+        let copy = dir.path().join(file);
+        fs::create_dir_all(copy.parent().context("a file has a folder")?)?;
+        fs::copy(Path::new(ROOT).join(file), copy)?;
+    }
+    for program in ["controllers/src", "examples/guestbook/src"] {
+        fs::remove_dir_all(dir.path().join(program))?;
+        std::os::unix::fs::symlink(release.source.join(program), dir.path().join(program))?;
+    }
+    let mut check = cargo("check", dir.path(), &dir.path().join("target"));
+    // As in `Release::cargo`, a profile of their own keeps these crates from overwriting those of this checkout.
+    for package in packages(dir.path())? {
+        check.arg(format!("--config=profile.dev.package.{}.codegen-units=98", package["name"]));
+    }
+    run(check.args(["--workspace", "--lib"])).map(drop)
+}
+
 /// cargo-semver-checks cannot see features in rustdoc's JSON.
 #[test]
 fn no_cargo_feature_is_gone() -> Result<()> {

@@ -65,7 +65,7 @@ fn a_mistake_is_refused_with_its_fix_and_writes_nothing() {
             "lacks `uses.index::<Widget>(\"by\", ..)`",
         ),
         (|it, plan| plan.delete(it), "lacks `uses.requires::<Widget>(&[Verb::DELETE])`"),
-        (|it, plan| plan.update(it, |it| it.spec.parts.clear()), "(&[\"update\"])"),
+        (|it, plan| plan.update(it, |it| it.spec.parts.clear()), "(&[Verb::UPDATE])"),
         (|_, plan| Ok(_ = plan.status()), "lacks `uses.status()`"),
         (|_, plan| plan.own(ConfigMap::default()).map(drop), "needs a name"),
         (|_, plan| plan.own(named::<Namespace>("a")).map(drop), "outside its namespace"),
