@@ -21,8 +21,8 @@ use crate::runtime::{Controller, ControllerDefinition, Error, ReconcileRequest};
 /// Makes a controller of a kube-runtime `reconcile` and `error_policy`, as they are.
 ///
 /// `declare` takes the place of the `owns` and `watches` calls, and lists what `reconcile`
-/// [needs](Declarations::requires). `context` is called for each reconcile, with a client that sends nothing once this replica
-/// has lost the object; state that must last goes in an `Arc` that it clones.
+/// [needs](Declarations::requires). `context` is called for each reconcile, with a client that sends nothing
+/// once this replica has lost the object; state that must last goes in an `Arc` that it clones.
 ///
 /// **Kept:** one reconcile at a time for an object in the whole ring, failover, cancellation, the epoch, the harm of
 /// a panic or a hang staying with its key, metrics, and the admin API.

@@ -169,8 +169,8 @@ impl Operator {
     async fn run(self, RunArgs { replica, workers }: RunArgs) -> Result<()> {
         let (name, stop) = (self.name, stop_requested()?);
         self.check(&replica.target.ring()?)?;
-        let limit = |it: ControllerDefinition| {
-            if let Some(workers) = workers { it.workers(workers.get()) } else { it }
+        let limit = |definition: ControllerDefinition| {
+            if let Some(workers) = workers { definition.workers(workers.get()) } else { definition }
         };
         let controllers = self.controllers.into_iter().map(limit).collect();
         let kube = replica.target.config().await;
