@@ -49,6 +49,9 @@ pub struct MembershipStatus {
     pub incarnation: Option<Incarnation>,
     /// Its Leases are current.
     pub gate_open: bool,
+    /// Its member Lease is current, whoever holds KCM's.
+    #[doc(hidden)]
+    pub renewing: bool,
     /// How many partitions it has grants for.
     pub partitions: usize,
     /// How many members the ring has, itself included.

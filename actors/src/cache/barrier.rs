@@ -37,15 +37,17 @@ impl FreshnessBarrier {
         SyncTarget { revision, since: self.acquired_at }
     }
 
-    /// Waits for those of `informers` whose resources are served.
+    /// Waits for those of `informers` whose resources can be listed.
     pub async fn wait_for(&self, informers: &[Arc<Informer>]) {
-        join_all(informers.iter().map(|informer| informer.sync_to_if_served(self.target(informer)))).await;
+        join_all(informers.iter().map(|informer| informer.sync_to_if_listable(self.target(informer)))).await;
     }
 
     /// Waits for one controller's caches, and also until its essential resources are served.
     pub async fn wait_for_controller(&self, reads: &ReadSet) {
         let essential = join_all(reads.essential().map(|informer| informer.sync_to(self.target(informer))));
-        tokio::join!(essential, self.wait_for(reads.declared()));
+        let declared =
+            reads.declared().iter().map(|informer| informer.sync_to_if_served(self.target(informer)));
+        tokio::join!(essential, join_all(declared));
     }
 
     /// Whether the handover revisions of `informers` would cover all that the last owner knew. Revisions that

@@ -7,13 +7,14 @@
 use std::any::TypeId;
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use shoal_shard::Revision;
 use tokio::sync::watch;
 
 use super::deletion_log::DeletionLog;
+use super::lag::LagEstimate;
 use super::{CachedObject, Store, SyncState, SyncTarget, UntypedChange};
 use crate::object::{Kind, Meta, Name, Namespace, Resource, decode};
 
@@ -58,6 +59,8 @@ pub(crate) struct Informer {
     pub(super) decode: fn(&Resource, &str) -> serde_json::Result<CachedObject>,
     pub(super) sync_state: watch::Sender<SyncState>,
     pub(super) sync_requests: watch::Sender<SyncRequests>,
+    pub(super) lag: Mutex<LagEstimate>,
+    observed_time: Mutex<Duration>,
     handlers: Mutex<Vec<ChangeHandler>>,
 }
 
@@ -79,6 +82,8 @@ impl Informer {
             decode: |resource, json| Ok(Arc::new(decode::meta(resource, json)?)),
             sync_state: watch::Sender::default(),
             sync_requests: watch::Sender::default(),
+            lag: Mutex::default(),
+            observed_time: Mutex::default(),
             handlers: Mutex::default(),
         }
     }
@@ -100,11 +105,27 @@ impl Informer {
         *self.sync_state.borrow()
     }
 
-    /// Waits until `holds` is true, trying it after each change of the cache. It also returns if the resource
-    /// cannot be listed, or if this informer is retired.
+    /// How far the cache is known to be behind. A resource that is not served has nothing to be behind.
+    pub fn lag(&self) -> Duration {
+        if self.sync_state().unserved { Duration::ZERO } else { self.lag.lock().lag(Instant::now()) }
+    }
+
+    /// A clock that runs only while this cache follows the cluster. It stands still while the watch is down or
+    /// lags, while the process is frozen, and while the API server takes no writes.
+    pub fn observed_time(&self) -> Duration {
+        *self.observed_time.lock()
+    }
+
+    pub fn advance_observed_time(&self, by: Duration) {
+        *self.observed_time.lock() += by;
+    }
+
+    /// Waits until `holds` is true, trying it after each change of the cache. It also returns if this informer is
+    /// retired, or if its resource cannot be listed and no controller has a view of it.
     pub async fn wait_until(&self, mut holds: impl FnMut(&SyncState) -> bool) {
-        let is_over =
-            |sync_state: &SyncState| sync_state.unlistable || sync_state.retired || holds(sync_state);
+        let is_over = |sync_state: &SyncState| {
+            sync_state.unlistable && self.view.is_none() || sync_state.retired || holds(sync_state)
+        };
         // The sender is `self`, so the channel cannot close.
         let _ = self.sync_state.subscribe().wait_for(is_over).await;
     }
@@ -130,6 +151,14 @@ impl Informer {
         }
     }
 
+    /// The same, but neither does it wait for a resource that cannot be listed.
+    pub async fn sync_to_if_listable(&self, target: SyncTarget) {
+        tokio::select! {
+            () = self.sync_to_if_served(target) => {}
+            () = self.wait_until(|sync_state| sync_state.unlistable) => {}
+        }
+    }
+
     /// Whether its resource is not served, and may have objects.
     pub fn is_unserved_with_objects(&self) -> bool {
         self.sync_state().is_unserved_with_objects(&self.store)
@@ -138,6 +167,8 @@ impl Informer {
     /// Distrusts every revision seen so far, because etcd was restored. This forces a new list.
     pub fn invalidate(&self) {
         self.deletions.clear();
+        // If that list fails, no barrier may pass on the strength of the old revisions.
+        self.sync_state.send_modify(|sync_state| _ = sync_state.synced_at.take_if(|_| !sync_state.unserved));
         self.sync_requests.send_modify(|sync_requests| sync_requests.invalidated_at = Some(Instant::now()));
     }
 

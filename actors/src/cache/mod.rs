@@ -11,6 +11,7 @@ mod deletion_log;
 mod discovery;
 mod informer;
 mod informers;
+mod lag;
 mod metadata_cache;
 mod read_set;
 mod store;

@@ -20,7 +20,8 @@ pub(crate) struct SyncState {
     pub last_change: Revision,
     /// The cache shows every change made before this moment. Unset until the first list.
     pub synced_at: Option<Instant>,
-    /// Nobody waits for it: its resource was discovered, and is not served or cannot be listed.
+    /// Its lists keep failing, or it was discovered and is not served. Only the controllers that have a view of it
+    /// wait for it.
     pub unlistable: bool,
     /// The API server does not have its resource, as before an upgrade or without the CRD. The cache keeps
     /// what it last showed, and only the controllers that need it wait for it.

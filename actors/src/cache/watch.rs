@@ -19,8 +19,10 @@ mod backoff;
 mod list;
 mod metadata_check;
 mod relist;
+mod sample;
 mod stream;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -38,8 +40,8 @@ use crate::api::{ApiServer, Failure, Request, RequestError, describe};
 use crate::backoff::Backoff;
 use crate::object::decode::{self, parse_revision};
 
-/// A watch younger than this is resumed after a list that shows nothing new. Each new watch costs a TLS
-/// handshake, which would add to the overload that makes a write gate close again and again.
+/// A watch younger than this is resumed after a list that shows nothing new. Opening them all anew would add to
+/// the overload that makes a write gate close again and again.
 const MAX_RESUMABLE_AGE: Duration = Duration::from_secs(30);
 /// The longest that a relist is put off because the last list was slow.
 const MAX_RELIST_DELAY: Duration = Duration::from_secs(5);
@@ -50,10 +52,7 @@ const UNSERVED_RETRY: Backoff = Backoff::new(Duration::from_millis(500), Duratio
 /// Lists and watches the informer's resource until this future is dropped.
 pub(crate) async fn list_and_watch(informer: Arc<Informer>, api: ApiServer, backlog: Arc<Backlog>) {
     let reflector = Reflector { informer, api, backlog, skip_to: Mutex::default() };
-    let (mut state, mut failures) = (ReflectorState::Listing { paused: None }, ListFailures::default());
-    loop {
-        state = reflector.step(state, &mut failures).await;
-    }
+    tokio::join!(reflector.run(), reflector.sample_revisions());
 }
 
 /// What the loop is doing.
@@ -103,6 +102,13 @@ struct Reflector {
 struct ResourceVersion(String);
 
 impl Reflector {
+    async fn run(&self) -> Infallible {
+        let (mut state, mut failures) = (ReflectorState::Listing { paused: None }, ListFailures::default());
+        loop {
+            state = self.step(state, &mut failures).await;
+        }
+    }
+
     /// Does the work of one state, and returns the next.
     async fn step<'a>(
         &'a self,
@@ -135,6 +141,7 @@ impl Reflector {
         let (began, is_first) = (Instant::now(), self.informer.sync_state().synced_at.is_none());
         // Nobody asked for a discovered resource by name, so nobody waits for one that cannot be listed.
         let is_discovered = self.informer.view.is_none();
+        self.informer.lag.lock().on_watch_stopped(began);
         let (version, was_current) = match self.list().await {
             Ok(listed) => listed,
             Err(error) if error.is(Failure::NotServed) => {
@@ -146,7 +153,7 @@ impl Reflector {
             }
             Err(error) => {
                 let delay = self.note_failure(&mut failures.backoff, began, &error);
-                if failures.backoff.is_broken && is_discovered {
+                if failures.backoff.is_broken {
                     self.informer.sync_state.send_modify(|sync_state| sync_state.unlistable = true);
                 }
                 return ReflectorState::BackingOff { delay };
@@ -161,6 +168,8 @@ impl Reflector {
         let delay = if is_first { Duration::ZERO } else { (began.elapsed() * 3).min(MAX_RELIST_DELAY) };
         let resumed = paused.filter(|watch| was_current && watch.opened.elapsed() < MAX_RESUMABLE_AGE);
         *self.skip_to.lock() = resumed.is_some().then(|| parse_revision(&version.0));
+        let is_watching = resumed.is_some() && self.informer.sync_state().watching;
+        self.informer.lag.lock().on_list(Instant::now(), is_watching);
         let open =
             || RunningWatch { opened: Instant::now(), run: Box::pin(self.watch_until_expired(version)) };
         ReflectorState::Watching {
@@ -200,7 +209,8 @@ impl Reflector {
             debug!(%resource, %error, "a list or a watch failed");
         }
         // Controllers are stopped while a cache that they read is behind.
-        if self.informer.view.is_some() { pause.min(Duration::from_secs(2)) } else { pause }
+        let pause = if self.informer.view.is_some() { pause.min(Duration::from_secs(2)) } else { pause };
+        pause.max(error.retry_after.unwrap_or_default())
     }
 
     fn note_success(&self, backoff: &mut WatchBackoff) {

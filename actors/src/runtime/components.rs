@@ -13,7 +13,7 @@ use tokio::task::spawn_local;
 use super::controller_actor::ControllerActor;
 use super::{
     Arbiters, ControllerContext, ControllerDefinition, Options, RunningController, RuntimeError,
-    RuntimeHandle, Setup,
+    RuntimeHandle, Setup, health,
 };
 use crate::api::{ApiServer, FlowControl, ServiceAccountToken};
 use crate::cache::{Backlog, DiscoveryWatcher, Informer, list_and_watch};
@@ -130,6 +130,7 @@ impl ReplicaComponents {
                 self.backlog.clone(),
             ));
         }
+        spawn_local(health::advance_observed_time(self.required.clone(), handle.clone()));
         if handle.informers.wants_all_kinds() {
             spawn_local(self.discovery.clone().run());
         }

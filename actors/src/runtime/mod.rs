@@ -12,6 +12,7 @@ mod definition;
 mod error;
 mod granted_rules;
 mod handle;
+mod health;
 mod history;
 mod key_actor;
 mod options;

@@ -5,11 +5,10 @@
 
 use std::time::{Duration, Instant};
 
-use shoal_shard::Revision;
 use tokio::time::{sleep_until, timeout};
 
 use super::Reflector;
-use crate::api::{ListPage, PAGE_SIZE};
+use crate::api::PAGE_SIZE;
 use crate::cache::SyncTarget;
 
 /// A watch that is silent this long is taken to have nothing more to deliver.
@@ -59,12 +58,5 @@ impl Reflector {
             self.informer.sync_state.send_modify(|sync_state| sync_state.synced_at = Some(began));
         }
         true
-    }
-
-    async fn latest_revision(&self) -> Option<Revision> {
-        let request = self.request().page(1, "");
-        let body = self.api.call(&request).await.ok()?;
-        let page: ListPage = request.parse(&body).ok()?;
-        page.metadata.resource_version.parse().ok().map(Revision)
     }
 }

@@ -24,7 +24,7 @@ use crate::object::decode::parse_revision;
 const BATCH_INTERVAL: Duration = Duration::from_millis(40);
 const MAX_BATCH_BYTES: usize = 1 << 20;
 /// Bookmarks come every minute, so a longer silence may be a dead connection.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(150);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Sets `watching` in the informer's sync state, until it is dropped.
 struct WatchingGuard<'a>(&'a Informer);
@@ -32,6 +32,7 @@ struct WatchingGuard<'a>(&'a Informer);
 impl<'a> WatchingGuard<'a> {
     fn new(informer: &'a Informer) -> Self {
         informer.sync_state.send_modify(|sync_state| sync_state.watching = true);
+        informer.lag.lock().on_watch_opened(Instant::now());
         Self(informer)
     }
 }
@@ -39,6 +40,7 @@ impl<'a> WatchingGuard<'a> {
 impl Drop for WatchingGuard<'_> {
     fn drop(&mut self) {
         self.0.sync_state.send_modify(|sync_state| sync_state.watching = false);
+        self.0.lag.lock().on_watch_stopped(Instant::now());
     }
 }
 
@@ -122,7 +124,7 @@ impl Reflector {
     fn apply_events(&self, events: &[u8], version: &mut ResourceVersion) -> Result<(), String> {
         let _timer = DecodeTimer::start(&self.api.metrics);
         let mut updates = Vec::new();
-        let (mut last, skip_to) = (None, *self.skip_to.lock());
+        let (mut last, mut last_change, skip_to) = (None, Revision(0), *self.skip_to.lock());
         for event in serde_json::Deserializer::from_slice(events).into_iter::<WatchEvent>() {
             let WatchEvent { event_type, object } = event.map_err(|error| describe(&error))?;
             let (mut revision, before) = (Revision(0), updates.len());
@@ -142,8 +144,13 @@ impl Reflector {
             }
             if skip_to >= Some(revision) {
                 updates.truncate(before);
+            } else {
+                last_change = last_change.max(revision);
             }
             last = Some((object, revision));
+        }
+        if last_change != Revision(0) {
+            self.informer.lag.lock().on_event(Instant::now(), last_change);
         }
         match last {
             Some((object, Revision(0))) => {

@@ -1,0 +1,38 @@
+//! Asks the API server for its present revision of a resource, against which the watch's lag is measured.
+
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use shoal_shard::Revision;
+use tokio::time::sleep;
+
+use super::Reflector;
+use crate::api::{ListPage, Request};
+
+const INTERVAL: Duration = Duration::from_secs(2);
+
+impl Reflector {
+    /// Takes samples while the watch delivers events. Only caches that a controller has a view of are worth
+    /// those requests.
+    pub(super) async fn sample_revisions(&self) -> Infallible {
+        if self.informer.view.is_none() {
+            return std::future::pending().await;
+        }
+        loop {
+            sleep(INTERVAL).await;
+            let is_needed = self.informer.lag.lock().needs_sample();
+            if is_needed && let Some(revision) = self.latest_revision().await {
+                self.informer.lag.lock().on_sample(Instant::now(), revision);
+            }
+        }
+    }
+
+    /// A list of one name costs the API server a single lookup, and is still consistent.
+    pub(super) async fn latest_revision(&self) -> Option<Revision> {
+        let list = Request::list(&self.informer.resource, &"default".into()).metadata_only();
+        let request = list.query("fieldSelector", "metadata.name=shoal-latest-revision");
+        let body = self.api.call(&request).await.ok()?;
+        let page: ListPage = request.parse(&body).ok()?;
+        page.metadata.resource_version.parse().ok().map(Revision)
+    }
+}
