@@ -1,7 +1,7 @@
 //! Clients whose credentials are renewed in the background.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -12,8 +12,11 @@ use tracing::{info, warn};
 use crate::Error;
 use crate::client::client;
 use crate::credentials::{ResolvedConfig, files};
+use crate::pool::Pool;
 use crate::source::KubeconfigOrigin;
 
+/// Threads take these in turn. Each has its own connections, so this bounds their number.
+const POOLS: usize = 4;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// The shortest time between two renewals after a failure or a `401`.
 const MIN_RETRY_INTERVAL: Duration = Duration::from_secs(10);
@@ -39,11 +42,14 @@ struct ThreadClients {
     /// One client per thread. A client's tasks run on the thread that made it, so sharing one would wake two threads
     /// for each request.
     clients: ThreadLocal<kube::Client>,
+    pools: [Pool; POOLS],
+    next_pool: AtomicUsize,
 }
 
-impl From<kube::Config> for ThreadClients {
-    fn from(config: kube::Config) -> Self {
-        Self { config, clients: ThreadLocal::new() }
+impl From<ResolvedConfig> for ThreadClients {
+    fn from(ResolvedConfig { config, connectors, .. }: ResolvedConfig) -> Self {
+        let pools = std::array::from_fn(|_| Pool::new(connectors.clone()));
+        Self { config, clients: ThreadLocal::new(), pools, next_pool: AtomicUsize::new(0) }
     }
 }
 
@@ -68,7 +74,7 @@ impl Connection {
     fn start(mut renewer: CredentialRenewer) -> Result<Self, Error> {
         // kube uses the process's default crypto provider, so install ours first.
         crate::provider();
-        let current = RwLock::new(Arc::new(renewer.resolve()?.config.into()));
+        let current = RwLock::new(Arc::new(renewer.resolve()?.into()));
         let shared = Arc::new(SharedState { current, rejected: AtomicBool::new(false) });
         if !renewer.watched.is_empty() || renewer.config.auth_info.exec.is_some() {
             let shared = Arc::downgrade(&shared);
@@ -86,7 +92,9 @@ impl Connection {
             ClientSource::Fixed(client) => Ok(client.clone()),
             ClientSource::Renewed(shared) => {
                 let current = shared.current.read().clone();
-                current.clients.get_or_try(|| client(&current.config)).cloned()
+                let pool =
+                    || current.pools[current.next_pool.fetch_add(1, Ordering::Relaxed) % POOLS].clone();
+                current.clients.get_or_try(|| client(&current.config, pool())).cloned()
             }
         }
     }
@@ -111,6 +119,15 @@ impl Connection {
     pub fn rejected(&self) {
         if let ClientSource::Renewed(shared) = &self.0 {
             shared.rejected.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// Replaces the HTTP/2 connections, which behind a balancer may lead to another server. Requests finish on the
+    /// old ones, and watches end.
+    #[doc(hidden)]
+    pub fn reconnect(&self) {
+        if let ClientSource::Renewed(shared) = &self.0 {
+            shared.current.read().pools.iter().for_each(Pool::reconnect);
         }
     }
 
@@ -148,7 +165,7 @@ impl CredentialRenewer {
             match self.resolve() {
                 Ok(resolved) if resolved.equals(&shared.current.read().config) => {}
                 Ok(resolved) => {
-                    *shared.current.write() = Arc::new(resolved.config.into());
+                    *shared.current.write() = Arc::new(resolved.into());
                     info!("switched to new credentials for the API server");
                 }
                 Err(error) => {

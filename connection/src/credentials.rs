@@ -5,14 +5,16 @@ use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use kube::client::ClientBuilder;
+use kube::client::{ClientBuilder, ConfigExt};
 
+use crate::connector::Connectors;
 use crate::source::KubeconfigOrigin;
 use crate::{Error, plugin};
 
 /// A configuration from which a client is made at once, with no file read and no program run.
 pub(crate) struct ResolvedConfig {
     pub config: kube::Config,
+    pub connectors: Connectors,
     /// When 80% of the credentials' lifetime has passed, if their expiry is known.
     pub renew_at: Option<Instant>,
 }
@@ -48,9 +50,13 @@ impl ResolvedConfig {
                 Instant::now().checked_add(life.mul_f64(0.8))
             });
         }
-        // Building a client also rejects a new certificate whose key has not been written yet.
-        ClientBuilder::try_from(config.clone())?;
-        Ok(Self { config, renew_at })
+        // What would keep a client from being made is reported now, and not with the first request.
+        config.auth_layer()?;
+        config.extra_headers_layer()?;
+        if config.proxy_url.is_some() {
+            ClientBuilder::try_from(config.clone())?;
+        }
+        Ok(Self { connectors: Connectors::new(&config)?, config, renew_at })
     }
 
     /// Whether both have the same credentials and CA.

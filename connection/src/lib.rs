@@ -1,4 +1,5 @@
-//! Reads kubeconfigs as kubectl does, and keeps their credentials current.
+//! Reads kubeconfigs as kubectl does, keeps their credentials current, and keeps connections to an API server that
+//! works.
 //!
 //! It serves shoal's other crates, and may change in any release.
 //!
@@ -16,13 +17,16 @@
 
 mod client;
 mod connection;
+mod connector;
 mod credentials;
 mod plugin;
+mod pool;
 mod refusals;
 mod source;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod warnings;
 
 use std::path::PathBuf;
 

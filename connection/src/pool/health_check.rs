@@ -1,0 +1,119 @@
+//! Moves off a connection whose server cannot work.
+//!
+//! A server that has lost etcd still answers pings, and its watches stay open and silent. Its `/readyz` fails,
+//! so each connection in use asks for that. A connection is given up only for one whose server is ready: if
+//! all servers are ill alike, nothing is dropped.
+
+use std::pin::pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use http::header::{AUTHORIZATION, USER_AGENT};
+use http::{HeaderValue, Request};
+use kube::client::Body;
+use tokio::time::{Instant, sleep, timeout};
+use tower::BoxError;
+use tracing::{info, warn};
+
+use super::http2::Http2Connection;
+use super::{Pool, PoolState, first_success};
+
+const INTERVAL: Duration = Duration::from_millis(1500);
+/// The API server gives etcd two seconds to answer its own check.
+const SLOW_ANSWER: Duration = Duration::from_millis(2500);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// After this many searches in vain, the pause between them grows no further.
+const MAX_FAILED_SEARCHES: u32 = 3;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+/// How long the requests on a replaced connection get to finish.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Checks a connection for as long as it is used, and then closes it.
+pub(super) async fn run(pool: Weak<PoolState>, connection: Arc<Http2Connection>) {
+    let (mut failed_searches, mut used_at, mut is_ill) = (0, Instant::now(), false);
+    while !is_ill && !connection.is_closed() && used_at.elapsed() < IDLE_TIMEOUT {
+        let is_asked = timeout(INTERVAL * (failed_searches + 1), connection.replace.notified()).await.is_ok();
+        if !connection.has_progressed.swap(false, Relaxed) && connection.streams() == 0 {
+            continue;
+        }
+        used_at = Instant::now();
+        // Without its pool, the connection has credentials that were replaced.
+        let Some(pool) = pool.upgrade().map(Pool) else { break };
+        let found = if is_asked {
+            search(&pool, &connection).await.map(Some)
+        } else {
+            check(&pool, &connection).await
+        };
+        match found {
+            Ok(None) => failed_searches = 0,
+            Err(_) => failed_searches = MAX_FAILED_SEARCHES.min(failed_searches + 1),
+            Ok(Some(better)) => {
+                pool.add(better);
+                if is_asked {
+                    info!("reconnected to the API server");
+                    break;
+                }
+                warn!("left a connection to an API server that was not ready, for one that is");
+                is_ill = true;
+            }
+        }
+    }
+    if let Some(pool) = pool.upgrade() {
+        pool.connections.lock().retain(|other| !Arc::ptr_eq(other, &connection));
+    }
+    let deadline = Instant::now() + DRAIN_TIMEOUT;
+    while connection.requests.load(Relaxed) > 0 && Instant::now() < deadline {
+        connection.has_progressed.store(false, Relaxed);
+        sleep(Duration::from_millis(500)).await;
+        if is_ill && !connection.has_progressed.load(Relaxed) {
+            break;
+        }
+    }
+    connection.abort();
+}
+
+/// A better connection, or `None` if this one's server is ready. It fails if no server is.
+async fn check(pool: &Pool, connection: &Http2Connection) -> Result<Option<Arc<Http2Connection>>, BoxError> {
+    let authorization = connection.authorization.lock().clone();
+    let mut answer = pin!(ask_readiness(pool, connection, authorization));
+    match timeout(SLOW_ANSWER, &mut answer).await {
+        Ok(Ok(())) => Ok(None),
+        Ok(Err(_)) => search(pool, connection).await.map(Some),
+        Err(_) => tokio::select! {
+            Ok(()) = answer => Ok(None),
+            found = search(pool, connection) => found.map(Some),
+        },
+    }
+}
+
+/// A new connection, whose server is ready.
+async fn search(pool: &Pool, old: &Http2Connection) -> Result<Arc<Http2Connection>, BoxError> {
+    let attempt = || async {
+        let new = Http2Connection::open(&pool.0.connectors).await?.ok_or("no HTTP/2")?;
+        let authorization = old.authorization.lock().clone();
+        ask_readiness(pool, &new, authorization).await?;
+        Ok(new)
+    };
+    // A server that knows that it is not ready says so at once, and the balancer may then choose another.
+    match first_success(attempt).await {
+        Err(_) => first_success(attempt).await,
+        found => found,
+    }
+}
+
+/// The request has credentials, because the API server closes an HTTP/2 connection after an anonymous one.
+async fn ask_readiness(
+    pool: &Pool,
+    connection: &Http2Connection,
+    authorization: Option<HeaderValue>,
+) -> Result<(), BoxError> {
+    let mut request =
+        Request::get(format!("{}/readyz", pool.0.connectors.server.to_string().trim_end_matches('/')))
+            .header(USER_AGENT, concat!("shoal-connection/", env!("CARGO_PKG_VERSION")))
+            .body(Body::empty())?;
+    request.headers_mut().extend(authorization.map(|value| (AUTHORIZATION, value)));
+    let response = timeout(ANSWER_TIMEOUT, connection.sender.clone().send_request(request)).await??;
+    // A refusal to answer says nothing against the server.
+    if response.status().is_server_error() { Err("not ready".into()) } else { Ok(()) }
+}

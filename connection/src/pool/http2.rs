@@ -1,0 +1,172 @@
+//! One HTTP/2 connection, and the count of its streams.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use http::header::AUTHORIZATION;
+use http::{HeaderValue, Request, Response};
+use http_body_util::BodyExt;
+use hyper::client::conn::{TrySendError, http2};
+use hyper_util::client::legacy::connect::Connection;
+use hyper_util::rt::TokioTimer;
+use kube::client::Body;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
+use tower::{BoxError, ServiceExt};
+
+use super::ResponseBody;
+use crate::connector::{CONNECT_TIMEOUT, Connectors};
+
+/// How long the server may be silent before it gets a ping.
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
+/// How much of one response may wait unread.
+const STREAM_WINDOW: u32 = 1 << 20;
+/// It is large, so that watches which are not being read cannot stop the other streams.
+const CONNECTION_WINDOW: u32 = 1 << 30;
+/// The limit on streams that HTTP/2 recommends, and that holds until the server has stated its own.
+const INITIAL_MAX_STREAMS: usize = 100;
+
+pub(super) struct Http2Connection {
+    pub sender: http2::SendRequest<Body>,
+    max_streams: Arc<AtomicUsize>,
+    pub watches: AtomicUsize,
+    /// The open streams that are not watches.
+    pub requests: AtomicUsize,
+    /// Set whenever a request starts, or gets a part of its response.
+    pub has_progressed: AtomicBool,
+    /// The credentials of the last request, with which the connection is checked.
+    pub authorization: Mutex<Option<HeaderValue>>,
+    pub replace: Notify,
+    /// Ends the connection's tasks, and so all its streams, when set or dropped.
+    aborted: watch::Sender<bool>,
+}
+
+/// One of a connection's streams, until this is dropped.
+pub(super) struct StreamPermit {
+    connection: Arc<Http2Connection>,
+    is_watch: bool,
+}
+
+impl Http2Connection {
+    /// `None` if the server does not speak HTTP/2.
+    pub async fn open(connectors: &Connectors) -> Result<Option<Arc<Self>>, BoxError> {
+        let connect =
+            timeout(CONNECT_TIMEOUT, connectors.negotiating.clone().oneshot(connectors.server.clone()));
+        let stream = connect.await.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))??;
+        if !stream.connected().is_negotiated_h2() {
+            return Ok(None);
+        }
+        let (aborted, executor) = watch::channel(false);
+        let executor = AbortableExecutor(executor);
+        let (sender, driver) = http2::Builder::new(executor.clone())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_TIMEOUT)
+            .keep_alive_while_idle(true)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .initial_max_send_streams(INITIAL_MAX_STREAMS)
+            .handshake(stream)
+            .await?;
+        let max_streams = Arc::new(AtomicUsize::new(INITIAL_MAX_STREAMS));
+        let stated = max_streams.clone();
+        hyper::rt::Executor::execute(&executor, async move {
+            let mut driver = pin!(driver);
+            let drive = std::future::poll_fn(|context| {
+                stated.store(driver.current_max_send_streams(), Relaxed);
+                driver.as_mut().poll(context)
+            });
+            // Each stream reports the failure to its own caller.
+            drive.await.ok();
+        });
+        let (watches, requests, has_progressed, authorization, replace) = Default::default();
+        Ok(Some(Arc::new(Self {
+            sender,
+            max_streams,
+            watches,
+            requests,
+            has_progressed,
+            authorization,
+            replace,
+            aborted,
+        })))
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.sender.is_closed()
+    }
+
+    pub fn streams(&self) -> usize {
+        self.watches.load(Relaxed) + self.requests.load(Relaxed)
+    }
+
+    pub fn abort(&self) {
+        self.aborted.send_replace(true);
+    }
+
+    /// A stream, unless the server's limit is reached. A request over the limit would wait for a watch to end.
+    pub fn reserve(self: &Arc<Self>, request: &Request<Body>) -> Option<StreamPermit> {
+        // One stream is kept for the health check.
+        if self.streams() >= self.max_streams.load(Relaxed).saturating_sub(1).max(1) {
+            return None;
+        }
+        let is_watch =
+            request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
+        let permit = StreamPermit { connection: self.clone(), is_watch };
+        permit.count().fetch_add(1, Relaxed);
+        permit.note_progress();
+        *self.authorization.lock() = request.headers().get(AUTHORIZATION).cloned();
+        Some(permit)
+    }
+}
+
+impl StreamPermit {
+    pub async fn send(
+        self,
+        request: Request<Body>,
+    ) -> Result<Response<ResponseBody>, Box<TrySendError<Request<Body>>>> {
+        let response = self.connection.sender.clone().try_send_request(request).await?;
+        Ok(response.map(|body| {
+            let body = body.map_frame(move |frame| {
+                self.note_progress();
+                frame
+            });
+            body.boxed()
+        }))
+    }
+
+    fn note_progress(&self) {
+        self.connection.has_progressed.fetch_or(!self.is_watch, Relaxed);
+    }
+
+    fn count(&self) -> &AtomicUsize {
+        if self.is_watch { &self.connection.watches } else { &self.connection.requests }
+    }
+}
+
+impl Drop for StreamPermit {
+    fn drop(&mut self) {
+        self.count().fetch_sub(1, Relaxed);
+    }
+}
+
+/// Spawns a connection's tasks so that they can be ended. hyper itself keeps them while any stream is open.
+#[derive(Clone)]
+struct AbortableExecutor(watch::Receiver<bool>);
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for AbortableExecutor {
+    fn execute(&self, task: F) {
+        let mut aborted = self.0.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                () = task => {}
+                _ = aborted.changed() => {}
+            }
+        });
+    }
+}
