@@ -1,6 +1,7 @@
 //! The command lines of the control plane's programs, and how to tell that each is up.
 
 use std::{
+    net::SocketAddr,
     path::{Path, PathBuf},
     process::Command,
     sync::atomic::{AtomicU32, Ordering},
@@ -29,19 +30,24 @@ const LAZY_GC: (&str, &str) = ("GOGC", "300");
 pub(crate) struct Launcher {
     dir: PathBuf,
     started: AtomicU32,
+    /// Replaces the etcd that would be found or downloaded.
+    etcd: Option<PathBuf>,
     /// The release of the programs that start from now on.
     pub(crate) release: Mutex<Release>,
 }
 
 impl Launcher {
-    pub(crate) fn new(dir: &Path, release: Release) -> Self {
-        Self { dir: dir.to_owned(), started: AtomicU32::new(0), release: Mutex::new(release) }
+    pub(crate) fn new(dir: &Path, release: Release, etcd: Option<PathBuf>) -> Self {
+        Self { dir: dir.to_owned(), started: AtomicU32::new(0), etcd, release: Mutex::new(release) }
     }
 
     /// A command that sees none of the user's kubeconfig, proxy or `ETCD_*` settings.
     pub(crate) async fn command(&self, name: &'static str) -> Result<Command> {
         let release = *self.release.lock();
-        let mut command = Command::new(locate(name, release).await?);
+        let mut command = Command::new(match &self.etcd {
+            Some(program) if name == binaries::ETCD => program.clone(),
+            _ => locate(name, release).await?,
+        });
         command.env_clear().env("HOME", &self.dir).envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         Ok(command)
     }
@@ -74,7 +80,7 @@ impl Launcher {
 
     pub(crate) async fn api_server(
         &self,
-        etcd: &Port,
+        etcd: SocketAddr,
         port: &Port,
         extra: &[String],
         admin: &kube::Client,
@@ -157,7 +163,8 @@ impl Launcher {
     }
 }
 
-async fn answers(client: &kube::Client, path: &str) -> bool {
+/// Whether a GET succeeds within 10 s.
+pub(crate) async fn answers(client: &kube::Client, path: &str) -> bool {
     let Ok(request) = http::Request::get(path).body(Vec::new().into()) else { return false };
     let response = timeout(Duration::from_secs(10), client.send(request)).await;
     matches!(response, Ok(Ok(response)) if response.status().is_success())

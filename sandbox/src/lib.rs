@@ -20,6 +20,7 @@ mod binaries;
 mod cleanup;
 mod control_plane;
 mod csi;
+mod encryption;
 mod error;
 mod etcd;
 #[doc(hidden)]

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    net::SocketAddr,
     path::{Path, PathBuf},
     sync::atomic::{AtomicU32, Ordering},
 };
@@ -18,6 +19,8 @@ use crate::{Result, error::ActionContext};
 pub(crate) const CA_CERT: &str = "ca.crt";
 pub(crate) const CA_KEY: &str = "ca.key";
 pub(crate) const SERVICE_ACCOUNT_KEY: &str = "sa.key";
+pub(crate) const SERVING_CERT: &str = "apiserver.crt";
+pub(crate) const SERVING_KEY: &str = "apiserver.key";
 pub(crate) const FRONT_PROXY_USER: &str = "front-proxy-client";
 
 /// Someone who can call the sandbox's API server.
@@ -41,6 +44,15 @@ impl User {
     /// A new client, which lives on the current Tokio runtime.
     pub fn client(&self) -> Result<kube::Client> {
         kube::Client::try_from(self.config()).during("build a client")
+    }
+
+    /// The settings for another API server of the same sandbox.
+    pub(crate) fn config_at(&self, server: SocketAddr) -> kube::Config {
+        let mut config = self.config();
+        config.cluster_url =
+            format!("https://{server}").parse().expect("a socket address is a valid authority");
+        config.default_retry = false;
+        config
     }
 }
 
@@ -66,8 +78,8 @@ impl Pki {
         for (name, pem) in [
             (CA_CERT, ca.pem()),
             (CA_KEY, ca.key().serialize_pem()),
-            ("apiserver.crt", serving_cert),
-            ("apiserver.key", serving_key),
+            (SERVING_CERT, serving_cert),
+            (SERVING_KEY, serving_key),
             ("front-proxy-ca.crt", proxy_ca.pem()),
             ("front-proxy-client.crt", proxy_cert),
             ("front-proxy-client.key", proxy_key),

@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    net::SocketAddr,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -15,6 +16,7 @@ use crate::{
     binaries,
     cleanup::ScratchDir,
     control_plane::{AUDIT_LOG, AUDIT_POLICY, Launcher},
+    encryption,
     error::ActionContext,
     etcd::{Etcd, EtcdSnapshot},
     free_port,
@@ -34,6 +36,8 @@ pub struct Builder {
     audit: bool,
     heartbeat: Duration,
     shoal: Option<PathBuf>,
+    etcd: Option<PathBuf>,
+    encrypt_secrets: bool,
     api_server_args: Vec<String>,
 }
 
@@ -79,6 +83,16 @@ impl Builder {
         Self { shoal: Some(program.into()), ..self }
     }
 
+    /// The absolute path of the etcd to run. By default it is found or downloaded like the other programs.
+    pub fn etcd_program(self, program: impl Into<PathBuf>) -> Self {
+        Self { etcd: Some(program.into()), ..self }
+    }
+
+    /// Whether Secrets are encrypted at rest, under a key that is made for this sandbox. Off by default.
+    pub fn encrypt_secrets(self, encrypt_secrets: bool) -> Self {
+        Self { encrypt_secrets, ..self }
+    }
+
     /// Adds a flag to kube-apiserver's command line, after the sandbox's own.
     pub fn api_server_arg(mut self, arg: impl Into<String>) -> Self {
         self.api_server_args.push(arg.into());
@@ -116,11 +130,15 @@ impl Builder {
                 "--audit-log-maxsize=1000000".to_owned(),
             ]);
         }
+        if self.encrypt_secrets {
+            api_server_args.push(encryption::configure(dir.path())?);
+        }
         api_server_args.extend_from_slice(&self.api_server_args);
 
-        let launcher = Launcher::new(dir.path(), self.release.map_or_else(Release::chosen, Ok)?);
+        let release = self.release.map_or_else(Release::chosen, Ok)?;
+        let launcher = Launcher::new(dir.path(), release, self.etcd.clone());
         let etcd = Etcd::start(&launcher).await?;
-        let api_server = launcher.api_server(&etcd.port, &api_port, &api_server_args, &client).await?;
+        let api_server = launcher.api_server(etcd.port.addr(), &api_port, &api_server_args, &client).await?;
 
         let controller_manager = pki.user(&url, "system:kube-controller-manager", None)?;
         let image =
@@ -190,6 +208,8 @@ impl Sandbox {
             audit: false,
             heartbeat: Duration::from_secs(10),
             shoal: None,
+            etcd: None,
+            encrypt_secrets: false,
             api_server_args: Vec::new(),
         }
     }
@@ -249,8 +269,13 @@ impl Sandbox {
         &self.nodes
     }
 
+    /// Where the API server listens.
+    pub fn api_server_address(&self) -> SocketAddr {
+        self.api_port.addr()
+    }
+
     /// Where etcd serves its clients, over plain HTTP.
-    pub fn etcd_address(&self) -> std::net::SocketAddr {
+    pub fn etcd_address(&self) -> SocketAddr {
         self.etcd.port.addr()
     }
 
@@ -294,11 +319,19 @@ impl Sandbox {
     /// Starts the API server on its old port, after killing it if it still runs, and waits until it is ready.
     pub async fn restart_api_server(&self) -> Result<()> {
         self.stop_api_server().await?;
-        let server =
-            self.launcher.api_server(&self.etcd.port, &self.api_port, &self.api_server_args, &self.client);
-        let server = server.await?;
+        let server = self.launch_api_server(self.etcd_address(), &self.api_port, &self.client).await?;
         *self.api_server.lock() = Some(Arc::new(server));
         Ok(())
+    }
+
+    /// Starts an API server with this sandbox's flags, and waits until `admin` finds it ready.
+    pub(crate) async fn launch_api_server(
+        &self,
+        etcd: SocketAddr,
+        port: &Port,
+        admin: &kube::Client,
+    ) -> Result<Process> {
+        self.launcher.api_server(etcd, port, &self.api_server_args, admin).await
     }
 
     /// The release of its API server.

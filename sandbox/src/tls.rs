@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,8 +10,11 @@ use axum::serve::Listener;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 use tokio_rustls::server::TlsStream;
+
+use crate::pki::{SERVING_CERT, SERVING_KEY};
 
 /// A listener for `axum::serve` on a free port of loopback, for a webhook or an aggregated API.
 pub struct TlsListener {
@@ -26,10 +30,7 @@ impl TlsListener {
         let identity = rcgen::generate_simple_self_signed(names).map_err(io::Error::other)?;
         let (certificate, key) =
             (identity.cert.pem(), PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der()));
-        let config = ServerConfig::builder_with_provider(shoal_connection::provider())
-            .with_safe_default_protocol_versions()
-            .and_then(|it| it.with_no_client_auth().with_single_cert(vec![identity.cert.into()], key.into()))
-            .map_err(io::Error::other)?;
+        let config = server_config(identity.cert.into(), key.into())?;
         Ok(Self {
             socket: TcpListener::bind("127.0.0.1:0").await?,
             acceptor: Arc::new(config).into(),
@@ -61,4 +62,23 @@ impl Listener for TlsListener {
     fn local_addr(&self) -> io::Result<SocketAddr> {
         self.socket.local_addr()
     }
+}
+
+/// Accepts HTTP/2 and HTTP/1.1 under the API server's certificate, which is in `dir`.
+pub(crate) fn api_server_acceptor(dir: &Path) -> io::Result<TlsAcceptor> {
+    let certificate = CertificateDer::from_pem_file(dir.join(SERVING_CERT)).map_err(io::Error::other)?;
+    let key = PrivateKeyDer::from_pem_file(dir.join(SERVING_KEY)).map_err(io::Error::other)?;
+    let mut config = server_config(certificate, key)?;
+    config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    Ok(Arc::new(config).into())
+}
+
+fn server_config(
+    certificate: CertificateDer<'static>,
+    key: PrivateKeyDer<'static>,
+) -> io::Result<ServerConfig> {
+    ServerConfig::builder_with_provider(shoal_connection::provider())
+        .with_safe_default_protocol_versions()
+        .and_then(|it| it.with_no_client_auth().with_single_cert(vec![certificate], key))
+        .map_err(io::Error::other)
 }

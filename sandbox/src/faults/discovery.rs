@@ -12,6 +12,10 @@ pub struct HiddenApis {
 }
 
 impl HiddenApis {
+    pub(super) fn is_empty(&self) -> bool {
+        self.unloaded.is_empty() && self.unlisted.is_empty()
+    }
+
     pub(super) fn refuses(&self, path: &str) -> bool {
         let group = path.strip_prefix("/apis/").and_then(|rest| rest.split('/').next());
         self.unloaded.iter().any(|unloaded| Some(unloaded.as_str()) == group)

@@ -1,27 +1,33 @@
 //! An HTTP proxy between one controller manager and the API server, which can drop, delay or refuse each request.
 
 use std::io;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use axum::body::{Body, Bytes};
 use http::header::{AUTHORIZATION, HOST, RETRY_AFTER, USER_AGENT};
-use http::{Method, Request, Response, StatusCode};
+use http::{Method, Request, Response, StatusCode, Version};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::net::TcpListener;
-use tokio::sync::watch;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
+use tokio_rustls::TlsAcceptor;
 
 use super::discovery::HiddenApis;
 use super::watch::{WatchEnd, WatchFaults, relay};
 use crate::error::ActionContext;
-use crate::{Result, Sandbox, pki};
+use crate::{Error, Result, Sandbox, pki, tls};
+
+/// How many requests one HTTP/2 connection may have open. It is the default of kube-apiserver.
+const MAX_STREAMS: u32 = 1000;
 
 /// A request, as a rule sees it.
 pub struct ProxiedRequest<'a> {
@@ -29,10 +35,19 @@ pub struct ProxiedRequest<'a> {
     pub method: &'a Method,
     /// Its path, without the query.
     pub path: &'a str,
+    /// Its query, which may be empty.
+    pub query: &'a str,
     /// Its `User-Agent`.
     pub user_agent: &'a str,
     /// Its body.
     pub body: &'a str,
+}
+
+impl ProxiedRequest<'_> {
+    /// Whether it creates, changes or deletes a Lease.
+    pub fn writes_lease(&self) -> bool {
+        self.method != Method::GET && self.path.starts_with("/apis/coordination.k8s.io/")
+    }
 }
 
 /// What the proxy does with a request.
@@ -57,15 +72,14 @@ type Rule = Box<dyn FnMut(&ProxiedRequest) -> ProxyAction + Send>;
 /// Serves on loopback until it is dropped.
 pub struct Proxy {
     state: Arc<ProxyState>,
+    addresses: Vec<SocketAddr>,
     kubeconfig: PathBuf,
-    _task: JoinSet<()>,
+    _tasks: JoinSet<()>,
 }
 
 struct ProxyState {
     /// The bearer token that the proxy exchanges for the controller manager's client certificate.
     own_token: String,
-    manager: kube::Client,
-    anonymous: kube::Client,
     rule: Mutex<Rule>,
     hidden: Mutex<HiddenApis>,
     rules_set: watch::Sender<()>,
@@ -73,38 +87,76 @@ struct ProxyState {
     in_flight: watch::Sender<usize>,
 }
 
+/// One connection of the controller manager, and the API server that it leads to.
+struct ProxiedConnection {
+    state: Arc<ProxyState>,
+    manager: kube::Client,
+    anonymous: kube::Client,
+    /// Closes the connection, as a server that has gone would.
+    server_lost: Notify,
+}
+
 impl Proxy {
-    /// Starts a proxy that forwards every request.
+    /// Starts a proxy that forwards every request. It serves plain HTTP, so its client uses HTTP/1.1.
     pub async fn start(sandbox: &Sandbox) -> Result<Self> {
-        let listener = TcpListener::bind("127.0.0.1:0").await.during("listen for a proxy")?;
-        let address = listener.local_addr().during("listen for a proxy")?;
+        Self::listen(sandbox, &[sandbox.api_server_address()], None).await
+    }
+
+    /// The same over TLS, with HTTP/2 by ALPN, and with one address for each of these API servers.
+    ///
+    /// Over HTTP/2 an action that would close the connection resets only the request's stream.
+    pub async fn start_tls(sandbox: &Sandbox, servers: &[SocketAddr]) -> Result<Self> {
+        let acceptor = tls::api_server_acceptor(sandbox.dir()).during("load the API server's certificate")?;
+        Self::listen(sandbox, servers, Some(acceptor)).await
+    }
+
+    async fn listen(sandbox: &Sandbox, servers: &[SocketAddr], tls: Option<TlsAcceptor>) -> Result<Self> {
         let token = format!("{:x}", rand::random::<u128>());
-        let kubeconfig = sandbox.dir().join(format!("proxy-{}.kubeconfig", address.port()));
-        let server = json!({"server": format!("http://{address}")});
-        pki::write(&kubeconfig, &pki::kubeconfig(server, json!({"token": token})))?;
-        let mut config = sandbox.controller_manager().config();
-        config.default_retry = false;
-        let manager = kube::Client::try_from(config.clone()).during("build a client")?;
-        config.auth_info = Default::default();
         let state = Arc::new(ProxyState {
             own_token: format!("Bearer {token}"),
-            manager,
-            anonymous: kube::Client::try_from(config).during("build a client")?,
             rule: Mutex::new(Box::new(|_| ProxyAction::Pass)),
             hidden: Mutex::default(),
             rules_set: watch::Sender::default(),
             watch_faults: watch::Sender::default(),
             in_flight: watch::Sender::default(),
         });
-        let (mut task, shared) = (JoinSet::new(), state.clone());
-        task.spawn(async move {
-            while let Ok((socket, _)) = listener.accept().await {
-                let (state, _) = (shared.clone(), socket.set_nodelay(true));
-                let service = service_fn(move |request| state.clone().serve(request));
-                tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+        let (mut tasks, mut addresses) = (JoinSet::new(), Vec::new());
+        for server in servers {
+            let listener = TcpListener::bind("127.0.0.1:0").await.during("listen for a proxy")?;
+            addresses.push(listener.local_addr().during("listen for a proxy")?);
+            let mut config = sandbox.controller_manager().config_at(*server);
+            let manager = kube::Client::try_from(config.clone()).during("build a client")?;
+            config.auth_info = Default::default();
+            let anonymous = kube::Client::try_from(config).during("build a client")?;
+            let (state, tls) = (state.clone(), tls.clone());
+            tasks.spawn(async move {
+                while let Ok((socket, _)) = listener.accept().await {
+                    let (manager, anonymous) = (manager.clone(), anonymous.clone());
+                    let connection = ProxiedConnection {
+                        state: state.clone(),
+                        manager,
+                        anonymous,
+                        server_lost: Notify::new(),
+                    };
+                    tokio::spawn(Arc::new(connection).run(socket, tls.clone()));
+                }
+            });
+        }
+        let first = addresses.first().ok_or_else(|| Error::Misuse("a proxy needs an API server".into()))?;
+        let server = match tls {
+            Some(_) => {
+                json!({"server": format!("https://{first}"), "certificate-authority": sandbox.ca_file()})
             }
-        });
-        Ok(Self { state, kubeconfig, _task: task })
+            None => json!({"server": format!("http://{first}")}),
+        };
+        let kubeconfig = sandbox.dir().join(format!("proxy-{}.kubeconfig", first.port()));
+        pki::write(&kubeconfig, &pki::kubeconfig(server, json!({"token": token})))?;
+        Ok(Self { state, addresses, kubeconfig, _tasks: tasks })
+    }
+
+    /// Where it listens, for each API server. The kubeconfig names the first.
+    pub fn addresses(&self) -> &[SocketAddr] {
+        &self.addresses
     }
 
     /// A kubeconfig that leads through here, as `system:kube-controller-manager`.
@@ -123,6 +175,13 @@ impl Proxy {
         self.state.watch_faults.send_modify(|watch_faults| watch_faults.held = Some(end.into()));
     }
 
+    /// Limits each watch whose path ends with `end` to that rate. Lists are not limited.
+    pub fn limit_watches(&self, end: &str, bytes_per_second: u32) {
+        self.state
+            .watch_faults
+            .send_modify(|watch_faults| watch_faults.limited = Some((end.into(), bytes_per_second)));
+    }
+
     /// Ends the watches that are open. What they held back is lost.
     pub fn cut_watches(&self, cut: WatchEnd) {
         self.state
@@ -139,7 +198,9 @@ impl Proxy {
     /// Ends the rule, and lets watches flow again.
     pub fn heal(&self) {
         self.set_rule(|_| ProxyAction::Pass);
-        self.state.watch_faults.send_modify(|watch_faults| watch_faults.held = None);
+        self.state
+            .watch_faults
+            .send_modify(|watch_faults| (watch_faults.held, watch_faults.limited) = (None, None));
     }
 
     /// Waits until the API server has answered every request that was let through.
@@ -148,16 +209,44 @@ impl Proxy {
     }
 }
 
-impl ProxyState {
-    /// Answers one request. An error closes the connection.
+impl ProxiedConnection {
+    async fn run(self: Arc<Self>, socket: TcpStream, tls: Option<TlsAcceptor>) -> io::Result<()> {
+        socket.set_nodelay(true)?;
+        match tls {
+            Some(tls) => self.serve_all(tls.accept(socket).await?).await,
+            None => self.serve_all(socket).await,
+        }
+    }
+
+    async fn serve_all(
+        self: Arc<Self>,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) -> io::Result<()> {
+        let (mut builder, shared) = (auto::Builder::new(TokioExecutor::new()), self.clone());
+        // Injected faults reset many streams, which hyper would otherwise answer by closing the connection.
+        builder.http2().max_concurrent_streams(MAX_STREAMS).max_local_error_reset_streams(None);
+        let service = service_fn(move |request| shared.clone().serve(request));
+        tokio::select! {
+            served = builder.serve_connection(TokioIo::new(stream), service) => served.map_err(io::Error::other),
+            () = self.server_lost.notified() => Ok(()),
+        }
+    }
+
+    /// Answers one request. An error closes the connection, or over HTTP/2 the stream.
     async fn serve(self: Arc<Self>, request: Request<Incoming>) -> io::Result<Response<Body>> {
         let (head, body) = request.into_parts();
         let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
         let user_agent = head.headers.get(USER_AGENT).and_then(|it| it.to_str().ok()).unwrap_or_default();
         let (path, text) = (head.uri.path().to_owned(), str::from_utf8(&body).unwrap_or_default());
-        let mut rules_set = self.rules_set.subscribe();
-        let action =
-            self.rule.lock()(&ProxiedRequest { method: &head.method, path: &path, user_agent, body: text });
+        let (state, query) = (self.state.clone(), head.uri.query().unwrap_or_default());
+        let mut rules_set = state.rules_set.subscribe();
+        let action = state.rule.lock()(&ProxiedRequest {
+            method: &head.method,
+            path: &path,
+            query,
+            user_agent,
+            body: text,
+        });
         let closed = || Err(io::ErrorKind::ConnectionReset.into());
         match action {
             ProxyAction::Drop => return closed(),
@@ -165,22 +254,20 @@ impl ProxyState {
             ProxyAction::Refuse(code) => return Ok(failure(code)),
             ProxyAction::Pass | ProxyAction::LoseReply | ProxyAction::Misreport(_) => {}
         }
-        let hidden = self.hidden.lock().clone();
+        let hidden = state.hidden.lock().clone();
         if hidden.refuses(&path) {
             return Ok(failure(404));
         }
-        let is_watch = head.uri.query().is_some_and(|query| query.contains("watch=true"));
-        let watch_faults = self.watch_faults.subscribe();
-        self.in_flight.send_modify(|count| *count += 1);
+        let is_watch = query.contains("watch=true");
+        let watch_faults = state.watch_faults.subscribe();
+        state.in_flight.send_modify(|count| *count += 1);
         // Spawned, so that a forwarded request completes even if its sender is killed.
         let answer = tokio::spawn(self.forward(Request::from_parts(head, body))).await??;
         match action {
             ProxyAction::LoseReply => closed(),
             ProxyAction::Misreport(code) => Ok(failure(code)),
-            _ if is_watch && answer.status().is_success() => {
-                Ok(answer.map(|body| relay(path, body, watch_faults)))
-            }
-            _ if path == "/apis" && answer.status().is_success() => {
+            _ if is_watch && answer.status().is_success() => Ok(relay(path, answer, watch_faults)),
+            _ if path == "/apis" && !hidden.is_empty() && answer.status().is_success() => {
                 let whole = answer.into_body().collect_bytes().await.map_err(io::Error::other)?;
                 Ok(Response::new(hidden.filter(&whole)?.into()))
             }
@@ -192,15 +279,18 @@ impl ProxyState {
         self: Arc<Self>,
         mut request: Request<Bytes>,
     ) -> io::Result<Response<kube::client::Body>> {
+        // A request over HTTP/2 names the proxy in its URI.
+        *request.uri_mut() = request.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
+        *request.version_mut() = Version::HTTP_11;
         let headers = request.headers_mut();
         headers.remove(HOST);
-        let is_own = headers.get(AUTHORIZATION).is_some_and(|it| *it == self.own_token);
+        let is_own = headers.get(AUTHORIZATION).is_some_and(|it| *it == self.state.own_token);
         if is_own {
             headers.remove(AUTHORIZATION);
         }
         let answer = if is_own { &self.manager } else { &self.anonymous }.send(request.map(Into::into)).await;
-        self.in_flight.send_modify(|count| *count -= 1);
-        answer.map_err(io::Error::other)
+        self.state.in_flight.send_modify(|count| *count -= 1);
+        answer.inspect_err(|_| self.server_lost.notify_one()).map_err(io::Error::other)
     }
 }
 

@@ -1,11 +1,15 @@
-//! Relays the events of a watch, and can hold them back or end the watch.
+//! Relays the events of a watch, and can hold them back, slow them down or end the watch.
 
 use std::io;
+use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use futures::stream;
+use http::Response;
+use http::header::CONTENT_TYPE;
 use http_body_util::BodyExt;
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
 
 const EXPIRED: &str = concat!(
     r#"{"type":"ERROR","object":{"kind":"Status","apiVersion":"v1","status":"Failure","#,
@@ -26,6 +30,8 @@ pub enum WatchEnd {
 pub(super) struct WatchFaults {
     /// Watches whose path has this suffix deliver nothing.
     pub held: Option<String>,
+    /// Each watch whose path has this suffix delivers at most so many bytes a second.
+    pub limited: Option<(String, u32)>,
     /// How many cuts there have been, and the last.
     pub cuts: (u64, Option<WatchEnd>),
 }
@@ -36,40 +42,66 @@ struct WatchRelay {
     watch_faults: watch::Receiver<WatchFaults>,
     cuts_before: u64,
     unsent: Vec<u8>,
+    /// JSON has one event a line. Protobuf, which KCM asks for, is passed on as it comes.
+    is_json: bool,
+    /// When the bytes that were sent last have been paid for, under a limit.
+    paid_at: Instant,
 }
 
 pub(super) fn relay(
     path: String,
-    upstream: kube::client::Body,
+    answer: Response<kube::client::Body>,
     watch_faults: watch::Receiver<WatchFaults>,
-) -> Body {
+) -> Response<Body> {
+    let (head, upstream) = answer.into_parts();
+    let is_json =
+        head.headers.get(CONTENT_TYPE).is_none_or(|it| it.as_bytes().starts_with(b"application/json"));
     let cuts_before = watch_faults.borrow().cuts.0;
-    let relay = WatchRelay { path, upstream, watch_faults, cuts_before, unsent: Vec::new() };
-    Body::from_stream(stream::unfold(Some(relay), async |relay| {
+    let relay = WatchRelay {
+        path,
+        upstream,
+        watch_faults,
+        cuts_before,
+        unsent: Vec::new(),
+        is_json,
+        paid_at: Instant::now(),
+    };
+    let body = Body::from_stream(stream::unfold(Some(relay), async |relay| {
         let mut relay = relay?;
         match relay.next().await {
             Ok(events) => Some((Ok(events?), Some(relay))),
             Err(WatchEnd::Expired) => Some((Ok(EXPIRED.into()), None)),
             Err(WatchEnd::Broken) => Some((Err(io::Error::from(io::ErrorKind::ConnectionReset)), None)),
         }
-    }))
+    }));
+    Response::from_parts(head, body)
 }
 
 impl WatchRelay {
     /// The next whole events, so that an injected 410 never lands inside one. `None` when the watch has ended.
     async fn next(&mut self) -> Result<Option<Bytes>, WatchEnd> {
         loop {
-            let WatchFaults { held, cuts } = self.watch_faults.borrow_and_update().clone();
+            let WatchFaults { held, limited, cuts } = self.watch_faults.borrow_and_update().clone();
             if let (true, Some(cut)) = (cuts.0 > self.cuts_before, cuts.1) {
                 return Err(cut);
             }
             let flows = held.is_none_or(|end| !self.path.ends_with(&end));
-            if let Some(last) = self.unsent.iter().rposition(|byte| *byte == b'\n').filter(|_| flows) {
+            let rate = limited.filter(|(end, _)| self.path.ends_with(end)).map(|(_, rate)| rate.max(1));
+            let last = match (self.is_json, rate) {
+                (true, None) => self.unsent.iter().rposition(|byte| *byte == b'\n'),
+                (true, Some(_)) => self.unsent.iter().position(|byte| *byte == b'\n'),
+                (false, _) => self.unsent.len().checked_sub(1),
+            };
+            let now = Instant::now();
+            if let Some(last) = last.filter(|_| flows && (rate.is_none() || self.paid_at <= now)) {
+                self.paid_at =
+                    now + rate.map_or(Duration::ZERO, |rate| Duration::from_secs(last as u64 + 1) / rate);
                 return Ok(Some(self.unsent.drain(..=last).collect::<Vec<_>>().into()));
             }
             tokio::select! {
                 changed = self.watch_faults.changed() => changed.map_err(|_| WatchEnd::Broken)?,
-                frame = self.upstream.frame(), if flows => match frame {
+                () = sleep_until(self.paid_at), if flows && last.is_some() => {}
+                frame = self.upstream.frame(), if flows && last.is_none() => match frame {
                     Some(frame) => self.unsent.extend(frame.map_err(|_| WatchEnd::Broken)?.into_data().unwrap_or_default()),
                     None => return Ok(None),
                 },

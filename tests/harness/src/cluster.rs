@@ -3,6 +3,7 @@
 use std::ops::Deref;
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::ServiceAccount;
@@ -78,7 +79,7 @@ impl Cluster {
         let mut replicas = self.replicas.lock();
         let log = self.dir().join(format!("{identity}.{}.log", replicas.len()));
         let process = Process::spawn(command, Output::Log(log))?;
-        let replica = Arc::new(Replica { identity: identity.into(), process, http });
+        let replica = Arc::new(Replica { identity: identity.into(), process, http, may_panic: false.into() });
         replicas.push(replica.clone());
         Ok(replica)
     }
@@ -165,14 +166,18 @@ impl Drop for Cluster {
         // An API server that is starting denies every request, so denials count only if it never restarted.
         let steady = self.api_server().map(|process| process.pid()) == self.first_api_server;
         let mut faults = Vec::new();
-        let logs = Vec::from_iter(self.replicas.lock().iter().map(|it| (it.identity.clone(), it.log())));
-        for (name, log) in logs.into_iter().chain(self.pod_logs()) {
+        let log_of =
+            |it: &Arc<Replica>| ((it.identity.clone(), it.log()), it.may_panic.load(Ordering::Relaxed));
+        let logs = Vec::from_iter(self.replicas.lock().iter().map(log_of));
+        for ((name, log), may_panic) in
+            logs.into_iter().chain(self.pod_logs().into_iter().map(|it| (it, false)))
+        {
             let lines: Vec<_> = log.lines().collect();
             // The test runner shows this only if the test fails.
             eprintln!("--- {name} ---\n{}", lines[lines.len().saturating_sub(25)..].join("\n"));
-            let faulty = log
-                .lines()
-                .filter(|line| line.contains("panicked") || steady && line.contains("grant that verb"));
+            let faulty = log.lines().filter(|line| {
+                !may_panic && line.contains("panicked") || steady && line.contains("grant that verb")
+            });
             faults.extend(faulty.take(3).map(str::to_owned));
         }
         assert!(faults.is_empty() || std::thread::panicking(), "{faults:#?}");

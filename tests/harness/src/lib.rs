@@ -5,21 +5,26 @@
 //! assert_eq!(shoal_harness::name(&web), "web");
 //! ```
 
+mod canaries;
 mod chart;
 mod cluster;
 mod collector;
+mod etcd;
 mod fixtures;
+mod load;
 mod objects;
 mod replica;
+mod shards;
 
 use std::time::Duration;
 
+pub use crate::canaries::{Canaries, Waits};
 pub use crate::chart::manifests;
 pub use crate::cluster::Cluster;
 pub use crate::collector::{Collector, Otlp};
 pub use crate::fixtures::{daemon_set, deployment, pod_template, replica_set, stateful_set};
 pub use crate::objects::{Kind, name};
-pub use crate::replica::{Replica, WriteOrigin, agent_field, shoal, shoal_at};
+pub use crate::replica::{Replica, WriteOrigin, agent_field, shoal, shoal_at, shoal_with_file_limit};
 
 /// Waits until `check` succeeds. The limit is generous, as it bounds only a failure.
 pub async fn until<T>(what: &str, check: impl AsyncFnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {

@@ -1,12 +1,9 @@
 //! Reads and writes objects as the administrator. They are plain JSON, which keeps assertions short.
 
 use anyhow::{Context, Result, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use http::Method;
 use k8s_openapi::api::core::v1::{Event, Namespace, ServiceAccount};
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 
 use crate::{Cluster, until};
 
@@ -70,26 +67,6 @@ impl Cluster {
     /// Deletes an object in the default way.
     pub async fn delete<K: Kind>(&self, namespace: &str, name: &str) -> Result<()> {
         self.request(Method::DELETE, &format!("{}/{name}", path::<K>(namespace)), None).await.map(drop)
-    }
-
-    /// Stores an object in the sandbox's etcd at a key such as `pods/default/web`, as an API server of another
-    /// version might have. This one serves it without validating it.
-    pub async fn store_in_etcd(&self, key: &str, object: &Value) -> Result<()> {
-        let mut object = object.clone();
-        object["metadata"]["resourceVersion"] = "".into();
-        (object["apiVersion"].is_string() && object["kind"].is_string())
-            .then_some(())
-            .context("it has no kind")?;
-        let [key, value] =
-            [format!("/registry/{key}"), object.to_string()].map(|it| BASE64_STANDARD.encode(it));
-        let body = json!({"key": key, "value": value}).to_string();
-        let mut stream = TcpStream::connect(self.etcd_address()).await?;
-        let request = format!("POST /v3/kv/put HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len());
-        stream.write_all(request.as_bytes()).await?;
-        let mut answer = String::new();
-        stream.read_to_string(&mut answer).await?;
-        ensure!(answer.split(' ').nth(1) == Some("200"), "{answer}");
-        Ok(())
     }
 
     /// Creates a namespace, and waits until a controller has given it the `default` ServiceAccount that pods need.

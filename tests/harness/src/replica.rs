@@ -3,8 +3,9 @@
 use std::ffi::OsStr;
 use std::ops::Deref;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use shoal_sandbox::{AuditEvent, Port, Process};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -15,6 +16,13 @@ use tokio::net::TcpStream;
 pub fn shoal() -> Command {
     let program = std::env::var_os("SHOAL_PROGRAM").or_else(|| std::env::var_os("CARGO_BIN_EXE_shoal"));
     shoal_at(program.expect("run this through `cargo test` or `cargo bench`"))
+}
+
+/// The same as [`shoal`], under a soft limit on open files.
+pub fn shoal_with_file_limit(files: u32) -> Command {
+    let mut command = shoal_at("/bin/sh");
+    command.args(["-c", &format!(r#"ulimit -Sn {files} && exec "$0" "$@""#)]).arg(shoal().get_program());
+    command
 }
 
 /// Some build of `shoal`, cut off from the user's own clusters.
@@ -30,6 +38,7 @@ pub struct Replica {
     pub identity: String,
     pub(crate) process: Process,
     pub(crate) http: Port,
+    pub(crate) may_panic: AtomicBool,
 }
 
 impl Deref for Replica {
@@ -40,6 +49,18 @@ impl Deref for Replica {
 }
 
 impl Replica {
+    /// Keeps a panic in its log from failing the test, for a test that causes one.
+    pub fn allow_panic(&self) {
+        self.may_panic.store(true, Ordering::Relaxed);
+    }
+
+    /// Fails unless `/readyz` passes.
+    pub async fn ready(&self) -> Result<()> {
+        let (status, body) = self.http("/readyz").await?;
+        ensure!(status == 200, "/readyz of {} says {status}: {body}", self.identity);
+        Ok(())
+    }
+
     /// The status and body of a GET on its HTTP address.
     pub async fn http(&self, path: &str) -> Result<(u16, String)> {
         let mut stream = TcpStream::connect(self.http.addr()).await?;
@@ -56,6 +77,15 @@ impl Replica {
         let series = text.lines().filter(|line| line.starts_with(prefix));
         let values = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
         values.reduce(|a, b| a + b).with_context(|| format!("no metric {prefix}"))
+    }
+
+    /// The highest value of the series of a metric that have all these labels, each written as `name="value"`.
+    pub async fn series(&self, metric: &str, labels: &[&str]) -> Result<f64> {
+        let (_, text) = self.http("/metrics").await?;
+        let series =
+            text.lines().filter(|line| line.starts_with(metric) && labels.iter().all(|it| line.contains(it)));
+        let values = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
+        values.reduce(f64::max).with_context(|| format!("{} has no {metric} with {labels:?}", self.identity))
     }
 }
 
