@@ -1,0 +1,77 @@
+//! A pod watch gets 100 KB a second while pods change four times as fast, so its cache falls ever further behind.
+
+use anyhow::{Result, ensure};
+use shoal_harness::{Cluster, until};
+use shoal_sandbox::eventually;
+use shoal_shard::{Partition, RingView};
+
+use crate::setup::{
+    EVENTUALLY, proxy, report_time, secs, share, start_leading_kcm, start_proxied_ring, start_standby_kcm,
+    through,
+};
+
+const FAULT: &str = "one pod watch gets 100 KB/s: the longest wait";
+const BYTES_A_SECOND: u32 = 100_000;
+const LAG: &str = "shoal_cache_lag_seconds";
+
+#[tokio::test]
+async fn a_peer_serves_the_keys_of_a_replica_that_lags() -> Result<()> {
+    let cluster = Cluster::bare(Cluster::sandbox()).await?;
+    let (proxies, canaries) = start_proxied_ring(&cluster).await?;
+    let slow = cluster.replicas().remove(0);
+    proxies[0].limit_watches("/pods", BYTES_A_SECOND);
+    let handed_over =
+        eventually("the replica that lags to hand over, and to say why", secs(45), async || {
+            ensure!(cluster.ring().await?.members[0].partitions.is_empty(), "it holds partitions");
+            let member = cluster.member(&slow.identity).await?;
+            ensure!(share(&member) == 0 && member["standby"].is_string(), "{member}");
+            ensure!(member["lagging"]["pods"].is_number(), "{member}");
+            ensure!(slow.series(LAG, &["\"pods\""]).await? > 0.0);
+            Ok(())
+        });
+    let both = async { Ok(tokio::join!(canaries.always_served_within(secs(20), secs(45)), handed_over)) };
+    let (longest, handed_over) = cluster.with_pod_events(both).await?;
+    report_time(FAULT, "shoal", &longest);
+    longest?;
+    handed_over?;
+
+    proxies[0].heal();
+    cluster.balanced().await?;
+    canaries.served_within(secs(10)).await.map(drop)
+}
+
+#[tokio::test]
+async fn nothing_moves_when_all_lag_alike() -> Result<()> {
+    let cluster = Cluster::bare(Cluster::sandbox()).await?;
+    let (proxies, canaries) = start_proxied_ring(&cluster).await?;
+    let epochs =
+        |ring: RingView| Vec::from_iter(Partition::all().map(|it| ring.owner(it).map(|it| it.epoch)));
+    let before = epochs(cluster.ring().await?);
+    proxies.iter().for_each(|proxy| proxy.limit_watches("/pods", BYTES_A_SECOND));
+    let far_behind = until("each replica to be twice as far behind as a handover takes", async || {
+        for replica in cluster.replicas() {
+            let lag = replica.series(LAG, &["\"pods\""]).await?;
+            ensure!(lag >= 16.0, "{} lags by {lag} s", replica.identity);
+        }
+        Ok(())
+    });
+    cluster.with_pod_events(far_behind).await?;
+    ensure!(epochs(cluster.ring().await?) == before, "partitions moved: {}", cluster.shards(&[]).await?);
+
+    proxies.iter().for_each(|proxy| proxy.heal());
+    canaries.served_within(secs(20)).await.map(drop)
+}
+
+#[tokio::test]
+#[ignore = "it measures stock KCM"]
+async fn kcm_when_its_leader_lags() -> Result<()> {
+    let cluster = Cluster::bare(Cluster::sandbox()).await?;
+    let proxy = proxy(&cluster).await?;
+    let (_leader, canaries) = start_leading_kcm(&cluster, &[&through(&proxy)]).await?;
+    let _standby = start_standby_kcm(&cluster, &[]).await?;
+    proxy.limit_watches("/pods", BYTES_A_SECOND);
+    let longest = async { Ok(canaries.always_served_within(secs(60), secs(45)).await) };
+    report_time(FAULT, "KCM", &cluster.with_pod_events(longest).await?);
+    proxy.heal();
+    canaries.served_within(EVENTUALLY).await.map(drop)
+}
