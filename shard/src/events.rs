@@ -1,11 +1,14 @@
-//! What the ownership protocol tells its host: the process that does the work.
+//! What the ownership protocol and its host, the process that does the work, tell each other.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde::Serialize;
 
 use crate::gate::Grant;
-use crate::ids::{ControllerName, HandoverRevisions, Incarnation, RingError};
+use crate::ids::{ControllerName, HandoverRevisions, Incarnation, ResourceName, RingError};
 
 /// How new the caches must be before a new owner acts.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,4 +61,32 @@ pub struct MembershipStatus {
     pub members: usize,
     /// Someone else holds KCM's Lease.
     pub waiting_for_kcm: bool,
+}
+
+/// How well the host can serve keys.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HostReport {
+    /// How far behind each of its controllers' caches is.
+    pub lags: BTreeMap<ResourceName, Duration>,
+    /// The controllers that wait for a cache.
+    pub waiting: BTreeMap<ControllerName, ResourceName>,
+    /// So many of them have waited for so long that a stock KCM should get its chance.
+    pub cannot_work: bool,
+    /// The flags on which all members should agree, each with its value or a digest of it.
+    pub flags: BTreeMap<String, String>,
+}
+
+/// What an operator needs to know of a member that is not working as it should.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemberProblems {
+    /// Why it stands by, as one word.
+    pub standby: Option<String>,
+    /// The flags on which it disagrees with other members.
+    pub disputed_flags: Vec<String>,
+    /// Why the last request about its member Lease failed, unless a later one succeeded.
+    pub renewal_error: Option<String>,
 }

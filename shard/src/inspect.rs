@@ -1,12 +1,17 @@
 //! Reads a ring from outside.
 
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::ids::{ControllerName, Epoch, Identity, Incarnation, RingError, RingId};
-use crate::leases::{KcmLease, LeaseClient, LeaseContent, LeaseKey, LeaseSnapshot, StoredLease};
+use crate::ids::{ControllerName, Epoch, Identity, Incarnation, ResourceName, RingError, RingId};
+use crate::leases::{
+    Agreement, KcmLease, LeaseClient, LeaseContent, LeaseKey, LeaseSnapshot, MemberInfo, Standby, StoredLease,
+};
 use crate::placement::{PARTITIONS, Partition};
 use crate::tls::{Fingerprint, PinnedCertificates};
 
@@ -23,7 +28,7 @@ pub struct RingView {
     pub members: Vec<MemberView>,
     /// The partitions that no member owns.
     pub unowned: Vec<Partition>,
-    /// The controllers served: those that all members run.
+    /// The controllers served: those that all active members run.
     pub controllers: BTreeSet<ControllerName>,
     /// Who holds KCM's Lease.
     pub kcm: KcmHolder,
@@ -44,7 +49,7 @@ pub struct MemberView {
     pub address: SocketAddr,
     /// Its caches are synced.
     pub ready: bool,
-    /// It takes partitions: it is ready, not leaving, not waiting for KCM and not relieved by a drain.
+    /// It takes partitions: it is ready, is not leaving, and does not stand by.
     pub active: bool,
     /// An operator drained it, so it is active only while no undrained member is.
     pub drained: bool,
@@ -58,6 +63,15 @@ pub struct MemberView {
     pub unserved: BTreeSet<ControllerName>,
     /// Its last renewal, by its own clock.
     pub renewed: Option<Timestamp>,
+    /// Why it takes no partitions, in words for people, unless it is active.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub standby: Option<String>,
+    /// The caches that were behind in the last half minute, with their greatest lag in seconds.
+    pub lagging: BTreeMap<ResourceName, u32>,
+    /// The controllers that wait for a cache.
+    pub waiting: BTreeMap<ControllerName, ResourceName>,
+    /// The flags on which it disagrees with other members.
+    pub differs: Vec<String>,
     #[serde(skip)]
     pub(crate) fingerprint: Fingerprint,
 }
@@ -106,12 +120,21 @@ impl RingView {
             return Err(settings.to_error(ring));
         }
         let table = snapshot.table().ok_or_else(|| RingError::NoRing(ring.clone()))?;
+        let agreement = Agreement::of(snapshot);
         let view = |stored: &StoredLease| {
             let member_lease = stored.member_lease()?;
-            let (incarnation, member) = (member_lease.slot.incarnation, member_lease.member.clone()?);
+            let (incarnation, member) = (member_lease.slot.incarnation, member_lease.member.as_ref()?);
+            let standby =
+                (!member.active).then(|| explain_standby(member, incarnation, &agreement, snapshot));
+            let (differs, member) = (agreement.disputed_flags(member), member.clone());
+            let health = member.health.unwrap_or_default();
             let owned = Partition::all().zip(table.owners()).filter(|(_, owner)| *owner == Some(incarnation));
             Some(MemberView {
                 identity: member.identity,
+                standby,
+                lagging: health.lags,
+                waiting: health.waiting,
+                differs,
                 incarnation,
                 address: member.address,
                 ready: member.ready,
@@ -134,10 +157,48 @@ impl RingView {
             partitions: PARTITIONS,
             unowned: Partition::all().filter(|partition| !owned(partition)).collect(),
             members,
-            controllers: snapshot.common_controllers().unwrap_or_else(|| table.controllers.clone()),
+            controllers: snapshot.served_controllers().unwrap_or_else(|| table.controllers.clone()),
             kcm,
             epochs: table.entries.iter().map(|entry| entry.epoch).collect(),
         })
+    }
+}
+
+fn explain_standby<'a>(
+    member: &'a MemberInfo,
+    incarnation: Incarnation,
+    agreement: &Agreement<'a>,
+    snapshot: &LeaseSnapshot,
+) -> String {
+    let difference = agreement.difference(member);
+    let lags = member.health.iter().flat_map(|health| &health.lags);
+    let worst = lags.max_by_key(|(_, lag)| **lag).map_or("a resource", |(resource, _)| resource.as_str());
+    match member.standby() {
+        None if !member.ready => "its caches are not filled yet".into(),
+        Some(Standby::WaitingForKcm) => "it waits for kube-controller-manager's Lease".into(),
+        Some(Standby::CannotWork) => {
+            format!("it cannot work, as it cannot keep its cache of {worst} current")
+        }
+        Some(Standby::LacksControllers) => {
+            let lacks: Vec<_> = difference.lacks.iter().map(|name| name.as_str()).collect();
+            format!("it lacks controllers that the ring runs: {}", lacks.join(", "))
+        }
+        Some(Standby::OtherFlags) => {
+            format!("most members have another {}", difference.outvoted.join(" and "))
+        }
+        Some(Standby::Lagging) => format!("its cache of {worst} is behind, and a peer's is not"),
+        Some(Standby::Flapping) => match snapshot.revocations(&member.identity, incarnation) {
+            0 | 1 => "it has fallen behind again and again, so it waits before it takes partitions".into(),
+            times => format!("it was revoked {times} times, so it waits before it takes partitions"),
+        },
+        _ if member.drained => "it was drained".into(),
+        None if member.health.is_none() => {
+            "it is leaving, or waits for kube-controller-manager's Lease".into()
+        }
+        None => "it is leaving, or is changing the duration of its Lease".into(),
+        Some(Standby::Drained | Standby::Unknown) => {
+            "it stands by, for a reason that this version does not know".into()
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Maps keys to partitions, and partitions to members.
 //!
-//! Replicas of different versions must agree on both, so any change here needs a new [`HASH_VERSION`].
+//! Replicas of different versions must agree on both, so a change to the hashes needs a new [`HASH_VERSION`].
 
 use std::{
     cmp::Reverse,
@@ -106,7 +106,7 @@ impl Placement {
         &self.members
     }
 
-    /// Who should own each partition, given who does. Owners keep all but their excess over the cap.
+    /// Who should own each partition, given who does. Owners keep all but their excess over their share.
     ///
     /// Applying some of the moves does not change the result, so no partition moves twice.
     pub fn targets(&self, owners: impl Iterator<Item = Option<Incarnation>>) -> Vec<Option<Incarnation>> {
@@ -114,7 +114,9 @@ impl Placement {
         if self.members.is_empty() {
             return targets;
         }
-        let cap = PARTITIONS.div_ceil(self.members.len());
+        // The shares differ by one at most. Who gets the larger ones must not depend on who owns what.
+        let count = self.members.len();
+        let share = |member: usize| PARTITIONS / count + usize::from(member < PARTITIONS % count);
         let mut held = vec![Vec::new(); self.members.len()];
         for (partition, owner) in owners.enumerate() {
             if let Some(member) = self.members.iter().position(|member| Some(*member) == owner) {
@@ -124,13 +126,13 @@ impl Placement {
         for (member, held) in held.iter_mut().enumerate() {
             let rank = |partition: usize| self.candidates[partition].iter().position(|m| *m == member);
             held.sort_by_cached_key(|&partition| (rank(partition), Reverse(partition)));
-            held.truncate(cap);
+            held.truncate(share(member));
             for &partition in held.iter() {
                 targets[partition] = Some(self.members[member]);
             }
         }
         for (partition, target) in targets.iter_mut().enumerate().filter(|(_, target)| target.is_none()) {
-            if let Some(&member) = self.candidates[partition].iter().find(|&&m| held[m].len() < cap) {
+            if let Some(&member) = self.candidates[partition].iter().find(|&&m| held[m].len() < share(m)) {
                 held[member].push(partition);
                 *target = Some(self.members[member]);
             }
@@ -173,11 +175,11 @@ mod tests {
     }
 
     #[test]
-    fn targets_respect_the_cap_and_survive_partial_progress() {
+    fn shares_differ_by_one_at_most_and_survive_partial_progress() {
         let mut rng = StdRng::seed_from_u64(0);
         let mut owners = vec![None; PARTITIONS];
         for _ in 0..30 {
-            let placement = placement(rng.random_range(1..12));
+            let placement = placement(rng.random_range(1..40));
             let targets = placement.targets(owners.iter().copied());
             for _ in 0..3 {
                 for (owner, target) in
@@ -190,7 +192,7 @@ mod tests {
             let share = |member| targets.iter().filter(|target| **target == Some(member)).count();
             let shares: Vec<_> = placement.members().iter().copied().map(share).collect();
             assert_eq!(shares.iter().sum::<usize>(), PARTITIONS);
-            assert!(shares.iter().all(|&share| share <= PARTITIONS.div_ceil(shares.len())));
+            assert!(shares.iter().max().unwrap() - shares.iter().min().unwrap() <= 1, "{shares:?}");
             owners = targets;
         }
     }

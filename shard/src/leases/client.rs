@@ -13,8 +13,6 @@ use shoal_connection::Connection;
 use super::{LeaseKey, LeaseReply, LeaseRequest, LeaseSnapshot, StoredLease, codec};
 use crate::ids::{Revision, RingError, RingId, causes};
 
-/// A reply that comes later than this could no longer keep a gate open under the default duration.
-const TIMEOUT: Duration = Duration::from_secs(5);
 const WATCH_SECONDS: u32 = 240;
 
 /// A client for the Leases of one ring.
@@ -35,15 +33,15 @@ impl LeaseClient {
         Ok(Api::namespaced(client, key.namespace(&self.ring)))
     }
 
-    pub async fn call(&self, request: LeaseRequest) -> Result<LeaseReply, RingError> {
+    pub async fn call(&self, request: LeaseRequest, limit: Duration) -> Result<LeaseReply, RingError> {
         let verb = match &request {
             LeaseRequest::List => "list",
             LeaseRequest::Get(_) => "get",
             LeaseRequest::Put { base: None, .. } => "create",
             LeaseRequest::Put { .. } => "update",
         };
-        let late = |_| RingError::Api { verb, cause: format!("no answer within {TIMEOUT:?}") };
-        tokio::time::timeout(TIMEOUT, self.send(verb, request)).await.map_err(late)?
+        let late = |_| RingError::Api { verb, cause: format!("no answer within {limit:.0?}") };
+        tokio::time::timeout(limit, self.send(verb, request)).await.map_err(late)?
     }
 
     async fn send(&self, verb: &'static str, request: LeaseRequest) -> Result<LeaseReply, RingError> {
@@ -93,7 +91,7 @@ impl LeaseClient {
     pub async fn list_and_watch(&self, report: impl Fn(LeaseSnapshot)) -> Result<Infallible, RingError> {
         loop {
             // A connection that died silently never ends the watch by itself.
-            let limit = Duration::from_secs(WATCH_SECONDS.into()) + TIMEOUT;
+            let limit = Duration::from_secs(u64::from(WATCH_SECONDS) + 5);
             tokio::time::timeout(limit, self.watch(&report)).await.unwrap_or(Ok(()))?;
             tokio::time::sleep(Duration::from_millis(200)).await;
         }

@@ -11,7 +11,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use serde::{Deserialize, Serialize};
 
 use super::{OwnershipTable, RingSettings};
-use crate::ids::{ControllerName, Identity, Incarnation, Revision};
+use crate::ids::{ControllerName, Identity, Incarnation, ResourceName, Revision};
 use crate::tls::Fingerprint;
 
 /// Fields written by a newer version, kept so that they survive a rewrite.
@@ -88,11 +88,27 @@ impl LeaseSnapshot {
         slots.filter_map(|member_lease| Some((&member_lease.slot, member_lease.member.as_ref()?)))
     }
 
-    /// The controllers that all members run.
-    pub fn common_controllers(&self) -> Option<BTreeSet<ControllerName>> {
-        let mut sets = self.members().map(|(_, member)| &member.controllers);
+    /// The controllers that all active members run, if any member is active.
+    pub fn served_controllers(&self) -> Option<BTreeSet<ControllerName>> {
+        let mut sets =
+            self.members().filter(|(_, member)| member.active).map(|(_, member)| &member.controllers);
         let first = sets.next()?.clone();
         Some(sets.fold(first, |common, set| if common == *set { common } else { &common & set }))
+    }
+
+    /// How often members called `identity` were revoked while they owned partitions. Another incarnation of that
+    /// name than `present` is about to be, if it still owns some.
+    pub fn revocations(&self, identity: &Identity, present: Incarnation) -> u32 {
+        let Some(table) = self.table() else { return 0 };
+        let is_predecessor = |slot: &MemberSlot| {
+            let lease = self.member_lease(slot.number).filter(|lease| lease.slot == *slot);
+            let name = lease.and_then(|lease| {
+                lease.member.as_ref().map(|member| &member.identity).or(lease.revoked.as_ref())
+            });
+            slot.incarnation != present && name == Some(identity)
+        };
+        let pending = table.slots.iter().any(|owner| is_predecessor(&owner.slot));
+        table.revocations.get(identity).copied().unwrap_or(0).saturating_add(pending.into())
     }
 
     /// Whether `slot` was given up or revoked. Either proves that its gate is closed for good; a slot that
@@ -137,6 +153,9 @@ pub(crate) struct MemberLease {
     #[serde(rename = "seat")]
     pub slot: MemberSlot,
     pub member: Option<MemberInfo>,
+    /// The name of the last occupant, if it was revoked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revoked: Option<Identity>,
 }
 
 /// What a member says of itself.
@@ -151,7 +170,7 @@ pub(crate) struct MemberInfo {
     pub unserved: BTreeSet<ControllerName>,
     /// Its caches are synced.
     pub ready: bool,
-    /// It takes partitions: it is ready, not leaving, not waiting for KCM and not relieved by a drain.
+    /// It takes partitions: it is ready, is not leaving, and does not stand by.
     pub active: bool,
     /// An operator drained it. Members that predate this field need only `active`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -161,6 +180,57 @@ pub(crate) struct MemberInfo {
     pub kcm_lease: Option<[String; 2]>,
     /// Counts its renewals, so that seeing the Lease tells it which one landed.
     pub renewal: u64,
+    /// The flags on which all members should agree, each with its value or a digest of it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub flags: BTreeMap<String, String>,
+    /// `None` for a member that predates this field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<MemberHealth>,
+}
+
+impl MemberInfo {
+    pub fn standby(&self) -> Option<Standby> {
+        self.health.as_ref()?.standby
+    }
+}
+
+/// How well a member can serve keys.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct MemberHealth {
+    /// It may be active all the same, if no other member can do the work.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub standby: Option<Standby>,
+    /// The greatest recent lag of each cache that was behind, in seconds.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub lags: BTreeMap<ResourceName, u32>,
+    /// The controllers that wait for a cache.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub waiting: BTreeMap<ControllerName, ResourceName>,
+}
+
+/// Why a ready member would rather hold no partitions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Standby {
+    WaitingForKcm,
+    /// The caches of many of its controllers are dead.
+    CannotWork,
+    LacksControllers,
+    OtherFlags,
+    Lagging,
+    Drained,
+    /// It has lost its partitions again and again, and waits before it takes any.
+    Flapping,
+    /// A reason of a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+impl Standby {
+    /// Whether the member would take partitions if it were needed.
+    pub fn could_work(self) -> bool {
+        !matches!(self, Self::WaitingForKcm | Self::CannotWork | Self::Unknown)
+    }
 }
 
 /// KCM's own leader-election Lease.
@@ -181,7 +251,7 @@ pub(crate) struct KcmLeaseHold {
     pub holders: Vec<HoldingMember>,
 }
 
-/// A member that renews KCM's Lease, and how often it has done so.
+/// A member that relies on KCM's Lease, and a count that changes whenever the Lease is renewed for it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct HoldingMember {
     #[serde(rename = "seat")]

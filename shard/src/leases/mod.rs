@@ -3,16 +3,18 @@
 //! Every write is a compare-and-swap on the Lease as it was read. So a member with an old view can only fail,
 //! and a late write cannot recreate a deleted Lease.
 
+mod agreement;
 mod client;
 pub(crate) mod codec;
 mod content;
 mod table;
 
 pub(crate) use self::{
+    agreement::Agreement,
     client::LeaseClient,
     content::{
-        HoldingMember, KcmLease, KcmLeaseHold, LeaseContent, LeaseKey, LeaseSnapshot, MemberInfo,
-        MemberLease, MemberSlot, StoredLease,
+        HoldingMember, KcmLease, KcmLeaseHold, LeaseContent, LeaseKey, LeaseSnapshot, MemberHealth,
+        MemberInfo, MemberLease, MemberSlot, Standby, StoredLease,
     },
     table::{OwnershipTable, RingSettings},
 };

@@ -1,18 +1,24 @@
 //! The ownership table, and the changes that a member may make to it.
 
-use std::{collections::BTreeSet, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use serde::{Deserialize, Serialize};
 
 use super::MemberSlot;
 use crate::ids::{
-    ControllerName, Epoch, HandoverRevisions, Incarnation, Revision, RingError, RingId, merge_revisions,
+    ControllerName, Epoch, HandoverRevisions, Identity, Incarnation, Revision, RingError, RingId,
+    merge_revisions,
 };
 use crate::leases::content::UnknownFields;
 use crate::placement::{HASH_VERSION, PARTITIONS, Partition};
 
 /// How much of a Lease's 256 KiB of annotations the handover revisions may take. Those of deleted CRDs stay.
 const MAX_REVISIONS_BYTES: usize = 160 << 10;
+/// The pods of a Deployment never come back under the same name, so nothing else would bound their entries.
+const MAX_REVOKED_NAMES: usize = 64;
 
 /// What all members must agree on. Every future format keeps these three fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,7 +53,7 @@ pub(crate) struct OwnershipTable {
     pub settings: RingSettings,
     /// Random, so that a table made after a deletion is not mistaken for the old one.
     pub id: Incarnation,
-    /// The last controller set that all members agreed on.
+    /// The controllers that the ring runs.
     pub controllers: BTreeSet<ControllerName>,
     /// The slot of every owner.
     #[serde(rename = "seats")]
@@ -57,6 +63,9 @@ pub(crate) struct OwnershipTable {
     /// The hold of KCM's Lease under which the clean releases were made.
     #[serde(rename = "tenure")]
     pub kcm_hold: Option<Incarnation>,
+    /// How often members of each name were revoked while they owned partitions, since they were last stable.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub revocations: BTreeMap<Identity, u32>,
     /// Indexed by partition.
     pub entries: Vec<PartitionEntry>,
     #[serde(flatten)]
@@ -92,6 +101,7 @@ impl OwnershipTable {
             slots: Vec::new(),
             revisions: HandoverRevisions::new(),
             kcm_hold: None,
+            revocations: BTreeMap::new(),
             entries: vec![PartitionEntry::default(); PARTITIONS],
             unknown: UnknownFields::new(),
         }
@@ -138,6 +148,15 @@ impl OwnershipTable {
         for entry in self.entries.iter_mut().filter(|entry| entry.owner == Some(owner)) {
             (entry.owner, entry.clean) = (None, false);
         }
+    }
+
+    pub fn count_revocation(&mut self, identity: &Identity) {
+        if self.revocations.len() >= MAX_REVOKED_NAMES && !self.revocations.contains_key(identity) {
+            let least = self.revocations.values().copied().min();
+            self.revocations.retain(|_, count| Some(*count) != least);
+        }
+        let count = self.revocations.entry(identity.clone()).or_default();
+        *count = count.saturating_add(1);
     }
 
     /// An epoch is never above the revision of the write that sets it. So starting from the revision `seen`

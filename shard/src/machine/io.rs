@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::events::RingEvent;
+use crate::events::{HostReport, RingEvent};
 use crate::gate::Grant;
 use crate::ids::{HandoverRevisions, Revision};
 use crate::leases::{LeaseReply, LeaseRequest, LeaseSnapshot};
@@ -12,6 +12,7 @@ pub(crate) enum Input {
     /// Time has passed. Due several times a second.
     Tick,
     Heartbeat,
+    Report(HostReport),
     Ready(bool),
     /// An operator drained or undrained this replica.
     SetDrained(bool),
@@ -48,6 +49,12 @@ pub(crate) struct CallContext {
     pub(super) min_revision: Revision,
 }
 
+impl CallContext {
+    pub fn is_about_own_lease(&self) -> bool {
+        self.purpose == CallPurpose::OwnSlot
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum CallPurpose {
     List,
@@ -55,5 +62,6 @@ pub(super) enum CallPurpose {
     OwnSlot,
     /// Changing the table, or revoking a member.
     Ring,
-    Kcm,
+    KcmRead,
+    KcmWrite,
 }

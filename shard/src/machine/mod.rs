@@ -17,6 +17,9 @@ mod lease_cache;
 mod owned;
 mod rebalancer;
 mod session;
+mod standby;
+mod steps;
+mod timing;
 
 use std::{
     collections::BTreeSet,
@@ -26,45 +29,23 @@ use std::{
 use rand::{SeedableRng, rngs::StdRng};
 
 pub(crate) use self::io::{CallContext, Input, Output};
+pub(crate) use self::timing::LeaseTiming;
 use self::{
     io::CallPurpose,
     kcm::KcmElector,
     lease_cache::LeaseCache,
-    owned::{GrantInputs, OwnedPartitions},
+    owned::OwnedPartitions,
     rebalancer::Rebalancer,
     session::{MemberSession, SessionState},
+    standby::StandbyPolicy,
 };
-use crate::events::{MembershipStatus, RingEvent};
+use crate::events::{MemberProblems, MembershipStatus, RingEvent};
 use crate::gate::GateState;
-use crate::ids::{ControllerName, Incarnation, KCM_DURATION, RingId};
-use crate::leases::{
-    LeaseContent, LeaseKey, LeaseReply, LeaseRequest, LeaseSnapshot, MemberInfo, OwnershipTable,
-};
+use crate::ids::{ControllerName, Incarnation, Revision, RingId};
+use crate::leases::{LeaseReply, LeaseRequest, LeaseSnapshot, MemberInfo};
 
 /// How long each of the two stages of leaving may take.
 const LEAVE_STEP_TIMEOUT: Duration = Duration::from_secs(3);
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct LeaseTiming {
-    /// How long others wait before they revoke us.
-    pub duration: Duration,
-    /// How long one renewal keeps the gate open. The margin absorbs clocks that run at different rates.
-    pub term: Duration,
-    pub kcm_term: Duration,
-    pub renew: Duration,
-}
-
-impl LeaseTiming {
-    pub fn new(duration: Duration) -> Self {
-        let renew = (duration / 6).min(Duration::from_secs(1));
-        Self { duration, term: duration * 5 / 6, kcm_term: KCM_DURATION * 4 / 5, renew }
-    }
-
-    /// A longer pause between our own renewals may be an outage, which others have suffered too.
-    fn gap(&self) -> Duration {
-        self.renew * 3
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Lifecycle {
@@ -86,11 +67,18 @@ pub(crate) struct OwnershipMachine {
     lifecycle: Lifecycle,
     last_heartbeat: Instant,
     ever_joined: bool,
+    /// Another took the member Lease that this one last tried for.
+    has_lost_race: bool,
+    /// When the last acknowledged renewal of any of its incarnations runs out.
+    gate_lapses_at: Option<Instant>,
     call_generation: u64,
     cache: LeaseCache,
     session: Option<MemberSession>,
     kcm: Option<KcmElector>,
     rebalancer: Rebalancer,
+    standby: StandbyPolicy,
+    /// The snapshot and the incarnation for which `standby` last compared this member with the others.
+    compared: Option<(Revision, Incarnation)>,
     owned: OwnedPartitions,
     /// The controller set that the host was last told to serve.
     serving: Option<BTreeSet<ControllerName>>,
@@ -109,6 +97,10 @@ impl OwnershipMachine {
             lifecycle: Lifecycle::Serving,
             last_heartbeat: now,
             ever_joined: false,
+            has_lost_race: false,
+            gate_lapses_at: None,
+            standby: StandbyPolicy::default(),
+            compared: None,
             call_generation: 0,
             cache: LeaseCache::new(now),
             session: None,
@@ -131,6 +123,12 @@ impl OwnershipMachine {
             _ if self.lifecycle == Lifecycle::Stopped => {}
             Input::Tick => {}
             Input::Heartbeat => self.last_heartbeat = now,
+            Input::Report(report) => {
+                if self.member.flags != report.flags {
+                    (self.member.flags, self.compared) = (report.flags.clone(), None);
+                }
+                self.standby.on_report(now, report);
+            }
             Input::Ready(ready) => self.member.ready = ready,
             Input::SetDrained(drained) => self.member.drained = drained,
             Input::HandedOver(grants, revisions) => self.owned.finish_handover(&grants, revisions.as_ref()),
@@ -182,6 +180,16 @@ impl OwnershipMachine {
         }
     }
 
+    pub fn problems(&self) -> MemberProblems {
+        let standby =
+            self.member.standby().filter(|_| !self.member.active).map(|reason| format!("{reason:?}"));
+        MemberProblems {
+            standby,
+            disputed_flags: self.standby.disputed_flags().to_vec(),
+            renewal_error: None,
+        }
+    }
+
     fn safe_until(&self) -> Option<Instant> {
         if matches!(self.lifecycle, Lifecycle::ReleasingLeases(_) | Lifecycle::Stopped) {
             return None;
@@ -219,6 +227,7 @@ impl OwnershipMachine {
     /// Ends this incarnation for good. A slot that it still occupies is left to expire.
     fn end_session(&mut self, why: &str) {
         let Some(session) = self.session.take() else { return };
+        self.has_lost_race = !session.joined();
         if matches!(self.lifecycle, Lifecycle::Serving | Lifecycle::HandingOver(_)) {
             if session.joined() {
                 tracing::warn!(incarnation = %session.slot.incarnation, why, "no longer a member of the ring");
@@ -284,7 +293,7 @@ impl OwnershipMachine {
     fn reply(&mut self, now: Instant, call: CallContext, reply: LeaseReply) {
         let reached = match &reply {
             LeaseReply::Listed(snapshot) => Some(snapshot.revision),
-            LeaseReply::Written(stored) if call.purpose != CallPurpose::Kcm => Some(stored.revision),
+            LeaseReply::Written(stored) if call.purpose != CallPurpose::KcmWrite => Some(stored.revision),
             _ => None,
         };
         if let Some(reached) = reached {
@@ -306,11 +315,10 @@ impl OwnershipMachine {
                 self.rebalancer.reply(now, call.seen, &reply);
                 self.outputs.extend(reached.map(Output::Nudge));
             }
-            CallPurpose::Kcm => {
-                let (kcm_hold, staying) =
-                    (self.kcm_hold(), !matches!(self.lifecycle, Lifecycle::ReleasingLeases(_)));
+            CallPurpose::KcmRead | CallPurpose::KcmWrite => {
+                let kcm_hold = self.kcm_hold();
                 if let Some(kcm) = &mut self.kcm {
-                    kcm.reply(now, call.sent, reply, staying, &mut self.rng);
+                    kcm.reply(now, call.sent, call.purpose == CallPurpose::KcmWrite, reply, &mut self.rng);
                 }
                 if self.kcm_hold() != kcm_hold {
                     self.revoke_grants();
@@ -346,120 +354,5 @@ impl OwnershipMachine {
             self.outputs.push(Output::Nudge(stored.revision));
         }
         self.apply_session_state(now, Some(state));
-    }
-
-    fn serve(&mut self, now: Instant) {
-        // A host that has stopped answering must lose its partitions, and must not keep KCM out.
-        let alive = now.duration_since(self.last_heartbeat) < self.timing.duration;
-        if alive && self.session.is_none() && self.lifecycle == Lifecycle::Serving {
-            self.join(now);
-        }
-        let may_act = !self.member.leader_elect || self.kcm_hold().is_some();
-        self.member.active =
-            self.member.ready && may_act && self.lifecycle == Lifecycle::Serving && !self.can_stand_by();
-        if alive {
-            let renewal = self.session.as_mut().and_then(|session| session.renew(now, &self.member));
-            self.call(now, CallPurpose::OwnSlot, renewal);
-            self.hold_kcm(now);
-        }
-        self.rebalance(now);
-        self.cache.expect(now, self.rebalancer.awaited());
-    }
-
-    /// Whether it was drained and another member can do the work. So no drain leaves partitions without an
-    /// owner, even if two drains race or the last undrained member dies.
-    fn can_stand_by(&self) -> bool {
-        let (true, Some(session), Some(snapshot)) = (self.member.drained, &self.session, self.snapshot())
-        else {
-            return false;
-        };
-        let mut others = snapshot.members().filter(|(slot, _)| **slot != session.slot);
-        others.any(|(slot, member)| member.active && !member.drained && slot.table == session.slot.table)
-    }
-
-    fn join(&mut self, now: Instant) {
-        let Some(snapshot) = &self.cache.snapshot else { return };
-        if !self.rebalancer.may_write(now, snapshot) || snapshot.other_settings().is_some() {
-            return;
-        }
-        let id = Incarnation::random(&mut self.rng);
-        if let Some(table) = snapshot.table() {
-            self.session = MemberSession::new(id, table.id, snapshot, self.timing);
-            return;
-        }
-        let base = snapshot.leases.get(&LeaseKey::Table).cloned();
-        if base.is_some() {
-            tracing::warn!(ring = %self.ring, "the ring's Lease is unreadable; replacing it");
-        }
-        let content = LeaseContent::Table(OwnershipTable::new(id, self.member.controllers.clone()).into());
-        self.rebalancer.writing = true;
-        self.call(now, CallPurpose::Ring, Some(LeaseRequest::Put { key: LeaseKey::Table, base, content }));
-    }
-
-    fn hold_kcm(&mut self, now: Instant) {
-        let (Some(session), Some(snapshot)) = (&self.session, &self.cache.snapshot) else { return };
-        // Until a replica could do KCM's work, it leaves the Lease to a KCM that can.
-        if self.member.leader_elect && self.member.ready && session.joined() {
-            self.kcm.get_or_insert_with(|| KcmElector::new(now, session.slot, self.timing));
-        }
-        let request = self.kcm.as_mut().and_then(|kcm| kcm.poll(now, true, snapshot, &mut self.rng));
-        self.call(now, CallPurpose::Kcm, request);
-    }
-
-    /// Grants and drains our partitions, and makes the next change that the ring needs.
-    fn rebalance(&mut self, now: Instant) {
-        let (gate_open, kcm_hold) = (self.gate_state().is_open(now), self.kcm_hold());
-        let (Some(session), Some(snapshot)) = (&self.session, &self.cache.snapshot) else { return };
-        let published = snapshot.members().find(|(slot, _)| **slot == session.slot);
-        let (Some(table), Some((_, published))) = (snapshot.table(), published) else { return };
-        let mut events = Vec::new();
-        if let Some(common) =
-            self.rebalancer.update_targets(snapshot).filter(|common| Some(common) != self.serving.as_ref())
-        {
-            if common != self.member.controllers {
-                tracing::warn!("members run different controllers; serving only those that all of them run");
-            }
-            events.push(RingEvent::Controllers(self.serving.insert(common).clone()));
-        }
-        let (me, active) = (session.slot.incarnation, self.member.active);
-        let may_grant = gate_open && session.is_recent(published);
-        let state =
-            GrantInputs { me, table, targets: self.rebalancer.targets(), active, may_grant, kcm_hold };
-        events.extend(self.owned.advance(now, &state));
-
-        // Until the snapshot shows whether we take partitions, its placement would move some twice.
-        let mut request = None;
-        if self.rebalancer.may_write(now, snapshot) && published.active == active {
-            let revocation =
-                session.steady_since(now).and_then(|since| self.rebalancer.revoke(now, since, snapshot));
-            request = revocation.or_else(|| self.rebalancer.next_table(now, snapshot, &self.owned, kcm_hold));
-            self.rebalancer.writing = request.is_some();
-        }
-        self.emit(events);
-        self.call(now, CallPurpose::Ring, request);
-    }
-
-    fn leave(&mut self, now: Instant) {
-        if let Lifecycle::HandingOver(deadline) = self.lifecycle
-            && (self.owned.is_empty() || now >= deadline)
-        {
-            self.lifecycle = Lifecycle::ReleasingLeases(now + LEAVE_STEP_TIMEOUT);
-            let lost = self.owned.clear();
-            self.emit(lost);
-            self.kcm.iter_mut().for_each(|kcm| kcm.read_now(now));
-        }
-        let Lifecycle::ReleasingLeases(deadline) = self.lifecycle else { return };
-        let release = self.session.as_mut().and_then(|session| session.release(now));
-        self.call(now, CallPurpose::OwnSlot, release);
-        if let (Some(kcm), Some(snapshot)) = (&mut self.kcm, &self.cache.snapshot) {
-            let withdraw = kcm.poll(now, false, snapshot, &mut self.rng);
-            self.call(now, CallPurpose::Kcm, withdraw);
-        }
-        if self.session.is_none() && self.kcm.as_ref().is_none_or(KcmElector::has_withdrawn) {
-            self.lifecycle = Lifecycle::Stopped;
-        } else if now >= deadline {
-            tracing::warn!("could not free this replica's Leases in time; they will expire");
-            (self.lifecycle, self.session) = (Lifecycle::Stopped, None);
-        }
     }
 }

@@ -6,7 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use super::failure_detector::FailureDetector;
@@ -14,9 +14,13 @@ use super::lease_cache::RETRY;
 use super::owned::OwnedPartitions;
 use crate::ids::{ControllerName, Incarnation, Revision};
 use crate::leases::{
-    LeaseContent, LeaseKey, LeaseReply, LeaseRequest, LeaseSnapshot, MemberLease, MemberSlot, OwnershipTable,
+    LeaseContent, LeaseKey, LeaseReply, LeaseRequest, LeaseSnapshot, MemberInfo, MemberLease, MemberSlot,
+    OwnershipTable,
 };
 use crate::placement::{Partition, Placement};
+
+/// The ring gives a controller up once no member has had it for this long, which outlasts a restart.
+const CONTROLLER_MEMORY: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Default)]
 pub(super) struct Rebalancer {
@@ -30,8 +34,10 @@ pub(super) struct Rebalancer {
     /// The table's revision, for which `targets` was worked out.
     placed: Option<Revision>,
     targets: Vec<Option<Incarnation>>,
-    /// The controller set, if all members run the same.
-    agreed: Option<BTreeSet<ControllerName>>,
+    /// The controllers that are served, and that the table lacks.
+    new_controllers: Vec<ControllerName>,
+    /// The table's controllers that no member has, and since when.
+    lost_controllers: BTreeMap<ControllerName, Instant>,
 }
 
 impl Rebalancer {
@@ -62,7 +68,11 @@ impl Rebalancer {
     }
 
     /// Brings the targets up to date with a new snapshot, and returns the controllers to serve under it.
-    pub fn update_targets(&mut self, snapshot: &LeaseSnapshot) -> Option<BTreeSet<ControllerName>> {
+    pub fn update_targets(
+        &mut self,
+        now: Instant,
+        snapshot: &LeaseSnapshot,
+    ) -> Option<BTreeSet<ControllerName>> {
         let table = snapshot.table()?;
         if self.targets_revision.replace(snapshot.revision) == Some(snapshot.revision) {
             return None;
@@ -76,10 +86,15 @@ impl Rebalancer {
         if self.placed != revision {
             (self.targets, self.placed) = (self.placement.targets(table.owners()), revision);
         }
-        let common = snapshot.common_controllers()?;
-        self.agreed =
-            snapshot.members().all(|(_, member)| member.controllers == common).then(|| common.clone());
-        Some(common)
+        let is_lost =
+            |name: &&ControllerName| snapshot.members().all(|(_, member)| !member.controllers.contains(name));
+        let since =
+            |name: &ControllerName| (name.clone(), self.lost_controllers.get(name).copied().unwrap_or(now));
+        self.lost_controllers = table.controllers.iter().filter(is_lost).map(since).collect();
+        let served = snapshot.served_controllers();
+        self.new_controllers =
+            served.iter().flat_map(|served| served.difference(&table.controllers)).cloned().collect();
+        served
     }
 
     /// Frees the slot of a member that has expired. If it has renewed after all, the write conflicts.
@@ -94,35 +109,59 @@ impl Rebalancer {
         let base = snapshot.leases.get(&key)?;
         let identity = &base.member_lease()?.member.as_ref()?.identity;
         tracing::warn!(%identity, incarnation = %slot.incarnation, "revoking a member that stopped renewing");
-        let content = LeaseContent::Member(Arc::new(MemberLease { slot, member: None }));
+        let content = LeaseContent::Member(Arc::new(MemberLease {
+            slot,
+            member: None,
+            revoked: Some(identity.clone()),
+        }));
         Some(LeaseRequest::Put { key, base: Some(base.clone()), content })
     }
 
-    /// The next table, if it differs: released partitions and those of dead members are reassigned.
+    /// The next table, if it differs: released partitions and those of dead members are reassigned. If this
+    /// member `is_stable`, its revocations are forgotten.
     pub fn next_table(
         &self,
         now: Instant,
         snapshot: &LeaseSnapshot,
         owned: &OwnedPartitions,
         kcm_hold: Option<Incarnation>,
+        me: &MemberInfo,
+        is_stable: bool,
     ) -> Option<LeaseRequest> {
         let mut table = Arc::clone(snapshot.table()?);
         let released = Vec::from_iter(owned.released());
+        // A member that lacks a controller may lack its caches, and so cannot vouch for their revisions.
         let has_revisions = released.iter().any(|(_, clean)| *clean)
+            && me.controllers.is_superset(&table.controllers)
             && Arc::make_mut(&mut table).record_handover(owned.revisions(), kcm_hold);
         for (partition, clean) in released {
             Arc::make_mut(&mut table).release(partition, clean && has_revisions);
         }
-        let owners = table.slots.iter().map(|listed| listed.slot.incarnation);
-        for gone in owners.filter(|&owner| self.failure_detector.is_gone(now, owner)).collect::<Vec<_>>() {
-            Arc::make_mut(&mut table).evict(gone);
+        let owners = table.slots.iter().map(|listed| listed.slot);
+        for gone in
+            owners.filter(|owner| self.failure_detector.is_gone(now, owner.incarnation)).collect::<Vec<_>>()
+        {
+            let table = Arc::make_mut(&mut table);
+            table.evict(gone.incarnation);
+            let lease = snapshot.member_lease(gone.number).filter(|lease| lease.slot == gone);
+            lease
+                .iter()
+                .flat_map(|lease| &lease.revoked)
+                .for_each(|identity| table.count_revocation(identity));
+        }
+        if is_stable && table.revocations.contains_key(&me.identity) {
+            Arc::make_mut(&mut table).revocations.remove(&me.identity);
         }
         if table.owners().any(|owner| owner.is_none()) && !self.failure_detector.outlives_table(now, table.id)
         {
             self.fill(&mut table, snapshot);
         }
-        if let Some(agreed) = self.agreed.as_ref().filter(|agreed| **agreed != table.controllers) {
-            Arc::make_mut(&mut table).controllers = agreed.clone();
+        for name in &self.new_controllers {
+            Arc::make_mut(&mut table).controllers.insert(name.clone());
+        }
+        for (name, _) in self.lost_controllers.iter().filter(|(_, since)| now >= **since + CONTROLLER_MEMORY)
+        {
+            Arc::make_mut(&mut table).controllers.remove(name);
         }
         if Arc::ptr_eq(&table, snapshot.table()?) {
             return None;

@@ -9,10 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::LeaseTiming;
+use super::timing::{LeaseTiming, RenewalLatency};
 use crate::ids::{Incarnation, Revision};
 use crate::leases::{
-    LeaseContent, LeaseKey, LeaseRequest, LeaseSnapshot, MemberInfo, MemberLease, MemberSlot, StoredLease,
+    LeaseContent, LeaseKey, LeaseRequest, LeaseSnapshot, MemberInfo, MemberLease, MemberSlot, Standby,
+    StoredLease,
 };
 
 /// What this member's own Lease shows about its session.
@@ -26,15 +27,16 @@ pub(super) enum SessionState {
 #[derive(Debug)]
 pub(super) struct MemberSession {
     pub slot: MemberSlot,
-    timing: LeaseTiming,
+    pub timing: LeaseTiming,
+    pub latency: RenewalLatency,
     /// The slot as of revision `known`.
     base: Option<StoredLease>,
     known: Revision,
     /// When each unacknowledged renewal was sent.
     sent: BTreeMap<u64, Instant>,
     renewals: u64,
-    /// The last renewal's time, and its `ready`, `active` and `drained`.
-    last: Option<(Instant, [bool; 3])>,
+    /// The last renewal's time, and its `ready`, `active`, `drained` and `standby`.
+    last: Option<(Instant, ([bool; 3], Option<Standby>))>,
     acknowledged: Option<RenewalAck>,
     /// When we last tried to free the slot.
     release_sent_at: Option<Instant>,
@@ -51,32 +53,52 @@ struct RenewalAck {
 }
 
 impl MemberSession {
-    /// Picks the first slot that nobody occupies. The first renewal takes it.
+    /// A session in a slot that nobody occupies. The first renewal takes it.
     pub fn new(
         incarnation: Incarnation,
+        number: u16,
         table: Incarnation,
         snapshot: &LeaseSnapshot,
         timing: LeaseTiming,
-    ) -> Option<Self> {
-        let number = (0..=u16::MAX)
-            .find(|&n| snapshot.member_lease(n).is_none_or(|member_lease| member_lease.member.is_none()))?;
+    ) -> Self {
+        let base = snapshot.leases.get(&LeaseKey::Slot(number)).cloned();
+        Self::on(base, snapshot.revision, incarnation, number, table, timing)
+    }
+
+    /// The session whose first renewal ends this one and takes its slot, unless a renewal of this one may still
+    /// land. The gate must be closed before that is sent.
+    pub fn successor(&self, incarnation: Incarnation, timing: LeaseTiming) -> Option<Self> {
+        let MemberSlot { number, table, .. } = self.slot;
+        let next = || Self::on(self.base.clone(), self.known, incarnation, number, table, timing);
+        (self.joined() && self.sent.is_empty()).then(|| Self { latency: self.latency.clone(), ..next() })
+    }
+
+    fn on(
+        base: Option<StoredLease>,
+        known: Revision,
+        incarnation: Incarnation,
+        number: u16,
+        table: Incarnation,
+        timing: LeaseTiming,
+    ) -> Self {
         let next_generation = |member_lease: &MemberLease| {
             Some((member_lease.slot.first_occupant, member_lease.slot.generation.checked_add(1)?))
         };
-        let (first_occupant, generation) =
-            snapshot.member_lease(number).and_then(next_generation).unwrap_or((incarnation, 0));
+        let last = base.as_ref().and_then(StoredLease::member_lease);
+        let (first_occupant, generation) = last.and_then(next_generation).unwrap_or((incarnation, 0));
         let duration_millis = u32::try_from(timing.duration.as_millis()).unwrap_or(u32::MAX);
-        Some(Self {
+        Self {
             slot: MemberSlot { incarnation, number, first_occupant, generation, table, duration_millis },
             timing,
-            base: snapshot.leases.get(&LeaseKey::Slot(number)).cloned(),
-            known: snapshot.revision,
+            latency: RenewalLatency::default(),
+            base,
+            known,
             sent: BTreeMap::new(),
             renewals: 0,
             last: None,
             acknowledged: None,
             release_sent_at: None,
-        })
+        }
     }
 
     pub fn key(&self) -> LeaseKey {
@@ -95,7 +117,7 @@ impl MemberSession {
     /// Since when this member's renewals have succeeded without a gap, so that it may count others' silence.
     pub fn steady_since(&self, now: Instant) -> Option<Instant> {
         let ack = self.acknowledged?;
-        (now.duration_since(ack.sent) < self.timing.gap()).then_some(ack.steady_since)
+        (now.duration_since(ack.sent) < self.timing.gap(self.latency.typical())).then_some(ack.steady_since)
     }
 
     /// Whether a snapshot that shows us as `published` is from after our last gap. During a gap etcd may
@@ -141,6 +163,7 @@ impl MemberSession {
             }
         }
         if let Some(&sent) = self.sent.get(&member.renewal) {
+            self.latency.add(now.duration_since(sent));
             let first =
                 RenewalAck { renewal: member.renewal, sent, steady_since: now, steady_from: member.renewal };
             let run = self.acknowledged.filter(|_| self.steady_since(now).is_some()).unwrap_or(first);
@@ -159,7 +182,7 @@ impl MemberSession {
 
     /// A renewal, if one is due or the flags of `member` have changed.
     pub fn renew(&mut self, now: Instant, member: &MemberInfo) -> Option<LeaseRequest> {
-        let flags = [member.ready, member.active, member.drained];
+        let flags = ([member.ready, member.active, member.drained], member.standby());
         // A change waits for the renewal in flight, with which it would only conflict.
         let has_changed = |last| last != flags && self.sent.is_empty();
         if self
@@ -188,7 +211,7 @@ impl MemberSession {
     }
 
     fn put(&self, member: Option<MemberInfo>) -> LeaseRequest {
-        let content = LeaseContent::Member(Arc::new(MemberLease { slot: self.slot, member }));
+        let content = LeaseContent::Member(Arc::new(MemberLease { slot: self.slot, member, revoked: None }));
         LeaseRequest::Put { key: self.key(), base: self.base.clone(), content }
     }
 }

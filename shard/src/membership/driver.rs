@@ -3,9 +3,11 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use shoal_connection::Refusals;
 use tokio::{
     sync::{
@@ -17,7 +19,7 @@ use tokio::{
 };
 
 use super::MembershipConfig;
-use crate::events::{MembershipStatus, RingEvent};
+use crate::events::{MemberProblems, MembershipStatus, RingEvent};
 use crate::gate::Gate;
 use crate::ids::RingError;
 use crate::leases::{LeaseClient, LeaseReply, MemberInfo};
@@ -34,6 +36,7 @@ pub(crate) struct HostChannels {
     pub gate: Gate,
     /// Present if the host accepts the peers' connections itself.
     pub peering: Option<Peering>,
+    pub problems: Arc<Mutex<MemberProblems>>,
     pub events: UnboundedSender<RingEvent>,
     /// Dropped when the driver ends, which is what `leave` waits for.
     pub status: watch::Sender<MembershipStatus>,
@@ -82,6 +85,7 @@ struct MachineDriver<'a> {
     machine: OwnershipMachine,
     host: &'a HostChannels,
     leases: LeaseClient,
+    request_timeout: Duration,
     peers: PeerClients,
     calls: JoinSet<(CallContext, Result<LeaseReply, RingError>)>,
     /// Snapshots and nudges.
@@ -113,6 +117,8 @@ impl<'a> MachineDriver<'a> {
             drained: false,
             kcm_lease: config.ring.kcm.custom_location(),
             renewal: 0,
+            flags: Default::default(),
+            health: None,
         };
         let timing = LeaseTiming::new(config.lease_duration);
         let peer_inputs = mpsc::unbounded_channel();
@@ -130,6 +136,7 @@ impl<'a> MachineDriver<'a> {
             ),
             host,
             leases: LeaseClient::new(client, config.ring),
+            request_timeout: timing.request_timeout(),
             peers,
             calls: JoinSet::new(),
             peer_inputs,
@@ -153,6 +160,9 @@ impl<'a> MachineDriver<'a> {
                 Some(peer_inputs) = self.peer_inputs.1.recv() => peer_inputs,
                 Some(call) = self.calls.join_next() => {
                     let (call, result) = call.map_err(|error| RingError::local("call the API server", error))?;
+                    if call.is_about_own_lease() || !self.host.status.borrow().joined {
+                        self.note_renewal(&result);
+                    }
                     Input::LeaseReply(call, self.check_result(result)?)
                 }
                 error = &mut watcher => {
@@ -186,6 +196,7 @@ impl<'a> MachineDriver<'a> {
 
     /// Runs the machine, and brings the gate up to date before anything else can happen.
     fn step(&mut self, input: Input) -> Vec<Output> {
+        let is_tick = matches!(input, Input::Tick);
         let brings_snapshot =
             matches!(input, Input::Watched(_) | Input::LeaseReply(_, LeaseReply::Listed(_)));
         let mut outputs = self.machine.handle(Instant::now(), input);
@@ -194,6 +205,11 @@ impl<'a> MachineDriver<'a> {
         }
         let status = self.machine.status(Instant::now());
         self.host.status.send_if_modified(|last| std::mem::replace(last, status) != status);
+        if is_tick {
+            let mut problems = self.host.problems.lock();
+            *problems =
+                MemberProblems { renewal_error: problems.renewal_error.take(), ..self.machine.problems() };
+        }
         if status.joined {
             self.joined_at.get_or_insert_with(Instant::now);
         }
@@ -206,11 +222,17 @@ impl<'a> MachineDriver<'a> {
     fn execute(&mut self, output: Output) {
         match output {
             Output::Call(call, request) => {
-                let leases = self.leases.clone();
-                self.calls.spawn(async move { (call, leases.call(request).await) });
+                let (leases, limit) = (self.leases.clone(), self.request_timeout);
+                self.calls.spawn(async move { (call, leases.call(request, limit).await) });
             }
             Output::Event(event) => drop(self.host.events.send(event)),
             Output::Nudge(revision) => self.peers.nudge(revision),
+        }
+    }
+
+    fn note_renewal(&self, result: &Result<LeaseReply, RingError>) {
+        if matches!(result, Ok(LeaseReply::Written(_)) | Err(_)) {
+            self.host.problems.lock().renewal_error = result.as_ref().err().map(RingError::to_string);
         }
     }
 

@@ -5,12 +5,14 @@ mod driver;
 use std::{
     collections::BTreeSet,
     net::{SocketAddr, TcpListener},
+    sync::Arc,
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
-use crate::events::{MembershipStatus, RingEvent};
+use crate::events::{HostReport, MemberProblems, MembershipStatus, RingEvent};
 use crate::gate::{Gate, Grant};
 use crate::ids::{ControllerName, HandoverRevisions, Identity, RingError, RingId};
 use crate::machine::Input;
@@ -49,6 +51,7 @@ pub struct Membership {
     gate: Gate,
     inputs: mpsc::UnboundedSender<Input>,
     status: watch::Receiver<MembershipStatus>,
+    problems: Arc<Mutex<MemberProblems>>,
 }
 
 impl Membership {
@@ -71,12 +74,19 @@ impl Membership {
         let (inputs, inbox) = mpsc::unbounded_channel();
         let (events, receiver) = mpsc::unbounded_channel();
         let (report, status) = watch::channel(MembershipStatus::default());
+        let problems = Arc::<Mutex<_>>::default();
         driver::spawn(
             config,
-            driver::HostChannels { gate: gate.clone(), peering, events, status: report },
+            driver::HostChannels {
+                gate: gate.clone(),
+                peering,
+                problems: problems.clone(),
+                events,
+                status: report,
+            },
             inbox,
         )?;
-        Ok((Self { gate, inputs, status }, receiver))
+        Ok((Self { gate, inputs, status, problems }, receiver))
     }
 
     fn send(&self, input: Input) {
@@ -103,6 +113,18 @@ impl Membership {
     /// for a Lease duration.
     pub fn heartbeat(&self) {
         self.send(Input::Heartbeat);
+    }
+
+    /// Says how well the host can serve keys; call it about twice a second, and before [`Membership::set_ready`].
+    #[doc(hidden)]
+    pub fn report(&self, report: HostReport) {
+        self.send(Input::Report(report));
+    }
+
+    /// What keeps this replica from working, if anything.
+    #[doc(hidden)]
+    pub fn problems(&self) -> MemberProblems {
+        self.problems.lock().clone()
     }
 
     /// Answers [`RingEvent::Drain`]: closes the gate for `grants` and hands their partitions over.

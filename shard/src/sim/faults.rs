@@ -52,7 +52,7 @@ impl FaultRun {
         let sim = &mut self.sim;
         let id = running[sim.rng.random_range(0..running.len())];
         let until = sim.now + seconds(sim.rng.random_range(0.5..20.0));
-        let (what, fault) = match sim.rng.random_range(0..20) {
+        let (what, fault) = match sim.rng.random_range(0..23) {
             0 => ("pause", &mut sim.replicas[id].paused_until),
             1 => ("cut off", &mut sim.replicas[id].cut_off_until),
             2 => ("stall the watch of", &mut sim.replicas[id].unwatched_until),
@@ -64,6 +64,18 @@ impl FaultRun {
                 let drained = !sim.replicas[id].drained;
                 sim.drain(id, drained)?;
                 return Ok(format!("drained {id}: {drained}"));
+            }
+            12 => {
+                sim.replicas[id].lagging = sim.now..until;
+                return Ok(format!("lag {id} until {until:?}"));
+            }
+            13 | 14 => {
+                sim.etcd_latency = if sim.etcd_latency.is_zero() {
+                    seconds(sim.rng.random_range(0.5..7.0))
+                } else {
+                    Duration::ZERO
+                };
+                return Ok(format!("etcd takes {:?}", sim.etcd_latency));
             }
             _ => return self.inject_instant_fault(id),
         };
@@ -128,11 +140,13 @@ impl FaultRun {
             let fault = self.inject_fault()?;
             self.timeline.push(format!("{:?}: {fault}", self.sim.now));
         }
-        self.sim.flakiness = 0.0;
+        (self.sim.flakiness, self.sim.etcd_latency) = (0.0, Duration::ZERO);
         self.sim.run(seconds(27.0))?;
         self.sim.kcm = None;
         self.start_replica();
-        self.sim.run_until(seconds(45.0), Simulation::is_balanced)?;
+        self.sim.run_until(seconds(45.0), |sim| sim.shares().iter().sum::<usize>() == PARTITIONS)?;
+        // A member that was revoked again and again waits up to five minutes for its share.
+        self.sim.run_until(seconds(300.0), Simulation::is_balanced)?;
         Ok(())
     }
 }
@@ -161,7 +175,8 @@ fn promises_hold_under_random_faults() {
     thread::scope(|scope| {
         for core in 0..cores {
             let own = seeds.clone().skip(core).step_by(cores);
-            let violations = own.filter_map(|seed| run_with_faults(seed, |_| {}).err()).take(3);
+            let run = |seed| run_with_faults(seed, |_| {}).and_then(|()| illness::run_with_illnesses(seed));
+            let violations = own.filter_map(move |seed| run(seed).err()).take(3);
             scope.spawn(|| violations.for_each(|violation| failed.lock().unwrap().push(violation)));
         }
     });

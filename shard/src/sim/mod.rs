@@ -2,11 +2,13 @@
 //! no two may act on one partition, that none may act beside KCM, and that handover revisions hide no earlier write.
 
 mod faults;
+mod illness;
 mod scenarios;
 mod store;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Range,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -14,7 +16,7 @@ use std::{
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use self::store::{LeaseStore, StockKcm};
-use crate::events::{Freshness, RingEvent};
+use crate::events::{Freshness, HostReport, RingEvent};
 use crate::gate::{GateState, Grant};
 use crate::ids::{ControllerName, Revision, RingError, RingId};
 use crate::leases::{LeaseKey, LeaseReply, LeaseRequest, MemberInfo};
@@ -24,7 +26,8 @@ use crate::placement::PARTITIONS;
 use crate::tls::Fingerprint;
 
 const TICK: Duration = Duration::from_millis(200);
-const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// A host whose cache is this far behind serves no key.
+const USELESS_LAG: Duration = Duration::from_secs(5);
 
 fn seconds(seconds: f64) -> Duration {
     Duration::from_secs_f64(seconds)
@@ -38,6 +41,8 @@ struct ReplicaConfig {
     timing: LeaseTiming,
     leader_elect: bool,
     controllers: &'static [&'static str],
+    /// The value of a flag on which all members should agree.
+    flag: &'static str,
     /// How fast its clock runs.
     rate: f64,
 }
@@ -48,6 +53,7 @@ impl Default for ReplicaConfig {
             timing: LeaseTiming::new(DEFAULT_LEASE_DURATION),
             leader_elect: true,
             controllers: &["a"],
+            flag: "usual",
             rate: 1.0,
         }
     }
@@ -70,6 +76,9 @@ struct SimulatedReplica {
     cut_off_until: Duration,
     unwatched_until: Duration,
     host_hung_until: Duration,
+    /// In this period its cache stands still.
+    lagging: Range<Duration>,
+    has_reported: bool,
 }
 
 enum SimulationEvent {
@@ -92,12 +101,18 @@ struct Simulation {
     outage_until: Duration,
     /// The share of messages that are very late, and again of those that are lost.
     flakiness: f64,
+    /// How long etcd takes to answer. Half of it is added to each way.
+    etcd_latency: Duration,
+    /// The API server refuses writes to the ring's own Leases.
+    refuses_ring_writes: bool,
     peers_reachable: bool,
     /// Per partition, the last time that anyone may have written. Times stand in for handover revisions.
     written: Vec<Duration>,
     /// Per partition, how often it was granted.
     granted: Vec<usize>,
     granted_with_revisions: usize,
+    /// Per partition, the last time that a host with a current cache ran the controller `a` on it.
+    served: Vec<Duration>,
 }
 
 impl Simulation {
@@ -113,10 +128,13 @@ impl Simulation {
             kcm: None,
             outage_until: Duration::ZERO,
             flakiness: 0.0,
+            etcd_latency: Duration::ZERO,
+            refuses_ring_writes: false,
             peers_reachable: true,
             written: vec![Duration::ZERO; PARTITIONS],
             granted: vec![0; PARTITIONS],
             granted_with_revisions: 0,
+            served: vec![Duration::ZERO; PARTITIONS],
         }
     }
 
@@ -133,6 +151,8 @@ impl Simulation {
             drained: false,
             kcm_lease: None,
             renewal: 0,
+            flags: BTreeMap::new(),
+            health: None,
         };
         let now = self.origin + self.now.mul_f64(config.rate);
         self.replicas.push(SimulatedReplica {
@@ -151,6 +171,8 @@ impl Simulation {
             cut_off_until: Duration::ZERO,
             unwatched_until: Duration::ZERO,
             host_hung_until: Duration::ZERO,
+            lagging: Duration::ZERO..Duration::ZERO,
+            has_reported: false,
         });
         let id = self.replicas.len() - 1;
         self.after(Duration::ZERO, SimulationEvent::Tick(id));
@@ -187,7 +209,9 @@ impl Simulation {
         let sharers = if working.is_empty() { drained } else { working };
         let shares: Vec<_> = sharers.into_iter().map(|id| self.passing(id).len()).collect();
         shares.iter().sum::<usize>() == PARTITIONS
-            && shares.iter().all(|&n| n <= PARTITIONS.div_ceil(shares.len()))
+            && shares
+                .iter()
+                .all(|&n| (PARTITIONS / shares.len()..=PARTITIONS.div_ceil(shares.len())).contains(&n))
     }
 
     fn drain(&mut self, id: usize, drained: bool) -> Result<(), Violation> {
@@ -213,8 +237,13 @@ impl Simulation {
         seconds(self.rng.random_range(0.001..most))
     }
 
+    fn api_latency(&mut self) -> Duration {
+        self.latency() + self.etcd_latency / 2
+    }
+
     fn send(&mut self, id: usize, input: Input) {
-        let delay = self.latency();
+        let is_from_api = matches!(input, Input::Watched(_) | Input::LeaseReply(..));
+        let delay = if is_from_api { self.api_latency() } else { self.latency() };
         self.after(delay, SimulationEvent::Deliver(id, input));
     }
 
@@ -271,12 +300,7 @@ impl Simulation {
                 if self.now < self.replicas[id].host_hung_until {
                     return self.handle(id, Input::Tick);
                 }
-                if self.is_open(id) {
-                    self.replicas[id]
-                        .grants
-                        .iter()
-                        .for_each(|g| self.written[g.partition().index()] = self.now);
-                }
+                self.work(id)?;
                 let ready = self.now >= self.replicas[id].unready_until;
                 if std::mem::replace(&mut self.replicas[id].said_ready, ready) != ready {
                     self.handle(id, Input::Ready(ready))?;
@@ -287,13 +311,17 @@ impl Simulation {
             SimulationEvent::Arrive(id, call, request) => {
                 let before =
                     (self.store.revision, matches!(request, LeaseRequest::Put { key: LeaseKey::Kcm, .. }));
-                let reply = if self.reaches_api(id) {
+                let is_refused =
+                    self.refuses_ring_writes && matches!(request, LeaseRequest::Put { .. }) && !before.1;
+                let reply = if self.reaches_api(id) && !is_refused {
                     self.store.apply(self.now, request)
                 } else {
                     LeaseReply::Failed
                 };
                 match call {
-                    Some(call) if self.rng.random_bool(self.flakiness) => self.time_out(id, call),
+                    Some(call) if self.rng.random_bool(self.flakiness) || self.is_too_slow(id) => {
+                        self.time_out(id, call)
+                    }
                     Some(call) => self.send(id, Input::LeaseReply(call, reply)),
                     None => {}
                 }
@@ -314,8 +342,45 @@ impl Simulation {
         Ok(())
     }
 
+    /// What a host does in one tick: it works on its partitions, and reports its lag.
+    fn work(&mut self, id: usize) -> Result<(), Violation> {
+        let (is_open, replica) = (self.is_open(id), &mut self.replicas[id]);
+        let lag = if replica.lagging.contains(&self.now) {
+            self.now - replica.lagging.start
+        } else {
+            Duration::ZERO
+        };
+        let runs = replica.config.controllers.contains(&"a")
+            && replica.serving.iter().flatten().any(|name| name.as_str() == "a");
+        for partition in replica.grants.iter().filter(|_| is_open).map(|grant| grant.partition().index()) {
+            self.written[partition] = self.now;
+            if runs && lag < USELESS_LAG {
+                self.served[partition] = self.now;
+            }
+        }
+        // A healthy host's reports are all alike, and only age its earlier lags.
+        if lag.is_zero() && replica.has_reported && replica.lagging.end + seconds(40.0) < self.now {
+            return Ok(());
+        }
+        let report = HostReport {
+            lags: [("pods".into(), lag)].into(),
+            cannot_work: lag >= seconds(60.0),
+            flags: [("--flag".into(), replica.config.flag.into())].into(),
+            ..HostReport::default()
+        };
+        replica.has_reported = true;
+        self.handle(id, Input::Report(report))
+    }
+
+    fn is_too_slow(&self, id: usize) -> bool {
+        self.etcd_latency >= self.replicas[id].config.timing.request_timeout()
+    }
+
     fn time_out(&mut self, id: usize, call: CallContext) {
-        self.after(CALL_TIMEOUT, SimulationEvent::Deliver(id, Input::LeaseReply(call, LeaseReply::Failed)));
+        self.after(
+            self.replicas[id].config.timing.request_timeout(),
+            SimulationEvent::Deliver(id, Input::LeaseReply(call, LeaseReply::Failed)),
+        );
     }
 
     fn handle(&mut self, id: usize, input: Input) -> Result<(), Violation> {
@@ -347,7 +412,7 @@ impl Simulation {
                     self.after(very_late, SimulationEvent::Arrive(id, None, request));
                 }
                 Output::Call(call, request) => {
-                    let delay = self.latency();
+                    let delay = self.api_latency();
                     self.after(delay, SimulationEvent::Arrive(id, Some(call), request));
                 }
                 Output::Nudge(revision) if self.peers_reachable => {

@@ -1,12 +1,11 @@
 //! One scenario each, on a reliable network. Times are virtual, so they are exact and can be asserted.
 
 use super::*;
-use crate::ids::ControllerName;
 use crate::leases::{KcmLease, LeaseContent, LeaseKey};
 
-type Outcome = Result<(), Violation>;
+pub(super) type Outcome = Result<(), Violation>;
 
-fn ring_of(configs: &[ReplicaConfig]) -> Result<Simulation, Violation> {
+pub(super) fn ring_of(configs: &[ReplicaConfig]) -> Result<Simulation, Violation> {
     let mut sim = Simulation::new(1);
     for (number, config) in configs.iter().enumerate() {
         sim.start(&format!("shoal-{number}"), config.clone());
@@ -18,13 +17,13 @@ fn ring_of(configs: &[ReplicaConfig]) -> Result<Simulation, Violation> {
     Ok(sim)
 }
 
-fn ring(size: usize) -> Result<Simulation, Violation> {
+pub(super) fn ring(size: usize) -> Result<Simulation, Violation> {
     ring_of(&vec![ReplicaConfig::default(); size])
 }
 
 impl Simulation {
     /// The partitions granted since the ring settled, each of which must have been granted once.
-    fn moved(&self) -> BTreeSet<usize> {
+    pub(super) fn moved(&self) -> BTreeSet<usize> {
         assert!(self.granted.iter().all(|&times| times <= 1), "a partition moved twice");
         (0..PARTITIONS).filter(|&partition| self.granted[partition] == 1).collect()
     }
@@ -182,19 +181,6 @@ fn beside_kcm_only_members_that_ignore_its_lease_own_partitions() -> Outcome {
     sim.start("shoal-1", ReplicaConfig::default());
     sim.run(seconds(5.0))?;
     assert_eq!(sim.shares(), [256, 0]);
-    Ok(())
-}
-
-#[test]
-fn members_serve_the_controllers_that_they_have_in_common() -> Outcome {
-    let running = |controllers| ReplicaConfig { controllers, ..ReplicaConfig::default() };
-    let mut sim = ring_of(&[running(&["a", "b"]), running(&["b", "c"])])?;
-    assert!(sim.replicas.iter().all(|replica| replica.serving == Some(["b".into()].into())));
-    sim.send(0, Input::Leave);
-    sim.run(seconds(1.0))?;
-    let agreed: BTreeSet<ControllerName> = ["b".into(), "c".into()].into();
-    assert_eq!(sim.store.snapshot().table().unwrap().controllers, agreed);
-    assert_eq!(sim.replicas[1].serving, Some(agreed));
     Ok(())
 }
 
