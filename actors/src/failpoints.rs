@@ -1,4 +1,4 @@
-//! Failpoints that switch safeguards off, so that the fault tests can show that their oracles notice.
+//! Failpoints that switch safeguards off or break the runtime, so that tests can show that this is noticed.
 //!
 //! Only a build with the feature `testing` has them. In any other they are always off.
 
@@ -13,13 +13,30 @@ pub(crate) enum Failpoint {
     NoBarrier,
     /// A key plans again before the caches show its writes.
     NoReadYourWrites,
+    /// A watch panics at the ServiceAccount named `failpoint`.
+    PanicWatch,
+    /// A controller actor does.
+    PanicController,
+    /// A controller actor blocks its thread for good at that ServiceAccount.
+    Hang,
+    /// The replica runs as many arbiters as on a large machine.
+    ManyArbiters,
 }
 
 impl Failpoint {
     pub fn is_on(self) -> bool {
         static WORDS: std::sync::LazyLock<String> =
             std::sync::LazyLock::new(|| std::env::var("SHOAL_FAILPOINTS").unwrap_or_default());
-        cfg!(feature = "testing") && !WORDS.is_empty() && WORDS.split(',').any(|it| it == format!("{self:?}"))
+        let is_named = |word: &str| word.replace('-', "").eq_ignore_ascii_case(&format!("{self:?}"));
+        cfg!(feature = "testing") && !WORDS.is_empty() && WORDS.split(',').any(is_named)
+    }
+
+    /// Panics or hangs, if this failpoint is on and that is the object that sets it off.
+    pub fn strike_at(self, kind: &str, name: &str) {
+        while cfg!(feature = "testing") && name == "failpoint" && kind == "ServiceAccount" && self.is_on() {
+            assert!(matches!(self, Self::Hang), "the failpoint {self:?} is on");
+            std::thread::park();
+        }
     }
 }
 

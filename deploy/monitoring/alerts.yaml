@@ -19,7 +19,7 @@ groups:
         annotations:
           summary: Only {{ $value }} of 256 partitions have an owner. See `shoal shards`.
       - alert: ShoalControllersUnserved
-        expr: max(shoal_controllers_unserved{job="shoal"}) > 0
+        expr: max(shoal_controllers_unserved{job="shoal"} unless on (instance) shoal_standby{job="shoal", reason="LacksControllers"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -35,7 +35,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} is down, has not joined the ring, or cannot fill its caches."
+          summary: "{{ $labels.instance }} is down or cannot work. Its /readyz says why."
       - alert: ShoalGateClosed
         expr: shoal_gate_open{job="shoal"} == 0 and shoal_waiting_for_kcm{job="shoal"} == 0
         for: 5m
@@ -48,6 +48,25 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} keeps missing renewals. Look for CPU throttling or a slow API server."
+      - alert: ShoalCacheLagging
+        expr: shoal_cache_lag_seconds{job="shoal"} > 10
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot keep its cache of {{ $labels.resource }} current. See `shoal shards`."
+      - alert: ShoalFlagsDiffer
+        # A rolling change of flags is over sooner.
+        expr: shoal_flag_differs{job="shoal"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.member }} has another {{ $labels.flag }} than its peers."
+      - alert: ShoalStandingBy
+        expr: shoal_standby{job="shoal", reason!~"Drained|WaitingForKcm|OtherFlags"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} takes no partitions ({{ $labels.reason }}). `shoal shards` says why."
       - alert: ShoalKeysFailing
         expr: sum by (controller) (shoal_keys_failing{job="shoal"}) > 0
         for: 15m

@@ -77,6 +77,11 @@ impl ApiServer {
         &self.namespace
     }
 
+    /// Moves the watches to new connections, which behind a balancer may lead to another server.
+    pub fn reconnect(&self) {
+        self.connection.reconnect();
+    }
+
     /// Counts a request that the write gate did not let through.
     pub fn count_gate_refusal(&self) {
         self.metrics.gate_refusals.inc();

@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use actix::ArbiterHandle;
 
+use crate::failpoints::Failpoint;
+
 const MAX_ARBITERS: usize = 8;
 
 /// Threads for actors, handed out in turn. They are few, as plans run elsewhere and each message between two
@@ -19,7 +21,8 @@ pub(crate) struct Arbiters {
 impl Arbiters {
     pub fn start() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let count = (cores / 2).clamp(1, MAX_ARBITERS);
+        let count =
+            if Failpoint::ManyArbiters.is_on() { MAX_ARBITERS } else { (cores / 2).clamp(1, MAX_ARBITERS) };
         Self { all: (0..count).map(|_| actix::Arbiter::new().handle()).collect(), turn: AtomicUsize::new(0) }
     }
 

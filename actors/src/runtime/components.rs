@@ -13,7 +13,7 @@ use tokio::task::spawn_local;
 use super::controller_actor::ControllerActor;
 use super::{
     Arbiters, ControllerContext, ControllerDefinition, Options, RunningController, RuntimeError,
-    RuntimeHandle, Setup, health,
+    RuntimeHandle, Setup,
 };
 use crate::api::{ApiServer, FlowControl, ServiceAccountToken};
 use crate::cache::{Backlog, DiscoveryWatcher, Informer, list_and_watch};
@@ -23,7 +23,7 @@ use crate::trace::Tracer;
 pub(super) struct ReplicaComponents {
     /// The connection with the process's own credentials.
     pub api: ApiServer,
-    pub arbiters: Arc<Arbiters>,
+    arbiters: Arc<Arbiters>,
     pub contexts: Vec<Arc<ControllerContext>>,
     /// The informers that some controller cannot work without.
     pub required: Vec<Arc<Informer>>,
@@ -61,8 +61,8 @@ impl ReplicaComponents {
         };
         let (informers, arbiters, backlog) =
             (&handle.informers, Arc::new(Arbiters::start()), Arc::new(Backlog::default()));
-        let threads = arbiters.clone();
-        let spawn = Box::new(move |watch| _ = threads.next().spawn(watch));
+        let (threads, supervisor) = (arbiters.clone(), handle.supervisor.clone());
+        let spawn = Box::new(move |watch| _ = threads.next().spawn(supervisor.watch("a watch", watch)));
         let discovery =
             Arc::new(DiscoveryWatcher::new(api.clone(), informers.clone(), spawn, backlog.clone()));
         let as_replica = Arc::new(gated(&api, None, None));
@@ -92,7 +92,9 @@ impl ReplicaComponents {
                 events,
                 event_source: definition.event_source,
             });
-            spawn_local(deliver_events(client.clone(), queued_events));
+            spawn_local(
+                handle.supervisor.watch("an Event recorder", deliver_events(client.clone(), queued_events)),
+            );
             Ok(Arc::new(ControllerContext {
                 name,
                 supports_dry_run: definition.supports_dry_run,
@@ -103,6 +105,7 @@ impl ReplicaComponents {
                 client,
                 backlog: backlog.clone(),
                 metrics: handle.metrics.controller(name, definition.queue),
+                supervisor: handle.supervisor.clone(),
             }))
         };
         let contexts = controllers.into_iter().map(build).collect::<Result<_, _>>()?;
@@ -120,19 +123,16 @@ impl ReplicaComponents {
         };
         handle.startup.api.get_or_init(|| self.api.clone());
         handle.startup.controllers.get_or_init(|| self.contexts.iter().map(start).collect());
+        spawn_local(handle.supervisor.clone().send_heartbeats(handle.clone(), self.arbiters.clone()));
     }
 
     pub fn start_watches(&self, handle: &RuntimeHandle) {
         for informer in &self.required {
-            self.arbiters.next().spawn(list_and_watch(
-                informer.clone(),
-                self.api.clone(),
-                self.backlog.clone(),
-            ));
+            let watch = list_and_watch(informer.clone(), self.api.clone(), self.backlog.clone());
+            self.arbiters.next().spawn(handle.supervisor.watch("a watch", watch));
         }
-        spawn_local(health::advance_observed_time(self.required.clone(), handle.clone()));
         if handle.informers.wants_all_kinds() {
-            spawn_local(self.discovery.clone().run());
+            spawn_local(handle.supervisor.watch("discovery", self.discovery.clone().run()));
         }
     }
 }

@@ -13,7 +13,7 @@ use shoal_shard::Identity;
 use tracing::{Span, debug, warn};
 
 use super::setup::KeyMapping;
-use super::{Controller, Error, ReconcileRequest, Setup, plan_runner};
+use super::{Controller, Error, ReconcileRequest, Setup, Supervisor, plan_runner};
 use crate::cache::{Backlog, CachedObject, Informers, UntypedChange};
 use crate::client::{ClientContext, Writer};
 use crate::metrics::ControllerMetrics;
@@ -33,6 +33,7 @@ pub(crate) struct ControllerContext {
     pub client: Arc<ClientContext>,
     pub backlog: Arc<Backlog>,
     pub metrics: ControllerMetrics,
+    pub supervisor: Supervisor,
 }
 
 impl ControllerContext {

@@ -3,9 +3,10 @@
 use std::sync::{Arc, OnceLock};
 
 use actix::Addr;
-use shoal_shard::Membership;
+use parking_lot::Mutex;
+use shoal_shard::{HostReport, Identity, Membership};
 
-use super::{ControllerActor, ControllerContext, Options};
+use super::{ControllerActor, ControllerContext, Options, Supervisor};
 use crate::api::ApiServer;
 use crate::cache::Informers;
 use crate::metrics::Metrics;
@@ -16,6 +17,8 @@ pub struct RuntimeHandle {
     pub(super) metrics: Arc<Metrics>,
     pub(crate) informers: Arc<Informers>,
     pub(super) startup: Arc<StartupState>,
+    pub(super) supervisor: Supervisor,
+    identity: Identity,
     /// What the replica competes for: KCM's Lease, or else its ring.
     election: String,
 }
@@ -30,6 +33,8 @@ pub(super) struct StartupState {
     pub membership: OnceLock<Membership>,
     /// Set once the required caches are filled.
     pub filled: OnceLock<()>,
+    /// What the ring was last told of the caches.
+    pub report: Mutex<HostReport>,
 }
 
 /// A controller whose actor runs.
@@ -44,13 +49,55 @@ impl RuntimeHandle {
         let metrics = Arc::new(Metrics::new());
         metrics.unserved.set(options.unserved.len() as i64);
         let election = if options.leader_elect { "kube-controller-manager" } else { options.ring.name() };
-        Self { metrics, informers: Arc::default(), startup: Arc::default(), election: election.into() }
+        Self {
+            metrics,
+            informers: Arc::default(),
+            startup: Arc::default(),
+            supervisor: Supervisor::default(),
+            identity: options.identity.clone(),
+            election: election.into(),
+        }
     }
 
-    /// Whether the replica has joined and its caches are filled, even if it holds nothing.
+    /// Whether the replica could work, even if it holds nothing: its caches are filled and its member Lease is
+    /// current.
     pub fn is_ready(&self) -> bool {
-        self.startup.filled.get().is_some()
-            && self.startup.membership.get().is_none_or(|membership| membership.status().joined)
+        self.readiness().is_ok()
+    }
+
+    /// Why the replica is not ready, unless it is.
+    #[doc(hidden)]
+    pub fn readiness(&self) -> Result<(), String> {
+        if let Some(membership) =
+            self.startup.membership.get().filter(|membership| !membership.status().renewing)
+        {
+            let state = if membership.status().joined {
+                "cannot renew its member Lease"
+            } else {
+                "has not joined the ring"
+            };
+            let cause =
+                membership.problems().renewal_error.map(|cause| format!(": {cause}")).unwrap_or_default();
+            return Err(format!("it {state}{cause}"));
+        }
+        let report = self.startup.report.lock();
+        let mut awaited = Vec::from_iter(report.waiting.values().map(|resource| resource.as_str()));
+        awaited.sort_unstable();
+        awaited.dedup();
+        match self.startup.filled.get() {
+            Some(()) if !report.cannot_work => self.liveness(),
+            None if awaited.is_empty() => Err("its caches are not filled yet".into()),
+            _ => Err(format!("it cannot list or watch {}", awaited.join(", "))),
+        }
+    }
+
+    /// Why the replica should be restarted, if it should. An outage of the API server is no reason.
+    #[doc(hidden)]
+    pub fn liveness(&self) -> Result<(), String> {
+        let hang = self.supervisor.hung_for();
+        hang.map_or(Ok(()), |time| {
+            Err(format!("the threads that run its controllers have not responded for {time:.0?}"))
+        })
     }
 
     /// The metrics, in the OpenMetrics text format.
@@ -65,11 +112,36 @@ impl RuntimeHandle {
         let acts = status.gate_open && status.partitions > 0;
         metrics.leading.get_or_create(&[("name", self.election.clone())]).set(acts.into());
         metrics.cached.clear();
+        metrics.cache_lag.clear();
         for informer in self.informers.all() {
-            let objects = informer.store.read().len() as i64;
-            metrics.cached.get_or_create(&[("resource", informer.resource.to_string())]).set(objects);
+            let resource = [("resource", informer.resource.to_string())];
+            metrics.cached.get_or_create(&resource).set(informer.store.read().len() as i64);
+            metrics.cache_lag.get_or_create(&resource).set(informer.lag().as_secs_f64());
         }
+        self.update_problem_metrics();
         metrics.render()
+    }
+
+    /// These series exist only while their problem does.
+    fn update_problem_metrics(&self) {
+        let (metrics, problems) =
+            (&self.metrics, self.startup.membership.get().map(Membership::problems).unwrap_or_default());
+        metrics.controller_waiting.clear();
+        for (controller, resource) in &self.startup.report.lock().waiting {
+            let labels = [("controller", controller.to_string()), ("resource", resource.to_string())];
+            metrics.controller_waiting.get_or_create(&labels).set(1);
+        }
+        metrics.flag_differs.clear();
+        for flag in problems.disputed_flags {
+            metrics
+                .flag_differs
+                .get_or_create(&[("member", self.identity.to_string()), ("flag", flag)])
+                .set(1);
+        }
+        metrics.standby.clear();
+        if let Some(reason) = problems.standby {
+            metrics.standby.get_or_create(&[("reason", reason)]).set(1);
+        }
     }
 
     /// The replica's place in its ring, once it has begun to join.

@@ -82,6 +82,7 @@ impl Handler<RunReconcile> for KeyActor {
             }
             (outcome, last)
         };
+        let reconcile = self.context.supervisor.watch("a key actor", reconcile);
         ctx.spawn(reconcile.instrument(span).into_actor(self).map(|(outcome, last), actor, _| {
             actor.controller.do_send(ReconcileFinished { key, held, outcome, last });
         }));

@@ -24,6 +24,7 @@ mod replica;
 mod reports;
 mod setup;
 mod shadow;
+mod supervisor;
 
 use self::arbiters::Arbiters;
 use self::context::ControllerContext;
@@ -39,3 +40,4 @@ pub use self::replica::Runtime;
 pub use self::reports::{DryRunResult, KeyCounts, KeyFilter, KeyReport, KeyState, LastReconcile};
 pub use self::setup::{Change, Setup};
 pub use self::shadow::{DryRunReport, KeyDryRun, SkippedController};
+use self::supervisor::Supervisor;

@@ -1,6 +1,6 @@
 //! The settings of one replica.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,6 +37,9 @@ pub struct Options {
     pub field_manager: String,
     /// Whether it only logs what it would write, and joins no ring; off unless set.
     pub shadow: bool,
+    /// The flags on which all replicas should agree, each with a value that is no secret.
+    #[doc(hidden)]
+    pub shared_flags: BTreeMap<String, String>,
     #[doc(hidden)]
     pub spans: Option<Arc<dyn SpanSink>>,
     /// Set by a program that accepts the peers' connections itself.
@@ -60,6 +63,7 @@ impl Options {
             rate_limit: None,
             field_manager: "kube-controller-manager".into(),
             shadow: false,
+            shared_flags: BTreeMap::new(),
             spans: None,
             peering: None,
         }

@@ -7,7 +7,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::StreamExt;
 use futures::future::join_all;
+use futures::stream::FuturesUnordered;
 use shoal_shard::{ControllerName, Membership, MembershipConfig};
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
@@ -15,9 +17,10 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::components::ReplicaComponents;
+use super::health::HealthMonitor;
 use super::partitions::PartitionManager;
 use super::{
-    Arbiters, ControllerDefinition, DryRunReport, Options, RunningController, RuntimeError, RuntimeHandle,
+    ControllerDefinition, DryRunReport, Options, RunningController, RuntimeError, RuntimeHandle,
     SkippedController, preflight, shadow,
 };
 use crate::cache::Informer;
@@ -45,7 +48,14 @@ impl Runtime {
 
     /// Runs on threads of its own until `shutdown` completes, then hands its partitions over.
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), RuntimeError> {
-        on_own_threads(shutdown, async |stopped| self.serve(async { drop(stopped.await) }).await).await
+        let supervisor = self.handle.supervisor.clone();
+        on_own_threads(shutdown, async move |stopped| {
+            tokio::select! {
+                result = self.serve(async { drop(stopped.await) }) => result,
+                error = supervisor.until_panic() => Err(error),
+            }
+        })
+        .await
     }
 
     /// Dry-runs every key once, as a shadow replica would. `None` if `shutdown` completes first.
@@ -72,7 +82,7 @@ impl Runtime {
             }
             components.start_actors(&handle);
             components.start_watches(&handle);
-            wait_for_caches(components.required, handle.clone()).await;
+            until_synced(&components.required).await;
             Ok(DryRunReport {
                 missing_permissions,
                 skipped,
@@ -112,11 +122,18 @@ impl Runtime {
         };
         components.start_actors(&handle);
         let required = components.required.clone();
+        let monitor = HealthMonitor::new(required.clone(), handle.clone(), options.shared_flags.clone());
+        let monitored = |monitor| {
+            handle.supervisor.watch(
+                "the health monitor",
+                become_ready(components.required.clone(), handle.clone(), monitor),
+            )
+        };
         if options.shadow {
             components.start_watches(&handle);
             info!("running as a shadow: it joins no ring and writes nothing");
             shadow::acquire_all(&options.identity, &handle, &selected);
-            spawn_local(wait_for_caches(required, handle));
+            spawn_local(monitored(monitor));
             shutdown.await;
             return Ok(());
         }
@@ -135,9 +152,9 @@ impl Runtime {
             unserved: options.unserved,
         };
         let (membership, mut events) = Membership::start_with(config, options.peering)?;
-        spawn_local(report_liveness(membership.clone(), components.arbiters.clone()));
         handle.startup.membership.get_or_init(|| membership.clone());
-        spawn_local(wait_for_caches(required.clone(), handle.clone()));
+        monitor.report();
+        spawn_local(monitored(monitor));
 
         let (serving, held_partitions) = Default::default();
         let (identity, informers, metrics) =
@@ -198,25 +215,40 @@ async fn on_own_threads<T: Send + 'static>(
     result.map_err(|_| RuntimeError::Thread("it panicked".into()))?
 }
 
-/// Tells the ring that the actors are alive. If an arbiter stops responding, the member Lease lapses and
-/// peers take over.
-async fn report_liveness(membership: Membership, arbiters: Arc<Arbiters>) {
-    while arbiters.are_responsive().await {
-        membership.heartbeat();
-        tokio::time::sleep(Duration::from_millis(500)).await;
+/// Waits for the required caches, and then says that the replica is ready. A resource that cannot be listed holds
+/// up only the controllers that read it, provided that some other controller can work.
+async fn become_ready(required: Vec<Arc<Informer>>, handle: RuntimeHandle, mut monitor: HealthMonitor) {
+    let until_filled = async {
+        join_all(required.iter().map(|informer| {
+            informer.wait_until(|sync_state| sync_state.has_synced() || sync_state.unlistable)
+        }))
+        .await;
+        let controllers =
+            handle.started().iter().map(|running| until_synced(running.context.setup.reads.declared()));
+        controllers.collect::<FuturesUnordered<_>>().next().await;
+    };
+    tokio::select! {
+        () = until_filled => {}
+        () = monitor.run() => {}
     }
-}
-
-/// Waits for the required caches, and then says that the replica is ready.
-async fn wait_for_caches(required: Vec<Arc<Informer>>, handle: RuntimeHandle) {
-    join_all(required.iter().map(|informer| informer.wait_until(|sync_state| sync_state.has_synced()))).await;
-    info!(resources = required.len(), "caches are filled");
+    info!(
+        resources = required.iter().filter(|informer| informer.sync_state().has_synced()).count(),
+        "caches are filled"
+    );
     for RunningController { context, .. } in handle.started() {
         if let Some(resource) = context.setup.reads.unserved() {
             let (controller, version) = (context.name, resource.api_version().as_str());
             warn!(controller, %resource, version, "waits until the API server serves this resource");
         }
     }
+    // The ring must know what this replica lacks before it gives it partitions.
+    monitor.report();
     handle.membership().inspect(|membership| membership.set_ready(true));
     handle.startup.filled.get_or_init(|| ());
+    monitor.run().await;
+}
+
+async fn until_synced(informers: &[Arc<Informer>]) {
+    join_all(informers.iter().map(|informer| informer.wait_until(|sync_state| sync_state.has_synced())))
+        .await;
 }

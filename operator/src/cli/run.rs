@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use futures::future::OptionFuture;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shoal_actors::{ControllerDefinition, Identity, Options, RateLimit, Runtime};
 use shoal_shard::Peering;
 use tracing::{info, warn};
@@ -68,6 +69,7 @@ impl ReplicaFlags {
         stop: impl Future<Output = ()>,
     ) -> Result<()> {
         self.logs.init()?;
+        raise_file_limit();
         let (rate_limit, ring, kube) = (self.rate_limit()?, self.target.ring()?, kube?);
         let identity = self.identity.map_or_else(host_name, Ok)?;
         let grpc = addresses::listen(self.grpc_bind, "--grpc-bind")?;
@@ -114,6 +116,16 @@ impl ReplicaFlags {
             format!("--kube-api-qps={qps} with --kube-api-burst={burst} allows no requests; raise them")
         })?;
         Ok(Some(limit))
+    }
+}
+
+/// A server without HTTP/2 takes a socket for each watch, and the usual soft limit is only 1,024 files.
+fn raise_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    // macOS refuses an unlimited soft limit.
+    let current = limit.current.map(|current| current.max(limit.maximum.unwrap_or(10_240)));
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current, ..limit }) {
+        warn!(%error, "cannot raise the limit on open files");
     }
 }
 

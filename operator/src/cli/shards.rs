@@ -1,5 +1,6 @@
 //! `shoal shards`: who holds what. It reads the Leases, and needs no replica.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -99,13 +100,34 @@ fn notes(ring: &RingView) -> Vec<String> {
         }
         KcmHolder::Nobody | KcmHolder::Unknown => {}
     }
-    // Only what all members run is served, so what any one of them lacks is unserved.
+    notes.extend(ring.members.iter().flat_map(problems));
+    let unserved = ring.members.iter().flat_map(|member| &member.unserved);
     let mut unserved: Vec<_> =
-        ring.members.iter().flat_map(|it| &it.unserved).map(|name| name.as_str()).collect();
+        unserved.filter(|name| !ring.controllers.contains(name)).map(|name| name.as_str()).collect();
     unserved.sort_unstable();
     unserved.dedup();
     if !unserved.is_empty() {
         notes.push(format!("While the ring holds that Lease, nobody runs: {}", unserved.join(", ")));
+    }
+    notes
+}
+
+fn problems(member: &MemberView) -> Vec<String> {
+    let name = &member.identity;
+    let mut notes =
+        Vec::from_iter(member.standby.iter().map(|reason| format!("{name} takes no partitions: {reason}.")));
+    if !member.differs.is_empty() {
+        notes.push(format!("{name} differs from other members in {}.", member.differs.join(", ")));
+    }
+    let mut waiting = BTreeMap::<_, Vec<_>>::new();
+    for (controller, resource) in &member.waiting {
+        waiting.entry(resource).or_default().push(controller.as_str());
+    }
+    for (resource, seconds) in member.lagging.iter().filter(|(resource, _)| !waiting.contains_key(resource)) {
+        notes.push(format!("On {name}, the cache of {resource} has lately been up to {seconds}s behind."));
+    }
+    for (resource, controllers) in waiting {
+        notes.push(format!("On {name}, these wait for the cache of {resource}: {}", controllers.join(", ")));
     }
     notes
 }

@@ -18,20 +18,21 @@ pub async fn serve(listener: std::net::TcpListener, routes: Router) -> std::io::
 }
 
 pub fn routes(runtime: RuntimeHandle) -> Router {
-    let ready = async |State(runtime): State<RuntimeHandle>| {
-        if runtime.is_ready() {
-            (StatusCode::OK, "ok\n")
-        } else {
-            (StatusCode::SERVICE_UNAVAILABLE, "not joined, or caches not filled\n")
-        }
-    };
+    let ready = get(async |State(runtime): State<RuntimeHandle>| answer(runtime.readiness()));
+    let alive = get(async |State(runtime): State<RuntimeHandle>| answer(runtime.liveness()));
     let metrics =
         async |State(runtime): State<RuntimeHandle>| ([(CONTENT_TYPE, OPEN_METRICS)], runtime.metrics());
     Router::new()
-        // An API outage must not restart replicas, so this does not depend on the API server.
-        .route("/healthz", get(async || "ok\n"))
-        .route("/livez", get(async || "ok\n"))
-        .route("/readyz", get(ready))
+        .route("/healthz", alive.clone())
+        .route("/livez", alive)
+        .route("/readyz", ready)
         .route("/metrics", get(metrics))
         .with_state(runtime)
+}
+
+fn answer(check: Result<(), String>) -> (StatusCode, String) {
+    match check {
+        Ok(()) => (StatusCode::OK, "ok\n".into()),
+        Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
+    }
 }

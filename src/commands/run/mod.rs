@@ -9,6 +9,7 @@ mod identity;
 mod nodes;
 mod root_ca;
 mod settings;
+mod shared_flags;
 mod storage;
 mod unused;
 
@@ -81,7 +82,8 @@ impl Args {
         gates::validate(&self.feature_gates)?;
         let ring = self.election.resolve(self.replica.target.ring()?)?;
         let kube = self.replica.target.config().await;
-        let available = shoal_controllers::all(&self.settings.resolve(kube.as_ref().ok())?);
+        let settings = self.settings.resolve(kube.as_ref().ok())?;
+        let (available, shared_flags) = (shoal_controllers::all(&settings), self.settings.shared(&settings)?);
         let selection = shoal_controllers::select(available, &self.list())?;
         let controllers = selection.controllers.into_iter().map(|it| self.concurrency.apply(it)).collect();
         let unserved = selection.unserved.iter().filter(|_| self.election.leader_elect);
@@ -92,6 +94,7 @@ impl Args {
             options.leader_elect = self.election.leader_elect;
             options.service_account_credentials = self.use_service_account_credentials;
             options.unserved = announced;
+            options.shared_flags = shared_flags;
         });
         Ok(PreparedReplica { replica: self.replica, kube, controllers, unserved, adjust })
     }

@@ -10,6 +10,8 @@ use shoal_controllers::{NodeSettings, PodRanges};
 
 use shoal_operator::internal::duration;
 
+use super::shared_flags::SharedFlags;
+
 #[derive(clap::Args)]
 #[group(id = "nodes")]
 pub struct Flags {
@@ -81,9 +83,31 @@ impl Flags {
         Ok(settings)
     }
 
+    /// The flags that decide which ranges nodes get.
+    pub fn shared(&self) -> Result<SharedFlags> {
+        if !self.allocate_node_cidrs {
+            return Ok(SharedFlags::new());
+        }
+        let (pods, masks): (Vec<_>, Vec<_>) = self.masked_ranges()?.into_iter().unzip();
+        let flags = [
+            ("--cluster-cidr", format!("{pods:?}")),
+            ("--node-cidr-mask-size", format!("{masks:?}")),
+            ("--service-cluster-ip-range", format!("{:?}", self.service_ranges()?)),
+        ];
+        Ok(flags.map(|(flag, value)| (flag.into(), value)).into())
+    }
+
     fn pod_ranges(&self) -> Result<PodRanges> {
+        PodRanges::new(&self.masked_ranges()?, &self.service_ranges()?).context("cannot use --cluster-cidr")
+    }
+
+    fn service_ranges(&self) -> Result<Vec<IpNet>> {
+        ranges(&self.service_cluster_ip_range, "--service-cluster-ip-range")
+    }
+
+    /// Each of the pods' ranges, with the prefix length of a node's part of it.
+    fn masked_ranges(&self) -> Result<Vec<(IpNet, u8)>> {
         let pods = ranges(&self.cluster_cidr, "--cluster-cidr")?;
-        let services = ranges(&self.service_cluster_ip_range, "--service-cluster-ip-range")?;
         // To kube-controller-manager, 0 means unset.
         let [any, v4, v6] =
             [self.node_cidr_mask_size, self.node_cidr_mask_size_ipv4, self.node_cidr_mask_size_ipv6]
@@ -104,8 +128,7 @@ impl Flags {
             IpNet::V4(_) => (range, any.or(v4).unwrap_or(24)),
             IpNet::V6(_) => (range, any.or(v6).unwrap_or(64)),
         };
-        PodRanges::new(&Vec::from_iter(pods.into_iter().map(masked)), &services)
-            .context("cannot use --cluster-cidr")
+        Ok(pods.into_iter().map(masked).collect())
     }
 }
 

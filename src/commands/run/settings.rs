@@ -7,6 +7,7 @@ use anyhow::Result;
 use shoal_controllers::{Listing, Settings, SliceLimits};
 use shoal_operator::internal::{duration, period};
 
+use super::shared_flags::{self, SharedFlags};
 use super::{nodes, root_ca};
 
 #[derive(clap::Args)]
@@ -62,6 +63,11 @@ impl Flags {
             _ => self.cloud.enables(controller),
         };
         Ok(shoal_controllers::list_controllers(has_flag, list)?)
+    }
+
+    /// The flags on which all replicas should agree, given what [`Flags::resolve`] made of them.
+    pub fn shared(&self, settings: &Settings) -> Result<SharedFlags> {
+        Ok(shared_flags::of_files(settings).into_iter().chain(self.nodes.shared()?).collect())
     }
 
     /// Reads the files that the flags name, and checks the values against each other.

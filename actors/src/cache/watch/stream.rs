@@ -16,6 +16,7 @@ use super::{Reflector, ResourceVersion, WatchBackoff};
 use crate::api::{Failure, ListPage, RequestError, describe};
 use crate::cache::Informer;
 use crate::cache::informer::StoreUpdate;
+use crate::failpoints::Failpoint;
 use crate::metrics::DecodeTimer;
 use crate::object::decode;
 use crate::object::decode::parse_revision;
@@ -131,6 +132,9 @@ impl Reflector {
             match event_type {
                 WatchEventType::Added | WatchEventType::Modified => {
                     let entry = self.decode(object).inspect(|entry| revision = entry.meta().revision);
+                    entry.iter().for_each(|entry| {
+                        Failpoint::PanicWatch.strike_at(self.informer.resource.kind(), &entry.meta().name)
+                    });
                     updates.extend(entry.map(StoreUpdate::Put));
                 }
                 WatchEventType::Deleted => {

@@ -21,6 +21,7 @@ use super::queue::{RequeueDecision, Trigger, WorkQueue};
 use super::{Arbiters, ControllerContext};
 use crate::cache::{CachedObject, ChangeBatch, FreshnessBarrier};
 use crate::client::{HeldPartition, WorkKind};
+use crate::failpoints::Failpoint;
 use crate::object::Key;
 use crate::runtime::LastReconcile;
 
@@ -257,6 +258,8 @@ impl Handler<CacheChanged> for ControllerActor {
         let (now, mut keys) = (Instant::now(), Vec::new());
         for change in batch.iter() {
             let Some(object) = change.new.as_ref().or(change.old.as_ref()) else { continue };
+            Failpoint::PanicController.strike_at(object.meta().resource.kind(), &object.meta().name);
+            Failpoint::Hang.strike_at(object.meta().resource.kind(), &object.meta().name);
             self.context.map(&self.context.setup.mappings[mapping], change, &mut keys);
             for key in keys.drain(..) {
                 let is_held = self.open.contains_key(&key.partition());
