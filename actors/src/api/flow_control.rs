@@ -1,17 +1,19 @@
 //! Limits how many requests one controller has in flight, and how often it starts one.
 //!
-//! The limit is a window, as in TCP. It grows while latency stays near the lowest seen, shrinks when requests
-//! queue, and halves on a `429`. So a controller uses an idle API server fully, and backs off from a busy
-//! one.
+//! A request waits for room in the [`Windows`], which adapt to the API server, and then for the end of any
+//! pause that a `429` or the operator's rate asks for. A request that is cancelled gives its room back.
 
+mod windows;
+
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::oneshot;
 use tokio::time::sleep_until;
 
-const MIN_WINDOW: usize = 4;
-const MAX_WINDOW: usize = 64;
+use self::windows::{FlowKey, Outcome, Ticket, Windows};
+use super::{Failure, Request, RequestError};
 
 /// A fixed limit on the requests of each controller in this replica.
 #[derive(Clone, Copy, Debug)]
@@ -29,19 +31,14 @@ impl RateLimit {
     }
 }
 
-/// Paces requests: a window that adapts to the API server, and the operator's rate if one is set.
-pub(crate) struct FlowControl {
-    permits: Semaphore,
-    state: Mutex<FlowState>,
-}
+/// Paces requests: windows that adapt to the API server, and the operator's rate if one is set.
+pub(crate) struct FlowControl(Mutex<FlowState>);
 
-/// The arithmetic of [`FlowControl`], with time as an argument.
+/// The state of [`FlowControl`], with time as an argument.
 struct FlowState {
-    window: f64,
-    /// Permits in existence. It follows `window` as they come back.
-    issued: usize,
-    /// Roughly the lowest recent latency: what a request costs when it does not queue.
-    base_latency: Duration,
+    windows: Windows,
+    /// Wakes each request that waits for room.
+    waiters: HashMap<Ticket, oneshot::Sender<()>>,
     paused_until: Instant,
     rate: Option<RateLimit>,
     /// When the rate's bucket will be full again.
@@ -50,54 +47,85 @@ struct FlowState {
 
 /// Permission to have one request in flight.
 pub(crate) struct FlowPermit<'a> {
-    flow: &'a FlowControl,
-    permit: Option<SemaphorePermit<'a>>,
+    control: &'a FlowControl,
+    flow: FlowKey,
+    ticket: Ticket,
+    is_write: bool,
 }
 
 impl FlowControl {
     pub fn new(rate: Option<RateLimit>) -> Self {
-        let state = FlowState::new(rate, Instant::now());
-        Self { permits: Semaphore::new(state.issued), state: Mutex::new(state) }
+        Self(Mutex::new(FlowState::new(rate, Instant::now())))
     }
 
-    pub async fn acquire(&self) -> FlowPermit<'_> {
-        let permit = self.permits.acquire().await.ok();
+    pub async fn acquire(&self, request: &Request) -> FlowPermit<'_> {
+        let (flow, (wake, admitted)) = (FlowKey::of(request), oneshot::channel());
+        let ticket = self.0.lock().enqueue(&flow, wake, Instant::now());
+        // The permit exists before the wait, so that cancelling the wait drops it.
+        let permit = FlowPermit { control: self, flow, ticket, is_write: request.is_write };
+        let _ = admitted.await;
         let now = Instant::now();
-        let start = self.state.lock().reserve(now);
+        let start = self.0.lock().reserve(now);
         if start > now {
             sleep_until(start.into()).await;
         }
-        FlowPermit { flow: self, permit }
+        permit
     }
 }
 
 impl FlowPermit<'_> {
-    /// Reports how long the response took, and the pause that it asked for, if any.
-    pub fn finish(self, latency: Duration, pause: Option<Duration>) {
-        let mut state = self.flow.state.lock();
-        state.observe(Instant::now(), latency, pause);
-        let wanted = state.window as usize;
-        if state.issued < wanted {
-            state.issued += 1;
-            self.flow.permits.add_permits(1);
-        } else if let Some(permit) = self.permit.filter(|_| state.issued > wanted) {
-            state.issued -= 1;
-            permit.forget();
-        }
+    /// Reports how the request that was sent at `sent` ended.
+    pub fn finish(self, sent: Instant, error: Option<&RequestError>) {
+        let (mut state, now) = (self.control.0.lock(), Instant::now());
+        let outcome = match error {
+            Some(error) if error.is(Failure::Throttled) => {
+                state.pause(now + error.retry_after.unwrap_or(Duration::from_secs(1)));
+                Outcome::Throttled
+            }
+            None if self.is_write => Outcome::Stored,
+            _ => Outcome::Other,
+        };
+        state.windows.observe(&self.flow, sent, now, outcome);
+    }
+}
+
+impl Drop for FlowPermit<'_> {
+    fn drop(&mut self) {
+        let mut state = self.control.0.lock();
+        state.waiters.remove(&self.ticket);
+        state.windows.release(&self.flow, self.ticket, Instant::now());
+        state.wake_admitted();
     }
 }
 
 impl FlowState {
     fn new(rate: Option<RateLimit>, now: Instant) -> Self {
-        let issued = 4 * MIN_WINDOW;
         Self {
-            window: issued as f64,
-            issued,
-            base_latency: Duration::from_secs(1),
+            windows: Windows::new(),
+            waiters: HashMap::new(),
             paused_until: now,
             rate,
             bucket_full_at: now,
         }
+    }
+
+    fn enqueue(&mut self, flow: &FlowKey, wake: oneshot::Sender<()>, now: Instant) -> Ticket {
+        let ticket = self.windows.enqueue(flow, now);
+        self.waiters.insert(ticket, wake);
+        self.wake_admitted();
+        ticket
+    }
+
+    fn wake_admitted(&mut self) {
+        while !self.waiters.is_empty()
+            && let Some(ticket) = self.windows.admit()
+        {
+            self.waiters.remove(&ticket).into_iter().for_each(|wake| _ = wake.send(()));
+        }
+    }
+
+    fn pause(&mut self, until: Instant) {
+        self.paused_until = self.paused_until.max(until);
     }
 
     /// When the next request may start.
@@ -107,24 +135,12 @@ impl FlowState {
         self.bucket_full_at = self.bucket_full_at.max(start) + rate.interval;
         start + (self.bucket_full_at - start).saturating_sub(rate.interval.saturating_mul(rate.burst))
     }
-
-    fn observe(&mut self, now: Instant, latency: Duration, pause: Option<Duration>) {
-        // The base latency creeps up, so that a webhook that is always slow is not taken for congestion.
-        self.base_latency = latency.min(self.base_latency.mul_f64(1.01) + Duration::from_micros(10));
-        let window = if let Some(pause) = pause {
-            self.paused_until = self.paused_until.max(now + pause);
-            self.window / 2.0
-        } else if latency > self.base_latency * 4 + Duration::from_millis(50) {
-            self.window * 0.95
-        } else {
-            self.window + self.window.recip()
-        };
-        self.window = window.clamp(MIN_WINDOW as f64, MAX_WINDOW as f64);
-    }
 }
 
 #[cfg(test)]
 mod tests {
+    use futures::FutureExt;
+
     use super::*;
 
     const MS: Duration = Duration::from_millis(1);
@@ -148,23 +164,24 @@ mod tests {
     }
 
     #[test]
-    fn the_window_follows_queueing_and_not_a_steady_delay() {
+    fn retry_after_pauses_everyone() {
         let now = Instant::now();
         let mut state = FlowState::new(None, now);
-        let mut run = |count, latency| {
-            (0..count).for_each(|_| state.observe(now, latency, None));
-            state.window as usize
-        };
-        assert_eq!(run(3000, 2 * MS), MAX_WINDOW);
-        assert_eq!(run(100, 500 * MS), MIN_WINDOW);
-        assert_eq!(run(3000, 500 * MS), MAX_WINDOW);
+        state.pause(now + 1000 * MS);
+        assert_eq!(state.reserve(now), now + 1000 * MS);
     }
 
     #[test]
-    fn retry_after_pauses_everyone_and_halves_the_window() {
-        let now = Instant::now();
-        let mut state = FlowState::new(None, now);
-        state.observe(now, MS, Some(1000 * MS));
-        assert_eq!((state.reserve(now), state.window), (now + 1000 * MS, 8.0));
+    fn a_cancelled_request_gives_its_room_back() {
+        let (control, request) = (FlowControl::new(None), Request::path("/api"));
+        // Each of these but the first 16 is dropped while it waits.
+        let fill = || Vec::from_iter((0..100).filter_map(|_| control.acquire(&request).now_or_never()));
+        let permits = fill();
+        assert_eq!(permits.len(), 16);
+        let mut waiting = Box::pin(control.acquire(&request));
+        assert!(waiting.as_mut().now_or_never().is_none());
+        drop(permits);
+        drop(waiting);
+        assert_eq!(fill().len(), 16);
     }
 }

@@ -3,7 +3,7 @@
 //! The gate is checked last, after everything that can wait, and again for each retry. Otherwise a request
 //! that had queued for a while could be sent after another replica has taken its key.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use http::Method;
@@ -65,7 +65,7 @@ impl GatedClient {
         };
         let permit = tokio::select! {
             biased;
-            permit = self.flow.acquire() => permit,
+            permit = self.flow.acquire(request) => permit,
             () = held.closed() => return Err(not_owner(request)),
         };
         self.authorize(request).await?;
@@ -81,11 +81,7 @@ impl GatedClient {
         let sent = Instant::now();
         let response = self.api.call(request).await;
         span.inspect(|span| end_span(span, request, response.as_ref().err()));
-        let throttled = response.as_ref().err().filter(|error| error.is(Failure::Throttled));
-        permit.finish(
-            sent.elapsed(),
-            throttled.map(|error| error.retry_after.unwrap_or(Duration::from_secs(1))),
-        );
+        permit.finish(sent, response.as_ref().err());
         response
     }
 

@@ -14,12 +14,13 @@ use opentelemetry::trace::{SpanKind, Status};
 use tokio::time::{sleep_until, timeout};
 use tracing::{Instrument, debug, error_span, info, warn};
 
-use super::controller_actor::{ControllerActor, ReconcileFinished, WorkerFreed};
+use super::controller_actor::{ControllerActor, ReconcileFinished, ReconcileIsSlow, WorkerFreed};
 use super::history::OVERDUE;
-use super::queue::{ReconcileResult, RequeueDecision, WorkItem};
+use super::queue::{ReconcileResult, RequeueDecision, SLOW_RECONCILE, WorkItem};
 use super::{ControllerContext, Error, LastReconcile, ReconcileRequest};
 use crate::cache::CachedObject;
 use crate::client::{HeldPartition, PlannedWrite, ReconcileEffects, WorkGuard, Writer};
+use crate::object::Namespace;
 use crate::trace::SpanHandle;
 
 /// An error may repeat a user's text, of any length.
@@ -51,7 +52,8 @@ impl Handler<RunReconcile> for KeyActor {
     type Result = ();
 
     fn handle(&mut self, RunReconcile { item, work, cause }: RunReconcile, ctx: &mut Context<Self>) {
-        let (context, worker) = (self.context.clone(), WorkerSlot(self.controller.clone()));
+        let context = self.context.clone();
+        let worker = WorkerSlot { controller: self.controller.clone(), slow_in: None };
         let (key, held) = (item.key.clone(), work.held().clone());
         let object = context.cached(&key);
         let trace_span = context.tracer.begin(cause.iter().chain(&object).map(|entry| entry.meta()));
@@ -101,11 +103,31 @@ fn attributes(context: &ControllerContext, item: &WorkItem, held: &HeldPartition
 }
 
 /// One of the controller's workers, given back on drop.
-struct WorkerSlot(Addr<ControllerActor>);
+struct WorkerSlot {
+    controller: Addr<ControllerActor>,
+    /// The reconcile's namespace, once it has been reported as slow.
+    slow_in: Option<Namespace>,
+}
+
+impl WorkerSlot {
+    /// Runs a reconcile, which stops counting against the workers once it is overdue.
+    async fn run<T>(mut self, namespace: &Namespace, reconcile: impl Future<Output = T>) -> T {
+        let mut reconcile = pin!(reconcile);
+        if let Ok(result) = timeout(SLOW_RECONCILE, &mut reconcile).await {
+            return result;
+        }
+        self.controller.do_send(ReconcileIsSlow(self.slow_in.insert(namespace.clone()).clone()));
+        if let Ok(result) = timeout(OVERDUE - SLOW_RECONCILE, &mut reconcile).await {
+            return result;
+        }
+        drop(self);
+        reconcile.await
+    }
+}
 
 impl Drop for WorkerSlot {
     fn drop(&mut self) {
-        self.0.do_send(WorkerFreed);
+        self.controller.do_send(WorkerFreed(self.slow_in.take()));
     }
 }
 
@@ -120,15 +142,7 @@ async fn run_reconcile(
     let writer = Writer::new(context.client.clone(), held.clone(), trace_span.clone(), item.may_defer);
     let request =
         ReconcileRequest { key: item.key.clone(), now: Timestamp::now(), memory: item.memory.clone() };
-    let result = {
-        let mut reconcile = pin!(context.reconcile(request, &writer));
-        let in_time = timeout(OVERDUE, &mut reconcile).await;
-        drop(worker);
-        match in_time {
-            Ok(result) => result,
-            Err(_) => reconcile.await,
-        }
-    };
+    let result = worker.run(&item.key.namespace, context.reconcile(request, &writer)).await;
     let (result, last) = record_result(context, result, began.elapsed(), trace_span);
     let mut effects = writer.finish();
     if held.grant().is_none() {

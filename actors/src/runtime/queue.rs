@@ -4,9 +4,12 @@
 //! no change is lost. Fresh changes go before resyncs, and namespaces take turns, so that no key starves. An
 //! idle key has no entry.
 
+mod workers;
+
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
+pub(crate) use self::workers::{DEFAULT_WORKERS, SLOW_RECONCILE, Workers};
 use crate::backoff::Backoff;
 use crate::client::KeyMemory;
 use crate::object::{Key, Namespace};
@@ -102,8 +105,10 @@ impl NamespaceQueue {
         keys.push_back(key);
     }
 
-    fn pop(&mut self) -> Option<Key> {
-        let namespace = self.turns.pop_front()?;
+    /// A namespace that has no room keeps its turn.
+    fn pop(&mut self, workers: &Workers) -> Option<Key> {
+        let first = self.turns.iter().position(|namespace| workers.has_room_for(namespace))?;
+        let namespace = self.turns.remove(first)?;
         let keys = self.keys.get_mut(&namespace)?;
         let key = keys.pop_front();
         if keys.is_empty() {
@@ -194,16 +199,20 @@ impl WorkQueue {
         }
     }
 
-    pub fn next(&mut self, now: Instant) -> Option<WorkItem> {
+    /// The next key that `workers` have room for.
+    pub fn next(&mut self, workers: &Workers, now: Instant) -> Option<WorkItem> {
+        if !workers.has_room() {
+            return None;
+        }
         let first = usize::from(self.turn % RESYNC_SHARE == RESYNC_SHARE - 1);
-        let item = self.next_in(first, now).or_else(|| self.next_in(1 - first, now))?;
+        let item = self.next_in(first, workers, now).or_else(|| self.next_in(1 - first, workers, now))?;
         self.turn = self.turn.wrapping_add(1);
         Some(item)
     }
 
-    fn next_in(&mut self, priority: usize, now: Instant) -> Option<WorkItem> {
+    fn next_in(&mut self, priority: usize, workers: &Workers, now: Instant) -> Option<WorkItem> {
         loop {
-            let key = self.by_priority[priority].pop()?;
+            let key = self.by_priority[priority].pop(workers)?;
             let Some(entry) = self.entries.get_mut(&key).filter(|entry| !entry.running) else { continue };
             let Some((trigger, since)) = entry.pending.take_if(|(trigger, _)| trigger.priority() == priority)
             else {

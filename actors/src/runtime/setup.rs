@@ -71,7 +71,8 @@ pub struct Setup {
     pub(crate) checks_lookups: bool,
     pub(crate) mappings: Vec<KeyMapping>,
     pub(crate) permissions: Vec<Permission>,
-    pub(crate) workers: usize,
+    /// `None` unless a limit was set.
+    pub(crate) workers: Option<usize>,
     pub(crate) resync: Duration,
     /// A resource for which it asked for a second view.
     pub(crate) conflicting_view: Option<Resource>,
@@ -85,7 +86,7 @@ impl Setup {
             checks_lookups: false,
             mappings,
             permissions,
-            workers: 16,
+            workers: None,
             resync: Duration::from_hours(12),
             conflicting_view: None,
         }
@@ -167,9 +168,11 @@ impl Setup {
         self.permissions.extend(verbs.iter().map(|&verb| Permission { verb, resource: K::resource() }));
     }
 
-    /// How many of its keys may reconcile at once in one replica; 16 unless set.
+    /// How many of its keys may reconcile at once in one replica.
+    ///
+    /// Unless this is set it is 16, and more may run while one namespace has many slow reconciles.
     pub fn workers(&mut self, workers: usize) {
-        self.workers = workers.max(1);
+        self.workers = Some(workers.max(1));
     }
 
     /// How often every key runs without a trigger; 12 hours unless set.

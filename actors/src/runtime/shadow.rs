@@ -145,7 +145,9 @@ pub(super) async fn dry_run_report(
         keys.sort();
         report.keys += keys.len();
         let dry_run = async |key: Key| (actor.send(DryRunKey(key.clone())).await, key);
-        let mut results = stream::iter(keys).map(dry_run).buffered(context.setup.workers);
+        let mut results = stream::iter(keys)
+            .map(dry_run)
+            .buffered(context.setup.workers.unwrap_or(super::queue::DEFAULT_WORKERS));
         while let Some((result, key)) = results.next().await {
             let DryRunResult { writes, error, .. } = result.unwrap_or_else(|error| DryRunResult {
                 error: Some(error.to_string()),

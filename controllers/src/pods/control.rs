@@ -4,8 +4,11 @@ use serde_json::Value;
 use shoal_actors::{Absent, Deletion, Event, Failure, Meta, RequestError, Writer};
 use tracing::debug;
 
-use crate::parallel::in_parallel;
+use crate::parallel::{in_parallel, write_all};
 use crate::views::pod::Pod;
+
+/// The largest window of flow control. With fewer, a large batch would wait for a slow webhook several times.
+const BATCH_CONCURRENCY: usize = 64;
 
 /// Creates a pod from each body, in batches of 1, 2, 4 and so on, and stops after a batch with a failure.
 /// So a template that a quota or a webhook refuses costs one request and not hundreds.
@@ -26,7 +29,7 @@ pub async fn slow_start(
     let mut writes = writes.into_iter().peekable();
     let mut size = 1_usize;
     while writes.peek().is_some() {
-        in_parallel(writes.by_ref().take(size)).await?;
+        write_all(BATCH_CONCURRENCY, writes.by_ref().take(size)).await.worst_error()?;
         size = size.saturating_mul(2);
     }
     Ok(())

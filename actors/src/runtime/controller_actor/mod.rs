@@ -17,12 +17,12 @@ use shoal_shard::Partition;
 pub(crate) use self::queries::{CountKeys, DryRunKey, Enqueue, ListKeys};
 use super::history::ReconcileHistory;
 use super::key_actor::{KeyActor, RunReconcile};
-use super::queue::{RequeueDecision, Trigger, WorkQueue};
+use super::queue::{RequeueDecision, Trigger, WorkQueue, Workers};
 use super::{Arbiters, ControllerContext};
 use crate::cache::{CachedObject, ChangeBatch, FreshnessBarrier};
 use crate::client::{HeldPartition, WorkKind};
 use crate::failpoints::Failpoint;
-use crate::object::Key;
+use crate::object::{Key, Namespace};
 use crate::runtime::LastReconcile;
 
 /// How often to check whether the backlog has ended, while some key has deferred a write.
@@ -43,7 +43,7 @@ pub(crate) struct ControllerActor {
     history: ReconcileHistory,
     is_count_scheduled: bool,
     actors: HashMap<Key, Addr<KeyActor>>,
-    busy_workers: usize,
+    workers: Workers,
     reported_waiting: usize,
     timer: Option<(Instant, SpawnHandle)>,
 }
@@ -51,7 +51,14 @@ pub(crate) struct ControllerActor {
 macro_rules! messages {
     ($($name:ident),*) => { $(impl Message for $name { type Result = (); })* };
 }
-messages!(AcquirePartitions, ReleasePartitions, CacheChanged, WorkerFreed, ReconcileFinished);
+messages!(
+    AcquirePartitions,
+    ReleasePartitions,
+    CacheChanged,
+    ReconcileIsSlow,
+    WorkerFreed,
+    ReconcileFinished
+);
 
 /// Serve these partitions, once the controller's caches pass the barrier.
 pub(super) struct AcquirePartitions {
@@ -68,8 +75,11 @@ struct CacheChanged {
     batch: ChangeBatch,
 }
 
-/// A reconcile no longer counts against the controller's workers.
-pub(super) struct WorkerFreed;
+/// A reconcile in this namespace has become slow.
+pub(super) struct ReconcileIsSlow(pub Namespace);
+
+/// A reconcile no longer counts against the controller's workers. This has its namespace if it was slow.
+pub(super) struct WorkerFreed(pub Option<Namespace>);
 
 /// A reconcile has ended, and the caches show its writes.
 pub(super) struct ReconcileFinished {
@@ -103,6 +113,7 @@ impl ControllerActor {
     pub fn new(context: Arc<ControllerContext>, arbiters: Arc<Arbiters>) -> Self {
         let (syncing, open, queue, causes, history, actors) = Default::default();
         Self {
+            workers: Workers::new(context.setup.workers),
             context,
             arbiters,
             syncing,
@@ -112,7 +123,6 @@ impl ControllerActor {
             history,
             is_count_scheduled: false,
             actors,
-            busy_workers: 0,
             reported_waiting: 0,
             timer: None,
         }
@@ -146,15 +156,14 @@ impl ControllerActor {
         if self.queue.has_deferred() && self.context.backlog.has_ended(now) {
             self.queue.flush_deferred(now);
         }
-        while self.busy_workers < self.context.setup.workers {
-            let Some(item) = self.queue.next(now) else { break };
+        while let Some(item) = self.queue.next(&self.workers, now) {
             let cause = self.causes.remove(&item.key);
             let Some(held) = self.open.get(&item.key.partition()).filter(|held| held.is_active()) else {
                 self.actors.remove(&item.key);
                 self.queue.finish(item.key, RequeueDecision::default(), now);
                 continue;
             };
-            self.busy_workers += 1;
+            self.workers.begin();
             self.context.metrics.queue_time.observe(item.waited.as_secs_f64());
             self.history.begin(item.key.clone(), Timestamp::now());
             let actor = self.actors.entry(item.key.clone()).or_insert_with(|| {
@@ -172,9 +181,11 @@ impl ControllerActor {
 
     fn update_metrics(&mut self, ctx: &mut Context<Self>) {
         let (metrics, waiting) = (&self.context.metrics, self.queue.waiting());
+        // Keys that wait only for the slow keys of their own namespace are no reason to delay anyone's status.
+        let backlog = if self.workers.has_room() { 0 } else { waiting };
         self.context.backlog.report(
-            std::mem::replace(&mut self.reported_waiting, waiting),
-            waiting,
+            std::mem::replace(&mut self.reported_waiting, backlog),
+            backlog,
             Instant::now(),
         );
         metrics.queued.iter().for_each(|queued| _ = queued.set(waiting as i64));
@@ -276,11 +287,20 @@ impl Handler<CacheChanged> for ControllerActor {
     }
 }
 
+impl Handler<ReconcileIsSlow> for ControllerActor {
+    type Result = ();
+
+    fn handle(&mut self, ReconcileIsSlow(namespace): ReconcileIsSlow, ctx: &mut Context<Self>) {
+        self.workers.note_slow(namespace);
+        self.advance(ctx);
+    }
+}
+
 impl Handler<WorkerFreed> for ControllerActor {
     type Result = ();
 
-    fn handle(&mut self, _: WorkerFreed, ctx: &mut Context<Self>) {
-        self.busy_workers -= 1;
+    fn handle(&mut self, WorkerFreed(slow_in): WorkerFreed, ctx: &mut Context<Self>) {
+        self.workers.end(slow_in.as_ref());
         self.advance(ctx);
     }
 }

@@ -16,7 +16,7 @@ fn key(text: &str) -> Key {
 }
 
 fn order(queue: &mut WorkQueue, now: Instant) -> Vec<String> {
-    std::iter::from_fn(|| queue.next(now))
+    std::iter::from_fn(|| queue.next(&Workers::new(None), now))
         .map(|item| format!("{}/{}", item.key.namespace, item.key.name))
         .collect()
 }
@@ -24,7 +24,7 @@ fn order(queue: &mut WorkQueue, now: Instant) -> Vec<String> {
 /// Runs the one key `a/1` now, and ends its reconcile with `outcome`.
 fn run(queue: &mut WorkQueue, now: Instant, outcome: RequeueDecision) -> WorkItem {
     queue.trigger(key("a/1"), Trigger::Change, now);
-    let item = queue.next(now).unwrap();
+    let item = queue.next(&Workers::new(None), now).unwrap();
     queue.finish(key("a/1"), outcome, now);
     item
 }
@@ -37,7 +37,7 @@ fn triggers_during_a_reconcile_cause_exactly_one_more() {
     for trigger in [Trigger::Resync, Trigger::Change, Trigger::Change] {
         queue.trigger(key("a/1"), trigger, now);
     }
-    assert!(queue.next(now).is_none());
+    assert!(queue.next(&Workers::new(None), now).is_none());
     queue.finish(key("a/1"), RequeueDecision::default(), now);
     assert_eq!(order(&mut queue, now), ["a/1"]);
     queue.finish(key("a/1"), RequeueDecision::default(), now);
@@ -97,12 +97,12 @@ fn deferral_ends_with_the_backlog_or_at_its_limit() {
     assert!(run(&mut queue, now, deferred()).may_defer);
     assert!(run(&mut queue, now + SECOND, deferred()).may_defer);
     queue.fire_timers(now + LONGEST_DEFERRAL);
-    assert!(!queue.next(now + LONGEST_DEFERRAL).unwrap().may_defer);
+    assert!(!queue.next(&Workers::new(None), now + LONGEST_DEFERRAL).unwrap().may_defer);
 
     let mut queue = WorkQueue::default();
     run(&mut queue, now, deferred());
     queue.flush_deferred(now + SECOND);
-    assert!(!queue.next(now + SECOND).unwrap().may_defer);
+    assert!(!queue.next(&Workers::new(None), now + SECOND).unwrap().may_defer);
 }
 
 #[test]
@@ -124,7 +124,7 @@ fn no_trigger_is_lost_and_no_key_runs_twice_at_once() {
                     owed.insert(chosen);
                 }
                 4..6 => {
-                    if let Some(item) = queue.next(now) {
+                    if let Some(item) = queue.next(&Workers::new(None), now) {
                         assert!(owed.remove(&item.key) && running.insert(item.key), "seed {seed}");
                     }
                 }
@@ -138,7 +138,26 @@ fn no_trigger_is_lost_and_no_key_runs_twice_at_once() {
             assert_eq!(queue.waiting(), owed.difference(&running).count(), "seed {seed}");
         }
         running.into_iter().for_each(|key| queue.finish(key, RequeueDecision::default(), now));
-        let ran: BTreeSet<_> = std::iter::from_fn(|| queue.next(now)).map(|item| item.key).collect();
+        let ran: BTreeSet<_> =
+            std::iter::from_fn(|| queue.next(&Workers::new(None), now)).map(|item| item.key).collect();
         assert_eq!(ran, owed, "seed {seed}");
+    }
+}
+
+#[test]
+fn slow_keys_of_one_namespace_leave_workers_for_the_others() {
+    // The limit that was set, and how many keys start in each namespace while all earlier ones are slow.
+    for (limit, expected) in [(None, [16, 12, 8, 4, 0]), (Some(16), [16, 0, 0, 0, 0])] {
+        let (mut queue, mut workers, now) = (WorkQueue::default(), Workers::new(limit), Instant::now());
+        let started = ["a", "b", "c", "d", "e"].map(|namespace| {
+            (0..40).for_each(|it| queue.trigger(key(&format!("{namespace}/{it}")), Trigger::Change, now));
+            let start = || queue.next(&workers, now).inspect(|_| workers.begin());
+            let items = Vec::from_iter(std::iter::from_fn(start));
+            items.iter().for_each(|item| workers.note_slow(item.key.namespace.clone()));
+            items.len()
+        });
+        assert_eq!(started, expected, "{limit:?}");
+        (0..16).for_each(|_| workers.end(Some(&"a".into())));
+        assert!(workers.has_room_for(&"a".into()));
     }
 }
