@@ -83,6 +83,8 @@ pub use shoal_shard::{Epoch, Identity, Revision, RingId};
 
 pub use crate::api::{Failure, RateLimit, RequestError, Verb};
 pub use crate::backoff::Backoff;
+#[doc(hidden)]
+pub use crate::cache::FirstSeen;
 pub use crate::cache::{Cache, Discovery, MetadataCache, ServedResource};
 pub use crate::client::{
     Absent, CacheFreshness, Deletion, Event, LeaseRecord, LiveList, Lookup, Patch, Propagation, Reader,

@@ -40,6 +40,7 @@ async fn a_slow_webhook_delays_only_its_own_namespace() -> Result<()> {
 }
 
 #[tokio::test]
+#[ignore = "it measures stock KCM"]
 async fn kcm_with_a_slow_webhook() -> Result<()> {
     let cluster = Cluster::bare(Cluster::sandbox()).await?;
     let _kcm = cluster.start_kcm(&[]).await?;

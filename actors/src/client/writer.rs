@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use jiff::Timestamp;
+use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::time::sleep;
@@ -46,6 +47,8 @@ pub(crate) struct ReconcileEffects {
     pub expectations: Expectations,
     pub requeue: Option<Instant>,
     pub memory: Option<KeyMemory>,
+    /// The JSON for the key's later owners.
+    pub shared: Option<Arc<str>>,
     /// How long a write that it skipped may wait.
     pub deferred: Option<Duration>,
     /// The key does not plan again before this.
@@ -220,6 +223,15 @@ impl Writer {
     /// A reconcile that succeeds without this call forgets. So does a move of the key to another replica.
     pub fn remember(&self, memory: impl Any + Send + Sync) {
         self.effects.borrow_mut().memory = Some(Arc::new(memory));
+    }
+
+    /// Offers `value` to the key's later owners, in place of what was shared before. It may never reach them.
+    ///
+    /// Times in it must be relative to now, because the replicas' clocks differ. The controller must declare
+    /// [`Setup::shares_memory`](crate::Setup::shares_memory).
+    #[doc(hidden)]
+    pub fn share(&self, value: &impl Serialize) {
+        self.effects.borrow_mut().shared = serde_json::to_string(value).ok().map(Into::into);
     }
 
     /// Asks whether to skip a write that only reports progress, and that nothing waits for.

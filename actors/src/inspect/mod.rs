@@ -5,13 +5,16 @@
 
 mod live;
 mod queries;
+mod soft_state;
 
 pub use opentelemetry::TraceId;
 
+pub use self::soft_state::SoftStateBatch;
+pub use crate::cache::Observation;
 pub use crate::client::{FieldChange, PlannedWrite};
 pub use crate::runtime::{
     DryRunReport, DryRunResult, KeyCounts, KeyDryRun, KeyFilter, KeyReport, KeyState, LastReconcile,
-    SkippedController,
+    SharedMemory, SkippedController,
 };
 pub use crate::trace::{FinishedSpan, SpanSink};
 

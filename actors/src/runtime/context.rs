@@ -5,6 +5,7 @@
 use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
@@ -15,7 +16,7 @@ use tracing::{Span, debug, warn};
 use super::setup::KeyMapping;
 use super::{Controller, Error, ReconcileRequest, Setup, Supervisor, plan_runner};
 use crate::cache::{Backlog, CachedObject, Informers, UntypedChange};
-use crate::client::{ClientContext, Writer};
+use crate::client::{ClientContext, KeyMemory, Writer};
 use crate::metrics::ControllerMetrics;
 use crate::object::Key;
 use crate::trace::Tracer;
@@ -45,6 +46,12 @@ impl ControllerContext {
     /// The cached object that has this key, of whatever kind.
     pub fn cached(&self, key: &Key) -> Option<CachedObject> {
         self.informers().by_kind(&key.group, &key.kind)?.store.read().get(&key.namespace, &key.name).cloned()
+    }
+
+    /// The inputs of a reconcile that starts now.
+    pub fn request(&self, key: Key, memory: Option<KeyMemory>) -> ReconcileRequest {
+        let shared = self.setup.soft_state.memories.borrow().get(&key, Instant::now());
+        ReconcileRequest { key, now: Timestamp::now(), memory, shared }
     }
 
     /// One reconcile, in which a panic is a failure.

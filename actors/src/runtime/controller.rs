@@ -6,7 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
+use super::SharedMemory;
 use crate::api::RequestError;
 use crate::client::{KeyMemory, Reader, Writer};
 use crate::object::{Key, Resource};
@@ -54,12 +57,13 @@ pub struct ReconcileRequest {
     /// The time. Plans use this and never the clock.
     pub now: Timestamp,
     pub(crate) memory: Option<KeyMemory>,
+    pub(crate) shared: Option<SharedMemory>,
 }
 
 impl ReconcileRequest {
     /// A request with no memory, for testing a plan.
     pub fn new(key: Key, now: Timestamp) -> Self {
-        Self { key, now, memory: None }
+        Self { key, now, memory: None, shared: None }
     }
 
     /// The same request, as if the last reconcile had remembered `memory`.
@@ -71,6 +75,21 @@ impl ReconcileRequest {
     /// be safe without it.
     pub fn memory<T: Any>(&self) -> Option<&T> {
         self.memory.as_deref()?.downcast_ref()
+    }
+
+    /// The same request, as if a reconcile had shared `value` that long ago.
+    #[doc(hidden)]
+    pub fn sharing(self, value: &impl Serialize, age: Duration) -> Self {
+        let json = serde_json::to_string(value).unwrap_or_default().into();
+        Self { shared: Some(SharedMemory { key: self.key.clone(), json, age }), ..self }
+    }
+
+    /// What a reconcile on any replica gave to [`Writer::share`], and at least how long ago. Later reconciles may
+    /// have shared more that has not arrived, so a plan must check it against the objects.
+    #[doc(hidden)]
+    pub fn shared<T: DeserializeOwned>(&self) -> Option<(T, Duration)> {
+        let shared = self.shared.as_ref()?;
+        Some((serde_json::from_str(&shared.json).ok()?, shared.age))
     }
 }
 

@@ -17,7 +17,7 @@ use tracing::{Instrument, debug, error_span, info, warn};
 use super::controller_actor::{ControllerActor, ReconcileFinished, ReconcileIsSlow, WorkerFreed};
 use super::history::OVERDUE;
 use super::queue::{ReconcileResult, RequeueDecision, SLOW_RECONCILE, WorkItem};
-use super::{ControllerContext, Error, LastReconcile, ReconcileRequest};
+use super::{ControllerContext, Error, LastReconcile};
 use crate::cache::CachedObject;
 use crate::client::{HeldPartition, PlannedWrite, ReconcileEffects, WorkGuard, Writer};
 use crate::object::Namespace;
@@ -138,16 +138,21 @@ async fn run_reconcile(
     trace_span: &SpanHandle,
     worker: WorkerSlot,
 ) -> (RequeueDecision, LastReconcile) {
+    let soft_state = &context.setup.soft_state;
+    if held.grant().is_some() {
+        soft_state.wait_for_peers().await;
+    }
     let began = Instant::now();
     let writer = Writer::new(context.client.clone(), held.clone(), trace_span.clone(), item.may_defer);
-    let request =
-        ReconcileRequest { key: item.key.clone(), now: Timestamp::now(), memory: item.memory.clone() };
+    let request = context.request(item.key.clone(), item.memory.clone());
     let result = worker.run(&item.key.namespace, context.reconcile(request, &writer)).await;
     let (result, last) = record_result(context, result, began.elapsed(), trace_span);
     let mut effects = writer.finish();
     if held.grant().is_none() {
         report_shadow(context, &effects.planned_writes);
         effects.requeue = effects.requeue.map(|at| at.max(began + SHADOW_PAUSE));
+    } else if let Some(json) = effects.shared.take() {
+        soft_state.memories.send_modify(|memories| memories.put(item.key.clone(), json, Instant::now()));
     }
     effects.expectations.settle().await;
     let ReconcileEffects { requeue, memory, deferred, cooldown, .. } = effects;

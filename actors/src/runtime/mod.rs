@@ -24,6 +24,8 @@ mod replica;
 mod reports;
 mod setup;
 mod shadow;
+mod shared_memory;
+mod soft_state;
 mod supervisor;
 
 use self::arbiters::Arbiters;
@@ -40,4 +42,5 @@ pub use self::replica::Runtime;
 pub use self::reports::{DryRunResult, KeyCounts, KeyFilter, KeyReport, KeyState, LastReconcile};
 pub use self::setup::{Change, Setup};
 pub use self::shadow::{DryRunReport, KeyDryRun, SkippedController};
+pub use self::shared_memory::SharedMemory;
 use self::supervisor::Supervisor;

@@ -10,8 +10,11 @@ use std::time::Duration;
 
 use tracing::warn;
 
+use super::soft_state::SoftState;
 use crate::api::Verb;
-use crate::cache::{Cache, ChangeBatch, Informer, Informers, MetadataCache, ReadSet, UntypedChange};
+use crate::cache::{
+    Cache, ChangeBatch, FirstSeen, Informer, Informers, MetadataCache, ReadSet, UntypedChange,
+};
 use crate::object::{AnyObject, Key, Kind, Meta, Object, Resource};
 
 /// One object before and after a change. Both sides, when present, have the same UID.
@@ -74,6 +77,7 @@ pub struct Setup {
     /// `None` unless a limit was set.
     pub(crate) workers: Option<usize>,
     pub(crate) resync: Duration,
+    pub(crate) soft_state: SoftState,
     /// A resource for which it asked for a second view.
     pub(crate) conflicting_view: Option<Resource>,
 }
@@ -88,6 +92,7 @@ impl Setup {
             permissions,
             workers: None,
             resync: Duration::from_hours(12),
+            soft_state: SoftState::default(),
             conflicting_view: None,
         }
     }
@@ -136,6 +141,39 @@ impl Setup {
                 }
             }
         }));
+    }
+
+    /// Notes since when each of the `facts` about each object has held, under the object's UID. Peers know the
+    /// table by `name`. `facts` is called as by [`Setup::tracks`].
+    #[doc(hidden)]
+    pub fn tracks_first_seen<K: Kind>(
+        &mut self,
+        name: &'static str,
+        facts: impl Fn(&Object<K>) -> Vec<String> + Send + Sync + 'static,
+    ) -> FirstSeen {
+        let table = self.first_seen::<K>(name);
+        let noted = table.clone();
+        self.tracks::<K>(move |change| {
+            let Some(Object { meta, .. }) = change.new.or(change.old) else { return };
+            noted.update_at(&meta.uid, meta.revision, || change.new.map(&facts).unwrap_or_default());
+        });
+        table
+    }
+
+    /// A table for facts that span objects, which the controller's mappings keep current. Its time is that which
+    /// the cache of `K` has observed.
+    #[doc(hidden)]
+    pub fn first_seen<K: Kind>(&mut self, name: &'static str) -> FirstSeen {
+        let table = FirstSeen::of(&self.informer::<K>());
+        self.soft_state.is_used = true;
+        self.soft_state.tables.push((name, table.clone()));
+        table
+    }
+
+    /// Declares that the controller calls [`Writer::share`](crate::Writer::share).
+    #[doc(hidden)]
+    pub fn shares_memory(&mut self) {
+        self.soft_state.is_used = true;
     }
 
     /// The metadata of all objects of all kinds, whose changes trigger the keys that `map` adds.

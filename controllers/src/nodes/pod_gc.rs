@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use serde_json::json;
 use shoal_actors::{
-    Absent, Cache, Controller, ControllerDefinition, Deletion, Error, Key, Name, Namespace, Object, Patch,
-    ReconcileRequest, RequestError, Verb, Writer,
+    Absent, Cache, Controller, ControllerDefinition, Deletion, Error, FirstSeen, Key, Meta, Name, Namespace,
+    Object, Patch, ReconcileRequest, RequestError, Verb, Writer,
 };
 use tracing::debug;
 
@@ -24,6 +24,8 @@ use crate::views::taint::OUT_OF_SERVICE;
 
 /// How long a missing node gets to register, or to register again.
 const QUARANTINE: Duration = Duration::from_secs(40);
+/// The fact about a pod that its node does not exist.
+const NODE_MISSING: &str = "node missing";
 /// The least time between two counts of the ended pods.
 const COUNT_PERIOD: Duration = Duration::from_secs(5);
 /// The most ended pods that one reconcile deletes.
@@ -34,13 +36,22 @@ pub fn definition(settings: &Settings) -> ControllerDefinition {
     ControllerDefinition::new("pod-garbage-collector-controller", move |setup| {
         setup.requires::<Node>(&[Verb::GET]);
         setup.requires::<Pod>(&[Verb::DELETE, Verb::PATCH_STATUS]);
-        let nodes = setup.watches::<Node>(|change, keys| {
+        let orphans = setup.first_seen::<Node>("orphans");
+        let collector = PodGc { threshold, nodes: setup.reads(), pods: setup.reads(), orphans };
+        let this = collector.clone();
+        setup.watches::<Node>(move |change, keys| {
+            if let (Some(node), None) | (None, Some(node)) = (change.old, change.new) {
+                this.pods.find(&ON_NODE, &node.meta.name).iter().for_each(|pod| this.note(&pod.meta));
+            }
             if change.alters(|node| is_out_of_service(node)) {
                 keys.extend(change.sides().take(1).map(|node| node.meta.key()));
             }
         });
-        let known = nodes.clone();
-        let pods = setup.watches::<Pod>(move |change, keys| {
+        let this = collector.clone();
+        setup.watches::<Pod>(move |change, keys| {
+            if change.alters(|pod| &pod.spec.node_name) {
+                change.sides().take(1).for_each(|pod| this.note(&pod.meta));
+            }
             let Some(pod) = change.new else { return };
             if threshold > 0 && pod.is_finished() && change.alters(|it| it.is_finished()) {
                 keys.push(ended_key());
@@ -48,13 +59,12 @@ pub fn definition(settings: &Settings) -> ControllerDefinition {
             if change.alters(|it| (&it.spec.node_name, it.meta.is_terminating())) {
                 keys.extend(match &pod.spec.node_name {
                     None => pod.meta.is_terminating().then(|| pod.meta.key()),
-                    Some(name) => {
-                        is_gone_or_out_of_service(node_of(pod, &known).as_deref()).then(|| node_key(name))
-                    }
+                    Some(name) => is_gone_or_out_of_service(node_of(pod, &this.nodes).as_deref())
+                        .then(|| node_key(name)),
                 });
             }
         });
-        PodGc { threshold, nodes, pods }
+        collector
     })
     .account("pod-garbage-collector")
 }
@@ -76,10 +86,13 @@ fn is_removed(pod: &Object<Pod>) -> bool {
     pod.is_finished() && pod.meta.is_terminating() && pod.meta.grace_seconds == Some(0)
 }
 
+#[derive(Clone)]
 struct PodGc {
     threshold: usize,
     nodes: Cache<Node>,
     pods: Cache<Pod>,
+    /// Since when each pod has been on a missing node. Every replica notes this, so a move restarts no wait.
+    orphans: FirstSeen,
 }
 
 #[derive(Debug, Default)]
@@ -88,7 +101,7 @@ struct Plan {
     /// What a live read of this node must confirm first.
     confirm: Option<(Name, RemovalCause)>,
     time: Timestamp,
-    /// When the key's wait began.
+    /// When the ended pods were last counted.
     since: Option<Instant>,
     requeue: Option<Duration>,
 }
@@ -110,6 +123,15 @@ impl RemovalCause {
 }
 
 impl PodGc {
+    fn note(&self, pod: &Meta) {
+        self.orphans.update(&pod.uid, || {
+            let cached = self.pods.get(&pod.namespace, &pod.name).filter(|it| it.meta.uid == pod.uid);
+            let orphan =
+                cached.filter(|it| it.spec.node_name.is_some() && node_of(it, &self.nodes).is_none());
+            Vec::from_iter(orphan.map(|_| NODE_MISSING.into()))
+        });
+    }
+
     fn plan_terminated(&self, counted: Option<Instant>, now: MonotonicNow) -> Plan {
         if let Some(left) = counted.map(|at| now.left(at, COUNT_PERIOD)).filter(|left| !left.is_zero()) {
             return Plan { since: counted, requeue: Some(left), ..Plan::default() };
@@ -129,15 +151,23 @@ impl PodGc {
         }
     }
 
-    fn plan_node(&self, key: &Key, missing_since: Option<Instant>, now: MonotonicNow) -> Plan {
+    fn plan_node(&self, key: &Key) -> Plan {
         let Some(cause) = RemovalCause::of(self.nodes.at(key).as_deref()) else { return Plan::default() };
         let mut remove = self.pods.find(&ON_NODE, &key.name);
         remove.retain(|pod| !is_removed(pod) && (cause == RemovalCause::Gone || pod.meta.is_terminating()));
-        let since =
-            (cause == RemovalCause::Gone && !remove.is_empty()).then(|| missing_since.unwrap_or(now.0));
-        match since.map(|since| now.left(since, QUARANTINE)).filter(|left| !left.is_zero()) {
-            Some(left) => Plan { since, requeue: Some(left), ..Plan::default() },
-            None => Plan { remove, confirm: Some((key.name.clone(), cause)), since, ..Plan::default() },
+        let mut waits = Vec::new();
+        if cause == RemovalCause::Gone {
+            remove.retain(|pod| {
+                let left = self.orphans.left(&pod.meta.uid, NODE_MISSING, QUARANTINE, QUARANTINE);
+                waits.extend(Some(left).filter(|left| !left.is_zero()));
+                left.is_zero()
+            });
+        }
+        Plan {
+            remove,
+            confirm: Some((key.name.clone(), cause)),
+            requeue: waits.into_iter().min(),
+            ..Plan::default()
         }
     }
 }
@@ -147,11 +177,10 @@ impl Controller for PodGc {
     type Plan = Plan;
 
     fn plan(&self, request: &ReconcileRequest, now: MonotonicNow) -> Result<Plan, Error> {
-        let since = request.memory().copied();
         let plan = if request.key == ended_key() {
-            self.plan_terminated(since, now)
+            self.plan_terminated(request.memory().copied(), now)
         } else if request.key.namespace.is_empty() {
-            self.plan_node(&request.key, since, now)
+            self.plan_node(&request.key)
         } else {
             let unbound = |pod: &PodRef| pod.spec.node_name.is_none() && pod.meta.is_terminating();
             let pod = self.pods.at(&request.key).filter(|pod| unbound(pod) && !is_removed(pod));
@@ -203,10 +232,13 @@ mod tests {
     use crate::nodes::testing::{node, pod, tainted};
     use crate::testing::{merged, time};
 
-    /// What goes in a reconcile of `key` that comes `waited` seconds after its first.
+    /// What goes in a reconcile of `key` that comes `waited` seconds after the objects were first seen and counted.
     fn removed(key: Key, node: Option<NodeRef>, pods: &[PodRef], waited: u64) -> String {
         let (start, pods) = (Instant::now(), pods.iter().cloned().collect());
-        let controller = PodGc { threshold: 1, nodes: Cache::from_iter(node), pods };
+        let controller =
+            PodGc { threshold: 1, nodes: Cache::from_iter(node), pods, orphans: FirstSeen::default() };
+        controller.pods.all().iter().for_each(|pod| controller.note(&pod.meta));
+        controller.orphans.simulate(Duration::ZERO, Duration::from_secs(waited));
         let request = ReconcileRequest::new(key, time(0)).remembering(start);
         let plan = controller.plan(&request, MonotonicNow(start + Duration::from_secs(waited))).unwrap();
         Vec::from_iter(plan.remove.iter().map(|pod| pod.meta.name.as_str())).join(" ")
@@ -236,6 +268,26 @@ mod tests {
         }
         let alone = Vec::from_iter(pods.iter().map(|pod| removed(pod.meta.key(), None, &pods, 0)));
         assert_eq!(alone, ["", "", "", "cancelled", ""]);
+    }
+
+    #[test]
+    fn each_pod_waits_for_its_node_whoever_holds_the_key_and_again_after_an_outage() {
+        let (second, pods) = (Duration::from_secs(1), ["early", "late"].map(|name| pod(name, json!({}))));
+        let orphans = FirstSeen::default();
+        let controller =
+            PodGc { threshold: 0, nodes: Cache::default(), pods: Cache::from_iter(pods.clone()), orphans };
+        for pod in pods {
+            controller.note(&pod.meta);
+            controller.orphans.simulate(Duration::ZERO, second * 25);
+        }
+        let outcome = || {
+            let request = ReconcileRequest::new(node_key("n"), time(0));
+            let plan = controller.plan(&request, MonotonicNow::default()).unwrap();
+            (plan.remove.len(), plan.requeue)
+        };
+        assert_eq!(outcome(), (1, Some(second * 15)));
+        controller.orphans.simulate(second * 600, second);
+        assert_eq!(outcome(), (0, Some(second * 39)));
     }
 
     #[test]

@@ -4,21 +4,18 @@
 //! saw each taint, so a move of the key resets no timer. Unlike KCM, it
 //! - counts each toleration from its own taint, and follows a change of `tolerationSeconds`;
 //! - reads the node live before it evicts;
-//! - gives an unhealthy node a moment to report after a move or an API outage;
+//! - leaves an API outage out of a toleration, and gives an unhealthy node a moment to report after one;
 //! - leaves alone pods that are terminating already.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::Timestamp;
-use parking_lot::Mutex;
 use shoal_actors::{
-    Cache, Change, Controller, ControllerDefinition, Deletion, Error, Event, Meta, Object, ReconcileRequest,
-    RequestError, Text, Uid, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Deletion, Error, Event, FirstSeen, Meta, Object,
+    ReconcileRequest, RequestError, Uid, Verb, Writer,
 };
 
-use super::{ACCOUNT, MonotonicNow, NodeRef, disruption, node_of};
+use super::{ACCOUNT, NodeRef, disruption, node_of};
 use crate::parallel::in_parallel;
 use crate::patch::ConditionPatch;
 use crate::pods::PodRef;
@@ -36,9 +33,7 @@ pub fn definition() -> ControllerDefinition {
     ControllerDefinition::new("taint-eviction-controller", |setup| {
         setup.requires::<Node>(&[Verb::GET]);
         setup.requires::<Pod>(&[Verb::DELETE, Verb::PATCH_STATUS]);
-        let first_seen = Arc::<Mutex<TaintFirstSeen>>::default();
-        let noted = first_seen.clone();
-        setup.tracks::<Node>(move |change| noted.lock().note(&change, Instant::now()));
+        let first_seen = setup.tracks_first_seen::<Node>("taints", |node| timers(node));
         let nodes = setup.watches::<Node>(|change, keys| {
             if change.alters(|node| &node.spec.taints) {
                 keys.extend(
@@ -66,40 +61,24 @@ fn has_no_execute_taint(node: &Node) -> bool {
     no_execute_taints(node).next().is_some()
 }
 
-/// When this replica first saw each `NoExecute` taint. `timeAdded` is optional, and comes from another machine's clock.
-#[derive(Default)]
-struct TaintFirstSeen(HashMap<Uid, HashMap<Text, Instant>>);
+/// The two health taints share one timer, because a node that flaps between them has been unhealthy all along.
+fn timer(taint: &Taint) -> &str {
+    if taint.is_health_eviction() { NOT_READY } else { &taint.key }
+}
 
-impl TaintFirstSeen {
-    /// The two health taints share one timer, because a node that flaps between them has been unhealthy all along.
-    fn name(taint: &Taint) -> Text {
-        if taint.is_health_eviction() { NOT_READY.into() } else { taint.key.clone() }
-    }
-
-    fn note(&mut self, change: &Change<Object<Node>>, now: Instant) {
-        let before = change.old.and_then(|node| self.0.remove(&node.meta.uid)).unwrap_or_default();
-        if let Some(node) = change.new.filter(|node| has_no_execute_taint(node)) {
-            let dated = |name: Text| (name.clone(), before.get(&name).copied().unwrap_or(now));
-            self.0
-                .insert(node.meta.uid.clone(), no_execute_taints(node).map(Self::name).map(dated).collect());
-        }
-    }
-
-    fn of(&self, node: &Meta, taint: &Taint) -> Option<Instant> {
-        self.0.get(&node.uid)?.get(&Self::name(taint)).copied()
-    }
+fn timers(node: &Node) -> Vec<String> {
+    no_execute_taints(node).map(|taint| timer(taint).into()).collect()
 }
 
 struct TaintEviction {
     nodes: Cache<Node>,
     pods: Cache<Pod>,
-    first_seen: Arc<Mutex<TaintFirstSeen>>,
+    /// The table of [`timers`]. `timeAdded` is optional, and comes from another machine's clock.
+    first_seen: FirstSeen,
 }
 
 #[derive(Debug)]
 struct PendingEvictions {
-    /// Since when this replica has held the key of the tainted node without a break.
-    held_since: Instant,
     pods: Vec<Uid>,
 }
 
@@ -121,29 +100,26 @@ fn time_on_node(pod: &Object<Pod>, now: Timestamp) -> Duration {
 }
 
 impl Controller for TaintEviction {
-    type Facts = MonotonicNow;
+    type Facts = ();
     type Plan = Option<Plan>;
 
-    fn plan(&self, request: &ReconcileRequest, now: MonotonicNow) -> Result<Self::Plan, Error> {
+    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
         let Some(node) = self.nodes.at(&request.key) else { return Ok(None) };
         let before = request.memory::<PendingEvictions>();
-        let held_since = before.map_or(now.0, |it| it.held_since);
-        let seen = |taint| self.first_seen.lock().of(&node.meta, taint).unwrap_or(now.0);
-        let taints: Vec<_> = no_execute_taints(&node).map(|taint| (taint, seen(taint))).collect();
-        let time_left = |pod: &PodRef, taint: &Taint, seen: Instant| {
+        let taints: Vec<_> = no_execute_taints(&node).map(|taint| (taint, timer(taint))).collect();
+        let time_left = |pod: &PodRef, taint: &Taint, timer: &str| {
             let Some(toleration) = pod.spec.tolerations.iter().find(|it| it.tolerates(taint)) else {
                 return Some(Duration::ZERO);
             };
             let tolerated = Duration::from_secs(toleration.toleration_seconds?.try_into().unwrap_or(0));
             let grace = if taint.is_health_eviction() { RECOVERY_GRACE } else { Duration::ZERO };
-            let left =
-                now.left(seen, tolerated).max(tolerated.saturating_sub(time_on_node(pod, request.now)));
-            Some(left.max(now.left(held_since, grace.min(tolerated))))
+            let left = self.first_seen.left(&node.meta.uid, timer, tolerated, grace);
+            Some(left.max(tolerated.saturating_sub(time_on_node(pod, request.now))))
         };
         let (mut evict, mut cancelled, mut pods, mut waits) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for pod in self.pods.find(&ON_NODE, &node.meta.name) {
-            match taints.iter().filter_map(|(taint, seen)| time_left(&pod, taint, *seen)).min() {
+            match taints.iter().filter_map(|(taint, timer)| time_left(&pod, taint, timer)).min() {
                 _ if pod.meta.is_terminating() => {}
                 Some(Duration::ZERO) => evict.push(pod),
                 Some(left) => {
@@ -154,7 +130,7 @@ impl Controller for TaintEviction {
                 None => {}
             }
         }
-        let pending = has_no_execute_taint(&node).then_some(PendingEvictions { held_since, pods });
+        let pending = has_no_execute_taint(&node).then_some(PendingEvictions { pods });
         Ok(Some(Plan {
             node,
             time: request.now,
@@ -214,22 +190,22 @@ mod tests {
     const SECOND: Duration = Duration::from_secs(1);
 
     /// The plan 100 s after the first of the node's versions, which came 40 s apart.
-    fn plan(versions: &[&[&str]], pod: PodRef, just_moved: bool) -> Plan {
-        let (start, mut first_seen) = (Instant::now(), TaintFirstSeen::default());
-        let mut old: Option<NodeRef> = None;
-        for (taints, index) in versions.iter().zip(0..) {
-            let new = node("n", "Unknown", tainted(taints));
-            first_seen.note(&Change::new(old.as_deref(), Some(&*new)), start + SECOND * 40 * index);
-            old = Some(new);
+    fn plan(versions: &[&[&str]], pod: PodRef, after_outage: bool) -> Plan {
+        let (first_seen, mut nodes) = (FirstSeen::default(), Cache::default());
+        for (index, taints) in versions.iter().enumerate() {
+            first_seen.simulate(Duration::ZERO, SECOND * 40 * u32::from(index > 0));
+            let node = node("n", "Unknown", tainted(taints));
+            first_seen.update(&node.meta.uid, || timers(&node));
+            nodes = Cache::from_iter([node]);
         }
-        let mut request = ReconcileRequest::new(crate::nodes::node_key("n"), time(100));
-        if !just_moved {
-            request =
-                request.remembering(PendingEvictions { held_since: start, pods: vec![pod.meta.uid.clone()] });
-        }
-        let (nodes, pods) = (Cache::from_iter(old), Cache::from_iter([pod]));
-        let controller = TaintEviction { nodes, pods, first_seen: Arc::new(first_seen.into()) };
-        controller.plan(&request, MonotonicNow(start + SECOND * 100)).unwrap().unwrap()
+        first_seen.simulate(Duration::ZERO, SECOND * (140 - 40 * versions.len() as u32));
+        first_seen.simulate(SECOND * 600 * u32::from(after_outage), Duration::ZERO);
+        let request = ReconcileRequest::new(crate::nodes::node_key("n"), time(100))
+            .remembering(PendingEvictions { pods: vec![pod.meta.uid.clone()] });
+        TaintEviction { nodes, pods: Cache::from_iter([pod]), first_seen }
+            .plan(&request, ())
+            .unwrap()
+            .unwrap()
     }
 
     fn outcome(plan: &Plan) -> String {
@@ -272,18 +248,19 @@ mod tests {
     #[test]
     fn toleration_seconds_count_from_when_each_taint_was_first_seen() {
         let (mine, unready, silent) = ("mine:NoExecute", "not-ready:NoExecute", "unreachable:NoExecute");
-        let cases: [(&[&[&str]], _, _, _); 7] = [
+        let cases: [(&[&[&str]], _, _, _); 8] = [
             (&[&[mine], &["mine:NoSchedule"]], 300, false, "stays"),
             (&[&[mine], &[], &[mine]], 300, false, "280 s"),
             (&[&[mine], &[mine, silent], &[silent]], 300, false, "240 s"),
             (&[&[unready], &[silent], &[unready]], 300, false, "200 s"),
             (&[&[silent]], 300, true, "200 s"),
+            (&[&[silent]], 60, false, "evicted"),
             (&[&[silent]], 60, true, "20 s"),
             (&[&[mine]], 60, true, "evicted"),
         ];
-        for (versions, seconds, just_moved, expected) in cases {
-            let plan = plan(versions, pod("p", tolerating(seconds)), just_moved);
-            assert_eq!(outcome(&plan), expected, "{versions:?} {seconds} {just_moved}");
+        for (versions, seconds, after_outage, expected) in cases {
+            let plan = plan(versions, pod("p", tolerating(seconds)), after_outage);
+            assert_eq!(outcome(&plan), expected, "{versions:?} {seconds} {after_outage}");
         }
     }
 }

@@ -13,6 +13,7 @@ use rustls::ServerConfig;
 use rustls::server::Acceptor;
 use shoal_proto::v1::admin_server::{AdminServer, SERVICE_NAME};
 use shoal_proto::v1::replica_server::ReplicaServer;
+use shoal_proto::v1::soft_state_server::SoftStateServer;
 use shoal_shard::Peering;
 use tokio::net::TcpStream;
 use tokio_rustls::LazyConfigAcceptor;
@@ -24,6 +25,7 @@ use tonic_reflection::server::Builder as Reflection;
 
 use super::auth_layer::{self, AuthState, ConnectionInfo, Transport};
 use super::replica_service::ReplicaService;
+use super::soft_state::{SoftStateService, watch_peers};
 use super::{AdminService, MAX_REQUEST_BYTES};
 use crate::server::auth::{DelegatedAuth, ServerTls};
 use crate::server::{self, ConnectionPermit};
@@ -37,7 +39,7 @@ struct Listener {
     users: (Arc<ServerConfig>, Router),
 }
 
-/// Serves until it fails.
+/// Serves, and watches the peers' soft state, until it fails.
 pub async fn serve(
     listener: TcpListener,
     admin: AdminService,
@@ -62,7 +64,9 @@ pub async fn serve(
         .layer(from_fn_with_state(AuthState { auth, ring: admin.ring.clone() }, auth_layer::users));
     let replica =
         ReplicaServer::new(ReplicaService(admin.clone())).max_decoding_message_size(2 * MAX_REQUEST_BYTES);
-    let peers = (admin.peering.routes().add_service(replica).into_axum_router())
+    let soft_state = SoftStateServer::new(SoftStateService(admin.runtime.clone()))
+        .max_decoding_message_size(MAX_REQUEST_BYTES);
+    let peers = (admin.peering.routes().add_service(replica).add_service(soft_state).into_axum_router())
         .layer(from_fn_with_state(admin.peering.clone(), auth_layer::peers));
 
     let routers =
@@ -70,6 +74,7 @@ pub async fn serve(
     tokio::select! {
         biased;
         never = report_health(reporter, &admin) => Ok(never),
+        never = watch_peers(&admin) => Ok(never),
         failed = server::accept(listener, |socket, permit| routers.clone().serve_connection(socket, permit)) => Ok(failed?),
     }
 }

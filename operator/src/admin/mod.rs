@@ -8,6 +8,7 @@ mod members;
 mod page;
 mod replica_service;
 mod service;
+mod soft_state;
 
 use std::collections::HashMap;
 use std::sync::Arc;

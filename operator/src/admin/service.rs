@@ -13,7 +13,7 @@ use super::members::{LONG_TIMEOUT, SHORT_TIMEOUT};
 use super::{AdminService, explain, location, partition, required};
 
 /// A stream is authorised only when it starts, so it must end.
-const MAX_WATCH_DURATION: Duration = Duration::from_secs(30 * 60);
+pub(super) const MAX_WATCH_DURATION: Duration = Duration::from_secs(30 * 60);
 
 type RpcResult<T> = Result<Response<T>, Status>;
 

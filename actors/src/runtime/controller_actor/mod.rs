@@ -103,6 +103,9 @@ impl Actor for ControllerActor {
                 None => self.context.informers().add_handler(handler),
             }
         }
+        if !self.context.setup.soft_state.tables.is_empty() {
+            ctx.run_interval(Duration::from_secs(1), |actor, _| actor.context.setup.soft_state.maintain());
+        }
         ctx.run_interval(self.context.setup.resync, |actor, ctx| {
             actor.resync(actor.open.keys().copied().collect(), ctx)
         });

@@ -15,7 +15,7 @@ use super::ControllerActor;
 use crate::client::{HeldPartition, Writer};
 use crate::object::Key;
 use crate::runtime::queue::Trigger;
-use crate::runtime::{DryRunResult, Error, KeyCounts, KeyFilter, KeyReport, ReconcileRequest};
+use crate::runtime::{DryRunResult, Error, KeyCounts, KeyFilter, KeyReport};
 use crate::trace::SpanHandle;
 
 const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(8);
@@ -94,8 +94,7 @@ impl Handler<DryRunKey> for ControllerActor {
             }
             let held = Arc::new(HeldPartition::for_dry_run(&context.identity, key.partition()));
             let writer = Writer::new(context.client.clone(), held, SpanHandle::none(), false);
-            let reconcile =
-                context.reconcile(ReconcileRequest { key, now: Timestamp::now(), memory }, &writer);
+            let reconcile = context.reconcile(context.request(key, memory), &writer);
             let late = |_| Err(Error::new(format!("no result within {DRY_RUN_TIMEOUT:?}")));
             let result = timeout(DRY_RUN_TIMEOUT, reconcile).await.unwrap_or_else(late);
             let effects = writer.finish();

@@ -48,6 +48,7 @@ impl DaemonSets {
     fn new(setup: &mut Setup) -> Self {
         setup.requires::<DaemonSet>(&[Verb::GET, Verb::UPDATE_STATUS]);
         setup.requires::<Pod>(&[Verb::CREATE, Verb::DELETE, Verb::PATCH]);
+        setup.shares_memory();
         let sets = setup.reconciles::<DaemonSet>();
         create_retry::watch(setup, &sets);
 

@@ -45,6 +45,7 @@ impl StatefulSets {
     fn new(setup: &mut Setup) -> Self {
         setup.requires::<StatefulSet>(&[Verb::GET, Verb::UPDATE_STATUS]);
         setup.requires::<Pod>(&[Verb::CREATE, Verb::DELETE, Verb::PATCH]);
+        setup.shares_memory();
         setup.requires::<PersistentVolumeClaim>(&[Verb::CREATE, Verb::UPDATE]);
         let sets = setup.reconciles::<StatefulSet>();
         create_retry::watch(setup, &sets);

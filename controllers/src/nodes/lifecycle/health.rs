@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1 as coordination;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use shoal_actors::{Kind, Meta, Object, Resource, Slim};
+use shoal_actors::{FirstSeen, Kind, Meta, Object, Resource, Slim};
 
 use super::taints;
 use crate::condition::whole_seconds;
@@ -53,8 +53,58 @@ pub enum LiveLease {
     Failed,
 }
 
-/// The heartbeats seen from one node. It starts anew when the key moves or the write gate reopens, so time in which the
-/// node could not reach the API server never counts against it.
+/// When each heartbeat was first seen. Every replica notes this, so a move of the key does not hide a dead node.
+#[derive(Clone, Default)]
+pub struct Heartbeats {
+    pub of_leases: FirstSeen,
+    pub of_statuses: FirstSeen,
+}
+
+impl Heartbeats {
+    pub fn of_lease(lease: &Lease) -> String {
+        lease.spec.renew_time.unwrap_or_default().to_string()
+    }
+
+    pub fn of_status(node: &Node) -> String {
+        status_heartbeat(node).unwrap_or_default().to_string()
+    }
+
+    /// What is left of the grace periods that began with each of a node's last heartbeats. A node gets up to a whole
+    /// new one after an outage, in which it could not report.
+    pub fn grace_left(
+        &self,
+        node: &Object<Node>,
+        lease: Option<&Object<Lease>>,
+        settings: &NodeSettings,
+    ) -> GraceLeft {
+        let grace = grace(node, settings);
+        let of_lease = |lease: &Object<Lease>| {
+            self.of_leases.left(&lease.meta.uid, &Self::of_lease(lease), grace, grace)
+        };
+        GraceLeft {
+            lease: lease.map(of_lease).unwrap_or_default(),
+            status: self.of_statuses.left(&node.meta.uid, &Self::of_status(node), grace, grace),
+        }
+    }
+}
+
+/// The answer of [`Heartbeats::grace_left`].
+#[derive(Clone, Copy)]
+pub struct GraceLeft {
+    lease: Duration,
+    status: Duration,
+}
+
+fn status_heartbeat(node: &Node) -> Option<Timestamp> {
+    node.condition("Ready")?.last_heartbeat_time
+}
+
+fn grace(node: &Node, settings: &NodeSettings) -> Duration {
+    if node.readiness().is_some() { settings.monitor_grace } else { settings.startup_grace }
+}
+
+/// The heartbeats seen from one node while this replica has held its key with the write gate open. The API server
+/// took writes all that time, so this can show a node to be silent even while the caches lag.
 #[derive(Clone, Debug)]
 pub struct NodeHealth {
     pub node: Meta,
@@ -63,16 +113,22 @@ pub struct NodeHealth {
     status_heartbeat: Option<Timestamp>,
     /// The renewal that the last live read found, in case the cache stays behind.
     renewed: Option<Timestamp>,
+    /// When a live read last failed, or found a renewal that the cache lacked.
+    extended: Option<Instant>,
 }
 
 impl NodeHealth {
     pub fn resume(earlier: Option<&Self>, node: &Object<Node>, now: MonotonicNow) -> Self {
-        let status_heartbeat = node.condition("Ready").and_then(|ready| ready.last_heartbeat_time);
-        let fresh = Self { node: node.meta.clone(), last_heartbeat: now.0, status_heartbeat, renewed: None };
+        let status_heartbeat = status_heartbeat(node);
+        let fresh = Self {
+            node: node.meta.clone(),
+            last_heartbeat: now.0,
+            status_heartbeat,
+            renewed: None,
+            extended: None,
+        };
         match earlier.filter(|it| it.node.uid == node.meta.uid && it.status_heartbeat == status_heartbeat) {
-            Some(earlier) => {
-                Self { last_heartbeat: earlier.last_heartbeat, renewed: earlier.renewed, ..fresh }
-            }
+            Some(earlier) => Self { node: fresh.node, ..*earlier },
             None => fresh,
         }
     }
@@ -83,6 +139,7 @@ pub struct Inputs<'a> {
     pub node: NodeRef,
     pub lease: Option<Arc<Object<Lease>>>,
     pub node_health: NodeHealth,
+    pub observed: GraceLeft,
     pub now: MonotonicNow,
     pub time: Timestamp,
 }
@@ -113,8 +170,7 @@ pub struct NodePatch {
 
 impl Inputs<'_> {
     fn grace(&self) -> Duration {
-        let started = self.node.readiness().is_some();
-        if started { self.settings.monitor_grace } else { self.settings.startup_grace }
+        grace(&self.node, self.settings)
     }
 
     fn grace_left(&self) -> Duration {
@@ -122,7 +178,9 @@ impl Inputs<'_> {
             .lease
             .as_ref()
             .map_or(self.node_health.last_heartbeat, |lease| lease.seen.max(self.node_health.last_heartbeat));
-        self.now.left(last_heartbeat, self.grace())
+        let left = |since| self.now.left(since, self.grace());
+        let observed = self.observed.lease.max(self.observed.status);
+        left(last_heartbeat).min(observed).max(self.node_health.extended.map(left).unwrap_or_default())
     }
 
     fn renewed(&self) -> Option<Timestamp> {
@@ -138,7 +196,7 @@ impl Inputs<'_> {
     fn is_recovering(&self) -> bool {
         let marked = self.node.condition("Ready").and_then(|ready| ready.last_transition_time);
         let lately = self.lease.as_ref().is_some_and(|it| !self.now.left(it.seen, self.grace()).is_zero());
-        lately && self.renewed() > marked
+        lately && !self.observed.lease.is_zero() && self.renewed() > marked
     }
 }
 
@@ -148,11 +206,11 @@ pub fn plan(mut view: Inputs, live: LiveLease, pods: impl FnOnce() -> Vec<PodRef
     if view.is_overdue() {
         match live {
             LiveLease::NotRead => {}
-            LiveLease::Failed => view.node_health.last_heartbeat = view.now.0,
+            LiveLease::Failed => view.node_health.extended = Some(view.now.0),
             LiveLease::Renewed(Some(at))
                 if ![view.renewed(), view.node_health.renewed].contains(&Some(at)) =>
             {
-                (view.node_health.last_heartbeat, view.node_health.renewed) = (view.now.0, Some(at));
+                (view.node_health.extended, view.node_health.renewed) = (Some(view.now.0), Some(at));
             }
             LiveLease::Renewed(_) => mark_unknown = Some(unknown_conditions(&view.node, time)),
         }

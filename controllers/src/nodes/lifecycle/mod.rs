@@ -3,7 +3,8 @@
 //!
 //! The counterpart of KCM's `node-lifecycle-controller`. Each node is a key, and one more key decides for all
 //! zones which unhealthy node gets its `NoExecute` taint next. Unlike KCM, it
-//! - restarts a node's grace period after an API outage, and reads its Lease live before it marks it `Unknown`;
+//! - leaves an API outage out of a node's grace period, and gives the node time to report after one;
+//! - reads a node's Lease live before it marks the node `Unknown`;
 //! - marks the pods of every unreachable node unready, also if the node had reported `NotReady` before;
 //! - never marks pods of a node that still reports, as its kubelet would undo that;
 //! - records `RegisteredNode` once for each node, and not at every start.
@@ -16,12 +17,12 @@ mod zones;
 
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, ControllerDefinition, Error, Event, Key, Meta, Namespace, Patch, Reader,
+    Cache, Controller, ControllerDefinition, Error, Event, FirstSeen, Key, Meta, Namespace, Patch, Reader,
     ReconcileRequest, RequestError, Verb, Writer,
 };
 use tracing::{info, warn};
 
-use self::health::{Lease, LiveLease, NodeHealth};
+use self::health::{Heartbeats, Lease, LiveLease, NodeHealth};
 use self::zones::EvictionLimiter;
 use super::{ACCOUNT, MonotonicNow, NodeRef, NodeSettings, node_of};
 use crate::Settings;
@@ -32,6 +33,8 @@ use crate::views::ConditionStatus;
 use crate::views::node::Node;
 use crate::views::pod::{ON_NODE, Pod};
 use crate::views::taint::Taint;
+
+const LEASE_NAMESPACE: &str = "kube-node-lease";
 
 pub fn definition(settings: &Settings) -> ControllerDefinition {
     let settings = settings.nodes.clone();
@@ -54,7 +57,17 @@ pub fn definition(settings: &Settings) -> ControllerDefinition {
         });
         // A heartbeat triggers no reconcile. Each node is requeued once per grace period, and reads its Lease then.
         let leases = setup.reads();
-        NodeLifecycle { settings, nodes, pods, leases, lease_namespace: "kube-node-lease".into() }
+        let heartbeats = Heartbeats {
+            of_leases: setup.tracks_first_seen::<Lease>("leases", |lease| {
+                Vec::from_iter((lease.meta.namespace == LEASE_NAMESPACE).then(|| Heartbeats::of_lease(lease)))
+            }),
+            of_statuses: setup
+                .tracks_first_seen::<Node>("statuses", |node| vec![Heartbeats::of_status(node)]),
+        };
+        let unhealthy = setup.tracks_first_seen::<Node>("unhealthy", |node| zones::facts(node));
+        setup.shares_memory();
+        let lease_namespace = LEASE_NAMESPACE.into();
+        NodeLifecycle { settings, nodes, pods, leases, lease_namespace, heartbeats, unhealthy }
     })
     .account(ACCOUNT)
     .event_source("node-controller")
@@ -70,6 +83,9 @@ struct NodeLifecycle {
     pods: Cache<Pod>,
     leases: Cache<Lease>,
     lease_namespace: Namespace,
+    heartbeats: Heartbeats,
+    /// The table of [`zones::facts`].
+    unhealthy: FirstSeen,
 }
 
 #[derive(Debug)]
@@ -85,7 +101,16 @@ impl NodeLifecycle {
         let node = self.nodes.at(&request.key)?;
         let node_health = NodeHealth::resume(request.memory(), &node, now);
         let lease = self.leases.get(&self.lease_namespace, &node.meta.name);
-        Some(health::Inputs { settings: &self.settings, node, lease, node_health, now, time: request.now })
+        let observed = self.heartbeats.grace_left(&node, lease.as_deref(), &self.settings);
+        Some(health::Inputs {
+            settings: &self.settings,
+            node,
+            lease,
+            node_health,
+            observed,
+            now,
+            time: request.now,
+        })
     }
 }
 
@@ -109,14 +134,12 @@ impl Controller for NodeLifecycle {
 
     fn plan(&self, request: &ReconcileRequest, (now, live): Self::Facts) -> Result<Plan, Error> {
         if request.key == zones_key() {
-            let limiter = request.memory().cloned().unwrap_or_else(|| EvictionLimiter::new(now));
-            return Ok(Plan::Zones(zones::plan(
-                &self.settings,
-                &self.nodes.all(),
-                limiter,
-                now,
-                request.now,
-            )));
+            let nodes = self.nodes.all();
+            let limiter = request
+                .memory()
+                .cloned()
+                .unwrap_or_else(|| EvictionLimiter::resume(request.shared(), &nodes, &self.unhealthy, now));
+            return Ok(Plan::Zones(zones::plan(&self.settings, &nodes, limiter, now, request.now)));
         }
         Ok(match self.view(request, now) {
             Some(view) => {
@@ -176,6 +199,7 @@ async fn update_node(plan: health::Plan, writer: &Writer) -> Result<(), RequestE
 async fn evict(plan: zones::Plan, writer: &Writer) -> Result<(), RequestError> {
     // Count the taint against the rate limit even if the write fails, because it may have landed.
     writer.remember(plan.limiter);
+    writer.share(&plan.shared);
     plan.requeue.into_iter().for_each(|delay| writer.requeue_after(delay));
     for pause in plan.new_pauses {
         warn!(zone = ?pause.zone, why = pause.why, "holding back evictions from unhealthy nodes");

@@ -2,11 +2,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use shoal_actors::Object;
+use shoal_actors::{FirstSeen, Object};
 
-use super::health::{self, Inputs, Lease, LiveLease, NodeHealth};
+use super::health::{self, Heartbeats, Inputs, Lease, LiveLease, NodeHealth};
 use super::taints;
-use super::zones::{self, EvictionLimiter};
+use super::zones::{self, EvictionLimiter, SharedLimiter};
 use crate::nodes::testing::{node, pod, tainted};
 use crate::nodes::{MonotonicNow, NodeRef, NodeSettings};
 use crate::testing::{merged, object, time};
@@ -26,12 +26,17 @@ struct MonitoredNode {
     lease: Arc<Object<Lease>>,
     start: MonotonicNow,
     node_health: Option<NodeHealth>,
+    /// Its clocks stand still unless a test moves them, as when the caches lag.
+    heartbeats: Heartbeats,
 }
 
 impl MonitoredNode {
     fn new(node: &NodeRef, renewed: i64) -> Self {
         let lease = object(json!({"metadata": {"name": "n"}, "spec": {"renewTime": time(renewed)}}));
-        let mut watch = Self { lease, start: MonotonicNow::default(), node_health: None };
+        let heartbeats = Heartbeats::default();
+        let mut watch = Self { lease, start: MonotonicNow::default(), node_health: None, heartbeats };
+        watch.heartbeats.of_leases.update(&watch.lease.meta.uid, || vec![Heartbeats::of_lease(&watch.lease)]);
+        watch.heartbeats.of_statuses.update(&node.meta.uid, || vec![Heartbeats::of_status(node)]);
         watch.request(node, 0, LiveLease::NotRead);
         watch
     }
@@ -44,6 +49,7 @@ impl MonitoredNode {
             node: node.clone(),
             lease: Some(self.lease.clone()),
             node_health,
+            observed: self.heartbeats.grace_left(node, Some(&self.lease), settings),
             now,
             time: time(99),
         };
@@ -89,6 +95,34 @@ fn the_grace_period_restarts_at_any_heartbeat_or_failed_read() {
     let newer = LiveLease::Renewed(Some(time(520)));
     assert!(watch.request(&ready, 550, newer).mark_unknown.is_none());
     assert!(watch.request(&ready, 600, newer).mark_unknown.is_some(), "a stuck cache hides no death");
+}
+
+#[test]
+fn a_new_owner_goes_on_with_the_grace_period_but_leaves_outages_out() {
+    let (ready, stale) = (node("n", "True", json!({})), LiveLease::Renewed(Some(time(0))));
+    // Seconds of a gap and then of observation, the live read, and the seconds left; `None` if the node is marked.
+    let cases: [(&[(u64, u64)], _, _); 8] = [
+        (&[(0, 30)], stale, Some(20)),
+        (&[(0, 50)], stale, None),
+        (&[(0, 50)], LiveLease::Failed, Some(50)),
+        (&[(0, 50)], LiveLease::Renewed(Some(time(45))), Some(50)),
+        (&[(0, 20), (3, 10)], stale, Some(20)),
+        (&[(0, 49), (3, 2)], stale, Some(10)),
+        (&[(0, 49), (3600, 2)], stale, Some(48)),
+        (&[(0, 49), (3600, 50)], stale, None),
+    ];
+    for (times, live, left) in cases {
+        let mut watch = MonitoredNode::new(&ready, 0);
+        for table in [&watch.heartbeats.of_leases, &watch.heartbeats.of_statuses] {
+            for &(gap, observed) in times {
+                table.simulate(Duration::from_secs(gap), Duration::from_secs(observed));
+            }
+        }
+        watch.node_health = None;
+        let plan = watch.request(&ready, times.iter().map(|it| it.0 + it.1).sum(), live);
+        let expected = (left.is_none(), left.map(Duration::from_secs));
+        assert_eq!((plan.mark_unknown.is_some(), plan.requeue), expected, "{times:?} {live:?}");
+    }
 }
 
 #[test]
@@ -182,14 +216,21 @@ fn zones_of(zones: &[(usize, usize)]) -> Vec<NodeRef> {
     nodes
 }
 
-/// The seconds, up to 250, at which nodes are tainted, when the key moves every `move_every` seconds.
-fn evictions(mut nodes: Vec<NodeRef>, move_every: u64) -> Vec<u64> {
+/// The seconds, up to 250, at which nodes are tainted, when the key moves every `move_every` seconds. What is shared
+/// reaches the next owner only in the first `connected` seconds.
+fn evictions(mut nodes: Vec<NodeRef>, move_every: u64, connected: u64) -> Vec<u64> {
     let (start, mut seconds) = (MonotonicNow::default(), Vec::new());
-    let mut limiter = EvictionLimiter::new(start);
+    let (mut limiter, seen, mut shared) = (EvictionLimiter::new(start), FirstSeen::default(), None);
     for second in 0..=250 {
         let now = later(start, second);
-        let before = if second % move_every == 0 { EvictionLimiter::new(now) } else { limiter };
-        let plan = zones::plan(&NodeSettings::default(), &nodes, before, now, time(0));
+        if second % move_every == 0 {
+            let copy = |(json, at): (Value, u64)| {
+                (serde_json::from_value::<SharedLimiter>(json).unwrap(), Duration::from_secs(second - at))
+            };
+            limiter = EvictionLimiter::resume(shared.clone().map(copy), &nodes, &seen, now);
+        }
+        let plan = zones::plan(&NodeSettings::default(), &nodes, limiter, now, time(0));
+        shared = (second < connected).then(|| (json!(plan.shared), second)).or(shared);
         for (old, taints) in plan.taints {
             assert_eq!(spelled(&taints), ["unreachable:NoExecute"]);
             let more = json!({"metadata": {"labels": old.meta.labels}, "spec": {"taints": taints}});
@@ -198,6 +239,8 @@ fn evictions(mut nodes: Vec<NodeRef>, move_every: u64) -> Vec<u64> {
             seconds.push(second);
         }
         limiter = plan.limiter;
+        nodes.iter().for_each(|node| seen.update(&node.meta.uid, || zones::facts(node)));
+        seen.simulate(Duration::ZERO, Duration::from_secs(1));
     }
     seconds
 }
@@ -213,9 +256,11 @@ fn each_zone_evicts_at_the_rate_that_its_health_allows() {
         ("all zones are down", vec![(0, 3), (0, 1)], vec![]),
     ];
     for (name, zones, expected) in cases {
-        assert_eq!(evictions(zones_of(&zones), 1000), expected, "{name}");
+        assert_eq!(evictions(zones_of(&zones), 1000, 0), expected, "{name}");
+        assert_eq!(evictions(zones_of(&zones), 3, 1000), expected, "{name}, with a key that keeps moving");
     }
-    assert_eq!(evictions(zones_of(&[(5, 3)]), 15), [10, 25, 40], "a move never shortens a turn");
+    assert_eq!(evictions(zones_of(&[(5, 3)]), 15, 0), [10, 25, 40], "a move never shortens a turn");
+    assert_eq!(evictions(zones_of(&[(22, 29)]), 30, 1), [100, 200], "nor does an outdated copy");
 }
 
 #[test]

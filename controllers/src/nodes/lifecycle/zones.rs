@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use shoal_actors::{Object, Uid};
+use serde::{Deserialize, Serialize};
+use shoal_actors::{FirstSeen, Object, Uid};
 
 use super::taints;
 use crate::condition::whole_seconds;
@@ -17,11 +18,14 @@ use crate::views::taint::Taint;
 /// A node with this label does not count towards the health of its zone.
 const EXCLUDED: &str = "node.kubernetes.io/exclude-disruption";
 
+/// The facts about a node: it has its `NoExecute` taint, or is unhealthy and lacks that.
+const TAINTED: &str = "tainted";
+const WAITING: &str = "waiting";
+
 /// A region, and a zone in it.
 type Zone = (String, String);
 
-/// The state of each zone's rate limit. A new one makes every zone wait a full interval, so a handover never speeds
-/// evictions up.
+/// The state of each zone's rate limit.
 #[derive(Clone, Debug)]
 pub struct EvictionLimiter {
     began: Instant,
@@ -31,9 +35,45 @@ pub struct EvictionLimiter {
     pauses: BTreeSet<EvictionPause>,
 }
 
+/// What the next owner of the key needs of an [`EvictionLimiter`].
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub struct SharedLimiter {
+    /// How long ago each zone's interval began.
+    last_taint: Vec<(Zone, Duration)>,
+    /// The node that is next in each zone, and how long it has waited.
+    next: Vec<(Uid, Duration)>,
+}
+
 impl EvictionLimiter {
+    /// Makes every zone wait a full interval, so that a handover never speeds evictions up.
     pub fn new(now: MonotonicNow) -> Self {
         Self { began: now.0, last_taint: BTreeMap::new(), waiting: HashMap::new(), pauses: BTreeSet::new() }
+    }
+
+    /// Goes on from what an earlier owner shared. That may be outdated, so no wait counts from earlier than the
+    /// nodes themselves allow.
+    pub fn resume(
+        shared: Option<(SharedLimiter, Duration)>,
+        nodes: &[NodeRef],
+        seen: &FirstSeen,
+        now: MonotonicNow,
+    ) -> Self {
+        let (mut limiter, (shared, age)) = (Self::new(now), shared.unwrap_or_default());
+        let ago = |time: Duration| now.0.checked_sub(time).unwrap_or(now.0);
+        let last_taints = shared.last_taint.into_iter();
+        limiter.last_taint.extend(last_taints.map(|(zone, time)| (zone, ago(time.saturating_add(age)))));
+        for node in nodes.iter().filter(|node| is_tainted(node)) {
+            let ((region, name), tainted) = (zone(node), ago(seen.age(&node.meta.uid, TAINTED)));
+            limiter
+                .last_taint
+                .entry((region.into(), name.into()))
+                .and_modify(|last| *last = tainted.max(*last));
+        }
+        for (uid, waited) in shared.next {
+            let since = ago(waited.saturating_add(age).min(seen.age(&uid, WAITING)));
+            limiter.waiting.insert(uid, since);
+        }
+        limiter
     }
 }
 
@@ -51,6 +91,7 @@ pub struct Plan {
     pub new_pauses: Vec<EvictionPause>,
     pub requeue: Option<Duration>,
     pub limiter: EvictionLimiter,
+    pub shared: SharedLimiter,
 }
 
 #[derive(Default)]
@@ -94,6 +135,16 @@ fn is_tainted(node: &Node) -> bool {
     node.spec.taints.iter().any(Taint::is_health_eviction)
 }
 
+fn needs_taint(node: &Node) -> bool {
+    node.readiness().is_some_and(|ready| ready != ConditionStatus::True) && !is_tainted(node)
+}
+
+/// What every replica notes about a node, for [`EvictionLimiter::resume`].
+pub fn facts(node: &Node) -> Vec<String> {
+    let facts = [(TAINTED, is_tainted(node)), (WAITING, needs_taint(node))];
+    facts.into_iter().filter(|(_, holds)| *holds).map(|(fact, _)| fact.into()).collect()
+}
+
 pub fn plan(
     settings: &NodeSettings,
     nodes: &[NodeRef],
@@ -107,12 +158,12 @@ pub fn plan(
         if node.meta.labels.get(EXCLUDED).is_none() {
             *(if node.is_ready() { &mut zone_state.ready } else { &mut zone_state.unready }) += 1;
         }
-        if node.readiness().is_some_and(|ready| ready != ConditionStatus::True) && !is_tainted(node) {
+        if needs_taint(node) {
             zone_state.untainted.push(node);
         }
     }
     let all_down = zones.values().all(|it| it.ready == 0) && zones.values().any(|it| it.unready > 0);
-    let (mut taints, mut requeues) = (Vec::new(), Vec::new());
+    let (mut taints, mut requeues, mut next) = (Vec::new(), Vec::new(), Vec::new());
     let mut limiter = EvictionLimiter { began: before.began, ..EvictionLimiter::new(now) };
     if all_down {
         let without_eviction_taints =
@@ -150,9 +201,13 @@ pub fn plan(
             limiter.last_taint.insert(zone, now.0);
             // If the write is refused, the node queues again behind the others.
             limiter.waiting.remove(&first.meta.uid);
+        } else {
+            next.push((first.meta.uid.clone(), now.0 - since(first)));
         }
         requeues.push(if wait.is_zero() { taint_interval } else { wait });
     }
     let new_pauses = limiter.pauses.difference(&before.pauses).cloned().collect();
-    Plan { taints, new_pauses, requeue: requeues.into_iter().min(), limiter }
+    let last_taint = limiter.last_taint.iter().map(|(zone, at)| (zone.clone(), now.0 - *at)).collect();
+    let shared = SharedLimiter { last_taint, next };
+    Plan { taints, new_pauses, requeue: requeues.into_iter().min(), limiter, shared }
 }

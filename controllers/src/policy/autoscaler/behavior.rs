@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use shoal_actors::Uid;
+use serde::{Deserialize, Serialize};
+use shoal_actors::{Object, Revision, Uid};
 
-use super::view::{ScalingPolicy, ScalingRules, Spec, Status};
+use super::view::{Autoscaler, ScalingPolicy, ScalingRules, Spec, Status};
 
 /// The longest window or period that the API accepts.
 const MAX_WINDOW: SignedDuration = SignedDuration::from_hours(1);
 
+pub const ACTIVE: &str = "ScalingActive";
 pub const LIMITED: &str = "ScalingLimited";
 
 /// The reason and message of a condition.
@@ -34,11 +36,13 @@ const UP_TOO_FAST: ReasonAndMessage =
 const DOWN_TOO_FAST: ReasonAndMessage =
     ("ScaleDownLimit", "the desired replica count is decreasing faster than the maximum scale rate");
 
-/// One autoscaler's recent recommendations and changes. It is lost in a handover, and then starts again from the
-/// status.
+/// One autoscaler's recent recommendations and changes. It moves with the key as a [`SharedHistory`], or else starts
+/// again from the status.
 #[derive(Clone, Debug)]
 pub struct ScaleHistory {
     pub autoscaler: Uid,
+    /// The scale as it was last read or written.
+    pub scale: i32,
     /// What the metrics asked for. Of consecutive equal values only the last is kept.
     recommendations: Vec<(Timestamp, i32)>,
     /// By how much the scale was changed under a `behavior`.
@@ -46,6 +50,19 @@ pub struct ScaleHistory {
     /// When the replica that held the key before last changed the scale, by an amount that is not known.
     inherited: Option<Timestamp>,
     /// Whether that replica had used up what the policies for scaling up allow.
+    inherited_up_limit: bool,
+}
+
+/// A [`ScaleHistory`] for the key's next owner, with ages in milliseconds in place of times.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct SharedHistory {
+    autoscaler: Uid,
+    /// The autoscaler's revision after the last reconcile that this covers.
+    revision: Revision,
+    scale: i32,
+    recommendations: Vec<(i64, i32)>,
+    changes: Vec<(i64, i64)>,
+    inherited: Option<i64>,
     inherited_up_limit: bool,
 }
 
@@ -63,11 +80,69 @@ impl ScaleHistory {
     pub fn new(autoscaler: Uid, current: i32, status: &Status, now: Timestamp) -> Self {
         Self {
             autoscaler,
+            scale: current,
             recommendations: vec![(now, current)],
             changes: Vec::new(),
             inherited: status.last_scale_time,
             inherited_up_limit: status.conditions.get(LIMITED).is_some_and(|it| it.has_reason(UP_TOO_FAST.0)),
         }
+    }
+
+    /// Leaves out the recommendations that no window of `autoscaler` holds any more.
+    pub fn to_shared(
+        &self,
+        autoscaler: &Object<Autoscaler>,
+        default_window: Duration,
+        now: Timestamp,
+    ) -> SharedHistory {
+        let age = |at: Timestamp| now.as_millisecond() - at.as_millisecond();
+        let (up_window, down_window) = windows(&autoscaler.spec, default_window);
+        let recent =
+            self.recommendations.iter().filter(|it| now.duration_since(it.0) < up_window.max(down_window));
+        SharedHistory {
+            autoscaler: self.autoscaler.clone(),
+            revision: autoscaler.meta.revision,
+            scale: self.scale,
+            recommendations: recent.map(|&(at, replicas)| (age(at), replicas)).collect(),
+            changes: self.changes.iter().map(|&(at, change)| (age(at), change)).collect(),
+            inherited: self.inherited.map(age),
+            inherited_up_limit: self.inherited_up_limit,
+        }
+    }
+
+    /// The history that was shared `age` ago; `None` if a later reconcile may have recommended something else.
+    ///
+    /// A reconcile writes the metrics that it read to the status. So while the autoscaler's revision and the scale
+    /// are unchanged, any later one has read the same, or was cut short and had no effect.
+    pub fn from_shared(
+        shared: SharedHistory,
+        age: Duration,
+        autoscaler: &Object<Autoscaler>,
+        current: i32,
+        sync_period: Duration,
+        now: Timestamp,
+    ) -> Option<Self> {
+        let SharedHistory { autoscaler: uid, revision, scale, inherited_up_limit, .. } = shared;
+        if (&uid, revision, scale) != (&autoscaler.meta.uid, autoscaler.meta.revision, current) {
+            return None;
+        }
+        let shared_at = now.checked_sub(age).ok()?;
+        let time = |millis| shared_at.checked_sub(SignedDuration::from_millis(millis)).unwrap_or(now);
+        let mut recommendations =
+            Vec::from_iter(shared.recommendations.into_iter().map(|it| (time(it.0), it.1)));
+        // Such later reconciles have repeated the last recommendation, perhaps until just now.
+        let is_active = autoscaler.status.conditions.get(ACTIVE).is_some_and(|it| it.status == "True");
+        if let Some((at, _)) = recommendations.last_mut().filter(|_| is_active && age >= sync_period) {
+            *at = now;
+        }
+        Some(Self {
+            autoscaler: uid,
+            scale,
+            recommendations,
+            changes: shared.changes.into_iter().map(|it| (time(it.0), it.1)).collect(),
+            inherited: shared.inherited.map(time),
+            inherited_up_limit,
+        })
     }
 
     /// Records a change of scale. A change in one direction adds to the allowance in the other, so this keeps no more
@@ -98,10 +173,8 @@ impl ScaleHistory {
         default_window: Duration,
         now: Timestamp,
     ) -> NormalizedReplicas {
-        let window = |rules: Option<&ScalingRules>| Some(seconds(rules?.stabilization_window_seconds?));
         let (up, down) = spec.behavior.as_ref().map(|it| (&it.scale_up, &it.scale_down)).unzip();
-        let up_window = window(up).unwrap_or_default();
-        let down_window = window(down).unwrap_or(default_window.try_into().unwrap_or(SignedDuration::MAX));
+        let (up_window, down_window) = windows(spec, default_window);
         let recent = |window| {
             self.recommendations.iter().filter(move |it| now.duration_since(it.0) < window).map(|it| it.1)
         };
@@ -166,6 +239,14 @@ impl ScaleHistory {
         }
         .unwrap_or(0)
     }
+}
+
+/// The stabilization windows for scaling up and down.
+fn windows(spec: &Spec, default_down: Duration) -> (SignedDuration, SignedDuration) {
+    let window = |rules: Option<&ScalingRules>| Some(seconds(rules?.stabilization_window_seconds?));
+    let (up, down) = spec.behavior.as_ref().map(|it| (&it.scale_up, &it.scale_down)).unzip();
+    let default_down = default_down.try_into().unwrap_or(SignedDuration::MAX);
+    (window(up).unwrap_or_default(), window(down).unwrap_or(default_down))
 }
 
 fn seconds(count: i32) -> SignedDuration {

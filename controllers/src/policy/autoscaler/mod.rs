@@ -3,8 +3,9 @@
 //! The counterpart of KCM's `horizontal-pod-autoscaler-controller`. It differs on purpose in these ways:
 //!
 //! - A new or edited autoscaler acts at once, not one period later.
-//! - After its key has moved, a rate policy allows no scale-down until one period after `lastScaleTime`, and no
-//!   scale-up if the status says that its allowance is used up. KCM forgets all that when it restarts.
+//! - Its windows and rate policies go on when its key moves. If no peer has passed their history on, a rate policy
+//!   allows no scale-down until one period after `lastScaleTime`, and no scale-up if the status says that its
+//!   allowance is used up. KCM forgets all that when it restarts.
 //! - During a rollout the scale changes only as far as every way to count the pods agrees. KCM multiplies by the
 //!   pods of the moment, so a surge pod adds a replica and an unavailable one takes a replica away.
 //! - An external metric that is not found in lower case is asked for as it is written.
@@ -30,11 +31,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use jiff::Timestamp;
 use shoal_actors::{
     Cache, Controller, ControllerDefinition, Error, Event, Failure, Object, Reader, ReconcileRequest,
     RequestError, Scale, Setup, Verb, Writer,
 };
 
+use self::behavior::ScaleHistory;
 use self::plan::{ABLE, Plan, Rescale};
 use self::readings::{MetricSource, MetricsClient, Samples};
 use self::view::Autoscaler;
@@ -100,6 +103,7 @@ impl Autoscalers {
         setup.requires::<Autoscaler>(&[Verb::UPDATE_STATUS]);
         // Reconciles mostly wait for metrics adapters, and a slow adapter must not hold up the users of another.
         setup.workers(64);
+        setup.shares_memory();
         let autoscalers = setup.watches::<Autoscaler>(|change, keys| {
             if change.alters(|it| &it.spec) {
                 keys.extend(change.sides().map(|it| it.meta.key()));
@@ -155,6 +159,15 @@ impl Controller for Autoscalers {
             return Ok(());
         };
         writer.requeue_after(self.settings.sync_period);
+        let pass_on = |history: Option<ScaleHistory>, version: &Object<Autoscaler>| {
+            let Some(history) = history else { return };
+            writer.share(&history.to_shared(
+                version,
+                self.settings.downscale_stabilization,
+                Timestamp::now(),
+            ));
+            writer.remember(history);
+        };
         if let Some(Rescale { from, to, reason }) = rescale {
             let outcome = writer.rescale(&from, to).await;
             if let Some(history) =
@@ -166,6 +179,7 @@ impl Controller for Autoscalers {
                 Ok(()) => {
                     let message = format!("the HPA controller was able to update the target scale to {to}");
                     let done = Condition::new(ABLE, true, "SucceededRescale", &message, now);
+                    history.iter_mut().for_each(|history| history.scale = to);
                     (status.desired_replicas, status.last_scale_time) = (to, done.last_transition_time);
                     able = Some(done);
                     events.push(Event::normal(
@@ -174,7 +188,7 @@ impl Controller for Autoscalers {
                     ));
                 }
                 Err(error) if error.is_routine() => {
-                    history.into_iter().for_each(|history| writer.remember(history));
+                    pass_on(history, &autoscaler);
                     return Err(error.into());
                 }
                 Err(error) => {
@@ -187,11 +201,11 @@ impl Controller for Autoscalers {
                 }
             }
         }
-        history.into_iter().for_each(|history| writer.remember(history));
         events.into_iter().for_each(|event| writer.record_event(&autoscaler.meta, event));
         able.into_iter().for_each(|able| status.conditions.replace_in_place(able));
-        writer.update_status(&autoscaler, &status).await?;
-        Ok(())
+        let written = writer.update_status(&autoscaler, &status).await;
+        pass_on(history, written.as_ref().ok().and_then(Option::as_ref).unwrap_or(&autoscaler));
+        Ok(written.map(drop)?)
     }
 }
 

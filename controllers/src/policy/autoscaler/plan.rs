@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::autoscaling::v2::MetricStatus;
 use shoal_actors::{Event, Object, ReconcileRequest, Scale};
 
-use super::behavior::{LIMITED, ScaleHistory};
+use super::behavior::{ACTIVE, LIMITED, ScaleHistory};
 use super::readings::{MetricSource, Samples};
 use super::recommendation::{Recommendation, ReplicaCalculator};
 use super::view::{Autoscaler, ScalingRules, Status};
@@ -15,7 +15,6 @@ use crate::condition::Condition;
 use crate::views::pod::Pod;
 
 pub const ABLE: &str = "AbleToScale";
-const ACTIVE: &str = "ScalingActive";
 
 #[derive(Debug)]
 pub struct Plan {
@@ -84,8 +83,13 @@ impl Autoscalers {
             }
         };
         let (spec, current) = (&autoscaler.spec, scale.wanted);
+        let inherited = || {
+            let (shared, age) = request.shared()?;
+            ScaleHistory::from_shared(shared, age, &autoscaler, current, self.settings.sync_period, now)
+        };
         let fresh = || ScaleHistory::new(autoscaler.meta.uid.clone(), current, &autoscaler.status, now);
-        let mut history = plan.history.take().unwrap_or_else(fresh);
+        let mut history = plan.history.take().or_else(inherited).unwrap_or_else(fresh);
+        history.scale = current;
         let found = "the HPA controller was able to get the target's current scale";
         let able = plan.able.insert(Condition::new(ABLE, true, "SucceededGetScale", found, now));
         // It comes first in the list.

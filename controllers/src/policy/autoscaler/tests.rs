@@ -6,7 +6,7 @@ use super::behavior::ScaleHistory;
 use super::readings::Sample;
 use super::view::Spec;
 use super::*;
-use crate::testing::{object, time};
+use crate::testing::{merged, object, time};
 
 /// A pod that requests one core, in some state, and the thousandths that it uses.
 type TestPod = (&'static str, Option<i128>);
@@ -362,6 +362,76 @@ fn a_scale_up_adds_to_the_allowance_for_scaling_down_no_more_than_under_kcm() {
             history.normalize(&spec(&slow), 6, 0, Duration::ZERO, time(30)).replicas,
             expected,
             "{earlier}"
+        );
+    }
+}
+
+/// The scale that the next owner of the key sets, `age` seconds after the last one shared its history.
+///
+/// That owner scaled from 9 to 6 at second 0, and saw these demands. The demand is now 1.
+fn scale_after_move(
+    demands: &[(i64, i32)],
+    age: i64,
+    behavior: Value,
+    revision: &str,
+    current: usize,
+) -> Option<i32> {
+    let version = |revision: &str| -> Arc<Object<Autoscaler>> {
+        let json = autoscaler("web", &[cpu(50)]).json().unwrap();
+        let active = json!({"type": "ScalingActive", "status": "True"});
+        let status = json!({"lastScaleTime": time(0), "conditions": [active]});
+        object(merged(
+            json,
+            json!({"metadata": {"resourceVersion": revision}, "spec": {"behavior": behavior}, "status": status}),
+        ))
+    };
+    let (earlier, autoscaler, settings) = (version("7"), version(revision), AutoscalerSettings::default());
+    let mut history = ScaleHistory::new(earlier.meta.uid.clone(), 6, &Default::default(), time(0));
+    history.note_change(&earlier.spec, 9, 6, time(0));
+    for &(second, demand) in demands {
+        history.normalize(&earlier.spec, 6, demand, settings.downscale_stabilization, time(second));
+    }
+    let last = demands.last().unwrap().0;
+    let shared = history.to_shared(&earlier, settings.downscale_stabilization, time(last));
+    let request = ReconcileRequest::new(autoscaler.meta.key(), time(last + age))
+        .sharing(&shared, Duration::from_secs(age.unsigned_abs()));
+    let world = Autoscalers {
+        autoscalers: Cache::from_iter([autoscaler.clone()]),
+        pods: (0..current).map(|index| object(pod(index, "ready"))).collect(),
+        ..Default::default()
+    };
+    let samples =
+        (0..current).map(|index| (format!("p{index}").into(), Sample { value: 1, began: time(-15) }));
+    let facts = Facts { autoscaler, scale: scale(current, "app=web"), readings: vec![Ok(samples.collect())] };
+    world.plan(&request, Some(facts)).unwrap().unwrap().rescale.map(|it| it.to)
+}
+
+#[test]
+fn the_window_goes_on_after_a_move_unless_the_copy_may_lack_a_recommendation() {
+    let fell: &[_] = &[(10, 6), (300, 1)];
+    let cases = [
+        ("the window has not passed", fell, 9, "7", 6, None),
+        ("it has passed", fell, 10, "7", 6, Some(1)),
+        ("it holds a lower peak", &[(10, 6), (200, 4), (300, 1)], 10, "7", 6, Some(4)),
+        ("the owner has read other metrics since", fell, 10, "8", 6, None),
+        ("it has changed the scale since", fell, 10, "7", 8, None),
+        ("it may have seen the same high demand until now", &[(10, 6)], 600, "7", 6, None),
+        ("it has seen the same low demand until now", fell, 600, "7", 6, Some(1)),
+    ];
+    for (name, demands, age, revision, current, expected) in cases {
+        assert_eq!(scale_after_move(demands, age, Value::Null, revision, current), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_policy_keeps_its_allowance_after_a_move() {
+    let rules = json!({"stabilizationWindowSeconds": 0, "policies": [{"type": "Pods", "value": 4, "periodSeconds": 60}]});
+    let behavior = json!({"scaleUp": rules, "scaleDown": rules});
+    for (age, revision, expected) in [(10, "7", Some(5)), (60, "7", Some(2)), (10, "8", None)] {
+        assert_eq!(
+            scale_after_move(&[(0, 6)], age, behavior.clone(), revision, 6),
+            expected,
+            "{age} {revision}"
         );
     }
 }

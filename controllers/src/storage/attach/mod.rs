@@ -21,14 +21,14 @@ use std::time::Duration;
 
 use serde_json::json;
 use shoal_actors::{
-    Cache, Controller, ControllerDefinition, Deletion, Error, Event, Failure, Namespace, Object, Patch,
-    Reader, ReconcileRequest, RequestError, Text, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Deletion, Error, Event, Failure, FirstSeen, Namespace, Object,
+    Patch, Reader, ReconcileRequest, RequestError, Text, Verb, Writer,
 };
 
 use self::deleted_nodes::DeletedNodes;
 use self::node_states::LiveNode;
 use self::objects::{CsiDriver, VolumeAttachment};
-use self::plan::{Detach, DetachState, Plan, Step};
+use self::plan::{Detach, Plan, Step};
 use super::MAX_RETRY_DELAY;
 use crate::Settings;
 use crate::parallel::write_all;
@@ -54,6 +54,7 @@ pub fn definition(settings: &Settings) -> ControllerDefinition {
             attachments: setup.reads(),
             drivers: setup.reads(),
             deleted_nodes: DeletedNodes::default(),
+            unwanted: setup.first_seen::<Pod>("unwanted"),
             force_on_timeout,
         };
         attacher.watch(setup);
@@ -72,6 +73,8 @@ struct AttachDetach {
     attachments: Cache<VolumeAttachment>,
     drivers: Cache<CsiDriver>,
     deleted_nodes: DeletedNodes,
+    /// Since when each node has had a disk without needing it. Every replica notes this.
+    unwanted: FirstSeen,
     force_on_timeout: bool,
 }
 
@@ -100,17 +103,20 @@ impl Controller for AttachDetach {
 
     fn plan(&self, request: &ReconcileRequest, live: LiveNodes) -> Result<Self::Plan, Error> {
         Ok(Disk::parse(&request.key.name).map(|disk| {
-            let plan = plan::plan(&disk, &self.node_states(&disk, &live), self.force_on_timeout, request);
+            let plan = plan::plan(
+                &disk,
+                &self.node_states(&disk, &live),
+                &self.unwanted,
+                self.force_on_timeout,
+                request,
+            );
             (disk, plan)
         }))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        let Some((disk, Plan { steps, events, unwanted_since, due, .. })) = plan else { return Ok(()) };
-        let previous_events = events.emit_repeating(writer);
-        if !previous_events.is_empty() || !unwanted_since.is_empty() {
-            writer.remember(DetachState { previous_events, unwanted_since });
-        }
+        let Some((disk, Plan { steps, events, due, .. })) = plan else { return Ok(()) };
+        events.emit_repeating(writer).remember(writer);
         due.into_iter().for_each(|due| writer.requeue_at(due));
         // No limit, so that a slow write for one node does not delay the other nodes.
         let writes = steps.into_iter().map(|step| execute(&disk, step, writer));

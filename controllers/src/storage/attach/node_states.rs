@@ -13,7 +13,7 @@ use crate::views::claim::ON_VOLUME;
 use crate::views::disk::{BY_DISK, Disk};
 use crate::views::inline_volume::InlineVolume;
 use crate::views::node::Node;
-use crate::views::pod::Pod;
+use crate::views::pod::{ON_NODE, Pod};
 use crate::views::pod_claims::{self, USING_CLAIM, needs_volumes};
 use crate::views::volume::VolumePhase;
 
@@ -87,8 +87,7 @@ impl AttachDetach {
                 states.entry(node.as_str().into()).or_default();
             }
         }
-        let driver = disk.csi().and_then(|(driver, _)| named(&self.drivers, driver));
-        let attachable = driver.is_none_or(|driver| driver.spec.attach_required != Some(false));
+        let attachable = self.is_attachable(disk);
         let claims = self.claims_on(&volumes, &volume_names);
         let reference =
             |pod: &Object<Pod>| claims.reference(disk, pod).filter(|_| attachable && needs_volumes(pod));
@@ -112,6 +111,29 @@ impl AttachDetach {
             state.attachment = self.attachment(disk, name);
         }
         states
+    }
+
+    /// Whether a node has the disk and no pod that needs it. Every replica asks this at each change, so it reads only
+    /// that node's pods, of the thousands that may share the disk.
+    pub(super) fn is_unwanted_on(&self, disk: &Disk, name: &str) -> bool {
+        let node = named(&self.nodes, name);
+        let last_seen = node.is_none().then(|| self.deleted_nodes.get(name)).flatten();
+        let state =
+            NodeDiskState { node, last_seen, attachment: self.attachment(disk, name), ..Default::default() };
+        if !state.holds(disk) {
+            return false;
+        }
+        let volumes = self.volumes.find(&BY_DISK, disk.name());
+        let attached = state.attachment.and_then(|it| it.spec.source.persistent_volume_name.clone());
+        let volume_names = volumes.iter().map(|it| it.meta.name.clone()).chain(attached).collect();
+        let claims = self.claims_on(&volumes, &volume_names);
+        let needs = |pod: &Arc<Object<Pod>>| needs_volumes(pod) && claims.reference(disk, pod).is_some();
+        !(self.is_attachable(disk) && self.pods.find(&ON_NODE, name).iter().any(needs))
+    }
+
+    fn is_attachable(&self, disk: &Disk) -> bool {
+        let driver = disk.csi().and_then(|(driver, _)| named(&self.drivers, driver));
+        driver.is_none_or(|driver| driver.spec.attach_required != Some(false))
     }
 
     fn attachment(&self, disk: &Disk, node: &str) -> Option<Arc<Object<VolumeAttachment>>> {

@@ -1,11 +1,11 @@
 //! Decides, for one disk, where to attach it and where to detach it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
-use shoal_actors::{Absent, Event, Meta, Name, Object, ReconcileRequest, Text};
+use shoal_actors::{Absent, Event, FirstSeen, Meta, Name, Object, ReconcileRequest, Text};
 
 use super::node_states::{DiskReference, DiskUser, NodeDiskState, NodeDiskStates};
 use super::objects::attachment_name;
@@ -15,9 +15,11 @@ use crate::views::node::{CONTROLLER_ATTACHES, Node};
 use crate::views::taint::OUT_OF_SERVICE;
 
 /// How long a node that is not ready gets to unmount a disk.
-const UNMOUNT_TIMEOUT: SignedDuration = SignedDuration::from_mins(6);
+const UNMOUNT_TIMEOUT: Duration = Duration::from_mins(6);
 /// How soon to reconcile again when a live read and the cache disagree. The cache may never show what the read found.
 const RECHECK: SignedDuration = SignedDuration::from_secs(10);
+/// The fact that a node has a disk which none of its pods needs.
+pub const UNWANTED: &str = "unwanted";
 const FAILED: &str = "FailedAttachVolume";
 
 #[derive(Debug)]
@@ -53,15 +55,13 @@ pub struct Plan {
     /// The nodes to detach from once a live read agrees with the cache, and whether it would be by force.
     pub unconfirmed: Vec<(Text, bool)>,
     pub events: EventDeduplicator,
-    pub unwanted_since: BTreeMap<Text, Timestamp>,
     /// When the next forced detach is due.
     pub due: Option<Timestamp>,
 }
 
-/// Since when each node has not needed the disk, and the Events emitted. Losing it only delays a forced detach.
-pub struct DetachState {
-    pub previous_events: EventDeduplicator,
-    pub unwanted_since: BTreeMap<Text, Timestamp>,
+/// How a disk on a node is named in the table of [`UNWANTED`] disks.
+pub fn subject(disk: &Disk, node: &str) -> String {
+    format!("{node} {}", disk.name())
 }
 
 pub fn is_out_of_service(node: &Node) -> bool {
@@ -106,7 +106,7 @@ impl NodeDiskState {
     }
 
     /// Whether the disk may be on this node. An attachment counts from its creation until it is gone.
-    fn holds(&self, disk: &Disk) -> bool {
+    pub fn holds(&self, disk: &Disk) -> bool {
         self.attachment.is_some()
             || self.foreign.is_some()
             || self.reported_by(disk).is_some()
@@ -157,6 +157,7 @@ struct Planner<'a> {
     disk: &'a Disk,
     states: &'a NodeDiskStates,
     request: &'a ReconcileRequest,
+    unwanted: &'a FirstSeen,
     force_on_timeout: bool,
     /// The nodes that hold the disk, or that this plan gives it to.
     holders: Vec<&'a Text>,
@@ -166,11 +167,13 @@ struct Planner<'a> {
 pub fn plan(
     disk: &Disk,
     states: &NodeDiskStates,
+    unwanted: &FirstSeen,
     force_on_timeout: bool,
     request: &ReconcileRequest,
 ) -> Plan {
     let holders = states.iter().filter(|(_, state)| state.holds(disk)).map(|(name, _)| name).collect();
-    let mut planner = Planner { disk, states, request, force_on_timeout, holders, plan: Plan::default() };
+    let mut planner =
+        Planner { disk, states, request, unwanted, force_on_timeout, holders, plan: Plan::default() };
     let mut order: Vec<_> =
         states.iter().filter(|(_, state)| state.node.iter().all(|it| is_managed(it))).collect();
     // Of the nodes that want an exclusive disk, the one with the oldest pod gets it.
@@ -228,10 +231,6 @@ impl<'a> Planner<'a> {
         if reported_by.is_none() && attachment.is_none() && !state.is_remembered(self.disk) {
             return None;
         }
-        let remembered =
-            self.request.memory::<DetachState>().and_then(|memory| memory.unwanted_since.get(name));
-        let since = remembered.copied().unwrap_or(self.request.now);
-        self.plan.unwanted_since.insert(name.clone(), since);
         let force = if !state.may_have_mounted(self.disk) {
             None
         } else if state.is_out_of_service() {
@@ -239,9 +238,10 @@ impl<'a> Planner<'a> {
         } else if state.is_ready() || !self.force_on_timeout {
             return None;
         } else {
-            let due = since.checked_add(UNMOUNT_TIMEOUT).ok()?;
-            if self.request.now < due {
-                self.requeue_at(due);
+            let left =
+                self.unwanted.left(&subject(self.disk, name), UNWANTED, UNMOUNT_TIMEOUT, UNMOUNT_TIMEOUT);
+            if !left.is_zero() {
+                self.requeue_at(self.request.now.checked_add(left).ok()?);
                 return None;
             }
             Some("its node is deleted or not ready, and has not unmounted it in six minutes")
@@ -272,7 +272,7 @@ impl<'a> Planner<'a> {
     }
 
     fn add_pod_events(&mut self, state: &NodeDiskState, event: impl Fn(&Meta) -> Event) {
-        let previous_events = self.request.memory::<DetachState>().map(|memory| &memory.previous_events);
+        let previous_events = self.request.memory();
         for DiskUser { pod, .. } in &state.users {
             self.plan.events.add(previous_events, &pod.meta, event(&pod.meta));
         }

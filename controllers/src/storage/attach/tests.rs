@@ -50,6 +50,7 @@ fn controller(a: &str, attachment: Option<Value>, pods: &[&str]) -> AttachDetach
         attachments: cache(attachment),
         drivers: Cache::default(),
         deleted_nodes: DeletedNodes::default(),
+        unwanted: FirstSeen::default(),
         force_on_timeout: true,
     }
 }
@@ -92,12 +93,11 @@ fn confirmed_plan(attacher: &AttachDetach, request: &ReconcileRequest) -> Plan {
     plan_of(attacher, request, live.collect())
 }
 
-/// The plan that many seconds after a first one.
-fn plan_after(attacher: &AttachDetach, key: &Key, seconds: i64) -> Plan {
-    let unwanted_since =
-        confirmed_plan(attacher, &ReconcileRequest::new(key.clone(), time(0))).unwanted_since;
-    let memory = DetachState { previous_events: Default::default(), unwanted_since };
-    confirmed_plan(attacher, &ReconcileRequest::new(key.clone(), time(seconds)).remembering(memory))
+/// The plan of a replica that has watched the objects for that many seconds, and has only now got the key.
+fn plan_after(attacher: &AttachDetach, key: &Key, seconds: u32) -> Plan {
+    attacher.note_unwanted(&Disk::parse(&key.name).unwrap(), "a");
+    attacher.unwanted.simulate(Duration::ZERO, Duration::from_secs(seconds.into()));
+    confirmed_plan(attacher, &ReconcileRequest::new(key.clone(), time(seconds.into())))
 }
 
 fn see_deleted(attacher: &AttachDetach, node: Value) {
@@ -280,6 +280,17 @@ fn only_a_node_that_is_down_loses_a_mounted_disk_after_six_minutes() {
         let plan = plan_after(&attacher, &watch::key(disk()), seconds);
         assert_eq!((summary(&plan).as_str(), plan.due), (expected, due), "{state} {seconds}");
     }
+}
+
+#[test]
+fn the_six_minutes_leave_out_an_outage_and_any_time_before_the_disk_was_last_needed() {
+    let on_a = |pods| controller("reported mounted down", Some(attachment("a", true)), pods);
+    let (idle, key) = (on_a(&[]), watch::key(disk()));
+    assert_eq!(plan_after(&idle, &key, 359).due, Some(time(360)));
+    idle.unwanted.simulate(Duration::from_hours(1), Duration::ZERO);
+    assert_eq!(plan_after(&idle, &key, 20).due, Some(time(120)));
+    AttachDetach { unwanted: idle.unwanted.clone(), ..on_a(&["a"]) }.note_unwanted(&disk(), "a");
+    assert_eq!(plan_after(&idle, &key, 200).due, Some(time(360)));
 }
 
 #[test]

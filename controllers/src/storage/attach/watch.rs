@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use shoal_actors::{Change, Key, Name, Object, Setup};
+use shoal_actors::{Change, Key, Kind, Name, Object, Setup};
 
-use super::AttachDetach;
 use super::objects::{CsiDriver, TO_NODE, VolumeAttachment, attachment_name};
-use super::plan::{is_managed, is_out_of_service};
+use super::plan::{UNWANTED, is_managed, is_out_of_service, subject};
+use super::{AttachDetach, LiveNodes};
 use crate::storage::named;
 use crate::views::claim::PersistentVolumeClaim;
 use crate::views::disk::Disk;
@@ -23,33 +23,84 @@ impl AttachDetach {
     pub(super) fn watch(&self, setup: &mut Setup) {
         let deleted_nodes = self.deleted_nodes.clone();
         setup.tracks::<Node>(move |change| deleted_nodes.note(&change));
-        let this = self.clone();
-        setup.watches::<Pod>(move |change, keys| {
-            if change.alters(|pod| (&pod.spec.node_name, needs_volumes(pod))) {
-                change.new.or(change.old).into_iter().for_each(|pod| this.of_pod(pod, keys));
-            }
-        });
-        let this = self.clone();
-        setup.watches::<PersistentVolumeClaim>(move |change, keys| {
-            keys.extend(change.sides().filter_map(|claim| this.of_volume(claim.volume_name()?)));
-        });
-        setup.watches::<PersistentVolume>(|change, keys| {
-            keys.extend(change.sides().filter_map(disk_of).map(key))
-        });
-        let this = self.clone();
-        setup.watches::<VolumeAttachment>(move |change, keys| {
-            change.new.or(change.old).into_iter().for_each(|it| this.of_attachment(it, keys));
-        });
-        let this = self.clone();
-        setup.watches::<Node>(move |change, keys| this.of_node(&change, keys));
+        self.watches::<Pod>(
+            setup,
+            |pod| pod.spec.node_name.as_deref(),
+            |this, change, keys| {
+                if change.alters(|pod| (&pod.spec.node_name, needs_volumes(pod))) {
+                    change.new.or(change.old).into_iter().for_each(|pod| this.of_pod(pod, keys));
+                }
+            },
+        );
+        self.watches::<PersistentVolumeClaim>(
+            setup,
+            |_| None,
+            |this, change, keys| {
+                keys.extend(change.sides().filter_map(|claim| this.of_volume(claim.volume_name()?)));
+            },
+        );
+        self.watches::<PersistentVolume>(
+            setup,
+            |_| None,
+            |_, change, keys| keys.extend(change.sides().filter_map(disk_of).map(key)),
+        );
+        self.watches::<VolumeAttachment>(
+            setup,
+            |it| Some(&it.spec.node_name),
+            |this, change, keys| {
+                change.new.or(change.old).into_iter().for_each(|it| this.of_attachment(it, keys));
+            },
+        );
+        self.watches::<Node>(
+            setup,
+            |node| Some(&node.meta.name),
+            |this, change, keys| this.of_node(&change, keys),
+        );
         // A scan, but drivers are few and hardly ever change. A new one that needs attaching changes nothing.
-        let volumes = self.volumes.clone();
-        setup.watches::<CsiDriver>(move |change, keys| {
-            if let Some(driver) = change.sides().find(|driver| driver.spec.attach_required == Some(false)) {
-                let is_its = |disk: &Disk| disk.csi().is_some_and(|(name, _)| driver.meta.name == name);
-                keys.extend(volumes.all().iter().filter_map(|it| disk_of(it)).filter(is_its).map(key));
+        self.watches::<CsiDriver>(
+            setup,
+            |_| None,
+            |this, change, keys| {
+                if let Some(driver) = change.sides().find(|driver| driver.spec.attach_required == Some(false))
+                {
+                    let is_its = |disk: &Disk| disk.csi().is_some_and(|(name, _)| driver.meta.name == name);
+                    keys.extend(
+                        this.volumes.all().iter().filter_map(|it| disk_of(it)).filter(is_its).map(key),
+                    );
+                }
+            },
+        );
+    }
+
+    /// Declares a mapping, and notes whether the disks that it names are unwanted: on the node of the object that
+    /// changed, or on all if that has none.
+    fn watches<K: Kind>(
+        &self,
+        setup: &mut Setup,
+        node_of: fn(&Object<K>) -> Option<&str>,
+        map: fn(&Self, Change<'_, Object<K>>, &mut Vec<Key>),
+    ) {
+        let this = self.clone();
+        setup.watches::<K>(move |change, keys| {
+            let node = change.new.or(change.old).and_then(node_of);
+            map(&this, change, keys);
+            keys.sort_unstable();
+            keys.dedup();
+            for disk in keys.iter().filter_map(|key| Disk::parse(&key.name)) {
+                match node {
+                    Some(node) => this.note_unwanted(&disk, node),
+                    None => this
+                        .node_states(&disk, &LiveNodes::new())
+                        .keys()
+                        .for_each(|node| this.note_unwanted(&disk, node)),
+                }
             }
         });
+    }
+
+    pub(super) fn note_unwanted(&self, disk: &Disk, node: &str) {
+        let facts = || Vec::from_iter(self.is_unwanted_on(disk, node).then(|| UNWANTED.into()));
+        self.unwanted.update(&subject(disk, node), facts);
     }
 
     fn of_volume(&self, name: &Name) -> Option<Key> {

@@ -53,6 +53,7 @@ pub fn definition(settings: &Settings) -> ControllerDefinition {
         setup.requires::<PersistentVolume>(&[Verb::GET, Verb::UPDATE, Verb::UPDATE_STATUS]);
         setup.requires::<PersistentVolumeClaim>(&[Verb::GET, Verb::UPDATE, Verb::UPDATE_STATUS]);
         setup.requires::<Pod>(&[Verb::CREATE, Verb::DELETE]);
+        setup.shares_memory();
         let binder = Binder {
             claims: setup.reads(),
             volumes: setup.reads(),

@@ -1,14 +1,15 @@
 //! Empties a released NFS or host path volume whose policy is `Recycle`, and offers it again.
 //!
-//! A pod does the work. Anyone may create a pod with its name, so only one that this key remembers creating is trusted.
-//! Any other is deleted, and the recycling starts again.
+//! A pod does the work. Anyone may create a pod with its name, so only one whose UID an owner of this key has passed
+//! on is trusted. Any other is deleted, and the recycling starts again.
 
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shoal_actors::{
-    Absent, Deletion, Event, Key, LiveList, Lookup, Meta, Namespace, Object, Reader, ReconcileRequest,
+    Absent, Deletion, Event, Key, LiveList, Lookup, Meta, Name, Namespace, Object, Reader, ReconcileRequest,
     RequestError, Uid, Writer,
 };
 
@@ -57,11 +58,19 @@ pub struct Facts {
 }
 
 /// A recycler pod that this key made.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct RecyclerPod {
-    pub pod: Meta,
+    namespace: Namespace,
+    name: Name,
+    uid: Uid,
     /// The claim whose data it removes.
-    pub claim: Uid,
+    claim: Uid,
+}
+
+impl RecyclerPod {
+    pub fn new(pod: &Meta, claim: Uid) -> Self {
+        Self { namespace: pod.namespace.clone(), name: pod.name.clone(), uid: pod.uid.clone(), claim }
+    }
 }
 
 /// The progress of one volume's recycling. Losing it only repeats the work.
@@ -134,12 +143,13 @@ impl Binder {
 
     pub(super) fn plan_recycling(&self, request: &ReconcileRequest, facts: Option<Facts>) -> Plan {
         let memory = request.memory::<RecycleState>();
-        let started = memory.and_then(|memory| memory.started.as_ref());
-        let ours = started.and_then(|recycler| {
-            self.pods
-                .get(&recycler.pod.namespace, &recycler.pod.name)
-                .filter(|pod| pod.meta.uid == recycler.pod.uid)
-        });
+        let cached =
+            |it: &RecyclerPod| self.pods.get(&it.namespace, &it.name).filter(|pod| pod.meta.uid == it.uid);
+        // A pod that is terminating was given up by the owner that shared it.
+        let inherited = request.shared::<RecyclerPod>().map(|(started, _)| started);
+        let inherited = inherited.filter(|it| cached(it).is_some_and(|pod| !pod.meta.is_terminating()));
+        let started = memory.map_or(inherited.as_ref(), |memory| memory.started.as_ref());
+        let ours = started.and_then(cached);
         let volume = named(&self.volumes, &request.key.name).filter(|volume| is_due(volume));
         let later = request.now.checked_add(self.settings.binder_retry).ok();
         let Some((pod, started)) = ours.zip(started) else {
@@ -235,7 +245,7 @@ impl Plan {
                 if let Some(error) = created.as_ref().err().filter(|error| !error.is_routine()) {
                     fail(writer, volume, error.message()).await?;
                 }
-                started = Some(RecyclerPod { pod: created?.meta.clone(), claim });
+                writer.share(started.insert(RecyclerPod::new(&created?.meta, claim)));
             }
             Some(Step::DeletePod(pod)) => drop(writer.delete(&pod, Deletion::default()).await?),
             Some(Step::Finish(volume, pod)) => {

@@ -235,8 +235,14 @@ fn recycler_pod(uid: &str, state: &str) -> Value {
 }
 
 fn recycling(binder: &Binder, memory: recycle::RecycleState, facts: Option<recycle::Facts>) -> &'static str {
-    let plan =
-        binder.plan_recycling(&ReconcileRequest::new(recycle::key("v"), time(0)).remembering(memory), facts);
+    summary_of_recycling(binder.plan_recycling(&recycle_request().remembering(memory), facts))
+}
+
+fn recycle_request() -> ReconcileRequest {
+    ReconcileRequest::new(recycle::key("v"), time(0))
+}
+
+fn summary_of_recycling(plan: recycle::Plan) -> &'static str {
     match plan.step {
         Some(recycle::Step::Start { .. }) => "start",
         Some(recycle::Step::DeletePod(_)) => "discard",
@@ -291,13 +297,17 @@ fn only_the_success_of_our_own_recycler_pod_frees_a_volume() {
         (retained, recycler_pod("ours", "Running"), "discard"),
     ];
     for (index, (volume, pod, expected)) in cases.into_iter().enumerate() {
-        let started = recycle::RecyclerPod {
-            pod: object::<Pod>(recycler_pod("ours", "Pending")).meta.clone(),
-            claim: "c".into(),
-        };
+        let started =
+            recycle::RecyclerPod::new(&object::<Pod>(recycler_pod("ours", "Pending")).meta, "c".into());
+        let moved = recycle_request().sharing(&started, std::time::Duration::ZERO);
         let memory = recycle::RecycleState { started: Some(started), ..recycle::RecycleState::default() };
         let binder = Binder { pods: cache([pod]), ..binder(&[], &[volume], &[]) };
         assert_eq!(recycling(&binder, memory, None), expected, "{index}");
+        assert_eq!(
+            summary_of_recycling(binder.plan_recycling(&moved, None)),
+            expected,
+            "{index}, after a move"
+        );
     }
     for (retry_at, expected) in [(1, ""), (0, "read")] {
         let memory =
