@@ -83,8 +83,8 @@ pub struct HostReport {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemberProblems {
-    /// Why it stands by, as one word.
-    pub standby: Option<String>,
+    /// Each reason to stand by, as one word, and whether it stands by for that.
+    pub standby: Vec<(&'static str, bool)>,
     /// The flags on which it disagrees with other members.
     pub disputed_flags: Vec<String>,
     /// Why the last request about its member Lease failed, unless a later one succeeded.

@@ -227,6 +227,17 @@ pub(crate) enum Standby {
 }
 
 impl Standby {
+    /// The reasons that this release gives, by their names in metrics.
+    pub const NAMED: [(&str, Self); 7] = [
+        ("WaitingForKcm", Self::WaitingForKcm),
+        ("CannotWork", Self::CannotWork),
+        ("LacksControllers", Self::LacksControllers),
+        ("OtherFlags", Self::OtherFlags),
+        ("Lagging", Self::Lagging),
+        ("Drained", Self::Drained),
+        ("Flapping", Self::Flapping),
+    ];
+
     /// Whether the member would take partitions if it were needed.
     pub fn could_work(self) -> bool {
         !matches!(self, Self::WaitingForKcm | Self::CannotWork | Self::Unknown)

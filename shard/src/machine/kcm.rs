@@ -49,9 +49,12 @@ pub(super) struct KcmElector {
     read_at: Instant,
     /// When to write, unless another renews the Lease first.
     write_at: Instant,
+    /// The last renewal was this member's own.
+    is_renewer: bool,
     /// A write must be based on a request that was sent after this time.
     outdated_at: Instant,
-    is_writing: bool,
+    /// A write is under way, and no other starts before this time.
+    writing_until: Option<Instant>,
     has_withdrawn: bool,
     latency: Duration,
     other_holder: Option<OtherHolder>,
@@ -86,7 +89,8 @@ impl KcmElector {
             read_at: now,
             write_at: now,
             outdated_at: now,
-            is_writing: false,
+            is_renewer: false,
+            writing_until: None,
             has_withdrawn: false,
             latency: Duration::ZERO,
             other_holder: None,
@@ -128,14 +132,17 @@ impl KcmElector {
         reply: LeaseReply,
         rng: &mut impl Rng,
     ) {
-        self.is_writing &= !was_write;
+        self.writing_until.take_if(|_| was_write);
+        if matches!(reply, LeaseReply::Read(_) | LeaseReply::Written(_)) {
+            self.latency = now.duration_since(sent);
+        }
         match reply {
             LeaseReply::Read(stored) => {
-                self.latency = now.duration_since(sent);
                 if let Some(renewed_after) = self.observe(now, sent, stored) {
                     self.extend_hold(renewed_after);
                     // Jitter keeps the readers from colliding.
-                    self.write_at = now + TAKE_OVER.mul_f64(rng.random_range(1.0..1.3)) + self.latency;
+                    self.write_at = now + TAKE_OVER.mul_f64(rng.random_range(1.0..1.3));
+                    self.is_renewer = false;
                 }
             }
             LeaseReply::Written(stored) => {
@@ -146,6 +153,7 @@ impl KcmElector {
                     self.extend_hold(sent);
                     // The next write needs no read first.
                     (self.write_at, self.read_at) = (sent + RENEW, now + RENEW + POLL);
+                    self.is_renewer = true;
                 }
             }
             LeaseReply::Conflict => self.read_now(now),
@@ -225,7 +233,10 @@ impl KcmElector {
         snapshot: &LeaseSnapshot,
         rng: &mut impl Rng,
     ) -> Option<LeaseRequest> {
-        if self.is_writing || self.has_withdrawn {
+        if self.writing_until.take_if(|until| now >= *until).is_some() {
+            self.read_now(now);
+        }
+        if self.writing_until.is_some() || self.has_withdrawn {
             return None;
         }
         if self.known.as_ref().is_some_and(|known| known.sent >= self.outdated_at) {
@@ -234,8 +245,9 @@ impl KcmElector {
                 .other_holder
                 .as_ref()
                 .is_some_and(|other| now.duration_since(other.since) < other.duration);
+            let write_at = if self.is_renewer { self.write_at } else { self.write_at + self.latency };
             let is_due = match intent {
-                KcmIntent::Hold => !is_blocked && (!is_listed || self.held.is_none() || now >= self.write_at),
+                KcmIntent::Hold => !is_blocked && (!is_listed || self.held.is_none() || now >= write_at),
                 KcmIntent::LetExpire => false,
                 KcmIntent::Withdraw if !is_listed => {
                     self.has_withdrawn = true;
@@ -244,7 +256,7 @@ impl KcmElector {
                 KcmIntent::Withdraw => true,
             };
             if is_due {
-                self.is_writing = true;
+                self.writing_until = Some(now + RENEW + self.latency * 2);
                 let content = LeaseContent::Kcm(self.next_lease(now, intent, snapshot, rng));
                 return Some(LeaseRequest::Put { key: LeaseKey::Kcm, base: self.stored().cloned(), content });
             }

@@ -42,7 +42,7 @@ use self::{
 use crate::events::{MemberProblems, MembershipStatus, RingEvent};
 use crate::gate::GateState;
 use crate::ids::{ControllerName, Incarnation, Revision, RingId};
-use crate::leases::{LeaseReply, LeaseRequest, LeaseSnapshot, MemberInfo};
+use crate::leases::{LeaseReply, LeaseRequest, LeaseSnapshot, MemberInfo, Standby};
 
 /// How long each of the two stages of leaving may take.
 const LEAVE_STEP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -181,8 +181,8 @@ impl OwnershipMachine {
     }
 
     pub fn problems(&self) -> MemberProblems {
-        let standby =
-            self.member.standby().filter(|_| !self.member.active).map(|reason| format!("{reason:?}"));
+        let present = self.member.standby().filter(|_| !self.member.active);
+        let standby = Standby::NAMED.map(|(name, reason)| (name, present == Some(reason))).into();
         MemberProblems {
             standby,
             disputed_flags: self.standby.disputed_flags().to_vec(),
