@@ -19,7 +19,9 @@ groups:
         annotations:
           summary: Only {{ $value }} of 256 partitions have an owner. See `shoal shards`.
       - alert: ShoalControllersUnserved
-        expr: max(shoal_controllers_unserved{job="shoal"} unless on (instance) shoal_standby{job="shoal", reason="LacksControllers"}) > 0
+        expr: >-
+          max(shoal_controllers_unserved{job="shoal"}
+          unless on (instance) shoal_standby{job="shoal", reason="LacksControllers"} == 1) > 0
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -85,6 +85,13 @@ tests:
       - {series: 'shoal_ready{job="shoal", instance="a"}', values: 0x30}
       - {series: 'shoal_controllers_unserved{job="shoal", instance="a"}', values: 1x30}
       - {series: 'shoal_partition_handovers_total{job="shoal", instance="a", event="lost"}', values: 0+10x30}
+      - {series: 'shoal_cache_lag_seconds{job="shoal", instance="a", resource="pods"}', values: 20x30}
+      - {series: 'shoal_cache_lag_seconds{job="shoal", instance="a", resource="nodes"}', values: 2x30}
+      - {series: 'shoal_flag_differs{job="shoal", instance="a", member="shoal-0", flag="--root-ca-file"}', values: 1x30}
+      - {series: 'shoal_flag_differs{job="shoal", instance="a", member="shoal-0", flag="--cluster-cidr"}', values: 0x30}
+      - {series: 'shoal_standby{job="shoal", instance="a", reason="Flapping"}', values: 1x30}
+      - {series: 'shoal_standby{job="shoal", instance="a", reason="Drained"}', values: 1x30}
+      - {series: 'shoal_standby{job="shoal", instance="a", reason="LacksControllers"}', values: 0x30}
       - {series: 'shoal_keys_failing{job="shoal", instance="a", controller="job-controller"}', values: 1x30}
       - {series: 'workqueue_queue_duration_seconds_bucket{job="shoal", instance="a", name="job", le="16.384"}', values: 0x30}
       - {series: 'workqueue_queue_duration_seconds_bucket{job="shoal", instance="a", name="job", le="65.536"}', values: 0+10x30}
@@ -100,6 +107,9 @@ tests:
           - {labels: '{alertname="ShoalReplicaNotReady"}', value: 1}
           - {labels: '{alertname="ShoalControllersUnserved"}', value: 1}
           - {labels: '{alertname="ShoalLosingPartitions"}', value: 1}
+          - {labels: '{alertname="ShoalCacheLagging"}', value: 1}
+          - {labels: '{alertname="ShoalFlagsDiffer"}', value: 1}
+          - {labels: '{alertname="ShoalStandingBy"}', value: 1}
           - {labels: '{alertname="ShoalKeysFailing"}', value: 1}
           - {labels: '{alertname="ShoalQueueSlow"}', value: 1}
           - {labels: '{alertname="ShoalApiErrors"}', value: 1}

@@ -122,25 +122,21 @@ impl RuntimeHandle {
         metrics.render()
     }
 
-    /// These series exist only while their problem does.
     fn update_problem_metrics(&self) {
         let (metrics, problems) =
             (&self.metrics, self.startup.membership.get().map(Membership::problems).unwrap_or_default());
+        let report = self.startup.report.lock();
         metrics.controller_waiting.clear();
-        for (controller, resource) in &self.startup.report.lock().waiting {
+        for (controller, resource) in &report.waiting {
             let labels = [("controller", controller.to_string()), ("resource", resource.to_string())];
             metrics.controller_waiting.get_or_create(&labels).set(1);
         }
-        metrics.flag_differs.clear();
-        for flag in problems.disputed_flags {
-            metrics
-                .flag_differs
-                .get_or_create(&[("member", self.identity.to_string()), ("flag", flag)])
-                .set(1);
+        for flag in report.flags.keys() {
+            let labels = [("member", self.identity.to_string()), ("flag", flag.clone())];
+            metrics.flag_differs.get_or_create(&labels).set(problems.disputed_flags.contains(flag).into());
         }
-        metrics.standby.clear();
-        if let Some(reason) = problems.standby {
-            metrics.standby.get_or_create(&[("reason", reason)]).set(1);
+        for (reason, applies) in problems.standby {
+            metrics.standby.get_or_create(&[("reason", reason.into())]).set(applies.into());
         }
     }
 
