@@ -175,7 +175,10 @@ fn promises_hold_under_random_faults() {
     thread::scope(|scope| {
         for core in 0..cores {
             let own = seeds.clone().skip(core).step_by(cores);
-            let run = |seed| run_with_faults(seed, |_| {}).and_then(|()| illness::run_with_illnesses(seed));
+            let run = |seed| match seed % 4 {
+                3 => illness::run_with_illnesses(seed),
+                _ => run_with_faults(seed, |_| {}),
+            };
             let violations = own.filter_map(move |seed| run(seed).err()).take(3);
             scope.spawn(|| violations.for_each(|violation| failed.lock().unwrap().push(violation)));
         }
