@@ -163,12 +163,13 @@ async fn a_killed_replica_is_replaced_while_etcd_is_slow() -> Result<()> {
 async fn kcm_when_its_leader_is_killed_while_etcd_is_slow() -> Result<()> {
     let servers = TwoServers::start().await?;
     let (leader, canaries) = start_leading_kcm(&servers.cluster, &[&servers.master_flag()]).await?;
-    let _standby = start_standby_kcm(&servers.cluster, &[&servers.master_flag()]).await?;
+    let standby = start_standby_kcm(&servers.cluster, &[&servers.master_flag()]).await?;
     servers.failing.etcd_link().set_round_trip(ETCD_ROUND_TRIP);
     report("etcd takes 1.6 s", "KCM", canaries.probe(KCM_LIMIT).await?);
 
     leader.stop(Signal::Kill).await?;
     report("etcd takes 1.6 s, and a replica is killed", "KCM", canaries.probe(KCM_LIMIT).await?);
+    ensure!(standby.exit_status()?.is_none(), "the standby has ended:\n{}", standby.log_tail(5));
     servers.failing.etcd_link().set_round_trip(Duration::ZERO);
     canaries.served_within(EVENTUALLY).await.map(drop)
 }

@@ -6,11 +6,11 @@ use shoal_sandbox::eventually;
 use shoal_shard::{Partition, RingView};
 
 use crate::setup::{
-    EVENTUALLY, proxy, report_time, secs, share, start_leading_kcm, start_proxied_ring, start_standby_kcm,
-    through,
+    EVENTUALLY, KCM_LIMIT, proxy, report, secs, share, start_leading_kcm, start_proxied_ring,
+    start_standby_kcm, through,
 };
 
-const FAULT: &str = "one pod watch gets 100 KB/s: the longest wait";
+const FAULT: &str = "one pod watch gets 100 KB/s: deleted pods are replaced";
 const BYTES_A_SECOND: u32 = 100_000;
 const LAG: &str = "shoal_cache_lag_seconds";
 
@@ -20,19 +20,24 @@ async fn a_peer_serves_the_keys_of_a_replica_that_lags() -> Result<()> {
     let (proxies, canaries) = start_proxied_ring(&cluster).await?;
     let slow = cluster.replicas().remove(0);
     proxies[0].limit_watches("/pods", BYTES_A_SECOND);
-    let handed_over =
-        eventually("the replica that lags to hand over, and to say why", secs(45), async || {
-            ensure!(cluster.ring().await?.members[0].partitions.is_empty(), "it holds partitions");
-            let member = cluster.member(&slow.identity).await?;
-            ensure!(share(&member) == 0 && member["standby"].is_string(), "{member}");
-            ensure!(member["lagging"]["pods"].is_number(), "{member}");
-            ensure!(slow.series(LAG, &["\"pods\""]).await? > 0.0);
-            Ok(())
-        });
-    let both = async { Ok(tokio::join!(canaries.always_served_within(secs(20), secs(45)), handed_over)) };
-    let (longest, handed_over) = cluster.with_pod_events(both).await?;
-    report_time(FAULT, "shoal", &longest);
-    longest?;
+    let handed_over = async || {
+        ensure!(cluster.ring().await?.members[0].partitions.is_empty(), "it holds partitions");
+        let member = cluster.member(&slow.identity).await?;
+        ensure!(share(&member) == 0 && member["standby"].is_string(), "{member}");
+        ensure!(member["lagging"]["pods"].is_number(), "{member}");
+        ensure!(slow.series(LAG, &["\"pods\""]).await? > 0.0);
+        Ok(())
+    };
+    let (waits, handed_over) = cluster
+        .with_pod_events(async {
+            let handed_over =
+                eventually("the replica that lags to hand over, and to say why", secs(30), handed_over);
+            Ok(tokio::join!(canaries.probe_pod_watch(secs(20)), handed_over))
+        })
+        .await?;
+    let waits = waits?;
+    report(FAULT, "shoal", &waits);
+    waits.longest()?;
     handed_over?;
 
     proxies[0].heal();
@@ -70,8 +75,7 @@ async fn kcm_when_its_leader_lags() -> Result<()> {
     let (_leader, canaries) = start_leading_kcm(&cluster, &[&through(&proxy)]).await?;
     let _standby = start_standby_kcm(&cluster, &[]).await?;
     proxy.limit_watches("/pods", BYTES_A_SECOND);
-    let longest = async { Ok(canaries.always_served_within(secs(60), secs(45)).await) };
-    report_time(FAULT, "KCM", &cluster.with_pod_events(longest).await?);
+    report(FAULT, "KCM", cluster.with_pod_events(canaries.probe_pod_watch(KCM_LIMIT)).await?);
     proxy.heal();
     canaries.served_within(EVENTUALLY).await.map(drop)
 }

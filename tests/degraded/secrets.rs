@@ -1,6 +1,7 @@
 //! One Secret cannot be decrypted, so Secrets cannot be listed, and then the controller managers restart.
 
 use anyhow::{Result, ensure};
+use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::Secret;
 use shoal_harness::{Cluster, until};
 use shoal_sandbox::Signal;
@@ -27,15 +28,18 @@ async fn only_the_controllers_that_read_secrets_wait() -> Result<()> {
     let keys = cluster.key_flags();
     let canaries = start_ring(&cluster, |_| keys.to_vec()).await?;
     break_secrets(&cluster).await?;
-    cluster.stop_ring().await?;
-    for index in 0..REPLICAS {
-        cluster.start_replica(&format!("shoal-{index}"), &as_strs(&keys))?;
+    // After SIGTERM the replicas find an empty ring, and after SIGKILL one whose members they must first revoke.
+    for signal in [Signal::Kill, Signal::Term] {
+        try_join_all(cluster.replicas().iter().map(|replica| replica.stop(signal))).await?;
+        for index in 0..REPLICAS {
+            cluster.start_replica(&format!("shoal-{index}"), &as_strs(&keys))?;
+        }
+        let waits = canaries.probe(secs(45)).await?;
+        report(&format!("{FAULT} ({signal:?})"), "shoal", &waits);
+        waits.longest()?;
+        cluster.balanced().await?;
+        canaries.served_within(secs(10)).await?;
     }
-    let waits = canaries.probe(secs(45)).await?;
-    report(FAULT, "shoal", &waits);
-    waits.longest()?;
-    cluster.balanced().await?;
-    canaries.served_within(secs(10)).await?;
 
     request_token(&cluster, "late").await?;
     until("each replica to say what waits", async || {

@@ -3,11 +3,14 @@
 //! A canary counts as served when its status shows the new number of pods. That takes the whole path: the ReplicaSet
 //! watch, a write of a pod, the pod watch, and a write of the status. Having an owner is not enough.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use http::Method;
 use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
 use shoal_sandbox::eventually;
 use shoal_shard::Partition;
@@ -89,22 +92,63 @@ impl<'a> Canaries<'a> {
         for canary in &self.canaries {
             goals.push(until("a canary to be scaled", async || self.scale(&canary.name).await).await?);
         }
+        let served = async || {
+            let sets = self.cluster.list::<ReplicaSet>(NAMESPACE, "").await?;
+            let is_served = |(canary, (generation, replicas)): (&Canary, &(u64, u64))| {
+                let mut statuses =
+                    sets.iter().filter(|set| name(set) == canary.name).map(|set| &set["status"]);
+                statuses.any(|it| it["observedGeneration"] == *generation && it["replicas"] == *replicas)
+            };
+            Ok(self.canaries.iter().zip(&goals).map(is_served).collect())
+        };
+        Ok(self.wait(began, limit, served).await)
+    }
+
+    /// Deletes the pods of canaries that were served before, and waits for `limit` at most until each has a new one.
+    ///
+    /// Only the pod watch shows this work. Scaling would not do for a slow watch, as a replica that waits for its own
+    /// write lists the pods again.
+    pub async fn probe_pod_watch(&self, limit: Duration) -> Result<Waits> {
+        let began = Instant::now();
+        self.cluster
+            .request(
+                Method::DELETE,
+                &format!("/api/v1/namespaces/{NAMESPACE}/pods?labelSelector={}", self.selector()),
+                None,
+            )
+            .await?;
+        let served = async || {
+            let pods = self.cluster.list::<Pod>(NAMESPACE, "").await?;
+            let has_pod =
+                |canary: &Canary| pods.iter().any(|pod| pod["metadata"]["labels"]["app"] == canary.name);
+            Ok(self.canaries.iter().map(has_pod).collect())
+        };
+        Ok(self.wait(began, limit, served).await)
+    }
+
+    /// The label selector of their pods, encoded for a query.
+    fn selector(&self) -> String {
+        format!("app%20in%20({})", Vec::from_iter(self.canaries.iter().map(|it| it.name.as_str())).join(","))
+    }
+
+    /// Notes when `served`, which has an answer for each canary, first says so of each.
+    async fn wait(
+        &self,
+        began: Instant,
+        limit: Duration,
+        served: impl AsyncFn() -> Result<Vec<bool>>,
+    ) -> Waits {
         let mut waits = Vec::from_iter(self.canaries.iter().map(|canary| (canary.clone(), None)));
         // When the time runs out, the waits say which canaries were not served.
         let _ = eventually("the canaries", limit.saturating_sub(began.elapsed()), async || {
-            let sets = self.cluster.list::<ReplicaSet>(NAMESPACE, "").await?;
-            for ((canary, wait), (generation, replicas)) in waits.iter_mut().zip(&goals) {
-                let status =
-                    &sets.iter().find(|set| name(set) == canary.name).context("it is gone")?["status"];
-                if status["observedGeneration"] == *generation && status["replicas"] == *replicas {
-                    wait.get_or_insert(began.elapsed());
-                }
+            for ((_, wait), _) in waits.iter_mut().zip(served().await?).filter(|(_, is_served)| *is_served) {
+                wait.get_or_insert(began.elapsed());
             }
             ensure!(waits.iter().all(|(_, wait)| wait.is_some()));
             Ok(())
         })
         .await;
-        Ok(Waits { limit, waits })
+        Waits { limit, waits }
     }
 
     /// Asks for another number of pods than the status shows. Returns the generation and that number.
@@ -131,8 +175,9 @@ impl<'a> Canaries<'a> {
 impl Waits {
     /// The longest wait. Fails if a canary was not served.
     pub fn longest(&self) -> Result<Duration> {
-        let unserved =
-            Vec::from_iter(self.waits.iter().filter(|(_, wait)| wait.is_none()).map(|(it, _)| &it.share));
+        let unserved = BTreeSet::from_iter(
+            self.waits.iter().filter(|(_, wait)| wait.is_none()).map(|(it, _)| &it.share),
+        );
         ensure!(unserved.is_empty(), "{self}; the others were in the shares of {unserved:?}");
         Ok(self.waits.iter().filter_map(|(_, wait)| *wait).max().unwrap_or_default())
     }
@@ -151,7 +196,14 @@ impl fmt::Display for Waits {
         let served = Vec::from_iter(self.waits.iter().filter_map(|(_, wait)| *wait));
         match served.iter().max() {
             Some(longest) if served.len() == self.waits.len() => write!(f, "{:.1} s", longest.as_secs_f64()),
-            _ => write!(f, "{} of {} canaries served in {:?}", served.len(), self.waits.len(), self.limit),
+            Some(longest) => write!(
+                f,
+                "{} of {} canaries served in {longest:.1?}, and no more in {:?}",
+                served.len(),
+                self.waits.len(),
+                self.limit
+            ),
+            None => write!(f, "no canary served in {:?}", self.limit),
         }
     }
 }
