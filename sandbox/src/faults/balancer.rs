@@ -9,6 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -33,6 +34,7 @@ struct BalancerState {
     turn: usize,
     open: HashMap<SocketAddr, usize>,
     most_open: usize,
+    closings: watch::Sender<()>,
 }
 
 impl Balancer {
@@ -47,9 +49,12 @@ impl Balancer {
             while let Ok((near, _)) = listener.accept().await {
                 while connections.try_join_next().is_some() {}
                 let Some(server) = shared.lock().assign() else { continue };
-                let state = shared.clone();
+                let (state, mut closings) = (shared.clone(), shared.lock().closings.subscribe());
                 connections.spawn(async move {
-                    let _ = forward(near, server).await;
+                    tokio::select! {
+                        _ = closings.changed() => {}
+                        _ = forward(near, server) => {}
+                    }
                     state.lock().open.entry(server).and_modify(|open| *open -= 1);
                 });
             }
@@ -81,6 +86,11 @@ impl Balancer {
     /// Changes the servers that get new connections. Open connections stay where they are.
     pub fn set_servers(&self, servers: &[SocketAddr]) {
         self.state.lock().servers = servers.into();
+    }
+
+    /// Closes the connections that are open, as a restart of the balancer would.
+    pub fn close_connections(&self) {
+        self.state.lock().closings.send_replace(());
     }
 
     /// How many connections to a server are open.

@@ -3,26 +3,24 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use axum::serve::Listener;
-use axum::{Json, Router};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
-use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration as Webhooks;
 use k8s_openapi::api::coordination::v1::Lease;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
-use serde_json::{Value, json};
-use shoal_harness::{name, until};
-use shoal_sandbox::faults::{ProxiedRequest, ProxyAction, WatchEnd};
-use shoal_sandbox::{Signal, TlsListener};
-use tokio::task::JoinSet;
+use serde_json::json;
+use shoal_harness::name;
+use shoal_sandbox::Signal;
+use shoal_sandbox::faults::{ExtraApiServer, ProxiedRequest, ProxyAction, WatchEnd};
 use tokio::time::sleep;
 
 use super::proxied::{ProxiedCluster, ReplicaSlot};
+use super::slow_webhook::with_slow_webhook;
 
 /// Longer than a member's Lease, and than the soak's grace period for nodes.
 const LONG: Duration = Duration::from_secs(12);
+/// A fault begins at a random time up to this long after its step.
+pub const LATEST_BEGINNING: Duration = Duration::from_millis(1200);
 const LAGGING: &[&str] =
     &["/pods", "/replicasets", "/configmaps", "/nodes", "/leases", "/persistentvolumes", "/jobs"];
 
@@ -84,11 +82,6 @@ pub const OF_THE_NETWORK: &[Fault] = &[
 ];
 
 impl Fault {
-    /// Two of these in quick succession are beyond what `docs/ownership.md` promises.
-    pub fn destroys_a_lease(self) -> bool {
-        matches!(self, DeleteRing | GarbleRing | DeleteMember | GarbleMember | RestoreEtcd)
-    }
-
     /// The replica in the first slot is never stopped, so that its memory shows any leak. The last slot joins and
     /// leaves.
     pub async fn inject(self, cluster: &ProxiedCluster, seed: u64) -> Result<()> {
@@ -100,7 +93,7 @@ impl Fault {
             _ => regulars.choose(random).context("no slots")?,
         };
         let short = Duration::from_millis(random.random_range(1000..5000));
-        sleep(Duration::from_millis(random.random_range(0..1200))).await;
+        sleep(Duration::from_millis(random.random_range(0..LATEST_BEGINNING.as_millis() as u64))).await;
         cluster.note(format_args!("{self:?} begins (slot {})", slot.identity));
         match self {
             Terminate | Kill => {
@@ -121,7 +114,10 @@ impl Fault {
                 self.destroy_lease(cluster, random).await?
             }
             RestoreEtcd => restore_etcd(cluster, short).await?,
-            SlowWebhook => slow_webhook(cluster, short * 2).await?,
+            SlowWebhook => {
+                let registered = async { sleep(short * 2 + Duration::from_secs(2)).await };
+                with_slow_webhook(cluster, None, short * 2, registered).await?
+            }
             CutPeers => {
                 cluster.slots.iter().for_each(|slot| slot.peers.set_cut(true));
                 sleep(short * 2).await;
@@ -197,36 +193,15 @@ impl Fault {
 async fn restore_etcd(cluster: &ProxiedCluster, lost: Duration) -> Result<()> {
     let (taken, snapshot) = (Timestamp::now(), cluster.snapshot_etcd()?);
     sleep(lost).await;
+    cluster.second_server.iter().for_each(ExtraApiServer::stop);
     cluster.restore_etcd(snapshot).await?;
     cluster.history.borrow_mut().undone.push((taken, Timestamp::now()));
     cluster.history.borrow_mut().table_losses.push(Timestamp::now());
     // No real restore is over before the Leases have expired.
     sleep(Duration::from_secs(6)).await;
-    Ok(cluster.restart_api_server().await?)
-}
-
-/// Every new pod waits for `delay`, as long as the webhook is registered.
-async fn slow_webhook(cluster: &ProxiedCluster, delay: Duration) -> Result<()> {
-    let listener = TlsListener::bind().await?;
-    let (url, bundle) =
-        (format!("https://{}/", listener.local_addr()?), BASE64_STANDARD.encode(listener.certificate()));
-    let review = async move |Json(mut review): Json<Value>| {
-        sleep(delay).await;
-        review["response"] = json!({"uid": review["request"].take()["uid"], "allowed": true});
-        Json(review)
-    };
-    let mut server = JoinSet::new();
-    server.spawn(axum::serve(listener, Router::new().fallback(review)).into_future());
-    let webhook = json!({
-        "name": "slow.shoal.example", "admissionReviewVersions": ["v1"], "sideEffects": "None",
-        "failurePolicy": "Ignore", "timeoutSeconds": 15, "clientConfig": {"url": url, "caBundle": bundle},
-        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}],
-    });
-    super::round::put::<Webhooks>(cluster, "", json!({"metadata": {"name": "slow"}, "webhooks": [webhook]}))
-        .await?;
-    sleep(delay + Duration::from_secs(2)).await;
-    until("the webhook to go", async || {
-        super::round::remove::<Webhooks>(cluster, "", "slow", "Background").await
-    })
-    .await
+    cluster.restart_api_server().await?;
+    if let Some(second) = &cluster.second_server {
+        second.restart(cluster).await?;
+    }
+    Ok(())
 }

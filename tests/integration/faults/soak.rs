@@ -9,12 +9,16 @@ use jiff::Timestamp;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
-use shoal_harness::Cluster;
+use shoal_harness::{Canaries, Cluster};
+use shoal_sandbox::Builder;
+use tokio::time::sleep;
 
 use super::apis::{ApiFault, UnstableApis};
 use super::bystanders::{Bystander, Bystanders};
+use super::degraded::DegradedFault;
 use super::end_state::{SPARE_JOB_PODS, stable_state, wait_for_state};
-use super::injection::{Fault, OF_PROCESSES, OF_THE_NETWORK};
+use super::injection::{Fault, LATEST_BEGINNING, OF_PROCESSES, OF_THE_NETWORK};
+use super::progress::{DURING_THREE_FAULTS, Progress};
 use super::proxied::ProxiedCluster;
 use super::round::{STEPS, SoakRound, ZONE, is_named};
 use crate::differential::setting;
@@ -37,8 +41,14 @@ const MACHINES: &str = "machines: []\npools: [{name: all, addresses: [198.51.100
 
 /// A cluster with every controller that needs no listed machine.
 pub async fn full_cluster(slots: usize, more: &[&str]) -> Result<ProxiedCluster> {
-    let sandbox = Cluster::sandbox().zones(&[ZONE]).csi(true).heartbeat(Duration::from_secs(1));
-    let cluster = ProxiedCluster::start(sandbox, slots, &[FLAGS, more].concat()).await?;
+    with_machines(ProxiedCluster::start(full_sandbox(), slots, &[FLAGS, more].concat()).await?)
+}
+
+fn full_sandbox() -> Builder {
+    Cluster::sandbox().zones(&[ZONE]).csi(true).heartbeat(Duration::from_secs(1))
+}
+
+fn with_machines(cluster: ProxiedCluster) -> Result<ProxiedCluster> {
     std::fs::write(cluster.dir().join("machines.yaml"), MACHINES)?;
     Ok(cluster)
 }
@@ -49,7 +59,9 @@ pub async fn full_cluster(slots: usize, more: &[&str]) -> Result<ProxiedCluster>
 async fn the_promises_hold() -> Result<()> {
     let seed = setting("SHOAL_SOAK_SEED")?.unwrap_or(1);
     let length = Duration::from_mins(setting("SHOAL_SOAK_MINUTES")?.unwrap_or(0));
-    let cluster = full_cluster(4, &[]).await?;
+    let cluster = with_machines(
+        ProxiedCluster::start_with_two_servers(full_sandbox().encrypt_secrets(true), 4, FLAGS).await?,
+    )?;
     let outcome = soak(&cluster, seed, length).await;
     outcome.with_context(|| format!("with SHOAL_SOAK_SEED={seed}, after:\n{}", cluster.timeline()))
 }
@@ -72,16 +84,20 @@ async fn soak(cluster: &ProxiedCluster, seed: u64, length: Duration) -> Result<(
     let (mut schedule, mut apis) = (FaultSchedule::new(seed), UnstableApis::start(cluster, "apis").await?);
     let (began, mut memory, mut slowest) = (Instant::now(), Vec::new(), Duration::ZERO);
     let (mut surplus, mut spares, mut watched, mut excused) = (0, 0, 0, 0);
+    let mut progress = Progress::default();
     let least = (length.as_secs() / SECONDS_A_FAULT).max(1) as usize;
     while schedule.total() < least || began.elapsed() < length {
         let round = round(memory.len() + 1);
         let mut bystanders = Bystanders::new(cluster, &round.ns);
-        let mut lost = run_under_faults(cluster, &round, &mut schedule, &mut apis, &mut bystanders).await?;
+        let mut lost =
+            run_under_faults(cluster, &round, &mut schedule, &mut apis, &mut bystanders, &mut progress)
+                .await?;
         // A restore of etcd comes last, as it would undo what the users do after its snapshot.
         if memory.len() % 3 == 1 {
             schedule.count(Fault::RestoreEtcd);
             round.delete_pods().await?;
             Fault::RestoreEtcd.inject(cluster, schedule.random.random()).await?;
+            progress.after(cluster, Fault::RestoreEtcd).await?;
         }
         let faults_ended = Instant::now();
         let settled = async {
@@ -109,7 +125,7 @@ async fn soak(cluster: &ProxiedCluster, seed: u64, length: Duration) -> Result<(
         excused += lost.len();
         only_surplus_pods(lost, verdict.late_pod_owners)?;
         round.clean_up().await?;
-        cluster.balanced().await?;
+        cluster.settled().await?;
         surplus += verdict.surplus;
         memory.push(cluster.slots[0].replica().context("an empty slot")?.usage()?.rss_anon >> 10);
         let (faults, minutes) = (schedule.total(), began.elapsed().as_secs_f64() / 60.0);
@@ -126,6 +142,7 @@ async fn soak(cluster: &ProxiedCluster, seed: u64, length: Duration) -> Result<(
         "faults: {:?}\nRssAnon of the oldest replica after each round, KiB: {memory:?}",
         schedule.counts
     );
+    eprintln!("the longest wait of a canary:\n{progress}");
     // The first third fills the allocator's pools and the bounded caches.
     let third = memory.len() / 3;
     let [middle, last] =
@@ -141,6 +158,7 @@ async fn run_under_faults(
     schedule: &mut FaultSchedule,
     apis: &mut UnstableApis<'_>,
     bystanders: &mut Bystanders<'_>,
+    progress: &mut Progress,
 ) -> Result<Vec<Bystander>> {
     let (mut lost, proxies) = (Vec::new(), Vec::from_iter(cluster.slots.iter().map(|slot| &slot.proxy)));
     for step in 0..STEPS {
@@ -149,16 +167,29 @@ async fn run_under_faults(
         bystanders.excuse(|object| is_named(object, step));
         let ([(first, a), (second, b)], (third, c)) = schedule.next_faults();
         cluster.note(format_args!("step {step} of {}, with {third:?}", round.ns));
-        tokio::try_join!(
+        let canaries = Canaries::in_each_share(cluster, 1).await?;
+        let probe = async {
+            sleep(LATEST_BEGINNING).await;
+            canaries.served_within(DURING_THREE_FAULTS).await.context("during three faults")
+        };
+        let (longest, ..) = tokio::try_join!(
+            probe,
             round.run_step(step),
             first.inject(cluster, a),
             second.inject(cluster, b),
             apis.inject(third, c, &proxies)
         )?;
+        progress.record("during three faults", longest);
+        progress.after(cluster, format_args!("{first:?}, {second:?} and {third:?}")).await?;
         cluster.nobody_has_exited()?;
         apis.check().await?;
-        if first.destroys_a_lease() {
-            cluster.balanced().await?;
+        for (fault, seed) in schedule.next_degraded_faults() {
+            // Two Leases that are destroyed before the ring has settled are beyond what `docs/ownership.md` promises.
+            cluster.settled().await?;
+            let longest = fault.inject(cluster, seed).await.with_context(|| format!("during {fault:?}"))?;
+            longest.into_iter().for_each(|longest| progress.record(&format!("during {fault:?}"), longest));
+            progress.after(cluster, fault).await?;
+            cluster.nobody_has_exited()?;
         }
     }
     lost.extend(bystanders.lost().await?);
@@ -180,12 +211,18 @@ fn only_surplus_pods(lost: Vec<Bystander>, mut late_pod_owners: Vec<String>) -> 
 struct FaultSchedule {
     random: StdRng,
     remaining: ([Vec<Fault>; 2], Vec<ApiFault>),
+    remaining_degraded: Vec<DegradedFault>,
     counts: BTreeMap<String, usize>,
 }
 
 impl FaultSchedule {
     fn new(seed: u64) -> Self {
-        Self { random: StdRng::seed_from_u64(seed), remaining: Default::default(), counts: BTreeMap::new() }
+        Self {
+            random: StdRng::seed_from_u64(seed),
+            remaining: Default::default(),
+            remaining_degraded: Vec::new(),
+            counts: BTreeMap::new(),
+        }
     }
 
     fn total(&self) -> usize {
@@ -204,6 +241,16 @@ impl FaultSchedule {
         faults.iter().for_each(|(fault, _)| self.count(fault));
         self.count(of_apis.0);
         (faults, of_apis)
+    }
+
+    /// One degraded fault, or two until each kind has occurred, so that the first round has them all.
+    fn next_degraded_faults(&mut self) -> Vec<(DegradedFault, u64)> {
+        let has_had_all =
+            DegradedFault::ALL.iter().all(|fault| self.counts.contains_key(&format!("{fault:?}")));
+        let next = |_| draw(&mut self.remaining_degraded, DegradedFault::ALL, &mut self.random);
+        let faults = Vec::from_iter((0..if has_had_all { 1 } else { 2 }).map(next));
+        faults.iter().for_each(|(fault, _)| self.count(fault));
+        faults
     }
 }
 
