@@ -55,6 +55,10 @@ pub struct MembershipStatus {
     /// Its member Lease is current, whoever holds KCM's.
     #[doc(hidden)]
     pub renewing: bool,
+    /// Its last few renewals have succeeded, so the API server takes writes. Unlike `renewing`, this shows an
+    /// outage within seconds, however long the Lease is.
+    #[doc(hidden)]
+    pub steady: bool,
     /// How many partitions it has grants for.
     pub partitions: usize,
     /// How many members the ring has, itself included.

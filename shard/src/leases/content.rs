@@ -204,6 +204,9 @@ pub(crate) struct MemberHealth {
     /// The greatest recent lag of each cache that was behind, in seconds.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub lags: BTreeMap<ResourceName, u32>,
+    /// It may have caught up only because it was idle.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unproven: bool,
     /// The controllers that wait for a cache.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub waiting: BTreeMap<ControllerName, ResourceName>,

@@ -46,6 +46,8 @@ pub(super) struct KcmElector {
     known: Option<KnownLease>,
     /// The ID of the hold that this member is part of, and until when it keeps KCM out.
     held: Option<(Incarnation, Instant)>,
+    /// Its last incarnation was part of the hold, and this one is about to be.
+    is_changing_slot: bool,
     read_at: Instant,
     /// When to write, unless another renews the Lease first.
     write_at: Instant,
@@ -86,6 +88,7 @@ impl KcmElector {
             term,
             known: None,
             held: None,
+            is_changing_slot: false,
             read_at: now,
             write_at: now,
             outdated_at: now,
@@ -100,7 +103,13 @@ impl KcmElector {
 
     /// Goes on for this member's next incarnation.
     pub fn change_slot(&mut self, slot: MemberSlot) {
-        (self.slot, self.held) = (slot, None);
+        (self.slot, self.is_changing_slot) = (slot, self.may_act());
+        self.held = None;
+    }
+
+    /// Whether this member is part of the ring's hold, or can expect to be at once. Its gate needs more than that.
+    pub fn may_act(&self) -> bool {
+        self.held.is_some() || self.is_changing_slot && !self.is_held_by_another()
     }
 
     pub fn kcm_hold(&self) -> Option<Incarnation> {
@@ -175,6 +184,7 @@ impl KcmElector {
     fn extend_hold(&mut self, renewed_after: Instant) {
         let until = self.safe_until().max(Some(renewed_after + self.term));
         self.held = hold_in(self.stored()).and_then(|kcm_hold| kcm_hold.id).zip(until);
+        self.is_changing_slot = false;
     }
 
     /// Takes in a reply. If it shows that the Lease was renewed for this member, returns a time before that renewal.

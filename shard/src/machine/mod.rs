@@ -174,6 +174,7 @@ impl OwnershipMachine {
             incarnation: session.map(|session| session.slot.incarnation),
             gate_open: gate_state.is_open(now),
             renewing: session.and_then(MemberSession::safe_until).is_some_and(|until| now < until),
+            steady: session.is_some_and(|session| session.steady_since(now).is_some()),
             partitions: gate_state.grants.iter().flatten().count(),
             members: self.snapshot().map_or(0, |snapshot| snapshot.members().count()),
             waiting_for_kcm: self.kcm.as_ref().is_some_and(KcmElector::is_held_by_another),

@@ -92,8 +92,13 @@ impl Rebalancer {
             |name: &ControllerName| (name.clone(), self.lost_controllers.get(name).copied().unwrap_or(now));
         self.lost_controllers = table.controllers.iter().filter(is_lost).map(since).collect();
         let served = snapshot.served_controllers();
-        self.new_controllers =
-            served.iter().flat_map(|served| served.difference(&table.controllers)).cloned().collect();
+        // One member may be the only active one for a moment, and must not make its own controllers the ring's.
+        let is_usual = |name: &&ControllerName| {
+            snapshot.members().filter(|(_, member)| member.controllers.contains(name)).count() * 2
+                > snapshot.members().count()
+        };
+        let new = served.iter().flat_map(|served| served.difference(&table.controllers));
+        self.new_controllers = new.filter(is_usual).cloned().collect();
         served
     }
 

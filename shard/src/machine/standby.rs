@@ -35,6 +35,8 @@ pub(super) struct StandbyPolicy {
     /// What the last snapshot says of this member.
     comparison: Comparison,
     is_lagging: bool,
+    /// It has handed over for its lag, and has not yet worked for a whole period since.
+    is_unproven: bool,
     /// How often it has handed over for its lag, since it was last stable.
     lag_handovers: u32,
     /// When it joined, or last caught up.
@@ -117,8 +119,10 @@ impl StandbyPolicy {
                 let lacks = theirs.lacks != difference.lacks;
                 comparison.odd = Some(if lacks { Standby::LacksControllers } else { Standby::OtherFlags });
             }
-            if theirs <= difference && standby != Some(Standby::Lagging) {
-                comparison.peer_lags.extend(peer.health.iter().map(|health| health.lags.clone()));
+            // An idle peer would always look better, if it is the work that causes the lag.
+            if theirs <= difference && peer.active {
+                let proven = peer.health.iter().filter(|health| !health.unproven);
+                comparison.peer_lags.extend(proven.map(|health| health.lags.clone()));
             }
         }
         self.comparison = comparison;
@@ -137,6 +141,7 @@ impl StandbyPolicy {
         if self.is_lagging {
             self.lag_handovers += u32::from(!was_lagging && self.active_since.is_some());
             self.recovered_at = Some(now);
+            self.is_unproven = true;
         }
         let failures = self.comparison.revocations.max(self.lag_handovers);
         let wait = failures
@@ -177,6 +182,9 @@ impl StandbyPolicy {
 
     pub fn set_active(&mut self, now: Instant, active: bool) {
         self.active_since = active.then(|| self.active_since.unwrap_or(now));
+        if self.active_since.is_some_and(|since| now.duration_since(since) >= PEAK_PERIOD) {
+            self.is_unproven = false;
+        }
         if self.is_stable(now) {
             self.lag_handovers = 0;
         }
@@ -199,6 +207,6 @@ impl StandbyPolicy {
 
     pub fn health(&self, standby: Option<Standby>) -> MemberHealth {
         let lags = self.peak_lags.iter().map(|(resource, (peak, _))| (resource.clone(), *peak)).collect();
-        MemberHealth { standby, lags, waiting: self.report.waiting.clone() }
+        MemberHealth { standby, lags, unproven: self.is_unproven, waiting: self.report.waiting.clone() }
     }
 }

@@ -48,7 +48,7 @@ impl OwnershipMachine {
         let is_steady = session.steady_since(now).is_some_and(|since| now >= since + self.timing.duration);
         let (standby, active) = match self.standby.decide(now, self.member.drained, is_steady) {
             _ if !self.member.ready || self.lifecycle != Lifecycle::Serving || is_shortening => (None, false),
-            _ if self.member.leader_elect && self.kcm_hold().is_none() => {
+            _ if self.member.leader_elect && !self.kcm.as_ref().is_some_and(KcmElector::may_act) => {
                 (Some(Standby::WaitingForKcm), false)
             }
             decided => decided,
@@ -64,7 +64,7 @@ impl OwnershipMachine {
     /// hand its partitions over first: only a longer Lease is urgent.
     fn adapt_duration(&mut self, now: Instant) -> bool {
         let Some(session) = &mut self.session else { return false };
-        let timing = session.latency.suitable(now, self.timing, session.timing);
+        let timing = session.latency.suitable(now, session.slot.number, self.timing, session.timing);
         let is_shorter = timing.duration < session.timing.duration;
         if timing == session.timing || is_shorter && !self.owned.is_empty() {
             return is_shorter;

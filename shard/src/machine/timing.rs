@@ -13,6 +13,8 @@ use crate::ids::KCM_DURATION;
 
 /// How long renewals must have been quick before a lengthened Lease gets its usual duration again.
 const RECOVERY_PERIOD: Duration = Duration::from_secs(300);
+/// It is longer by this for each slot, so that the members do not all hand over at once.
+const RECOVERY_STAGGER: Duration = Duration::from_secs(5);
 const SAMPLES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,7 +70,13 @@ impl RenewalLatency {
     }
 
     /// The timing that suits the latency, for a member that was `configured` with one and has `present`.
-    pub fn suitable(&mut self, now: Instant, configured: LeaseTiming, present: LeaseTiming) -> LeaseTiming {
+    pub fn suitable(
+        &mut self,
+        now: Instant,
+        slot: u16,
+        configured: LeaseTiming,
+        present: LeaseTiming,
+    ) -> LeaseTiming {
         let latency = self.typical();
         if latency * 8 > configured.term {
             self.slow_at = Some(now);
@@ -76,7 +84,10 @@ impl RenewalLatency {
         if latency * 5 > present.term * 2 {
             let doubled = configured.times(2);
             if latency * 3 < doubled.term { doubled } else { configured.times(4) }
-        } else if self.slow_at.is_none_or(|at| now.duration_since(at) >= RECOVERY_PERIOD) {
+        } else if self
+            .slow_at
+            .is_none_or(|at| now.duration_since(at) >= RECOVERY_PERIOD + RECOVERY_STAGGER * slot.into())
+        {
             configured
         } else {
             present

@@ -107,9 +107,21 @@ fn gates_stay_open_at_any_latency_below_the_lease_duration() -> Outcome {
         sim.etcd_latency = Duration::ZERO;
         sim.run(seconds(20.0))?;
         sim.served.fill(sim.now);
-        sim.run_served(seconds(300.0), seconds(3.0))?;
+        sim.run_served(seconds(320.0), seconds(3.0))?;
         assert!(sim.is_balanced() && sim.lease_durations() == [6; 2], "{latency} s");
     }
+    Ok(())
+}
+
+#[test]
+fn a_member_stays_active_while_it_lengthens_its_lease() -> Outcome {
+    let mut sim = ring(3)?;
+    sim.etcd_latency = seconds(2.4);
+    let all_active = |sim: &Simulation| sim.store.snapshot().members().all(|(_, member)| member.active);
+    sim.run_until(seconds(30.0), |sim| {
+        !all_active(sim) || sim.lease_durations() == [12; 3] && sim.is_balanced()
+    })?;
+    assert!(all_active(&sim));
     Ok(())
 }
 
@@ -135,6 +147,31 @@ fn a_lagging_member_hands_over_and_comes_back() -> Outcome {
     assert!(sim.standby("shoal-0").unwrap().contains("cache of pods is behind"));
     assert!(sim.run_until(seconds(45.0), Simulation::is_balanced)? > seconds(40.0));
     Ok(())
+}
+
+#[test]
+fn members_do_not_hand_over_to_a_peer_that_is_current_only_because_it_was_idle() -> Outcome {
+    let mut sim = ring(3)?;
+    sim.run(seconds(10.0))?;
+    sim.replicas[0].lagging = sim.now..sim.now + seconds(10.0);
+    sim.run_until(seconds(9.0), |sim| sim.shares()[0] == 0)?;
+    sim.run(seconds(22.0))?;
+    sim.replicas[1..].iter_mut().for_each(|replica| replica.lagging = sim.now..sim.now + seconds(20.0));
+    let end = sim.now + seconds(90.0);
+    sim.run_until(seconds(91.0), |sim| sim.now >= end || sim.shares()[0] > 86)?;
+    assert!(sim.is_balanced(), "{:?}", sim.shares());
+    Ok(())
+}
+
+#[test]
+fn a_member_that_is_alone_at_work_for_a_moment_adds_no_controller_to_the_ring() -> Outcome {
+    let mut sim = ring(2)?;
+    sim.start("shoal-2", running(&["a", "extra"]));
+    for drained in [true, false] {
+        sim.run(seconds(3.0))?;
+        (0..2).try_for_each(|id| sim.drain(id, drained))?;
+    }
+    sim.run_until(seconds(3.0), Simulation::is_balanced).map(drop)
 }
 
 #[test]
