@@ -12,6 +12,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use secrecy::ExposeSecret;
+use x509_parser::x509::X509Version;
 
 use crate::Error;
 
@@ -84,6 +85,11 @@ fn client_identity(config: &kube::Config) -> Result<Option<CertifiedKey>, Error>
     let chain = chain.unwrap_or_default();
     let leaf = chain.first().and_then(|der| x509_parser::parse_x509_certificate(der).ok());
     let (_, leaf) = leaf.ok_or_else(|| fault("the client certificate is not an X.509 certificate in PEM"))?;
+    if config.proxy_url.is_some() && leaf.version() == X509Version::V1 {
+        return Err(fault(
+            "an X.509 version 1 client certificate cannot be used through a proxy; issue a version 3 one",
+        ));
+    }
     let key = key.ok().and_then(|pem| PrivateKeyDer::from_pem_slice(&pem).ok());
     let key = key.and_then(|key| crate::provider().key_provider.load_private_key(key).ok());
     let key =

@@ -53,10 +53,11 @@ impl ResolvedConfig {
         // What would keep a client from being made is reported now, and not with the first request.
         config.auth_layer()?;
         config.extra_headers_layer()?;
+        let connectors = Connectors::new(&config)?;
         if config.proxy_url.is_some() {
             ClientBuilder::try_from(config.clone())?;
         }
-        Ok(Self { connectors: Connectors::new(&config)?, config, renew_at })
+        Ok(Self { connectors, config, renew_at })
     }
 
     /// Whether both have the same credentials and CA.

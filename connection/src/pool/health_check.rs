@@ -28,6 +28,8 @@ const MAX_FAILED_SEARCHES: u32 = 3;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 /// How long the requests on a replaced connection get to finish.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// On an ill server's connection, they are given up once none has made progress for this long.
+const STALL: Duration = Duration::from_secs(1);
 
 /// Checks a connection for as long as it is used, and then closes it.
 pub(super) async fn run(pool: Weak<PoolState>, connection: Arc<Http2Connection>) {
@@ -65,7 +67,7 @@ pub(super) async fn run(pool: Weak<PoolState>, connection: Arc<Http2Connection>)
     let deadline = Instant::now() + DRAIN_TIMEOUT;
     while connection.requests.load(Relaxed) > 0 && Instant::now() < deadline {
         connection.has_progressed.store(false, Relaxed);
-        sleep(Duration::from_millis(500)).await;
+        sleep(STALL).await;
         if is_ill && !connection.has_progressed.load(Relaxed) {
             break;
         }
@@ -75,11 +77,15 @@ pub(super) async fn run(pool: Weak<PoolState>, connection: Arc<Http2Connection>)
 
 /// A better connection, or `None` if this one's server is ready. It fails if no server is.
 async fn check(pool: &Pool, connection: &Http2Connection) -> Result<Option<Arc<Http2Connection>>, BoxError> {
-    let authorization = connection.authorization.lock().clone();
-    let mut answer = pin!(ask_readiness(pool, connection, authorization));
+    let ask = || ask_readiness(pool, connection, connection.authorization.lock().clone());
+    let mut answer = pin!(ask());
     match timeout(SLOW_ANSWER, &mut answer).await {
         Ok(Ok(())) => Ok(None),
-        Ok(Err(_)) => search(pool, connection).await.map(Some),
+        // One failure may be a slow moment of etcd, which a new connection to the same server would just miss.
+        Ok(Err(_)) => match tokio::join!(timeout(SLOW_ANSWER, ask()), search(pool, connection)) {
+            (Ok(Ok(())), _) => Ok(None),
+            (_, found) => found.map(Some),
+        },
         Err(_) => tokio::select! {
             Ok(()) = answer => Ok(None),
             found = search(pool, connection) => found.map(Some),

@@ -22,6 +22,8 @@ struct Faults {
     /// The connections below this number stay open, and are never read again.
     silent: watch::Sender<usize>,
     checks: watch::Sender<usize>,
+    /// The first check fails, and no other.
+    flickers: AtomicBool,
 }
 
 async fn serve(protocol: &[u8], max_streams: u32) -> (Pool, Arc<Faults>) {
@@ -71,7 +73,9 @@ fn answer(
 ) -> Response<BoxBody<Bytes, Infallible>> {
     let is_check = request.uri().path() == "/readyz";
     faults.checks.send_modify(|checks| *checks += usize::from(is_check));
-    let status = if is_check && number < faults.unready.load(Ordering::Relaxed) { 500 } else { 200 };
+    let is_unready =
+        || number < faults.unready.load(Ordering::Relaxed) || faults.flickers.swap(false, Ordering::Relaxed);
+    let status = if is_check && is_unready() { 500 } else { 200 };
     let frames =
         futures::stream::pending::<Result<Frame<Bytes>, _>>().take(request.uri().query().iter().len());
     let response = Response::builder().status(status).header("connection-number", number);
@@ -119,6 +123,15 @@ async fn an_unready_server_is_left_only_for_a_ready_one() {
     faults.unready.store(1, Ordering::Relaxed);
     until_broken(watch).await;
     assert!(open_watch(&pool).await.0 > 0);
+}
+
+#[tokio::test]
+async fn one_failed_check_costs_no_connection() {
+    let (pool, faults) = serve(b"h2", 100).await;
+    faults.flickers.store(true, Ordering::Relaxed);
+    let _watch = open_watch(&pool).await;
+    timeout(DEADLINE, faults.checks.subscribe().wait_for(|checks| *checks > 3)).await.unwrap().unwrap();
+    assert_eq!(open_watch(&pool).await.0, 0);
 }
 
 #[tokio::test]
