@@ -59,6 +59,16 @@ impl MetadataCache {
         self.0.all().iter().any(|informer| informer.store.read().find(term).next().is_some())
     }
 
+    /// Whether some resource is served and cannot be listed, so that its objects are not known.
+    #[doc(hidden)]
+    pub fn has_unlistable(&self) -> bool {
+        self.0
+            .all()
+            .iter()
+            .map(|informer| informer.sync_state())
+            .any(|state| state.unlistable && !state.unserved)
+    }
+
     /// How many objects of a resource a namespace has; `None` unless that resource is served and was listed.
     pub fn count(&self, resource: &Resource, namespace: &Namespace) -> Option<usize> {
         let informer =

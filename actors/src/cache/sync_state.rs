@@ -28,6 +28,8 @@ pub(crate) struct SyncState {
     pub unserved: bool,
     /// When its resource was last served, lists or watches of it kept failing.
     pub broken: bool,
+    /// The last request of a list or a watch failed. A list whose pages are coming has not failed, however long it takes.
+    pub failing: bool,
     /// Its watch was stopped for good, so nobody waits for it.
     pub retired: bool,
     /// A watch of it is open.

@@ -146,7 +146,7 @@ impl Reflector {
             Ok(listed) => listed,
             Err(error) if error.is(Failure::NotServed) => {
                 self.informer.sync_state.send_if_modified(|sync_state| {
-                    sync_state.unlistable |= is_discovered;
+                    (sync_state.unlistable, sync_state.failing) = (is_discovered, false);
                     !std::mem::replace(&mut sync_state.unserved, true)
                 });
                 return ReflectorState::Unserved;
@@ -202,6 +202,7 @@ impl Reflector {
     fn note_failure(&self, backoff: &mut WatchBackoff, began: Instant, error: &RequestError) -> Duration {
         let (resource, was_broken) = (&self.informer.resource, backoff.is_broken);
         let pause = backoff.fail(error.failure(), began, Instant::now());
+        self.set_failing(true);
         if backoff.is_broken && !was_broken {
             self.informer.sync_state.send_modify(|sync_state| sync_state.broken = true);
             warn!(%resource, %error, "cannot keep a cache current; retrying");
@@ -213,7 +214,14 @@ impl Reflector {
         pause.max(error.retry_after.unwrap_or_default())
     }
 
+    fn set_failing(&self, failing: bool) {
+        self.informer
+            .sync_state
+            .send_if_modified(|sync_state| std::mem::replace(&mut sync_state.failing, failing) != failing);
+    }
+
     fn note_success(&self, backoff: &mut WatchBackoff) {
+        self.set_failing(false);
         self.informer.sync_state.send_if_modified(|sync_state| std::mem::take(&mut sync_state.broken));
         if std::mem::take(backoff).is_broken {
             info!(resource = %self.informer.resource, "the cache is current again");

@@ -187,7 +187,7 @@ impl Reader {
     }
 
     /// Waits until the caches of [`MetadataCache`](crate::MetadataCache) are fresh enough. It does not wait for
-    /// a resource that cannot be listed.
+    /// a resource that cannot be listed, unless a controller has a view of it and `with` is `Now`.
     pub async fn catch_up(&self, with: CacheFreshness) -> Result<(), RequestError> {
         let (now, discovery) = (SyncTarget::now(), &self.context.discovery);
         match with {
@@ -203,7 +203,7 @@ impl Reader {
                 }
                 CacheFreshness::Predecessor => self.held.barrier.wait_for(&informers).await,
                 CacheFreshness::Now => {
-                    _ = join_all(informers.iter().map(|informer| informer.sync_to_if_listable(now))).await
+                    _ = join_all(informers.iter().map(|informer| informer.sync_to_if_served(now))).await
                 }
             }
             // A cache that has moved to another version of its resource has yet to catch up in that one.

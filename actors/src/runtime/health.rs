@@ -23,9 +23,11 @@ const LONGEST_TICK: Duration = Duration::from_secs(1);
 const BEHIND: Duration = Duration::from_secs(4);
 /// The controllers that read a cache that is this far behind are reported as waiting for it.
 const WAITING: Duration = Duration::from_secs(10);
-/// How long caches must have had no watch, while the API server took writes, before the replica cannot work.
+/// How long caches must have kept failing, while the API server took writes, before the replica cannot work.
 const DEAD: Duration = Duration::from_secs(60);
-const RECONNECT: Backoff = Backoff::new(Duration::from_secs(15), Duration::from_secs(300));
+const RECONNECT: Backoff = Backoff::new(Duration::from_secs(15), Duration::from_secs(60));
+/// If this many reconnections have not cured a cache, the cause lies elsewhere.
+const MAX_RECONNECTIONS: u32 = 4;
 /// After this long without a lag, the next one leads to a reconnection at once.
 const CALM: Duration = Duration::from_secs(60);
 
@@ -34,11 +36,11 @@ pub(super) struct HealthMonitor {
     informers: Vec<Arc<Informer>>,
     handle: RuntimeHandle,
     flags: BTreeMap<String, String>,
-    /// For how long too many controllers have had a cache without a watch.
+    /// For how long too many controllers have had a cache that keeps failing.
     dead_for: Duration,
-    reconnections: u32,
+    /// For each informer, how often its lag has led to a reconnection, and when it last lagged.
+    reconnections: Vec<(u32, Instant)>,
     reconnected_at: Instant,
-    lagged_at: Instant,
 }
 
 /// The lag by which a replica is compared with its peers. A first list takes as long as it takes, but a cache
@@ -59,15 +61,8 @@ impl HealthMonitor {
         flags: BTreeMap<String, String>,
     ) -> Self {
         let now = Instant::now();
-        Self {
-            informers,
-            handle,
-            flags,
-            dead_for: Duration::ZERO,
-            reconnections: 0,
-            reconnected_at: now,
-            lagged_at: now,
-        }
+        let reconnections = vec![(0, now); informers.len()];
+        Self { informers, handle, flags, dead_for: Duration::ZERO, reconnections, reconnected_at: now }
     }
 
     pub async fn run(&mut self) {
@@ -76,7 +71,7 @@ impl HealthMonitor {
             sleep(TICK).await;
             let elapsed = began.elapsed().min(LONGEST_TICK);
             // Without etcd the watches stay open and silent, and only failing writes show that.
-            if self.handle.membership().is_none_or(|membership| membership.status().renewing) {
+            if self.handle.membership().is_none_or(|membership| membership.status().steady) {
                 self.advance_clocks(elapsed);
                 self.reconnect_if_behind(Instant::now());
             }
@@ -88,9 +83,8 @@ impl HealthMonitor {
         let follows = |informer: &&Arc<Informer>| informer.sync_state().watching && informer.lag() < BEHIND;
         self.informers.iter().filter(follows).for_each(|informer| informer.advance_observed_time(elapsed));
 
-        // A watch that is merely slow does not count: KCM's would be as slow.
-        let is_dead =
-            |informer: &Arc<Informer>| !informer.sync_state().watching && comparable_lag(informer) >= BEHIND;
+        // A watch or a list that is merely slow does not count: KCM's would be as slow.
+        let is_dead = |informer: &Arc<Informer>| informer.sync_state().failing;
         let controllers = self.handle.started();
         let stopped =
             controllers.iter().filter(|running| running.context.setup.reads.declared().iter().any(is_dead));
@@ -99,17 +93,22 @@ impl HealthMonitor {
     }
 
     fn reconnect_if_behind(&mut self, now: Instant) {
-        let Some(informer) = self.informers.iter().find(|informer| comparable_lag(informer) >= BEHIND) else {
-            if now - self.lagged_at >= CALM {
-                self.reconnections = 0;
+        for (informer, (count, lagged_at)) in self.informers.iter().zip(&mut self.reconnections) {
+            let sync_state = informer.sync_state();
+            let is_listing = !sync_state.watching && !sync_state.failing;
+            if is_listing || comparable_lag(informer) < BEHIND {
+                *count = if now - *lagged_at < CALM { *count } else { 0 };
+                continue;
             }
-            return;
-        };
-        self.lagged_at = now;
-        if now - self.reconnected_at >= RECONNECT.after(self.reconnections) {
-            info!(resource = %informer.resource, "a cache is behind; reconnecting to the API server");
-            (self.reconnections, self.reconnected_at) = (self.reconnections.saturating_add(1), now);
-            self.handle.api().inspect(|api| api.reconnect());
+            *lagged_at = now;
+            // Caches often fall behind together, and one reconnection serves them all.
+            if *count < MAX_RECONNECTIONS
+                && now - self.reconnected_at >= RECONNECT.after(*count).max(BEHIND * 2)
+            {
+                info!(resource = %informer.resource, "a cache is behind; reconnecting to the API server");
+                (*count, self.reconnected_at) = (*count + 1, now);
+                self.handle.api().inspect(|api| api.reconnect());
+            }
         }
     }
 

@@ -42,6 +42,7 @@ impl Reflector {
         loop {
             let (request, body) =
                 pager.fetch(&list, &next, |page| async move { self.api.call(&page).await }).await?;
+            self.set_failing(false);
             let _timer = DecodeTimer::start(&self.api.metrics);
             let page: ListPage = request.parse(&body)?;
             for item in page.items.unwrap_or_default() {

@@ -17,6 +17,8 @@ use shoal_actors::{CacheFreshness, Failure, MetadataCache, Reader, RequestError,
 const RECORD: &str = "orphaning-owners";
 /// This many UIDs take 16 KB. Pruning them costs one list of every resource.
 const CAPACITY: usize = 400;
+/// While a resource cannot be listed, its dependents are not known, so the record grows until it nearly fills the Lease.
+const MAX_CAPACITY: usize = 4000;
 /// Pruning always keeps this many of the newest, for the dependents of a resource that cannot be listed just then.
 const ALWAYS_KEPT: usize = 50;
 /// How often a write is tried, as the other replicas compete for the record.
@@ -31,6 +33,10 @@ pub struct OrphaningRecord {
 }
 
 impl OrphaningRecord {
+    fn is_due_for_pruning(&self, has_unlistable: bool) -> bool {
+        self.owners.len() >= if has_unlistable { MAX_CAPACITY } else { CAPACITY }
+    }
+
     /// Drops the owners that no object refers to. The caches must have caught up since it was read.
     pub fn prune(&mut self, cache: &MetadataCache) {
         let newest = self.owners.split_off(self.owners.len().saturating_sub(ALWAYS_KEPT));
@@ -85,9 +91,12 @@ impl OrphaningOwners {
     async fn store_pending(&self, cache: &MetadataCache, writer: &Writer) -> Result<(), RequestError> {
         let record = writer.live().load_record::<OrphaningRecord>(RECORD).await?;
         let mut stored = record.value.clone();
-        if stored.owners.len() >= CAPACITY {
+        if stored.is_due_for_pruning(cache.has_unlistable()) {
             writer.live().catch_up(CacheFreshness::Now).await?;
-            stored.prune(cache);
+            // Catching up may have shown that a resource cannot be listed.
+            if stored.is_due_for_pruning(cache.has_unlistable()) {
+                stored.prune(cache);
+            }
         }
         let batch = self.pending.lock().clone();
         stored.owners.retain(|owner| !batch.contains(owner));
@@ -102,4 +111,19 @@ impl OrphaningOwners {
 
 fn is_lost_race(error: &RequestError) -> bool {
     error.is(Failure::Conflict) || error.is(Failure::AlreadyExists)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_owner_is_forgotten_while_a_resource_cannot_be_listed_and_the_lease_has_room() {
+        let uid = Uid::from("00000000-0000-0000-0000-000000000000");
+        let record = |owners| OrphaningRecord { owners: vec![uid.clone(); owners] };
+        let is_due =
+            |owners| [false, true].map(|has_unlistable| record(owners).is_due_for_pruning(has_unlistable));
+        assert_eq!([399, 400, MAX_CAPACITY].map(is_due), [[false, false], [true, false], [true, true]]);
+        assert!(serde_json::to_string(&record(MAX_CAPACITY)).unwrap().len() < 200 << 10);
+    }
 }
