@@ -13,6 +13,8 @@ use shoal_harness::{Cluster, Kind, deployment, pod_template};
 use shoal_sandbox::{Metrics, Signal, SimulatedNode};
 use tokio::time::{interval_at, sleep};
 
+use crate::setup::report;
+
 const NS: &str = "default";
 /// Of each kind of object, so that some are nearly certain to be in the restarting replica's share.
 const COUNT: usize = 12;
@@ -36,13 +38,13 @@ struct Times {
 
 #[tokio::test]
 async fn clocks_go_on_while_a_replica_is_killed_every_30_s() -> Result<()> {
-    with_a_restarting_replica(Signal::Kill, "shoal, SIGKILL").await
+    with_a_restarting_replica(Signal::Kill, "SIGKILL every 30 s").await
 }
 
 /// A replica that leaves gracefully gets its partitions back at once, so it must learn what its peers have seen.
 #[tokio::test]
 async fn clocks_go_on_while_a_replica_restarts_gracefully_every_30_s() -> Result<()> {
-    with_a_restarting_replica(Signal::Term, "shoal, SIGTERM").await
+    with_a_restarting_replica(Signal::Term, "SIGTERM every 30 s").await
 }
 
 /// The one that is killed is the leader at first, and may win the Lease again after each restart.
@@ -59,7 +61,7 @@ async fn kcm_killed_every_30_s() -> Result<()> {
         Ok(())
     })
     .await?;
-    println!("KCM, SIGKILL: {times:.1?}");
+    report("SIGKILL every 30 s", "KCM", format!("{times:.1?}"));
     Ok(())
 }
 
@@ -67,7 +69,7 @@ async fn start_cluster() -> Result<Cluster> {
     Cluster::bare(Cluster::sandbox().heartbeat(Duration::from_secs(2))).await
 }
 
-async fn with_a_restarting_replica(signal: Signal, title: &str) -> Result<()> {
+async fn with_a_restarting_replica(signal: Signal, fault: &str) -> Result<()> {
     let cluster = start_cluster().await?;
     cluster.start_ring(3, &FLAGS).await?;
     let mut restarting = cluster.replicas().remove(2);
@@ -77,7 +79,7 @@ async fn with_a_restarting_replica(signal: Signal, title: &str) -> Result<()> {
         Ok(())
     })
     .await?;
-    println!("{title}: {times:.1?}");
+    report(fault, "shoal", format!("{times:.1?}"));
     // A wait counts from the last heartbeat or the last high metric, which is up to a period before the fault.
     let bounds = [
         (&times.dead_nodes, 50.0, 3.0),

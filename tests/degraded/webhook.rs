@@ -15,6 +15,8 @@ use shoal_harness::{Cluster, pod_template, replica_set, until};
 use shoal_sandbox::TlsListener;
 use tokio::time::sleep;
 
+use crate::setup::report;
+
 const DELAY: Duration = Duration::from_secs(3);
 const SLOW: &str = "slow";
 const OTHER: &str = "other";
@@ -33,8 +35,8 @@ async fn a_slow_webhook_delays_only_its_own_namespace() -> Result<()> {
     // With one replica, all keys compete for the same workers and the same window.
     cluster.start_ring(1, &[]).await?;
     let [large, many] = measure(&cluster, "shoal").await?;
-    // Slow start takes seven rounds for 100 pods, and the bound leaves no room for an eighth.
-    ensure!(large.slow < 8 * DELAY, "{large:?}");
+    // KCM's slow start takes seven rounds for 100 pods.
+    ensure!(large.slow <= 7 * DELAY, "{large:?}");
     ensure!(large.other.max(many.other) <= Duration::from_secs(1), "{large:?} {many:?}");
     Ok(())
 }
@@ -55,9 +57,9 @@ async fn measure(cluster: &Cluster, manager: &str) -> Result<[Times; 2]> {
     first_pod(cluster, "early").await?;
     install_webhook(cluster).await?;
     let large = fill(cluster, "large", 1, 100).await?;
-    println!("{manager}, one ReplicaSet of 100: {large:.2?}");
+    report("a slow webhook, one ReplicaSet of 100", manager, format!("{large:.2?}"));
     let many = fill(cluster, "many", 40, 1).await?;
-    println!("{manager}, 40 ReplicaSets of 1: {many:.2?}");
+    report("a slow webhook, 40 ReplicaSets of 1", manager, format!("{many:.2?}"));
     Ok([large, many])
 }
 

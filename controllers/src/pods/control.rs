@@ -1,5 +1,7 @@
 //! Creates and deletes many pods at a time, with KCM's Events.
 
+use std::time::{Duration, Instant};
+
 use serde_json::Value;
 use shoal_actors::{Absent, Deletion, Event, Failure, Meta, RequestError, Writer};
 use tracing::debug;
@@ -9,6 +11,8 @@ use crate::views::pod::Pod;
 
 /// The largest window of flow control. With fewer, a large batch would wait for a slow webhook several times.
 const BATCH_CONCURRENCY: usize = 64;
+/// A batch that takes this long most likely waits for a webhook, so fewer and larger batches save time.
+const SLOW_BATCH: Duration = Duration::from_secs(2);
 
 /// Creates a pod from each body, in batches of 1, 2, 4 and so on, and stops after a batch with a failure.
 /// So a template that a quota or a webhook refuses costs one request and not hundreds.
@@ -22,15 +26,16 @@ pub async fn create_pods(
     slow_start(bodies.into_iter().map(|body| create_pod(writer, owner, body))).await
 }
 
-/// Runs `writes` in batches that double, until one has a failure.
+/// Runs `writes` in batches that double, or quadruple after a slow one, until one has a failure.
 pub async fn slow_start(
     writes: impl IntoIterator<Item: Future<Output = Result<(), RequestError>>>,
 ) -> Result<(), RequestError> {
     let mut writes = writes.into_iter().peekable();
     let mut size = 1_usize;
     while writes.peek().is_some() {
+        let began = Instant::now();
         write_all(BATCH_CONCURRENCY, writes.by_ref().take(size)).await.worst_error()?;
-        size = size.saturating_mul(2);
+        size = size.saturating_mul(if began.elapsed() >= SLOW_BATCH { 4 } else { 2 });
     }
     Ok(())
 }

@@ -26,7 +26,9 @@ const FIRST_WINDOW: f64 = 16.0;
 const MAX_WINDOW: f64 = 64.0;
 /// Below this latency, even the smallest window allows KCM's 20 requests a second.
 const MIN_DELAY: Duration = Duration::from_millis(200);
-/// Of the fast writes, one is noted in each such interval.
+/// A write that is this many times faster than a slow request shows that the two did not wait for the same thing.
+const OVERTAKING_FACTOR: u32 = 8;
+/// Of the writes that are sent in each such interval, the fastest is noted.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(20);
 /// How long, and for how many idle flows, what was learned about them is kept.
 const IDLE_RETENTION: Duration = Duration::from_secs(60);
@@ -85,8 +87,8 @@ pub(super) struct Windows {
     /// The flows that have requests in flight or waiting.
     active: HashMap<FlowKey, Flow>,
     idle: LruCache<FlowKey, (FlowLimits, Instant)>,
-    /// When recent fast writes were sent, in order.
-    fast_writes: VecDeque<Instant>,
+    /// When recent writes were sent, in order, and how long each took.
+    writes: VecDeque<(Instant, Duration)>,
     /// The last two namespaces that had a slow response, latest first, and when that came.
     slow_namespaces: [Option<(Namespace, Instant)>; 2],
     next_ticket: u64,
@@ -99,7 +101,7 @@ impl Windows {
             base_latency: Duration::from_secs(1),
             active: HashMap::new(),
             idle: LruCache::sparse(IDLE_FLOWS),
-            fast_writes: VecDeque::new(),
+            writes: VecDeque::new(),
             slow_namespaces: [None, None],
             next_ticket: 0,
         }
@@ -157,13 +159,13 @@ impl Windows {
             // The base latency creeps up, so that an API server that is always slow is not taken for a busy one.
             self.base_latency = latency.min(self.base_latency.mul_f64(1.01) + Duration::from_micros(10));
         }
+        if outcome == Outcome::Stored {
+            self.note_write(sent, latency);
+        }
         if outcome == Outcome::Throttled {
             limits.window = Some(scaled(self.window_of(limits), 0.5));
             self.shared = scaled(self.shared, 0.5);
-        } else if latency <= self.base_latency * 4 + Duration::from_millis(50) {
-            if outcome == Outcome::Stored {
-                self.note_fast_write(sent);
-            }
+        } else if latency <= self.fast_latency() {
             self.shared = grown(self.shared);
             limits = FlowLimits { window: limits.window.map(grown), delay: None };
         } else if (limits.delay.is_none() || in_flight == 1) && self.was_overtaken(sent, latency) {
@@ -188,19 +190,31 @@ impl Windows {
         limits.window.map_or(shared, |own| own.min(shared))
     }
 
-    fn note_fast_write(&mut self, sent: Instant) {
-        if self.fast_writes.back().is_none_or(|last| sent >= *last + SAMPLE_INTERVAL) {
-            self.fast_writes.push_back(sent);
-            let outdated = self.fast_writes.partition_point(|at| *at + REQUEST_TIMEOUT < sent);
-            self.fast_writes.drain(..outdated);
+    /// The highest latency that shows no queueing.
+    fn fast_latency(&self) -> Duration {
+        self.base_latency * 4 + Duration::from_millis(50)
+    }
+
+    fn note_write(&mut self, sent: Instant, latency: Duration) {
+        match self.writes.back_mut() {
+            Some(last) if sent < last.0 + SAMPLE_INTERVAL => {
+                if sent >= last.0 && latency < last.1 {
+                    *last = (sent, latency);
+                }
+            }
+            _ => self.writes.push_back((sent, latency)),
         }
+        let outdated = self.writes.partition_point(|(at, _)| *at + REQUEST_TIMEOUT < sent);
+        self.writes.drain(..outdated);
     }
 
     /// Whether a fast write began in the first half of a slow request. One that began later may only show that a
     /// stall of the whole API server had ended.
     fn was_overtaken(&self, sent: Instant, latency: Duration) -> bool {
-        let next = self.fast_writes.get(self.fast_writes.partition_point(|at| *at < sent));
-        latency >= MIN_DELAY && next.is_some_and(|at| *at < sent + latency / 2)
+        let fast = self.fast_latency().max(latency / OVERTAKING_FACTOR);
+        let later = self.writes.range(self.writes.partition_point(|(at, _)| *at < sent)..);
+        latency >= MIN_DELAY
+            && later.take_while(|(at, _)| *at < sent + latency / 2).any(|(_, took)| *took <= fast)
     }
 
     /// Returns whether another namespace had a slow response too, while this request was in flight.

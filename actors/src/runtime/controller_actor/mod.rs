@@ -184,11 +184,9 @@ impl ControllerActor {
 
     fn update_metrics(&mut self, ctx: &mut Context<Self>) {
         let (metrics, waiting) = (&self.context.metrics, self.queue.waiting());
-        // Keys that wait only for the slow keys of their own namespace are no reason to delay anyone's status.
-        let backlog = if self.workers.has_room() { 0 } else { waiting };
         self.context.backlog.report(
-            std::mem::replace(&mut self.reported_waiting, backlog),
-            backlog,
+            std::mem::replace(&mut self.reported_waiting, waiting),
+            waiting,
             Instant::now(),
         );
         metrics.queued.iter().for_each(|queued| _ = queued.set(waiting as i64));

@@ -29,11 +29,11 @@ impl Workers {
     }
 
     /// Whether a namespace without slow reconciles may start one.
-    pub fn has_room(&self) -> bool {
+    pub(super) fn has_room(&self) -> bool {
         self.counted(None) < self.limit
     }
 
-    pub fn has_room_for(&self, namespace: &Namespace) -> bool {
+    pub(super) fn has_room_for(&self, namespace: &Namespace) -> bool {
         self.counted(Some(namespace)) < self.limit
     }
 

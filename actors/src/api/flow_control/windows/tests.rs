@@ -66,10 +66,12 @@ fn one_flow_may_use_the_whole_window_and_still_leaves_room_for_others() {
 #[test]
 fn only_a_busy_api_server_shrinks_the_window_of_everyone() {
     // The requests of each round, and then the room for namespace `a` and for a third one.
-    let cases: [(&[(&str, u32)], _, _); 5] = [
+    let cases: [(&[(&str, u32)], _, _); 6] = [
         (&[("a", 3000)], Outcome::Stored, [4, 16]),
         (&[("a", 3000), ("b", 3000)], Outcome::Stored, [4, 4]),
         (&[("b", 2), ("a", 3000)], Outcome::Stored, [64, 18]),
+        // The API server is busy, and yet is not what delays `a`.
+        (&[("b", 300), ("a", 3000)], Outcome::Stored, [64, 16]),
         // A fast read may come from the API server's cache while etcd is overloaded.
         (&[("b", 2), ("a", 3000)], Outcome::Other, [4, 18]),
         (&[("a", 2)], Outcome::Throttled, [4, 4]),
