@@ -1,7 +1,7 @@
 //! Moves off a connection whose server cannot work.
 //!
 //! A server that has lost etcd still answers pings, and its watches stay open and silent. Its `/readyz` fails,
-//! so each connection in use asks for that. A connection is given up only for one whose server is ready: if
+//! so each connection asks for that. A connection is given up only for one whose server is ready: if
 //! all servers are ill alike, nothing is dropped.
 
 use std::pin::pin;
@@ -20,46 +20,52 @@ use super::http2::Http2Connection;
 use super::{Pool, PoolState, first_success};
 
 const INTERVAL: Duration = Duration::from_millis(1500);
+/// A balancer may have sent a new connection to a server that has long been ill.
+const FIRST_CHECK: Duration = Duration::from_millis(250);
 /// The API server gives etcd two seconds to answer its own check.
 const SLOW_ANSWER: Duration = Duration::from_millis(2500);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// After this many searches in vain, the pause between them grows no further.
 const MAX_FAILED_SEARCHES: u32 = 3;
-const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the requests on a replaced connection get to finish.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// On an ill server's connection, they are given up once none has made progress for this long.
 const STALL: Duration = Duration::from_secs(1);
 
 /// Checks a connection for as long as it is used, and then closes it.
-pub(super) async fn run(pool: Weak<PoolState>, connection: Arc<Http2Connection>) {
+pub(super) async fn run(pool: Weak<PoolState>, connection: Arc<Http2Connection>, mut was_ready: bool) {
     let (mut failed_searches, mut used_at, mut is_ill) = (0, Instant::now(), false);
-    while !is_ill && !connection.is_closed() && used_at.elapsed() < IDLE_TIMEOUT {
-        let is_asked = timeout(INTERVAL * (failed_searches + 1), connection.replace.notified()).await.is_ok();
-        if !connection.has_progressed.swap(false, Relaxed) && connection.streams() == 0 {
-            continue;
-        }
-        used_at = Instant::now();
+    let mut pause = if was_ready { INTERVAL } else { FIRST_CHECK };
+    loop {
+        let is_asked = timeout(pause, connection.replace.notified()).await.is_ok();
+        let is_idle = !connection.has_progressed.swap(false, Relaxed) && connection.streams() == 0;
+        used_at = if is_idle { used_at } else { Instant::now() };
         // Without its pool, the connection has credentials that were replaced.
         let Some(pool) = pool.upgrade().map(Pool) else { break };
+        if connection.is_closed() || used_at.elapsed() >= IDLE_TIMEOUT || is_idle && is_asked {
+            break;
+        }
         let found = if is_asked {
             search(&pool, &connection).await.map(Some)
         } else {
-            check(&pool, &connection).await
+            check(&pool, &connection, was_ready).await
         };
         match found {
-            Ok(None) => failed_searches = 0,
+            Ok(None) => (failed_searches, was_ready) = (0, true),
             Err(_) => failed_searches = MAX_FAILED_SEARCHES.min(failed_searches + 1),
             Ok(Some(better)) => {
-                pool.add(better);
-                if is_asked {
+                pool.add(better, true);
+                is_ill = !is_asked;
+                if is_ill {
+                    warn!("left a connection to an API server that was not ready, for one that is");
+                } else {
                     info!("reconnected to the API server");
-                    break;
                 }
-                warn!("left a connection to an API server that was not ready, for one that is");
-                is_ill = true;
+                break;
             }
         }
+        pause = INTERVAL * (failed_searches + 1);
     }
     if let Some(pool) = pool.upgrade() {
         pool.connections.lock().retain(|other| !Arc::ptr_eq(other, &connection));
@@ -76,11 +82,16 @@ pub(super) async fn run(pool: Weak<PoolState>, connection: Arc<Http2Connection>)
 }
 
 /// A better connection, or `None` if this one's server is ready. It fails if no server is.
-async fn check(pool: &Pool, connection: &Http2Connection) -> Result<Option<Arc<Http2Connection>>, BoxError> {
+async fn check(
+    pool: &Pool,
+    connection: &Http2Connection,
+    was_ready: bool,
+) -> Result<Option<Arc<Http2Connection>>, BoxError> {
     let ask = || ask_readiness(pool, connection, connection.authorization.lock().clone());
     let mut answer = pin!(ask());
     match timeout(SLOW_ANSWER, &mut answer).await {
         Ok(Ok(())) => Ok(None),
+        Ok(Err(_)) if !was_ready => search(pool, connection).await.map(Some),
         // One failure may be a slow moment of etcd, which a new connection to the same server would just miss.
         Ok(Err(_)) => match tokio::join!(timeout(SLOW_ANSWER, ask()), search(pool, connection)) {
             (Ok(Ok(())), _) => Ok(None),

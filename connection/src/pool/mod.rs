@@ -43,13 +43,15 @@ pub(crate) type ResponseBody = BoxBody<Bytes, hyper::Error>;
 #[error("cannot connect")]
 struct ConnectError(#[source] Arc<dyn std::error::Error + Send + Sync>);
 
+type Connecting = Shared<BoxFuture<'static, Result<(), ConnectError>>>;
+
 #[derive(Clone)]
 pub(crate) struct Pool(Arc<PoolState>);
 
 struct PoolState {
     connectors: Connectors,
     connections: Mutex<Vec<Arc<Http2Connection>>>,
-    connecting: Mutex<Option<Shared<BoxFuture<'static, Result<(), ConnectError>>>>>,
+    connecting: Mutex<Option<Connecting>>,
     /// For upgrades, and for a server that does not speak HTTP/2.
     http1: legacy::Client<Connector, Body>,
     is_http1: AtomicBool,
@@ -107,7 +109,7 @@ impl Pool {
             let task = tokio::spawn(async move {
                 let opened = first_success(|| Http2Connection::open(&pool.0.connectors)).await;
                 match opened.map_err(|error| ConnectError(error.into()))? {
-                    Some(connection) => pool.add(connection),
+                    Some(connection) => pool.add(connection, false),
                     None => pool.0.is_http1.store(true, Ordering::Relaxed),
                 }
                 Ok(())
@@ -125,9 +127,12 @@ impl Pool {
         attempt.await
     }
 
-    fn add(&self, connection: Arc<Http2Connection>) {
-        self.0.connections.lock().push(connection.clone());
-        tokio::spawn(health_check::run(Arc::downgrade(&self.0), connection));
+    /// A connection whose server was just ready is used before the others, which may be as ill as the one it replaces.
+    fn add(&self, connection: Arc<Http2Connection>, was_ready: bool) {
+        let mut connections = self.0.connections.lock();
+        let place = if was_ready { 0 } else { connections.len() };
+        connections.insert(place, connection.clone());
+        tokio::spawn(health_check::run(Arc::downgrade(&self.0), connection, was_ready));
     }
 }
 

@@ -22,8 +22,17 @@ struct Faults {
     /// The connections below this number stay open, and are never read again.
     silent: watch::Sender<usize>,
     checks: watch::Sender<usize>,
-    /// The first check fails, and no other.
+    /// The next check fails, and no other.
     flickers: AtomicBool,
+}
+
+impl Faults {
+    async fn until_checks(&self, count: usize) {
+        timeout(DEADLINE, self.checks.subscribe().wait_for(|checks| *checks >= count))
+            .await
+            .unwrap()
+            .unwrap();
+    }
 }
 
 async fn serve(protocol: &[u8], max_streams: u32) -> (Pool, Arc<Faults>) {
@@ -72,10 +81,10 @@ fn answer(
     faults: &Faults,
 ) -> Response<BoxBody<Bytes, Infallible>> {
     let is_check = request.uri().path() == "/readyz";
-    faults.checks.send_modify(|checks| *checks += usize::from(is_check));
     let is_unready =
         || number < faults.unready.load(Ordering::Relaxed) || faults.flickers.swap(false, Ordering::Relaxed);
     let status = if is_check && is_unready() { 500 } else { 200 };
+    faults.checks.send_modify(|checks| *checks += usize::from(is_check));
     let frames =
         futures::stream::pending::<Result<Frame<Bytes>, _>>().take(request.uri().query().iter().len());
     let response = Response::builder().status(status).header("connection-number", number);
@@ -116,7 +125,7 @@ async fn an_unready_server_is_left_only_for_a_ready_one() {
     let (pool, faults) = serve(b"h2", 100).await;
     faults.unready.store(usize::MAX, Ordering::Relaxed);
     let (_, mut watch) = open_watch(&pool).await;
-    timeout(DEADLINE, faults.checks.subscribe().wait_for(|checks| *checks > 3)).await.unwrap().unwrap();
+    faults.until_checks(4).await;
     assert!(watch.frame().now_or_never().is_none());
     assert_eq!(open_watch(&pool).await.0, 0);
 
@@ -128,10 +137,21 @@ async fn an_unready_server_is_left_only_for_a_ready_one() {
 #[tokio::test]
 async fn one_failed_check_costs_no_connection() {
     let (pool, faults) = serve(b"h2", 100).await;
-    faults.flickers.store(true, Ordering::Relaxed);
     let _watch = open_watch(&pool).await;
-    timeout(DEADLINE, faults.checks.subscribe().wait_for(|checks| *checks > 3)).await.unwrap().unwrap();
+    faults.until_checks(1).await;
+    faults.flickers.store(true, Ordering::Relaxed);
+    faults.until_checks(5).await;
     assert_eq!(open_watch(&pool).await.0, 0);
+}
+
+#[tokio::test]
+async fn an_idle_connection_to_an_unready_server_is_left_before_it_is_needed() {
+    let (pool, faults) = serve(b"h2", 100).await;
+    drop(open_watch(&pool).await);
+    faults.until_checks(1).await;
+    faults.unready.store(1, Ordering::Relaxed);
+    faults.until_checks(5).await;
+    assert!(open_watch(&pool).await.0 > 0);
 }
 
 #[tokio::test]

@@ -24,6 +24,9 @@ pub(super) enum SessionState {
     Rewound,
 }
 
+/// `ready`, `active`, `drained` and `standby`: the fields of whose change the peers must hear at once.
+type Announced = ([bool; 3], Option<Standby>);
+
 #[derive(Debug)]
 pub(super) struct MemberSession {
     pub slot: MemberSlot,
@@ -35,8 +38,8 @@ pub(super) struct MemberSession {
     /// When each unacknowledged renewal was sent.
     sent: BTreeMap<u64, Instant>,
     renewals: u64,
-    /// The last renewal's time, and its `ready`, `active`, `drained` and `standby`.
-    last: Option<(Instant, ([bool; 3], Option<Standby>))>,
+    /// The last renewal's time, and what it announced.
+    last: Option<(Instant, Announced)>,
     acknowledged: Option<RenewalAck>,
     /// When we last tried to free the slot.
     release_sent_at: Option<Instant>,
