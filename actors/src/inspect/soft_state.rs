@@ -1,11 +1,12 @@
 //! Reads this replica's soft state for a peer, and takes in that of a peer.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::time::sleep;
 
-use crate::cache::Observation;
+use crate::cache::{Informer, Observation};
 use crate::runtime::{CountKeys, RunningController, RuntimeHandle, SharedMemory};
 
 /// With these, a batch stays below 2 MiB.
@@ -13,6 +14,8 @@ const BATCH_OBSERVATIONS: usize = 2000;
 const BATCH_MEMORY_BYTES: usize = 512 << 10;
 /// The least time between two batches of news. What a replica shares in its last such interval is lost.
 const BATCH_INTERVAL: Duration = Duration::from_millis(50);
+/// A replica whose caches are further behind tells no observations.
+const MAX_LAG: Duration = Duration::from_secs(4);
 
 /// A part of one controller's soft state.
 #[derive(Debug, Default)]
@@ -76,7 +79,11 @@ impl RunningController {
 
     fn observations(&self) -> BoxStream<'static, SoftStateBatch> {
         let mut batches = Vec::new();
-        for (name, table) in &self.context.setup.soft_state.tables {
+        // A fact may rest on several caches, and only seem to hold because one of them lacks an object.
+        let is_current =
+            |informer: &Arc<Informer>| informer.sync_state().watching && informer.lag() < MAX_LAG;
+        let is_reliable = self.context.setup.reads.essential().all(is_current);
+        for (name, table) in self.context.setup.soft_state.tables.iter().filter(|_| is_reliable) {
             batches.extend(table.observations().chunks(BATCH_OBSERVATIONS).map(|chunk| SoftStateBatch {
                 table: (*name).into(),
                 observations: chunk.to_vec(),

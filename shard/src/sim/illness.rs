@@ -2,6 +2,7 @@
 
 use super::scenarios::{Outcome, ring, ring_of};
 use super::*;
+use crate::inspect::{KcmHolder, RingView};
 
 impl Simulation {
     /// Runs for `duration`, in which no partition may go unserved for longer than `bound`.
@@ -30,8 +31,7 @@ impl Simulation {
     }
 
     fn standby(&self, name: &str) -> Option<String> {
-        let view = crate::RingView::of(&RingId::default(), &self.store.snapshot(), crate::KcmHolder::Unknown)
-            .unwrap();
+        let view = RingView::of(&RingId::default(), &self.store.snapshot(), KcmHolder::Unknown).unwrap();
         view.members.into_iter().find(|member| member.identity.as_str() == name)?.standby
     }
 }

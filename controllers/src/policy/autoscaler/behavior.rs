@@ -10,6 +10,8 @@ use super::view::{Autoscaler, ScalingPolicy, ScalingRules, Spec, Status};
 
 /// The longest window or period that the API accepts.
 const MAX_WINDOW: SignedDuration = SignedDuration::from_hours(1);
+/// How long a key may be without an owner after a crash.
+const MAX_HANDOVER: Duration = Duration::from_secs(15);
 
 pub const ACTIVE: &str = "ScalingActive";
 pub const LIMITED: &str = "ScalingLimited";
@@ -128,8 +130,12 @@ impl ScaleHistory {
         }
         let shared_at = now.checked_sub(age).ok()?;
         let time = |millis| shared_at.checked_sub(SignedDuration::from_millis(millis)).unwrap_or(now);
-        let mut recommendations =
-            Vec::from_iter(shared.recommendations.into_iter().map(|it| (time(it.0), it.1)));
+        // A longer pause than a handover is an outage, in which nobody saw the demand stay low.
+        let unobserved = age.saturating_sub(sync_period.saturating_add(MAX_HANDOVER));
+        let observed_time = |millis| time(millis).checked_add(unobserved).unwrap_or(now);
+        let mut recommendations = Vec::from_iter(
+            shared.recommendations.into_iter().map(|(millis, replicas)| (observed_time(millis), replicas)),
+        );
         // Such later reconciles have repeated the last recommendation, perhaps until just now.
         let is_active = autoscaler.status.conditions.get(ACTIVE).is_some_and(|it| it.status == "True");
         if let Some((at, _)) = recommendations.last_mut().filter(|_| is_active && age >= sync_period) {

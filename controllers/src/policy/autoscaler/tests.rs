@@ -416,6 +416,7 @@ fn the_window_goes_on_after_a_move_unless_the_copy_may_lack_a_recommendation() {
         ("the owner has read other metrics since", fell, 10, "8", 6, None),
         ("it has changed the scale since", fell, 10, "7", 8, None),
         ("it may have seen the same high demand until now", &[(10, 6)], 600, "7", 6, None),
+        ("an outage came soon after the demand fell", &[(10, 6), (25, 1)], 600, "7", 6, None),
         ("it has seen the same low demand until now", fell, 600, "7", 6, Some(1)),
     ];
     for (name, demands, age, revision, current, expected) in cases {
