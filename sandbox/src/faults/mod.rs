@@ -6,6 +6,7 @@ mod balancer;
 mod discovery;
 mod proxy;
 mod tcp;
+mod upstream;
 mod watch;
 
 pub use self::api_server::ExtraApiServer;

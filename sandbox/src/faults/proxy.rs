@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use axum::body::{Body, Bytes};
 use http::header::{AUTHORIZATION, HOST, RETRY_AFTER, USER_AGENT};
-use http::{Method, Request, Response, StatusCode, Version};
+use http::{Method, Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::service::service_fn;
@@ -22,12 +22,13 @@ use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
 use super::discovery::HiddenApis;
+use super::upstream::Upstream;
 use super::watch::{WatchEnd, WatchFaults, relay};
 use crate::error::ActionContext;
 use crate::{Error, Result, Sandbox, pki, tls};
 
 /// How many requests one HTTP/2 connection may have open. It is the default of kube-apiserver.
-const MAX_STREAMS: u32 = 1000;
+const MAX_STREAMS: u32 = 100;
 
 /// A request, as a rule sees it.
 pub struct ProxiedRequest<'a> {
@@ -90,8 +91,8 @@ struct ProxyState {
 /// One connection of the controller manager, and the API server that it leads to.
 struct ProxiedConnection {
     state: Arc<ProxyState>,
-    manager: kube::Client,
-    anonymous: kube::Client,
+    manager: Upstream,
+    anonymous: Upstream,
     /// Closes the connection, as a server that has gone would.
     server_lost: Notify,
 }
@@ -125,9 +126,13 @@ impl Proxy {
             let listener = TcpListener::bind("127.0.0.1:0").await.during("listen for a proxy")?;
             addresses.push(listener.local_addr().during("listen for a proxy")?);
             let mut config = sandbox.controller_manager().config_at(*server);
-            let manager = kube::Client::try_from(config.clone()).during("build a client")?;
+            let upstream = |config: &kube::Config| match tls {
+                Some(_) => Upstream::http2(config, *server),
+                None => Upstream::http1(config),
+            };
+            let manager = upstream(&config)?;
             config.auth_info = Default::default();
-            let anonymous = kube::Client::try_from(config).during("build a client")?;
+            let anonymous = upstream(&config)?;
             let (state, tls) = (state.clone(), tls.clone());
             tasks.spawn(async move {
                 while let Ok((socket, _)) = listener.accept().await {
@@ -268,29 +273,23 @@ impl ProxiedConnection {
             ProxyAction::Misreport(code) => Ok(failure(code)),
             _ if is_watch && answer.status().is_success() => Ok(relay(path, answer, watch_faults)),
             _ if path == "/apis" && !hidden.is_empty() && answer.status().is_success() => {
-                let whole = answer.into_body().collect_bytes().await.map_err(io::Error::other)?;
+                let whole = answer.into_body().collect().await.map_err(io::Error::other)?.to_bytes();
                 Ok(Response::new(hidden.filter(&whole)?.into()))
             }
-            _ => Ok(answer.map(Body::new)),
+            _ => Ok(answer),
         }
     }
 
-    async fn forward(
-        self: Arc<Self>,
-        mut request: Request<Bytes>,
-    ) -> io::Result<Response<kube::client::Body>> {
-        // A request over HTTP/2 names the proxy in its URI.
-        *request.uri_mut() = request.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
-        *request.version_mut() = Version::HTTP_11;
+    async fn forward(self: Arc<Self>, mut request: Request<Bytes>) -> io::Result<Response<Body>> {
         let headers = request.headers_mut();
         headers.remove(HOST);
         let is_own = headers.get(AUTHORIZATION).is_some_and(|it| *it == self.state.own_token);
         if is_own {
             headers.remove(AUTHORIZATION);
         }
-        let answer = if is_own { &self.manager } else { &self.anonymous }.send(request.map(Into::into)).await;
+        let answer = if is_own { &self.manager } else { &self.anonymous }.send(request).await;
         self.state.in_flight.send_modify(|count| *count -= 1);
-        answer.inspect_err(|_| self.server_lost.notify_one()).map_err(io::Error::other)
+        answer.inspect_err(|_| self.server_lost.notify_one())
     }
 }
 

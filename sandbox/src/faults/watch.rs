@@ -38,7 +38,7 @@ pub(super) struct WatchFaults {
 
 struct WatchRelay {
     path: String,
-    upstream: kube::client::Body,
+    upstream: Body,
     watch_faults: watch::Receiver<WatchFaults>,
     cuts_before: u64,
     unsent: Vec<u8>,
@@ -50,7 +50,7 @@ struct WatchRelay {
 
 pub(super) fn relay(
     path: String,
-    answer: Response<kube::client::Body>,
+    answer: Response<Body>,
     watch_faults: watch::Receiver<WatchFaults>,
 ) -> Response<Body> {
     let (head, upstream) = answer.into_parts();
