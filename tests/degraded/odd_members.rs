@@ -159,7 +159,7 @@ async fn a_replica_with_another_ca_or_range_is_named_and_holds_nothing() -> Resu
         for replica in cluster.replicas() {
             replica.ready().await?;
         }
-        ensure!(cluster.replicas()[0].series("shoal_flag_differs", &[ODD, name]).await? > 0.0);
+        ensure!(odd.series("shoal_flag_differs", &[ODD, name]).await? > 0.0);
         ensure!(odd.series("shoal_standby", &[]).await? > 0.0);
         leave(&cluster, &odd).await?;
     }
