@@ -7,11 +7,11 @@ use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{Namespace, Service};
+use k8s_openapi::api::core::v1::{Namespace, Pod, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use serde_json::json;
 use shoal_harness::{Cluster, daemon_set, deployment, pod_template, shoal, stateful_set, until};
-use shoal_sandbox::Signal;
+use shoal_sandbox::{AuditEvent, Signal};
 
 use crate::setup::{REPLICAS, report_time, secs, working_canaries};
 
@@ -77,7 +77,12 @@ async fn run(cluster: &Cluster, setting: &str, failpoints: &str) -> Result<()> {
     cluster.wait_for::<StatefulSet>(NS, "db", "/status/readyReplicas", PODS_EACH).await?;
     cluster.wait_for::<DaemonSet>(NS, "agent", "/status/numberReady", 3).await?;
     cluster.wait_for::<Job>(NS, "batch", "/status/succeeded", PODS_EACH).await?;
-    ensure!(cluster.created("pods", NS)? == PODS, "{} pods were created", cluster.created("pods", NS)?);
+    // The audit log cannot count the creations: one whose sender has exited may be applied, and logged as failed.
+    let pods = cluster.list::<Pod>(NS, "").await?.len();
+    let is_pod_deletion =
+        |it: &&AuditEvent| it.verb == "delete" && it.object.resource == "pods" && it.object.namespace == NS;
+    let deleted = cluster.audit()?.iter().filter(is_pod_deletion).count();
+    ensure!((pods, deleted) == (PODS, 0), "{pods} pods exist, and {deleted} were deleted");
 
     let change = json!({"spec": {"template": {"metadata": {"annotations": {"version": "2"}}}}});
     try_join_all(names().map(async |name| cluster.patch::<Deployment>(NS, &name, &change).await)).await?;
