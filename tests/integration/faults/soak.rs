@@ -54,7 +54,8 @@ fn with_machines(cluster: ProxiedCluster) -> Result<ProxiedCluster> {
 }
 
 /// One round, unless `SHOAL_SOAK_MINUTES` asks for more.
-#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+// All traffic of the replicas goes through proxies on these threads, and one would starve on a busy machine.
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 #[ignore = "it is long; docs/guarantees.md has its command"]
 async fn the_promises_hold() -> Result<()> {
     let seed = setting("SHOAL_SOAK_SEED")?.unwrap_or(1);
