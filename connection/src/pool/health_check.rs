@@ -12,10 +12,12 @@ use std::time::Duration;
 use http::header::{AUTHORIZATION, USER_AGENT};
 use http::{HeaderValue, Request};
 use kube::client::Body;
+use tokio::time::error::Elapsed;
 use tokio::time::{Instant, sleep, timeout};
 use tower::BoxError;
 use tracing::{info, warn};
 
+use super::budget::BUDGET;
 use super::http2::Http2Connection;
 use super::{Pool, PoolState, first_success};
 
@@ -27,6 +29,8 @@ const SLOW_ANSWER: Duration = Duration::from_millis(2500);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// After this many searches in vain, the pause between them grows no further.
 const MAX_FAILED_SEARCHES: u32 = 3;
+/// A connection that lasted this long was a good replacement.
+const SETTLED: Duration = Duration::from_secs(40);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the requests on a replaced connection get to finish.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,9 +38,12 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 const STALL: Duration = Duration::from_secs(1);
 
 /// Checks a connection for as long as it is used, and then closes it.
-pub(super) async fn run(pool: Weak<PoolState>, connection: Arc<Http2Connection>, mut was_ready: bool) {
+pub(super) async fn run(pool: Weak<PoolState>, connection: Arc<Http2Connection>, replacements: u32) {
     let (mut failed_searches, mut used_at, mut is_ill) = (0, Instant::now(), false);
-    let mut pause = if was_ready { INTERVAL } else { FIRST_CHECK };
+    let (opened_at, mut was_ready) = (Instant::now(), replacements > 0);
+    // If replacing connections does not help, it only adds to the server's load, so it slows down.
+    let mut pause =
+        replacements.checked_sub(1).map_or(FIRST_CHECK, |earlier| INTERVAL * 2_u32.pow(earlier.min(4)));
     loop {
         let is_asked = timeout(pause, connection.replace.notified()).await.is_ok();
         let is_idle = !connection.has_progressed.swap(false, Relaxed) && connection.streams() == 0;
@@ -55,7 +62,11 @@ pub(super) async fn run(pool: Weak<PoolState>, connection: Arc<Http2Connection>,
             Ok(None) => (failed_searches, was_ready) = (0, true),
             Err(_) => failed_searches = MAX_FAILED_SEARCHES.min(failed_searches + 1),
             Ok(Some(better)) => {
-                pool.add(better, true);
+                connection.set_needed(false);
+                pool.add(
+                    better,
+                    if opened_at.elapsed() < SETTLED { replacements.saturating_add(1) } else { 1 },
+                );
                 is_ill = !is_asked;
                 if is_ill {
                     warn!("left a connection to an API server that was not ready, for one that is");
@@ -70,6 +81,7 @@ pub(super) async fn run(pool: Weak<PoolState>, connection: Arc<Http2Connection>,
     if let Some(pool) = pool.upgrade() {
         pool.connections.lock().retain(|other| !Arc::ptr_eq(other, &connection));
     }
+    connection.set_needed(false);
     let deadline = Instant::now() + DRAIN_TIMEOUT;
     while connection.requests.load(Relaxed) > 0 && Instant::now() < deadline {
         connection.has_progressed.store(false, Relaxed);
@@ -89,6 +101,7 @@ async fn check(
 ) -> Result<Option<Arc<Http2Connection>>, BoxError> {
     let ask = || ask_readiness(pool, connection, connection.authorization.lock().clone());
     let mut answer = pin!(ask());
+    connection.has_received.store(false, Relaxed);
     match timeout(SLOW_ANSWER, &mut answer).await {
         Ok(Ok(())) => Ok(None),
         Ok(Err(_)) if !was_ready => search(pool, connection).await.map(Some),
@@ -96,6 +109,11 @@ async fn check(
         Ok(Err(_)) => match tokio::join!(timeout(SLOW_ANSWER, ask()), search(pool, connection)) {
             (Ok(Ok(())), _) => Ok(None),
             (_, found) => found.map(Some),
+        },
+        // A server that is only busy goes on delivering, and a new connection would just jump its queue.
+        Err(_) if connection.has_received.load(Relaxed) => match answer.await {
+            Err(error) if !error.is::<Elapsed>() => search(pool, connection).await.map(Some),
+            _ => Ok(None),
         },
         Err(_) => tokio::select! {
             Ok(()) = answer => Ok(None),
@@ -106,8 +124,9 @@ async fn check(
 
 /// A new connection, whose server is ready.
 async fn search(pool: &Pool, old: &Http2Connection) -> Result<Arc<Http2Connection>, BoxError> {
-    let attempt = || async {
-        let new = Http2Connection::open(&pool.0.connectors).await?.ok_or("no HTTP/2")?;
+    let attempt = |_| async {
+        let permit = timeout(ANSWER_TIMEOUT, BUDGET.on_trial()).await?;
+        let new = Http2Connection::open(&pool.0.connectors, permit).await?.ok_or("no HTTP/2")?;
         let authorization = old.authorization.lock().clone();
         ask_readiness(pool, &new, authorization).await?;
         Ok(new)

@@ -18,6 +18,7 @@ use tokio::time::timeout;
 use tower::{BoxError, ServiceExt};
 
 use super::ResponseBody;
+use super::budget::ConnectionPermit;
 use crate::connector::{CONNECT_TIMEOUT, Connectors};
 
 /// How long the server may be silent before it gets a ping.
@@ -38,9 +39,13 @@ pub(super) struct Http2Connection {
     pub requests: AtomicUsize,
     /// Set whenever a request starts, or gets a part of its response.
     pub has_progressed: AtomicBool,
+    /// Set whenever a part of any response comes.
+    pub has_received: AtomicBool,
     /// The credentials of the last request, with which the connection is checked.
     pub authorization: Mutex<Option<HeaderValue>>,
     pub replace: Notify,
+    /// `None` once it is aborted.
+    permit: Mutex<Option<ConnectionPermit>>,
     /// Ends the connection's tasks, and so all its streams, when set or dropped.
     aborted: watch::Sender<bool>,
 }
@@ -53,7 +58,10 @@ pub(super) struct StreamPermit {
 
 impl Http2Connection {
     /// `None` if the server does not speak HTTP/2.
-    pub async fn open(connectors: &Connectors) -> Result<Option<Arc<Self>>, BoxError> {
+    pub async fn open(
+        connectors: &Connectors,
+        permit: ConnectionPermit,
+    ) -> Result<Option<Arc<Self>>, BoxError> {
         let connect =
             timeout(CONNECT_TIMEOUT, connectors.negotiating.clone().oneshot(connectors.server.clone()));
         let stream = connect.await.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))??;
@@ -90,8 +98,10 @@ impl Http2Connection {
             watches,
             requests,
             has_progressed,
+            has_received: AtomicBool::new(false),
             authorization,
             replace,
+            permit: Mutex::new(Some(permit)),
             aborted,
         })))
     }
@@ -104,8 +114,14 @@ impl Http2Connection {
         self.watches.load(Relaxed) + self.requests.load(Relaxed)
     }
 
+    /// Says whether requests depend on it, or it only finishes those that it has.
+    pub fn set_needed(&self, is_needed: bool) {
+        self.permit.lock().iter_mut().for_each(|permit| permit.set_needed(is_needed));
+    }
+
     pub fn abort(&self) {
         self.aborted.send_replace(true);
+        self.permit.lock().take();
     }
 
     /// A stream, unless the server's limit is reached. A request over the limit would wait for a watch to end.
@@ -133,6 +149,7 @@ impl StreamPermit {
         Ok(response.map(|body| {
             let body = body.map_frame(move |frame| {
                 self.note_progress();
+                self.connection.has_received.store(true, Relaxed);
                 frame
             });
             body.boxed()

@@ -4,6 +4,7 @@
 //! connection has reached. So each connection is checked by itself, and is replaced when another does better. A
 //! request is never sent twice: only one that surely was not sent moves to another connection.
 
+mod budget;
 mod health_check;
 mod http2;
 #[cfg(test)]
@@ -29,6 +30,7 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 use tower::BoxError;
 
+use self::budget::BUDGET;
 use self::http2::{Http2Connection, StreamPermit};
 use crate::connector::{Connector, Connectors};
 
@@ -107,9 +109,14 @@ impl Pool {
         let start = || {
             let pool = self.clone();
             let task = tokio::spawn(async move {
-                let opened = first_success(|| Http2Connection::open(&pool.0.connectors)).await;
+                let connectors = &pool.0.connectors;
+                let opened = first_success(|is_first| async move {
+                    let permit = if is_first { BUDGET.needed() } else { BUDGET.on_trial().await };
+                    Http2Connection::open(connectors, permit).await
+                })
+                .await;
                 match opened.map_err(|error| ConnectError(error.into()))? {
-                    Some(connection) => pool.add(connection, false),
+                    Some(connection) => pool.add(connection, 0),
                     None => pool.0.is_http1.store(true, Ordering::Relaxed),
                 }
                 Ok(())
@@ -127,26 +134,28 @@ impl Pool {
         attempt.await
     }
 
-    /// A connection whose server was just ready is used before the others, which may be as ill as the one it replaces.
-    fn add(&self, connection: Arc<Http2Connection>, was_ready: bool) {
+    /// `replacements` counts the connections that were replaced in quick succession up to this one. A replacement is
+    /// used before the others, which may be as ill as its predecessor.
+    fn add(&self, connection: Arc<Http2Connection>, replacements: u32) {
+        connection.set_needed(true);
         let mut connections = self.0.connections.lock();
-        let place = if was_ready { 0 } else { connections.len() };
+        let place = if replacements > 0 { 0 } else { connections.len() };
         connections.insert(place, connection.clone());
-        tokio::spawn(health_check::run(Arc::downgrade(&self.0), connection, was_ready));
+        tokio::spawn(health_check::run(Arc::downgrade(&self.0), connection, replacements));
     }
 }
 
 /// Starts further attempts while the earlier ones hang, as a balancer may have sent those to a dead machine. It
-/// fails once all that were started have failed.
+/// fails once all that were started have failed. `attempt` is told whether it is the first.
 async fn first_success<T, F: Future<Output = Result<T, BoxError>>>(
-    attempt: impl Fn() -> F,
+    attempt: impl Fn(bool) -> F,
 ) -> Result<T, BoxError> {
-    let (mut running, mut started) = (FuturesUnordered::from_iter([attempt()]), 1);
+    let (mut running, mut started) = (FuturesUnordered::from_iter([attempt(true)]), 1);
     loop {
         match timeout(ATTEMPT_DELAY, running.next()).await {
             Ok(Some(result)) if result.is_ok() || running.is_empty() => return result,
             Err(_) if started < MAX_ATTEMPTS => {
-                running.push(attempt());
+                running.push(attempt(false));
                 started += 1;
             }
             _ => {}
