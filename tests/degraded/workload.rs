@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet};
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Namespace, Pod, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
@@ -88,7 +88,8 @@ async fn run(cluster: &Cluster, setting: &str, failpoints: &str) -> Result<()> {
     try_join_all(names().map(async |name| cluster.patch::<Deployment>(NS, &name, &change).await)).await?;
     replicas[1].stop(Signal::Kill).await?;
     rolled_out(cluster, 2).await?;
-    ensure!(cluster.created("replicasets", NS)? == 2 * DEPLOYMENTS, "a revision was made twice");
+    let revisions = cluster.list::<ReplicaSet>(NS, "").await?.len();
+    ensure!(revisions == 2 * DEPLOYMENTS, "{DEPLOYMENTS} Deployments have {revisions} revisions");
 
     cluster.delete::<Namespace>("", NS).await?;
     cluster.wait_gone::<Namespace>("", NS).await?;
