@@ -6,6 +6,7 @@
 
 mod error;
 mod flow_control;
+mod list_limit;
 mod pager;
 mod request;
 mod token;
@@ -26,6 +27,8 @@ use tokio::time::timeout;
 pub use self::error::{Failure, RequestError};
 pub(crate) use self::flow_control::FlowControl;
 pub use self::flow_control::RateLimit;
+use self::list_limit::ListLimit;
+pub(crate) use self::list_limit::ListPermit;
 pub(crate) use self::pager::Pager;
 pub(crate) use self::request::{ListPage, PAGE_SIZE, Request};
 pub(crate) use self::token::ServiceAccountToken;
@@ -43,6 +46,7 @@ pub(crate) struct ApiServer {
     namespace: Arc<str>,
     user_agent: HeaderValue,
     pub metrics: Arc<Metrics>,
+    pub list_limit: Arc<ListLimit>,
 }
 
 impl ApiServer {
@@ -58,7 +62,14 @@ impl ApiServer {
         let host = config.cluster_url.authority().map_or("", |authority| authority.as_str());
         let host = host.rsplit('@').next().unwrap_or_default().into();
         let namespace = config.default_namespace.as_str().into();
-        let api = Self { connection: connect(config)?, host, namespace, user_agent, metrics };
+        let api = Self {
+            connection: connect(config)?,
+            host,
+            namespace,
+            user_agent,
+            metrics,
+            list_limit: Arc::new(ListLimit::new()),
+        };
         api.metrics.expect_requests(&api.host);
         Ok(api)
     }

@@ -36,7 +36,7 @@ use tracing::{debug, info, warn};
 use self::backoff::WatchBackoff;
 
 use super::{Backlog, CachedObject, Informer};
-use crate::api::{ApiServer, Failure, Request, RequestError, describe};
+use crate::api::{ApiServer, Failure, ListPermit, Request, RequestError, describe};
 use crate::backoff::Backoff;
 use crate::object::decode::{self, parse_revision};
 
@@ -138,11 +138,12 @@ impl Reflector {
         paused: Option<RunningWatch<'a>>,
         failures: &mut ListFailures,
     ) -> ReflectorState<'a> {
+        let permit = self.list_permit().await;
         let (began, is_first) = (Instant::now(), self.informer.sync_state().synced_at.is_none());
         // Nobody asked for a discovered resource by name, so nobody waits for one that cannot be listed.
         let is_discovered = self.informer.view.is_none();
         self.informer.lag.lock().on_watch_stopped(began);
-        let (version, was_current) = match self.list().await {
+        let (version, was_current) = match permit.run(self.list()).await {
             Ok(listed) => listed,
             Err(error) if error.is(Failure::NotServed) => {
                 self.informer.sync_state.send_if_modified(|sync_state| {
@@ -176,6 +177,14 @@ impl Reflector {
             watch: resumed.unwrap_or_else(open),
             earliest_relist: Instant::now() + delay,
         }
+    }
+
+    /// A resource that is broken may hang at every attempt, so it takes no permits from the others.
+    async fn list_permit(&self) -> ListPermit<'_> {
+        if self.informer.sync_state().broken {
+            return ListPermit::default();
+        }
+        self.api.list_limit.acquire(self.informer.view.is_none()).await
     }
 
     fn request(&self) -> Request {

@@ -223,8 +223,8 @@ async fn become_ready(required: Vec<Arc<Informer>>, handle: RuntimeHandle, mut m
             informer.wait_until(|sync_state| sync_state.has_synced() || sync_state.unlistable)
         }))
         .await;
-        let controllers =
-            handle.started().iter().map(|running| until_synced(running.context.setup.reads.declared()));
+        let reads = handle.started().iter().map(|running| running.context.setup.reads.declared());
+        let controllers = reads.filter(|informers| !informers.is_empty()).map(until_synced);
         controllers.collect::<FuturesUnordered<_>>().next().await;
     };
     tokio::select! {

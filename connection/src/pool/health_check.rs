@@ -12,7 +12,6 @@ use std::time::Duration;
 use http::header::{AUTHORIZATION, USER_AGENT};
 use http::{HeaderValue, Request};
 use kube::client::Body;
-use tokio::time::error::Elapsed;
 use tokio::time::{Instant, sleep, timeout};
 use tower::BoxError;
 use tracing::{info, warn};
@@ -26,7 +25,7 @@ const INTERVAL: Duration = Duration::from_millis(1500);
 const FIRST_CHECK: Duration = Duration::from_millis(250);
 /// The API server gives etcd two seconds to answer its own check.
 const SLOW_ANSWER: Duration = Duration::from_millis(2500);
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(7);
 /// After this many searches in vain, the pause between them grows no further.
 const MAX_FAILED_SEARCHES: u32 = 3;
 /// A connection that lasted this long was a good replacement.
@@ -53,6 +52,7 @@ pub(super) async fn run(pool: Weak<PoolState>, connection: Arc<Http2Connection>,
         if connection.is_closed() || used_at.elapsed() >= IDLE_TIMEOUT || is_idle && is_asked {
             break;
         }
+        let began = Instant::now();
         let found = if is_asked {
             search(&pool, &connection).await.map(Some)
         } else {
@@ -76,7 +76,8 @@ pub(super) async fn run(pool: Weak<PoolState>, connection: Arc<Http2Connection>,
                 break;
             }
         }
-        pause = INTERVAL * (failed_searches + 1);
+        // A server that is slow to answer is asked less often.
+        pause = (INTERVAL * (failed_searches + 1)).max(began.elapsed().min(ANSWER_TIMEOUT) * 2);
     }
     if let Some(pool) = pool.upgrade() {
         pool.connections.lock().retain(|other| !Arc::ptr_eq(other, &connection));
@@ -110,10 +111,11 @@ async fn check(
             (Ok(Ok(())), _) => Ok(None),
             (_, found) => found.map(Some),
         },
-        // A server that is only busy goes on delivering, and a new connection would just jump its queue.
+        // A server that answers pings is only busy, and new connections would add to its load. But behind a proxy
+        // that answers them itself, a server that never replies must be left too.
         Err(_) if connection.has_received.load(Relaxed) => match answer.await {
-            Err(error) if !error.is::<Elapsed>() => search(pool, connection).await.map(Some),
-            _ => Ok(None),
+            Ok(()) => Ok(None),
+            Err(_) => search(pool, connection).await.map(Some),
         },
         Err(_) => tokio::select! {
             Ok(()) = answer => Ok(None),

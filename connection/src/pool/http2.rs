@@ -19,11 +19,14 @@ use tower::{BoxError, ServiceExt};
 
 use super::ResponseBody;
 use super::budget::ConnectionPermit;
+use super::observed_stream::ObservedStream;
 use crate::connector::{CONNECT_TIMEOUT, Connectors};
 
 /// How long the server may be silent before it gets a ping.
-const PING_INTERVAL: Duration = Duration::from_secs(2);
-const PING_TIMEOUT: Duration = Duration::from_secs(5);
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+/// It is as long as client-go's, so that a starved server keeps its connections. The health check leaves a silent
+/// server sooner, if another is ready.
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
 /// How much of one response may wait unread.
 const STREAM_WINDOW: u32 = 1 << 20;
 /// It is large, so that watches which are not being read cannot stop the other streams.
@@ -39,8 +42,8 @@ pub(super) struct Http2Connection {
     pub requests: AtomicUsize,
     /// Set whenever a request starts, or gets a part of its response.
     pub has_progressed: AtomicBool,
-    /// Set whenever a part of any response comes.
-    pub has_received: AtomicBool,
+    /// Set whenever the server sends anything, if only the answer to a ping.
+    pub has_received: Arc<AtomicBool>,
     /// The credentials of the last request, with which the connection is checked.
     pub authorization: Mutex<Option<HeaderValue>>,
     pub replace: Notify,
@@ -68,6 +71,8 @@ impl Http2Connection {
         if !stream.connected().is_negotiated_h2() {
             return Ok(None);
         }
+        let has_received = Arc::<AtomicBool>::default();
+        let stream = ObservedStream { stream, has_received: has_received.clone() };
         let (aborted, executor) = watch::channel(false);
         let executor = AbortableExecutor(executor);
         let (sender, driver) = http2::Builder::new(executor.clone())
@@ -98,7 +103,7 @@ impl Http2Connection {
             watches,
             requests,
             has_progressed,
-            has_received: AtomicBool::new(false),
+            has_received,
             authorization,
             replace,
             permit: Mutex::new(Some(permit)),
@@ -149,7 +154,6 @@ impl StreamPermit {
         Ok(response.map(|body| {
             let body = body.map_frame(move |frame| {
                 self.note_progress();
-                self.connection.has_received.store(true, Relaxed);
                 frame
             });
             body.boxed()

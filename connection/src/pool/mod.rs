@@ -7,6 +7,7 @@
 mod budget;
 mod health_check;
 mod http2;
+mod observed_stream;
 #[cfg(test)]
 mod tests;
 
