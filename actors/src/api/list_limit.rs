@@ -1,7 +1,9 @@
-//! Limits how many informers of one replica list, or open a watch, at the same time.
+//! Limits how many informers of one replica list at the same time.
 //!
 //! Over HTTP/2 nothing else paces them. Replicas that start together would send a thousand lists at once, which
 //! would all time out and be sent again.
+//!
+//! Watches take no permits. A watch is not polled while its informer lists, so it would keep one that the list needs.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -20,7 +22,7 @@ pub(crate) struct ListLimit {
     discovered: Semaphore,
 }
 
-/// The right to one list, or to open one watch. The default is one that counts against no limit.
+/// The right to one list. The default is one that counts against no limit.
 #[derive(Default)]
 pub(crate) struct ListPermit<'a>(Option<SemaphorePermit<'a>>);
 

@@ -87,7 +87,7 @@ impl Reflector {
         backoff: &mut WatchBackoff,
     ) -> Result<(), RequestError> {
         let request = self.request().watch(&version.0, rand::random_range(300..600));
-        let mut body = self.list_permit().await.run(self.api.open(&request)).await?;
+        let mut body = self.api.open(&request).await?;
         self.note_success(backoff);
         let _open = WatchingGuard::new(&self.informer);
         let (mut buffer, mut applied) = (Vec::new(), Instant::now());
