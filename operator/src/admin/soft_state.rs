@@ -60,13 +60,13 @@ pub async fn watch_peers(admin: &AdminService) -> Infallible {
     loop {
         // An observation counts only if this replica's caches show the same, so they must be filled first.
         has_been_ready |= admin.runtime.is_ready();
-        if let Ok(view) = admin.view() {
+        if has_been_ready && let Ok(view) = admin.view() {
             let peers = Vec::from_iter(view.members.iter().filter(|it| !admin.peering.is_self(it)));
             let is_peer = |incarnation: &Incarnation| peers.iter().any(|it| it.incarnation == *incarnation);
             watches.extract_if(|incarnation, _| !is_peer(incarnation)).for_each(|(_, watch)| watch.abort());
             while tasks.try_join_next().is_some() {}
             synced.retain(is_peer);
-            for &peer in peers.iter().filter(|_| has_been_ready) {
+            for &peer in &peers {
                 let start = || tasks.spawn(watch_peer(admin.clone(), peer.clone(), report.clone()));
                 watches.entry(peer.incarnation).or_insert_with(start);
             }

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{
     Api,
@@ -14,6 +14,7 @@ use super::{LeaseKey, LeaseReply, LeaseRequest, LeaseSnapshot, StoredLease, code
 use crate::ids::{Revision, RingError, RingId, causes};
 
 const WATCH_SECONDS: u32 = 240;
+const MAX_BATCH: usize = 256;
 
 /// A client for the Leases of one ring.
 #[derive(Clone)]
@@ -87,7 +88,7 @@ impl LeaseClient {
         Ok(LeaseSnapshot { revision, leases: leases.collect::<Result<_, RingError>>()? })
     }
 
-    /// Reports a snapshot after every change, until something fails.
+    /// Reports a snapshot after each batch of changes, until something fails.
     pub async fn list_and_watch(&self, report: impl Fn(LeaseSnapshot)) -> Result<Infallible, RingError> {
         loop {
             // A connection that died silently never ends the watch by itself.
@@ -102,25 +103,31 @@ impl LeaseClient {
         report(snapshot.clone());
         let to_ring_error = |error| self.to_ring_error("watch", LeaseKey::Table, error);
         let (api, params) = (self.api(LeaseKey::Table)?, WatchParams::default().timeout(WATCH_SECONDS));
-        let mut events =
-            api.watch(&params, &snapshot.revision.to_string()).await.map_err(to_ring_error)?.boxed();
-        while let Some(event) = events.try_next().await.map_err(to_ring_error)? {
-            let (lease, exists) = match event {
-                WatchEvent::Added(lease) | WatchEvent::Modified(lease) => (lease, true),
-                WatchEvent::Deleted(lease) => (lease, false),
-                WatchEvent::Bookmark(_) => continue,
-                WatchEvent::Error(status) if status.code == 410 => break,
-                WatchEvent::Error(status) => return Err(to_ring_error(kube::Error::Api(status))),
-            };
-            let Some(key) = LeaseKey::of(&self.ring, &lease) else { continue };
-            let stored = self.decode(key, lease)?;
-            snapshot.revision = stored.revision;
-            if exists {
-                snapshot.leases.insert(key, stored)
-            } else {
-                snapshot.leases.remove(&key)
-            };
-            report(snapshot.clone());
+        let events = api.watch(&params, &snapshot.revision.to_string()).await.map_err(to_ring_error)?;
+        // A member that has fallen behind decides only on the newest of the snapshots that wait.
+        let mut batches = events.boxed().ready_chunks(MAX_BATCH);
+        while let Some(batch) = batches.next().await {
+            let before = snapshot.revision;
+            for event in batch {
+                let (lease, exists) = match event.map_err(to_ring_error)? {
+                    WatchEvent::Added(lease) | WatchEvent::Modified(lease) => (lease, true),
+                    WatchEvent::Deleted(lease) => (lease, false),
+                    WatchEvent::Bookmark(_) => continue,
+                    WatchEvent::Error(status) if status.code == 410 => return Ok(()),
+                    WatchEvent::Error(status) => return Err(to_ring_error(kube::Error::Api(status))),
+                };
+                let Some(key) = LeaseKey::of(&self.ring, &lease) else { continue };
+                let stored = self.decode(key, lease)?;
+                snapshot.revision = stored.revision;
+                if exists {
+                    snapshot.leases.insert(key, stored)
+                } else {
+                    snapshot.leases.remove(&key)
+                };
+            }
+            if snapshot.revision != before {
+                report(snapshot.clone());
+            }
         }
         Ok(())
     }

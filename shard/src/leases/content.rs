@@ -82,6 +82,22 @@ impl LeaseSnapshot {
         self.leases.get(&LeaseKey::Slot(number))?.member_lease()
     }
 
+    /// Whether members have done nothing but renew their Leases since `earlier`.
+    pub fn has_only_renewals_since(&self, earlier: &Self) -> bool {
+        let is_renewal = |before: &MemberLease, after: &MemberLease| {
+            let mut renewed = before.clone();
+            if let (Some(member), Some(after)) = (&mut renewed.member, &after.member) {
+                member.renewal = after.renewal;
+            }
+            renewed == *after
+        };
+        self.leases.keys().eq(earlier.leases.keys())
+            && earlier.leases.values().zip(self.leases.values()).all(|(before, after)| {
+                before.revision == after.revision
+                    || before.member_lease().zip(after.member_lease()).is_some_and(|(a, b)| is_renewal(a, b))
+            })
+    }
+
     /// The occupied slots, in order.
     pub fn members(&self) -> impl Iterator<Item = (&MemberSlot, &MemberInfo)> {
         let slots = self.leases.values().filter_map(StoredLease::member_lease);

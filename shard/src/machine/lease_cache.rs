@@ -16,6 +16,11 @@ pub(super) struct LeaseCache {
     pub snapshot: Option<LeaseSnapshot>,
     /// The highest revision that etcd is known to have reached.
     pub min_revision: Revision,
+    /// The revision of the last snapshot that brought more than renewals. In a large ring nearly all bring only
+    /// those, and need no new comparison or placement.
+    pub changed_at: Revision,
+    /// How long this member's requests take. On a slow server, a list would be no quicker than the watch.
+    pub latency: Duration,
     expected: Revision,
     list_at: Instant,
     pub listing: bool,
@@ -24,7 +29,15 @@ pub(super) struct LeaseCache {
 impl LeaseCache {
     pub fn new(now: Instant) -> Self {
         let none = Revision::default();
-        Self { snapshot: None, min_revision: none, expected: none, list_at: now, listing: false }
+        Self {
+            snapshot: None,
+            min_revision: none,
+            changed_at: none,
+            latency: Duration::ZERO,
+            expected: none,
+            list_at: now,
+            listing: false,
+        }
     }
 
     pub fn revision(&self) -> Revision {
@@ -40,6 +53,9 @@ impl LeaseCache {
             self.list_at = now + WATCH_SILENCE;
         }
         self.min_revision = self.min_revision.max(snapshot.revision);
+        if !self.snapshot.as_ref().is_some_and(|earlier| snapshot.has_only_renewals_since(earlier)) {
+            self.changed_at = snapshot.revision;
+        }
         self.snapshot = Some(snapshot);
         true
     }
@@ -48,7 +64,7 @@ impl LeaseCache {
     pub fn expect(&mut self, now: Instant, revision: Revision) {
         if revision > self.revision() {
             self.expected = self.expected.max(revision);
-            self.list_at = self.list_at.min(now + WATCH_GRACE);
+            self.list_at = self.list_at.min(now + WATCH_GRACE + self.latency * 2);
         }
     }
 

@@ -346,6 +346,7 @@ impl OwnershipMachine {
         if state == SessionState::Ended {
             self.rebalancer.wait_for(stored.revision);
         }
+        self.cache.latency = session.latency.typical();
         self.cache.expect(now, stored.revision);
         let active = stored
             .member_lease()

@@ -72,9 +72,10 @@ impl Rebalancer {
         &mut self,
         now: Instant,
         snapshot: &LeaseSnapshot,
+        changed_at: Revision,
     ) -> Option<BTreeSet<ControllerName>> {
         let table = snapshot.table()?;
-        if self.targets_revision.replace(snapshot.revision) == Some(snapshot.revision) {
+        if self.targets_revision.replace(changed_at) == Some(changed_at) {
             return None;
         }
         let active = snapshot.members().filter(|(slot, member)| member.active && slot.table == table.id);

@@ -41,7 +41,7 @@ impl OwnershipMachine {
 
     fn decide_activity(&mut self, now: Instant, is_shortening: bool) {
         let (Some(session), Some(snapshot)) = (&self.session, &self.cache.snapshot) else { return };
-        let compared = Some((snapshot.revision, session.slot.incarnation));
+        let compared = Some((self.cache.changed_at, session.slot.incarnation));
         if std::mem::replace(&mut self.compared, compared) != compared {
             self.standby.compare(now, &self.member, session, snapshot);
         }
@@ -144,7 +144,7 @@ impl OwnershipMachine {
         let mut events = Vec::new();
         if let Some(common) = self
             .rebalancer
-            .update_targets(now, snapshot)
+            .update_targets(now, snapshot, self.cache.changed_at)
             .filter(|common| Some(common) != self.serving.as_ref())
         {
             if !common.is_superset(&self.member.controllers) {
