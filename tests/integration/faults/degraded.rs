@@ -16,7 +16,8 @@ use shoal_harness::{Canaries, Replica, replica_set, until};
 use shoal_sandbox::Signal;
 use shoal_sandbox::faults::{ExtraApiServer, ProxyAction};
 
-use super::proxied::{ProxiedCluster, ReplicaSlot};
+use super::progress::lease_lengthening;
+use super::proxied::{Front, ProxiedCluster, ReplicaSlot};
 use super::round::{put, remove};
 use super::slow_webhook::with_slow_webhook;
 
@@ -116,19 +117,20 @@ struct Injection<'a> {
 impl Injection<'_> {
     /// Moves every connection to the second API server, since earlier faults have driven the replicas off it.
     async fn use_only_second_server(&self) -> Result<&ExtraApiServer> {
-        for slot in &self.cluster.slots {
-            let balancer = slot.balancer.as_ref().context("no balancer")?;
-            balancer.set_servers(&slot.proxy.addresses()[1..]);
-            balancer.close_connections();
+        for front in self.fronts() {
+            front.balancer.set_servers(&front.servers[1..]);
+            front.balancer.close_connections();
         }
         self.canaries.served_within(LIMIT).await.context("after every connection was closed")?;
         self.cluster.second_server.as_ref().context("no second API server")
     }
 
     fn use_both_servers(&self) {
-        for slot in &self.cluster.slots {
-            slot.balancer.iter().for_each(|balancer| balancer.set_servers(slot.proxy.addresses()));
-        }
+        self.fronts().for_each(|front| front.balancer.set_servers(&front.servers));
+    }
+
+    fn fronts(&self) -> impl Iterator<Item = &Front> {
+        self.cluster.slots.iter().flat_map(|slot| &slot.front)
     }
 
     async fn restart(&self, slot: &ReplicaSlot, signal: Signal) -> Result<()> {
@@ -148,19 +150,23 @@ impl Injection<'_> {
     async fn lose_power(&self) -> Result<Duration> {
         let server = self.use_only_second_server().await?;
         self.use_both_servers();
+        let limit = LIMIT + lease_lengthening(self.cluster).await?;
         self.slot.replica().context("an empty slot")?.signal(Signal::Stop)?;
         server.lose_power()?;
-        let longest = self.canaries.served_within(LIMIT).await?;
+        self.fronts().for_each(|front| front.second_link.set_silent(true));
+        let longest = self.canaries.served_within(limit).await?;
         self.slot.stop_replica(Signal::Kill).await?;
         server.restart(self.cluster).await?;
+        self.fronts().for_each(|front| front.second_link.set_silent(false));
         self.cluster.start_in(self.slot).map(|()| longest)
     }
 
     async fn slow_etcd(&self) -> Result<Duration> {
         let link = self.use_only_second_server().await?.etcd_link();
+        let limit = LIMIT_ON_SLOW_ETCD + lease_lengthening(self.cluster).await?;
         link.set_round_trip(Duration::from_millis(1600));
         self.slot.stop_replica(Signal::Kill).await?;
-        let longest = self.canaries.served_within(LIMIT_ON_SLOW_ETCD).await?;
+        let longest = self.canaries.served_within(limit).await?;
         link.set_round_trip(Duration::ZERO);
         self.use_both_servers();
         self.cluster.start_in(self.slot).map(|()| longest)
@@ -192,8 +198,9 @@ impl Injection<'_> {
         let mut longest = Duration::ZERO;
         for _ in 0..2 {
             self.cluster.settled().await?;
+            let limit = LIMIT + lease_lengthening(self.cluster).await?;
             self.restart(self.slot, Signal::Kill).await?;
-            longest = longest.max(self.canaries.served_within(LIMIT).await?);
+            longest = longest.max(self.canaries.served_within(limit).await?);
         }
         Ok(longest)
     }

@@ -3,6 +3,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
+use std::net::SocketAddr;
 use std::ops::Deref;
 use std::process::Command;
 use std::sync::Arc;
@@ -19,12 +20,20 @@ use super::oracles::{AuditedWrite, WriteHistory};
 /// The soft limit that most systems give a service.
 const OPEN_FILES: u32 = 1024;
 
+/// With two API servers, what is in front of a replica's proxy.
+pub struct Front {
+    pub balancer: Balancer,
+    /// What the balancer connects to for each server.
+    pub servers: [SocketAddr; 2],
+    /// The way to the second. The proxy answers handshakes and pings by itself, which a dead machine would not.
+    pub second_link: TcpProxy,
+}
+
 /// The identity, port and proxies of one replica. They outlast its process, so a slot may be empty.
 pub struct ReplicaSlot {
     pub identity: String,
     pub proxy: Proxy,
-    /// With two API servers, it is in front of the proxy's address for each.
-    pub balancer: Option<Balancer>,
+    pub front: Option<Front>,
     pub peers: TcpProxy,
     grpc: Port,
     replica: RefCell<Option<Arc<Replica>>>,
@@ -86,18 +95,19 @@ impl ProxiedCluster {
     ) -> Result<Self> {
         let mut made = Vec::new();
         for index in 0..slots {
-            let (proxy, balancer) = match &second_server {
+            let (proxy, front) = match &second_server {
                 None => (Proxy::start(&cluster).await?, None),
                 Some(second) => {
                     let proxy =
                         Proxy::start_tls(&cluster, &[cluster.api_server_address(), second.address()]).await?;
-                    let balancer = Balancer::start(proxy.addresses()).await?;
-                    (proxy, Some(balancer))
+                    let second_link = TcpProxy::to(proxy.addresses()[1]).await?;
+                    let servers = [proxy.addresses()[0], second_link.address()];
+                    (proxy, Some(Front { balancer: Balancer::start(&servers).await?, servers, second_link }))
                 }
             };
             let grpc = free_port()?;
             let (identity, peers) = (format!("shoal-{index}"), TcpProxy::to(grpc.addr()).await?);
-            made.push(ReplicaSlot { identity, proxy, balancer, peers, grpc, replica: RefCell::default() });
+            made.push(ReplicaSlot { identity, proxy, front, peers, grpc, replica: RefCell::default() });
         }
         let dir = cluster.dir().to_string_lossy();
         let flags = cluster.key_flags().into_iter().chain(flags.iter().map(|it| it.replace("{dir}", &dir)));
@@ -114,7 +124,7 @@ impl ProxiedCluster {
             format!("--grpc-bind={}", slot.grpc),
             format!("--advertise-address={}", slot.peers.address()),
         ]);
-        flags.extend(slot.balancer.iter().map(|balancer| format!("--server={}", balancer.url())));
+        flags.extend(slot.front.iter().map(|front| format!("--server={}", front.balancer.url())));
         let command = stamping_shoal(self.failpoint.get());
         let flags = Vec::from_iter(flags.iter().map(String::as_str));
         slot.replica.replace(Some(self.start_replica_from(command, &slot.identity, &flags)?));
