@@ -19,7 +19,7 @@ pub(super) struct LeaseCache {
     /// The revision of the last snapshot that brought more than renewals. In a large ring nearly all bring only
     /// those, and need no new comparison or placement.
     pub changed_at: Revision,
-    /// How long this member's requests take. On a slow server, a list would be no quicker than the watch.
+    /// How long this member's renewals take.
     pub latency: Duration,
     expected: Revision,
     list_at: Instant,
@@ -50,7 +50,7 @@ impl LeaseCache {
             return false;
         }
         if snapshot.revision >= self.expected {
-            self.list_at = now + WATCH_SILENCE;
+            self.list_at = self.after(now, WATCH_SILENCE);
         }
         self.min_revision = self.min_revision.max(snapshot.revision);
         if !self.snapshot.as_ref().is_some_and(|earlier| snapshot.has_only_renewals_since(earlier)) {
@@ -64,7 +64,7 @@ impl LeaseCache {
     pub fn expect(&mut self, now: Instant, revision: Revision) {
         if revision > self.revision() {
             self.expected = self.expected.max(revision);
-            self.list_at = self.list_at.min(now + WATCH_GRACE + self.latency * 2);
+            self.list_at = self.list_at.min(self.after(now, WATCH_GRACE));
         }
     }
 
@@ -76,12 +76,18 @@ impl LeaseCache {
     pub fn start_list(&mut self, now: Instant) -> bool {
         let due = !self.listing && now >= self.list_at;
         if due {
-            (self.listing, self.expected, self.list_at) = (true, Revision::default(), now + WATCH_SILENCE);
+            (self.listing, self.expected, self.list_at) =
+                (true, Revision::default(), self.after(now, WATCH_SILENCE));
         }
         due
     }
 
     pub fn list_failed(&mut self, now: Instant) {
-        (self.expected, self.list_at) = (Revision(u64::MAX), now + RETRY);
+        (self.expected, self.list_at) = (Revision(u64::MAX), self.after(now, RETRY));
+    }
+
+    /// On a slow server a list is no quicker than the watch, and frequent ones would make it slower still.
+    fn after(&self, now: Instant, wait: Duration) -> Instant {
+        now + wait + self.latency * 2
     }
 }

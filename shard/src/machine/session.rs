@@ -1,6 +1,6 @@
 //! One incarnation's hold on its member Lease.
 //!
-//! Renewals do not wait for each other, so a slow one costs nothing. Each carries a number, and any read
+//! A renewal that is overdue is followed by another, so a lost one costs little. Each carries a number, and any read
 //! of the Lease (a reply, a read, the watch) acknowledges the one that landed.
 
 use std::{
@@ -188,10 +188,10 @@ impl MemberSession {
         let flags = ([member.ready, member.active, member.drained], member.standby());
         // A change waits for the renewal in flight, with which it would only conflict.
         let has_changed = |last| last != flags && self.sent.is_empty();
-        if self
-            .last
-            .is_some_and(|(at, last)| now.duration_since(at) < self.timing.renew && !has_changed(last))
-        {
+        // A second one helps only if the first was lost. On a slow server it would fail, and add to the load.
+        let overdue = (self.latency.typical() * 3 / 2).min(self.timing.term / 3);
+        let interval = self.timing.renew.max(if self.sent.is_empty() { Duration::ZERO } else { overdue });
+        if self.last.is_some_and(|(at, last)| now.duration_since(at) < interval && !has_changed(last)) {
             return None;
         }
         self.last = Some((now, flags));
