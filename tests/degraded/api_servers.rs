@@ -3,9 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use shoal_harness::{Canaries, Cluster};
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::coordination::v1::Lease;
+use serde_json::json;
+use shoal_harness::{Canaries, Cluster, replica_set};
 use shoal_sandbox::faults::{Balancer, ExtraApiServer};
-use shoal_sandbox::{Process, Signal};
+use shoal_sandbox::{Builder, Process, Signal};
 
 use crate::setup::{EVENTUALLY, KCM_LIMIT, report, secs, start_leading_kcm, start_ring, start_standby_kcm};
 
@@ -30,7 +33,11 @@ struct TwoServers {
 impl TwoServers {
     /// At first the balancer uses only the server that will fail.
     async fn start() -> Result<Self> {
-        let cluster = Cluster::bare(Cluster::sandbox()).await?;
+        Self::in_sandbox(Cluster::sandbox()).await
+    }
+
+    async fn in_sandbox(sandbox: Builder) -> Result<Self> {
+        let cluster = Cluster::bare(sandbox).await?;
         let failing = ExtraApiServer::start(&cluster).await?;
         Ok(Self { balancer: Balancer::start(&[failing.address()]).await?, failing, cluster })
     }
@@ -156,6 +163,28 @@ async fn a_killed_replica_is_replaced_while_etcd_is_slow() -> Result<()> {
     report("etcd takes 1.6 s, and a replica is killed", "shoal", &after_kill);
     ensure!(waits.longest()? > ETCD_ROUND_TRIP, "the delay had no effect");
     after_kill.longest().map(drop)
+}
+
+/// The API server's flow control lets about 40 KB of each resource a second cross so slow a link. So the lists and table
+/// writes that follow a change of the Leases' duration slow the renewals down further, and must not lead to ever
+/// more lists and handovers.
+#[tokio::test]
+async fn a_replica_is_killed_as_etcd_of_a_busier_cluster_slows_down() -> Result<()> {
+    let servers = TwoServers::in_sandbox(Cluster::sandbox().nodes(6).heartbeat(secs(1))).await?;
+    let cluster = &servers.cluster;
+    for index in 0..12 {
+        let metadata = json!({"name": format!("other-{index}"), "annotations": {"text": "x".repeat(3000)}});
+        cluster.create::<Lease>("kube-system", &json!({"metadata": metadata})).await?;
+    }
+    cluster.start_replica("shoal-3", &[&format!("--server={}", servers.balancer.url())])?;
+    let canaries = servers.start_ring().await?;
+    cluster.create::<ReplicaSet>("default", &replica_set("web", 40)).await?;
+    cluster.wait_for::<ReplicaSet>("default", "web", "/status/replicas", json!(40)).await?;
+    servers.failing.etcd_link().set_round_trip(ETCD_ROUND_TRIP);
+    cluster.replicas()[0].stop(Signal::Kill).await?;
+    let waits = canaries.probe(secs(60)).await?;
+    report("etcd of a busier cluster slows to 1.6 s as a replica is killed", "shoal", &waits);
+    waits.longest().map(drop)
 }
 
 #[tokio::test]

@@ -110,6 +110,11 @@ impl Informer {
         if self.sync_state().unserved { Duration::ZERO } else { self.lag.lock().lag(Instant::now()) }
     }
 
+    /// The same, but for the time of a list that a waiter asked for while the watch was current.
+    pub fn unexcused_lag(&self) -> Duration {
+        if self.lag.lock().is_excused() { Duration::ZERO } else { self.lag() }
+    }
+
     /// A clock that runs only while this cache follows the cluster. It stands still while the watch is down or
     /// lags, while the process is frozen, and while the API server takes no writes.
     pub fn observed_time(&self) -> Duration {

@@ -14,6 +14,8 @@ use shoal_shard::Revision;
 const CAUGHT_UP_AFTER: Duration = Duration::from_secs(2);
 /// A watch that ends sooner than this, without an event, did not work.
 const MIN_WATCH_LIFE: Duration = Duration::from_secs(1);
+/// Samples are too rare to tell a shorter lag from none.
+const MAX_CURRENT_LAG: Duration = Duration::from_secs(2);
 const MAX_SAMPLES: usize = 1024;
 
 /// The lag of one cache, with time as an argument.
@@ -24,6 +26,8 @@ pub(super) struct LagEstimate {
     /// When the last event came, and how late it was.
     last_event: Option<(Instant, Duration)>,
     stopped_at: Option<Instant>,
+    /// The watch was current when it was paused for a list, which is still running.
+    was_paused_while_current: bool,
     /// When the watch last opened, and when the one before it had stopped.
     opened: Option<(Instant, Instant)>,
 }
@@ -35,6 +39,12 @@ impl LagEstimate {
             |(at, _): &(Instant, Duration)| self.stopped_at.unwrap_or(now) < *at + CAUGHT_UP_AFTER;
         stopped_for.unwrap_or_default()
             + self.last_event.filter(is_recent).map_or(Duration::ZERO, |(_, late)| late)
+    }
+
+    /// Whether the lag is only due to a list that a waiter asked for. New partitions cause such lists, so handing
+    /// them on would only make the next owner list too.
+    pub fn is_excused(&self) -> bool {
+        self.was_paused_while_current
     }
 
     /// Whether an event has come since the last sample. A quiet resource costs no requests.
@@ -58,8 +68,15 @@ impl LagEstimate {
         self.opened = self.stopped_at.take().map(|stopped_at| (now, stopped_at));
     }
 
-    /// The watch has ended, or is not read during a list.
+    /// The watch works, but is not read during a list.
+    pub fn on_watch_paused(&mut self, now: Instant) {
+        let is_current = self.stopped_at.is_none() && self.lag(now) < MAX_CURRENT_LAG;
+        self.on_watch_stopped(now);
+        self.was_paused_while_current = is_current;
+    }
+
     pub fn on_watch_stopped(&mut self, now: Instant) {
+        self.was_paused_while_current = false;
         let short_lived = self.opened.take().filter(|(at, _)| now < *at + MIN_WATCH_LIFE);
         self.stopped_at.get_or_insert(short_lived.map_or(now, |(_, stopped_at)| stopped_at));
     }
@@ -91,6 +108,20 @@ mod tests {
         for (second, revision, lag) in [(9, 100, 8), (10, 101, 7), (11, 201, 0)] {
             estimate.on_event(at(second), Revision(revision));
             assert_eq!(estimate.lag(at(second)).as_secs(), lag, "at revision {revision}");
+        }
+    }
+
+    #[test]
+    fn a_list_beside_a_current_watch_is_excused_until_it_fails() {
+        for (revision, excused) in [(101, true), (50, false)] {
+            let (at, mut estimate) = (clock(), LagEstimate::default());
+            estimate.on_sample(at(0), Revision(100));
+            estimate.on_event(at(5), Revision(revision));
+            estimate.on_watch_paused(at(5));
+            assert!(estimate.lag(at(25)).as_secs() >= 20);
+            assert_eq!(estimate.is_excused(), excused, "at revision {revision}");
+            estimate.on_watch_stopped(at(25));
+            assert!(!estimate.is_excused());
         }
     }
 

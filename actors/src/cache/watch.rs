@@ -142,7 +142,10 @@ impl Reflector {
         let (began, is_first) = (Instant::now(), self.informer.sync_state().synced_at.is_none());
         // Nobody asked for a discovered resource by name, so nobody waits for one that cannot be listed.
         let is_discovered = self.informer.view.is_none();
-        self.informer.lag.lock().on_watch_stopped(began);
+        match paused {
+            Some(_) => self.informer.lag.lock().on_watch_paused(began),
+            None => self.informer.lag.lock().on_watch_stopped(began),
+        }
         let (version, was_current) = match permit.run(self.list()).await {
             Ok(listed) => listed,
             Err(error) if error.is(Failure::NotServed) => {

@@ -48,7 +48,7 @@ pub(super) struct HealthMonitor {
 fn comparable_lag(informer: &Informer) -> Duration {
     let sync_state = informer.sync_state();
     match sync_state.synced_at {
-        Some(_) => informer.lag(),
+        Some(_) => informer.unexcused_lag(),
         None if sync_state.unlistable && !sync_state.unserved => Duration::MAX,
         None => Duration::ZERO,
     }

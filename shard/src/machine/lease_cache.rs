@@ -23,6 +23,7 @@ pub(super) struct LeaseCache {
     pub latency: Duration,
     expected: Revision,
     list_at: Instant,
+    earliest_list: Instant,
     pub listing: bool,
 }
 
@@ -36,6 +37,7 @@ impl LeaseCache {
             latency: Duration::ZERO,
             expected: none,
             list_at: now,
+            earliest_list: now,
             listing: false,
         }
     }
@@ -74,12 +76,18 @@ impl LeaseCache {
     }
 
     pub fn start_list(&mut self, now: Instant) -> bool {
-        let due = !self.listing && now >= self.list_at;
+        let due = !self.listing && now >= self.list_at.max(self.earliest_list);
         if due {
             (self.listing, self.expected, self.list_at) =
                 (true, Revision::default(), self.after(now, WATCH_SILENCE));
         }
         due
+    }
+
+    /// On a slow server, lists take at most a quarter of the time, so that they leave room for the renewals.
+    pub fn list_ended(&mut self, now: Instant, sent: Instant) {
+        self.listing = false;
+        self.earliest_list = now + (now.duration_since(sent) * 3).min(self.latency * 8);
     }
 
     pub fn list_failed(&mut self, now: Instant) {

@@ -305,7 +305,7 @@ impl OwnershipMachine {
         }
         match call.purpose {
             CallPurpose::List => {
-                self.cache.listing = false;
+                self.cache.list_ended(now, call.sent);
                 match reply {
                     LeaseReply::Listed(snapshot) => self.accept_snapshot(now, snapshot),
                     _ => self.cache.list_failed(now),

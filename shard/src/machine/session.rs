@@ -41,6 +41,8 @@ pub(super) struct MemberSession {
     /// The last renewal's time, and what it announced.
     last: Option<(Instant, Announced)>,
     acknowledged: Option<RenewalAck>,
+    /// The last renewal of the session that this one replaced. Others' silence since before it still counts.
+    predecessor: Option<RenewalAck>,
     /// When we last tried to free the slot.
     release_sent_at: Option<Instant>,
 }
@@ -73,7 +75,8 @@ impl MemberSession {
     pub fn successor(&self, incarnation: Incarnation, timing: LeaseTiming) -> Option<Self> {
         let MemberSlot { number, table, .. } = self.slot;
         let next = || Self::on(self.base.clone(), self.known, incarnation, number, table, timing);
-        (self.joined() && self.sent.is_empty()).then(|| Self { latency: self.latency.clone(), ..next() })
+        let (latency, predecessor) = (self.latency.clone(), self.acknowledged);
+        (self.joined() && self.sent.is_empty()).then(|| Self { latency, predecessor, ..next() })
     }
 
     fn on(
@@ -100,6 +103,7 @@ impl MemberSession {
             renewals: 0,
             last: None,
             acknowledged: None,
+            predecessor: None,
             release_sent_at: None,
         }
     }
@@ -119,7 +123,10 @@ impl MemberSession {
 
     /// Since when this member's renewals have succeeded without a gap, so that it may count others' silence.
     pub fn steady_since(&self, now: Instant) -> Option<Instant> {
-        let ack = self.acknowledged?;
+        self.steady_after(self.acknowledged?, now)
+    }
+
+    fn steady_after(&self, ack: RenewalAck, now: Instant) -> Option<Instant> {
         (now.duration_since(ack.sent) < self.timing.gap(self.latency.typical())).then_some(ack.steady_since)
     }
 
@@ -167,8 +174,10 @@ impl MemberSession {
         }
         if let Some(&sent) = self.sent.get(&member.renewal) {
             self.latency.add(now.duration_since(sent));
+            let steady_since =
+                self.predecessor.take().and_then(|ack| self.steady_after(ack, now)).unwrap_or(now);
             let first =
-                RenewalAck { renewal: member.renewal, sent, steady_since: now, steady_from: member.renewal };
+                RenewalAck { renewal: member.renewal, sent, steady_since, steady_from: member.renewal };
             let run = self.acknowledged.filter(|_| self.steady_since(now).is_some()).unwrap_or(first);
             self.acknowledged = Some(RenewalAck { renewal: member.renewal, sent, ..run });
         }

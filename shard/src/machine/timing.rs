@@ -15,6 +15,9 @@ use crate::ids::KCM_DURATION;
 const RECOVERY_PERIOD: Duration = Duration::from_secs(300);
 /// It is longer by this for each slot, so that the members do not all hand over at once.
 const RECOVERY_STAGGER: Duration = Duration::from_secs(5);
+/// One step suits any latency below the usual duration. Each step makes the member check its caches anew, and
+/// on a slow server those lists would call for the next.
+const LENGTHENING: u32 = 3;
 const SAMPLES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -82,8 +85,7 @@ impl RenewalLatency {
             self.slow_at = Some(now);
         }
         if latency * 5 > present.term * 2 {
-            let doubled = configured.times(2);
-            if latency * 3 < doubled.term { doubled } else { configured.times(4) }
+            configured.times(LENGTHENING)
         } else if self
             .slow_at
             .is_none_or(|at| now.duration_since(at) >= RECOVERY_PERIOD + RECOVERY_STAGGER * slot.into())
