@@ -51,6 +51,8 @@ struct Comparison {
     odd: Option<Standby>,
     /// The lags of each peer that could take over.
     peer_lags: Vec<BTreeMap<ResourceName, u32>>,
+    /// The lags of each peer that is drained or flapping, and works only while no steadier member does.
+    reluctant_peer_lags: Vec<BTreeMap<ResourceName, u32>>,
     /// The least reluctance among the active peers.
     least_reluctance: Option<u8>,
     revocations: u32,
@@ -120,10 +122,14 @@ impl StandbyPolicy {
                 comparison.odd = Some(if lacks { Standby::LacksControllers } else { Standby::OtherFlags });
             }
             // An idle peer would always look better, if it is the work that causes the lag.
-            if theirs <= difference && peer.active {
-                let proven = peer.health.iter().filter(|health| !health.unproven);
-                comparison.peer_lags.extend(proven.map(|health| health.lags.clone()));
-            }
+            let lags = match standby {
+                _ if theirs > difference => continue,
+                _ if peer.active => &mut comparison.peer_lags,
+                Some(Standby::Drained | Standby::Flapping) => &mut comparison.reluctant_peer_lags,
+                _ => continue,
+            };
+            let proven = peer.health.iter().filter(|health| !health.unproven);
+            lags.extend(proven.map(|health| health.lags.clone()));
         }
         self.comparison = comparison;
         let mut holders =
@@ -169,7 +175,10 @@ impl StandbyPolicy {
         let present = |resource| self.report.lags.get(resource).map_or(0, |lag| whole_seconds(*lag));
         // Only a lag that lasts starts a handover, but the member comes back only once its peak has passed.
         let own = |resource| if self.is_lagging { peak(resource) } else { present(resource) };
-        self.comparison.peer_lags.iter().any(|theirs| {
+        // Such a peer is inactive only while this member is active. If that ended a handover, each of the two
+        // would keep yielding to the other.
+        let reluctant = self.comparison.reluctant_peer_lags.iter().filter(|_| self.is_lagging);
+        self.comparison.peer_lags.iter().chain(reluctant).any(|theirs| {
             let is_better = |resource| {
                 own(resource)
                     >= MAX_LAG_SECONDS

@@ -88,7 +88,7 @@ fn a_partition_that_has_an_owner_but_is_not_served_is_caught() -> Outcome {
 fn gates_stay_open_at_any_latency_below_the_lease_duration() -> Outcome {
     // KCM's Lease lasts 15 s whatever the latency, which leaves room for two round trips of 5 s.
     for (latency, leader_elect, duration) in
-        [(1.6, true, 6), (2.4, true, 12), (3.2, true, 12), (4.9, true, 24), (5.9, false, 24)]
+        [(1.6, true, 6), (2.4, true, 18), (3.2, true, 18), (4.9, true, 18), (5.9, false, 18)]
     {
         let mut sim = ring_of(&vec![ReplicaConfig { leader_elect, ..ReplicaConfig::default() }; 3])?;
         sim.etcd_latency = seconds(latency);
@@ -119,7 +119,7 @@ fn a_member_stays_active_while_it_lengthens_its_lease() -> Outcome {
     sim.etcd_latency = seconds(2.4);
     let all_active = |sim: &Simulation| sim.store.snapshot().members().all(|(_, member)| member.active);
     sim.run_until(seconds(30.0), |sim| {
-        !all_active(sim) || sim.lease_durations() == [12; 3] && sim.is_balanced()
+        !all_active(sim) || sim.lease_durations() == [18; 3] && sim.is_balanced()
     })?;
     assert!(all_active(&sim));
     Ok(())
@@ -146,6 +146,20 @@ fn a_lagging_member_hands_over_and_comes_back() -> Outcome {
     sim.run_until(seconds(9.0), |sim| sim.shares() == [0, 128, 128])?;
     assert!(sim.standby("shoal-0").unwrap().contains("cache of pods is behind"));
     assert!(sim.run_until(seconds(45.0), Simulation::is_balanced)? > seconds(40.0));
+    Ok(())
+}
+
+#[test]
+fn a_lagging_member_and_a_drained_one_do_not_keep_yielding_to_each_other() -> Outcome {
+    let mut sim = ring(3)?;
+    sim.run(seconds(10.0))?;
+    sim.drain(0, true)?;
+    sim.replicas[1].lagging = sim.now..sim.now + seconds(50.0);
+    sim.run_until(seconds(9.0), |sim| sim.shares() == [0, 0, 256])?;
+    sim.run(seconds(2.0))?;
+    sim.replicas[2].running = false;
+    sim.run_served(seconds(30.0), seconds(8.0))?;
+    assert_eq!(sim.shares(), [256, 0]);
     Ok(())
 }
 

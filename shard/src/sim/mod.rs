@@ -28,6 +28,8 @@ use crate::tls::Fingerprint;
 const TICK: Duration = Duration::from_millis(200);
 /// A host whose cache is this far behind serves no key.
 const USELESS_LAG: Duration = Duration::from_secs(5);
+/// A member that makes more calls in one second is in a loop, alone or with another.
+const MAX_CALLS_PER_SECOND: u32 = 60;
 
 fn seconds(seconds: f64) -> Duration {
     Duration::from_secs_f64(seconds)
@@ -78,7 +80,17 @@ struct SimulatedReplica {
     host_hung_until: Duration,
     /// In this period its cache stands still.
     lagging: Range<Duration>,
-    has_reported: bool,
+    reported_at: Option<Duration>,
+    /// The present second, and its calls in it.
+    calls: (u64, u32),
+}
+
+impl SimulatedReplica {
+    fn count_call(&mut self, now: Duration) -> u32 {
+        let (second, calls) = self.calls;
+        self.calls = (now.as_secs(), if second == now.as_secs() { calls + 1 } else { 1 });
+        self.calls.1
+    }
 }
 
 enum SimulationEvent {
@@ -172,7 +184,8 @@ impl Simulation {
             unwatched_until: Duration::ZERO,
             host_hung_until: Duration::ZERO,
             lagging: Duration::ZERO..Duration::ZERO,
-            has_reported: false,
+            reported_at: None,
+            calls: (0, 0),
         });
         let id = self.replicas.len() - 1;
         self.after(Duration::ZERO, SimulationEvent::Tick(id));
@@ -359,7 +372,7 @@ impl Simulation {
             }
         }
         // A healthy host's reports are all alike, and only age its earlier lags.
-        if lag.is_zero() && replica.has_reported && replica.lagging.end + seconds(40.0) < self.now {
+        if replica.reported_at.is_some_and(|at| at > replica.lagging.end + seconds(40.0)) {
             return Ok(());
         }
         let report = HostReport {
@@ -368,7 +381,7 @@ impl Simulation {
             flags: [("--flag".into(), replica.config.flag.into())].into(),
             ..HostReport::default()
         };
-        replica.has_reported = true;
+        replica.reported_at = Some(self.now);
         self.handle(id, Input::Report(report))
     }
 
@@ -405,6 +418,11 @@ impl Simulation {
             }
         }
         for output in outputs {
+            if matches!(output, Output::Call(..))
+                && self.replicas[id].count_call(self.now) > MAX_CALLS_PER_SECOND
+            {
+                return Err(format!("at {:?}, replica {id} floods the API server", self.now));
+            }
             match output {
                 Output::Call(call, request) if self.rng.random_bool(self.flakiness) => {
                     self.time_out(id, call);
