@@ -1,5 +1,6 @@
 //! A slow pod webhook in one namespace does not hold up the others.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -64,7 +65,7 @@ async fn measure(cluster: &Cluster, manager: &str) -> Result<[Times; 2]> {
 }
 
 async fn fill(cluster: &Cluster, name: &str, sets: u32, replicas: u32) -> Result<Times> {
-    let (began, mut other) = (Instant::now(), Duration::ZERO);
+    let (began, is_filled) = (Instant::now(), Cell::new(false));
     for index in 0..sets {
         let mut set = replica_set(&format!("{name}-{index}"), replicas);
         set["spec"]["template"]["metadata"]["labels"]["round"] = name.into();
@@ -73,16 +74,19 @@ async fn fill(cluster: &Cluster, name: &str, sets: u32, replicas: u32) -> Result
     let filled = until("the slow namespace to have its pods", async || {
         let count = cluster.list::<Pod>(SLOW, &format!("round={name}")).await?.len();
         ensure!(count >= (sets * replicas) as usize, "{count} pods");
+        is_filled.set(true);
         Ok(began.elapsed())
     });
+    // The last probe runs to its end, since it may have been waiting all along.
     let probe = async {
-        for index in 0.. {
-            other = other.max(first_pod(cluster, &format!("{name}-{index}")).await?);
+        let mut longest = Duration::ZERO;
+        for index in (0..).take_while(|_| !is_filled.get()) {
+            longest = longest.max(first_pod(cluster, &format!("{name}-{index}")).await?);
             sleep(Duration::from_millis(500)).await;
         }
-        anyhow::Ok(Duration::MAX)
+        Ok(longest)
     };
-    let slow = tokio::select! { slow = filled => slow?, failed = probe => failed? };
+    let (slow, other) = tokio::try_join!(filled, probe)?;
     Ok(Times { slow, other })
 }
 
