@@ -2,6 +2,8 @@
 
 #[path = "integration/apps/handover.rs"]
 mod handover;
+#[path = "integration/apps/workloads.rs"]
+mod workloads;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
@@ -14,7 +16,8 @@ use serde_json::json;
 use shoal_harness::{Cluster, pod_template};
 use shoal_sandbox::Release;
 
-use self::handover::{KCM, install, managers_in_order, standby, to_shoal, touch_workloads, undisturbed};
+use self::handover::{KCM, managers_in_order, to_shoal};
+use self::workloads::{install, touch_workloads, undisturbed};
 
 const RANGES: &[&str] = &["--allocate-node-cidrs", "--cluster-cidr=10.244.0.0/16"];
 const WAITING: [&str; 3] =
@@ -28,7 +31,7 @@ async fn from_kcm_1_31_and_back_and_on_to_1_34() -> Result<()> {
 
     let since = Timestamp::now();
     to_shoal(cluster, kcm, RANGES).await?;
-    let kcm = standby(cluster, RANGES).await?;
+    let kcm = cluster.start_standby_kcm(&[KCM, RANGES].concat()).await?;
     touch_workloads(cluster, "shop", 2).await?;
     install(cluster, "later").await?;
     let later = Timestamp::now();

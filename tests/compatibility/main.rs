@@ -5,15 +5,14 @@
 
 mod allocations;
 mod crates;
-#[allow(dead_code, reason = "this suite uses the workloads, and starts no KCM")]
-#[path = "../integration/apps/handover.rs"]
-mod handover;
 #[path = "../integration/deploy/load.rs"]
 mod load;
 mod programs;
 mod protos;
 mod release;
 mod rolling;
+#[path = "../integration/apps/workloads.rs"]
+mod workloads;
 
 /// The commit of the last release.
 const RELEASED_COMMIT: &str = "9774a73d38deb3b13e4e6d2cffeb9b2bfd007652";

@@ -12,9 +12,9 @@ use shoal_sandbox::Signal;
 
 use crate::ONE_AT_A_TIME;
 use crate::allocations::{self, Allocations};
-use crate::handover::{install, touch_workloads, undisturbed};
 use crate::load::Load;
 use crate::release::Release;
+use crate::workloads::{install, touch_workloads, undisturbed};
 
 const REPLICAS: [&str; 3] = ["shoal-0", "shoal-1", "shoal-2"];
 /// It holds a workload of every kind, which the release brings up and no later step may disturb.

@@ -10,7 +10,7 @@ use shoal_harness::{Canaries, Cluster, replica_set};
 use shoal_sandbox::faults::{Balancer, ExtraApiServer};
 use shoal_sandbox::{Builder, Process, Signal};
 
-use crate::setup::{EVENTUALLY, KCM_LIMIT, report, secs, start_leading_kcm, start_ring, start_standby_kcm};
+use crate::setup::{EVENTUALLY, KCM_LIMIT, report, secs, start_leading_kcm, start_ring};
 
 const ETCD_ROUND_TRIP: Duration = Duration::from_millis(1600);
 
@@ -68,7 +68,7 @@ impl TwoServers {
     async fn start_kcms(&self) -> Result<([Process; 2], Canaries<'_>)> {
         let (leader, canaries) = start_leading_kcm(&self.cluster, &[&self.master_flag()]).await?;
         self.use_both();
-        Ok(([leader, start_standby_kcm(&self.cluster, &[]).await?], canaries))
+        Ok(([leader, self.cluster.start_standby_kcm(&[]).await?], canaries))
     }
 
     fn master_flag(&self) -> String {
@@ -192,7 +192,7 @@ async fn a_replica_is_killed_as_etcd_of_a_busier_cluster_slows_down() -> Result<
 async fn kcm_when_its_leader_is_killed_while_etcd_is_slow() -> Result<()> {
     let servers = TwoServers::start().await?;
     let (leader, canaries) = start_leading_kcm(&servers.cluster, &[&servers.master_flag()]).await?;
-    let standby = start_standby_kcm(&servers.cluster, &[&servers.master_flag()]).await?;
+    let standby = servers.cluster.start_standby_kcm(&[&servers.master_flag()]).await?;
     servers.failing.etcd_link().set_round_trip(ETCD_ROUND_TRIP);
     report("etcd takes 1.6 s", "KCM", canaries.probe(KCM_LIMIT).await?);
 

@@ -6,8 +6,7 @@ use shoal_sandbox::eventually;
 use shoal_shard::{Partition, RingView};
 
 use crate::setup::{
-    EVENTUALLY, KCM_LIMIT, proxy, report, secs, share, start_leading_kcm, start_proxied_ring,
-    start_standby_kcm, through,
+    EVENTUALLY, KCM_LIMIT, proxy, report, secs, share, start_leading_kcm, start_proxied_ring, through,
 };
 
 const FAULT: &str = "one pod watch gets 100 KB/s: deleted pods are replaced";
@@ -73,7 +72,7 @@ async fn kcm_when_its_leader_lags() -> Result<()> {
     let cluster = Cluster::bare(Cluster::sandbox()).await?;
     let proxy = proxy(&cluster).await?;
     let (_leader, canaries) = start_leading_kcm(&cluster, &[&through(&proxy)]).await?;
-    let _standby = start_standby_kcm(&cluster, &[]).await?;
+    let _standby = cluster.start_standby_kcm(&[]).await?;
     proxy.limit_watches("/pods", BYTES_A_SECOND);
     report(FAULT, "KCM", cluster.with_pod_events(canaries.probe_pod_watch(KCM_LIMIT)).await?);
     proxy.heal();

@@ -82,17 +82,6 @@ pub async fn start_leading_kcm<'a>(cluster: &'a Cluster, flags: &[&str]) -> Resu
     Ok((kcm, canaries))
 }
 
-/// Starts a stock KCM, and waits until it asks for the Lease that another holds.
-pub async fn start_standby_kcm(cluster: &Cluster, flags: &[&str]) -> Result<Process> {
-    let kcm = cluster.start_kcm(flags).await?;
-    until("the standby to ask for its Lease", async || {
-        ensure!(kcm.log().to_lowercase().contains("attempting to acquire leader lease"));
-        Ok(())
-    })
-    .await?;
-    Ok(kcm)
-}
-
 /// How many partitions a member of `shoal shards -o json` holds.
 pub fn share(member: &Value) -> usize {
     member["partitions"].as_array().map_or(0, Vec::len)

@@ -8,12 +8,12 @@ use shoal_sandbox::faults::{Proxy, ProxyAction, WatchEnd};
 use shoal_sandbox::{Signal, eventually};
 use shoal_shard::KcmHolder;
 
-use crate::setup::{EVENTUALLY, report, secs, start_proxied_ring, start_standby_kcm};
+use crate::setup::{EVENTUALLY, report, secs, start_proxied_ring};
 
 async fn takes_over(fault: &str, limit: Duration, inject: impl Fn(&Proxy)) -> Result<()> {
     let cluster = Cluster::bare(Cluster::sandbox()).await?;
     let (proxies, canaries) = start_proxied_ring(&cluster).await?;
-    let standby = start_standby_kcm(&cluster, &[]).await?;
+    let standby = cluster.start_standby_kcm(&[]).await?;
     proxies.iter().for_each(inject);
     // Work that comes sooner could still pass the write gate.
     let stopped = eventually("the canaries to wait", secs(30), async || {

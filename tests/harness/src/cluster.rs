@@ -84,6 +84,17 @@ impl Cluster {
         Ok(replica)
     }
 
+    /// Starts a stock KCM, and waits until it asks for the Lease that another holds.
+    pub async fn start_standby_kcm(&self, args: &[&str]) -> Result<Process> {
+        let kcm = self.start_kcm(args).await?;
+        until("the standby to ask for its Lease", async || {
+            ensure!(kcm.log().to_lowercase().contains("attempting to acquire leader lease"));
+            Ok(())
+        })
+        .await?;
+        Ok(kcm)
+    }
+
     /// The flags with the keys that the sandbox always gives to KCM.
     pub fn key_flags(&self) -> [String; 4] {
         let files = [

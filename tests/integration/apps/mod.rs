@@ -7,3 +7,4 @@ pub mod sets;
 mod stateful_set;
 mod takeover;
 mod webhook;
+mod workloads;

@@ -6,10 +6,9 @@ use k8s_openapi::api::apps::v1::ControllerRevision;
 use k8s_openapi::api::core::v1::Pod;
 use shoal_harness::Cluster;
 
-use super::handover::{
-    KCM, install, managers_in_order, settled, standby, to_shoal, touch_workloads, undisturbed,
-};
+use super::handover::{KCM, managers_in_order, to_shoal};
 use super::sets::uids;
+use super::workloads::{install, settled, touch_workloads, undisturbed};
 
 #[tokio::test]
 async fn workloads_change_managers_and_nothing_comes_or_goes() -> Result<()> {
@@ -20,7 +19,7 @@ async fn workloads_change_managers_and_nothing_comes_or_goes() -> Result<()> {
 
     let since = Timestamp::now();
     to_shoal(cluster, kcm, &[]).await?;
-    let _kcm = standby(cluster, &[]).await?;
+    let _kcm = cluster.start_standby_kcm(KCM).await?;
     install(cluster, by_shoal).await?;
     let writes =
         Vec::from_iter(cluster.writes()?.into_iter().filter(|(_, it)| it.object.namespace == by_kcm));

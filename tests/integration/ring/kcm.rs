@@ -43,12 +43,8 @@ async fn shoal_and_stock_kcm_take_turns() -> Result<()> {
         )
         .await?;
     scale(&cluster, 3).await?;
-    let (standby, since) = (cluster.start_kcm(&[]).await?, Timestamp::now());
-    until("the standby to ask for its Lease", async || {
-        ensure!(standby.log().to_lowercase().contains("attempting to acquire leader lease"));
-        Ok(())
-    })
-    .await?;
+    let since = Timestamp::now();
+    let _standby = cluster.start_standby_kcm(&[]).await?;
     scale(&cluster, 4).await?;
     let by_kcm = |event: &shoal_sandbox::AuditEvent| event.user_agent.starts_with("kube-controller-manager");
     assert!(
