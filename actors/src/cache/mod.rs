@@ -31,6 +31,7 @@ pub use self::first_seen::{FirstSeen, Observation};
 pub(crate) use self::informer::{ChangeBatch, Informer};
 pub(crate) use self::informers::Informers;
 pub use self::metadata_cache::MetadataCache;
+pub(crate) use self::observed_clock::STEP as CLOCK_STEP;
 pub(crate) use self::read_set::ReadSet;
 use self::store::Store;
 pub(crate) use self::store::{CachedObject, UntypedChange};

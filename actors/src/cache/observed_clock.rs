@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::Informer;
 
 /// An informer's observed time advances in steps of about this.
-pub(super) const STEP: Duration = Duration::from_millis(500);
+pub(crate) const STEP: Duration = Duration::from_millis(500);
 /// Less missing time than this may be due to those steps.
 const MIN_GAP: Duration = Duration::from_secs(2);
 /// How much longer a recovery is than its gap. An outage takes some seconds to notice, so its gap is too short.

@@ -14,9 +14,8 @@ use tracing::{info, warn};
 
 use super::RuntimeHandle;
 use crate::backoff::Backoff;
-use crate::cache::Informer;
+use crate::cache::{CLOCK_STEP, Informer};
 
-const TICK: Duration = Duration::from_millis(500);
 /// A longer tick means that the process was frozen.
 const LONGEST_TICK: Duration = Duration::from_secs(1);
 /// A cache that is this far behind does not follow the cluster.
@@ -68,7 +67,7 @@ impl HealthMonitor {
     pub async fn run(&mut self) {
         loop {
             let began = Instant::now();
-            sleep(TICK).await;
+            sleep(CLOCK_STEP).await;
             let elapsed = began.elapsed().min(LONGEST_TICK);
             // Without etcd the watches stay open and silent, and only failing writes show that.
             if self.handle.membership().is_none_or(|membership| membership.status().steady) {
