@@ -175,8 +175,8 @@ impl StandbyPolicy {
         let present = |resource| self.report.lags.get(resource).map_or(0, |lag| whole_seconds(*lag));
         // Only a lag that lasts starts a handover, but the member comes back only once its peak has passed.
         let own = |resource| if self.is_lagging { peak(resource) } else { present(resource) };
-        // Such a peer is inactive only while this member is active. If that ended a handover, each of the two
-        // would keep yielding to the other.
+        // A reluctant peer turns inactive as soon as this member is active. Ignoring it then would end the
+        // handover, and each of the two would keep yielding to the other.
         let reluctant = self.comparison.reluctant_peer_lags.iter().filter(|_| self.is_lagging);
         self.comparison.peer_lags.iter().chain(reluctant).any(|theirs| {
             let is_better = |resource| {
