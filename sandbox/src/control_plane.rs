@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::{
     Error, Output, Port, Process, Release, Result, User,
     binaries::{self, locate},
+    error::ActionContext,
     pki::{CA_CERT, CA_KEY, FRONT_PROXY_USER, SERVICE_ACCOUNT_KEY},
 };
 
@@ -76,6 +77,13 @@ impl Launcher {
         // An API server that finds etcd's port closed backs off for a second.
         until_logged(&etcd, "ready to serve client requests").await?;
         Ok(etcd)
+    }
+
+    /// Whether etcd reports a watch's progress on request, which keeps the API server's caches current.
+    pub(crate) async fn etcd_reports_progress(&self) -> Result<bool> {
+        let mut command = tokio::process::Command::from(self.command(binaries::ETCD).await?);
+        let output = command.arg("--version").output().await.during("run etcd --version")?;
+        Ok(reports_progress(&String::from_utf8_lossy(&output.stdout)))
     }
 
     pub(crate) async fn api_server(
@@ -161,6 +169,15 @@ impl Launcher {
         until_logged(&kcm, "\"Starting\"").await?;
         Ok(kcm)
     }
+}
+
+/// `version` is what etcd prints for `--version`.
+fn reports_progress(version: &str) -> bool {
+    let mut numbers = version.split(|it: char| !it.is_ascii_digit()).filter_map(|it| it.parse::<u32>().ok());
+    !matches!(
+        [(); 3].map(|()| numbers.next()),
+        [Some(3), Some(4), Some(..31)] | [Some(3), Some(5), Some(..13)]
+    )
 }
 
 /// Whether a GET succeeds within 10 s.

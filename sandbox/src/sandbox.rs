@@ -133,10 +133,14 @@ impl Builder {
         if self.encrypt_secrets {
             api_server_args.push(encryption::configure(dir.path())?);
         }
-        api_server_args.extend_from_slice(&self.api_server_args);
-
         let release = self.release.map_or_else(Release::chosen, Ok)?;
         let launcher = Launcher::new(dir.path(), release, self.etcd.clone());
+        if !launcher.etcd_reports_progress().await? {
+            // With this gate, a watch without a version waits for a current cache, which such an etcd cannot give.
+            api_server_args.push("--feature-gates=WatchList=false".to_owned());
+        }
+        api_server_args.extend_from_slice(&self.api_server_args);
+
         let etcd = Etcd::start(&launcher).await?;
         let api_server = launcher.api_server(etcd.port.addr(), &api_port, &api_server_args, &client).await?;
 

@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
+use futures::{AsyncBufReadExt, TryStreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, ResourceExt,
@@ -99,6 +100,17 @@ async fn workloads_run_under_stock_kcm() -> Result<()> {
         assert!(!usage.cpu.is_zero() && usage.rss_anon > 1 << 20, "{usage:?}");
     }
     kcm.stop(Signal::Term).await?;
+    Ok(())
+}
+
+/// KCM's volume recycler opens such a watch, and waits for ever if it ends without an event.
+#[tokio::test]
+async fn a_watch_without_a_version_starts_on_a_quiet_resource() -> Result<()> {
+    let sandbox = Sandbox::builder().scheduler(false).nodes(1).start().await?;
+    // The node's Lease was written after the node, so the cache of nodes is behind etcd's revision.
+    let request = http::Request::get("/api/v1/nodes?watch=true").body(Vec::new())?;
+    let first = std::pin::pin!(sandbox.client().request_stream(request).await?.lines()).try_next().await?;
+    ensure!(first.as_ref().is_some_and(|event| event.starts_with(r#"{"type":"ADDED""#)), "{first:?}");
     Ok(())
 }
 
