@@ -10,14 +10,18 @@ use k8s_openapi::api::core::v1::{Endpoints, Namespace, Pod, Service, ServiceAcco
 use serde::Deserialize;
 use serde_json::json;
 use shoal_harness::{Cluster, deployment, name};
-use shoal_sandbox::Sandbox;
 
+use crate::conditions::Conditions;
 use crate::managers::{Manager, RunningManager};
+use crate::production;
 use crate::watch::Watch;
 
-/// Ten nodes that bind their own pods, and no manager.
-pub async fn quiet_cluster() -> Result<Cluster> {
-    Cluster::bare(Sandbox::builder().scheduler(false).nodes(10)).await
+/// Sends a request for each item, eight at a time.
+pub async fn in_parallel<I: IntoIterator, T>(
+    items: I,
+    send: impl AsyncFn(I::Item) -> Result<T>,
+) -> Result<()> {
+    stream::iter(items).map(|item| send(item)).buffer_unordered(8).map_ok(drop).try_collect().await
 }
 
 /// Creates a namespace with its `default` ServiceAccount. Otherwise the first pod would race the ServiceAccount
@@ -34,6 +38,7 @@ pub struct Apps {
     /// The pods of each Deployment.
     pub pods: u32,
     pub namespaces: u32,
+    pub conditions: Conditions,
 }
 
 /// Watches the Deployments and EndpointSlices of some [`Apps`] until they are complete.
@@ -55,11 +60,16 @@ impl ProgressWatcher {
 }
 
 impl Apps {
+    /// With tiny pods that are ready at once.
+    pub const fn tiny(deployments: u32, pods: u32, namespaces: u32) -> Self {
+        Self { deployments, pods, namespaces, conditions: Conditions::PLAIN }
+    }
+
     pub fn total_pods(&self) -> u64 {
         u64::from(self.deployments) * u64::from(self.pods)
     }
 
-    fn namespace(&self, index: u32) -> String {
+    pub fn namespace(&self, index: u32) -> String {
         format!("team-{}", index % self.namespaces)
     }
 
@@ -77,16 +87,18 @@ impl Apps {
     }
 
     pub async fn create(&self, cluster: &Cluster) -> Result<()> {
-        let creates = stream::iter(0..self.deployments).map(async |index| {
+        in_parallel(0..self.deployments, async |index| {
             let (namespace, name) = (self.namespace(index), format!("app-{index}"));
             let spec = json!({"selector": {"app": name}, "ports": [{"port": 80}]});
-            cluster.create::<Deployment>(&namespace, &deployment(&name, self.pods)).await?;
-            cluster
-                .create::<Service>(&namespace, &json!({"metadata": {"name": name}, "spec": spec}))
-                .await
-                .map(drop)
-        });
-        creates.buffer_unordered(8).try_collect().await
+            let mut deployment = deployment(&name, self.pods);
+            deployment["spec"]["template"] = self.conditions.pod_template(&name)?;
+            if self.conditions.production {
+                production::create_helm_secrets(cluster, &namespace, &name).await?;
+            }
+            cluster.create::<Deployment>(&namespace, &deployment).await?;
+            cluster.create::<Service>(&namespace, &json!({"metadata": {"name": name}, "spec": spec})).await
+        })
+        .await
     }
 
     /// Brings them all up, and leaves no manager running.
@@ -94,15 +106,15 @@ impl Apps {
         self.create_namespaces(cluster).await?;
         self.create(cluster).await?;
         let progress = self.observe(cluster).await?;
-        let running = RunningManager::start(cluster, Manager::Shoal, 1).await?;
+        let running = RunningManager::start(cluster, Manager::Shoal(1)).await?;
         running.during(progress.finished()).await?;
         running.stop().await
     }
 
     /// A cluster in which these many Deployments of 20 pods run, and no manager.
-    pub async fn settled(deployments: u32) -> Result<(Cluster, Self)> {
-        let cluster = quiet_cluster().await?;
-        let apps = Self { deployments, pods: 20, namespaces: 10 };
+    pub async fn settled(deployments: u32, conditions: Conditions) -> Result<(Cluster, Self)> {
+        let cluster = conditions.start_cluster().await?;
+        let apps = Self { deployments, pods: 20, namespaces: 10, conditions };
         apps.populate(&cluster).await.map(|()| (cluster, apps))
     }
 
@@ -159,11 +171,11 @@ struct Status {
 
 #[derive(Deserialize)]
 struct Endpoint {
-    conditions: Conditions,
+    conditions: EndpointConditions,
 }
 
 #[derive(Deserialize)]
-struct Conditions {
+struct EndpointConditions {
     ready: Option<bool>,
 }
 

@@ -4,9 +4,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
+use futures::future::OptionFuture;
 
-use crate::apps::{Apps, quiet_cluster};
-use crate::managers::{Manager, RunningManager, server_cpu};
+use crate::apps::Apps;
+use crate::cgroup::CpuQuota;
+use crate::conditions::Conditions;
+use crate::managers::{Link, Manager, RunningManager, Sides, server_cpu, wait_until_idle};
 use crate::report::{Measurement, compare, measurement};
 use crate::writes::Writes;
 
@@ -22,27 +25,35 @@ pub struct Args {
     /// Pods in each
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..=1000))]
     pods: u32,
-    /// shoal replicas; their CPU and memory are added up
-    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
-    replicas: u32,
-    /// Only shoal, untraced, as for a profile
+    #[command(flatten)]
+    conditions: Conditions,
+    #[command(flatten)]
+    sides: Sides,
+    /// Milliseconds that the network adds to each of the manager's round trips
     #[arg(long)]
-    alone: bool,
+    delay: Option<u64>,
+    /// Confines each of the manager's processes to so many thousandths of a core; needs root
+    #[arg(long, value_parser = value_parser!(u32).range(10..=100_000))]
+    millicores: Option<u32>,
 }
 
 pub async fn run(args: Args, rounds: u32) -> Result<()> {
-    let apps = Apps { deployments: args.deployments, pods: args.pods, namespaces: 10 };
-    let title = format!("{} Deployments of {} pods", args.deployments, args.pods);
-    let sides: &[_] =
-        if args.alone { &[Manager::Shoal] } else { &[Manager::Kcm, Manager::Shoal, Manager::Traced] };
-    compare(&title, rounds, sides, async |manager| round(manager, apps, args.replicas).await).await
+    let title = format!("{} Deployments of {} {}", args.deployments, args.pods, args.conditions);
+    compare(&title, rounds, &args.sides.managers(), async |manager| round(manager, &args).await).await
 }
 
-async fn round(manager: Manager, apps: Apps, replicas: u32) -> Result<Vec<Measurement>> {
-    let cluster = &quiet_cluster().await?;
+async fn round(manager: Manager, args: &Args) -> Result<Vec<Measurement>> {
+    let Args { deployments, pods, conditions, .. } = *args;
+    let apps = Apps { deployments, pods, namespaces: 10, conditions };
+    // The quotas are dropped after the cluster, which ends their processes.
+    let mut quotas = Vec::new();
+    let cluster = &conditions.start_cluster().await?;
+    let link = OptionFuture::from(args.delay.map(|delay| Link::new(cluster, Duration::from_millis(delay))));
+    let link = link.await.transpose()?;
     apps.create_namespaces(cluster).await?;
     apps.create(cluster).await?;
     let progress = apps.observe(cluster).await?;
+    wait_until_idle(cluster).await?;
     let (writes_before, cpu_before) = (Writes::read(cluster).await?, server_cpu(cluster)?);
     let written = async || anyhow::Ok(Writes::read(cluster).await?.since(&writes_before));
     let each = |writes: &Writes, events| {
@@ -50,15 +61,20 @@ async fn round(manager: Manager, apps: Apps, replicas: u32) -> Result<Vec<Measur
     };
 
     let began = Instant::now();
-    let running = RunningManager::start(cluster, manager, replicas).await?;
+    let running = RunningManager::start_over(cluster, manager, link.as_ref()).await?;
+    for process in running.processes() {
+        quotas.extend(args.millicores.map(|limit| CpuQuota::apply(process.pid(), limit)).transpose()?);
+    }
     let seconds = (running.during(progress.finished()).await? - began).as_secs_f64();
     let mut measurements = vec![
         measurement("Pods a second", 0, apps.total_pods() as f64 / seconds),
         measurement("Manager's CPU, s", 2, running.cpu()?),
+        measurement("CPU of its busiest process, s", 2, running.busiest_cpu()?),
         measurement("API server's and etcd's CPU, s", 1, server_cpu(cluster)? - cpu_before),
         measurement("Manager's memory, MiB", 0, running.memory()?),
     ];
     let mut writes = written().await?;
+    eprintln!("{manager:?} wrote, for each Deployment: {}", writes.breakdown(deployments));
     measurements.push(measurement("Writes per Deployment, without Events", 1, each(&writes, false)));
     measurements.push(measurement("Events per Deployment", 1, each(&writes, true)));
 
@@ -72,11 +88,11 @@ async fn round(manager: Manager, apps: Apps, replicas: u32) -> Result<Vec<Measur
     let cpu = running.cpu()?;
     measurements.push(measurement("Once quiet: manager's CPU, s", 2, cpu));
     measurements.push(measurement("Once quiet: Events per Deployment", 1, each(&writes, true)));
-    for replica in &running.replicas {
-        let decoding = replica.metric("shoal_watch_decode_seconds_total").await?;
-        let share = decoding / replica.usage()?.cpu.as_secs_f64();
-        measurements.push(measurement("Once quiet: CPU spent decoding, %", 1, 100.0 * share));
-    }
+    measurements.push(measurement(
+        "Once quiet: writes per Deployment, without Events",
+        1,
+        each(&writes, false),
+    ));
     if let Some(collector) = &running.collector {
         let spans = collector.spans().len();
         ensure!(spans > 0, "no span arrived");

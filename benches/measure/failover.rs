@@ -14,6 +14,7 @@ use shoal_harness::{Cluster, replica_set, until};
 use shoal_sandbox::{Process, Signal};
 
 use crate::apps::Apps;
+use crate::conditions::Conditions;
 use crate::managers::{Manager, start_kcm, wait_until_idle};
 use crate::report::{Measurement, measurement, print};
 use crate::watch::{Watch, WatchEvent};
@@ -33,7 +34,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, rounds: u32) -> Result<()> {
-    let (cluster, apps) = &Apps::settled(args.deployments).await?;
+    let (cluster, apps) = &Apps::settled(args.deployments, Conditions::PLAIN).await?;
     let shoal = under_shoal(cluster, &args, rounds).await.context("under shoal")?;
     let kcm = under_kcm(cluster, &args, rounds).await.context("under KCM")?;
     let title = format!(
@@ -69,7 +70,7 @@ async fn under_shoal(cluster: &Cluster, args: &Args, rounds: u32) -> Result<Vec<
 
 async fn under_kcm(cluster: &Cluster, args: &Args, rounds: u32) -> Result<Vec<Measurement>> {
     let start = async |sign: &str| {
-        let kcm = start_kcm(cluster).await?;
+        let kcm = start_kcm(cluster, &[]).await?;
         until(sign, async || kcm.log().to_lowercase().find(sign).context("not in KCM's log")).await?;
         anyhow::Ok(kcm)
     };

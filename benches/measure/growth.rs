@@ -7,18 +7,18 @@ use anyhow::{Result, ensure};
 use shoal_harness::{Replica, until};
 use shoal_sandbox::{Signal, Usage};
 
-use crate::apps::{Apps, quiet_cluster};
+use crate::apps::Apps;
 use crate::replay::{Recording, Replay};
 use crate::report::{compare, measurement};
 
-const APP: Apps = Apps { deployments: 1, pods: 20, namespaces: 1 };
+const APP: Apps = Apps::tiny(1, 20, 1);
 const EVENTS: usize = 30_000;
 
 #[derive(Clone, Copy, Debug)]
 struct PodCount(usize);
 
 pub async fn run(rounds: u32) -> Result<()> {
-    let cluster = &quiet_cluster().await?;
+    let cluster = &APP.conditions.start_cluster().await?;
     APP.populate(cluster).await?;
     let recording = Arc::new(Recording::take(cluster).await?);
     let start = async |pods: usize| {

@@ -11,7 +11,7 @@ use k8s_openapi::api::apps::v1::Deployment;
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, deployment};
 
-use crate::apps::{Apps, create_namespace, quiet_cluster};
+use crate::apps::{Apps, create_namespace};
 use crate::managers::{Manager, RunningManager, wait_until_idle};
 use crate::report::{Measurement, compare, measurement, quantile};
 use crate::watch::Watch;
@@ -19,17 +19,17 @@ use crate::watch::Watch;
 const PROBES: usize = 100;
 /// Scale-ups go at this pace whatever the answers, so a stall is sampled as often as its length deserves.
 const PACE: Duration = Duration::from_millis(100);
-const BACKLOG: Apps = Apps { deployments: 300, pods: 10, namespaces: 1 };
+const BACKLOG: Apps = Apps::tiny(300, 10, 1);
 
 pub async fn run(rounds: u32) -> Result<()> {
     compare("From a scale-up to its pod, ms", rounds, Manager::COMPARED, round).await
 }
 
 async fn round(manager: Manager) -> Result<Vec<Measurement>> {
-    let cluster = &quiet_cluster().await?;
+    let cluster = &BACKLOG.conditions.start_cluster().await?;
     create_namespace(cluster, "quiet").await?;
     BACKLOG.create_namespaces(cluster).await?;
-    let running = RunningManager::start(cluster, manager, 1).await?;
+    let running = RunningManager::start(cluster, manager).await?;
     for index in 0..PROBES {
         cluster.create::<Deployment>("quiet", &deployment(&format!("probe-{index}"), 0)).await?;
     }

@@ -2,10 +2,14 @@
 
 mod apps;
 mod backlog;
+mod cgroup;
+mod conditions;
+mod endpoints;
 mod failover;
 mod growth;
 mod latency;
 mod managers;
+mod production;
 mod replay;
 mod report;
 mod settled;
@@ -36,10 +40,12 @@ enum Benchmark {
     Backlog(backlog::Args),
     /// Signal a manager, add a pod to every ReplicaSet at once, and time the last new pod
     Failover(failover::Args),
-    /// Start on a large settled cluster: time to the first reconcile, memory and writes
+    /// Start on a large settled cluster: time to the first reconcile, CPU, memory, bytes and writes
     Settled(settled::Args),
     /// Time from a scale-up to its pod, in a quiet cluster and beside a backlog
     Latency,
+    /// Time from a pod's change of readiness to its EndpointSlice, in a quiet cluster
+    Endpoints,
     /// Five replicas against one, each limited to 10 requests a second
     WidthByRate,
     /// Five replicas against one, with a controller that waits 50 ms in each reconcile
@@ -61,6 +67,7 @@ async fn main() -> Result<()> {
         Benchmark::Failover(args) => failover::run(args, rounds).await,
         Benchmark::Settled(args) => settled::run(args, rounds).await,
         Benchmark::Latency => latency::run(rounds).await,
+        Benchmark::Endpoints => endpoints::run(rounds).await,
         Benchmark::WidthByRate => width::by_rate(rounds).await,
         Benchmark::WidthByWorkers => width::by_workers(rounds).await,
         Benchmark::Growth => growth::run(rounds).await,

@@ -4,27 +4,75 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use clap::value_parser;
 use futures::future::select_all;
 use k8s_openapi::api::coordination::v1::Lease;
 use serde_json::json;
 use shoal_harness::{Cluster, Collector, Otlp, Replica, shoal, until};
+use shoal_sandbox::faults::TcpProxy;
 use shoal_sandbox::{Process, Signal};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Manager {
     Kcm,
-    Shoal,
-    /// shoal, exporting every span.
+    /// This many replicas.
+    Shoal(u32),
+    /// One replica, exporting every span.
     Traced,
 }
 
 impl Manager {
-    pub const COMPARED: &[Self] = &[Self::Kcm, Self::Shoal];
+    pub const COMPARED: &[Self] = &[Self::Kcm, Self::Shoal(1)];
+}
+
+/// The managers that a benchmark compares.
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Sides {
+    /// The sizes of the shoal rings to measure
+    #[arg(long, default_value = "1", value_delimiter = ',', value_parser = value_parser!(u32).range(1..))]
+    replicas: Vec<u32>,
+    /// Also measure one replica that exports every span
+    #[arg(long)]
+    traced: bool,
+    /// Leave KCM out, as for a profile
+    #[arg(long)]
+    alone: bool,
+}
+
+impl Sides {
+    pub fn managers(&self) -> Vec<Manager> {
+        let (kcm, rings) = ((!self.alone).then_some(Manager::Kcm), self.replicas.iter().copied());
+        kcm.into_iter()
+            .chain(rings.map(Manager::Shoal))
+            .chain(self.traced.then_some(Manager::Traced))
+            .collect()
+    }
+}
+
+/// A way to the API server that counts bytes, and can delay them.
+pub struct Link {
+    pub proxy: TcpProxy,
+    kubeconfig_flag: String,
+}
+
+impl Link {
+    pub async fn new(cluster: &Cluster, round_trip: Duration) -> Result<Self> {
+        let proxy = TcpProxy::to(cluster.api_server_address()).await?;
+        proxy.set_round_trip(round_trip);
+        let direct = std::fs::read_to_string(cluster.controller_manager().kubeconfig())?;
+        let file = cluster.dir().join("link.kubeconfig");
+        std::fs::write(
+            &file,
+            direct.replace(&cluster.api_server_address().to_string(), &proxy.address().to_string()),
+        )?;
+        Ok(Self { proxy, kubeconfig_flag: format!("--kubeconfig={}", file.display()) })
+    }
 }
 
 /// KCM with the best settings known.
-pub async fn start_kcm(cluster: &Cluster) -> Result<Process> {
-    Ok(cluster.start_kcm(&["--kube-api-qps=5000", "--kube-api-burst=10000"]).await?)
+pub async fn start_kcm(cluster: &Cluster, flags: &[&str]) -> Result<Process> {
+    Ok(cluster.start_kcm(&[&["--kube-api-qps=5000", "--kube-api-burst=10000"], flags].concat()).await?)
 }
 
 pub struct RunningManager<'a> {
@@ -35,25 +83,34 @@ pub struct RunningManager<'a> {
 }
 
 impl<'a> RunningManager<'a> {
-    /// Does not wait for it to act. KCM has one process, whatever `replicas` says.
-    pub async fn start(cluster: &'a Cluster, manager: Manager, replicas: u32) -> Result<Self> {
+    /// Does not wait for it to act.
+    pub async fn start(cluster: &'a Cluster, manager: Manager) -> Result<Self> {
+        Self::start_over(cluster, manager, None).await
+    }
+
+    /// The same, with all its requests going over `link`, if there is one.
+    pub async fn start_over(cluster: &'a Cluster, manager: Manager, link: Option<&Link>) -> Result<Self> {
+        let mut flags = Vec::from_iter(link.map(|link| link.kubeconfig_flag.as_str()));
         let mut running = Self { cluster, kcm: None, replicas: Vec::new(), collector: None };
-        match manager {
-            Manager::Kcm => return Ok(Self { kcm: Some(start_kcm(cluster).await?), ..running }),
-            Manager::Traced => running.collector = Some(Collector::start().await?),
-            Manager::Shoal => {}
-        }
-        let flags = cluster.key_flags();
+        let replicas = match manager {
+            Manager::Kcm => return Ok(Self { kcm: Some(start_kcm(cluster, &flags).await?), ..running }),
+            Manager::Shoal(replicas) => replicas,
+            Manager::Traced => {
+                running.collector = Some(Collector::start().await?);
+                1
+            }
+        };
+        let keys = cluster.key_flags();
+        flags.extend(keys.iter().map(String::as_str));
         for index in 0..replicas {
             let mut command = shoal();
             command.envs(running.collector.iter().flat_map(|it| it.variables(Otlp::Grpc)));
-            let (identity, flags) = (format!("shoal-{index}"), flags.each_ref().map(String::as_str));
-            running.replicas.push(cluster.start_replica_from(command, &identity, &flags)?);
+            running.replicas.push(cluster.start_replica_from(command, &format!("shoal-{index}"), &flags)?);
         }
         Ok(running)
     }
 
-    fn processes(&self) -> Vec<&Process> {
+    pub fn processes(&self) -> Vec<&Process> {
         self.kcm.iter().chain(self.replicas.iter().map(|replica| &***replica)).collect()
     }
 
@@ -71,6 +128,11 @@ impl<'a> RunningManager<'a> {
     /// In seconds.
     pub fn cpu(&self) -> Result<f64> {
         self.processes().iter().map(|it| Ok(it.usage()?.cpu.as_secs_f64())).sum()
+    }
+
+    /// That of the process that used most, in seconds.
+    pub fn busiest_cpu(&self) -> Result<f64> {
+        self.processes().iter().try_fold(0.0, |most, it| Ok(it.usage()?.cpu.as_secs_f64().max(most)))
     }
 
     /// `RssAnon`, in MiB.

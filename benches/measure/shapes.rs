@@ -3,21 +3,20 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, daemon_set};
 use shoal_sandbox::{Sandbox, SimulatedNode};
 
-use crate::apps::{Apps, create_namespace};
+use crate::apps::{Apps, create_namespace, in_parallel};
 use crate::managers::{Manager, RunningManager, wait_until_idle};
 use crate::report::{Measurement, compare, measurement};
 use crate::watch::Watch;
 
 const NODES: usize = 1000;
 const OBJECTS: usize = 10_000;
-const SERVICE: Apps = Apps { deployments: 1, pods: 5000, namespaces: 1 };
+const SERVICE: Apps = Apps::tiny(1, 5000, 1);
 
 pub async fn run(rounds: u32) -> Result<()> {
     compare("One large object", rounds, Manager::COMPARED, round).await
@@ -31,8 +30,8 @@ async fn round(manager: Manager) -> Result<Vec<Measurement>> {
     let create = async |index| {
         cluster.create::<ConfigMap>("doomed", &json!({"metadata": {"name": format!("map-{index}")}})).await
     };
-    stream::iter(0..OBJECTS).map(create).buffer_unordered(8).map_ok(drop).try_collect::<()>().await?;
-    let running = RunningManager::start(cluster, manager, 1).await?;
+    in_parallel(0..OBJECTS, create).await?;
+    let running = RunningManager::start(cluster, manager).await?;
     cluster.namespace("agents").await?;
 
     let mut measurements = Vec::new();
@@ -59,7 +58,7 @@ async fn round(manager: Manager) -> Result<Vec<Measurement>> {
 
     let more =
         (cluster.nodes().names().len()..NODES).map(|index| SimulatedNode::new(format!("node-{index}")));
-    stream::iter(more).map(|node| cluster.nodes().add(node)).buffer_unordered(8).try_collect::<()>().await?;
+    in_parallel(more, async |node| Ok(cluster.nodes().add(node).await?)).await?;
     let daemons = async {
         let mut sets = Watch::<Value>::start(cluster, "/apis/apps/v1/daemonsets").await?;
         cluster.create::<DaemonSet>("agents", &daemon_set("agent")).await?;

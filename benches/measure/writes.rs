@@ -52,6 +52,14 @@ impl Writes {
         self.0.keys().map(|(kind, _)| kind.as_str())
     }
 
+    /// Each kind of write, with its number for each of `units`.
+    pub fn breakdown(&self, units: u32) -> String {
+        let describe = |((kind, ok), count): (&(String, bool), &u64)| {
+            format!("{kind}{} {:.2}", if *ok { "" } else { " (refused)" }, *count as f64 / f64::from(units))
+        };
+        Vec::from_iter(self.0.iter().map(describe)).join(", ")
+    }
+
     /// How many fit `wanted`, which is given the kind of write and whether it succeeded.
     pub fn count(&self, wanted: impl Fn(&str, bool) -> bool) -> u64 {
         self.0.iter().filter(|((kind, ok), _)| wanted(kind, *ok)).map(|(_, count)| count).sum()

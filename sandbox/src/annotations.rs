@@ -1,7 +1,7 @@
 //! Pod annotations that steer the simulated nodes. A change on a live pod takes effect.
 //!
-//! Durations read like `500ms`, `2s` or `1h30m`, and count from the pod's start. A value that cannot be read
-//! is ignored, and named in the pod's `status.message`.
+//! Durations read like `500ms`, `2s` or `1h30m`, and count from the pod's start. From a range such as `1s..5s`,
+//! each pod draws its own. A value that cannot be read is ignored, and named in the pod's `status.message`.
 
 /// `"false"`: the pod runs, but is not ready.
 pub const READY: &str = "sandbox.shoal.dev/ready";

@@ -64,6 +64,7 @@ pub(crate) struct NodeSettings {
     pub(crate) bind: bool,
     pub(crate) csi: bool,
     pub(crate) heartbeat: Duration,
+    pub(crate) pod_requests_in_flight: usize,
     pub(crate) image: Option<ShoalImage>,
 }
 
@@ -133,7 +134,12 @@ impl Nodes {
             Arc::new(NodeRegistry { image: settings.image.map(Arc::new), ..NodeRegistry::default() });
         let (stop, stopped) = oneshot::channel();
         runtime.spawn(heartbeat::run(client.clone(), registry.clone(), settings.heartbeat));
-        runtime.spawn(pods::run(client.clone(), registry.clone(), settings.bind));
+        runtime.spawn(pods::run(
+            client.clone(),
+            registry.clone(),
+            settings.bind,
+            settings.pod_requests_in_flight,
+        ));
         if settings.csi {
             registry.set_mounted(BTreeSet::new());
             runtime.spawn(crate::csi::run(client.clone(), registry.clone()));

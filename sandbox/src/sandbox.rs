@@ -35,6 +35,7 @@ pub struct Builder {
     csi: bool,
     audit: bool,
     heartbeat: Duration,
+    pod_requests_in_flight: usize,
     shoal: Option<PathBuf>,
     etcd: Option<PathBuf>,
     encrypt_secrets: bool,
@@ -75,6 +76,11 @@ impl Builder {
     /// The time between a node's heartbeats. The default is the kubelet's, 10 s.
     pub fn heartbeat(self, heartbeat: Duration) -> Self {
         Self { heartbeat, ..self }
+    }
+
+    /// How many requests about pods all the nodes together have in flight at most. The default is 32.
+    pub fn pod_requests_in_flight(self, requests: usize) -> Self {
+        Self { pod_requests_in_flight: requests.max(1), ..self }
     }
 
     /// Makes the nodes run each pod of an image named `shoal` as a process of this program, and labels the first
@@ -147,8 +153,13 @@ impl Builder {
         let controller_manager = pki.user(&url, "system:kube-controller-manager", None)?;
         let image =
             self.shoal.as_ref().map(|it| ShoalImage::new(it, dir.path(), &controller_manager)).transpose()?;
-        let settings =
-            nodes::NodeSettings { bind: !self.scheduler, csi: self.csi, heartbeat: self.heartbeat, image };
+        let settings = nodes::NodeSettings {
+            bind: !self.scheduler,
+            csi: self.csi,
+            heartbeat: self.heartbeat,
+            pod_requests_in_flight: self.pod_requests_in_flight,
+            image,
+        };
         let nodes = Nodes::start(&pki.user(&url, Nodes::USER, Some("system:masters"))?, settings)?;
         for index in 0..self.nodes {
             let mut node = SimulatedNode::new(format!("node-{index}"));
@@ -211,6 +222,7 @@ impl Sandbox {
             csi: false,
             audit: false,
             heartbeat: Duration::from_secs(10),
+            pod_requests_in_flight: 32,
             shoal: None,
             etcd: None,
             encrypt_secrets: false,

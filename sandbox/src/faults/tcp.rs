@@ -2,6 +2,8 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -20,6 +22,7 @@ const READS_IN_FLIGHT: usize = 16_384;
 pub struct TcpProxy {
     address: SocketAddr,
     faults: watch::Sender<TcpFaults>,
+    received: Arc<AtomicU64>,
     _task: JoinSet<()>,
 }
 
@@ -36,10 +39,12 @@ impl TcpProxy {
         let listener = TcpListener::bind("127.0.0.1:0").await.during("listen for a TCP proxy")?;
         let address = listener.local_addr().during("listen for a TCP proxy")?;
         let (faults, current) = watch::channel(TcpFaults::default());
-        let mut task = JoinSet::new();
+        let (mut task, received) = (JoinSet::new(), Arc::<AtomicU64>::default());
+        let counter = received.clone();
         task.spawn(async move {
             while let Ok((near, _)) = listener.accept().await {
-                let (mut current, forward) = (current.clone(), forward(near, target, current.clone()));
+                let (mut current, forward) =
+                    (current.clone(), forward(near, target, current.clone(), counter.clone()));
                 tokio::spawn(async move {
                     tokio::select! {
                         biased;
@@ -49,12 +54,17 @@ impl TcpProxy {
                 });
             }
         });
-        Ok(Self { address, faults, _task: task })
+        Ok(Self { address, faults, received, _task: task })
     }
 
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// How many bytes the target has sent through it.
+    pub fn bytes_received(&self) -> u64 {
+        self.received.load(Ordering::Relaxed)
     }
 
     /// While it is cut, it closes every connection.
@@ -77,12 +87,17 @@ async fn forward(
     mut near: TcpStream,
     target: SocketAddr,
     faults: watch::Receiver<TcpFaults>,
+    received: Arc<AtomicU64>,
 ) -> io::Result<()> {
     let mut far = TcpStream::connect(target).await?;
     near.set_nodelay(true)?;
     far.set_nodelay(true)?;
     let ((from_near, to_near), (from_far, to_far)) = (near.split(), far.split());
-    tokio::try_join!(copy(from_near, to_far, &faults), copy(from_far, to_near, &faults)).map(drop)
+    tokio::try_join!(
+        copy(from_near, to_far, &faults, None),
+        copy(from_far, to_near, &faults, Some(&received))
+    )
+    .map(drop)
 }
 
 /// Copies one direction. Its end is delayed and silenced like its data.
@@ -90,12 +105,14 @@ async fn copy(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     faults: &watch::Receiver<TcpFaults>,
+    counter: Option<&AtomicU64>,
 ) -> io::Result<()> {
     let (sender, mut in_flight) = mpsc::channel(READS_IN_FLIGHT);
     let read = async move {
         let mut buffer = vec![0; 32 << 10];
         loop {
             let length = from.read(&mut buffer).await.unwrap_or(0);
+            counter.inspect(|it| _ = it.fetch_add(length as u64, Ordering::Relaxed));
             let due = Instant::now() + faults.borrow().round_trip / 2;
             if sender.send((due, buffer[..length].to_vec())).await.is_err() || length == 0 {
                 return Ok(());

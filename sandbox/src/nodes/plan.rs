@@ -1,6 +1,7 @@
 //! What a simulated kubelet does next with one of its pods. No I/O and no clock.
 
 use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     net::{Ipv4Addr, Ipv6Addr},
     time::Duration,
 };
@@ -62,7 +63,12 @@ impl PodBehaviour {
     }
 
     fn of(pod: &Pod) -> Self {
-        fn read<T>(pod: &Pod, message: &mut String, key: &str, parse: fn(&str) -> Option<T>) -> Option<T> {
+        fn read<T>(
+            pod: &Pod,
+            message: &mut String,
+            key: &str,
+            parse: impl Fn(&str) -> Option<T>,
+        ) -> Option<T> {
             let text = pod.metadata.annotations.get(key)?;
             let value = parse(text);
             if value.is_none() {
@@ -70,12 +76,7 @@ impl PodBehaviour {
             }
             value
         }
-        fn delay(text: &str) -> Option<Option<Duration>> {
-            match text {
-                "never" => Some(None),
-                _ => text.parse::<SignedDuration>().ok()?.try_into().ok().map(Some),
-            }
-        }
+        let delay = |text: &str| if text == "never" { Some(None) } else { draw(text, pod).map(Some) };
         let mut message = String::new();
         let mut flag = |key| read::<bool>(pod, &mut message, key, |text| text.parse().ok());
         let (pending, hold, ready) = (flag(PENDING), flag(HOLD_TERMINATION), flag(READY));
@@ -93,6 +94,15 @@ impl PodBehaviour {
             message,
         }
     }
+}
+
+/// Reads a duration, or a range of them from which the pod always draws the same.
+fn draw(text: &str, pod: &Pod) -> Option<Duration> {
+    let parse = |text: &str| Duration::try_from(text.parse::<SignedDuration>().ok()?).ok();
+    let Some((least, most)) = text.split_once("..") else { return parse(text) };
+    let (least, most) = (parse(least)?, parse(most)?);
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&pod.metadata.uid);
+    Some(least + most.checked_sub(least)? / u32::from(u16::MAX) * u32::from(hash as u16))
 }
 
 /// `age` is how long the pod has been running: zero until it does.
@@ -251,6 +261,8 @@ mod tests {
             ("stays pending", &[(PENDING, "true")], new, Step::Wait(None)),
             ("turns unready", &[(READY, "false")], same, report(None, false)),
             ("not ready yet", &[(READY_AFTER, "2s")], new, report(None, false)),
+            ("not ready within a range", &[(READY_AFTER, "2s..5s")], new, report(None, false)),
+            ("ready after a range", &[(READY_AFTER, "0s..1s")], new, report(None, true)),
             ("waits to exit", &[(EXIT_AFTER, "1m")], same, Step::Wait(Some(Duration::from_secs(60)))),
             ("fails", &[(EXIT_CODE, "3")], same, report(Some(3), false)),
             ("a job succeeds", &[], job, report(Some(0), false)),

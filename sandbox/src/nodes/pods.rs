@@ -27,7 +27,6 @@ use super::{
     timestamp,
 };
 
-const MAX_IN_FLIGHT: usize = 32;
 const RETRY: Duration = Duration::from_millis(500);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -75,7 +74,7 @@ struct PodSimulator {
     started: u32,
 }
 
-pub(super) async fn run(client: Client, registry: Arc<NodeRegistry>, bind: bool) {
+pub(super) async fn run(client: Client, registry: Arc<NodeRegistry>, bind: bool, max_in_flight: usize) {
     let (sender, mut changes) = mpsc::unbounded_channel();
     tokio::spawn(watch(client.clone(), sender));
     let (pods, queue, timers) = Default::default();
@@ -93,7 +92,7 @@ pub(super) async fn run(client: Client, registry: Arc<NodeRegistry>, bind: bool)
     };
     let mut writes = JoinSet::new();
     loop {
-        while writes.len() < MAX_IN_FLIGHT
+        while writes.len() < max_in_flight
             && let Some(uid) = simulator.queue.pop_front()
         {
             if let Some(request) = simulator.next_request(&uid) {

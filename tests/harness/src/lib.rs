@@ -15,6 +15,7 @@ mod load;
 mod objects;
 mod replica;
 mod shards;
+mod webhook;
 
 use std::time::Duration;
 

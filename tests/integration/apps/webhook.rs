@@ -1,14 +1,8 @@
 //! Mutating admission webhooks on loopback, for Deployments and ReplicaSets.
 
 use anyhow::{Result, ensure};
-use axum::serve::Listener;
-use axum::{Json, Router};
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, replica_set, until};
-use shoal_sandbox::TlsListener;
 
 pub const IMAGE: &str = "/spec/template/spec/containers/0/image";
 pub const MIRROR: &str = "mirror.example/";
@@ -48,23 +42,14 @@ async fn install(
     patch: fn(&Value) -> Value,
     is_patched: fn(&Value) -> bool,
 ) -> Result<()> {
-    let listener = TlsListener::bind().await?;
-    let bundle = STANDARD.encode(listener.certificate());
-    let url = format!("https://{}/", listener.local_addr()?);
-    let router = Router::new().fallback(move |Json(question)| async move { Json(review(question, patch)) });
-    tokio::spawn(axum::serve(listener, router).into_future());
-
-    let webhook = json!({
-        "name": "workloads.shoal.example", "admissionReviewVersions": ["v1"], "sideEffects": "None",
-        "clientConfig": {"url": url, "caBundle": bundle},
+    let scope = json!({
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
         "rules": [{
             "apiGroups": ["apps"], "apiVersions": ["v1"], "resources": resources,
             "operations": ["CREATE", "UPDATE"],
         }],
     });
-    let configuration = json!({"metadata": {"name": namespace}, "webhooks": [webhook]});
-    cluster.create::<MutatingWebhookConfiguration>("", &configuration).await?;
+    cluster.install_webhook(namespace, scope, patch).await?;
     until("the webhook to be called", async || {
         let path = format!("/apis/apps/v1/namespaces/{namespace}/replicasets?dryRun=All");
         let set = cluster.request(http::Method::POST, &path, Some(&replica_set("probe", 0))).await?;
@@ -72,12 +57,4 @@ async fn install(
         Ok(())
     })
     .await
-}
-
-fn review(mut review: Value, patch: fn(&Value) -> Value) -> Value {
-    let request = review["request"].take();
-    let patch = STANDARD.encode(patch(&request["object"]).to_string());
-    review["response"] =
-        json!({"uid": request["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch});
-    review
 }
