@@ -11,6 +11,7 @@
 //!
 //! | Module | Its job |
 //! | --- | --- |
+//! | `protobuf` | Reads protobuf as if it were JSON |
 //! | `object` | Keys, metadata, views and index terms |
 //! | `api` | HTTP, flow control and credentials |
 //! | `cache` | Informers, stores, discovery, the freshness barrier and the backlog |
@@ -75,6 +76,8 @@ mod failpoints;
 pub mod inspect;
 mod metrics;
 mod object;
+#[doc(hidden)]
+pub mod protobuf;
 mod runtime;
 pub mod sdk;
 mod trace;

@@ -4,7 +4,9 @@ use std::fmt;
 use std::time::Duration;
 
 use http::StatusCode;
-use kube::core::Status;
+
+use super::response::status;
+use crate::object::decode::Encoded;
 
 /// The kinds of failure that callers tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +63,7 @@ impl RequestError {
     }
 
     pub(super) fn from_response(action: String, code: StatusCode, body: &[u8]) -> Self {
-        let status: Status = serde_json::from_slice(body).unwrap_or_default();
+        let status = Encoded::of(body).map(status).unwrap_or_default();
         let causes = status.details.iter().flat_map(|details| &details.causes);
         let caused_by = |reason: &str| causes.clone().any(|cause| cause.reason == reason);
         let failure = match code.as_u16() {

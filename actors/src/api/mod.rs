@@ -9,6 +9,7 @@ mod flow_control;
 mod list_limit;
 mod pager;
 mod request;
+pub(crate) mod response;
 mod token;
 mod verb;
 
@@ -17,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::HeaderValue;
-use http::header::RETRY_AFTER;
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http_body_util::BodyExt;
 use kube::client::Body;
 use shoal_connection::Connection;
@@ -30,13 +31,15 @@ pub use self::flow_control::RateLimit;
 use self::list_limit::ListLimit;
 pub(crate) use self::list_limit::ListPermit;
 pub(crate) use self::pager::Pager;
-pub(crate) use self::request::{ListPage, PAGE_SIZE, Request};
+pub(crate) use self::request::{PAGE_SIZE, Representation, Request};
+use self::response::Framing;
 pub(crate) use self::token::ServiceAccountToken;
 pub use self::verb::Verb;
 use crate::metrics::Metrics;
 
 /// Long, because admission webhooks can be slow.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 
 /// A connection to the API server. It sends each request once.
 #[derive(Clone)]
@@ -80,7 +83,7 @@ impl ApiServer {
     }
 
     pub async fn call(&self, request: &Request) -> Result<Bytes, RequestError> {
-        with_timeout(request, async { read_body(request, self.send(request).await?).await }).await
+        with_timeout(request, async { read_body(request, self.send(request).await?.into_body()).await }).await
     }
 
     /// The namespace of the kubeconfig's context.
@@ -117,11 +120,14 @@ impl ApiServer {
     }
 
     /// Sends a request whose response is a stream, as that of a watch is.
-    pub async fn open(&self, request: &Request) -> Result<Body, RequestError> {
-        with_timeout(request, self.send(request)).await
+    pub async fn open(&self, request: &Request) -> Result<(Framing, Body), RequestError> {
+        let (head, body) = with_timeout(request, self.send(request)).await?.into_parts();
+        let is_protobuf =
+            head.headers.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(PROTOBUF.as_bytes()));
+        Ok((if is_protobuf { Framing::LengthPrefixed } else { Framing::Lines }, body))
     }
 
-    async fn send(&self, request: &Request) -> Result<Body, RequestError> {
+    async fn send(&self, request: &Request) -> Result<http::Response<Body>, RequestError> {
         let client = self.connection.client().map_err(|error| unanswered(request, &error))?;
         let sent = Instant::now();
         let response = client.send(request.to_http(&self.user_agent)?).await;
@@ -129,7 +135,7 @@ impl ApiServer {
         self.metrics.count_request(&self.host, &request.method, status, sent.elapsed());
         let (head, body) = response.map_err(|error| unanswered(request, &error))?.into_parts();
         if head.status.is_success() {
-            return Ok(body);
+            return Ok(http::Response::from_parts(head, body));
         }
         if head.status == http::StatusCode::UNAUTHORIZED {
             self.connection.rejected();
@@ -171,9 +177,4 @@ async fn with_timeout<T>(
 fn unanswered(request: &Request, error: &kube::Error) -> RequestError {
     let chain = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
     request.error(Failure::Unanswered, chain.last().unwrap_or(error))
-}
-
-/// serde's own message quotes the offending value, which could be a secret.
-pub(crate) fn describe(error: &serde_json::Error) -> String {
-    format!("unexpected JSON ({:?}) at byte {}", error.classify(), error.column())
 }

@@ -11,10 +11,11 @@ use http::{HeaderValue, Method};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::Value;
-use serde_json::value::RawValue;
 
+use super::response::ListPage;
 use super::{Failure, RequestError, Verb};
-use crate::object::{Key, Meta, Name, Namespace, Resource};
+use crate::object::decode::{self, DecodeError, Encoded};
+use crate::object::{Key, Kind, Meta, Name, Namespace, Resource};
 
 /// Objects per page of a list.
 pub(crate) const PAGE_SIZE: usize = 500;
@@ -24,23 +25,32 @@ const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;
 const METADATA_LIST: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
+/// An `Accept` header for these media types without `managedFields`, and then plain JSON. A server that cannot drop
+/// those ignores the parameter.
+macro_rules! compact {
+    ($($media_type:literal),*) => {
+        concat!($($media_type, ";drop=metadata.managedFields,",)* "application/json")
+    };
+}
+
 /// Names of some kinds may hold `?`, `#` or spaces, and an owner reference may hold anything.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
-/// One page of a list, with its items not yet decoded.
-#[derive(Deserialize)]
-pub(crate) struct ListPage<'a> {
-    pub metadata: ListMeta,
-    #[serde(borrow)]
-    pub items: Option<Vec<&'a RawValue>>,
+/// How much of an object a response must have, which decides the most compact form that it can come in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Representation {
+    /// All but `managedFields`, with the names of its fields.
+    Json,
+    /// The fields that some schema numbers.
+    Protobuf,
+    Metadata,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct ListMeta {
-    pub resource_version: String,
-    #[serde(rename = "continue")]
-    pub next: String,
+impl Representation {
+    /// What the view `K` needs.
+    pub fn of<K: Kind>() -> Self {
+        if decode::schema::<K>().is_some() { Self::Protobuf } else { Self::Json }
+    }
 }
 
 /// The object or collection that a request is about.
@@ -158,9 +168,26 @@ impl Request {
         if pairs.any(|(present, _)| present == name) { self } else { self.query(name, value) }
     }
 
-    /// Asks for no more than metadata.
+    /// Asks for no more than metadata, in JSON.
     pub fn metadata_only(self) -> Self {
         Self { accept: if self.verb == Verb::LIST { METADATA_LIST } else { METADATA }, ..self }
+    }
+
+    /// Asks for the most compact form that has `representation`. Call it once the verb is settled.
+    pub fn accepting(self, representation: Representation) -> Self {
+        let accept = match representation {
+            Representation::Json => compact!("application/json"),
+            Representation::Protobuf => compact!("application/vnd.kubernetes.protobuf"),
+            Representation::Metadata if self.verb == Verb::LIST => compact!(
+                "application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
+                "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+            ),
+            Representation::Metadata => compact!(
+                "application/vnd.kubernetes.protobuf;as=PartialObjectMetadata;g=meta.k8s.io;v=v1",
+                "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
+            ),
+        };
+        Self { accept, ..self }
     }
 
     pub fn page(self, limit: usize, next: &str) -> Self {
@@ -170,9 +197,6 @@ impl Request {
 
     pub fn watch(mut self, from: &str, seconds: u32) -> Self {
         self.verb = Verb::WATCH;
-        if self.accept == METADATA_LIST {
-            self.accept = METADATA;
-        }
         self.query("watch", true)
             .query("allowWatchBookmarks", true)
             .query("resourceVersion", from)
@@ -221,12 +245,25 @@ impl Request {
         response: &'a [u8],
         decode: impl FnOnce(&'a str) -> serde_json::Result<T>,
     ) -> Result<T, RequestError> {
-        let text = str::from_utf8(response).map_err(|error| self.error(Failure::Malformed, error))?;
-        decode(text).map_err(|error| self.malformed(&error))
+        let text = str::from_utf8(response).map_err(|error| self.malformed(error))?;
+        decode(text).map_err(|error| self.malformed(error))
     }
 
-    pub fn malformed(&self, error: &serde_json::Error) -> RequestError {
-        self.error(Failure::Malformed, super::describe(error))
+    /// Like [`Request::decode`], for a response that may be protobuf.
+    pub fn decode_any<'a, T>(
+        &self,
+        response: &'a [u8],
+        decode: impl FnOnce(Encoded<'a>) -> Result<T, DecodeError>,
+    ) -> Result<T, RequestError> {
+        Encoded::of(response).and_then(decode).map_err(|error| self.malformed(error))
+    }
+
+    pub fn parse_page<'a>(&self, response: &'a [u8]) -> Result<ListPage<'a>, RequestError> {
+        ListPage::parse(response).map_err(|error| self.malformed(error))
+    }
+
+    pub fn malformed(&self, error: impl Into<DecodeError>) -> RequestError {
+        self.error(Failure::Malformed, error.into())
     }
 
     pub(super) fn to_http(

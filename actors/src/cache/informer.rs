@@ -16,7 +16,9 @@ use tokio::sync::watch;
 use super::deletion_log::DeletionLog;
 use super::lag::LagEstimate;
 use super::{CachedObject, Store, SyncState, SyncTarget, UntypedChange};
-use crate::object::{Kind, Meta, Name, Namespace, Resource, decode};
+use crate::api::Representation;
+use crate::object::decode::{DecodeError, Encoded};
+use crate::object::{Kind, Meta, Name, Namespace, Resource};
 
 /// Changes that were applied together.
 pub(crate) type ChangeBatch = Arc<[UntypedChange]>;
@@ -56,7 +58,8 @@ pub(crate) struct Informer {
     pub deletions: Arc<DeletionLog>,
     /// The type of its views; `None` for a discovered resource, of which it holds only metadata.
     pub(super) view: Option<TypeId>,
-    pub(super) decode: fn(&Resource, &str) -> serde_json::Result<CachedObject>,
+    pub(super) representation: Representation,
+    pub(super) decode: fn(&Resource, Encoded<'_>) -> Result<CachedObject, DecodeError>,
     pub(super) sync_state: watch::Sender<SyncState>,
     pub(super) sync_requests: watch::Sender<SyncRequests>,
     pub(super) lag: Mutex<LagEstimate>,
@@ -68,7 +71,8 @@ impl Informer {
     pub fn of<K: Kind>() -> Self {
         Self {
             view: Some(TypeId::of::<K>()),
-            decode: |resource, json| Ok(Arc::new(decode::object::<K>(resource, json)?)),
+            representation: Representation::of::<K>(),
+            decode: |resource, encoded| Ok(Arc::new(encoded.object::<K>(resource)?)),
             ..Self::discovered(K::resource())
         }
     }
@@ -79,7 +83,8 @@ impl Informer {
             store: Arc::default(),
             deletions: Arc::default(),
             view: None,
-            decode: |resource, json| Ok(Arc::new(decode::meta(resource, json)?)),
+            representation: Representation::Metadata,
+            decode: |resource, encoded| Ok(Arc::new(encoded.meta(resource)?)),
             sync_state: watch::Sender::default(),
             sync_requests: watch::Sender::default(),
             lag: Mutex::default(),
@@ -200,8 +205,8 @@ impl Informer {
     }
 
     /// Like [`Informer::seed`], for an object that is yet to be decoded.
-    pub fn seed_json(&self, json: &str) -> serde_json::Result<CachedObject> {
-        (self.decode)(&self.resource, json).inspect(|entry| self.seed(entry.clone()))
+    pub fn seed_json(&self, json: &str) -> Result<CachedObject, DecodeError> {
+        (self.decode)(&self.resource, Encoded::Json(json)).inspect(|entry| self.seed(entry.clone()))
     }
 
     /// Removes an object from an informer that no watch fills.

@@ -38,4 +38,4 @@ pub(crate) use self::store::{CachedObject, UntypedChange};
 use self::sync_state::SyncState;
 pub(crate) use self::sync_state::SyncTarget;
 pub use self::typed::Cache;
-pub(crate) use self::watch::list_and_watch;
+pub(crate) use self::watch::{Pacer, Watches};

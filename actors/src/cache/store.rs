@@ -85,8 +85,12 @@ impl Store {
             })
         });
         let old = self.slots[slot as usize].replace(new.clone());
-        let (before, after) = (old.as_deref().map(Terms::of).unwrap_or_default(), Terms::of(&*new));
-        if before != after {
+        if !old.as_deref().is_some_and(|old| Terms::are_same(old, &*new)) {
+            let (mut before, mut after) =
+                (old.as_deref().map(Terms::of).unwrap_or_default(), Terms::of(&*new));
+            // A pod that is bound gains one term, and keeps a dozen.
+            after.all.sort_unstable();
+            before.all.retain(|term| after.all.binary_search(term).is_err());
             self.unindex(&before, slot);
             let chosen = self.most_selective(&after.any);
             self.postings.extend(after.all.into_iter().chain(chosen).map(|term| (term, slot)));

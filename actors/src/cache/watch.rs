@@ -18,6 +18,7 @@
 mod backoff;
 mod list;
 mod metadata_check;
+mod pacer;
 mod relist;
 mod sample;
 mod stream;
@@ -28,17 +29,17 @@ use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use serde_json::value::RawValue;
 use shoal_shard::Revision;
 use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
 use self::backoff::WatchBackoff;
+pub(crate) use self::pacer::Pacer;
 
-use super::{Backlog, CachedObject, Informer};
-use crate::api::{ApiServer, Failure, ListPermit, Request, RequestError, describe};
+use super::{CachedObject, Informer};
+use crate::api::{ApiServer, Failure, ListPermit, Request, RequestError};
 use crate::backoff::Backoff;
-use crate::object::decode::{self, parse_revision};
+use crate::object::decode::{DecodeError, Encoded, parse_revision};
 
 /// A watch younger than this is resumed after a list that shows nothing new. Opening them all anew would add to
 /// the overload that makes a write gate close again and again.
@@ -49,10 +50,20 @@ const MAX_RELIST_DELAY: Duration = Duration::from_secs(5);
 /// much later, so the retries slow down.
 const UNSERVED_RETRY: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
 
-/// Lists and watches the informer's resource until this future is dropped.
-pub(crate) async fn list_and_watch(informer: Arc<Informer>, api: ApiServer, backlog: Arc<Backlog>) {
-    let reflector = Reflector { informer, api, backlog, skip_to: Mutex::default() };
-    tokio::join!(reflector.run(), reflector.sample_revisions());
+/// What all watches of a replica share. They run on one thread, which the pacer lets rest.
+#[derive(Clone)]
+pub(crate) struct Watches {
+    /// A connection that nothing else uses, as it rests with the thread.
+    pub api: ApiServer,
+    pub pacer: Arc<Pacer>,
+}
+
+impl Watches {
+    /// Lists and watches the informer's resource until this future is dropped.
+    pub async fn run(self, informer: Arc<Informer>) {
+        let reflector = Reflector { informer, api: self.api, pacer: self.pacer, skip_to: Mutex::default() };
+        tokio::join!(reflector.run(), reflector.sample_revisions());
+    }
 }
 
 /// What the loop is doing.
@@ -93,7 +104,7 @@ struct ListFailures {
 struct Reflector {
     informer: Arc<Informer>,
     api: ApiServer,
-    backlog: Arc<Backlog>,
+    pacer: Arc<Pacer>,
     /// Set when a list has overtaken the watch. Events up to this revision would take the store back in time.
     skip_to: Mutex<Option<Revision>>,
 }
@@ -191,8 +202,7 @@ impl Reflector {
     }
 
     fn request(&self) -> Request {
-        let request = Request::list(&self.informer.resource, &Default::default());
-        if self.informer.view.is_some() { request } else { request.metadata_only() }
+        Request::list(&self.informer.resource, &Default::default())
     }
 
     fn is_invalidated(&self) -> bool {
@@ -200,14 +210,14 @@ impl Reflector {
         invalidated_at > self.informer.sync_state().synced_at
     }
 
-    fn decode(&self, json: &RawValue) -> Option<CachedObject> {
+    fn decode(&self, encoded: Encoded<'_>) -> Option<CachedObject> {
         let resource = &self.informer.resource;
-        let report = |error: &serde_json::Error| {
-            let object = decode::meta(resource, json.get()).map(|meta| meta.key()).ok();
-            warn!(%resource, ?object, cause = describe(error), "skipping an object that cannot be decoded");
+        let report = |error: &DecodeError| {
+            let object = encoded.meta(resource).map(|meta| meta.key()).ok();
+            warn!(%resource, ?object, cause = error.to_string(), "skipping an object that cannot be decoded");
             self.api.metrics.undecodable.inc();
         };
-        (self.informer.decode)(resource, json.get()).inspect_err(report).ok()
+        (self.informer.decode)(resource, encoded).inspect_err(report).ok()
     }
 
     /// Returns how long to wait. An outage is left for the ring to report, once and not for each resource.

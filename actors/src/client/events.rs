@@ -19,7 +19,7 @@ use tokio::time::sleep;
 use tracing::debug;
 
 use super::{ClientContext, HeldPartition, WorkGuard, WorkKind};
-use crate::api::{Failure, Request, RequestError};
+use crate::api::{Failure, Representation, Request, RequestError};
 use crate::object::{Meta, Name, Namespace, Resource, Uid};
 use crate::trace::SpanHandle;
 
@@ -28,8 +28,10 @@ const HISTORY: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// KCM's allowance for each object and type of Event: a burst, then one for each refill.
 const BURST: u32 = 25;
 const REFILL: Duration = Duration::from_secs(300);
-/// During a backlog, Events are sent this far apart.
-const BACKLOG_INTERVAL: Duration = Duration::from_millis(200);
+/// During a backlog, Events are sent this far apart, unless they have waited for `MAX_BACKLOG_DELAY` or the queue is
+/// nearly full.
+const BACKLOG_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_BACKLOG_DELAY: Duration = Duration::from_mins(1);
 /// An Event waits this long, so that the writes which follow from the reported one go first.
 const SEND_DELAY: Duration = Duration::from_millis(30);
 
@@ -112,9 +114,11 @@ pub(crate) async fn deliver_events(context: Arc<ClientContext>, mut sender: mpsc
         if !recorder.spam_filter.allow(&queued.about.uid, queued.event.event_type, Instant::now()) {
             continue;
         }
-        let pause = match recorder.context.backlog.is_active() {
+        let now = Instant::now();
+        let can_wait = now < queued.due + MAX_BACKLOG_DELAY && sender.len() < QUEUE_LENGTH * 3 / 4;
+        let pause = match can_wait && recorder.context.backlog.is_active(now) {
             true => BACKLOG_INTERVAL,
-            false => queued.due.saturating_duration_since(Instant::now()),
+            false => queued.due.saturating_duration_since(now),
         };
         if held.is_active() && !pause.is_zero() {
             sleep(pause).await;
@@ -167,7 +171,9 @@ impl EventRecorder {
             "firstTimestamp": Time(*time), "lastTimestamp": Time(*time),
             "source": {"component": self.context.event_source}, "reportingComponent": self.context.event_source,
         });
-        client.send(work.held(), trace_span, &Request::list(&events, &namespace).create(&body)).await?;
+        // The response is not read, and protobuf costs the API server least.
+        let request = Request::list(&events, &namespace).create(&body).accepting(Representation::Protobuf);
+        client.send(work.held(), trace_span, &request).await?;
         self.series.put(id, (name, 1));
         Ok(())
     }

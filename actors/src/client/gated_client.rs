@@ -3,6 +3,7 @@
 //! The gate is checked last, after everything that can wait, and again for each retry. Otherwise a request
 //! that had queued for a while could be sent after another replica has taken its key.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -12,6 +13,7 @@ use opentelemetry::trace::{SpanKind, Status};
 
 use super::HeldPartition;
 use crate::api::{ApiServer, Failure, FlowControl, Request, RequestError, ServiceAccountToken};
+use crate::cache::Backlog;
 use crate::failpoints::{self, Failpoint};
 use crate::trace::SpanHandle;
 
@@ -22,6 +24,7 @@ pub(crate) struct GatedClient {
     pub api: ApiServer,
     pub token: Option<ServiceAccountToken>,
     pub flow: FlowControl,
+    pub backlog: Arc<Backlog>,
     pub field_manager: String,
 }
 
@@ -82,6 +85,14 @@ impl GatedClient {
         let response = self.api.call(request).await;
         span.inspect(|span| end_span(span, request, response.as_ref().err()));
         permit.finish(sent, response.as_ref().err());
+        match (&response, &request.target) {
+            (Ok(_), Some(target)) if request.is_write => {
+                let kind = target.resource.kind().clone();
+                self.backlog.on_write(kind, request.method.clone(), sent.elapsed(), Instant::now());
+            }
+            (Err(error), _) if error.is(Failure::Throttled) => self.backlog.on_throttled(Instant::now()),
+            _ => {}
+        }
         response
     }
 

@@ -76,7 +76,7 @@ impl Writer {
         let context = &self.live.context;
         let (leases, namespace, name) = context.leases.locate(read.name);
         let one = Request::get(&leases, &namespace, &name);
-        let text = serde_json::to_string(&value).map_err(|error| one.malformed(&error))?;
+        let text = serde_json::to_string(&value).map_err(|error| one.malformed(error))?;
         // The UID in a Lease that was read keeps the PUT from recreating it.
         let mut lease = read.lease.clone().unwrap_or_else(|| json!({"metadata": {"name": name}}));
         lease["metadata"]["annotations"][ANNOTATION] = text.into();

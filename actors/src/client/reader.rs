@@ -13,8 +13,9 @@ use shoal_shard::Epoch;
 use super::dry_run::DryRun;
 use super::expectations::{Expectation, Expectations};
 use super::{ClientContext, GatedClient, HeldPartition};
-use crate::api::{Failure, ListPage, Pager, Request, RequestError};
+use crate::api::{Failure, Pager, Representation, Request, RequestError};
 use crate::cache::{Discovery, Informer, SyncTarget};
+use crate::object::decode::{DecodeError, Encoded};
 use crate::object::{Kind, Meta, Name, Namespace, Object, Resource, decode};
 use crate::trace::SpanHandle;
 
@@ -73,9 +74,8 @@ impl Reader {
         let request =
             Request::list(&resource, namespace).query("fieldSelector", format!("metadata.name={name}"));
         let response = self.send_through(&self.context.as_replica, &request).await?;
-        let page: ListPage = request.parse(&response)?;
-        let found = page.items.unwrap_or_default().pop().map(|item| decode::object(&resource, item.get()));
-        found.transpose().map_err(|error| request.malformed(&error))
+        let found = request.parse_page(&response)?.items.pop().map(|item| item.object(&resource));
+        found.transpose().map_err(|error| request.malformed(error))
     }
 
     /// Like [`Reader::get_as_replica`], for all objects of a namespace. `K` may differ from the cache's view.
@@ -85,7 +85,7 @@ impl Reader {
     ) -> Result<Vec<Object<K>>, RequestError> {
         let resource = K::resource();
         let send = async |request: &Request| self.send_through(&self.context.as_replica, request).await;
-        Self::pages(send, Request::list(&resource, namespace), |json| decode::object(&resource, json)).await
+        Self::pages(send, Request::list(&resource, namespace), |item| item.object(&resource)).await
     }
 
     /// Creates an object that is never stored, such as a SubjectAccessReview, and decodes the response.
@@ -156,22 +156,22 @@ impl Reader {
         resource: &Resource,
         list: Request,
     ) -> Result<Vec<Meta>, RequestError> {
-        Self::pages(send, list.metadata_only(), |json| decode::meta(resource, json)).await
+        Self::pages(send, list.accepting(Representation::Metadata), |item| item.meta(resource)).await
     }
 
     async fn pages<T>(
         send: impl AsyncFn(&Request) -> Result<Bytes, RequestError>,
         list: Request,
-        decode: impl Fn(&str) -> serde_json::Result<T>,
+        decode: impl Fn(Encoded<'_>) -> Result<T, DecodeError>,
     ) -> Result<Vec<T>, RequestError> {
         let (mut found, mut pager, mut next) = (Vec::new(), Pager::new(), String::new());
         let send = &send;
         loop {
             let (request, response) =
                 pager.fetch(&list, &next, |page| async move { send(&page).await }).await?;
-            let page: ListPage = request.parse(&response)?;
-            for item in page.items.unwrap_or_default() {
-                found.push(decode(item.get()).map_err(|error| request.malformed(&error))?);
+            let page = request.parse_page(&response)?;
+            for item in page.items {
+                found.push(decode(item).map_err(|error| request.malformed(error))?);
             }
             next = page.metadata.next;
             if next.is_empty() {

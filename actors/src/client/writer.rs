@@ -19,9 +19,9 @@ use tokio::time::sleep;
 use super::dry_run::DryRun;
 use super::expectations::{Expectation, Expectations};
 use super::{ClientContext, Deletion, Event, HeldPartition, Patch, PlannedWrite, Reader};
-use crate::api::{Failure, Request, RequestError};
+use crate::api::{Failure, Representation, Request, RequestError};
 use crate::backoff::Backoff;
-use crate::object::{HasStatus, Kind, Meta, Namespace, Object, Resource, Whole, decode, set_type};
+use crate::object::{HasStatus, Kind, Meta, Namespace, Object, Resource, Whole, set_type};
 use crate::trace::SpanHandle;
 
 const DEFAULT_DEFERRAL: Duration = Duration::from_secs(5);
@@ -105,7 +105,8 @@ impl Writer {
                 body["metadata"]["name"] = generate_name(prefix).into();
             }
             tries += 1;
-            let request = Request::list(&resource, namespace).create(&body);
+            let request =
+                Request::list(&resource, namespace).create(&body).accepting(Representation::of::<K>());
             let error = match self.send(&resource, None, &request).await {
                 Ok(response) => return self.written(&resource, None, &request, &response),
                 Err(error) => error,
@@ -181,16 +182,18 @@ impl Writer {
         if let Some(manager) = patch.applier {
             request = request.query("fieldManager", manager).query("force", true);
         }
-        let request = request.patch(patch.content_type, &patch.body_for(object));
+        let request =
+            request.patch(patch.content_type, &patch.body_for(object)).accepting(Representation::Metadata);
         let response = self.send(&object.resource, Some(object), &request).await?;
-        let meta = request.decode(&response, |json| decode::meta(&object.resource, json));
+        let meta = request.decode_any(&response, |it| it.meta(&object.resource));
         self.expect_response(&object.resource, Some(object), meta.as_ref().ok());
         meta
     }
 
     /// Deletes an object. Returns `false` if it was gone already.
     pub async fn delete(&self, object: &Meta, how: Deletion) -> Result<bool, RequestError> {
-        let request = Request::for_object(object).delete(&how.body_for(object));
+        let request =
+            Request::for_object(object).delete(&how.body_for(object)).accepting(Representation::Metadata);
         match self.send(&object.resource, Some(object), &request).await {
             Ok(_) => self.expect(&object.resource, Expectation::Deleted(object.clone())),
             Err(error) if error.is(Failure::NotFound) => return Ok(false),
@@ -236,7 +239,7 @@ impl Writer {
 
     /// Asks whether to skip a write that only reports progress, and that nothing waits for.
     ///
-    /// True while the replica has a backlog. The key then runs again when the backlog ends, or after a
+    /// True while keys queue in this replica, or writes at a busy API server. The key then runs again when the backlog ends, or after a
     /// few seconds, and then this returns false. So intermediate states coalesce.
     pub fn defer(&self) -> bool {
         self.defer_up_to(DEFAULT_DEFERRAL)
@@ -244,7 +247,7 @@ impl Writer {
 
     /// Like [`Writer::defer`], for a write that can wait for `longest`, up to an hour.
     pub fn defer_up_to(&self, longest: Duration) -> bool {
-        let defer = self.may_defer && self.live.context.backlog.is_active();
+        let defer = self.may_defer && self.live.context.backlog.is_active(Instant::now());
         if defer {
             let deferred = &mut self.effects.borrow_mut().deferred;
             *deferred = Some(longest.min(deferred.unwrap_or(Duration::from_hours(1))));
@@ -260,13 +263,13 @@ impl Writer {
     ) -> Result<Option<Object<K>>, RequestError> {
         let meta = &object.meta;
         let request = Request::for_object(meta).subresource(subresource);
-        let before = object.json().map_err(|error| request.malformed(&error))?;
+        let before = object.json().map_err(|error| request.malformed(error))?;
         let mut after = before.clone();
-        edit(&mut after).map_err(|error| request.malformed(&error))?;
+        edit(&mut after).map_err(|error| request.malformed(error))?;
         if after == before {
             return Ok(None);
         }
-        let mut request = request.update(&after);
+        let mut request = request.update(&after).accepting(Representation::Json);
         request.before = self.live.is_dry_run().then(|| before.into());
         let response = self.send(&meta.resource, Some(meta), &request).await?;
         self.written(&meta.resource, Some(meta), &request, &response).map(Some)
@@ -299,7 +302,7 @@ impl Writer {
         request: &Request,
         response: &[u8],
     ) -> Result<Object<K>, RequestError> {
-        let object = request.decode(response, |json| decode::object::<K>(resource, json));
+        let object = request.decode_any(response, |it| it.object::<K>(resource));
         self.expect_response(resource, read, object.as_ref().ok().map(|object| &object.meta));
         object
     }

@@ -1,4 +1,4 @@
-//! Decodes an object's metadata and its view in one pass over the JSON.
+//! Decodes an object's metadata and its view, in one pass over its JSON or its protobuf.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,10 +14,122 @@ use shoal_shard::Revision;
 use super::sealed::Keep as _;
 use super::text::FromText;
 use super::{Kind, Labels, Meta, Name, Namespace, Object, Owner, Resource, SharedList, Text, Uid};
+use crate::protobuf::{self, Schema, Type};
+
+/// The number of `metadata` in every object, and that of `annotations` in it.
+const METADATA_FIELD: u32 = 1;
+const ANNOTATIONS_FIELD: u32 = 12;
+
+const OBJECT_META: Schema = &[
+    (1, "name", Type::String),
+    (3, "namespace", Type::String),
+    (5, "uid", Type::String),
+    (6, "resourceVersion", Type::String),
+    (7, "generation", Type::Int),
+    (8, "creationTimestamp", Type::Time),
+    (9, "deletionTimestamp", Type::Time),
+    (10, "deletionGracePeriodSeconds", Type::Optional(&Type::Int)),
+    (11, "labels", Type::Map(&Type::String)),
+    (13, "ownerReferences", Type::List(&Type::Message(OWNER_REFERENCE))),
+    (14, "finalizers", Type::List(&Type::String)),
+];
+
+const OWNER_REFERENCE: Schema = &[
+    (1, "kind", Type::String),
+    (3, "name", Type::String),
+    (4, "uid", Type::String),
+    (5, "apiVersion", Type::String),
+    (6, "controller", Type::Optional(&Type::Bool)),
+    (7, "blockOwnerDeletion", Type::Optional(&Type::Bool)),
+];
+
+/// An object as the API server sent it.
+#[derive(Clone, Copy)]
+pub(crate) enum Encoded<'a> {
+    Json(&'a str),
+    Protobuf(&'a [u8]),
+}
+
+/// Why something cannot be decoded. It never quotes the offending value, as serde does, since that could be a secret.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum DecodeError {
+    #[error(transparent)]
+    Text(#[from] std::str::Utf8Error),
+    #[error("unexpected JSON ({0:?}) at byte {1}")]
+    Json(serde_json::error::Category, usize),
+    #[error(transparent)]
+    Protobuf(#[from] protobuf::Error),
+}
+
+impl From<serde_json::Error> for DecodeError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Json(error.classify(), error.column())
+    }
+}
+
+impl<'a> Encoded<'a> {
+    /// The body of a response, in whichever encoding the server chose.
+    pub fn of(body: &'a [u8]) -> Result<Self, DecodeError> {
+        Ok(match protobuf::unwrap(body) {
+            Some(message) => Self::Protobuf(message?),
+            None => Self::Json(str::from_utf8(body)?),
+        })
+    }
+
+    pub fn object<K: Kind>(self, resource: &Resource) -> Result<Object<K>, DecodeError> {
+        let message = match self {
+            Self::Json(json) => return Ok(object(resource, json)?),
+            Self::Protobuf(message) => message,
+        };
+        let view = protobuf::decode(schema::<K>().ok_or(protobuf::Error)?, message)?;
+        let meta = protobuf_meta(resource, message, K::ANNOTATIONS)?;
+        Ok(Object { meta, view, kept: K::Keep::keep(Box::default) })
+    }
+
+    /// The metadata of any object, without annotations.
+    pub fn meta(self, resource: &Resource) -> Result<Meta, DecodeError> {
+        Ok(match self {
+            Self::Json(json) => meta(resource, json)?,
+            Self::Protobuf(message) => protobuf_meta(resource, message, &[])?,
+        })
+    }
+
+    /// As text, and also of a bookmark, which has no name.
+    pub fn resource_version(self) -> Result<String, DecodeError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            metadata: Version,
+        }
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        struct Version {
+            resource_version: String,
+        }
+        let Versioned { metadata } = match self {
+            Self::Json(json) => serde_json::from_str(json)?,
+            Self::Protobuf(message) => {
+                protobuf::decode(&[(METADATA_FIELD, "metadata", Type::Message(OBJECT_META))], message)?
+            }
+        };
+        Ok(metadata.resource_version)
+    }
+}
+
+/// `None` if the kind must be read in JSON. One that is kept whole must, since only JSON names the unknown fields.
+pub(crate) fn schema<K: Kind>() -> Option<Schema> {
+    K::PROTOBUF.filter(|_| !K::Keep::WHOLE)
+}
+
+fn protobuf_meta(resource: &Resource, message: &[u8], wanted: &[&str]) -> Result<Meta, protobuf::Error> {
+    let metadata = protobuf::field(message, METADATA_FIELD)?;
+    let annotations = protobuf::map_entries(metadata, ANNOTATIONS_FIELD, |key| wanted.contains(&key))?;
+    Ok(protobuf::decode::<ObjectMeta>(OBJECT_META, metadata)?
+        .into_meta(resource, Labels::from_iter(annotations)))
+}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct ObjectMetaJson<'a> {
+struct ObjectMeta<'a> {
     name: Name,
     #[serde(default)]
     namespace: Namespace,
@@ -50,7 +162,7 @@ fn revision<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Revision, D::E
     deserializer.deserialize_str(FromText(parse_revision))
 }
 
-impl ObjectMetaJson<'_> {
+impl ObjectMeta<'_> {
     fn into_meta(self, resource: &Resource, annotations: Labels) -> Meta {
         Meta {
             resource: resource.clone(),
@@ -102,14 +214,14 @@ fn without(json: &str, part: Option<&RawValue>) -> Box<str> {
     [&json[..start], "null", &json[start + part.len()..]].concat().into()
 }
 
-fn split<'a, V: Deserialize<'a>>(json: &'a str) -> serde_json::Result<(ObjectMetaJson<'a>, V)> {
+fn split<'a, V: Deserialize<'a>>(json: &'a str) -> serde_json::Result<(ObjectMeta<'a>, V)> {
     serde_json::Deserializer::from_str(json).deserialize_map(MetaAndView(PhantomData))
 }
 
 struct MetaAndView<V>(PhantomData<V>);
 
 impl<'de, V: Deserialize<'de>> Visitor<'de> for MetaAndView<V> {
-    type Value = (ObjectMetaJson<'de>, V);
+    type Value = (ObjectMeta<'de>, V);
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a Kubernetes object")
@@ -125,7 +237,7 @@ impl<'de, V: Deserialize<'de>> Visitor<'de> for MetaAndView<V> {
 /// An object's fields, with `metadata` taken aside as it goes by.
 struct WithoutMetadata<'de, A> {
     fields: A,
-    meta: Option<ObjectMetaJson<'de>>,
+    meta: Option<ObjectMeta<'de>>,
 }
 
 impl<'de, A: MapAccess<'de>> MapAccess<'de> for WithoutMetadata<'de, A> {

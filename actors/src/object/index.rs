@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use super::{AnyObject, Meta, Namespace, Selector, Uid};
+use super::{AnyObject, Namespace, Selector, Uid};
 
 /// Names a way to look objects up by a value of type `T`.
 ///
@@ -86,14 +86,25 @@ impl Terms {
     }
 
     pub(crate) fn of(object: &dyn AnyObject) -> Self {
-        let all = object.meta().owners.iter().map(|owner| IndexTerm::owner(&owner.uid)).collect();
-        let mut terms = Self { all, any: Vec::new() };
-        object.index(&mut terms);
+        let (meta, mut terms) = (object.meta(), Self::of_view(object));
+        terms.all.extend(meta.owners.iter().map(|owner| IndexTerm::owner(&owner.uid)));
+        if object.has_view() {
+            terms.all.extend(meta.labels.iter().map(|pair| IndexTerm::label(&meta.namespace, pair)));
+        }
         terms
     }
 
-    pub(crate) fn add_labels(&mut self, meta: &Meta) {
-        self.all.extend(meta.labels.iter().map(|pair| IndexTerm::label(&meta.namespace, pair)));
+    /// Whether two versions of an object have the same terms. Most changes leave the labels and owners alone, and
+    /// those are interned, so they are compared without being hashed.
+    pub(crate) fn are_same(old: &dyn AnyObject, new: &dyn AnyObject) -> bool {
+        let [before, after] = [old, new].map(|it| (&it.meta().labels, &it.meta().owners));
+        before == after && Self::of_view(old) == Self::of_view(new)
+    }
+
+    fn of_view(object: &dyn AnyObject) -> Self {
+        let mut terms = Self::default();
+        object.index(&mut terms);
+        terms
     }
 
     pub(crate) fn add_selector(&mut self, namespace: &Namespace, selector: &Selector) {

@@ -30,6 +30,7 @@ pub use self::labels::{Labels, Selector};
 pub use self::meta::{Meta, Owner};
 pub use self::resource::{Resource, Scope};
 pub use self::text::{Name, Namespace, Shareable, Shared, SharedList, Text, Uid};
+use crate::protobuf::Schema;
 
 /// A view of one resource: a struct with the top-level fields (`spec`, `status`) that plans read.
 ///
@@ -42,6 +43,10 @@ pub trait Kind: DeserializeOwned + Debug + Send + Sync + 'static {
 
     /// The annotations that a [`Slim`] object keeps.
     const ANNOTATIONS: &'static [&'static str] = &[];
+
+    /// Every field that the view of a [`Slim`] kind reads. With this, the kind is read in protobuf.
+    #[doc(hidden)]
+    const PROTOBUF: Option<Schema> = None;
 
     /// The resource that this is a view of; usually [`Resource::of`].
     fn resource() -> Resource;
@@ -124,6 +129,13 @@ impl<K: Kind> Object<K> {
     pub fn from_json(json: &Value) -> serde_json::Result<Self> {
         decode::object(&K::resource(), &json.to_string())
     }
+
+    /// Decodes an object from the body of a response, in JSON or in protobuf.
+    #[cfg(feature = "testing")]
+    #[doc(hidden)]
+    pub fn from_response(body: &[u8]) -> Result<Self, impl std::error::Error + use<K>> {
+        decode::Encoded::of(body)?.object(&K::resource())
+    }
 }
 
 impl<K: Kind<Keep = Whole>> Object<K> {
@@ -180,6 +192,8 @@ impl<K: Kind> PartialEq for Object<K> {
 /// An object of any kind, as stores hold it.
 pub(crate) trait AnyObject: Any + Send + Sync {
     fn meta(&self) -> &Meta;
+    fn has_view(&self) -> bool;
+    /// Adds the terms of its view.
     fn index(&self, terms: &mut Terms);
 }
 
@@ -188,8 +202,11 @@ impl<K: Kind> AnyObject for Object<K> {
         &self.meta
     }
 
+    fn has_view(&self) -> bool {
+        true
+    }
+
     fn index(&self, terms: &mut Terms) {
-        terms.add_labels(&self.meta);
         if let Some(selector) = self.selector() {
             terms.add_selector(&self.meta.namespace, selector);
         }
@@ -200,6 +217,10 @@ impl<K: Kind> AnyObject for Object<K> {
 impl AnyObject for Meta {
     fn meta(&self) -> &Meta {
         self
+    }
+
+    fn has_view(&self) -> bool {
+        false
     }
 
     fn index(&self, _: &mut Terms) {}

@@ -96,11 +96,28 @@ text_type! {
 }
 text_type! {
     /// A namespace's name. The default, which is empty, stands for the cluster scope.
-    Namespace(ArcIntern<str>)
+    Namespace(InternedStr)
 }
 text_type! {
     /// Text that recurs across objects, such as a reason or a finalizer. Equal texts share one allocation.
-    Text(ArcIntern<str>)
+    Text(InternedStr)
+}
+
+/// Empty text is not interned, since a view makes and drops it for every field that has a default.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct InternedStr(Option<ArcIntern<str>>);
+
+impl From<&str> for InternedStr {
+    fn from(text: &str) -> Self {
+        Self((!text.is_empty()).then(|| text.into()))
+    }
+}
+
+impl Deref for InternedStr {
+    type Target = str;
+    fn deref(&self) -> &str {
+        self.0.as_deref().unwrap_or_default()
+    }
 }
 
 /// Builds a value from a string without allocating a `String` on the way.

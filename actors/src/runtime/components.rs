@@ -16,7 +16,7 @@ use super::{
     RuntimeHandle, Setup,
 };
 use crate::api::{ApiServer, FlowControl, ServiceAccountToken};
-use crate::cache::{Backlog, DiscoveryWatcher, Informer, list_and_watch};
+use crate::cache::{Backlog, DiscoveryWatcher, Informer, Pacer, Watches};
 use crate::client::{ClientContext, EventQueue, GatedClient, RecordLeases, deliver_events, user_agent};
 use crate::trace::Tracer;
 
@@ -28,7 +28,7 @@ pub(super) struct ReplicaComponents {
     /// The informers that some controller cannot work without.
     pub required: Vec<Arc<Informer>>,
     discovery: Arc<DiscoveryWatcher>,
-    backlog: Arc<Backlog>,
+    pub watches: Watches,
 }
 
 impl ReplicaComponents {
@@ -53,18 +53,21 @@ impl ReplicaComponents {
             // A client certificate would outrank the controllers' tokens.
             writes = connect(Connection::anonymous)?;
         }
+        let (informers, backlog) = (&handle.informers, Arc::new(Backlog::default()));
+        let watches =
+            Watches { api: connect(Connection::new)?, pacer: Arc::new(Pacer::new(backlog.clone())) };
+        let arbiters = Arc::new(Arbiters::start(watches.pacer.clone()));
         let gated = |api: &ApiServer, token, rate| GatedClient {
             api: api.clone(),
             token,
             flow: FlowControl::new(rate),
+            backlog: backlog.clone(),
             field_manager: options.field_manager.clone(),
         };
-        let (informers, arbiters, backlog) =
-            (&handle.informers, Arc::new(Arbiters::start()), Arc::new(Backlog::default()));
         let (threads, supervisor) = (arbiters.clone(), handle.supervisor.clone());
-        let spawn = Box::new(move |watch| _ = threads.next().spawn(supervisor.watch("a watch", watch)));
+        let spawn = Box::new(move |watch| _ = threads.watches.spawn(supervisor.watch("a watch", watch)));
         let discovery =
-            Arc::new(DiscoveryWatcher::new(api.clone(), informers.clone(), spawn, backlog.clone()));
+            Arc::new(DiscoveryWatcher::new(api.clone(), informers.clone(), spawn, watches.clone()));
         let as_replica = Arc::new(gated(&api, None, None));
         let tracer = Arc::new(Tracer::new(&options.identity, options.spans.clone(), informers.clone()));
 
@@ -109,7 +112,7 @@ impl ReplicaComponents {
             }))
         };
         let contexts = controllers.into_iter().map(build).collect::<Result<_, _>>()?;
-        Ok(Self { api, arbiters, contexts, required: informers.all(), discovery, backlog })
+        Ok(Self { api, arbiters, contexts, required: informers.all(), discovery, watches })
     }
 
     /// Starts the controllers' actors, which hold no partition yet.
@@ -128,8 +131,8 @@ impl ReplicaComponents {
 
     pub fn start_watches(&self, handle: &RuntimeHandle) {
         for informer in &self.required {
-            let watch = list_and_watch(informer.clone(), self.api.clone(), self.backlog.clone());
-            self.arbiters.next().spawn(handle.supervisor.watch("a watch", watch));
+            let watch = self.watches.clone().run(informer.clone());
+            self.arbiters.watches.spawn(handle.supervisor.watch("a watch", watch));
         }
         if handle.informers.wants_all_kinds() {
             spawn_local(handle.supervisor.watch("discovery", self.discovery.clone().run()));

@@ -13,6 +13,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::RuntimeHandle;
+use crate::api::ApiServer;
 use crate::backoff::Backoff;
 use crate::cache::{CLOCK_STEP, Informer};
 
@@ -33,6 +34,8 @@ const CALM: Duration = Duration::from_secs(60);
 /// Watches over the caches that controllers read.
 pub(super) struct HealthMonitor {
     informers: Vec<Arc<Informer>>,
+    /// The connection of their watches.
+    api: ApiServer,
     handle: RuntimeHandle,
     flags: BTreeMap<String, String>,
     /// For how long too many controllers have had a cache that keeps failing.
@@ -56,12 +59,13 @@ fn comparable_lag(informer: &Informer) -> Duration {
 impl HealthMonitor {
     pub fn new(
         informers: Vec<Arc<Informer>>,
+        api: ApiServer,
         handle: RuntimeHandle,
         flags: BTreeMap<String, String>,
     ) -> Self {
         let now = Instant::now();
         let reconnections = vec![(0, now); informers.len()];
-        Self { informers, handle, flags, dead_for: Duration::ZERO, reconnections, reconnected_at: now }
+        Self { informers, api, handle, flags, dead_for: Duration::ZERO, reconnections, reconnected_at: now }
     }
 
     pub async fn run(&mut self) {
@@ -106,7 +110,7 @@ impl HealthMonitor {
             {
                 info!(resource = %informer.resource, "a cache is behind; reconnecting to the API server");
                 (*count, self.reconnected_at) = (*count + 1, now);
-                self.handle.api().inspect(|api| api.reconnect());
+                self.api.reconnect();
             }
         }
     }

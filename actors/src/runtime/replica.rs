@@ -122,7 +122,12 @@ impl Runtime {
         };
         components.start_actors(&handle);
         let required = components.required.clone();
-        let monitor = HealthMonitor::new(required.clone(), handle.clone(), options.shared_flags.clone());
+        let monitor = HealthMonitor::new(
+            required.clone(),
+            components.watches.api.clone(),
+            handle.clone(),
+            options.shared_flags.clone(),
+        );
         let monitored = |monitor| {
             handle.supervisor.watch(
                 "the health monitor",

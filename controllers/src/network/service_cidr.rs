@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::networking::v1 as networking;
 use serde::Deserialize;
+use shoal_actors::protobuf::Schema;
 use shoal_actors::{
     Cache, Controller, ControllerDefinition, Error, Event, Kind, Namespace, Object, ReconcileRequest,
     Resource, SharedList, Slim, Text, Verb, Writer,
@@ -73,6 +74,7 @@ struct IpAddress {}
 
 impl Kind for IpAddress {
     type Keep = Slim;
+    const PROTOBUF: Option<Schema> = Some(&[]);
 
     fn resource() -> Resource {
         Resource::of::<networking::IPAddress>()

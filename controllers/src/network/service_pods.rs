@@ -9,6 +9,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use shoal_actors::{Cache, Key, Kind, Labels, Object, Setup, Text, Uid, Writer};
 
 use super::objects::{Address, Ip, ObjectReference, Port, Ports};
+use crate::views::ConditionStatus;
 use crate::views::address::IpFamily;
 use crate::views::pod::Pod;
 use crate::views::service::{Service, ServicePort};
@@ -18,14 +19,14 @@ const HEADLESS: &str = "service.kubernetes.io/headless";
 const MAX_STARTUP_TIME: SignedDuration = SignedDuration::from_mins(2);
 /// Creation times have whole seconds, so two seconds cover every pod that is at most one second old.
 const NEW_POD_AGE: SignedDuration = SignedDuration::from_secs(2);
-/// An empty list routes no traffic, so its write can wait through a long backlog.
+/// A list without a ready endpoint routes no traffic, so its write can wait through a long backlog.
 const MAX_PLACEHOLDER_DELAY: Duration = Duration::from_mins(1);
 
 /// The pod cache, whose changes trigger the Services that list the pod or should.
 pub fn watch_pods(setup: &mut Setup, services: Cache<Service>) -> Cache<Pod> {
     setup.watches::<Pod>(move |change, keys| {
         let matters = change.alters(|pod| {
-            let state = (pod.is_ready(), pod.is_finished(), pod.meta.is_terminating());
+            let state = (pod.is_ready(), awaits_gates(pod), pod.is_finished(), pod.meta.is_terminating());
             (state, pod.status.ips, &pod.meta.labels, &pod.spec.node_name)
         });
         let mut seen = None;
@@ -45,7 +46,13 @@ fn is_reachable(pod: &Pod) -> bool {
     !pod.is_finished() && !pod.status.ips.is_empty()
 }
 
-/// How long a change may wait while the replica has a backlog.
+/// Whether only its readiness gates keep it unready. A load balancer opens such a gate once it has found the pod
+/// among the endpoints.
+fn awaits_gates(pod: &Pod) -> bool {
+    !pod.is_ready() && pod.condition("ContainersReady").is_some_and(|it| it.status == ConditionStatus::True)
+}
+
+/// How long a change may wait during a backlog.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Urgency {
     /// It removes an endpoint, or no further change is expected.
@@ -55,7 +62,7 @@ pub enum Urgency {
     Soon,
     /// It only adds, and other pods are still starting.
     Progress,
-    /// It only says that there are no endpoints yet.
+    /// It only says that no endpoint is ready yet.
     Placeholder,
 }
 
@@ -131,16 +138,18 @@ impl ServicePods {
 
     /// The urgency of a change that removes no endpoint.
     pub fn urgency_of_additions(&self, now: Timestamp) -> Urgency {
+        let is_wanted = |pod: &Arc<Object<Pod>>| {
+            is_reachable(pod)
+                && (pod.is_ready() || awaits_gates(pod) || self.service.spec.publish_not_ready_addresses)
+        };
         let is_starting = |pod: &Arc<Object<Pod>>| {
-            let counts = pod.is_ready() || self.service.spec.publish_not_ready_addresses;
-            let ending = pod.is_finished() || pod.meta.is_terminating();
-            !(ending || counts && is_reachable(pod))
+            !(pod.is_finished() || pod.meta.is_terminating() || is_wanted(pod))
                 && now.duration_since(pod.meta.created) < MAX_STARTUP_TIME
         };
-        if !self.pods.iter().any(|pod| is_reachable(pod)) {
+        if self.pods.iter().any(is_starting) {
+            if self.pods.iter().any(is_wanted) { Urgency::Progress } else { Urgency::Placeholder }
+        } else if !self.pods.iter().any(|pod| is_reachable(pod)) {
             Urgency::Placeholder
-        } else if self.pods.iter().any(is_starting) {
-            Urgency::Progress
         } else if self.pods.iter().any(|pod| now.duration_since(pod.meta.created) < NEW_POD_AGE) {
             Urgency::Soon
         } else {

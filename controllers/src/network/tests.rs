@@ -258,10 +258,16 @@ fn pods_are_listed_by_their_state_and_ports() {
 fn only_additions_with_more_to_come_may_wait() {
     let pending = || merged(pod(9), json!({"status": {"podIPs": null, "conditions": []}}));
     let stuck = merged(pending(), json!({"metadata": {"creationTimestamp": time(-600)}}));
+    let mut gated = unready(1);
+    let conditions = gated["status"]["conditions"].as_array_mut().unwrap();
+    conditions.push(json!({"type": "ContainersReady", "status": "True"}));
     let cases = [
         // The pods before, if there was a reconcile; the pods now; the urgency; and the trigger time.
         (None, vec![], Urgency::Placeholder, Some(1)),
         (None, vec![pending()], Urgency::Placeholder, Some(1)),
+        (None, vec![unready(1), pending()], Urgency::Placeholder, Some(1)),
+        (None, vec![gated.clone(), pending()], Urgency::Progress, Some(1)),
+        (None, vec![gated], Urgency::Now, Some(1)),
         (None, vec![pod(1), pending()], Urgency::Progress, Some(1)),
         (None, vec![pod(1), stuck], Urgency::Now, Some(1)),
         (

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize};
+use shoal_actors::protobuf::Schema;
 use shoal_actors::{Kind, Name, Object, Resource, SharedList, Slim, Terms, Text};
 
 use super::ConditionStatus;
@@ -128,6 +129,7 @@ impl Node {
 
 impl Kind for Node {
     type Keep = Slim;
+    const PROTOBUF: Option<Schema> = Some(super::schemas::NODE);
     const ANNOTATIONS: &[&str] = &[TTL, CONTROLLER_ATTACHES, PROVIDED_IPS, NEXT_HOPS];
 
     fn resource() -> Resource {

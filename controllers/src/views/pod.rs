@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::batch::v1 as batch;
 use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
+use shoal_actors::protobuf::Schema;
 use shoal_actors::{Index, Key, Kind, Object, Resource, Shared, SharedList, Slim, Terms, Text};
 
 use super::address::PodIps;
@@ -194,6 +195,7 @@ pub enum Phase {
 
 impl Kind for Pod {
     type Keep = Slim;
+    const PROTOBUF: Option<Schema> = Some(super::schemas::POD);
     const ANNOTATIONS: &[&str] = &[DELETION_COST, COMPLETION_INDEX, INDEX_FAILURES, INDEX_IGNORED_FAILURES];
 
     fn resource() -> Resource {

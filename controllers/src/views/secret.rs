@@ -4,6 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
+use shoal_actors::protobuf::Schema;
 use shoal_actors::{Index, Kind, Meta, Object, Resource, Slim, Terms};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -95,6 +96,7 @@ pub fn belongs_to(token: &Meta, account: &Meta) -> bool {
 
 impl Kind for Secret {
     type Keep = Slim;
+    const PROTOBUF: Option<Schema> = Some(super::schemas::SECRET);
     const ANNOTATIONS: &'static [&'static str] = &[ACCOUNT_NAME, ACCOUNT_UID];
 
     fn resource() -> Resource {

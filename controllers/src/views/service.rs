@@ -3,6 +3,7 @@
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::{Deserialize, Deserializer};
+use shoal_actors::protobuf::Schema;
 use shoal_actors::{Index, Kind, Labels, Object, Resource, Selector, SharedList, Slim, Terms, Text};
 
 use super::address::{IpFamily, parse_ip};
@@ -105,6 +106,7 @@ fn selector<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Selecto
 
 impl Kind for Service {
     type Keep = Slim;
+    const PROTOBUF: Option<Schema> = Some(super::schemas::SERVICE);
     // In order of precedence.
     const ANNOTATIONS: &[&str] =
         &["service.kubernetes.io/topology-aware-hints", "service.kubernetes.io/topology-mode"];

@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
+use shoal_actors::protobuf::Schema;
 use shoal_actors::{Kind, Name, Resource, SharedList, Slim};
 
 /// A ServiceAccount.
@@ -26,6 +27,7 @@ impl ServiceAccount {
 
 impl Kind for ServiceAccount {
     type Keep = Slim;
+    const PROTOBUF: Option<Schema> = Some(super::schemas::SERVICE_ACCOUNT);
 
     fn resource() -> Resource {
         Resource::of::<core::ServiceAccount>()

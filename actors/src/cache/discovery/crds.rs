@@ -12,7 +12,7 @@ use serde::de::IgnoredAny;
 use shoal_shard::Revision;
 
 use super::{Discovery, ServedResource};
-use crate::api::{ApiServer, ListPage, Request, RequestError};
+use crate::api::{ApiServer, Request, RequestError};
 use crate::cache::Informers;
 use crate::object::{Meta, Name, Namespace, Resource, Uid};
 
@@ -102,12 +102,16 @@ pub(super) async fn exists(api: &ApiServer, name: &Name) -> Result<bool, Request
 }
 
 async fn read(api: &ApiServer, name: &Name) -> Result<Option<Crd>, RequestError> {
+    #[derive(Deserialize)]
+    struct CrdList {
+        #[serde(deserialize_with = "Option::deserialize")]
+        items: Option<Vec<Crd>>,
+    }
     // The replica's role has `list` on everything but not `get`, so this lists by name.
     let request = Request::list(&resource(), &Namespace::default());
     let request = request.query("fieldSelector", format!("metadata.name={name}"));
     let response = api.call(&request).await?;
-    let page: ListPage = request.parse(&response)?;
-    page.items.unwrap_or_default().pop().map(|item| request.parse(item.get().as_bytes())).transpose()
+    Ok(request.parse::<CrdList>(&response)?.items.and_then(|mut items| items.pop()))
 }
 
 impl UndiscoveredCrds {

@@ -18,7 +18,7 @@ use super::crds::{self, UndiscoveredCrds};
 use super::{Discovery, ServedResource};
 use crate::api::{ApiServer, Request, RequestError, Verb};
 use crate::backoff::Backoff;
-use crate::cache::{Backlog, ChangeBatch, Informer, Informers, MetadataCache, list_and_watch};
+use crate::cache::{ChangeBatch, Informer, Informers, MetadataCache, Watches};
 use crate::object::{Name, Resource, Text};
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
@@ -40,7 +40,7 @@ pub(crate) struct DiscoveryWatcher {
     api: ApiServer,
     informers: Arc<Informers>,
     spawn: SpawnWatch,
-    backlog: Arc<Backlog>,
+    watches: Watches,
     latest: parking_lot::Mutex<Option<(Instant, Arc<Discovery>)>>,
     changes: Arc<ApiChanges>,
     /// Held while asking, so that concurrent callers share one response.
@@ -90,9 +90,9 @@ impl ApiChanges {
 }
 
 impl DiscoveryWatcher {
-    pub fn new(api: ApiServer, informers: Arc<Informers>, spawn: SpawnWatch, backlog: Arc<Backlog>) -> Self {
+    pub fn new(api: ApiServer, informers: Arc<Informers>, spawn: SpawnWatch, watches: Watches) -> Self {
         let (latest, changes, state) = Default::default();
-        Self { api, informers, spawn, backlog, latest, changes, state }
+        Self { api, informers, spawn, watches, latest, changes, state }
     }
 
     /// Keeps the watches in step with discovery, for as long as the process runs.
@@ -196,8 +196,7 @@ impl DiscoveryWatcher {
 
     fn watch(&self, resource: &Resource) -> (Arc<Informer>, Option<AbortHandle>) {
         let informer = self.informers.add_discovered(resource.clone());
-        let (watch, handle) =
-            abortable(list_and_watch(informer.clone(), self.api.clone(), self.backlog.clone()));
+        let (watch, handle) = abortable(self.watches.clone().run(informer.clone()));
         (self.spawn)(watch.map(drop).boxed());
         (informer, Some(handle))
     }

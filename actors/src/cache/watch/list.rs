@@ -9,10 +9,9 @@ use std::time::Instant;
 use shoal_shard::Revision;
 
 use super::{Reflector, ResourceVersion, metadata_check};
-use crate::api::{ListPage, Pager, RequestError};
+use crate::api::{Pager, RequestError};
 use crate::cache::informer::ListDiff;
 use crate::metrics::DecodeTimer;
-use crate::object::decode;
 use crate::object::decode::parse_revision;
 
 /// A cache of up to this many objects is listed again without a metadata check first.
@@ -21,6 +20,7 @@ const SMALL_CACHE: usize = 32;
 impl Reflector {
     /// Returns the list's resource version, and whether the cache had missed nothing.
     pub(super) async fn list(&self) -> Result<(ResourceVersion, bool), RequestError> {
+        let _listing = self.pacer.begin_list();
         let mut result = ListDiff {
             began: Instant::now(),
             revision: Revision(0),
@@ -38,21 +38,22 @@ impl Reflector {
             });
             return Ok((ResourceVersion(revision.0.to_string()), true));
         }
-        let (list, mut pager, mut next) = (self.request(), Pager::new(), String::new());
+        let list = self.request().accepting(self.informer.representation);
+        let (mut pager, mut next) = (Pager::new(), String::new());
         loop {
             let (request, body) =
                 pager.fetch(&list, &next, |page| async move { self.api.call(&page).await }).await?;
             self.set_failing(false);
             let _timer = DecodeTimer::start(&self.api.metrics);
-            let page: ListPage = request.parse(&body)?;
-            for item in page.items.unwrap_or_default() {
+            let page = request.parse_page(&body)?;
+            for item in page.items {
                 if let Some(entry) = self.decode(item) {
                     let meta = entry.meta();
                     result.names.insert((meta.namespace.clone(), meta.name.clone()));
                     if result.is_initial || !self.informer.has(meta) {
                         result.changed.push(entry);
                     }
-                } else if let Ok(meta) = decode::meta(&self.informer.resource, item.get()) {
+                } else if let Ok(meta) = item.meta(&self.informer.resource) {
                     // It still exists, so its last good version stays.
                     result.names.insert((meta.namespace, meta.name));
                 }

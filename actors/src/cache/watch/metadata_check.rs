@@ -3,81 +3,29 @@
 //! The API server sends only their metadata, as protobuf, which spares it most of the encoding. The cache is
 //! confirmed only if it has exactly the same names, UIDs and revisions. Any difference leads to a full list.
 
-use bytes::Bytes;
-use prost::Message;
 use shoal_shard::Revision;
 
-use crate::api::{ApiServer, Pager, Request};
+use crate::api::{ApiServer, Pager, Representation, Request};
 use crate::cache::Informer;
 use crate::object::decode::parse_revision;
-
-const ACCEPT: &str = "application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
-const MAGIC: &[u8] = b"k8s\0";
-
-/// The `runtime.Unknown` message that wraps every protobuf response.
-#[derive(Message)]
-struct Envelope {
-    #[prost(bytes = "bytes", tag = 2)]
-    content: Bytes,
-}
-
-#[derive(Message)]
-struct MetadataList {
-    #[prost(message, required, tag = 1)]
-    metadata: ProtoListMeta,
-    #[prost(message, repeated, tag = 2)]
-    items: Vec<PartialObjectMetadata>,
-}
-
-#[derive(Message)]
-struct ProtoListMeta {
-    #[prost(string, tag = 2)]
-    resource_version: String,
-    #[prost(string, tag = 3)]
-    next: String,
-}
-
-#[derive(Message)]
-struct PartialObjectMetadata {
-    #[prost(message, required, tag = 1)]
-    metadata: ProtoObjectMeta,
-}
-
-#[derive(Message)]
-struct ProtoObjectMeta {
-    #[prost(string, tag = 1)]
-    name: String,
-    #[prost(string, tag = 3)]
-    namespace: String,
-    #[prost(string, tag = 5)]
-    uid: String,
-    #[prost(string, tag = 6)]
-    resource_version: String,
-}
 
 /// The present revision, if the cache holds exactly the objects and versions that exist at it. The cache must not
 /// change meanwhile.
 pub(super) async fn confirm(informer: &Informer, api: &ApiServer) -> Option<Revision> {
-    let mut list = Request::list(&informer.resource, &Default::default());
-    list.accept = ACCEPT;
+    let list = &Request::list(&informer.resource, &Default::default()).accepting(Representation::Metadata);
     let (mut pager, mut next, mut counted) = (Pager::new(), String::new(), 0);
     loop {
-        let (_, body) = pager.fetch(&list, &next, |page| async move { api.call(&page).await }).await.ok()?;
-        let envelope = Envelope::decode(body.slice_ref(body.strip_prefix(MAGIC)?)).ok()?;
-        let page = MetadataList::decode(envelope.content).ok()?;
-        let store = informer.store.read();
-        for ProtoObjectMeta { name, namespace, uid, resource_version } in
-            page.items.iter().map(|it| &it.metadata)
+        let (request, body) =
+            pager.fetch(list, &next, |page| async move { api.call(&page).await }).await.ok()?;
+        let page = request.parse_page(&body).ok()?;
+        if !page.items.iter().all(|item| item.meta(&informer.resource).is_ok_and(|meta| informer.has(&meta)))
         {
-            let cached = store.get(&namespace.as_str().into(), &name.as_str().into())?.meta();
-            if cached.uid != **uid || cached.revision != Revision(resource_version.parse().ok()?) {
-                return None;
-            }
+            return None;
         }
         (counted, next) = (counted + page.items.len(), page.metadata.next);
         if next.is_empty() {
             let revision = parse_revision(&page.metadata.resource_version);
-            return (counted == store.len() && revision != Revision(0)).then_some(revision);
+            return (counted == informer.store.read().len() && revision != Revision(0)).then_some(revision);
         }
     }
 }

@@ -7,7 +7,7 @@ use shoal_shard::Revision;
 use tokio::time::sleep;
 
 use super::Reflector;
-use crate::api::{ListPage, Request};
+use crate::api::{Representation, Request};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
@@ -29,10 +29,10 @@ impl Reflector {
 
     /// A list of one name costs the API server a single lookup, and is still consistent.
     pub(super) async fn latest_revision(&self) -> Option<Revision> {
-        let list = Request::list(&self.informer.resource, &"default".into()).metadata_only();
+        let list =
+            Request::list(&self.informer.resource, &"default".into()).accepting(Representation::Metadata);
         let request = list.query("fieldSelector", "metadata.name=shoal-latest-revision");
         let body = self.api.call(&request).await.ok()?;
-        let page: ListPage = request.parse(&body).ok()?;
-        page.metadata.resource_version.parse().ok().map(Revision)
+        request.parse_page(&body).ok()?.metadata.resource_version.parse().ok().map(Revision)
     }
 }

@@ -5,24 +5,22 @@
 
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
 use http_body_util::BodyExt;
-use serde::Deserialize;
-use serde_json::value::RawValue;
+use kube::client::Body;
 use shoal_shard::Revision;
-use tokio::time::{sleep, sleep_until, timeout_at};
+use tokio::time::{sleep, sleep_until, timeout};
 use tracing::debug;
 
 use super::{Reflector, ResourceVersion, WatchBackoff};
-use crate::api::{Failure, ListPage, RequestError, describe};
+use crate::api::response::{EventBuffer, WatchEventType, status};
+use crate::api::{Failure, RequestError};
 use crate::cache::Informer;
 use crate::cache::informer::StoreUpdate;
 use crate::failpoints::Failpoint;
 use crate::metrics::DecodeTimer;
-use crate::object::decode;
-use crate::object::decode::parse_revision;
+use crate::object::decode::{DecodeError, parse_revision};
 
-/// Under backlog, events are applied in batches this far apart, as each batch costs reconciles and wake-ups.
-const BATCH_INTERVAL: Duration = Duration::from_millis(40);
 const MAX_BATCH_BYTES: usize = 1 << 20;
 /// Bookmarks come every minute, so a longer silence may be a dead connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
@@ -45,22 +43,14 @@ impl Drop for WatchingGuard<'_> {
     }
 }
 
-#[derive(Deserialize)]
-struct WatchEvent<'a> {
-    #[serde(rename = "type")]
-    event_type: WatchEventType,
-    #[serde(borrow)]
-    object: &'a RawValue,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "UPPERCASE")]
-enum WatchEventType {
-    Added,
-    Modified,
-    Deleted,
-    Bookmark,
-    Error,
+/// Why a stream cannot be trusted from here on.
+#[derive(Debug, thiserror::Error)]
+enum StreamError {
+    #[error(transparent)]
+    Decode(#[from] DecodeError),
+    /// The server's own message.
+    #[error("{0}")]
+    Server(String),
 }
 
 impl Reflector {
@@ -87,84 +77,89 @@ impl Reflector {
         backoff: &mut WatchBackoff,
     ) -> Result<(), RequestError> {
         let request = self.request().watch(&version.0, rand::random_range(300..600));
-        let mut body = self.api.open(&request).await?;
+        let request = request.accepting(self.informer.representation);
+        let (framing, body) = self.api.open(&request).await?;
         self.note_success(backoff);
         let _open = WatchingGuard::new(&self.informer);
-        let (mut buffer, mut applied) = (Vec::new(), Instant::now());
-        // How much of the buffer is whole events.
-        let mut complete = 0;
-        // A broken stream is resumed like one that ended; if the server is gone, that fails and says so.
+        let read = self.read_events(EventBuffer::new(framing), body, version).await;
+        read.map_err(|why| request.error(Failure::Expired, why))
+    }
+
+    /// A broken stream is resumed like one that ended; if the server is gone, that fails and says so.
+    async fn read_events(
+        &self,
+        mut buffer: EventBuffer,
+        mut body: Body,
+        version: &mut ResourceVersion,
+    ) -> Result<(), StreamError> {
         loop {
-            let due = applied + if self.backlog.is_active() { BATCH_INTERVAL } else { Duration::ZERO };
-            if complete > 0 && (complete > MAX_BATCH_BYTES || Instant::now() >= due) {
-                self.apply_events(&buffer[..complete], version)
-                    .map_err(|why| request.error(Failure::Expired, why))?;
-                buffer.drain(..std::mem::take(&mut complete));
-                buffer.shrink_to(16 << 10);
-                applied = Instant::now();
-            }
-            let deadline = if complete > 0 { due } else { Instant::now() + IDLE_TIMEOUT };
-            match timeout_at(deadline.into(), body.frame()).await {
-                Ok(Some(Ok(frame))) => {
-                    let data = frame.into_data().unwrap_or_default();
-                    complete = memchr::memrchr(b'\n', &data).map_or(complete, |at| buffer.len() + at + 1);
-                    buffer.extend_from_slice(&data);
+            // Whatever has come by now is applied as one batch.
+            let frame = match body.frame().now_or_never() {
+                Some(frame) => frame,
+                None => {
+                    self.apply_events(&mut buffer, version)?;
+                    timeout(IDLE_TIMEOUT, body.frame()).await.unwrap_or(None)
                 }
-                Err(_) if complete > 0 => {}
-                // The last event may be the error that ended the stream.
-                _ => {
-                    return self
-                        .apply_events(&buffer[..complete], version)
-                        .map_err(|why| request.error(Failure::Expired, why));
-                }
+            };
+            // The last event may be the error that ended the stream.
+            let Some(Ok(frame)) = frame else { return self.apply_events(&mut buffer, version) };
+            buffer.push(&frame.into_data().unwrap_or_default())?;
+            if buffer.complete() > MAX_BATCH_BYTES {
+                self.apply_events(&mut buffer, version)?;
             }
         }
     }
 
-    /// Applies whole events. An error means that the stream cannot be trusted from here on.
-    fn apply_events(&self, events: &[u8], version: &mut ResourceVersion) -> Result<(), String> {
+    /// Applies the buffer's whole events.
+    fn apply_events(
+        &self,
+        buffer: &mut EventBuffer,
+        version: &mut ResourceVersion,
+    ) -> Result<(), StreamError> {
+        if buffer.complete() == 0 {
+            return Ok(());
+        }
+        self.pacer.on_events(buffer.complete());
         let _timer = DecodeTimer::start(&self.api.metrics);
         let mut updates = Vec::new();
-        let (mut last, mut last_change, skip_to) = (None, Revision(0), *self.skip_to.lock());
-        for event in serde_json::Deserializer::from_slice(events).into_iter::<WatchEvent>() {
-            let WatchEvent { event_type, object } = event.map_err(|error| describe(&error))?;
-            let (mut revision, before) = (Revision(0), updates.len());
-            match event_type {
-                WatchEventType::Added | WatchEventType::Modified => {
-                    let entry = self.decode(object).inspect(|entry| revision = entry.meta().revision);
-                    entry.iter().for_each(|entry| {
-                        Failpoint::PanicWatch.strike_at(self.informer.resource.kind(), &entry.meta().name)
-                    });
-                    updates.extend(entry.map(StoreUpdate::Put));
-                }
+        let (mut last_version, mut last_change, skip_to) = (None, Revision(0), *self.skip_to.lock());
+        buffer.drain(|event_type, object| {
+            let (revision, update) = match event_type {
+                WatchEventType::Added | WatchEventType::Modified => match self.decode(object) {
+                    Some(entry) => {
+                        Failpoint::PanicWatch.strike_at(self.informer.resource.kind(), &entry.meta().name);
+                        (entry.meta().revision, Some(StoreUpdate::Put(entry)))
+                    }
+                    None => (Revision(0), None),
+                },
                 WatchEventType::Deleted => {
-                    let meta = decode::meta(&self.informer.resource, object.get())
-                        .map_err(|error| describe(&error))?;
-                    revision = meta.revision;
-                    updates.push(StoreUpdate::Remove(meta.namespace, meta.name));
+                    let meta = object.meta(&self.informer.resource)?;
+                    (meta.revision, Some(StoreUpdate::Remove(meta.namespace, meta.name)))
                 }
-                WatchEventType::Bookmark => {}
-                WatchEventType::Error => return Err(object.get().to_owned()),
-            }
-            if skip_to >= Some(revision) {
-                updates.truncate(before);
-            } else {
+                WatchEventType::Bookmark => (Revision(0), None),
+                WatchEventType::Error => return Err(StreamError::Server(status(object).message)),
+            };
+            if skip_to < Some(revision) {
+                updates.extend(update);
                 last_change = last_change.max(revision);
             }
-            last = Some((object, revision));
-        }
+            last_version = Some(match revision {
+                Revision(0) => object.resource_version()?,
+                Revision(number) => number.to_string(),
+            });
+            Ok(())
+        })?;
         if last_change != Revision(0) {
             self.informer.lag.lock().on_event(Instant::now(), last_change);
         }
-        match last {
-            Some((object, Revision(0))) => {
-                let page: ListPage = serde_json::from_str(object.get()).map_err(|error| describe(&error))?;
-                version.0 = page.metadata.resource_version;
-            }
-            Some((_, revision)) => version.0 = revision.0.to_string(),
-            None => return Ok(()),
+        // Heartbeats follow time and not work.
+        if *self.informer.resource.kind() != "Lease" {
+            self.pacer.backlog.on_changes(updates.len(), Instant::now());
         }
-        self.informer.apply(updates, parse_revision(&version.0));
+        if let Some(last_version) = last_version {
+            version.0 = last_version;
+            self.informer.apply(updates, parse_revision(&version.0));
+        }
         Ok(())
     }
 }

@@ -184,11 +184,10 @@ impl ControllerActor {
 
     fn update_metrics(&mut self, ctx: &mut Context<Self>) {
         let (metrics, waiting) = (&self.context.metrics, self.queue.waiting());
-        self.context.backlog.report(
-            std::mem::replace(&mut self.reported_waiting, waiting),
-            waiting,
-            Instant::now(),
-        );
+        let reported = std::mem::replace(&mut self.reported_waiting, waiting);
+        if reported != waiting {
+            self.context.backlog.on_queue_length(reported, waiting, Instant::now());
+        }
         metrics.queued.iter().for_each(|queued| _ = queued.set(waiting as i64));
         metrics.adds.inc_by(self.queue.take_added());
         metrics.actors.set(self.actors.len() as i64);

@@ -33,7 +33,7 @@ use shoal_actors::{
 use self::admission::{AdmissionState, TemplateCheck};
 use self::history::{NewReplicaSet, REVISION};
 use self::plan::{Plan, ReplicaSetEdit, Rollout};
-use super::create_retry;
+use super::{create_retry, progress};
 use crate::pods::claim::{controller_of, enqueue_owners};
 use crate::pods::template::Template;
 use crate::views::deployment::{CREATE_ERROR, Deployment};
@@ -151,7 +151,8 @@ async fn roll(rollout: &Rollout, writer: &Writer) -> Result<(), Error> {
         writer.remember(memory.clone());
     }
     let is_due = report.revision.is_some() || report.status != deployment.status;
-    if is_due && !(report.may_defer && writer.defer()) {
+    let [before, after] = [&deployment.status, &report.status].map(|status| status.ready_replicas);
+    if is_due && !(report.may_defer && progress::defers(writer, before, after)) {
         // A Deployment's status endpoint takes annotations too, and does not count them as a generation.
         let write = writer.update_subresource(deployment, "status", |json| {
             if let Some(revision) = report.revision {

@@ -1,12 +1,15 @@
 //! Computes a Deployment's status and conditions.
 
 use jiff::{SignedDuration, Timestamp};
-use shoal_actors::{Name, Object};
+use shoal_actors::{Cache, Name, Object};
 
 use super::history::{REVISION, REVISION_HISTORY, ReplicaSetHistory, number};
 use super::sizes::RolloutBounds;
+use crate::apps::progress;
 use crate::condition::{Condition, Conditions};
+use crate::pods::{count, is_active};
 use crate::views::deployment::{CREATE_ERROR, Deployment, DeploymentStatus, PROGRESSING};
+use crate::views::pod::Pod;
 use crate::views::replica_set::{REPLICA_FAILURE, SetStatus};
 
 const AVAILABLE: &str = "Available";
@@ -32,6 +35,7 @@ pub struct StatusUpdate {
 pub fn report(
     deployment: &Object<Deployment>,
     history: &ReplicaSetHistory,
+    pods: &Cache<Pod>,
     created: Option<&Name>,
     wanted: i64,
     now: Timestamp,
@@ -70,7 +74,7 @@ pub fn report(
             if !deployment.spec.paused {
                 let begins = created.is_some() || revision.is_some();
                 let progress =
-                    ProgressCheck { deployment, history, current, begins, is_complete, deadline, now };
+                    ProgressCheck { deployment, history, pods, current, begins, is_complete, deadline, now };
                 requeue = progress.note(&mut status);
             }
         }
@@ -136,6 +140,7 @@ fn copy_failure(conditions: &mut Conditions, history: &ReplicaSetHistory) {
 struct ProgressCheck<'a> {
     deployment: &'a Object<Deployment>,
     history: &'a ReplicaSetHistory,
+    pods: &'a Cache<Pod>,
     current: Option<&'a Name>,
     /// Whether this is the first status for the current ReplicaSet.
     begins: bool,
@@ -174,8 +179,24 @@ impl ProgressCheck<'_> {
         if end > self.now {
             return Some(end);
         }
+        // The write of that status triggers this key. If it never comes, the deadline counts all the same.
+        let overdue = end.checked_add(progress::MAX_DELAY * 2).ok()?;
+        if overdue > self.now && self.has_unreported_progress() {
+            return Some(overdue);
+        }
         conditions.set(self.progressing_condition(false, TIMED_OUT, "has timed out progressing"));
         None
+    }
+
+    /// Whether the current ReplicaSet has more pods, or more that are ready, than its status says. During a backlog that
+    /// status is written late.
+    fn has_unreported_progress(&self) -> bool {
+        self.history.current.as_ref().is_some_and(|set| {
+            let pods = self.pods.controlled_by(&set.meta);
+            let active = pods.iter().filter(|pod| is_active(pod));
+            count(active.clone()) > set.status.replicas
+                || count(active.filter(|pod| pod.is_ready())) > set.status.ready_replicas
+        })
     }
 
     /// The condition that starts the progress deadline. It is derived from the objects, because the reconcile that

@@ -86,6 +86,14 @@ impl Fixture {
         self
     }
 
+    fn ready_pod(self, set: &str) -> Self {
+        let mut fixture = self.pod(set, "Running");
+        let pod = fixture.pods.last_mut().unwrap();
+        pod["metadata"]["deletionTimestamp"] = Value::Null;
+        pod["status"]["conditions"] = json!([{"type": "Ready", "status": "True"}]);
+        fixture
+    }
+
     /// Gives the Deployment its correct status, with a `Progressing` condition of that age.
     fn reported(mut self, reason: &str, age: i64) -> Self {
         self.deployment["status"] = json!(self.rollout().report.status);
@@ -325,6 +333,9 @@ fn progress_is_reported_and_timed() {
         (stuck().reported(updated, 50), Some(updated), Some(11), true),
         (stuck().reported(updated, 61), Some("ProgressDeadlineExceeded"), None, false),
         (stuck().reported(updated, 61).with("status", "readyReplicas", 1), Some(updated), Some(61), true),
+        // The new ReplicaSet has yet to say that its pod is ready.
+        (stuck().reported(updated, 61).ready_pod("new"), Some(updated), Some(60), true),
+        (stuck().reported(updated, 121).ready_pod("new"), Some("ProgressDeadlineExceeded"), None, false),
         (stuck().reported(updated, 61).spec("paused", true), Some("DeploymentPaused"), None, false),
         (stuck().reported("DeploymentPaused", 999), Some("DeploymentResumed"), Some(61), false),
         (stuck().reported(updated, 61).spec("progressDeadlineSeconds", i32::MAX), None, None, true),

@@ -23,7 +23,7 @@ use shoal_actors::{
 };
 
 use self::plan::{Plan, Scaling, Step};
-use super::create_retry;
+use super::{create_retry, progress};
 use crate::condition::Condition;
 use crate::pods::claim::enqueue_owners;
 use crate::pods::control::{create_pods, delete_pods};
@@ -124,7 +124,9 @@ async fn scale<K: PodSet>(scaling: Scaling<K>, writer: &Writer) -> Result<(), Er
         None => status.conditions.remove(REPLICA_FAILURE),
     }
     let may_defer = may_defer && status.conditions == set.status().conditions;
-    if status != *set.status() && !(may_defer && writer.defer()) {
+    let is_deferred =
+        || may_defer && progress::defers(writer, set.status().ready_replicas, status.ready_replicas);
+    if status != *set.status() && !is_deferred() {
         writer.update_status(&set, &status).await?;
     }
     failure.map_or(Ok(()), |error| Err(create_retry::retry(error)))

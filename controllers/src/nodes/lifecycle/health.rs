@@ -4,10 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use k8s_openapi::api::coordination::v1 as coordination;
-use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use shoal_actors::{FirstSeen, Kind, Meta, Object, Resource, Slim};
+use shoal_actors::{FirstSeen, Meta, Object};
 
 use super::taints;
 use crate::condition::whole_seconds;
@@ -15,34 +13,12 @@ use crate::nodes::{MonotonicNow, NodeRef, NodeSettings};
 use crate::patch::ConditionPatch;
 use crate::pods::PodRef;
 use crate::views::ConditionStatus;
+use crate::views::lease::Lease;
 use crate::views::node::Node;
 
 /// Labels that older software reads, each after the label that it mirrors.
 const MIRRORED: [(&str, &str); 2] =
     [("kubernetes.io/os", "beta.kubernetes.io/os"), ("kubernetes.io/arch", "beta.kubernetes.io/arch")];
-
-#[derive(Debug, Deserialize)]
-pub struct Lease {
-    #[serde(default)]
-    pub spec: LeaseSpec,
-    /// When this replica first saw this version. A node's own clock may be wrong.
-    #[serde(skip, default = "Instant::now")]
-    pub seen: Instant,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct LeaseSpec {
-    pub renew_time: Option<Timestamp>,
-}
-
-impl Kind for Lease {
-    type Keep = Slim;
-
-    fn resource() -> Resource {
-        Resource::of::<coordination::Lease>()
-    }
-}
 
 /// The result of reading a node's Lease live.
 #[derive(Clone, Copy, Debug, Default)]

@@ -22,7 +22,7 @@ use shoal_actors::{
 };
 use tracing::{info, warn};
 
-use self::health::{Heartbeats, Lease, LiveLease, NodeHealth};
+use self::health::{Heartbeats, LiveLease, NodeHealth};
 use self::zones::EvictionLimiter;
 use super::{ACCOUNT, MonotonicNow, NodeRef, NodeSettings, node_of};
 use crate::Settings;
@@ -30,6 +30,7 @@ use crate::parallel::in_parallel;
 use crate::patch::ConditionPatch;
 use crate::pods::PodRef;
 use crate::views::ConditionStatus;
+use crate::views::lease::Lease;
 use crate::views::node::Node;
 use crate::views::pod::{ON_NODE, Pod};
 use crate::views::taint::Taint;

@@ -4,12 +4,13 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use shoal_actors::{FirstSeen, Object};
 
-use super::health::{self, Heartbeats, Inputs, Lease, LiveLease, NodeHealth};
+use super::health::{self, Heartbeats, Inputs, LiveLease, NodeHealth};
 use super::taints;
 use super::zones::{self, EvictionLimiter, SharedLimiter};
 use crate::nodes::testing::{node, pod, tainted};
 use crate::nodes::{MonotonicNow, NodeRef, NodeSettings};
 use crate::testing::{merged, object, time};
+use crate::views::lease::Lease;
 use crate::views::taint::Taint;
 
 fn later(start: MonotonicNow, seconds: u64) -> MonotonicNow {
