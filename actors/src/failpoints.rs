@@ -40,6 +40,13 @@ impl Failpoint {
     }
 }
 
+/// Whether a shadow replica plans this partition. `SHOAL_SHADOW_SHARE=N` leaves it one in N, as in a ring of that size,
+/// and 0 leaves it none.
+pub(crate) fn is_in_shadow_share(partition: usize) -> bool {
+    let share = std::env::var("SHOAL_SHADOW_SHARE").ok().filter(|_| cfg!(feature = "testing"));
+    share.and_then(|it| it.parse().ok()).is_none_or(|share| partition.checked_rem(share) == Some(0))
+}
+
 /// The User-Agent with the present time, in microseconds, before its closing bracket.
 pub(crate) fn stamped(agent: &http::HeaderValue) -> Option<http::HeaderValue> {
     let open = agent.to_str().ok()?.strip_suffix(')')?;

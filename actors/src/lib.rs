@@ -72,6 +72,9 @@ mod cache;
 mod client;
 mod deprecated;
 mod failpoints;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub mod fuzzing;
 #[doc(hidden)]
 pub mod inspect;
 mod metrics;

@@ -88,7 +88,7 @@ impl Apps {
 
     pub async fn create(&self, cluster: &Cluster) -> Result<()> {
         in_parallel(0..self.deployments, async |index| {
-            let (namespace, name) = (self.namespace(index), format!("app-{index}"));
+            let (namespace, name) = (self.namespace(index), format!("app-{index:06}"));
             let spec = json!({"selector": {"app": name}, "ports": [{"port": 80}]});
             let mut deployment = deployment(&name, self.pods);
             deployment["spec"]["template"] = self.conditions.pod_template(&name)?;

@@ -6,11 +6,12 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde_json::Value;
 use shoal_harness::{Cluster, pod_template};
-use shoal_sandbox::Sandbox;
 use shoal_sandbox::annotations::READY_AFTER;
+use shoal_sandbox::{Sandbox, SimulatedNode};
 
 use crate::production;
 
+pub const NODES: usize = 10;
 const ETCD: &str = "SHOAL_ETCD_3_5";
 
 /// How the simulated nodes start pods.
@@ -39,10 +40,11 @@ pub struct Conditions {
 impl Conditions {
     /// Tiny pods that are ready at once.
     pub const PLAIN: Self = Self { kubelets: Kubelets::Instant, production: false };
+    pub const PRODUCTION: Self = Self { production: true, ..Self::PLAIN };
 
     /// Ten nodes that bind their own pods, and no manager. It runs the etcd that `SHOAL_ETCD_3_5` names, if any.
     pub async fn start_cluster(self) -> Result<Cluster> {
-        let mut sandbox = Sandbox::builder().scheduler(false).nodes(10);
+        let mut sandbox = Sandbox::builder().scheduler(false).nodes(0);
         if self.kubelets == Kubelets::Limited {
             sandbox = sandbox.pod_requests_in_flight(4);
         }
@@ -50,6 +52,10 @@ impl Conditions {
             sandbox = sandbox.etcd_program(etcd);
         }
         let cluster = Cluster::bare(sandbox).await?;
+        for index in 0..NODES {
+            // Names of fixed width leave room for the copies of a recording.
+            cluster.nodes().add(SimulatedNode::new(format!("node-{index:06}"))).await?;
+        }
         if self.production {
             production::furnish(&cluster).await?;
         }

@@ -3,6 +3,7 @@
 mod apps;
 mod backlog;
 mod cgroup;
+mod churn;
 mod conditions;
 mod endpoints;
 mod failover;
@@ -10,6 +11,7 @@ mod growth;
 mod latency;
 mod managers;
 mod production;
+mod recording;
 mod replay;
 mod report;
 mod settled;
@@ -50,8 +52,10 @@ enum Benchmark {
     WidthByRate,
     /// Five replicas against one, with a controller that waits 50 ms in each reconcile
     WidthByWorkers,
-    /// Time and memory for each pod, at 1,000 to 100,000 replayed pods
-    Growth,
+    /// Memory, start time and the cost of an event, with up to a million replayed pods
+    Growth(growth::Args),
+    /// Memory while Jobs, namespaces and CRDs come and go
+    Churn(churn::Args),
     /// One large Service, one large DaemonSet, and the deletion of one large namespace
     Shapes,
 }
@@ -70,7 +74,8 @@ async fn main() -> Result<()> {
         Benchmark::Endpoints => endpoints::run(rounds).await,
         Benchmark::WidthByRate => width::by_rate(rounds).await,
         Benchmark::WidthByWorkers => width::by_workers(rounds).await,
-        Benchmark::Growth => growth::run(rounds).await,
+        Benchmark::Growth(args) => growth::run(args, rounds).await,
+        Benchmark::Churn(args) => churn::run(args).await,
         Benchmark::Shapes => shapes::run(rounds).await,
     }
 }

@@ -1,134 +1,163 @@
 //! Stands in for an API server that holds more pods than the sandbox's can.
 //!
-//! It serves copies of one recorded Deployment with its ReplicaSet and pods, and passes all else on.
+//! It serves copies of a [`Recording`] over TLS and HTTP/2, and passes all other requests on.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use axum::body::Body;
 use axum::extract::{Query, Request, State};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
+use axum::serve::Listener;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
 use futures::{StreamExt, stream};
-use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
-use k8s_openapi::api::core::v1::Pod;
-use serde_json::{Value, json};
+use prost::Message;
+use serde_json::json;
 use shoal_harness::Cluster;
-use tokio::net::TcpListener;
-use tokio::sync::watch;
+use shoal_sandbox::TlsListener;
+use tokio::sync::broadcast;
 use tokio::task::JoinSet;
 
-const PODS: &str = "/api/v1/pods";
-/// Above any revision of the real cluster.
-const REVISION: usize = 1 << 40;
-
-/// The objects of `app-0`, by the path of their list.
-pub struct Recording {
-    objects: HashMap<&'static str, Vec<String>>,
-    uids: Vec<String>,
-}
-
-impl Recording {
-    pub async fn take(cluster: &Cluster) -> Result<Self> {
-        let lists = [
-            (PODS, cluster.list::<Pod>("", "").await?),
-            ("/apis/apps/v1/replicasets", cluster.list::<ReplicaSet>("", "").await?),
-            ("/apis/apps/v1/deployments", cluster.list::<Deployment>("", "").await?),
-        ];
-        let uid = |object: &Value| Some(object["metadata"]["uid"].as_str()?.to_owned());
-        let uids =
-            lists.iter().flat_map(|(_, list)| list).map(uid).collect::<Option<_>>().context("no UID")?;
-        let text = |mut object: Value| {
-            object["metadata"]["resourceVersion"] = "REVISION".into();
-            object.to_string()
-        };
-        Ok(Self {
-            objects: lists.map(|(path, list)| (path, list.into_iter().map(text).collect())).into(),
-            uids,
-        })
-    }
-
-    fn copy(&self, path: &str, index: usize, revision: usize) -> String {
-        let originals = &self.objects[path];
-        let (original, copy) = (&originals[index % originals.len()], index / originals.len());
-        let renamed =
-            original.replace("app-0", &format!("app-{copy}")).replace("REVISION", &revision.to_string());
-        let found = self.uids.iter().filter(|uid| original.contains(*uid));
-        found.fold(renamed, |text, uid| text.replace(uid, &format!("{copy:08x}{}", &uid[8..])))
-    }
-}
+use crate::recording::{Family, Original, Originals, PODS, PROTOBUF, REVISION, Recording, ThreeFields};
 
 pub struct Replay {
     pub kubeconfig: PathBuf,
-    changes: watch::Sender<usize>,
+    state: Arc<ReplayState>,
+    sent: usize,
     _server: JoinSet<std::io::Result<()>>,
 }
 
-#[derive(Clone)]
 struct ReplayState {
     recording: Arc<Recording>,
-    copies: usize,
-    changes: watch::Receiver<usize>,
+    app_copies: usize,
+    node_copies: usize,
+    /// The numbers of the pod events to send, and the time between two of them.
+    events: broadcast::Sender<(std::ops::Range<usize>, Duration)>,
     real: kube::Client,
 }
 
+#[derive(Message)]
+struct ProtobufList {
+    #[prost(message, required, tag = 1)]
+    metadata: ThreeFields,
+    #[prost(bytes = "bytes", repeated, tag = 2)]
+    items: Vec<Bytes>,
+}
+
 impl Replay {
-    pub async fn start(cluster: &Cluster, recording: Arc<Recording>, copies: usize) -> Result<Self> {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
+    pub async fn start(
+        cluster: &Cluster,
+        recording: Arc<Recording>,
+        app_copies: usize,
+        node_copies: usize,
+    ) -> Result<Self> {
+        let listener = TlsListener::bind_http2().await?;
         // The path is the secret, as whoever knows it acts as the administrator.
         let secret = format!("/{:x}", rand::random::<u128>());
-        let server = format!("http://{}{secret}", listener.local_addr()?);
+        let server = json!({
+            "server": format!("https://{}{secret}", listener.local_addr()?),
+            "certificate-authority-data": BASE64_STANDARD.encode(listener.certificate()),
+        });
         let kubeconfig = cluster.dir().join("replay.kubeconfig");
         let document = json!({
             "current-context": "replay",
             "contexts": [{"name": "replay", "context": {"cluster": "replay"}}],
-            "clusters": [{"name": "replay", "cluster": {"server": server}}],
+            "clusters": [{"name": "replay", "cluster": server}],
         });
         std::fs::write(&kubeconfig, document.to_string())?;
-        let (changes, mut tasks) = (watch::Sender::new(0), JoinSet::new());
-        let source = ReplayState { recording, copies, changes: changes.subscribe(), real: cluster.client() };
-        let routes = axum::Router::new().nest_service(&secret, axum::routing::any(answer).with_state(source));
+        let (events, mut tasks) = (broadcast::Sender::new(4), JoinSet::new());
+        let state =
+            Arc::new(ReplayState { recording, app_copies, node_copies, events, real: cluster.client() });
+        let routes =
+            axum::Router::new().nest_service(&secret, axum::routing::any(answer).with_state(state.clone()));
         tasks.spawn(axum::serve(listener, routes).into_future());
-        Ok(Self { kubeconfig, changes, _server: tasks })
+        Ok(Self { kubeconfig, state, sent: 0, _server: tasks })
     }
 
-    /// Sends that many pod events down the watch.
-    pub fn change_pods(&self, count: usize) {
-        self.changes.send_replace(count);
+    /// Sends that many events down the watch of pods, `interval` apart. Each turns a pod unready, or ready again.
+    pub fn change_pods(&mut self, count: usize, interval: Duration) -> Result<()> {
+        self.state.events.send((self.sent..self.sent + count, interval))?;
+        self.sent += count;
+        Ok(())
     }
 }
 
+impl ReplayState {
+    fn total(&self, originals: &Originals) -> usize {
+        originals.objects.len()
+            * if originals.family == Family::App { self.app_copies } else { self.node_copies }
+    }
+
+    fn copy(&self, originals: &[Original], index: usize, revision: usize) -> Bytes {
+        let number = index / originals.len();
+        originals[index % originals.len()].copy(number, number % self.node_copies, revision)
+    }
+
+    fn pod_event(&self, number: usize) -> Bytes {
+        let ready = &self.recording.resources[PODS];
+        let total = self.total(ready);
+        let originals =
+            if (number / total).is_multiple_of(2) { &self.recording.unready_pods } else { &ready.objects };
+        // A stride that is prime spreads the changes over the cluster.
+        let object = envelope(self.copy(originals, number * 7919 % total, REVISION + 1 + number));
+        let extension = ThreeFields { first: object, ..Default::default() }.encode_to_vec();
+        let event = ThreeFields { first: "MODIFIED".into(), second: extension.into(), ..Default::default() };
+        [&(event.encoded_len() as u32).to_be_bytes()[..], &event.encode_to_vec()].concat().into()
+    }
+
+    fn page(&self, originals: &Originals, query: &HashMap<String, String>) -> Bytes {
+        let number = |name: &str| query.get(name).and_then(|it| it.parse::<usize>().ok());
+        // The only selector that a replica uses asks for a name that no object has.
+        let total = if query.contains_key("fieldSelector") { 0 } else { self.total(originals) };
+        let from = number("continue").unwrap_or(0);
+        let to = number("limit").map_or(total, |limit| total.min(from + limit));
+        let items = Vec::from_iter((from..to).map(|index| self.copy(&originals.objects, index, REVISION)));
+        let (version, next) = (REVISION.to_string(), if to < total { to.to_string() } else { String::new() });
+        if originals.is_protobuf {
+            let metadata = ThreeFields { second: version.into(), third: next.into(), ..Default::default() };
+            return envelope(ProtobufList { metadata, items }.encode_to_vec().into());
+        }
+        let head =
+            format!(r#"{{"metadata":{},"items":["#, json!({"resourceVersion": version, "continue": next}));
+        [head.as_bytes(), &items.join(&b','), b"]}"].concat().into()
+    }
+}
+
+fn envelope(message: Bytes) -> Bytes {
+    [&b"k8s\0"[..], &ThreeFields { second: message, ..Default::default() }.encode_to_vec()].concat().into()
+}
+
 async fn answer(
-    State(ReplayState { recording, copies, mut changes, real }): State<ReplayState>,
+    State(state): State<Arc<ReplayState>>,
     Query(query): Query<HashMap<String, String>>,
     request: Request,
 ) -> Result<Response, String> {
-    let Some((&path, originals)) = recording.objects.get_key_value(request.uri().path()) else {
+    let Some(originals) = state.recording.resources.get(request.uri().path()) else {
         let (head, body) = request.into_parts();
         let body = axum::body::to_bytes(body, 1 << 20).await.map_err(|error| error.to_string())?;
-        let answer =
-            real.send(Request::from_parts(head, body.into())).await.map_err(|error| error.to_string())?;
-        return Ok(answer.map(Body::new));
+        let answer = state.real.send(Request::from_parts(head, body.into())).await;
+        return Ok(answer.map_err(|error| error.to_string())?.map(Body::new));
     };
-    let total = originals.len() * copies;
-    if query.contains_key("watch") {
-        let count = async move {
-            changes.wait_for(|count| *count > 0 && path == PODS).await.map_or(0, |count| *count)
-        };
-        let events = stream::once(count).flat_map(|count| stream::iter(0..count)).map(move |event| {
-            // A stride that is prime spreads the changes over the cluster.
-            let pod = recording.copy(path, event * 7919 % total, REVISION + 1 + event);
-            Ok::<_, Infallible>(format!("{{\"type\":\"MODIFIED\",\"object\":{pod}}}\n"))
-        });
-        return Ok(Response::new(Body::from_stream(events.chain(stream::pending()))));
+    let content_type = [("content-type", if originals.is_protobuf { PROTOBUF } else { "application/json" })];
+    if !query.contains_key("watch") {
+        return Ok((content_type, state.page(originals, &query)).into_response());
     }
-    let number = |name: &str| query.get(name).and_then(|it| it.parse::<usize>().ok());
-    let from = number("continue").unwrap_or(0);
-    let to = number("limit").map_or(total, |limit| total.min(from + limit));
-    let items = Vec::from_iter((from..to).map(|index| recording.copy(path, index, REVISION))).join(",");
-    let next = if to < total { to.to_string() } else { String::new() };
-    let metadata = json!({"resourceVersion": REVISION.to_string(), "continue": next});
-    Ok(Response::new(format!("{{\"metadata\":{metadata},\"items\":[{items}]}}").into()))
+    let batches = (request.uri().path() == PODS).then(|| state.events.subscribe());
+    let batches =
+        stream::unfold(batches, async |mut batches| Some((batches.as_mut()?.recv().await.ok()?, batches)));
+    let numbers = batches.flat_map(|(numbers, interval)| {
+        stream::iter(numbers).then(move |number| async move {
+            if !interval.is_zero() {
+                tokio::time::sleep(interval).await;
+            }
+            number
+        })
+    });
+    let events = numbers.map(move |number| Ok::<_, Infallible>(state.pod_event(number)));
+    Ok((content_type, Body::from_stream(events.chain(stream::pending()))).into_response())
 }

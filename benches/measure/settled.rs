@@ -17,6 +17,8 @@ use crate::report::{compare, measurement};
 use crate::watch::Watch;
 use crate::writes::Writes;
 
+/// By then a replica asks discovery only every half minute.
+const WARM_UP: Duration = Duration::from_secs(12);
 const REST: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
@@ -55,18 +57,20 @@ pub async fn run(args: Args, rounds: u32) -> Result<()> {
         let (start_cpu, start_bytes) = (running.cpu()?, received());
         let server_start_cpu = server_cpu(cluster)? - server_before;
 
-        let before = Writes::read(cluster).await?;
+        tokio::time::sleep(WARM_UP).await;
+        let (before, rested_cpu, rested_bytes) = (Writes::read(cluster).await?, running.cpu()?, received());
         tokio::time::sleep(REST).await;
-        let (rest_cpu, rest_bytes) = (running.cpu()? - start_cpu, received() - start_bytes);
+        let (rest_cpu, rest_bytes) = (running.cpu()? - rested_cpu, received() - rested_bytes);
         let writes = Writes::read(cluster).await?.since(&before);
         writes.kinds().for_each(|kind| eprintln!("{manager:?} at rest: {kind}"));
 
         let touch = json!({"metadata": {"annotations": {"round": replicas.to_string()}}});
-        let (before_events, namespace) = (received(), apps.namespace(0));
+        let (before_events, touched, namespace) = (received(), Instant::now(), apps.namespace(0));
         in_parallel(&changed_pods, async |pod| cluster.patch::<Pod>(&namespace, name(pod), &touch).await)
             .await?;
         wait_until_idle(cluster).await?;
-        let event_bytes = (received() - before_events) / changed_pods.len() as f64;
+        let unrelated = rest_bytes * touched.elapsed().div_duration_f64(REST);
+        let event_bytes = (received() - before_events - unrelated) / changed_pods.len() as f64;
         let measurements = vec![
             measurement("Start to first reconcile, s", 2, first.as_secs_f64()),
             measurement("CPU until settled, s", 2, start_cpu),

@@ -26,11 +26,22 @@ pub struct TlsListener {
 impl TlsListener {
     /// Listens under a new self-signed certificate for `localhost` and `127.0.0.1`.
     pub async fn bind() -> io::Result<Self> {
+        Self::offering(Vec::new()).await
+    }
+
+    /// The same, for a server that stands in for the API server, and so offers HTTP/2.
+    #[doc(hidden)]
+    pub async fn bind_http2() -> io::Result<Self> {
+        Self::offering(vec![b"h2".into()]).await
+    }
+
+    async fn offering(protocols: Vec<Vec<u8>>) -> io::Result<Self> {
         let names = ["localhost".into(), "127.0.0.1".into()];
         let identity = rcgen::generate_simple_self_signed(names).map_err(io::Error::other)?;
         let (certificate, key) =
             (identity.cert.pem(), PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der()));
-        let config = server_config(identity.cert.into(), key.into())?;
+        let mut config = server_config(identity.cert.into(), key.into())?;
+        config.alpn_protocols = protocols;
         Ok(Self {
             socket: TcpListener::bind("127.0.0.1:0").await?,
             acceptor: Arc::new(config).into(),

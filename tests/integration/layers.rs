@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 /// Each crate's modules, from the lowest to the highest.
 const LAYERS: [(&str, &str); 3] = [
     ("shard", "ids placement tls gate events leases machine inspect peers membership sim deprecated"),
-    ("actors", "backoff failpoints metrics object api cache trace client runtime sdk inspect deprecated"),
+    (
+        "actors",
+        "backoff failpoints metrics protobuf object api fuzzing cache trace client runtime sdk inspect deprecated",
+    ),
     ("operator", "config telemetry server admin cli sdk"),
 ];
 

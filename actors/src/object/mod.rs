@@ -129,13 +129,6 @@ impl<K: Kind> Object<K> {
     pub fn from_json(json: &Value) -> serde_json::Result<Self> {
         decode::object(&K::resource(), &json.to_string())
     }
-
-    /// Decodes an object from the body of a response, in JSON or in protobuf.
-    #[cfg(feature = "testing")]
-    #[doc(hidden)]
-    pub fn from_response(body: &[u8]) -> Result<Self, impl std::error::Error + use<K>> {
-        decode::Encoded::of(body)?.object(&K::resource())
-    }
 }
 
 impl<K: Kind<Keep = Whole>> Object<K> {

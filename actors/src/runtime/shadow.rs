@@ -19,6 +19,7 @@ use super::{
 use crate::api::{Failure, Verb};
 use crate::cache::MetadataCache;
 use crate::client::{HeldPartition, PlannedWrite};
+use crate::failpoints::is_in_shadow_share;
 use crate::object::Key;
 
 /// What a takeover would do to the cluster as it is.
@@ -107,12 +108,14 @@ fn started<'a>(
 
 /// Gives the controllers every partition, without grants, so that no write is sent.
 pub(super) fn acquire_all(identity: &Identity, handle: &RuntimeHandle, selected: &[Arc<ControllerContext>]) {
+    let partitions = Partition::all().filter(|it| is_in_shadow_share(it.index()));
     let held_partitions: Vec<_> =
-        Partition::all().map(|it| Arc::new(HeldPartition::for_dry_run(identity, it))).collect();
+        partitions.map(|it| Arc::new(HeldPartition::for_dry_run(identity, it))).collect();
+    let Some(first) = held_partitions.first() else { return };
     for RunningController { actor, .. } in started(handle, selected) {
         actor.do_send(AcquirePartitions {
             held_partitions: held_partitions.clone(),
-            barrier: held_partitions[0].barrier.clone(),
+            barrier: first.barrier.clone(),
         });
     }
 }

@@ -17,8 +17,6 @@ use crate::views::service::{Service, ServicePort};
 const HEADLESS: &str = "service.kubernetes.io/headless";
 /// A pod that is not ready at this age is no longer expected to be so soon.
 const MAX_STARTUP_TIME: SignedDuration = SignedDuration::from_mins(2);
-/// Creation times have whole seconds, so two seconds cover every pod that is at most one second old.
-const NEW_POD_AGE: SignedDuration = SignedDuration::from_secs(2);
 /// A list without a ready endpoint routes no traffic, so its write can wait through a long backlog.
 const MAX_PLACEHOLDER_DELAY: Duration = Duration::from_mins(1);
 
@@ -58,8 +56,6 @@ pub enum Urgency {
     /// It removes an endpoint, or no further change is expected.
     #[default]
     Now,
-    /// It only adds, and a pod is so new that the others of its workload may not exist yet.
-    Soon,
     /// It only adds, and other pods are still starting.
     Progress,
     /// It only says that no endpoint is ready yet.
@@ -70,7 +66,6 @@ impl Urgency {
     pub fn defers(self, writer: &Writer) -> bool {
         match self {
             Self::Now => false,
-            Self::Soon => writer.defer_up_to(Duration::from_secs(1)),
             Self::Progress => writer.defer(),
             Self::Placeholder => writer.defer_up_to(MAX_PLACEHOLDER_DELAY),
         }
@@ -150,8 +145,6 @@ impl ServicePods {
             if self.pods.iter().any(is_wanted) { Urgency::Progress } else { Urgency::Placeholder }
         } else if !self.pods.iter().any(|pod| is_reachable(pod)) {
             Urgency::Placeholder
-        } else if self.pods.iter().any(|pod| now.duration_since(pod.meta.created) < NEW_POD_AGE) {
-            Urgency::Soon
         } else {
             Urgency::Now
         }

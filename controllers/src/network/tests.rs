@@ -272,8 +272,8 @@ fn only_additions_with_more_to_come_may_wait() {
         (None, vec![pod(1), stuck], Urgency::Now, Some(1)),
         (
             None,
-            vec![merged(pod(1), json!({"metadata": {"creationTimestamp": time(3600)}}))],
-            Urgency::Soon,
+            vec![merged(pod(1), json!({"metadata": {"creationTimestamp": time(10)}}))],
+            Urgency::Now,
             Some(1),
         ),
         (Some(vec![]), vec![pod(1), unready(2)], Urgency::Progress, Some(5)),

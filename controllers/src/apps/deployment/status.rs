@@ -152,7 +152,9 @@ struct ProgressCheck<'a> {
 impl ProgressCheck<'_> {
     /// Brings the `Progressing` condition up to date, and returns when it will time out.
     fn note(&self, status: &mut DeploymentStatus) -> Option<Timestamp> {
-        let has_advanced = has_advanced(&self.deployment.status, status);
+        // A first status that was written late is compared with the last rollout's, in which all pods were updated.
+        let has_advanced =
+            self.begins && status.updated_replicas > 0 || has_advanced(&self.deployment.status, status);
         let is_uniform = status.replicas == status.updated_replicas;
         let conditions = &mut status.conditions;
         if let Some(initial_condition) = self.initial_condition(conditions) {

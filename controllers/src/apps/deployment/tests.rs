@@ -340,11 +340,12 @@ fn progress_is_reported_and_timed() {
         (stuck().reported("DeploymentPaused", 999), Some("DeploymentResumed"), Some(61), false),
         (stuck().reported(updated, 61).spec("progressDeadlineSeconds", i32::MAX), None, None, true),
         (
-            stuck().reported(complete, 99).annotated(REVISION, "1"),
+            stuck().with("status", "replicas", 0).reported(complete, 99).annotated(REVISION, "1"),
             Some("NewReplicaSetCreated"),
             Some(61),
             true,
         ),
+        (stuck().reported(complete, 99).annotated(REVISION, "1"), Some(updated), Some(61), true),
         (done().reported(complete, 999).with("status", "availableReplicas", 0), Some(complete), None, false),
     ];
     for (at, (fixture, reason, requeue, may_defer)) in cases.into_iter().enumerate() {

@@ -1,12 +1,13 @@
 //! Both decoders must make the same view of whatever a real API server sends.
 
 use std::fmt::Debug;
+use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::{coordination::v1 as coordination, core::v1 as core};
 use serde_json::json;
 use shoal_actors::protobuf::{self, Schema, Type};
-use shoal_actors::{Kind, Meta, Object};
+use shoal_actors::{Kind, Meta, fuzzing};
 use shoal_harness::Cluster;
 use shoal_sandbox::Release;
 
@@ -51,8 +52,11 @@ async fn compare<T: schemars::JsonSchema, K: Kind, P: Debug>(
         let path = format!("/{root}/{}{scope}/{}/{name}", resource.api_version(), resource.plural());
         let json = get(cluster, &path, "application/json").await?;
         let protobuf = get(cluster, &path, "application/vnd.kubernetes.protobuf").await?;
+        if let Some(corpus) = std::env::var_os("SHOAL_FUZZ_CORPUS") {
+            std::fs::write(Path::new(&corpus).join(format!("{}-{index}", resource.plural())), &protobuf)?;
+        }
         let [expected, found] = [&json, &protobuf]
-            .map(|body| Object::<K>::from_response(body).map(|it| (describe(part(&it)), it.meta)).ok());
+            .map(|body| fuzzing::decode::<K>(body).map(|it| (describe(part(&it)), it.meta)));
         let view = |decoded: &Option<(String, Meta)>| decoded.as_ref().map(|it| it.0.clone());
         assert_eq!(view(&found), view(&expected), "{path}");
         assert_eq!(found, expected, "the metadata of {}", String::from_utf8_lossy(&json));
