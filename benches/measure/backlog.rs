@@ -5,15 +5,18 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use clap::value_parser;
 use futures::future::OptionFuture;
+use serde::de::IgnoredAny;
+use tokio::time::timeout;
 
 use crate::apps::Apps;
 use crate::cgroup::CpuQuota;
 use crate::conditions::Conditions;
 use crate::managers::{Link, Manager, RunningManager, Sides, server_cpu, wait_until_idle};
 use crate::report::{Measurement, compare, measurement};
+use crate::watch::Watch;
 use crate::writes::Writes;
 
-/// Longer than either manager holds a write back.
+/// A manager that has written nothing for this long holds nothing back, since the backlog is over by then.
 const QUIET: Duration = Duration::from_secs(6);
 
 #[derive(clap::Args)]
@@ -73,20 +76,35 @@ async fn round(manager: Manager, args: &Args) -> Result<Vec<Measurement>> {
         measurement("API server's and etcd's CPU, s", 1, server_cpu(cluster)? - cpu_before),
         measurement("Manager's memory, MiB", 0, running.memory()?),
     ];
+    let mut events = Watch::<IgnoredAny>::start(cluster, "/api/v1/events").await?;
     let mut writes = written().await?;
     eprintln!("{manager:?} wrote, for each Deployment: {}", writes.breakdown(deployments));
     measurements.push(measurement("Writes per Deployment, without Events", 1, each(&writes, false)));
     measurements.push(measurement("Events per Deployment", 1, each(&writes, true)));
 
+    // shoal sends most Events after the backlog, and that work must be counted somewhere.
+    let mut until_last_event = seconds;
     for attempt in 0.. {
         ensure!(attempt < 50, "the manager never stops writing");
-        tokio::time::sleep(QUIET).await;
-        if std::mem::replace(&mut writes, written().await?) == writes {
+        while let Ok(event) = timeout(QUIET, events.next()).await {
+            until_last_event = (event?.seen - began).as_secs_f64();
+            ensure!(until_last_event < seconds + 600.0, "the manager never stops recording Events");
+        }
+        let earlier = std::mem::replace(&mut writes, written().await?);
+        if each(&earlier, false) == each(&writes, false) {
             break;
         }
     }
-    let cpu = running.cpu()?;
-    measurements.push(measurement("Once quiet: manager's CPU, s", 2, cpu));
+    measurements.extend([
+        measurement(
+            "Once quiet: pods a second, up to the last Event",
+            0,
+            apps.total_pods() as f64 / until_last_event,
+        ),
+        measurement("Once quiet: manager's CPU, s", 2, running.cpu()?),
+        measurement("Once quiet: CPU of its busiest process, s", 2, running.busiest_cpu()?),
+        measurement("Once quiet: API server's and etcd's CPU, s", 1, server_cpu(cluster)? - cpu_before),
+    ]);
     measurements.push(measurement("Once quiet: Events per Deployment", 1, each(&writes, true)));
     measurements.push(measurement(
         "Once quiet: writes per Deployment, without Events",

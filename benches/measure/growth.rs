@@ -1,10 +1,12 @@
 //! What one replica needs in a very large cluster. A shadow replica plans its share of a replayed one.
+//!
+//! It sends no writes and joins no ring, so what those cost is not in these figures.
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use shoal_harness::{Cluster, Replica, shoal};
 use shoal_sandbox::{Signal, Usage, eventually};
 
@@ -67,40 +69,45 @@ async fn round(
     let mut command = shoal();
     command.env("SHOAL_SHADOW_SHARE", share.0.to_string()).env("RUST_LOG", "warn");
     let kubeconfig = format!("--kubeconfig={}", replay.kubeconfig.display());
-    // The replayed nodes send no heartbeats.
     let flags = [
         "--shadow",
         "--use-service-account-credentials=false",
+        // The replayed nodes send no heartbeats, and never get the annotation that suits their number.
         "--node-monitor-grace-period=1h",
+        "--controllers=*,-ttl-controller",
         &kubeconfig,
     ];
     let began = Instant::now();
     let replica = cluster.start_replica_from(command, "shadow", &flags)?;
-    eventually("the caches to be filled", Duration::from_mins(10), async || {
+    let until_ready = eventually("the caches to be filled", Duration::from_mins(10), async || {
         ensure!(replica.http("/readyz").await?.0 == 200, "it is not ready");
         Ok(())
-    })
-    .await?;
+    });
+    tokio::select! {
+        ready = until_ready => ready?,
+        _ = replica.wait() => bail!("the replica exited:\n{}", replica.log_tail(20)),
+    }
     let ready = began.elapsed();
     let filled = idle(&replica).await?;
     let cached = replica.metric("shoal_cache_objects{resource=\"pods\"}").await? as usize;
     ensure!(cached == apps * APP.pods as usize, "{cached} pods are cached");
 
-    replay.change_pods(BURST, Duration::ZERO)?;
+    let burst_began = Instant::now();
+    replay.change_pods(BURST, Duration::ZERO).await?;
+    let rate = BURST as f64 / burst_began.elapsed().as_secs_f64();
     let after_burst = idle(&replica).await?;
-    replay.change_pods(TRICKLE, TRICKLE_INTERVAL)?;
+    replay.change_pods(TRICKLE, TRICKLE_INTERVAL).await?;
     let after_trickle = idle(&replica).await?;
     let reconciles = replica.metric("controller_runtime_reconcile_total").await?;
     replica.stop(Signal::Kill).await?;
     let micros = |from: &Usage, to: &Usage| (to.cpu - from.cpu).as_secs_f64() * 1e6;
-    let per_event = micros(&filled, &after_burst) / BURST as f64;
     Ok(vec![
         measurement("Memory, MiB", 0, filled.rss_anon as f64 / f64::from(1 << 20)),
         measurement("Memory a pod, bytes", 0, filled.rss_anon as f64 / cached as f64),
         measurement("Until the caches are filled, s", 1, ready.as_secs_f64()),
         measurement("CPU to list and plan a pod, µs", 0, filled.cpu.as_secs_f64() * 1e6 / cached as f64),
-        measurement("CPU a pod event in a burst, µs", 0, per_event),
-        measurement("Pod events a second of one core", 0, 1e6 / per_event),
+        measurement("CPU a pod event in a burst, µs", 0, micros(&filled, &after_burst) / BURST as f64),
+        measurement("Pod events a second in that burst", 0, rate),
         measurement(
             "CPU a pod event that comes alone, µs",
             0,

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use axum::body::Body;
 use axum::extract::{Query, Request, State};
 use axum::response::{IntoResponse, Response};
@@ -16,11 +16,12 @@ use axum::serve::Listener;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use futures::{StreamExt, stream};
+use http::StatusCode;
 use prost::Message;
 use serde_json::json;
 use shoal_harness::Cluster;
 use shoal_sandbox::TlsListener;
-use tokio::sync::broadcast;
+use tokio::sync::{broadcast, watch};
 use tokio::task::JoinSet;
 
 use crate::recording::{Family, Original, Originals, PODS, PROTOBUF, REVISION, Recording, ThreeFields};
@@ -28,7 +29,6 @@ use crate::recording::{Family, Original, Originals, PODS, PROTOBUF, REVISION, Re
 pub struct Replay {
     pub kubeconfig: PathBuf,
     state: Arc<ReplayState>,
-    sent: usize,
     _server: JoinSet<std::io::Result<()>>,
 }
 
@@ -38,6 +38,8 @@ struct ReplayState {
     node_copies: usize,
     /// The numbers of the pod events to send, and the time between two of them.
     events: broadcast::Sender<(std::ops::Range<usize>, Duration)>,
+    /// How many of them the connection has taken.
+    sent: watch::Sender<usize>,
     real: kube::Client,
 }
 
@@ -71,18 +73,23 @@ impl Replay {
         });
         std::fs::write(&kubeconfig, document.to_string())?;
         let (events, mut tasks) = (broadcast::Sender::new(4), JoinSet::new());
-        let state =
-            Arc::new(ReplayState { recording, app_copies, node_copies, events, real: cluster.client() });
+        let (sent, real) = (watch::Sender::new(0), cluster.client());
+        let state = Arc::new(ReplayState { recording, app_copies, node_copies, events, sent, real });
         let routes =
             axum::Router::new().nest_service(&secret, axum::routing::any(answer).with_state(state.clone()));
         tasks.spawn(axum::serve(listener, routes).into_future());
-        Ok(Self { kubeconfig, state, sent: 0, _server: tasks })
+        Ok(Self { kubeconfig, state, _server: tasks })
     }
 
     /// Sends that many events down the watch of pods, `interval` apart. Each turns a pod unready, or ready again.
-    pub fn change_pods(&mut self, count: usize, interval: Duration) -> Result<()> {
-        self.state.events.send((self.sent..self.sent + count, interval))?;
-        self.sent += count;
+    /// Returns once the replica has read all but one window of HTTP/2.
+    pub async fn change_pods(&mut self, count: usize, interval: Duration) -> Result<()> {
+        let mut sent = self.state.sent.subscribe();
+        let first = *sent.borrow();
+        self.state.events.send((first..first + count, interval))?;
+        let all_sent =
+            tokio::time::timeout(Duration::from_mins(10), sent.wait_for(|it| *it == first + count));
+        all_sent.await.context("the replica has stopped reading its watch of pods")??;
         Ok(())
     }
 }
@@ -136,12 +143,13 @@ async fn answer(
     State(state): State<Arc<ReplayState>>,
     Query(query): Query<HashMap<String, String>>,
     request: Request,
-) -> Result<Response, String> {
+) -> Result<Response, StatusCode> {
     let Some(originals) = state.recording.resources.get(request.uri().path()) else {
-        let (head, body) = request.into_parts();
-        let body = axum::body::to_bytes(body, 1 << 20).await.map_err(|error| error.to_string())?;
+        let (mut head, body) = request.into_parts();
+        head.version = http::Version::HTTP_11;
+        let body = axum::body::to_bytes(body, 1 << 20).await.map_err(|_| StatusCode::BAD_REQUEST)?;
         let answer = state.real.send(Request::from_parts(head, body.into())).await;
-        return Ok(answer.map_err(|error| error.to_string())?.map(Body::new));
+        return Ok(answer.map_err(|_| StatusCode::BAD_GATEWAY)?.map(Body::new));
     };
     let content_type = [("content-type", if originals.is_protobuf { PROTOBUF } else { "application/json" })];
     if !query.contains_key("watch") {
@@ -158,6 +166,9 @@ async fn answer(
             number
         })
     });
-    let events = numbers.map(move |number| Ok::<_, Infallible>(state.pod_event(number)));
+    let events = numbers.map(move |number| {
+        state.sent.send_replace(number + 1);
+        Ok::<_, Infallible>(state.pod_event(number))
+    });
     Ok((content_type, Body::from_stream(events.chain(stream::pending()))).into_response())
 }

@@ -17,7 +17,7 @@ const NOT_COUNTED: &[&str] = &[
 ];
 
 /// Requests by what they did, such as `PUT deployments/status`, and by whether they succeeded.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default)]
 pub struct Writes(BTreeMap<(String, bool), u64>);
 
 impl Writes {

@@ -51,6 +51,8 @@ pub use crate::policy::autoscaler::AutoscalerSettings;
 pub use crate::policy::quota::QuotaSettings;
 pub use crate::storage::{Recycler, RecyclerTemplateError, StorageSettings};
 pub use crate::views::address::parse_range;
+#[cfg(fuzzing)]
+pub use crate::views::read_with_every_schema;
 
 /// What the operator can tune in the built-in controllers. The defaults are kube-controller-manager's.
 #[derive(Clone, Debug, Default)]

@@ -64,3 +64,16 @@ pub struct ConditionView {
     /// When `status` last changed.
     pub last_transition_time: Option<Timestamp>,
 }
+
+/// Reads `body` as a response, with each view that can come in protobuf.
+#[cfg(fuzzing)]
+pub fn read_with_every_schema(body: &[u8]) {
+    use shoal_actors::fuzzing::read_every_way;
+
+    read_every_way::<lease::Lease>(body);
+    read_every_way::<node::Node>(body);
+    read_every_way::<pod::Pod>(body);
+    read_every_way::<secret::Secret>(body);
+    read_every_way::<service::Service>(body);
+    read_every_way::<service_account::ServiceAccount>(body);
+}
