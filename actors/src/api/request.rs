@@ -168,7 +168,7 @@ impl Request {
         if pairs.any(|(present, _)| present == name) { self } else { self.query(name, value) }
     }
 
-    /// Asks for no more than metadata, in JSON.
+    /// Asks for no more than metadata, for a caller that reads only JSON or shows `managedFields`.
     pub fn metadata_only(self) -> Self {
         Self { accept: if self.verb == Verb::LIST { METADATA_LIST } else { METADATA }, ..self }
     }

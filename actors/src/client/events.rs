@@ -15,7 +15,7 @@ use lru::LruCache;
 use prometheus_client::metrics::counter::Counter;
 use serde_json::json;
 use tokio::sync::mpsc;
-use tokio::time::sleep;
+use tokio::time::timeout;
 use tracing::debug;
 
 use super::{ClientContext, HeldPartition, WorkGuard, WorkKind};
@@ -28,8 +28,8 @@ const HISTORY: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// KCM's allowance for each object and type of Event: a burst, then one for each refill.
 const BURST: u32 = 25;
 const REFILL: Duration = Duration::from_secs(300);
-/// During a backlog, Events are sent this far apart, unless they have waited for `MAX_BACKLOG_DELAY` or the queue is
-/// nearly full.
+/// During a backlog, `Normal` Events are sent this far apart, unless they have waited for `MAX_BACKLOG_DELAY` or the
+/// queue is nearly full.
 const BACKLOG_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_BACKLOG_DELAY: Duration = Duration::from_mins(1);
 /// An Event waits this long, so that the writes which follow from the reported one go first.
@@ -54,6 +54,16 @@ impl Event {
         Self { event_type: "Warning", ..Self::normal(reason, message) }
     }
 
+    fn is_normal(&self) -> bool {
+        self.event_type == "Normal"
+    }
+
+    /// How long to wait before it is sent, if it has waited so long already and so many wait behind it.
+    fn pause(&self, waited: Duration, behind: usize, is_backlog: bool) -> Duration {
+        let can_wait = self.is_normal() && waited < MAX_BACKLOG_DELAY && behind < QUEUE_LENGTH * 3 / 4;
+        if is_backlog && can_wait { BACKLOG_INTERVAL } else { SEND_DELAY.saturating_sub(waited) }
+    }
+
     /// Its reason, in UpperCamelCase.
     pub fn reason(&self) -> &str {
         self.reason
@@ -71,33 +81,27 @@ pub(crate) struct QueuedEvent {
     about: Meta,
     event: Event,
     time: Timestamp,
-    due: Instant,
+    queued_at: Instant,
 }
 
-/// One controller's Events that are yet to be sent.
+/// One controller's Events that are yet to be sent. Warnings have a queue of their own, so that none waits behind the others.
 pub(crate) struct EventQueue {
-    sender: mpsc::Sender<QueuedEvent>,
+    normal: mpsc::Sender<QueuedEvent>,
+    warnings: mpsc::Sender<QueuedEvent>,
     dropped: Counter,
 }
 
 impl EventQueue {
-    pub fn new(dropped: Counter) -> (Self, mpsc::Receiver<QueuedEvent>) {
-        let (sender, receiver) = mpsc::channel(QUEUE_LENGTH);
-        (Self { sender, dropped }, receiver)
+    pub fn new(dropped: Counter) -> (Self, [mpsc::Receiver<QueuedEvent>; 2]) {
+        let [(normal, first), (warnings, second)] = [QUEUE_LENGTH; 2].map(mpsc::channel);
+        (Self { normal, warnings, dropped }, [first, second])
     }
 
     pub fn push(&self, held: &Arc<HeldPartition>, trace_span: SpanHandle, about: &Meta, event: Event) {
-        let (work, due) = (held.begin(WorkKind::Event), Instant::now() + SEND_DELAY);
-        if self
-            .sender
-            .try_send(QueuedEvent {
-                work,
-                trace_span,
-                about: about.clone(),
-                event,
-                time: Timestamp::now(),
-                due,
-            })
+        let queue = if event.is_normal() { &self.normal } else { &self.warnings };
+        let (work, time, queued_at) = (held.begin(WorkKind::Event), Timestamp::now(), Instant::now());
+        if queue
+            .try_send(QueuedEvent { work, trace_span, about: about.clone(), event, time, queued_at })
             .is_err()
         {
             self.dropped.inc();
@@ -105,23 +109,26 @@ impl EventQueue {
     }
 }
 
-/// Sends a controller's Events, one at a time, for as long as the process runs.
-pub(crate) async fn deliver_events(context: Arc<ClientContext>, mut sender: mpsc::Receiver<QueuedEvent>) {
+/// Sends a controller's Events, one of each queue at a time, for as long as the process runs.
+pub(crate) async fn deliver_events(
+    context: Arc<ClientContext>,
+    [first, second]: [mpsc::Receiver<QueuedEvent>; 2],
+) {
+    tokio::join!(deliver(context.clone(), first), deliver(context, second));
+}
+
+async fn deliver(context: Arc<ClientContext>, mut queue: mpsc::Receiver<QueuedEvent>) {
     let mut recorder =
         EventRecorder { context, spam_filter: SpamFilter::default(), series: LruCache::sparse(HISTORY) };
-    while let Some(queued) = sender.recv().await {
+    while let Some(queued) = queue.recv().await {
         let held = queued.work.held();
         if !recorder.spam_filter.allow(&queued.about.uid, queued.event.event_type, Instant::now()) {
             continue;
         }
-        let now = Instant::now();
-        let can_wait = now < queued.due + MAX_BACKLOG_DELAY && sender.len() < QUEUE_LENGTH * 3 / 4;
-        let pause = match can_wait && recorder.context.backlog.is_active(now) {
-            true => BACKLOG_INTERVAL,
-            false => queued.due.saturating_duration_since(now),
-        };
-        if held.is_active() && !pause.is_zero() {
-            sleep(pause).await;
+        let is_backlog = recorder.context.backlog.is_active(Instant::now());
+        let pause = queued.event.pause(queued.queued_at.elapsed(), queue.len(), is_backlog);
+        if !pause.is_zero() {
+            let _ = timeout(pause, held.draining()).await;
         }
         let sent = tokio::select! {
             sent = recorder.send(&queued) => sent.inspect_err(|error| debug!(%error, "dropping an Event")).is_ok(),
@@ -208,6 +215,16 @@ impl SpamFilter {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_normal_events_wait_for_a_backlog_and_only_within_limits() {
+        let (normal, warning, zero) = (Event::normal("A", ""), Event::warning("A", ""), Duration::ZERO);
+        assert_eq!(normal.pause(zero, 0, false), SEND_DELAY);
+        assert_eq!(normal.pause(zero, 0, true), BACKLOG_INTERVAL);
+        assert_eq!(warning.pause(zero, 0, true), SEND_DELAY);
+        assert_eq!(normal.pause(MAX_BACKLOG_DELAY, 0, true), zero);
+        assert_eq!(normal.pause(SEND_DELAY, QUEUE_LENGTH - 1, true), zero);
+    }
 
     #[test]
     fn a_noisy_object_gets_a_burst_and_then_one_event_for_each_refill() {

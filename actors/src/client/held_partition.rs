@@ -116,6 +116,10 @@ impl HeldPartition {
         WorkGuard { held: self.clone(), kind }
     }
 
+    pub async fn draining(&self) {
+        self.wait_until(|state| state.phase >= HandoverPhase::Draining).await;
+    }
+
     pub async fn closed(&self) {
         self.wait_until(|state| state.phase >= HandoverPhase::Closed).await;
     }

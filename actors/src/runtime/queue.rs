@@ -247,13 +247,15 @@ impl WorkQueue {
             ReconcileResult::Retry(longest) => Some(now + RETRY.after(entry.failures).min(longest)),
             ReconcileResult::Done | ReconcileResult::Terminal => None,
         };
-        entry.defer_until = outcome
+        let flush_at = outcome
             .deferred
             .map(|longest| entry.defer_until.map_or(now + longest, |at| at.min(now + longest)));
-        if outcome.deferred.is_some() {
+        // The write that was put off may be the one that failed, and its wait must not start anew.
+        entry.defer_until = flush_at.or(entry.defer_until.filter(|_| !done));
+        if flush_at.is_some() {
             self.deferred.insert(key.clone());
         }
-        entry.timer = [outcome.requeue, retry, entry.defer_until].into_iter().flatten().min();
+        entry.timer = [outcome.requeue, retry, flush_at].into_iter().flatten().min();
         if let Some(at) = entry.timer {
             self.timers.insert((at, key.clone()));
         }

@@ -106,7 +106,7 @@ fn started<'a>(
     handle.started().iter().filter(|it| selected.iter().any(|context| Arc::ptr_eq(context, &it.context)))
 }
 
-/// Gives the controllers every partition, without grants, so that no write is sent.
+/// Gives the controllers every partition, or a benchmark's share of them. There are no grants, so no write is sent.
 pub(super) fn acquire_all(identity: &Identity, handle: &RuntimeHandle, selected: &[Arc<ControllerContext>]) {
     let partitions = Partition::all().filter(|it| is_in_shadow_share(it.index()));
     let held_partitions: Vec<_> =

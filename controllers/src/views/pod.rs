@@ -164,7 +164,10 @@ pub struct ContainerState {
 
 /// The state of a container that has yet to run.
 #[derive(Debug, PartialEq, Eq, Hash, Deserialize)]
-pub struct Waiting {}
+pub struct Waiting {
+    /// Why, such as `ContainerCreating` or `ErrImagePull`.
+    pub reason: Option<Text>,
+}
 
 /// How a container ended.
 #[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]

@@ -53,7 +53,7 @@ const GROUPS: &[FlagGroup] = &[
         &[("controller-start-interval", Time)],
         "controllers share their caches, so starting them together adds no load",
     ),
-    FlagGroup(NoEffect, &[("kube-api-content-type", Text)], "shoal always speaks JSON"),
+    FlagGroup(NoEffect, &[("kube-api-content-type", Text)], "shoal chooses the encoding for each resource"),
     FlagGroup(
         NoEffect,
         &[("leader-elect-renew-deadline", Time), ("leader-elect-retry-period", Time)],

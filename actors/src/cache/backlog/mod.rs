@@ -2,7 +2,7 @@
 //!
 //! The work may queue in this replica, or in front of the API server: where kubelets or peers keep that busy, this
 //! replica's own queues stay short. Every replica's watches show the writes of the whole cluster, and its own writes
-//! show how long one takes. So all come to the same verdict without talking to each other.
+//! show how long one takes. So each can tell by itself, and one that writes too little to tell has little to put off.
 //!
 //! Work often moves from one queue to the next, which leaves all of them short for a moment. The backlog counts as ended
 //! only after a quiet period, so that deferred writes do not flood the API server in such a gap.
@@ -21,10 +21,10 @@ use crate::object::Text;
 /// More keys than this waiting for a worker, in all controllers together, make a backlog.
 const MAX_WAITING: usize = 16;
 /// A cluster in which fewer objects change each second is quiet, however slow its API server.
-const BUSY_RATE: f64 = 50.0;
+const BUSY_RATE: f64 = 100.0;
 /// A write has queued if it took this many times as long as the fastest of its kind, and `JITTER` more.
 const QUEUED_FACTOR: u32 = 2;
-const JITTER: Duration = Duration::from_millis(2);
+const JITTER: Duration = Duration::from_millis(10);
 /// The share of writes that queued is an average over about this many.
 const WRITES_AVERAGED: f64 = 8.0;
 /// How long a sign of queueing holds. Putting writes off removes that sign, and also the writes that could show it.
@@ -42,12 +42,19 @@ struct Signs {
     waiting: usize,
     /// Changes a second, as an average that decays by the second, and when that was so.
     change_rate: Option<(f64, Instant)>,
-    /// Roughly the lowest recent latency, by the kind and method of the write.
-    fastest: HashMap<(Text, Method), Duration>,
+    /// By the kind and the method of the write.
+    latencies: HashMap<(Text, Method), WriteLatency>,
     queued_share: f64,
     /// When keys or requests last queued.
     last_queueing: Option<Instant>,
     last_active: Option<Instant>,
+}
+
+struct WriteLatency {
+    /// Roughly the lowest recent one.
+    fastest: Duration,
+    /// When the last such write returned, if it had queued.
+    queued_at: Option<Instant>,
 }
 
 impl Signs {
@@ -86,7 +93,7 @@ impl Backlog {
         signs.waiting = signs.waiting + to - from;
     }
 
-    /// A watch showed this many changes.
+    /// A watch showed this many changes. Those of Leases must not be counted, as they follow time and not work.
     pub fn on_changes(&self, count: usize, now: Instant) {
         let mut signs = self.0.lock();
         signs.change_rate = Some((signs.change_rate(now) + count as f64, now));
@@ -95,12 +102,19 @@ impl Backlog {
     /// A write succeeded.
     pub fn on_write(&self, kind: Text, method: Method, latency: Duration, now: Instant) {
         let mut signs = self.0.lock();
-        let fastest = signs.fastest.entry((kind, method)).or_insert(latency);
+        let first = WriteLatency { fastest: latency, queued_at: None };
+        let WriteLatency { fastest, queued_at } =
+            signs.latencies.entry((kind.clone(), method)).or_insert(first);
         // It creeps up, so that an API server that has become slower for good is not taken for a busy one.
         *fastest = latency.min(fastest.mul_f64(1.001));
         let has_queued = latency > *fastest * QUEUED_FACTOR + JITTER;
+        *queued_at = has_queued.then_some(now);
         signs.queued_share += (f64::from(u8::from(has_queued)) - signs.queued_share) / WRITES_AVERAGED;
-        if has_queued && signs.queued_share > 0.5 {
+        // A queue holds all writes up. If only one kind is slow, the likely cause is a webhook in some namespace.
+        let has_also_queued = |((other, _), it): (&(Text, Method), &WriteLatency)| {
+            *other != kind && it.queued_at.is_some_and(|at| now < at + QUEUEING_HOLDS)
+        };
+        if has_queued && signs.queued_share > 0.5 && signs.latencies.iter().any(has_also_queued) {
             signs.last_queueing = Some(now);
         }
     }

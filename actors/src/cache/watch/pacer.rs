@@ -13,7 +13,8 @@ use crate::cache::Backlog;
 
 /// The time from one batch to the next. It must stay well below the silence after which a waiter causes a list.
 const INTERVAL: Duration = Duration::from_millis(50);
-/// After a batch of this size there is no pause. Pausing would fill HTTP/2's window, and so limit the rate.
+/// After a batch of this size the thread stays awake for an interval, and all that comes in it counts as the next batch.
+/// Pausing would fill HTTP/2's window, and so limit the rate.
 const LARGE_BATCH_BYTES: usize = 512 << 10;
 
 /// Decides when the thread that runs all watches rests.
@@ -24,10 +25,11 @@ pub(crate) struct Pacer {
 
 #[derive(Default)]
 struct PacerState {
-    /// Those of the events that were applied since the thread last ran out of work.
+    /// Those of the present batch of events.
     bytes: usize,
     lists: usize,
     last_batch: Option<Instant>,
+    awake_until: Option<Instant>,
 }
 
 /// Keeps the thread awake until it is dropped, since each pause would hold a list up.
@@ -50,8 +52,12 @@ impl Pacer {
     /// How long the thread should sleep, now that it has run out of work.
     pub fn pause(&self, now: Instant) -> Duration {
         let mut state = self.state.lock();
-        let is_small_batch = (1..LARGE_BATCH_BYTES).contains(&std::mem::take(&mut state.bytes));
-        if !is_small_batch || state.lists > 0 || !self.backlog.is_active(now) {
+        if state.awake_until > Some(now) {
+            return Duration::ZERO;
+        }
+        let bytes = std::mem::take(&mut state.bytes);
+        state.awake_until = (bytes >= LARGE_BATCH_BYTES).then(|| now + INTERVAL);
+        if !(1..LARGE_BATCH_BYTES).contains(&bytes) || state.lists > 0 || !self.backlog.is_active(now) {
             return Duration::ZERO;
         }
         let next = state.last_batch.map_or(now, |last| now.max(last + INTERVAL));
@@ -81,10 +87,26 @@ mod tests {
         assert_eq!([after(100, now), after(100, now + INTERVAL / 5)], [Duration::ZERO, INTERVAL * 4 / 5]);
 
         let now = now + INTERVAL;
-        assert_eq!([after(0, now), after(LARGE_BATCH_BYTES, now)], [Duration::ZERO; 2]);
+        assert_eq!(after(0, now), Duration::ZERO);
         let listing = pacer.begin_list();
         assert_eq!(after(100, now), Duration::ZERO);
         drop(listing);
         assert_eq!(after(100, now), INTERVAL);
+    }
+
+    #[test]
+    fn it_stays_awake_while_a_fast_stream_comes_in_small_pieces() {
+        let (pacer, start) = (Pacer::new(Arc::default()), Instant::now());
+        pacer.backlog.on_queue_length(0, 1000, start);
+        pacer.on_events(LARGE_BATCH_BYTES);
+        let pauses = |steps: std::ops::Range<u32>, bytes| -> Duration {
+            let pause = |step| {
+                pacer.on_events(bytes);
+                pacer.pause(start + INTERVAL / 10 * step)
+            };
+            steps.map(pause).sum()
+        };
+        assert_eq!(pauses(0..100, LARGE_BATCH_BYTES / 8), Duration::ZERO);
+        assert_ne!(pauses(100..130, 100), Duration::ZERO);
     }
 }

@@ -152,7 +152,6 @@ impl Reflector {
         if last_change != Revision(0) {
             self.informer.lag.lock().on_event(Instant::now(), last_change);
         }
-        // Heartbeats follow time and not work.
         if *self.informer.resource.kind() != "Lease" {
             self.pacer.backlog.on_changes(updates.len(), Instant::now());
         }

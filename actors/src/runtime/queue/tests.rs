@@ -106,6 +106,18 @@ fn deferral_ends_with_the_backlog_or_at_its_limit() {
 }
 
 #[test]
+fn an_overdue_write_that_fails_is_retried_with_backoff_and_not_deferred_again() {
+    let (mut queue, now) = (WorkQueue::default(), Instant::now());
+    run(&mut queue, now, RequeueDecision { deferred: Some(SECOND), ..RequeueDecision::default() });
+    let failed = RequeueDecision { result: ReconcileResult::Retry(SECOND), ..RequeueDecision::default() };
+    let later = now + SECOND * 2;
+    assert!(!run(&mut queue, later, failed).may_defer);
+    assert!(queue.next_timer() > Some(later));
+    assert!(!run(&mut queue, later, RequeueDecision::default()).may_defer);
+    assert!(run(&mut queue, later, RequeueDecision::default()).may_defer);
+}
+
+#[test]
 fn no_trigger_is_lost_and_no_key_runs_twice_at_once() {
     for seed in 0..200 {
         let (mut random, mut now) = (StdRng::seed_from_u64(seed), Instant::now());

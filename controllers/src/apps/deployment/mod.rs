@@ -62,7 +62,7 @@ impl Deployments {
         let owners = deployments.clone();
         let sets = setup.watches::<ReplicaSet>(move |change, keys| enqueue_owners(&owners, &change, keys));
 
-        // Only the `Recreate` strategy depends on pods, and only on their ending.
+        // Only the `Recreate` strategy must wake for pods, and only for their ending. A ReplicaSet's status tells of the rest.
         let (owners, parents) = (deployments.clone(), sets.clone());
         let pods = setup.watches::<Pod>(move |change, keys| {
             let ended = change.old.filter(|_| change.alters(|pod| (pod.is_finished(), &pod.meta.owners)));
@@ -151,7 +151,8 @@ async fn roll(rollout: &Rollout, writer: &Writer) -> Result<(), Error> {
         writer.remember(memory.clone());
     }
     let is_due = report.revision.is_some() || report.status != deployment.status;
-    let [before, after] = [&deployment.status, &report.status].map(|status| status.ready_replicas);
+    let [before, after] =
+        [&deployment.status, &report.status].map(|it| (it.ready_replicas, it.available_replicas));
     if is_due && !(report.may_defer && progress::defers(writer, before, after)) {
         // A Deployment's status endpoint takes annotations too, and does not count them as a generation.
         let write = writer.update_subresource(deployment, "status", |json| {

@@ -1,13 +1,14 @@
 //! Computes a Deployment's status and conditions.
 
 use jiff::{SignedDuration, Timestamp};
-use shoal_actors::{Cache, Name, Object};
+use shoal_actors::{Cache, Meta, Name, Object};
 
 use super::history::{REVISION, REVISION_HISTORY, ReplicaSetHistory, number};
 use super::sizes::RolloutBounds;
 use crate::apps::progress;
 use crate::condition::{Condition, Conditions};
-use crate::pods::{count, is_active};
+use crate::pods::availability::Availability;
+use crate::pods::{PodRef, count, is_active};
 use crate::views::deployment::{CREATE_ERROR, Deployment, DeploymentStatus, PROGRESSING};
 use crate::views::pod::Pod;
 use crate::views::replica_set::{REPLICA_FAILURE, SetStatus};
@@ -87,8 +88,13 @@ pub fn report(
     let may_defer = !is_complete
         && old.holds(AVAILABLE) == new.holds(AVAILABLE)
         && old.get(REPLICA_FAILURE) == new.get(REPLICA_FAILURE)
-        && new.get(PROGRESSING).is_none_or(Condition::holds);
+        && new.get(PROGRESSING).is_none_or(Condition::holds)
+        && !history.current.as_ref().is_some_and(|set| progress::are_stuck(&active_pods(pods, &set.meta)));
     StatusUpdate { status, revision, is_complete, may_defer, requeue, now }
+}
+
+fn active_pods(pods: &Cache<Pod>, set: &Meta) -> Vec<PodRef> {
+    pods.controlled_by(set).into_iter().filter(|pod| is_active(pod)).collect()
 }
 
 /// The status of a Deployment whose new ReplicaSet was refused.
@@ -190,14 +196,15 @@ impl ProgressCheck<'_> {
         None
     }
 
-    /// Whether the current ReplicaSet has more pods, or more that are ready, than its status says. During a backlog that
-    /// status is written late.
+    /// Whether the current ReplicaSet has more pods, or more that are ready or available, than its status says. During a
+    /// backlog that status is written late.
     fn has_unreported_progress(&self) -> bool {
         self.history.current.as_ref().is_some_and(|set| {
-            let pods = self.pods.controlled_by(&set.meta);
-            let active = pods.iter().filter(|pod| is_active(pod));
-            count(active.clone()) > set.status.replicas
-                || count(active.filter(|pod| pod.is_ready())) > set.status.ready_replicas
+            let active = active_pods(self.pods, &set.meta);
+            let mut availability = Availability::new(set.spec.min_ready_seconds, self.now);
+            count(&active) > set.status.replicas
+                || count(active.iter().filter(|pod| pod.is_ready())) > set.status.ready_replicas
+                || count(active.iter().filter(|pod| availability.check(pod))) > set.status.available_replicas
         })
     }
 

@@ -87,10 +87,14 @@ impl Fixture {
     }
 
     fn ready_pod(self, set: &str) -> Self {
+        self.active_pod(set, json!({"type": "Ready", "status": "True", "lastTransitionTime": time(0)}))
+    }
+
+    fn active_pod(self, set: &str, condition: Value) -> Self {
         let mut fixture = self.pod(set, "Running");
         let pod = fixture.pods.last_mut().unwrap();
         pod["metadata"]["deletionTimestamp"] = Value::Null;
-        pod["status"]["conditions"] = json!([{"type": "Ready", "status": "True"}]);
+        pod["status"]["conditions"] = json!([condition]);
         fixture
     }
 
@@ -326,6 +330,7 @@ fn progress_is_reported_and_timed() {
     let (updated, complete) = ("ReplicaSetUpdated", "NewReplicaSetAvailable");
     let stuck = || rolling(2, 1, 0).set("old", 2, 2).set("new", 1, 0);
     let done = || rolling(2, 1, 0).set("new", 2, 2);
+    let unschedulable = json!({"type": "PodScheduled", "status": "False"});
     let cases = [
         // The reason, the seconds until the next look, and whether the report may be late.
         (rolling(2, 1, 0), Some("NewReplicaSetCreated"), Some(61), true),
@@ -336,6 +341,15 @@ fn progress_is_reported_and_timed() {
         // The new ReplicaSet has yet to say that its pod is ready.
         (stuck().reported(updated, 61).ready_pod("new"), Some(updated), Some(60), true),
         (stuck().reported(updated, 121).ready_pod("new"), Some("ProgressDeadlineExceeded"), None, false),
+        // It has yet to say that its ready pod is available.
+        (
+            stuck().with("status", "readyReplicas", 1).reported(updated, 61).ready_pod("new"),
+            Some(updated),
+            Some(60),
+            true,
+        ),
+        // No later status is to be expected.
+        (stuck().reported(updated, 50).active_pod("new", unschedulable), Some(updated), Some(11), false),
         (stuck().reported(updated, 61).spec("paused", true), Some("DeploymentPaused"), None, false),
         (stuck().reported("DeploymentPaused", 999), Some("DeploymentResumed"), Some(61), false),
         (stuck().reported(updated, 61).spec("progressDeadlineSeconds", i32::MAX), None, None, true),

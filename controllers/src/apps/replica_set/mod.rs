@@ -124,9 +124,8 @@ async fn scale<K: PodSet>(scaling: Scaling<K>, writer: &Writer) -> Result<(), Er
         None => status.conditions.remove(REPLICA_FAILURE),
     }
     let may_defer = may_defer && status.conditions == set.status().conditions;
-    let is_deferred =
-        || may_defer && progress::defers(writer, set.status().ready_replicas, status.ready_replicas);
-    if status != *set.status() && !is_deferred() {
+    let [before, after] = [set.status(), &status].map(|it| (it.ready_replicas, it.available_replicas));
+    if status != *set.status() && !(may_defer && progress::defers(writer, before, after)) {
         writer.update_status(&set, &status).await?;
     }
     failure.map_or(Ok(()), |error| Err(create_retry::retry(error)))

@@ -7,6 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 use shoal_actors::{Cache, Object};
 
+use crate::apps::progress;
 use crate::pods::availability::Availability;
 use crate::pods::claim::{Membership, OwnershipChanges, claim};
 use crate::pods::ranking::sort_for_deletion;
@@ -78,6 +79,7 @@ pub fn plan<K: PodSet>(
         conditions: set.status().conditions.clone(),
     };
 
+    let is_stuck = progress::are_stuck(&active);
     let mut requeue = availability.next_change;
     let wanted = usize::try_from(spec.replicas).unwrap_or(0);
     let gap = wanted.abs_diff(active.len());
@@ -107,7 +109,7 @@ pub fn plan<K: PodSet>(
     // other ReplicaSet has pods to give up.
     let (before, after) = (set.status().available_replicas, status.available_replicas);
     let is_alone = || sibling_sets(&set, sets).iter().all(|it| *it == set || it.spec().replicas == 0);
-    let may_defer = after < spec.replicas && (after == before || after > before && is_alone());
+    let may_defer = !is_stuck && after < spec.replicas && (after == before || after > before && is_alone());
     Plan::Scale(Scaling { set, step, is_last_step: size == gap, status, may_defer, requeue, now })
 }
 

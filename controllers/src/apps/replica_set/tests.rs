@@ -34,6 +34,13 @@ fn pod(name: &str, age: i64, traits: &str) -> PodRef {
                 let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": time(NOW - age)});
                 pod["status"]["conditions"] = json!([ready]);
             }
+            "unschedulable" => {
+                pod["status"]["conditions"] = json!([{"type": "PodScheduled", "status": "False"}])
+            }
+            "ContainerCreating" | "ErrImagePull" => {
+                pod["status"]["containerStatuses"] = json!([{"state": {"waiting": {"reason": word}}}])
+            }
+            "restarted" => pod["status"]["initContainerStatuses"] = json!([{"restartCount": 1}]),
             "Failed" | "Succeeded" => pod["status"]["phase"] = word.into(),
             "deleted" => pod["metadata"]["deletionTimestamp"] = json!(time(NOW)),
             "cheap" => pod["metadata"]["annotations"] = json!({DELETION_COST: "-1"}),
@@ -187,6 +194,20 @@ fn only_a_status_that_nothing_waits_for_may_be_late() {
         sets[0]["status"] = json!({"availableReplicas": before});
         let pods = [0, 1].map(|at| pod(&at.to_string(), 9, if at < after { "ready" } else { "" }));
         assert_eq!(scaling(&sets, &pods).may_defer, expected, "{others} {before} {after}");
+    }
+}
+
+#[test]
+fn the_status_of_a_set_whose_pods_are_stuck_is_its_last() {
+    let cases = [
+        (["ready", "ContainerCreating"], true),
+        (["unschedulable", ""], true),
+        (["ready", "unschedulable"], false),
+        (["ErrImagePull", "restarted"], false),
+    ];
+    for (traits, expected) in cases {
+        let pods = [0, 1].map(|at| pod(&at.to_string(), 9, traits[at]));
+        assert_eq!(scaling(&siblings(2, 0), &pods).may_defer, expected, "{traits:?}");
     }
 }
 

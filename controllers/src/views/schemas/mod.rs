@@ -173,7 +173,7 @@ const CONTAINER_STATUS: Schema = &[
 ];
 
 const CONTAINER_STATE: Schema = &[
-    (1, "waiting", Message(&[])),
+    (1, "waiting", Message(&[(1, "reason", String)])),
     (3, "terminated", Message(&[(1, "exitCode", Int), (6, "finishedAt", Time)])),
 ];
 
