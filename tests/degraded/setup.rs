@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
-use shoal_harness::{Canaries, Cluster, until};
+use shoal_harness::{Canaries, Cluster};
 use shoal_sandbox::Process;
 use shoal_sandbox::faults::Proxy;
 

@@ -107,12 +107,15 @@ pub(crate) fn repeated(message: &[u8], number: u32) -> impl Iterator<Item = Resu
     })
 }
 
+/// A key and its value.
+type MapEntry<'a> = (Cow<'a, str>, Cow<'a, str>);
+
 /// The entries of a map of strings whose key is `wanted`. The other values are not looked at.
 pub(crate) fn map_entries<'a>(
     message: &'a [u8],
     number: u32,
     wanted: impl Fn(&str) -> bool,
-) -> Result<Vec<(Cow<'a, str>, Cow<'a, str>)>, Error> {
+) -> Result<Vec<MapEntry<'a>>, Error> {
     let mut entries = Vec::new();
     for entry in repeated(message, number) {
         let [key, value] = Fields(entry?).pair()?;
