@@ -101,6 +101,23 @@ impl LeaseClient {
     async fn watch(&self, report: &impl Fn(LeaseSnapshot)) -> Result<(), RingError> {
         let mut snapshot = self.list().await?;
         report(snapshot.clone());
+        loop {
+            let before = snapshot.revision;
+            // Connections break when the control plane is in trouble, and on a slow etcd the lists of all members
+            // would hold their renewals up. If the server is gone, the next attempt fails, and a list follows after all.
+            match self.follow(&mut snapshot, report).await {
+                Err(RingError::Api { .. }) if snapshot.revision != before => {}
+                ended => return ended,
+            }
+        }
+    }
+
+    /// Applies the events of one watch to `snapshot`.
+    async fn follow(
+        &self,
+        snapshot: &mut LeaseSnapshot,
+        report: &impl Fn(LeaseSnapshot),
+    ) -> Result<(), RingError> {
         let to_ring_error = |error| self.to_ring_error("watch", LeaseKey::Table, error);
         let (api, params) = (self.api(LeaseKey::Table)?, WatchParams::default().timeout(WATCH_SECONDS));
         let events = api.watch(&params, &snapshot.revision.to_string()).await.map_err(to_ring_error)?;
@@ -159,4 +176,42 @@ impl LeaseClient {
 fn revision(version: Option<&str>) -> Result<Revision, RingError> {
     let number = version.unwrap_or_default().parse();
     number.map(Revision).map_err(|error| RingError::local("read a resourceVersion as a number", error))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+    use std::sync::Arc;
+
+    use http_body_util::StreamBody;
+    use hyper::body::{Bytes, Frame};
+    use parking_lot::Mutex;
+    use serde_json::json;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_watch_that_breaks_is_resumed_without_a_list_for_as_long_as_it_delivers() {
+        let (ring, requests) = (RingId::default(), Arc::new(Mutex::new(Vec::new())));
+        let frame = |json: serde_json::Value| Ok(Frame::data(Bytes::from(format!("{json}\n"))));
+        let broken = || Err(io::Error::other("the connection was closed"));
+        let table = json!({"metadata": {"name": LeaseKey::Table.name(&ring), "resourceVersion": "7"}});
+        let mut bodies = [
+            vec![frame(json!({"metadata": {"resourceVersion": "5"}, "items": []}))],
+            vec![frame(json!({"type": "ADDED", "object": table})), broken()],
+            vec![broken()],
+        ]
+        .into_iter();
+        let seen = requests.clone();
+        let server = tower::service_fn(move |request: http::Request<kube::client::Body>| {
+            let mut query = request.uri().query().unwrap_or_default().split('&');
+            let version = query.find_map(|pair| pair.strip_prefix("resourceVersion="));
+            seen.lock().push(version.map_or("list".into(), |version| format!("watch from {version}")));
+            let body = StreamBody::new(futures::stream::iter(bodies.next().unwrap()));
+            std::future::ready(Ok::<_, Infallible>(http::Response::new(body)))
+        });
+        let client = LeaseClient::new(kube::Client::new(server, "default"), ring);
+        assert!(matches!(client.list_and_watch(drop).await, Err(RingError::Api { verb: "watch", .. })));
+        assert_eq!(*requests.lock(), ["list", "watch from 5", "watch from 7"]);
+    }
 }
