@@ -16,6 +16,8 @@ use crate::watch::Watch;
 const APPS: Apps = Apps::tiny(60, 5, 1);
 /// The least time from one change to the next.
 const PACE: Duration = Duration::from_millis(50);
+/// The first pass over all keys is a backlog, and a replica expects more of it for some seconds.
+const WARM_UP: Duration = Duration::from_secs(6);
 
 pub async fn run(rounds: u32) -> Result<()> {
     compare("From a pod's change to its EndpointSlice, ms", rounds, Manager::COMPARED, round).await
@@ -56,6 +58,7 @@ async fn round(manager: Manager) -> Result<Vec<Measurement>> {
         running.during(turn(name(&all[0]), ready)).await?;
     }
     wait_until_idle(cluster).await?;
+    tokio::time::sleep(WARM_UP).await;
 
     let mut measurements = Vec::new();
     for (ready, label) in [(false, "Turning unready"), (true, "Turning ready")] {
