@@ -67,7 +67,7 @@ impl Scenario {
         let (shoal, from_shoal) = mpsc::unbounded_channel();
         let began = Instant::now();
         let outcome = tokio::try_join!(
-            self.run_side(&pair.kcm, kcm).map(|it| it.context("under KCM")),
+            self.run_side(&pair.kcm, kcm).map(|it| it.context(FailedUnderKcm)),
             self.run_side(&pair.shoal, shoal).map(|it| it.context("under shoal")),
             compare_checkpoints(pair, from_kcm, from_shoal),
         );
@@ -146,6 +146,16 @@ pub(super) struct OnlyEventsDiffer;
 impl std::fmt::Display for OnlyEventsDiffer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("only Events differ")
+    }
+}
+
+/// Marks a failure of the script on KCM's side, which says nothing about shoal.
+#[derive(Debug)]
+pub(super) struct FailedUnderKcm;
+
+impl std::fmt::Display for FailedUnderKcm {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("under KCM")
     }
 }
 

@@ -301,9 +301,10 @@ async fn recycling(side: &Side<'_>) -> Result<()> {
         claim(side, name, json!({"volumeName": name})).await?;
         side.wait_for::<Claim>(side.ns, name, PHASE, "Bound").await?;
         side.delete::<Claim>(side.ns, name).await?;
-        side.wait_for_event("default", name, "VolumeRecycled").await?;
+        side.wait_gone::<Claim>(side.ns, name).await?;
         side.wait_for::<Volume>("", name, PHASE, "Available").await?;
-        side.wait_gone::<Pod>("default", &format!("recycler-for-{name}")).await
+        side.wait_gone::<Pod>("default", &format!("recycler-for-{name}")).await?;
+        side.wait_for_event("default", name, "VolumeRecycled").await
     });
     try_join_all(uses).await.map(drop)
 }
