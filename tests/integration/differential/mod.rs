@@ -19,7 +19,7 @@ use futures::{StreamExt, stream};
 
 use self::pair::ClusterPair;
 pub use self::pair::PairConfig;
-use self::scenario::{FailedUnderKcm, OnlyEventsDiffer};
+use self::scenario::PossibleKcmRace;
 pub use self::scenario::{Scenario, Side};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
@@ -58,7 +58,7 @@ async fn run(scenarios: impl IntoIterator<Item = Scenario>) -> Result<()> {
         let (raced, mut failures): (Vec<_>, Vec<_>) = run_on_new_pair(scenarios.iter().collect())
             .await
             .into_iter()
-            .partition(|(_, error)| error.is::<OnlyEventsDiffer>() || error.is::<FailedUnderKcm>());
+            .partition(|(_, error)| error.is::<PossibleKcmRace>());
         // KCM has races of its own, which change its Events and seldom stall it. Such a failure gets a second run.
         raced.iter().for_each(|(_, error)| eprintln!("running once more, after: {error:#}"));
         failures.extend(run_on_new_pair(raced.into_iter().map(|(scenario, _)| scenario).collect()).await);

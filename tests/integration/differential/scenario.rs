@@ -67,7 +67,7 @@ impl Scenario {
         let (shoal, from_shoal) = mpsc::unbounded_channel();
         let began = Instant::now();
         let outcome = tokio::try_join!(
-            self.run_side(&pair.kcm, kcm).map(|it| it.context(FailedUnderKcm)),
+            self.run_side(&pair.kcm, kcm).map(|it| it.context(PossibleKcmRace::FailedUnderKcm)),
             self.run_side(&pair.shoal, shoal).map(|it| it.context("under shoal")),
             compare_checkpoints(pair, from_kcm, from_shoal),
         );
@@ -139,23 +139,21 @@ impl Side<'_> {
     }
 }
 
-/// Marks a failure in which the objects agree.
+/// Marks a failure that one of KCM's own races may have caused.
 #[derive(Debug)]
-pub(super) struct OnlyEventsDiffer;
-
-impl std::fmt::Display for OnlyEventsDiffer {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("only Events differ")
-    }
+pub(super) enum PossibleKcmRace {
+    /// The objects agree.
+    OnlyEventsDiffer,
+    /// The script failed on KCM's side, which says nothing about shoal.
+    FailedUnderKcm,
 }
 
-/// Marks a failure of the script on KCM's side, which says nothing about shoal.
-#[derive(Debug)]
-pub(super) struct FailedUnderKcm;
-
-impl std::fmt::Display for FailedUnderKcm {
+impl std::fmt::Display for PossibleKcmRace {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("under KCM")
+        f.write_str(match self {
+            Self::OnlyEventsDiffer => "only Events differ",
+            Self::FailedUnderKcm => "under KCM",
+        })
     }
 }
 
@@ -202,7 +200,7 @@ async fn wait_for_agreement(
             (last, since, looks) = (Some(now), Instant::now(), 0);
         } else if rested {
             if !agreed && found.iter().all(|difference| difference.field.starts_with("events.")) {
-                return Err(anyhow!(OnlyEventsDiffer).context(report(&found)));
+                return Err(anyhow!(PossibleKcmRace::OnlyEventsDiffer).context(report(&found)));
             }
             ensure!(agreed, "{}", report(&found));
             return Ok(());
