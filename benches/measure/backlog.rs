@@ -116,8 +116,10 @@ async fn round(manager: Manager, args: &Args) -> Result<Vec<Measurement>> {
         ensure!(spans > 0, "no span arrived");
         measurements.push(measurement("Once quiet: spans received", 0, spans as f64));
     }
-    // A creation whose connection closed counts as refused, although its pod may exist. So a surplus pod shows either as
-    // a deletion here, or in the final state.
+    let (created, wanted) = (writes.count(|kind, ok| ok && kind == "POST pods"), apps.total_pods());
+    ensure!(created <= wanted, "{created} pods were created, not {wanted}");
+    // A creation whose connection closed counts as refused, although its pod may exist. So a surplus pod may show only
+    // as a deletion here, or in the final state.
     let deleted = writes.count(|kind, _| kind == "DELETE pods");
     ensure!(deleted == 0, "{deleted} surplus pods were deleted");
     apps.verify(cluster).await?;
