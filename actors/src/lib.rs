@@ -71,6 +71,7 @@ mod backoff;
 mod cache;
 mod client;
 mod deprecated;
+mod digest;
 mod failpoints;
 #[cfg(feature = "testing")]
 #[doc(hidden)]

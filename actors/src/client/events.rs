@@ -20,6 +20,7 @@ use tracing::debug;
 
 use super::{ClientContext, HeldPartition, WorkGuard, WorkKind};
 use crate::api::{Failure, Representation, Request, RequestError};
+use crate::digest::Digest;
 use crate::object::{Meta, Name, Namespace, Resource, Uid};
 use crate::trace::SpanHandle;
 
@@ -84,15 +85,18 @@ pub(crate) struct QueuedEvent {
     queued_at: Instant,
 }
 
+/// A channel allocates room for 32 messages at a time, and most stay empty, so the messages are boxed.
+type EventReceiver = mpsc::Receiver<Box<QueuedEvent>>;
+
 /// One controller's Events that are yet to be sent. Warnings have a queue of their own, so that none waits behind the others.
 pub(crate) struct EventQueue {
-    normal: mpsc::Sender<QueuedEvent>,
-    warnings: mpsc::Sender<QueuedEvent>,
+    normal: mpsc::Sender<Box<QueuedEvent>>,
+    warnings: mpsc::Sender<Box<QueuedEvent>>,
     dropped: Counter,
 }
 
 impl EventQueue {
-    pub fn new(dropped: Counter) -> (Self, [mpsc::Receiver<QueuedEvent>; 2]) {
+    pub fn new(dropped: Counter) -> (Self, [EventReceiver; 2]) {
         let [(normal, first), (warnings, second)] = [QUEUE_LENGTH; 2].map(mpsc::channel);
         (Self { normal, warnings, dropped }, [first, second])
     }
@@ -100,24 +104,19 @@ impl EventQueue {
     pub fn push(&self, held: &Arc<HeldPartition>, trace_span: SpanHandle, about: &Meta, event: Event) {
         let queue = if event.is_normal() { &self.normal } else { &self.warnings };
         let (work, time, queued_at) = (held.begin(WorkKind::Event), Timestamp::now(), Instant::now());
-        if queue
-            .try_send(QueuedEvent { work, trace_span, about: about.clone(), event, time, queued_at })
-            .is_err()
-        {
+        let queued = QueuedEvent { work, trace_span, about: about.clone(), event, time, queued_at };
+        if queue.try_send(Box::new(queued)).is_err() {
             self.dropped.inc();
         }
     }
 }
 
 /// Sends a controller's Events, one of each queue at a time, for as long as the process runs.
-pub(crate) async fn deliver_events(
-    context: Arc<ClientContext>,
-    [first, second]: [mpsc::Receiver<QueuedEvent>; 2],
-) {
+pub(crate) async fn deliver_events(context: Arc<ClientContext>, [first, second]: [EventReceiver; 2]) {
     tokio::join!(deliver(context.clone(), first), deliver(context, second));
 }
 
-async fn deliver(context: Arc<ClientContext>, mut queue: mpsc::Receiver<QueuedEvent>) {
+async fn deliver(context: Arc<ClientContext>, mut queue: EventReceiver) {
     let mut recorder =
         EventRecorder { context, spam_filter: SpamFilter::default(), series: LruCache::sparse(HISTORY) };
     while let Some(queued) = queue.recv().await {
@@ -130,8 +129,10 @@ async fn deliver(context: Arc<ClientContext>, mut queue: mpsc::Receiver<QueuedEv
         if !pause.is_zero() {
             let _ = timeout(pause, held.draining()).await;
         }
+        // A request's future is large, and would otherwise be part of each idle recorder.
+        let send = Box::pin(recorder.send(&queued));
         let sent = tokio::select! {
-            sent = recorder.send(&queued) => sent.inspect_err(|error| debug!(%error, "dropping an Event")).is_ok(),
+            sent = send => sent.inspect_err(|error| debug!(%error, "dropping an Event")).is_ok(),
             () = held.ended() => false,
         };
         if !sent {
@@ -144,8 +145,8 @@ async fn deliver(context: Arc<ClientContext>, mut queue: mpsc::Receiver<QueuedEv
 struct EventRecorder {
     context: Arc<ClientContext>,
     spam_filter: SpamFilter,
-    /// For each object and message, the name of the stored Event and its count.
-    series: LruCache<(Uid, Event), (Name, u32)>,
+    /// For each object and message, the time of the stored Event, which gives its name, and its count.
+    series: LruCache<Digest, (Timestamp, u32)>,
 }
 
 impl EventRecorder {
@@ -154,12 +155,13 @@ impl EventRecorder {
         let (events, client) = (Resource::of::<core::Event>(), &self.context.as_controller);
         let namespace =
             if about.namespace.is_empty() { Namespace::from("default") } else { about.namespace.clone() };
-        let id = (about.uid.clone(), event.clone());
-        if let Some((name, count)) = self.series.get_mut(&id) {
+        let id = Digest::of(&(&about.uid, &about.name, event));
+        if let Some((first, count)) = self.series.get_mut(&id) {
             *count = count.saturating_add(1);
             let patch = json!({"count": count, "lastTimestamp": Time(*time)});
+            let name = event_name(about, *first);
             let request =
-                Request::get(&events, &namespace, name).patch("application/merge-patch+json", &patch);
+                Request::get(&events, &namespace, &name).patch("application/merge-patch+json", &patch);
             match client.send(work.held(), trace_span, &request).await {
                 // Events expire.
                 Err(error) if error.is(Failure::NotFound) => {}
@@ -181,7 +183,7 @@ impl EventRecorder {
         // The response is not read, and protobuf costs the API server least.
         let request = Request::list(&events, &namespace).create(&body).accepting(Representation::Protobuf);
         client.send(work.held(), trace_span, &request).await?;
-        self.series.put(id, (name, 1));
+        self.series.put(id, (*time, 1));
         Ok(())
     }
 }
@@ -192,7 +194,7 @@ fn event_name(about: &Meta, time: Timestamp) -> Name {
 }
 
 /// A token bucket for each object and type of Event, kept as the time when it will be full again.
-struct SpamFilter(LruCache<(Uid, &'static str), Instant>);
+struct SpamFilter(LruCache<Digest, Instant>);
 
 impl Default for SpamFilter {
     fn default() -> Self {
@@ -202,7 +204,7 @@ impl Default for SpamFilter {
 
 impl SpamFilter {
     fn allow(&mut self, object: &Uid, event_type: &'static str, now: Instant) -> bool {
-        let full_at = self.0.get_or_insert_mut((object.clone(), event_type), || now);
+        let full_at = self.0.get_or_insert_mut(Digest::of(&(object, event_type)), || now);
         let after = now.max(*full_at) + REFILL;
         let allowed = after <= now + REFILL * BURST;
         if allowed {

@@ -6,6 +6,8 @@ use shoal_shard::Partition;
 
 use super::{Name, Namespace, Resource, Text};
 
+const SYNTHETIC_GROUP: &str = "shoal.dev";
+
 /// What a reconcile is about: one object, or one decision that spans objects.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
@@ -34,11 +36,15 @@ impl Key {
     /// The key of a decision that spans objects, and so must be made in one place.
     pub fn synthetic(kind: &str, name: &str) -> Self {
         Self {
-            group: "shoal.dev".into(),
+            group: SYNTHETIC_GROUP.into(),
             kind: kind.into(),
             namespace: Namespace::default(),
             name: name.into(),
         }
+    }
+
+    pub(crate) fn is_synthetic(&self) -> bool {
+        self.group == SYNTHETIC_GROUP
     }
 
     pub(crate) fn partition(&self) -> Partition {

@@ -1,6 +1,7 @@
 //! The recent results of one controller's reconciles, for the admin API and metrics.
 //!
-//! Every failing key is kept, and only a bounded number of those that succeeded.
+//! Every failing key is kept, and only a bounded number of those that succeeded. The key of a deleted object is soon
+//! forgotten, as its name would keep the allocator from reusing the memory around it.
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
@@ -16,6 +17,8 @@ use crate::object::Key;
 /// A reconcile that takes longer counts as failing, and no longer against the controller's workers.
 pub(super) const OVERDUE: Duration = Duration::from_secs(10);
 const HISTORY_SIZE: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+/// How long the last success of a key without an object stays, so that whoever asked for that reconcile can see it.
+pub(super) const DELETED_RETENTION: Duration = Duration::from_mins(1);
 /// A conflict with another writer is routine, but a key counts as failing after this many in a row.
 const MAX_CONFLICTS: u32 = 5;
 
@@ -53,9 +56,22 @@ impl ReconcileHistory {
     pub fn forget(&mut self, lost: impl Fn(&Key) -> bool) {
         self.running.retain(|key, _| !lost(key));
         self.failed.retain(|key, _| !lost(key));
-        let keys: Vec<_> =
-            self.succeeded.iter().map(|(key, _)| key).filter(|key| lost(key)).cloned().collect();
-        keys.iter().for_each(|key| drop(self.succeeded.pop(key)));
+        self.forget_successes(|key, _| lost(key));
+    }
+
+    /// Forgets the successes of keys whose object does not exist, once they are old enough.
+    pub fn forget_deleted(&mut self, now: Timestamp, exists: impl Fn(&Key) -> bool) {
+        self.forget_successes(|key, last| {
+            let is_old = now.duration_since(last.at).as_secs_f64() >= DELETED_RETENTION.as_secs_f64();
+            is_old && !key.is_synthetic() && !exists(key)
+        });
+    }
+
+    fn forget_successes(&mut self, matches: impl Fn(&Key, &LastReconcile) -> bool) {
+        let found = self.succeeded.iter().filter(|(key, last)| matches(key, last));
+        for key in Vec::from_iter(found.map(|(key, _)| key.clone())) {
+            self.succeeded.pop(&key);
+        }
     }
 
     pub fn running(&self) -> usize {
@@ -118,6 +134,29 @@ mod tests {
 
     use super::*;
 
+    fn ended(error: Option<&str>, conflicted: bool) -> Option<LastReconcile> {
+        let (at, error, trace_id) = (Timestamp::UNIX_EPOCH, error.map(Into::into), TraceId::INVALID);
+        Some(LastReconcile { at, took: Duration::ZERO, error, conflicted, trace_id })
+    }
+
+    #[test]
+    fn only_the_old_success_of_a_deleted_object_is_forgotten() {
+        let pod = |name: &str| Key { group: "".into(), ..Key::synthetic("Pod", name) };
+        let mut history = ReconcileHistory::default();
+        for key in [pod("deleted"), pod("exists"), Key::synthetic("Zone", "synthetic")] {
+            history.end(&key, ended(None, false));
+        }
+        history.end(&pod("failing"), ended(Some("quota"), false));
+        let mut left_after = |time| {
+            history.forget_deleted(Timestamp::UNIX_EPOCH + time, |key| key.name == "exists");
+            let mut names = Vec::from_iter(history.keys().map(|key| key.name.to_string()));
+            names.sort();
+            names
+        };
+        assert_eq!(left_after(DELETED_RETENTION / 2), ["deleted", "exists", "failing", "synthetic"]);
+        assert_eq!(left_after(DELETED_RETENTION), ["exists", "failing", "synthetic"]);
+    }
+
     #[test]
     fn a_key_fails_by_an_error_by_hanging_or_by_repeated_conflicts() {
         let (mut history, key, now) =
@@ -126,10 +165,6 @@ mod tests {
             let report = history.report("test", &key, &WorkQueue::default(), at);
             assert_eq!(history.failing(at), usize::from(report.state == KeyState::Failing));
             (report.state, report.failures)
-        };
-        let ended = |error: Option<&str>, conflicted| {
-            let (error, trace_id) = (error.map(Into::into), TraceId::INVALID);
-            Some(LastReconcile { at: now, took: Duration::ZERO, error, conflicted, trace_id })
         };
         history.begin(key.clone(), now);
         assert_eq!(state(&history, now + OVERDUE), (KeyState::Running, 0));

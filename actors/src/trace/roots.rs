@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use crate::cache::{Informers, UntypedChange};
+use crate::digest::Digest;
 use crate::object::{Meta, Namespace, Uid};
 
 /// Long enough for a slow rollout. Later reconciles get traces of their own.
@@ -46,7 +47,7 @@ impl TraceRoot {
 pub(super) struct TraceRoots {
     informers: Arc<Informers>,
     /// For each object, the generation that began its latest trace, and when that was.
-    started: Mutex<LruCache<Uid, (i64, Instant)>>,
+    started: Mutex<LruCache<Digest, (i64, Instant)>>,
 }
 
 impl TraceRoots {
@@ -67,12 +68,12 @@ impl TraceRoots {
         if self.of_owners(object).is_some() {
             return None;
         }
-        let mut started = self.started.lock();
+        let (id, mut started) = (Digest::of(&object.uid), self.started.lock());
         // Several controllers report the change, each at its own pace.
-        if started.peek(&object.uid).is_some_and(|(known, _)| *known >= generation) {
+        if started.peek(&id).is_some_and(|(known, _)| *known >= generation) {
             return None;
         }
-        started.put(object.uid.clone(), (generation, Instant::now()));
+        started.put(id, (generation, Instant::now()));
         Some((TraceRoot::new(&object.uid, generation), object, verb))
     }
 
@@ -98,7 +99,7 @@ impl TraceRoots {
     }
 
     fn running(&self, object: &Uid) -> Option<TraceRoot> {
-        let (generation, began) = *self.started.lock().get(object)?;
+        let (generation, began) = *self.started.lock().get(&Digest::of(object))?;
         (began.elapsed() < MAX_TRACE_AGE).then(|| TraceRoot::new(object, generation))
     }
 }

@@ -148,6 +148,9 @@ impl Windows {
                 self.idle.put(key.clone(), (flow.limits, now));
             }
             self.active.remove(key);
+            while self.idle.peek_lru().is_some_and(|(_, (_, since))| now - *since >= IDLE_RETENTION) {
+                self.idle.pop_lru();
+            }
         }
     }
 

@@ -27,6 +27,8 @@ const QUEUED_FACTOR: u32 = 2;
 const JITTER: Duration = Duration::from_millis(10);
 /// The share of writes that queued is an average over about this many.
 const WRITES_AVERAGED: f64 = 8.0;
+/// CRDs come and go, so the latencies are learnt anew once there are this many kinds of write.
+const MAX_WRITE_KINDS: usize = 1024;
 /// How long a sign of queueing holds. Putting writes off removes that sign, and also the writes that could show it.
 const QUEUEING_HOLDS: Duration = Duration::from_secs(5);
 /// How long all must stay calm before a backlog has ended.
@@ -102,6 +104,9 @@ impl Backlog {
     /// A write succeeded.
     pub fn on_write(&self, kind: Text, method: Method, latency: Duration, now: Instant) {
         let mut signs = self.0.lock();
+        if signs.latencies.len() >= MAX_WRITE_KINDS {
+            signs.latencies.clear();
+        }
         let first = WriteLatency { fastest: latency, queued_at: None };
         let WriteLatency { fastest, queued_at } =
             signs.latencies.entry((kind.clone(), method)).or_insert(first);

@@ -79,3 +79,12 @@ fn a_429_in_a_busy_cluster_is_a_backlog() {
     backlog.on_throttled(end);
     assert!(backlog.is_active(end));
 }
+
+#[test]
+fn the_latencies_of_kinds_that_come_and_go_do_not_pile_up() {
+    let (backlog, now) = (Backlog::default(), Instant::now());
+    for number in 0..MAX_WRITE_KINDS * 2 {
+        backlog.on_write(format!("Kind{number}").into(), Method::DELETE, MS, now);
+    }
+    assert!(backlog.0.lock().latencies.len() <= MAX_WRITE_KINDS);
+}

@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use shoal_shard::Partition;
 
 pub(crate) use self::queries::{CountKeys, DryRunKey, Enqueue, ListKeys};
-use super::history::ReconcileHistory;
+use super::history::{DELETED_RETENTION, ReconcileHistory};
 use super::key_actor::{KeyActor, RunReconcile};
 use super::queue::{RequeueDecision, Trigger, WorkQueue, Workers};
 use super::{Arbiters, ControllerContext};
@@ -106,6 +106,9 @@ impl Actor for ControllerActor {
         if !self.context.setup.soft_state.tables.is_empty() {
             ctx.run_interval(Duration::from_secs(1), |actor, _| actor.context.setup.soft_state.maintain());
         }
+        ctx.run_interval(DELETED_RETENTION, |Self { history, context, .. }, _| {
+            history.forget_deleted(Timestamp::now(), |key| context.cached(key).is_some());
+        });
         ctx.run_interval(self.context.setup.resync, |actor, ctx| {
             actor.resync(actor.open.keys().copied().collect(), ctx)
         });

@@ -99,3 +99,13 @@ fn a_delayed_flow_still_backs_off() {
         assert_eq!(simulation.room(["a"]), [expected], "{rounds} at {millis} ms");
     }
 }
+
+#[test]
+fn the_limits_of_a_flow_that_stays_idle_are_dropped() {
+    let mut simulation = Simulation::new();
+    simulation.run(1, &[("b", 2), ("deleted", 3000)], Outcome::Stored);
+    assert!(simulation.windows.idle.contains(&pods("deleted")));
+    simulation.now += IDLE_RETENTION;
+    simulation.run(1, &[("a", 2)], Outcome::Other);
+    assert!(!simulation.windows.idle.contains(&pods("deleted")));
+}
