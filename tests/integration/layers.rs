@@ -8,7 +8,7 @@ const LAYERS: [(&str, &str); 3] = [
     ("shard", "ids placement tls gate events leases machine inspect peers membership sim deprecated"),
     (
         "actors",
-        "backoff failpoints metrics protobuf object api fuzzing cache trace client runtime sdk inspect deprecated",
+        "backoff digest failpoints metrics protobuf object api fuzzing cache trace client runtime sdk inspect deprecated",
     ),
     ("operator", "config telemetry server admin cli sdk"),
 ];
