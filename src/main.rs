@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use shoal_operator::internal::{AdminCommand, CompletionsArgs};
 
-use crate::commands::{check, controllers, dev, routes, run};
+use crate::commands::{check, controllers, dev, routes, run, transfer, values};
 
 /// A replacement for kube-controller-manager in which every replica works.
 #[derive(Parser)]
@@ -31,6 +31,12 @@ enum Command {
     Run(Box<run::Args>),
     /// Report what `shoal run` with the same flags would do to the cluster, and change nothing
     Check(Box<check::Args>),
+    /// Print the chart's values that match this cluster's kube-controller-manager
+    Values(values::Args),
+    /// Compare the installed replicas with kube-controller-manager, check, and put them in charge
+    Takeover(transfer::Args),
+    /// Put kube-controller-manager in charge again, and leave shoal installed
+    Handback(transfer::Args),
     /// List the controllers, and whether `shoal run` with the same flags would run each
     #[command(mut_args = controllers::hide_unless_shown, after_help = "It takes the other flags of `shoal run` too.")]
     Controllers(Box<controllers::Args>),
@@ -48,6 +54,9 @@ async fn main() -> ExitCode {
         Command::Dev(args) => dev::run(args).await,
         Command::Run(args) => run::run(*args).await,
         Command::Check(args) => check::run(*args).await,
+        Command::Values(args) => values::run(args).await,
+        Command::Takeover(args) => transfer::take_over(args).await,
+        Command::Handback(args) => transfer::hand_back(args).await,
         Command::Controllers(args) => controllers::run(&args),
         Command::Inspection(command) => command.run().await,
         Command::Routes(args) => routes::run(args).await,

@@ -9,11 +9,11 @@ use parking_lot::RwLock;
 use thread_local::ThreadLocal;
 use tracing::{info, warn};
 
-use crate::Error;
 use crate::client::client;
 use crate::credentials::{ResolvedConfig, files};
 use crate::pool::Pool;
 use crate::source::KubeconfigOrigin;
+use crate::{Error, PreferredServer};
 
 /// Threads take these in turn. Each has its own connections, so this bounds their number.
 const POOLS: usize = 4;
@@ -141,6 +141,7 @@ impl Connection {
 struct CredentialRenewer {
     config: kube::Config,
     anonymous: bool,
+    preferred: Option<PreferredServer>,
     /// The files that the credentials came from, and what they held.
     watched: Vec<(PathBuf, Option<Vec<u8>>)>,
     renew_at: Option<Instant>,
@@ -149,7 +150,8 @@ struct CredentialRenewer {
 
 impl CredentialRenewer {
     fn new(config: kube::Config, anonymous: bool) -> Self {
-        Self { config, anonymous, watched: Vec::new(), renew_at: None, tried_at: Instant::now() }
+        let preferred = PreferredServer::of(&config);
+        Self { config, anonymous, preferred, watched: Vec::new(), renew_at: None, tried_at: Instant::now() }
     }
 
     fn keep_current(mut self, shared: &Weak<SharedState>) {
@@ -198,6 +200,7 @@ impl CredentialRenewer {
         if self.anonymous {
             config.auth_info = Default::default();
         }
+        self.preferred.iter().for_each(|server| server.apply_to(&mut config));
         let resolved = ResolvedConfig::new(config)?;
         self.renew_at = resolved.renew_at;
         Ok(resolved)

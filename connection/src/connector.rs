@@ -14,7 +14,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use secrecy::ExposeSecret;
 use x509_parser::x509::X509Version;
 
-use crate::Error;
+use crate::{Error, PreferredServer};
 
 /// How long an attempt to connect may take.
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,6 +29,8 @@ pub(crate) type Connector = HttpsConnector<HttpConnector>;
 #[derive(Clone)]
 pub(crate) struct Connectors {
     pub server: http::Uri,
+    /// Another address to try first, at which the server must prove the same name.
+    pub preferred: Option<http::Uri>,
     /// Lets the server choose between HTTP/2 and HTTP/1.1.
     pub negotiating: Connector,
     pub http1: Connector,
@@ -43,7 +45,10 @@ impl Connectors {
         if let Some(identity) = client_identity(config)? {
             tls.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity));
         }
-        let name: Arc<dyn ResolveServerName + Send + Sync> = match config.tls_server_name.clone() {
+        let preferred = PreferredServer::of(config).map(|server| server.0);
+        let host = preferred.as_ref().and(config.cluster_url.host());
+        let name = config.tls_server_name.clone().or(host.map(|host| host.trim_matches(['[', ']']).into()));
+        let name: Arc<dyn ResolveServerName + Send + Sync> = match name {
             Some(name) => {
                 let invalid = |_| Error::Client("tls-server-name is not a host's name or address".into());
                 Arc::new(FixedServerNameResolver::new(name.try_into().map_err(invalid)?))
@@ -53,7 +58,7 @@ impl Connectors {
         let http1 = HttpsConnector::new(tcp(), tls.clone(), false, name.clone());
         tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         let negotiating = HttpsConnector::new(tcp(), tls, false, name);
-        Ok(Self { server: config.cluster_url.clone(), negotiating, http1 })
+        Ok(Self { server: config.cluster_url.clone(), preferred, negotiating, http1 })
     }
 }
 

@@ -21,6 +21,7 @@ mod connector;
 mod credentials;
 mod plugin;
 mod pool;
+mod preferred;
 mod refusals;
 mod source;
 #[cfg(test)]
@@ -31,6 +32,7 @@ mod warnings;
 use std::path::PathBuf;
 
 pub use crate::connection::Connection;
+pub use crate::preferred::PreferredServer;
 pub use crate::refusals::Refusals;
 pub use crate::source::Source;
 pub use crate::tls::provider;

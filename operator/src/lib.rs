@@ -60,7 +60,7 @@ pub use crate::sdk::Operator;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::cli::ReplicaFlags;
-    pub use crate::cli::output::{OutputFormat, plain, table};
+    pub use crate::cli::output::{OutputFormat, emit, plain, table};
     pub use crate::cli::shards::members;
     pub use crate::cli::stop_requested;
     pub use crate::cli::{AdminCommand, CompletionsArgs};

@@ -32,6 +32,10 @@ pub struct RingView {
     pub controllers: BTreeSet<ControllerName>,
     /// Who holds KCM's Lease.
     pub kcm: KcmHolder,
+    /// The namespace and name of KCM's Lease.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub kcm_lease: [String; 2],
     #[serde(skip)]
     epochs: Vec<Epoch>,
 }
@@ -72,6 +76,10 @@ pub struct MemberView {
     pub waiting: BTreeMap<ControllerName, ResourceName>,
     /// The flags on which it disagrees with other members.
     pub differs: Vec<String>,
+    /// The flags on which all members should agree, each with its value or a digest of it.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub flags: BTreeMap<String, String>,
     #[serde(skip)]
     pub(crate) fingerprint: Fingerprint,
 }
@@ -135,6 +143,7 @@ impl RingView {
                 lagging: health.lags,
                 waiting: health.waiting,
                 differs,
+                flags: member.flags,
                 incarnation,
                 address: member.address,
                 ready: member.ready,
@@ -159,6 +168,8 @@ impl RingView {
             members,
             controllers: snapshot.served_controllers().unwrap_or_else(|| table.controllers.clone()),
             kcm,
+            kcm_lease: custom_kcm_lease(snapshot)
+                .unwrap_or_else(|| [LeaseKey::Kcm.namespace(ring).into(), LeaseKey::Kcm.name(ring)]),
             epochs: table.entries.iter().map(|entry| entry.epoch).collect(),
         })
     }
@@ -202,14 +213,16 @@ fn explain_standby<'a>(
     }
 }
 
+fn custom_kcm_lease(snapshot: &LeaseSnapshot) -> Option<[String; 2]> {
+    snapshot.members().find_map(|(_, member)| member.kcm_lease.clone())
+}
+
 /// Reads a ring's Leases once.
 pub async fn inspect(client: kube::Client, ring: &RingId) -> Result<RingView, RingError> {
     let leases = LeaseClient::new(client.clone(), ring.clone());
     let (snapshot, mut kcm) = tokio::join!(leases.list(), leases.get(LeaseKey::Kcm));
     let snapshot = snapshot?;
-    let elsewhere =
-        snapshot.leases.values().find_map(|it| it.member_lease()?.member.as_ref()?.kcm_lease.clone());
-    if let Some([namespace, name]) = elsewhere {
+    if let Some([namespace, name]) = custom_kcm_lease(&snapshot) {
         let ring = ring.clone().beside_kcm(&namespace, &name, Default::default())?;
         kcm = LeaseClient::new(client, ring).get(LeaseKey::Kcm).await;
     }

@@ -37,6 +37,8 @@ pub use ids::{
     RingId,
 };
 pub use inspect::{KcmHolder, MemberView, PartitionOwner, RingView, inspect, is_vacant};
+#[doc(hidden)]
+pub use leases::kcm_lease;
 pub use membership::{DEFAULT_LEASE_DURATION, Membership, MembershipConfig};
 pub use peers::Peering;
 pub use placement::{PARTITIONS, Partition};

@@ -1,7 +1,10 @@
-//! One module per subcommand.
+//! One module per subcommand, and what several share.
 
 pub mod check;
 pub mod controllers;
 pub mod dev;
+mod manager_pod;
 pub mod routes;
 pub mod run;
+pub mod transfer;
+pub mod values;

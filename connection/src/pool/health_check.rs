@@ -126,16 +126,17 @@ async fn check(
 
 /// A new connection, whose server is ready.
 async fn search(pool: &Pool, old: &Http2Connection) -> Result<Arc<Http2Connection>, BoxError> {
-    let attempt = |_| async {
+    let attempt = |tries_preferred| async move {
         let permit = timeout(ANSWER_TIMEOUT, BUDGET.on_trial()).await?;
-        let new = Http2Connection::open(&pool.0.connectors, permit).await?.ok_or("no HTTP/2")?;
+        let new =
+            Http2Connection::open(&pool.0.connectors, tries_preferred, permit).await?.ok_or("no HTTP/2")?;
         let authorization = old.authorization.lock().clone();
         ask_readiness(pool, &new, authorization).await?;
         Ok(new)
     };
     // A server that knows that it is not ready says so at once, and the balancer may then choose another.
     match first_success(attempt).await {
-        Err(_) => first_success(attempt).await,
+        Err(_) => first_success(|_| attempt(false)).await,
         found => found,
     }
 }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use http::header::AUTHORIZATION;
-use http::{HeaderValue, Request, Response};
+use http::{HeaderValue, Request, Response, Uri};
 use http_body_util::BodyExt;
 use hyper::client::conn::{TrySendError, http2};
 use hyper_util::client::legacy::connect::Connection;
@@ -16,6 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 use tower::{BoxError, ServiceExt};
+use tracing::debug;
 
 use super::ResponseBody;
 use super::budget::ConnectionPermit;
@@ -63,11 +65,23 @@ impl Http2Connection {
     /// `None` if the server does not speak HTTP/2.
     pub async fn open(
         connectors: &Connectors,
+        tries_preferred: bool,
         permit: ConnectionPermit,
     ) -> Result<Option<Arc<Self>>, BoxError> {
-        let connect =
-            timeout(CONNECT_TIMEOUT, connectors.negotiating.clone().oneshot(connectors.server.clone()));
-        let stream = connect.await.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))??;
+        let connect = async |address: &Uri| {
+            let connect = timeout(CONNECT_TIMEOUT, connectors.negotiating.clone().oneshot(address.clone()));
+            connect.await.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))?
+        };
+        let preferred = connectors.preferred.as_ref().filter(|_| tries_preferred);
+        let stream = match OptionFuture::from(preferred.map(connect)).await {
+            Some(Ok(stream)) => stream,
+            failed => {
+                failed
+                    .and_then(Result::err)
+                    .inspect(|error| debug!(%error, "cannot reach the preferred server"));
+                connect(&connectors.server).await?
+            }
+        };
         if !stream.connected().is_negotiated_h2() {
             return Ok(None);
         }

@@ -113,7 +113,7 @@ impl Pool {
                 let connectors = &pool.0.connectors;
                 let opened = first_success(|is_first| async move {
                     let permit = if is_first { BUDGET.needed() } else { BUDGET.on_trial().await };
-                    Http2Connection::open(connectors, permit).await
+                    Http2Connection::open(connectors, is_first, permit).await
                 })
                 .await;
                 match opened.map_err(|error| ConnectError(error.into()))? {

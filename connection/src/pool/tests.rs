@@ -1,6 +1,7 @@
 //! The pool against servers on loopback. Each connection that they accept has its own number and health.
 
 use std::convert::Infallible;
+use std::sync::LazyLock;
 use std::sync::atomic::AtomicUsize;
 
 use http_body_util::StreamBody;
@@ -36,11 +37,18 @@ impl Faults {
 }
 
 async fn serve(protocol: &[u8], max_streams: u32) -> (Pool, Arc<Faults>) {
-    let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    let (config, faults) = start_server(protocol, max_streams, 0).await;
+    (Pool::new(Connectors::new(&config).unwrap()), faults)
+}
+
+/// It numbers its connections from `first`.
+async fn start_server(protocol: &[u8], max_streams: u32, first: usize) -> (kube::Config, Arc<Faults>) {
+    static IDENTITY: LazyLock<rcgen::CertifiedKey<rcgen::KeyPair>> =
+        LazyLock::new(|| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
+    let (identity, key) = (&*IDENTITY, IDENTITY.signing_key.serialize_der().try_into().unwrap());
     let tls = rustls::ServerConfig::builder_with_provider(crate::provider());
     let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-    let mut tls =
-        tls.with_single_cert(vec![identity.cert.der().clone()], identity.signing_key.into()).unwrap();
+    let mut tls = tls.with_single_cert(vec![identity.cert.der().clone()], key).unwrap();
     tls.alpn_protocols = vec![protocol.into()];
     let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(tls));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -50,7 +58,7 @@ async fn serve(protocol: &[u8], max_streams: u32) -> (Pool, Arc<Faults>) {
     let faults = Arc::new(Faults::default());
     let shared = faults.clone();
     tokio::spawn(async move {
-        for number in 0.. {
+        for number in first.. {
             let ((socket, _), acceptor, faults) =
                 (listener.accept().await.unwrap(), acceptor.clone(), shared.clone());
             tokio::spawn(async move {
@@ -71,7 +79,7 @@ async fn serve(protocol: &[u8], max_streams: u32) -> (Pool, Arc<Faults>) {
             });
         }
     });
-    (Pool::new(Connectors::new(&config).unwrap()), faults)
+    (config, faults)
 }
 
 /// The body of a watch never ends.
@@ -161,6 +169,29 @@ async fn silent_servers_are_left_and_passed_over() {
     faults.silent.send_replace(3);
     until_broken(watch).await;
     assert!(open_watch(&pool).await.0 >= 3);
+}
+
+#[tokio::test]
+async fn the_preferred_server_is_used_only_while_it_works() {
+    const USUAL: usize = 1000;
+    let (usual, _) = start_server(b"h2", 100, USUAL).await;
+    let (preferred, faults) = start_server(b"h2", 100, 0).await;
+    // Its certificate is not for this name, but for that of the usual address.
+    let address = format!("localhost:{}", preferred.cluster_url.port_u16().unwrap());
+    let pool = || {
+        let mut config = usual.clone();
+        address.parse::<crate::PreferredServer>().unwrap().apply_to(&mut config);
+        Pool::new(Connectors::new(&config).unwrap())
+    };
+    let first = pool();
+    let (number, watch) = open_watch(&first).await;
+    assert!(number < USUAL);
+    faults.unready.store(usize::MAX, Ordering::Relaxed);
+    until_broken(watch).await;
+    assert!(open_watch(&first).await.0 >= USUAL);
+
+    faults.silent.send_replace(usize::MAX);
+    assert!(open_watch(&pool()).await.0 >= USUAL);
 }
 
 #[tokio::test]

@@ -1,12 +1,14 @@
 //! The `run` command: the flags of every replica, and its listeners.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use futures::future::OptionFuture;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shoal_actors::{ControllerDefinition, Identity, Options, RateLimit, Runtime};
+use shoal_connection::PreferredServer;
 use shoal_shard::Peering;
 use tracing::{info, warn};
 
@@ -48,6 +50,12 @@ pub struct ReplicaFlags {
     /// How long peers wait for a silent replica before they take its partitions
     #[arg(long, value_name = "DURATION", default_value = "6s", value_parser = crate::config::duration::duration)]
     member_lease_duration: std::time::Duration,
+    /// A file that only this replica and its restarts lock; after a crash, peers then need not wait for its Lease to expire
+    #[arg(long, value_name = "FILE", env = "SHOAL_LOCK_FILE")]
+    lock_file: Option<PathBuf>,
+    /// An API server to try first, such as this node's; its certificate must be valid for the usual address
+    #[arg(long, value_name = "HOST:PORT", env = "SHOAL_PREFERRED_SERVER")]
+    preferred_server: Option<PreferredServer>,
     /// Plan everything and log each write that would follow, but write nothing and join no ring
     #[arg(long, value_name = "BOOL", default_value_t = false, default_missing_value = "true")]
     #[arg(num_args = 0..=1, action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
@@ -70,11 +78,16 @@ impl ReplicaFlags {
     ) -> Result<()> {
         self.logs.init()?;
         raise_file_limit();
-        let (rate_limit, ring, kube) = (self.rate_limit()?, self.target.ring()?, kube?);
+        let (rate_limit, ring, mut kube) = (self.rate_limit()?, self.target.ring()?, kube?);
+        self.preferred_server.iter().for_each(|server| server.apply_to(&mut kube));
         let identity = self.identity.map_or_else(host_name, Ok)?;
         let grpc = addresses::listen(self.grpc_bind, "--grpc-bind")?;
         let http = addresses::listen(self.http_bind, "--http-bind")?;
         let peering = Peering::new()?;
+        // It only speeds up a failover, which is not worth a replica.
+        if let Some(Err(error)) = self.lock_file.as_ref().map(|file| peering.lock(file)) {
+            warn!(%error, "cannot use --lock-file, so after a crash peers will wait for the Lease to expire");
+        }
         let tls = ServerTls::new(&self.auth, peering.certificate()?)?;
         let auth = Arc::new(DelegatedAuth::new(self.auth, &kube)?);
         let https =

@@ -8,7 +8,7 @@ use shoal_connection::{Connection, Source};
 use shoal_shard::RingId;
 
 /// The flags that every command which talks to a cluster has.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct ClusterFlags {
     /// The kubeconfig file [default: $KUBECONFIG, then the pod's own account, then ~/.kube/config]
     #[arg(long, value_name = "FILE")]

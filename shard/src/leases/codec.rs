@@ -7,12 +7,12 @@ use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v
 use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 
+use super::kcm_lease::{HAND_BACK, HAND_OVER, HANDED_BACK, RECORD, holder_identity};
 use super::{
     KcmLease, KcmLeaseHold, LeaseContent, LeaseKey, MemberLease, OwnershipTable, RingSettings, StoredLease,
 };
 use crate::ids::{KCM_DURATION, Revision, RingId};
 
-pub(crate) const RECORD: &str = "shoal.dev/record";
 const RING_LABEL: &str = "shoal.dev/ring";
 
 impl LeaseKey {
@@ -34,11 +34,6 @@ impl LeaseKey {
         let key = name.rsplit('-').next()?.parse().map_or(Self::Table, Self::Slot);
         (key.name(ring) == name).then_some(key)
     }
-}
-
-/// The holder that the ring writes in KCM's Lease.
-fn holder_identity(ring: &RingId) -> String {
-    format!("shoal:{ring}")
 }
 
 fn parse<T: DeserializeOwned>(lease: &Lease) -> Option<T> {
@@ -64,10 +59,13 @@ pub(crate) fn decode(ring: &RingId, key: LeaseKey, lease: Lease, revision: Revis
 fn decode_kcm(ring: &RingId, lease: &Lease) -> KcmLease {
     let spec = lease.spec.clone().unwrap_or_default();
     match spec.holder_identity.filter(|holder| !holder.is_empty()) {
-        None => KcmLease::Free,
         Some(holder) if holder == holder_identity(ring) => {
             KcmLease::Ours(parse(lease).unwrap_or(KcmLeaseHold { id: None, holders: Vec::new() }))
         }
+        holder if lease.annotations().contains_key(HANDED_BACK) && holder.as_deref() != Some(HAND_OVER) => {
+            KcmLease::Other { holder: holder.unwrap_or_else(|| HAND_BACK.into()), duration: Duration::MAX }
+        }
+        None => KcmLease::Free,
         Some(holder) => {
             let seconds = spec.lease_duration_seconds.and_then(|seconds| u64::try_from(seconds).ok());
             KcmLease::Other { holder, duration: seconds.map_or(KCM_DURATION, Duration::from_secs) }
@@ -105,7 +103,9 @@ pub(crate) fn encode(
         Some(json) => lease.annotations_mut().insert(RECORD.into(), json),
         None => lease.annotations_mut().remove(RECORD),
     };
-    if key != LeaseKey::Kcm {
+    if key == LeaseKey::Kcm {
+        lease.annotations_mut().remove(HANDED_BACK);
+    } else {
         lease.labels_mut().insert(RING_LABEL.into(), ring.name().into());
     }
     let spec = lease.spec.get_or_insert_default();

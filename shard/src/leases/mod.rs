@@ -7,6 +7,7 @@ mod agreement;
 mod client;
 pub(crate) mod codec;
 mod content;
+pub mod kcm_lease;
 mod table;
 
 pub(crate) use self::{

@@ -223,7 +223,7 @@ impl KcmElector {
                 if known.is_none() {
                     tracing::info!(
                         ?holder,
-                        "waiting for kube-controller-manager's Lease; stop its holder to take over"
+                        "waiting for kube-controller-manager's Lease; `shoal takeover` hands it over"
                     );
                 }
                 Some(OtherHolder { revision, since: now, duration: *duration })

@@ -6,7 +6,7 @@
 //! 2. a partition changes owner, by compare-and-swap, only after the owner closed its gate and released it
 //!    (`owned`), or after the owner's slot ended (`failure_detector`);
 //! 3. another member ends a slot only by a compare-and-swap on a Lease that it has seen unchanged for a
-//!    whole duration, and an ended slot can never be renewed.
+//!    whole duration, or whose process has provably ended; and an ended slot can never be renewed.
 //!
 //! None of this needs a current view. An old snapshot only makes a compare-and-swap fail.
 
@@ -43,6 +43,7 @@ use crate::events::{MemberProblems, MembershipStatus, RingEvent};
 use crate::gate::GateState;
 use crate::ids::{ControllerName, Incarnation, Revision, RingId};
 use crate::leases::{LeaseReply, LeaseRequest, LeaseSnapshot, MemberInfo, Standby};
+use crate::tls::Fingerprint;
 
 /// How long each of the two stages of leaving may take.
 const LEAVE_STEP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -64,6 +65,8 @@ pub(crate) struct OwnershipMachine {
     timing: LeaseTiming,
     rng: StdRng,
     member: MemberInfo,
+    /// A process that has provably ended, so that its Lease need not expire first.
+    pub predecessor: Option<Fingerprint>,
     lifecycle: Lifecycle,
     last_heartbeat: Instant,
     ever_joined: bool,
@@ -94,6 +97,7 @@ impl OwnershipMachine {
             timing,
             rng: StdRng::seed_from_u64(seed),
             member,
+            predecessor: None,
             lifecycle: Lifecycle::Serving,
             last_heartbeat: now,
             ever_joined: false,

@@ -110,17 +110,7 @@ impl Rebalancer {
         steady_since: Instant,
         snapshot: &LeaseSnapshot,
     ) -> Option<LeaseRequest> {
-        let slot = self.failure_detector.expired(now, steady_since)?;
-        let key = LeaseKey::Slot(slot.number);
-        let base = snapshot.leases.get(&key)?;
-        let identity = &base.member_lease()?.member.as_ref()?.identity;
-        tracing::warn!(%identity, incarnation = %slot.incarnation, "revoking a member that stopped renewing");
-        let content = LeaseContent::Member(Arc::new(MemberLease {
-            slot,
-            member: None,
-            revoked: Some(identity.clone()),
-        }));
-        Some(LeaseRequest::Put { key, base: Some(base.clone()), content })
+        revocation(self.failure_detector.expired(now, steady_since)?, snapshot, "it stopped renewing")
     }
 
     /// The next table, if it differs: released partitions and those of dead members are reassigned. If this
@@ -188,4 +178,14 @@ impl Rebalancer {
             }
         }
     }
+}
+
+/// Frees an occupied slot, unless its Lease has changed since `snapshot`.
+pub(super) fn revocation(slot: MemberSlot, snapshot: &LeaseSnapshot, why: &str) -> Option<LeaseRequest> {
+    let key = LeaseKey::Slot(slot.number);
+    let base = snapshot.leases.get(&key)?;
+    let identity = &base.member_lease()?.member.as_ref()?.identity;
+    tracing::warn!(%identity, incarnation = %slot.incarnation, "revoking a member, as {why}");
+    let free = MemberLease { slot, member: None, revoked: Some(identity.clone()) };
+    Some(LeaseRequest::Put { key, base: Some(base.clone()), content: LeaseContent::Member(Arc::new(free)) })
 }

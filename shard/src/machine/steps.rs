@@ -7,6 +7,7 @@ use rand::RngExt;
 use super::io::CallPurpose;
 use super::kcm::{KcmElector, KcmIntent};
 use super::owned::GrantInputs;
+use super::rebalancer::revocation;
 use super::session::MemberSession;
 use super::{LEAVE_STEP_TIMEOUT, Lifecycle, OwnershipMachine};
 use crate::events::RingEvent;
@@ -89,6 +90,14 @@ impl OwnershipMachine {
         let Some(snapshot) = &self.cache.snapshot else { return };
         if !self.rebalancer.may_write(now, snapshot) || snapshot.other_settings().is_some() {
             return;
+        }
+        let ended =
+            snapshot.members().find(|(_, member)| Some(&member.fingerprint) == self.predecessor.as_ref());
+        if let Some(request) =
+            ended.and_then(|(slot, _)| revocation(*slot, snapshot, "its process has ended"))
+        {
+            self.rebalancer.writing = true;
+            return self.call(now, CallPurpose::Ring, Some(request));
         }
         let id = Incarnation::random(&mut self.rng);
         if let Some(table) = snapshot.table() {

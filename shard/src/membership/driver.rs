@@ -121,19 +121,16 @@ impl<'a> MachineDriver<'a> {
             health: None,
         };
         let timing = LeaseTiming::new(config.lease_duration);
+        let mut machine =
+            OwnershipMachine::new(Instant::now(), rand::random(), config.ring.clone(), member, timing);
+        machine.predecessor = peering.0.predecessor.get().cloned();
         let peer_inputs = mpsc::unbounded_channel();
         let peers = PeerClients::new(peering, peer_inputs.0.clone());
         if host.peering.is_none() {
             peers.serve(config.listener)?;
         }
         Ok(Self {
-            machine: OwnershipMachine::new(
-                Instant::now(),
-                rand::random(),
-                config.ring.clone(),
-                member,
-                timing,
-            ),
+            machine,
             host,
             leases: LeaseClient::new(client, config.ring),
             request_timeout: timing.request_timeout(),

@@ -1,6 +1,7 @@
 //! The `shoal.v1.Mesh` service and its clients. Nothing here is needed for safety.
 
 mod peering;
+mod process_lock;
 
 use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc, time::Duration};
 

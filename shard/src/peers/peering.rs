@@ -1,17 +1,19 @@
 //! What a host needs to serve more than peers on the membership's port.
 
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use rustls::{ServerConfig, pki_types::CertificateDer, sign::CertifiedKey};
 use tokio::sync::{mpsc::UnboundedSender, watch};
 use tonic::{service::Routes, transport::Channel};
 
+use super::process_lock::ProcessLock;
 use crate::ids::{RingError, RingId};
 use crate::inspect::{KcmHolder, MemberView, RingView};
 use crate::leases::LeaseSnapshot;
 use crate::machine::Input;
 use crate::peers;
-use crate::tls::{PeerCredentials, PinnedCertificates, SERVER_NAME};
+use crate::tls::{Fingerprint, PeerCredentials, PinnedCertificates, SERVER_NAME};
 
 /// A replica's credentials, and what it knows of its peers.
 ///
@@ -28,6 +30,8 @@ pub(crate) struct PeeringState {
     /// Set when the membership starts.
     pub inputs: OnceLock<UnboundedSender<Input>>,
     pub snapshot: watch::Sender<LeaseSnapshot>,
+    /// A process that has provably ended.
+    pub predecessor: OnceLock<Fingerprint>,
 }
 
 impl Peering {
@@ -41,7 +45,21 @@ impl Peering {
             pins: Arc::default(),
             inputs: OnceLock::new(),
             snapshot: watch::Sender::default(),
+            predecessor: OnceLock::new(),
         })))
+    }
+
+    /// Locks a file until this process ends. That proves its last holder dead, which the membership then revokes at once.
+    /// Call it before the membership starts.
+    #[doc(hidden)]
+    pub fn lock(&self, file: &Path) -> std::io::Result<()> {
+        let mut lock = ProcessLock::take(file, self.0.credentials.fingerprint())?;
+        if let Some(predecessor) = lock.predecessor.take() {
+            self.0.predecessor.get_or_init(|| predecessor);
+        }
+        // A release before the process ends would be a false proof.
+        std::mem::forget(lock);
+        Ok(())
     }
 
     /// TLS that lets only the ring's members in.

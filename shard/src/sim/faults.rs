@@ -88,7 +88,8 @@ impl FaultRun {
         Ok(match sim.rng.random_range(0..12) {
             0 | 1 => {
                 sim.replicas[id].running = false;
-                format!("kill {id}")
+                let successor = sim.rng.random_bool(0.5).then(|| sim.start_successor(id));
+                format!("kill {id}, with the successor {successor:?}")
             }
             2 | 3 => {
                 sim.send(id, Input::Leave);

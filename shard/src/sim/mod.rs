@@ -35,6 +35,10 @@ fn seconds(seconds: f64) -> Duration {
     Duration::from_secs_f64(seconds)
 }
 
+fn fingerprint(id: usize) -> Fingerprint {
+    Fingerprint::of(&id.to_le_bytes())
+}
+
 /// A broken promise.
 type Violation = String;
 
@@ -64,6 +68,7 @@ impl Default for ReplicaConfig {
 /// A process: the machine, its gate and a model of its host. Each `_until` ends a fault.
 struct SimulatedReplica {
     machine: OwnershipMachine,
+    identity: String,
     config: ReplicaConfig,
     running: bool,
     gate_state: GateState,
@@ -154,7 +159,7 @@ impl Simulation {
         let member = MemberInfo {
             identity: identity.parse().unwrap(),
             address: ([127, 0, 0, 1], 1).into(),
-            fingerprint: Fingerprint::of(identity.as_bytes()),
+            fingerprint: fingerprint(self.replicas.len()),
             leader_elect: config.leader_elect,
             controllers: config.controllers.iter().map(|&name| name.into()).collect(),
             unserved: BTreeSet::new(),
@@ -169,6 +174,7 @@ impl Simulation {
         let now = self.origin + self.now.mul_f64(config.rate);
         self.replicas.push(SimulatedReplica {
             machine: OwnershipMachine::new(now, self.rng.random(), RingId::default(), member, config.timing),
+            identity: identity.into(),
             config,
             running: true,
             gate_state: GateState::default(),
@@ -190,6 +196,14 @@ impl Simulation {
         let id = self.replicas.len() - 1;
         self.after(Duration::ZERO, SimulationEvent::Tick(id));
         id
+    }
+
+    /// Starts a process that takes `id` for dead, as one does that has got its lock.
+    fn start_successor(&mut self, id: usize) -> usize {
+        let SimulatedReplica { identity, config, .. } = &self.replicas[id];
+        let successor = self.start(&identity.clone(), config.clone());
+        self.replicas[successor].machine.predecessor = Some(fingerprint(id));
+        successor
     }
 
     fn running(&self) -> Vec<usize> {

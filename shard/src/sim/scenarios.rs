@@ -1,7 +1,10 @@
 //! One scenario each, on a reliable network. Times are virtual, so they are exact and can be asserted.
 
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::ResourceExt;
+
 use super::*;
-use crate::leases::{KcmLease, LeaseContent, LeaseKey};
+use crate::leases::{KcmLease, LeaseContent, LeaseKey, kcm_lease};
 
 pub(super) type Outcome = Result<(), Violation>;
 
@@ -112,6 +115,44 @@ fn a_killed_replica_is_replaced_after_one_duration_and_can_return() -> Outcome {
 }
 
 #[test]
+fn a_replica_that_is_proved_dead_is_replaced_at_once() -> Outcome {
+    for size in [1, 3] {
+        let mut sim = ring(size)?;
+        sim.replicas[0].running = false;
+        let successor = sim.start_successor(0);
+        // Peers do not wait for the successor's caches.
+        sim.replicas[successor].unready_until = if size > 1 { Duration::MAX } else { Duration::ZERO };
+        sim.run_until(seconds(0.5), |sim| sim.shares().iter().sum::<usize>() == PARTITIONS)?;
+        assert_eq!(sim.granted_with_revisions, 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_proof_of_death_spares_a_namesake() -> Outcome {
+    let mut sim = ring(2)?;
+    sim.replicas[0].running = false;
+    let namesake = sim.start("shoal-0", ReplicaConfig::default());
+    sim.run_until(seconds(7.0), Simulation::is_balanced)?;
+    let incarnation =
+        |sim: &Simulation| sim.replicas[namesake].machine.status(sim.clock(namesake)).incarnation;
+    let before = incarnation(&sim);
+    sim.start_successor(0);
+    sim.run(seconds(3.0))?;
+    assert!(sim.is_open(namesake) && incarnation(&sim) == before);
+    Ok(())
+}
+
+#[test]
+fn a_false_proof_of_death_is_caught() -> Outcome {
+    let mut sim = ring(3)?;
+    sim.replicas[0].cut_off_until = Duration::MAX;
+    sim.start_successor(0);
+    assert!(sim.run(seconds(3.0)).unwrap_err().contains("two gates"));
+    Ok(())
+}
+
+#[test]
 fn after_an_outage_of_any_length_everyone_resumes_what_they_held() -> Outcome {
     for length in [2.0, 3.5, 4.5, 5.5, 7.0, 20.0] {
         let mut sim = ring(3)?;
@@ -170,6 +211,28 @@ fn the_ring_and_kcm_take_turns() -> Outcome {
     (sim.kcm, sim.granted_with_revisions) = (None, 0);
     assert!(sim.run_until(seconds(16.5), Simulation::is_balanced)? >= seconds(12.5));
     assert_eq!(sim.granted_with_revisions, 0);
+    Ok(())
+}
+
+#[test]
+fn a_lease_that_was_handed_back_is_left_to_kcm_until_it_is_handed_over() -> Outcome {
+    let assign = |sim: &mut Simulation, holder: &str| {
+        let mut lease = Lease::clone(&sim.store.leases[&LeaseKey::Kcm].lease);
+        lease.spec.get_or_insert_default().holder_identity = Some(holder.into());
+        lease.annotations_mut().insert(kcm_lease::HANDED_BACK.into(), "true".into());
+        sim.store.write(LeaseKey::Kcm, lease);
+    };
+    let mut sim = ring(3)?;
+    sim.kcm = Some(StockKcm::default());
+    assign(&mut sim, kcm_lease::HAND_BACK);
+    sim.run_until(seconds(19.0), Simulation::kcm_acts)?;
+    sim.kcm = None;
+    sim.run(seconds(60.0))?;
+    assert_eq!(sim.shares(), [0; 3]);
+
+    assign(&mut sim, kcm_lease::HAND_OVER);
+    sim.run_until(seconds(17.0), Simulation::is_balanced)?;
+    assert!(!sim.store.leases[&LeaseKey::Kcm].lease.annotations().contains_key(kcm_lease::HANDED_BACK));
     Ok(())
 }
 

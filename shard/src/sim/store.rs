@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 
 use crate::ids::{Revision, RingId};
-use crate::leases::{LeaseKey, LeaseReply, LeaseRequest, LeaseSnapshot, StoredLease, codec};
+use crate::leases::{LeaseKey, LeaseReply, LeaseRequest, LeaseSnapshot, StoredLease, codec, kcm_lease};
 
 #[derive(Clone, Default)]
 pub struct LeaseStore {
@@ -53,7 +53,7 @@ impl LeaseStore {
     /// Replaces the record in a Lease, as a person or another version might.
     pub fn overwrite(&mut self, key: LeaseKey, content: &str) {
         if let Some(mut lease) = self.leases.get(&key).map(|stored| Lease::clone(&stored.lease)) {
-            lease.metadata.annotations = Some([(codec::RECORD.into(), content.into())].into());
+            lease.metadata.annotations = Some([(kcm_lease::RECORD.into(), content.into())].into());
             self.write(key, lease);
         }
     }

@@ -3,11 +3,15 @@
 mod harm;
 mod report;
 
+use std::fs::File;
+
 use anyhow::{Result, ensure};
+use clap::{Args as _, FromArgMatches};
 use shoal_operator::internal::{OutputFormat, stop_requested};
 
-use self::report::Report;
-use super::run;
+pub use self::report::Report;
+use super::manager_pod::ManagerPod;
+use super::run::{self, PreparedReplica};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -16,15 +20,49 @@ pub struct Args {
     /// How to print the report
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: OutputFormat,
+    /// Start from the controller flags of kube-controller-manager's pod; those given here override them
+    #[arg(long)]
+    flags_from_kcm: bool,
     #[command(flatten)]
     run: run::Args,
 }
 
 pub async fn run(args: Args) -> Result<()> {
+    let (args, lack_files) =
+        if args.flags_from_kcm { with_kcm_flags(&args).await? } else { (args, Vec::new()) };
     let stop = stop_requested()?;
-    let run::PreparedReplica { replica, kube, controllers, unserved, adjust } = args.run.prepare().await?;
-    let report = Report::new(replica.dry_run_report(kube?, controllers, adjust, stop).await?, unserved);
+    let report = dry_run(args.run.prepare().await?, &lack_files, stop).await?;
     args.output.print(&report, Report::to_string)?;
     ensure!(report.objections.is_empty(), "do not take over yet: {}", report.objections.join("; "));
     Ok(())
+}
+
+/// Dry-runs every key. The controllers in `lack_files` are off only because their files are on other machines.
+pub async fn dry_run(
+    prepared: PreparedReplica,
+    lack_files: &[&'static str],
+    stop: impl Future<Output = ()>,
+) -> Result<Report> {
+    let PreparedReplica { replica, kube, controllers, unserved, adjust } = prepared;
+    Ok(Report::new(replica.dry_run_report(kube?, controllers, adjust, stop).await?, unserved, lack_files))
+}
+
+/// The command line again, with KCM's flags before the user's; and the controllers whose files are not here.
+async fn with_kcm_flags(args: &Args) -> Result<(Args, Vec<&'static str>)> {
+    let (pod, line) = ManagerPod::representative_kcm(&args.run.target().client().await?).await?;
+    let mut flags = line.flags;
+    let readable = |(flag, file): (String, String)| {
+        Some((flag, pod.host_path(&file).filter(|it| File::open(it).is_ok())?))
+    };
+    let (flags, lack_files) = match flags.files().into_iter().map(readable).collect::<Option<Vec<_>>>() {
+        Some(files) => {
+            flags.0.extend(files);
+            (flags, Vec::new())
+        }
+        None => flags.without_files()?,
+    };
+    let own = run::normalize_flags(std::env::args_os()).skip(2);
+    let command = Args::augment_args(clap::Command::new("shoal check").no_binary_name(true));
+    let matches = command.try_get_matches_from(flags.words().map(Into::into).chain(own))?;
+    Ok((Args::from_arg_matches(&matches)?, lack_files))
 }

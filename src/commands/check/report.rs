@@ -51,7 +51,7 @@ struct Change {
 }
 
 impl Report {
-    pub fn new(dry_run: DryRunReport, unserved: Vec<String>) -> Self {
+    pub fn new(dry_run: DryRunReport, mut unserved: Vec<String>, lack_files: &[&'static str]) -> Self {
         let DryRunReport { missing_permissions, skipped, keys, findings } = dry_run;
         let unchecked_pod_controllers = skipped.iter().filter(|it| it.governs_pods).count();
         let to_unchecked = |skipped: shoal_actors::inspect::SkippedController| Unchecked {
@@ -60,6 +60,13 @@ impl Report {
             reason: skipped.reason,
         };
         let (mut unchecked, mut writes) = (Vec::from_iter(skipped.into_iter().map(to_unchecked)), Vec::new());
+        unserved.retain(|name| !lack_files.contains(&name.as_str()));
+        let reason = "its files are not on this machine";
+        unchecked.extend(lack_files.iter().map(|&controller| Unchecked {
+            controller,
+            key: None,
+            reason: reason.into(),
+        }));
         for KeyDryRun { controller, key, pods, writes: planned, error } in findings {
             unchecked.extend(error.map(|reason| Unchecked {
                 controller,

@@ -9,6 +9,8 @@ use kube::api::{Api, DeleteParams, ListParams, ResourceExt};
 use shoal_sandbox::{Manifest, Sandbox};
 use tokio::time::sleep;
 
+use crate::commands::manager_pod::is_ready;
+
 const MANIFESTS: &str = include_str!("../../../deploy/kustomize/base/shoal.yaml");
 const STATIC_POD: &str = include_str!("../../../deploy/static-pod.yaml");
 const POLL: Duration = Duration::from_millis(500);
@@ -68,10 +70,4 @@ fn api(sandbox: &Sandbox) -> Api<Pod> {
 
 async fn pods(sandbox: &Sandbox) -> Result<Vec<Pod>> {
     Ok(api(sandbox).list(&ListParams::default().labels("app.kubernetes.io/name=shoal")).await?.items)
-}
-
-fn is_ready(pod: &Pod) -> bool {
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    pod.metadata.deletion_timestamp.is_none()
-        && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
 }

@@ -2,6 +2,7 @@
 
 mod cloud;
 mod concurrency;
+mod controller_flags;
 mod election;
 mod flag_names;
 mod gates;
@@ -17,10 +18,12 @@ use anyhow::Result;
 use clap::ArgAction;
 use shoal_actors::{ControllerDefinition, Options};
 use shoal_controllers::Listing;
-use shoal_operator::internal::{ReplicaFlags, stop_requested};
+use shoal_operator::internal::{ClusterFlags, ReplicaFlags, stop_requested};
 use tracing::warn;
 
+pub use self::controller_flags::{CommandLine, ControllerFlags, Difference};
 pub use self::flag_names::normalize_flags;
+pub use self::shared_flags::root_ca_digest;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, version)]
@@ -69,6 +72,15 @@ impl Args {
     /// Lists each controller, and whether it would run. It reads no file.
     pub fn list_controllers(&self) -> Result<Vec<Listing>> {
         self.settings.list_controllers(&self.list())
+    }
+
+    pub fn target(&self) -> &ClusterFlags {
+        &self.replica.target
+    }
+
+    pub fn with_target(mut self, target: ClusterFlags) -> Self {
+        self.replica.target = target;
+        self
     }
 
     fn list(&self) -> Vec<&str> {

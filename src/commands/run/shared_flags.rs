@@ -9,10 +9,13 @@ use shoal_controllers::Settings;
 /// so none may hold a secret.
 pub type SharedFlags = BTreeMap<String, String>;
 
+pub fn root_ca_digest(text: &str) -> String {
+    hex::encode(&Sha256::digest(text)[..8])
+}
+
 /// The shared flags among those that name files.
 pub fn of_files(settings: &Settings) -> SharedFlags {
-    let digest = |text: &String| hex::encode(&Sha256::digest(text)[..8]);
-    let root_ca = settings.root_ca.as_ref().map(|text| ("--root-ca-file".into(), digest(text)));
+    let root_ca = settings.root_ca.as_ref().map(|text| ("--root-ca-file".into(), root_ca_digest(text)));
     // A signer's files are reloaded when they change, so only which signers are served can be compared.
     let signers = Vec::from_iter(settings.identity.authorities.keys().map(|signer| format!("{signer:?}")));
     let signers = (!signers.is_empty()).then(|| ("--cluster-signing-cert-file".into(), signers.join(",")));

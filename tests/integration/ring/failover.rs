@@ -76,3 +76,20 @@ async fn keys_move_without_a_pod_too_many() -> Result<()> {
     assert_eq!(cluster.replicas().len(), 3, "a replica exited");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_lock_file_proves_a_replica_dead_only_once_it_is() -> Result<()> {
+    let cluster = Cluster::bare(Cluster::sandbox()).await?;
+    let lock = format!("--lock-file={}", cluster.dir().join("lock").display());
+    // No Lease expires during this test.
+    let flags = [lock.as_str(), "--member-lease-duration=1h"];
+    let first = cluster.start_replica("shoal-0", &flags)?;
+    cluster.balanced().await?;
+    let second = cluster.start_replica("shoal-1", &flags)?;
+    cluster.balanced().await?;
+    assert!(second.log().contains("another process holds it"));
+
+    first.stop(Signal::Kill).await?;
+    cluster.start_replica("shoal-2", &flags)?;
+    cluster.balanced().await.map(drop)
+}

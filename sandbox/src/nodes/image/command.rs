@@ -69,7 +69,7 @@ pub(super) fn invocation(
         let name = flag.replace('_', "-");
         let name = name.trim_start_matches('-');
         match name {
-            "master" => bail!("{flag} may name a server outside the sandbox"),
+            "master" | "server" | "preferred-server" => bail!("{flag} may name a server outside the sandbox"),
             "advertise-address" => ensure!(value == "127.0.0.1", "{flag} must be $(POD_IP)"),
             "http-bind" => http_port = value.parse::<SocketAddr>().context(flag.to_owned())?.port(),
             name if name.ends_with("kubeconfig") => ensure!(

@@ -69,6 +69,8 @@ async fn contents(client: &Client, host: &Files, pod: &Pod, volume: &Volume) -> 
             }
         }
         Ok(files)
+    } else if volume.empty_dir.is_some() {
+        Ok(Files::new())
     } else {
         bail!("its type is not simulated")
     }
