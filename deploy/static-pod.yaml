@@ -1,6 +1,5 @@
 # A member of the ring that needs no controller to start it. Copy it to /etc/kubernetes/manifests/shoal.yaml on a
-# kubeadm control-plane node. Give it the same controller flags as the other members: the ring serves only the
-# controllers that all of them run.
+# kubeadm control-plane node. Give it the same controller flags as the other members, or it stands by.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -40,6 +39,7 @@ spec:
       env:
         - name: POD_NAME
           valueFrom: {fieldRef: {fieldPath: metadata.name}}
+        - {name: SHOAL_LOCK_FILE, value: /dev/shm/shoal.lock}
       ports:
         - {name: grpc, containerPort: 10270}
         - {name: http, containerPort: 10271}
@@ -61,9 +61,16 @@ spec:
       terminationMessagePolicy: FallbackToLogsOnError
       volumeMounts:
         - {name: kubeconfig, mountPath: /etc/kubernetes/controller-manager.conf, readOnly: true}
-        - {name: pki, mountPath: /etc/kubernetes/pki, readOnly: true}
+        - {name: ca-crt, mountPath: /etc/kubernetes/pki/ca.crt, readOnly: true}
+        - {name: ca-key, mountPath: /etc/kubernetes/pki/ca.key, readOnly: true}
+        - {name: sa-key, mountPath: /etc/kubernetes/pki/sa.key, readOnly: true}
   volumes:
     - name: kubeconfig
       hostPath: {path: /etc/kubernetes/controller-manager.conf, type: File}
-    - name: pki
-      hostPath: {path: /etc/kubernetes/pki, type: Directory}
+    # File by file, since the directory also holds etcd's and the API server's keys.
+    - name: ca-crt
+      hostPath: {path: /etc/kubernetes/pki/ca.crt, type: File}
+    - name: ca-key
+      hostPath: {path: /etc/kubernetes/pki/ca.key, type: File}
+    - name: sa-key
+      hostPath: {path: /etc/kubernetes/pki/sa.key, type: File}

@@ -8,18 +8,28 @@ image:
   repository: registry.example/shoal
   # The default is the chart's appVersion.
   tag: ""
+  # Such as sha256:0123…. It pins the image, whatever the tag names later.
+  digest: ""
 imagePullSecrets: []
 
-# How ca.crt (the root CA that pods are given), ca.key (signs certificates) and sa.key (signs token Secrets) reach
-# the replicas.
+# How kube-controller-manager's keys reach the replicas. `shoal values` sets these for a cluster.
 keys:
-  # A Secret in kube-system with those three entries. No replica starts without it.
+  # A Secret in kube-system with the files below. No replica starts without it.
   secret: shoal-keys
   # Or a directory on the nodes, such as /etc/kubernetes/pki. The keys then stay out of etcd, but the replicas run as
   # root, without capabilities, since kubeadm lets nobody else read them.
   hostPath: ""
-  # Set to false if the CA is external, so that there is no ca.key. Something else must then sign certificate requests.
+  # Set to false if the CA is external, so that there is no signing key. Something else must then sign certificate requests.
   signCertificates: true
+  # The entries of the Secret, or the paths below hostPath.
+  files:
+    # The CAs that pods are given. It may be a bundle, if signingCert is another file.
+    rootCa: ca.crt
+    # The one CA that signs certificate requests, and its key.
+    signingCert: ca.crt
+    signingKey: ca.key
+    # It signs the tokens in ServiceAccount Secrets.
+    serviceAccountKey: sa.key
 
 # As kube-controller-manager's --controllers. The default is kubeadm's.
 controllers: "*,bootstrapsigner,tokencleaner"
@@ -30,6 +40,12 @@ leaderElect: true
 extraArgs: []
 # More environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT.
 extraEnv: []
+# More volumes, and where to mount them, for the files that extraArgs names.
+extraVolumes: []
+extraVolumeMounts: []
+# Each replica tries the API server at this port of its own node first, and else the Service `kubernetes`. With 0, or
+# with --server in extraArgs, it does not.
+localApiServerPort: 6443
 
 # There is no limit, since memory grows with the cluster.
 resources:
@@ -39,6 +55,20 @@ resources:
 # The keys go wherever a replica does, so keep them off worker nodes.
 nodeSelector:
   node-role.kubernetes.io/control-plane: ""
+# These add to the tolerations without which a replica could not stand in for kube-controller-manager.
+tolerations: []
+affinity: {}
+# It is kube-controller-manager's class. With any other, a replica is among the first that the OOM killer picks.
+priorityClassName: system-node-critical
+# For a cluster whose pod network needs a controller manager to start. Each replica then needs a node of its own, and no
+# NetworkPolicy applies to it.
+hostNetwork: false
+podAnnotations: {}
+
+podDisruptionBudget:
+  enabled: true
+  # A number, or a percentage.
+  maxUnavailable: 1
 
 networkPolicy:
   enabled: true

@@ -1,34 +1,14 @@
 //! Many replicas start at once, and compete for the Leases and for the CPU.
 
-use std::env;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use shoal_harness::{Canaries, Cluster, shoal_at, until};
+use anyhow::{Result, ensure};
+use shoal_harness::{Canaries, Cluster, optimised_shoal, shoal_at, until};
 
 use crate::setup::{report, report_time, secs};
 
 const AT_ONCE: usize = 16;
-
-/// Builds shoal as `cargo install` does. Seventeen replicas of a debug build would fill two cores with renewals alone.
-fn optimised_shoal() -> Result<PathBuf> {
-    if let Some(program) = env::var_os("SHOAL_PROGRAM") {
-        return Ok(program.into());
-    }
-    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().context("no target directory")?;
-    let mut build = Command::new(env!("CARGO"));
-    build.args(["build", "--release", "--locked", "--bin=shoal", "--target-dir"]).arg(target);
-    // Cargo sets these for a test. Some build scripts watch them, and would have everything compiled again.
-    for (name, _) in
-        env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-    {
-        build.env_remove(name);
-    }
-    ensure!(build.status()?.success(), "cannot build shoal");
-    Ok(target.join("release/shoal"))
-}
 
 /// Starts replicas up to `count`, and waits until the shares differ by 1 at most.
 async fn grow_to(cluster: &Cluster, program: &Path, count: usize) -> Result<Duration> {
@@ -49,7 +29,8 @@ async fn grow_to(cluster: &Cluster, program: &Path, count: usize) -> Result<Dura
 
 #[tokio::test]
 async fn sixteen_start_at_once_and_one_more_gets_its_share() -> Result<()> {
-    let program = optimised_shoal()?;
+    // Seventeen replicas of a debug build would fill two cores with renewals alone.
+    let program = optimised_shoal(env!("CARGO_TARGET_TMPDIR"))?;
     let cluster = Cluster::bare(Cluster::sandbox()).await?;
     let sixteen = grow_to(&cluster, &program, AT_ONCE).await;
     report_time("16 replicas start at once: even shares", "shoal", &sixteen);

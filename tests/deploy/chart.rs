@@ -1,5 +1,6 @@
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use serde_json::{Value, json};
 use shoal_harness::until;
 use shoal_sandbox::Manifest;
@@ -7,6 +8,8 @@ use shoal_sandbox::Manifest;
 use super::*;
 
 const TEMPLATE: &str = "helm template shoal deploy/chart --kube-version 1.34.0";
+
+const MANUAL: &str = include_str!("../../docs/operations.md");
 
 /// Enough for the API server to take a ServiceMonitor.
 const MONITOR_CRD: &str = "
@@ -35,7 +38,7 @@ async fn kustomize_gives_what_helm_gives() -> Result<()> {
     assert!(base == objects(&terminal, TEMPLATE).await?, "run deploy/render");
     assert!(base == objects(&terminal, "deploy/render again; cat again/base/shoal.yaml").await?);
 
-    let overlay = manual::PAGE.split("```yaml\n").nth(1).and_then(|rest| rest.split("```").next());
+    let overlay = MANUAL.split("```yaml\n").nth(1).and_then(|rest| rest.split("```").next());
     std::fs::write(
         terminal.dir.path().join("kustomization.yaml"),
         overlay.context("no overlay in the manual")?,
@@ -64,6 +67,9 @@ async fn harmful_and_misspelt_values_are_refused() -> Result<()> {
         ("replicaCount=5", "replicaCount"),
         ("replicas=-1", "replicas"),
         ("keys.hostPath=pki", "hostPath"),
+        ("keys.files.rootCa=/ca.crt", "rootCa"),
+        ("image.digest=1234", "digest"),
+        ("podDisruptionBudget.maxUnavailable=half", "maxUnavailable"),
         ("keys.secret=", "nobody would sign"),
         ("leaderElect=false", "must keep the StatefulSet controller"),
         (r"leaderElect=false,controllers=job\, statefulset", "must keep the StatefulSet controller"),
@@ -95,7 +101,7 @@ async fn every_option_installs_and_keys_come_from_the_nodes() -> Result<()> {
     let _kcm = cluster.start_kcm(&[]).await?;
     terminal.refuses("deploy/hand-over", "no shoal pod in kube-system is ready").await?;
 
-    cluster.nodes().run_static_pod("node-0", &Manifest::parse(kubelet::MANIFEST)?).await?;
+    cluster.nodes().run_static_pod("node-0", &Manifest::parse(KCM_POD)?).await?;
     let install = "helm upgrade --install shoal deploy/chart -n kube-system --set replicas=1";
     terminal.refuses(install, "gives nodes their pod ranges").await?;
     cluster.delete::<Pod>(SYSTEM, "kube-controller-manager-node-0").await?;
@@ -116,11 +122,36 @@ async fn every_option_installs_and_keys_come_from_the_nodes() -> Result<()> {
         "networkPolicy": {"peers": [{"ipBlock": {"cidr": "198.18.0.0/15"}}]},
         "serviceMonitor": {"enabled": true, "labels": {"release": "prometheus"}},
         "autoscaling": {"enabled": true},
+        "image": {"digest": format!("sha256:{:064}", 0)},
+        "priorityClassName": "system-cluster-critical",
+        "tolerations": [{"key": "mine", "operator": "Exists"}],
+        "affinity": {"podAntiAffinity": {}},
+        "hostNetwork": true,
+        "podAnnotations": {"team": "core"},
+        "extraVolumes": [{"name": "scratch", "emptyDir": {}}],
+        "extraVolumeMounts": [{"name": "scratch", "mountPath": "/scratch"}],
+        "localApiServerPort": 8443,
+        "podDisruptionBudget": {"maxUnavailable": "50%"},
     });
     std::fs::write(terminal.dir.path().join("all.json"), values.to_string())?;
     let notes = terminal.run(&format!("{install} -f all.json")).await?;
     assert!(notes.contains("will sign no certificate requests"), "{notes}");
     cluster.wait_for::<StatefulSet>(SYSTEM, "shoal", "/status/readyReplicas", 1).await?;
+    let pod = cluster.get::<Pod>(SYSTEM, "shoal-0").await?;
+    let expected = [
+        ("/metadata/annotations/team", json!("core")),
+        ("/spec/priorityClassName", json!("system-cluster-critical")),
+        ("/spec/tolerations/5/key", json!("mine")),
+        ("/spec/affinity/podAntiAffinity", json!({})),
+        ("/spec/hostNetwork", json!(true)),
+        ("/spec/containers/0/image", json!(format!("registry.example/shoal:0.1.0@sha256:{:064}", 0))),
+        ("/spec/containers/0/env/4/value", json!("$(HOST_IP):8443")),
+        ("/spec/containers/0/volumeMounts/2/mountPath", json!("/scratch")),
+    ];
+    for (pointer, value) in expected {
+        assert_eq!(pod.pointer(pointer), Some(&value), "{pointer}");
+    }
+    assert_eq!(cluster.get::<PodDisruptionBudget>(SYSTEM, "shoal").await?["spec"]["maxUnavailable"], "50%");
     let controllers = until("the replica to name its controllers", async || {
         let ring = cluster.ring().await?;
         Ok(format!("{:?}", ring.members.first().context("no member")?.controllers))

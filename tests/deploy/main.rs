@@ -1,8 +1,7 @@
-//! The chart, the kustomize manifests and the operator's manual, with real helm, kustomize and kubectl.
+//! The chart, the kustomize manifests and the commands that adopt them, with real helm, kustomize and kubectl.
 
 mod chart;
-mod kubelet;
-mod manual;
+mod transfer;
 
 use std::path::Path;
 use std::process::Command;
@@ -13,6 +12,27 @@ use tempfile::TempDir;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const SYSTEM: &str = "kube-system";
+
+/// How a kubelet reports KCM. No process runs for it.
+const KCM_POD: &str = "
+apiVersion: v1
+kind: Pod
+metadata: {name: kube-controller-manager, namespace: kube-system, labels: {component: kube-controller-manager}}
+spec:
+  containers:
+    - name: kube-controller-manager
+      image: registry.example/kube-controller-manager
+      command:
+        - kube-controller-manager
+        - --allocate-node-cidrs=true
+        - --cluster-cidr=10.244.0.0/16
+        - --node-monitor-grace-period=40s
+        - --use-service-account-credentials=true
+        - --root-ca-file=/pki/ca.crt
+        - --service-account-private-key-file=/pki/sa.key
+      volumeMounts: [{name: pki, mountPath: /pki}]
+  volumes: [{name: pki, hostPath: {path: /etc/kubernetes/pki}}]
+";
 
 /// An operator's terminal: a directory that has `deploy/`, with `shoal` on the PATH and no cluster but the test's.
 struct Terminal {

@@ -23,6 +23,14 @@ labels:
   {{- include "shoal.labels" . | nindent 2 }}
 {{- end }}
 
+{{/* The keys' files, as JSON. `helm upgrade --reuse-values` from an earlier release lacks the value. */}}
+{{- define "shoal.keyFiles" -}}
+{{- $usual := dict "rootCa" "ca.crt" "signingCert" "ca.crt" "signingKey" "ca.key" "serviceAccountKey" "sa.key" }}
+{{- $files := merge (dict) (.Values.keys.files | default dict) $usual }}
+{{- if not .Values.keys.signCertificates }}{{ $files = omit $files "signingCert" "signingKey" }}{{ end }}
+{{- toJson $files }}
+{{- end }}
+
 {{/* Refuses values under which the cluster would lose a controller, or could not bring shoal back. */}}
 {{- define "shoal.validate" -}}
 {{- if not (or .Values.keys.secret .Values.keys.hostPath) }}
@@ -54,7 +62,7 @@ labels:
       {{- $container := first .spec.containers }}
       {{- $words := concat ($container.command | default list) ($container.args | default list) }}
       {{- if or (has "--allocate-node-cidrs=true" $words) (has "--allocate-node-cidrs" $words) }}
-        {{- fail (printf "%s gives nodes their pod ranges, and shoal would not: copy its --allocate-node-cidrs, --cluster-cidr and --service-cluster-ip-range to extraArgs" .metadata.name) }}
+        {{- fail (printf "%s gives nodes their pod ranges, and shoal would not: copy its --allocate-node-cidrs, --cluster-cidr and --service-cluster-ip-range to extraArgs, as `shoal values` does" .metadata.name) }}
       {{- end }}
     {{- end }}
   {{- end }}

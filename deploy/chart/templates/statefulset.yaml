@@ -1,6 +1,7 @@
 {{- include "shoal.validate" . -}}
-{{- $keys := list "ca.crt" "sa.key" }}
-{{- if .Values.keys.signCertificates }}{{ $keys = append $keys "ca.key" }}{{ end -}}
+{{- $files := include "shoal.keyFiles" . | fromJson }}
+{{- $keys := values $files | uniq | sortAlpha }}
+{{- $image := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) -}}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -18,9 +19,16 @@ spec:
     metadata:
       labels:
         {{- include "shoal.selector" . | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: shoal
-      priorityClassName: system-cluster-critical
+      priorityClassName: {{ dig "priorityClassName" "system-node-critical" .Values.AsMap | quote }}
+      {{- if .Values.hostNetwork }}
+      hostNetwork: true
+      {{- end }}
       enableServiceLinks: false
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets:
@@ -30,12 +38,21 @@ spec:
       nodeSelector:
         {{- toYaml . | nindent 8 }}
       {{- end }}
+      {{- with .Values.affinity }}
+      affinity:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       tolerations:
         - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
         - {key: CriticalAddonsOnly, operator: Exists}
         # Only a controller manager lifts these taints, so they must not keep one from starting.
         - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
         - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists, effect: NoSchedule}
+        # An evicted replica may return to a cordoned node. Otherwise the budget would block the drain of the only one.
+        - {key: node.kubernetes.io/unschedulable, operator: Exists, effect: NoSchedule}
+        {{- with .Values.tolerations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       topologySpreadConstraints:
         {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
         - topologyKey: {{ . }}
@@ -58,7 +75,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: shoal
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ list $image .Values.image.digest | compact | join "@" | quote }}
           args:
             - run
             - --identity=$(POD_NAME)
@@ -66,11 +83,11 @@ spec:
             - --use-service-account-credentials=true
             - --leader-elect={{ .Values.leaderElect }}
             - {{ printf "--controllers=%s" .Values.controllers | quote }}
-            - --root-ca-file=/etc/shoal/keys/ca.crt
-            - --service-account-private-key-file=/etc/shoal/keys/sa.key
+            - {{ print "--root-ca-file=/etc/shoal/keys/" $files.rootCa | quote }}
+            - {{ print "--service-account-private-key-file=/etc/shoal/keys/" $files.serviceAccountKey | quote }}
             {{- if .Values.keys.signCertificates }}
-            - --cluster-signing-cert-file=/etc/shoal/keys/ca.crt
-            - --cluster-signing-key-file=/etc/shoal/keys/ca.key
+            - {{ print "--cluster-signing-cert-file=/etc/shoal/keys/" $files.signingCert | quote }}
+            - {{ print "--cluster-signing-key-file=/etc/shoal/keys/" $files.signingKey | quote }}
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
@@ -80,6 +97,14 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # These are variables and not flags, so that the image of an earlier release ignores them. /dev/shm lasts as
+            # long as the pod, like an emptyDir, and does not make `kubectl drain` ask for --delete-emptydir-data.
+            - {name: SHOAL_LOCK_FILE, value: /dev/shm/shoal.lock}
+            {{- with and (not (regexMatch "(^| )--(server|master|kubeconfig)=" (join " " .Values.extraArgs))) .Values.localApiServerPort }}
+            - name: HOST_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            - {name: SHOAL_PREFERRED_SERVER, value: "$(HOST_IP):{{ . }}"}
+            {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -102,27 +127,34 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           terminationMessagePolicy: FallbackToLogsOnError
-      {{- if .Values.keys.hostPath }}
           volumeMounts:
-            {{- range $keys }}
-            - {name: {{ replace "." "-" . }}, mountPath: /etc/shoal/keys/{{ . }}, readOnly: true}
+            {{- if .Values.keys.hostPath }}
+            {{- range $index, $key := $keys }}
+            - {name: key-{{ $index }}, mountPath: {{ print "/etc/shoal/keys/" $key | quote }}, readOnly: true}
             {{- end }}
-      # File by file, since the directory also holds etcd's and the API server's keys.
-      volumes:
-        {{- range $keys }}
-        - name: {{ replace "." "-" . }}
-          hostPath: {path: {{ printf "%s/%s" $.Values.keys.hostPath . | clean | quote }}, type: File}
-        {{- end }}
-      {{- else }}
-          volumeMounts:
+            {{- else }}
             - {name: keys, mountPath: /etc/shoal/keys, readOnly: true}
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
+        {{- if .Values.keys.hostPath }}
+        # File by file, since the directory also holds etcd's and the API server's keys.
+        {{- range $index, $key := $keys }}
+        - name: key-{{ $index }}
+          hostPath: {path: {{ printf "%s/%s" $.Values.keys.hostPath $key | clean | quote }}, type: File}
+        {{- end }}
+        {{- else }}
         - name: keys
           secret:
             secretName: {{ quote .Values.keys.secret }}
             defaultMode: 288 # 0440
             items:
               {{- range $keys }}
-              - {key: {{ . }}, path: {{ . }}}
+              - {key: {{ quote . }}, path: {{ quote . }}}
               {{- end }}
-      {{- end }}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

@@ -246,7 +246,7 @@ spec:
         app.kubernetes.io/component: replica
     spec:
       serviceAccountName: shoal
-      priorityClassName: system-cluster-critical
+      priorityClassName: "system-node-critical"
       enableServiceLinks: false
       nodeSelector:
         node-role.kubernetes.io/control-plane: ""
@@ -256,6 +256,8 @@ spec:
         # Only a controller manager lifts these taints, so they must not keep one from starting.
         - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
         - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists, effect: NoSchedule}
+        # An evicted replica may return to a cordoned node. Otherwise the budget would block the drain of the only one.
+        - {key: node.kubernetes.io/unschedulable, operator: Exists, effect: NoSchedule}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
@@ -287,15 +289,21 @@ spec:
             - --use-service-account-credentials=true
             - --leader-elect=true
             - "--controllers=*,bootstrapsigner,tokencleaner"
-            - --root-ca-file=/etc/shoal/keys/ca.crt
-            - --service-account-private-key-file=/etc/shoal/keys/sa.key
-            - --cluster-signing-cert-file=/etc/shoal/keys/ca.crt
-            - --cluster-signing-key-file=/etc/shoal/keys/ca.key
+            - "--root-ca-file=/etc/shoal/keys/ca.crt"
+            - "--service-account-private-key-file=/etc/shoal/keys/sa.key"
+            - "--cluster-signing-cert-file=/etc/shoal/keys/ca.crt"
+            - "--cluster-signing-key-file=/etc/shoal/keys/ca.key"
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # These are variables and not flags, so that the image of an earlier release ignores them. /dev/shm lasts as
+            # long as the pod, like an emptyDir, and does not make `kubectl drain` ask for --delete-emptydir-data.
+            - {name: SHOAL_LOCK_FILE, value: /dev/shm/shoal.lock}
+            - name: HOST_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            - {name: SHOAL_PREFERRED_SERVER, value: "$(HOST_IP):6443"}
           ports:
             - {name: grpc, containerPort: 10270}
             - {name: http, containerPort: 10271}
@@ -325,9 +333,9 @@ spec:
             secretName: "shoal-keys"
             defaultMode: 288 # 0440
             items:
-              - {key: ca.crt, path: ca.crt}
-              - {key: sa.key, path: sa.key}
-              - {key: ca.key, path: ca.key}
+              - {key: "ca.crt", path: "ca.crt"}
+              - {key: "ca.key", path: "ca.key"}
+              - {key: "sa.key", path: "sa.key"}
 ---
 # The built-in schema for leader election leaves out lists and watches, which the ring depends on. Without this one they
 # would queue behind the controllers' own writes.

@@ -61,7 +61,7 @@ impl Report {
         };
         let (mut unchecked, mut writes) = (Vec::from_iter(skipped.into_iter().map(to_unchecked)), Vec::new());
         unserved.retain(|name| !lack_files.contains(&name.as_str()));
-        let reason = "its files are not on this machine";
+        let reason = "the check does not have its files";
         unchecked.extend(lack_files.iter().map(|&controller| Unchecked {
             controller,
             key: None,

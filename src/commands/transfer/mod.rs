@@ -6,7 +6,7 @@ mod lease;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use shoal_operator::internal::{ClusterFlags, emit, members, plain};
+use shoal_operator::internal::{ClusterFlags, emit, plain};
 use shoal_shard::kcm_lease::{HAND_BACK, HAND_OVER};
 use shoal_shard::{KcmHolder, RingId, RingView, inspect};
 use tokio::time::{sleep, timeout};
@@ -70,7 +70,8 @@ pub async fn take_over(args: Args) -> Result<()> {
     let is_working = |ring: &RingView| ring.kcm == KcmHolder::Mesh && ring.unowned.is_empty();
     let ring = until(&client, &ring.ring, START_TIMEOUT, is_working).await;
     let ring = ring.context("the replicas did not start working; see `shoal shards` and their logs")?;
-    emit(&format!("{}\nshoal is in charge.", members(&ring))).map(drop)
+    let ready = ring.members.iter().filter(|member| member.ready).count();
+    say(&format!("shoal is in charge. Ready replicas: {ready}. `shoal handback` undoes this."))
 }
 
 pub async fn hand_back(args: Args) -> Result<()> {

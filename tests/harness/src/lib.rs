@@ -25,7 +25,9 @@ pub use crate::cluster::Cluster;
 pub use crate::collector::{Collector, Otlp};
 pub use crate::fixtures::{daemon_set, deployment, pod_template, replica_set, stateful_set};
 pub use crate::objects::{Kind, name};
-pub use crate::replica::{Replica, WriteOrigin, agent_field, shoal, shoal_at, shoal_with_file_limit};
+pub use crate::replica::{
+    Replica, WriteOrigin, agent_field, optimised_shoal, shoal, shoal_at, shoal_with_file_limit,
+};
 
 /// Waits until `check` succeeds. The limit is generous, as it bounds only a failure.
 pub async fn until<T>(what: &str, check: impl AsyncFnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::ops::Deref;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -16,6 +17,23 @@ use tokio::net::TcpStream;
 pub fn shoal() -> Command {
     let program = std::env::var_os("SHOAL_PROGRAM").or_else(|| std::env::var_os("CARGO_BIN_EXE_shoal"));
     shoal_at(program.expect("run this through `cargo test` or `cargo bench`"))
+}
+
+/// Builds shoal as `cargo install` does, unless `SHOAL_PROGRAM` names a build. It takes the test's `CARGO_TARGET_TMPDIR`.
+pub fn optimised_shoal(target_tmp: &str) -> Result<PathBuf> {
+    if let Some(program) = std::env::var_os("SHOAL_PROGRAM") {
+        return Ok(program.into());
+    }
+    let target = Path::new(target_tmp).parent().context("no target directory")?;
+    let mut build = Command::new(env!("CARGO"));
+    build.args(["build", "--release", "--locked", "--bin=shoal", "--target-dir"]).arg(target);
+    // Cargo sets these for a test. Some build scripts watch them, and would have everything compiled again.
+    let is_for_tests = |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for name in std::env::vars().map(|(name, _)| name).filter(is_for_tests) {
+        build.env_remove(name);
+    }
+    ensure!(build.status()?.success(), "cannot build shoal");
+    Ok(target.join("release/shoal"))
 }
 
 /// The same as [`shoal`], under a soft limit on open files.

@@ -1,0 +1,72 @@
+//! shoal's image and chart on kubeadm clusters with real kubelets, containerd and kube-proxy.
+//!
+//! `cluster.sh` makes the nodes. The steps are shell functions that run on the first of them, as an operator's commands do.
+
+mod manuals;
+mod real_cluster;
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use self::real_cluster::RealCluster;
+
+/// From the SIGKILL of a replica until one of its keys has been reconciled by another.
+const MAX_FAILOVER: Duration = Duration::from_millis(2500);
+
+#[test]
+fn workloads_are_served_through_joins_rollouts_and_drains() -> Result<()> {
+    let cluster = RealCluster::start("workloads")?;
+    cluster.sh("adopt; replicas_are_spared_by_the_oom_killer; replicas_dial_their_own_node")?;
+    cluster.join("w1")?;
+    cluster.join("w2")?;
+    cluster.sh("start_app")?;
+    cluster.under_traffic(|| {
+        cluster.sh("roll_app; roll_app; roll_shoal; drain w1; kubectl uncordon w1; roll_app")?;
+        cluster.control(&["kubelet", "w2", "stop"])?;
+        cluster.sh("app_leaves w2")?;
+        cluster.control(&["kubelet", "w2", "start"])?;
+        cluster.sh("node_returns w2; drain cp; ring_has 3; roll_app; kubectl uncordon cp")
+    })?;
+    cluster.sh("in_charge shoal").map(drop)
+}
+
+#[test]
+fn peers_take_over_as_soon_as_a_killed_replica_restarts() -> Result<()> {
+    let cluster = RealCluster::start("failover")?;
+    cluster.sh("adopt")?;
+    for replica in ["shoal-0", "shoal-1", "shoal-2"] {
+        let millis = cluster.sh(&format!("failover_millis {replica}"))?;
+        let took = Duration::from_millis(millis.trim().parse()?);
+        println!("measured | SIGKILL of {replica} | {took:?}");
+        ensure!(took <= MAX_FAILOVER, "the keys of {replica} waited for {took:?}");
+    }
+    cluster.sh("in_charge shoal").map(drop)
+}
+
+#[test]
+fn one_of_three_control_planes_loses_power() -> Result<()> {
+    let cluster = RealCluster::start("power")?;
+    for node in ["cp2", "cp3"] {
+        cluster.control(&["join", node, "--control-plane"])?;
+    }
+    cluster.sh("allow_workloads_on_control_planes; adopt_with_a_secret; one_replica_on_each_node")?;
+    for node in ["cp", "cp2", "cp3"] {
+        cluster.sh_on(node, "replicas_dial_their_own_node")?;
+    }
+    cluster.sh("create_canaries")?;
+    cluster.control(&["power", "cp3", "off"])?;
+    let millis = cluster.sh("canaries_millis")?;
+    println!("measured | a control plane loses power | {} ms", millis.trim());
+    cluster.sh("in_charge shoal; ring_has 2; node_is cp3 Unknown")?;
+    cluster.control(&["power", "cp3", "on"])?;
+    cluster.sh("node_is cp3 True; ring_has 3; in_charge shoal; controllers_work").map(drop)
+}
+
+#[test]
+fn conformance_scenarios_that_need_containers() -> Result<()> {
+    let cluster = RealCluster::start("conformance")?;
+    cluster.join("w1")?;
+    cluster.sh("in_charge kcm; conformance 0")?;
+    cluster.sh("adopt; conformance 0; conformance 0.04; in_charge shoal").map(drop)
+}
