@@ -26,9 +26,7 @@ async fn control_passes_only_when_nothing_is_harmed_or_lost() -> Result<()> {
     terminal.refuses("shoal values", "no pod in kube-system has the label").await?;
     terminal.refuses("shoal takeover --yes", "there is no ring").await?;
     let kcm_pod = cluster.nodes().run_static_pod("node-0", &Manifest::parse(KCM_POD)?).await?;
-    terminal.run("shoal values > values.yaml; shoal check --flags-from-kcm").await?;
-    let report = terminal.run("shoal check --flags-from-kcm --controllers=-job -o json").await;
-    assert!(report.is_ok_and(|it| it.contains(r#""job-controller""#)));
+    terminal.run("shoal values > values.yaml").await?;
 
     install(&cluster, &terminal, "--set 'extraArgs={--allocate-node-cidrs=false}'").await?;
     for expected in ["runs node-ipam-controller, and shoal does not", "--node-monitor-grace-period is 40s in"]
@@ -36,6 +34,8 @@ async fn control_passes_only_when_nothing_is_harmed_or_lost() -> Result<()> {
         terminal.refuses("shoal takeover --yes", expected).await?;
     }
     install(&cluster, &terminal, "").await?;
+    let report = terminal.run("shoal check --flags-from-kcm --controllers='*,-job' -o json").await?;
+    assert!(report.contains(r#""unserved":["job-controller""#), "{report}");
 
     let web = replica_set("web", 0);
     cluster.create::<ReplicaSet>("default", &web).await?;

@@ -6,6 +6,7 @@ mod report;
 use std::fs::File;
 
 use anyhow::{Result, ensure};
+use clap::parser::ValueSource;
 use clap::{Args as _, FromArgMatches};
 use shoal_operator::internal::{OutputFormat, stop_requested};
 
@@ -54,15 +55,21 @@ async fn with_kcm_flags(args: &Args) -> Result<(Args, Vec<&'static str>)> {
     let readable = |(flag, file): (String, String)| {
         Some((flag, pod.host_path(&file).filter(|it| File::open(it).is_ok())?))
     };
-    let (flags, lack_files) = match flags.files().into_iter().map(readable).collect::<Option<Vec<_>>>() {
+    let (mut flags, lack_files) = match flags.files().into_iter().map(readable).collect::<Option<Vec<_>>>() {
         Some(files) => {
             flags.0.extend(files);
             (flags, Vec::new())
         }
         None => flags.without_files()?,
     };
-    let own = run::normalize_flags(std::env::args_os()).skip(2);
+    let own = Vec::from_iter(run::normalize_flags(std::env::args_os()).skip(2));
     let command = Args::augment_args(clap::Command::new("shoal check").no_binary_name(true));
+    // Of other repeated flags the last counts, but these lists would be joined.
+    if command.clone().try_get_matches_from(&own)?.value_source("controllers")
+        == Some(ValueSource::CommandLine)
+    {
+        flags.0.remove("controllers");
+    }
     let matches = command.try_get_matches_from(flags.words().map(Into::into).chain(own))?;
     Ok((Args::from_arg_matches(&matches)?, lack_files))
 }
