@@ -58,6 +58,10 @@ nodeSelector:
 # These add to the tolerations without which a replica could not stand in for kube-controller-manager.
 tolerations: []
 affinity: {}
+# An evicted replica may start again on the node that is being drained, and goes on running there as
+# kube-controller-manager does. Without this the budget blocks the drain of a lone control plane. With several, set it to
+# false, so that a drain moves the replica.
+runOnCordonedNodes: true
 # It is kube-controller-manager's class. With any other, a replica is among the first that the OOM killer picks.
 priorityClassName: system-node-critical
 # For a cluster whose pod network needs a controller manager to start. Each replica then needs a node of its own, and no

@@ -13,6 +13,7 @@ const KCM: &str = "kube-controller-manager";
 /// kubeadm sets the first label, and kOps the second.
 const KCM_SELECTORS: [&str; 2] = ["component=kube-controller-manager", "k8s-app=kube-controller-manager"];
 pub const NO_KCM: &str = "no pod in kube-system has the label component=kube-controller-manager";
+pub const IGNORES_LEASE: &str = "has --leader-elect=false, so it would act beside shoal; set it to true";
 
 pub struct ManagerPod {
     pod: Pod,
@@ -36,11 +37,12 @@ impl ManagerPod {
     }
 
     /// A pod of KCM whose controller flags all the others have too, and its command line, which shoal accepts.
-    pub async fn representative_kcm(client: &kube::Client) -> Result<(Self, CommandLine)> {
-        let mut pods = Self::of_kcm(client).await?.into_iter();
+    pub fn representative_kcm(pods: Vec<Self>) -> Result<(Self, CommandLine)> {
+        let mut pods = pods.into_iter();
         let first = pods.next().with_context(|| format!("{NO_KCM}; copy its flags by hand"))?;
         let line = first.command_line()?;
         ensure!(line.refusal.is_none(), "{}: {}", first.name(), line.refusal.unwrap_or_default());
+        ensure!(line.flags.leader_elects()?, "{} {IGNORES_LEASE}", first.name());
         for other in pods {
             let theirs = other.command_line()?.flags;
             let mut names = line.flags.0.keys().chain(theirs.0.keys());
@@ -146,6 +148,20 @@ pub mod tests {
             assert_eq!(found(container).unwrap(), flag);
         }
         assert!(found(json!({"command": ["sh", "-c", format!("{KCM} {flag}")]})).is_err());
+    }
+
+    #[test]
+    fn no_pod_represents_a_kcm_that_shoal_cannot_stand_in_for() {
+        let cases = [
+            (vec![], "no pod in kube-system"),
+            (vec![kcm("--leader-elect=false")], "would act beside shoal"),
+            (vec![kcm("--enable-leader-migration")], "is refused"),
+            (vec![kcm("-v=2"), kcm("--controllers=job")], "differ in --controllers"),
+        ];
+        for (pods, expected) in cases {
+            assert!(ManagerPod::representative_kcm(pods).is_err_and(|it| it.to_string().contains(expected)));
+        }
+        assert!(ManagerPod::representative_kcm(vec![kcm("-v=2"), kcm("")]).is_ok());
     }
 
     #[test]

@@ -30,8 +30,11 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let client = args.target.client().await?;
-    let (pod, line) = ManagerPod::representative_kcm(&client).await?;
+    let pods = ManagerPod::of_kcm(&client).await?;
+    let is_lone = pods.len() == 1;
+    let (pod, line) = ManagerPod::representative_kcm(pods)?;
     let mut values = values(&pod, line.flags)?;
+    values["runOnCordonedNodes"] = is_lone.into();
     let slice = Api::<EndpointSlice>::namespaced(client, "default").get_opt("kubernetes").await;
     let slice = slice.context("cannot read the API servers' EndpointSlice, default/kubernetes")?;
     if let Some(port) = slice.and_then(|slice| slice.ports?.first()?.port) {

@@ -13,6 +13,8 @@ use self::real_cluster::RealCluster;
 
 /// From the SIGKILL of a replica until one of its keys has been reconciled by another.
 const MAX_FAILOVER: Duration = Duration::from_millis(2500);
+/// Nothing proves a machine dead, and etcd may have to elect a leader before the replica's Lease can expire.
+const MAX_POWER_FAILOVER: Duration = Duration::from_secs(20);
 
 #[test]
 fn workloads_are_served_through_joins_rollouts_and_drains() -> Result<()> {
@@ -57,10 +59,14 @@ fn one_of_three_control_planes_loses_power() -> Result<()> {
     cluster.sh("create_canaries")?;
     cluster.control(&["power", "cp3", "off"])?;
     let millis = cluster.sh("canaries_millis")?;
-    println!("measured | a control plane loses power | {} ms", millis.trim());
+    let took = Duration::from_millis(millis.trim().parse()?);
+    println!("measured | a control plane loses power | {took:?}");
+    ensure!(took <= MAX_POWER_FAILOVER, "some keys waited for {took:?}");
     cluster.sh("in_charge shoal; ring_has 2; node_is cp3 Unknown")?;
     cluster.control(&["power", "cp3", "on"])?;
-    cluster.sh("node_is cp3 True; ring_has 3; in_charge shoal; controllers_work").map(drop)
+    cluster
+        .sh("node_is cp3 True; ring_has 3; in_charge shoal; controllers_work; drain_moves_the_replica cp2")
+        .map(drop)
 }
 
 #[test]

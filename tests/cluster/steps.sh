@@ -207,6 +207,12 @@ stop_traffic() {
 
 drain() { kubectl drain "$1" --ignore-daemonsets --timeout=4m; }
 
+drain_moves_the_replica() {
+  drain "$1"
+  ring_has 3
+  prints "" kubectl -n kube-system get pods -l app.kubernetes.io/name=shoal --field-selector "spec.nodeName=$1" -o name
+}
+
 node_is() { kubectl wait "--for=condition=Ready=$2" "node/$1" --timeout=5m; }
 
 app_pods_on() { kubectl -n shop get pods --field-selector "spec.nodeName=$1" -o name; }
@@ -232,6 +238,7 @@ create_canaries() {
       selector: {matchLabels: {app: $name}}, template: {metadata: {labels: {app: $name}},
       spec: {schedulerName: "none", containers: [{name: "app", image: "none"}]}}}}'
   done | kubectl apply -f - >&2
+  kubectl wait '--for=jsonpath={.status.replicas}=0' replicasets --all --timeout=1m >&2
 }
 
 canaries_millis() {

@@ -124,7 +124,7 @@ async fn check(
     }
 }
 
-/// A new connection, whose server is ready.
+/// A new connection, whose server is ready. The preferred server is no better than itself, however ready it is.
 async fn search(pool: &Pool, old: &Http2Connection) -> Result<Arc<Http2Connection>, BoxError> {
     let attempt = |tries_preferred| async move {
         let permit = timeout(ANSWER_TIMEOUT, BUDGET.on_trial()).await?;
@@ -135,7 +135,7 @@ async fn search(pool: &Pool, old: &Http2Connection) -> Result<Arc<Http2Connectio
         Ok(new)
     };
     // A server that knows that it is not ready says so at once, and the balancer may then choose another.
-    match first_success(attempt).await {
+    match first_success(|is_first| attempt(is_first && !old.is_preferred)).await {
         Err(_) => first_success(|_| attempt(false)).await,
         found => found,
     }

@@ -38,6 +38,8 @@ const INITIAL_MAX_STREAMS: usize = 100;
 
 pub(super) struct Http2Connection {
     pub sender: http2::SendRequest<Body>,
+    /// It leads to the preferred server, and not to the usual address.
+    pub is_preferred: bool,
     max_streams: Arc<AtomicUsize>,
     pub watches: AtomicUsize,
     /// The open streams that are not watches.
@@ -73,13 +75,13 @@ impl Http2Connection {
             connect.await.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))?
         };
         let preferred = connectors.preferred.as_ref().filter(|_| tries_preferred);
-        let stream = match OptionFuture::from(preferred.map(connect)).await {
-            Some(Ok(stream)) => stream,
+        let (stream, is_preferred) = match OptionFuture::from(preferred.map(connect)).await {
+            Some(Ok(stream)) => (stream, true),
             failed => {
                 failed
                     .and_then(Result::err)
                     .inspect(|error| debug!(%error, "cannot reach the preferred server"));
-                connect(&connectors.server).await?
+                (connect(&connectors.server).await?, false)
             }
         };
         if !stream.connected().is_negotiated_h2() {
@@ -113,6 +115,7 @@ impl Http2Connection {
         let (watches, requests, has_progressed, authorization, replace) = Default::default();
         Ok(Some(Arc::new(Self {
             sender,
+            is_preferred,
             max_streams,
             watches,
             requests,

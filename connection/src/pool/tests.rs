@@ -184,8 +184,16 @@ async fn the_preferred_server_is_used_only_while_it_works() {
         Pool::new(Connectors::new(&config).unwrap())
     };
     let first = pool();
-    let (number, watch) = open_watch(&first).await;
+    let (number, mut watch) = open_watch(&first).await;
     assert!(number < USUAL);
+    // A cache that lags asks for another server, and later for another again.
+    for is_usual in [true, false] {
+        first.reconnect();
+        until_broken(watch).await;
+        let (number, next) = open_watch(&first).await;
+        assert_eq!(number >= USUAL, is_usual);
+        watch = next;
+    }
     faults.unready.store(usize::MAX, Ordering::Relaxed);
     until_broken(watch).await;
     assert!(open_watch(&first).await.0 >= USUAL);

@@ -48,8 +48,9 @@ spec:
         # Only a controller manager lifts these taints, so they must not keep one from starting.
         - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
         - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists, effect: NoSchedule}
-        # An evicted replica may return to a cordoned node. Otherwise the budget would block the drain of the only one.
+        {{- if dig "runOnCordonedNodes" true .Values.AsMap }}
         - {key: node.kubernetes.io/unschedulable, operator: Exists, effect: NoSchedule}
+        {{- end }}
         {{- with .Values.tolerations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -100,7 +101,7 @@ spec:
             # These are variables and not flags, so that the image of an earlier release ignores them. /dev/shm lasts as
             # long as the pod, like an emptyDir, and does not make `kubectl drain` ask for --delete-emptydir-data.
             - {name: SHOAL_LOCK_FILE, value: /dev/shm/shoal.lock}
-            {{- with and (not (regexMatch "(^| )--(server|master|kubeconfig)=" (join " " .Values.extraArgs))) .Values.localApiServerPort }}
+            {{- with and (not (regexMatch "(^| )--(server|master|kubeconfig)=" (join " " .Values.extraArgs))) (dig "localApiServerPort" 6443 .Values.AsMap) }}
             - name: HOST_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
             - {name: SHOAL_PREFERRED_SERVER, value: "$(HOST_IP):{{ . }}"}

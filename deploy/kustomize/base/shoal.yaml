@@ -256,7 +256,6 @@ spec:
         # Only a controller manager lifts these taints, so they must not keep one from starting.
         - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
         - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists, effect: NoSchedule}
-        # An evicted replica may return to a cordoned node. Otherwise the budget would block the drain of the only one.
         - {key: node.kubernetes.io/unschedulable, operator: Exists, effect: NoSchedule}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname

@@ -228,7 +228,11 @@ impl KcmElector {
                 }
                 Some(OtherHolder { revision, since: now, duration: *duration })
             }
-            (None, Some(other_holder)) => Some(OtherHolder { revision, since: now, ..other_holder }),
+            (None, Some(OtherHolder { duration, .. })) => {
+                // A Lease that was handed back never expires, but that mark is deleted with it.
+                let duration = if duration == Duration::MAX { KCM_DURATION } else { duration };
+                Some(OtherHolder { revision, since: now, duration })
+            }
             _ => None,
         };
         self.known = Some(KnownLease { stored, sent, received: now });

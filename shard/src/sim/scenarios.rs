@@ -233,7 +233,11 @@ fn a_lease_that_was_handed_back_is_left_to_kcm_until_it_is_handed_over() -> Outc
     assign(&mut sim, kcm_lease::HAND_OVER);
     sim.run_until(seconds(17.0), Simulation::is_balanced)?;
     assert!(!sim.store.leases[&LeaseKey::Kcm].lease.annotations().contains_key(kcm_lease::HANDED_BACK));
-    Ok(())
+
+    assign(&mut sim, kcm_lease::HAND_BACK);
+    sim.run_until(seconds(5.0), |sim| sim.shares() == [0; 3])?;
+    sim.store.delete(LeaseKey::Kcm);
+    sim.run_until(seconds(17.0), Simulation::is_balanced).map(drop)
 }
 
 #[test]

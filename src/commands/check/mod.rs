@@ -50,7 +50,8 @@ pub async fn dry_run(
 
 /// The command line again, with KCM's flags before the user's; and the controllers whose files are not here.
 async fn with_kcm_flags(args: &Args) -> Result<(Args, Vec<&'static str>)> {
-    let (pod, line) = ManagerPod::representative_kcm(&args.run.target().client().await?).await?;
+    let (pod, line) =
+        ManagerPod::representative_kcm(ManagerPod::of_kcm(&args.run.target().client().await?).await?)?;
     let mut flags = line.flags;
     let readable = |(flag, file): (String, String)| {
         Some((flag, pod.host_path(&file).filter(|it| File::open(it).is_ok())?))

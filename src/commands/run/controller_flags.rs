@@ -116,6 +116,11 @@ impl ControllerFlags {
         Ok(Args::from_arg_matches(&matches(command::<Args>(), self.words())?)?)
     }
 
+    /// Whether it acts only while it holds KCM's Lease.
+    pub fn leader_elects(&self) -> Result<bool> {
+        Ok(self.args()?.election.leader_elect)
+    }
+
     /// The controllers that run.
     pub fn controllers(&self) -> Result<BTreeSet<&'static str>> {
         Ok(self.args()?.list_controllers()?.iter().filter(|it| it.enabled).map(|it| it.name).collect())

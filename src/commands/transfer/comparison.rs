@@ -18,6 +18,10 @@ pub struct Comparison {
     /// The controllers that only the ring runs.
     pub only_in_ring: BTreeSet<String>,
     pub has_ready_kcm: bool,
+    /// A pod of KCM that does not take part in the election.
+    pub unbound_kcm: Option<String>,
+    /// The Leases of a ring whose members have all died still say that they are ready, but their pods do not.
+    pub has_ready_replica: bool,
     /// The flags of one ready member.
     pub ring_flags: Option<ControllerFlags>,
 }
@@ -40,6 +44,7 @@ impl Comparison {
             let pod = pod.with_context(|| {
                 format!("{} is no pod of {NAMESPACE}, so its flags are not known", member.identity)
             });
+            comparison.has_ready_replica |= pod.as_ref().is_ok_and(|pod| pod.is_ready());
             let compared = pod.and_then(ManagerPod::command_line).and_then(|line| {
                 let flags = comparison.ring_flags.insert(line.flags).clone();
                 kcms.iter().try_for_each(|kcm| comparison.compare(kcm, &flags))
@@ -61,6 +66,9 @@ impl Comparison {
         let (name, line) = (kcm.name(), kcm.command_line()?);
         self.differences
             .extend(line.refusal.map(|refusal| format!("shoal cannot do as {name} does: {refusal}")));
+        if !line.flags.leader_elects()? {
+            self.unbound_kcm = Some(name.clone());
+        }
         for Difference { flag, values: [theirs, ours] } in line.flags.differences(ring)? {
             self.differences.insert(format!("{flag} is {theirs} in {name}, and {ours} in shoal"));
         }

@@ -1,7 +1,6 @@
 //! Moves kube-controller-manager's Lease from one manager to the other.
 //!
-//! The Lease first goes to a holder that does not exist, until the last one must have stopped acting. If the command is
-//! interrupted, that holder expires like any other.
+//! The Lease first goes to a holder that does not exist, until the last one must have stopped acting.
 
 use std::time::Duration;
 
@@ -13,7 +12,8 @@ use shoal_shard::kcm_lease::{HAND_BACK, HAND_OVER, HANDED_BACK, RECORD, holder_i
 use shoal_shard::{RingId, RingView};
 
 /// The duration of KCM's Lease by default, and the least that a ring counts on.
-const USUAL_SECONDS: i32 = 15;
+const USUAL_DURATION: Duration = Duration::from_secs(15);
+const MAX_ATTEMPTS: u32 = 10;
 
 pub struct KcmLease {
     api: Api<Lease>,
@@ -28,26 +28,19 @@ impl KcmLease {
 
     /// How long its present holder may go on acting once it has lost the Lease.
     pub async fn duration(&self) -> Result<Duration> {
-        let lease =
-            self.api.get(&self.name).await.with_context(|| format!("cannot read the Lease {}", self.name))?;
-        let seconds = lease.spec.and_then(|spec| spec.lease_duration_seconds).unwrap_or_default();
-        Ok(Duration::from_secs(seconds.max(USUAL_SECONDS).unsigned_abs().into()))
+        Ok(duration_of(&self.get().await?))
     }
 
     /// Assigns it to the ring just before it would expire, so that no standby KCM can come first.
-    pub async fn hand_over(&self, ring: &RingId, duration: Duration) -> Result<()> {
-        let longer = duration.as_secs() + USUAL_SECONDS as u64;
-        let fenced =
-            self.assign(HAND_OVER, longer, json!({"annotations": {RECORD: null, HANDED_BACK: null}})).await?;
+    pub async fn hand_over(&self, ring: &RingId) -> Result<()> {
+        let (fenced, duration) = self.fence(HAND_OVER, USUAL_DURATION, None).await?;
         tokio::time::sleep(duration).await;
-        let unchanged = json!({"resourceVersion": fenced.resource_version()});
-        self.assign(&holder_identity(ring), USUAL_SECONDS as u64, unchanged).await.map(drop)
+        self.assign(&fenced, &holder_identity(ring), USUAL_DURATION, None).await.map(drop)
     }
 
-    /// Takes it from the ring, and marks it so that only KCM takes it when it expires.
-    pub async fn hand_back(&self, duration: Duration) -> Result<()> {
-        let marked = json!({"annotations": {RECORD: null, HANDED_BACK: "true"}});
-        self.assign(HAND_BACK, duration.as_secs(), marked).await.map(drop)
+    /// Takes it from the ring, and marks it so that only KCM takes it when it expires. Returns how long that takes.
+    pub async fn hand_back(&self) -> Result<Duration> {
+        Ok(self.fence(HAND_BACK, Duration::ZERO, Some("true")).await?.1)
     }
 
     /// Says whether the ring must leave it to KCM, and leaves its holder alone.
@@ -56,9 +49,35 @@ impl KcmLease {
         self.patch(json!({"metadata": {"annotations": annotations}})).await.map(drop)
     }
 
-    async fn assign(&self, holder: &str, seconds: u64, metadata: Value) -> Result<Lease> {
-        let spec = json!({"holderIdentity": holder, "leaseDurationSeconds": seconds});
+    /// Gives it to a dummy for the last holder's duration, which it returns, and a `margin`.
+    async fn fence(&self, dummy: &str, margin: Duration, mark: Option<&str>) -> Result<(Lease, Duration)> {
+        let mut attempts = 1;
+        loop {
+            let last = self.get().await?;
+            let duration = duration_of(&last);
+            match self.assign(&last, dummy, duration + margin, mark).await {
+                // Its holder renews it every two seconds.
+                Err(error) if is_conflict(&error) && attempts < MAX_ATTEMPTS => attempts += 1,
+                fenced => return Ok((fenced?, duration)),
+            }
+        }
+    }
+
+    /// It fails if the Lease has changed since `base`.
+    async fn assign(
+        &self,
+        base: &Lease,
+        holder: &str,
+        duration: Duration,
+        mark: Option<&str>,
+    ) -> Result<Lease> {
+        let metadata = json!({"resourceVersion": base.resource_version(), "annotations": {RECORD: null, HANDED_BACK: mark}});
+        let spec = json!({"holderIdentity": holder, "leaseDurationSeconds": duration.as_secs()});
         self.patch(json!({"metadata": metadata, "spec": spec})).await
+    }
+
+    async fn get(&self) -> Result<Lease> {
+        self.api.get(&self.name).await.with_context(|| format!("cannot read the Lease {}", self.name))
     }
 
     async fn patch(&self, patch: Value) -> Result<Lease> {
@@ -67,4 +86,13 @@ impl KcmLease {
             format!("cannot write the Lease {}; `shoal shards` says who holds it", self.name)
         })
     }
+}
+
+fn duration_of(lease: &Lease) -> Duration {
+    let seconds = lease.spec.as_ref().and_then(|spec| u64::try_from(spec.lease_duration_seconds?).ok());
+    USUAL_DURATION.max(Duration::from_secs(seconds.unwrap_or_default()))
+}
+
+fn is_conflict(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 409)
 }

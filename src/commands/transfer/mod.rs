@@ -14,9 +14,13 @@ use tokio::time::{sleep, timeout};
 use self::comparison::Comparison;
 use self::lease::KcmLease;
 use super::check;
+use super::manager_pod::IGNORES_LEASE;
+use super::run::ControllerFlags;
 
 /// How long the next manager gets to start working, once the Lease is its to take.
 const START_TIMEOUT: Duration = Duration::from_secs(30);
+/// It ends a check that waits for a resource which cannot be listed.
+const CHECK_TIMEOUT: Duration = Duration::from_mins(5);
 const POLL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
@@ -42,8 +46,11 @@ pub async fn take_over(args: Args) -> Result<()> {
         "no ready replica waits for kube-controller-manager's Lease; install the chart with leaderElect=true, and wait \
          for its pods"
     );
-    let Comparison { differences, only_in_ring, ring_flags, .. } =
+    let Comparison { differences, only_in_ring, unbound_kcm, has_ready_replica, ring_flags, .. } =
         Comparison::of_cluster(&client, &ring).await?;
+    if let Some(name) = unbound_kcm {
+        bail!("{name} {IGNORES_LEASE}");
+    }
     let mut objections = Vec::from_iter(differences.into_iter().chain(only_in_ring));
     if ring.kcm == KcmHolder::Mesh {
         note(&objections)?;
@@ -52,21 +59,17 @@ pub async fn take_over(args: Args) -> Result<()> {
     if objections.is_empty() {
         say("shoal has the controllers and the settings of kube-controller-manager.")?;
     }
+    objections.extend((!has_ready_replica).then(|| "no pod of shoal is ready".into()));
     if let Some(flags) = ring_flags {
-        let (flags, lack_files) = flags.without_files()?;
-        let mut prepared = flags.args()?.with_target(args.target.clone()).prepare().await?;
-        prepared.unserved.clear();
-        // Catching signals for the check would keep Ctrl-C from ending the question below.
-        let report = check::dry_run(prepared, &lack_files, std::future::pending()).await?;
-        emit(&report.to_string())?;
-        objections.extend(report.objections);
+        let found = args.check(&flags).await;
+        objections.extend(found.unwrap_or_else(|error| vec![format!("the check failed: {error:#}")]));
     }
     let lease = KcmLease::of(client.clone(), &ring);
     let pause = lease.duration().await?;
     if !args.confirm("shoal", &ring, objections, pause)? {
         return Ok(());
     }
-    lease.hand_over(&ring.ring, pause).await?;
+    lease.hand_over(&ring.ring).await?;
     let is_working = |ring: &RingView| ring.kcm == KcmHolder::Mesh && ring.unowned.is_empty();
     let ring = until(&client, &ring.ring, START_TIMEOUT, is_working).await;
     let ring = ring.context("the replicas did not start working; see `shoal shards` and their logs")?;
@@ -77,14 +80,15 @@ pub async fn take_over(args: Args) -> Result<()> {
 pub async fn hand_back(args: Args) -> Result<()> {
     let (client, ring) = args.connect().await?;
     let lease = KcmLease::of(client.clone(), &ring);
-    if let Some(holder) = leading_kcm(&ring) {
+    let Comparison { differences, only_in_ring, has_ready_kcm, .. } =
+        Comparison::of_cluster(&client, &ring).await?;
+    // Without a ready pod, the holder may be a KCM that has died.
+    if let Some(holder) = leading_kcm(&ring).filter(|_| has_ready_kcm) {
         if !args.dry_run {
             lease.set_handed_back(true).await?;
         }
         return say(&format!("{holder} is in charge already."));
     }
-    let Comparison { differences, only_in_ring, has_ready_kcm, .. } =
-        Comparison::of_cluster(&client, &ring).await?;
     // This is the way out of trouble, so a setting that merely differs does not block it.
     note(&differences)?;
     let unready = (!has_ready_kcm).then(|| "no pod of kube-controller-manager is ready".into());
@@ -97,7 +101,8 @@ pub async fn hand_back(args: Args) -> Result<()> {
     )? {
         return Ok(());
     }
-    lease.hand_back(pause).await?;
+    say("If this is interrupted and nobody is in charge, run `shoal takeover --force`.")?;
+    let pause = lease.hand_back().await?;
     let is_taken = |ring: &RingView| ring.kcm == KcmHolder::Mesh || leading_kcm(ring).is_some();
     let taken = until(&client, &ring.ring, pause + START_TIMEOUT, is_taken).await;
     match taken.as_ref().map(leading_kcm) {
@@ -116,6 +121,17 @@ impl Args {
     async fn connect(&self) -> Result<(kube::Client, RingView)> {
         let client = self.target.client().await?;
         Ok((client.clone(), inspect(client, &self.target.ring()?).await?))
+    }
+
+    /// Prints the report of a dry run with the replicas' flags, and returns its objections.
+    async fn check(&self, flags: &ControllerFlags) -> Result<Vec<String>> {
+        let (flags, lack_files) = flags.without_files()?;
+        let mut prepared = flags.args()?.with_target(self.target.clone()).prepare().await?;
+        // The comparison with KCM covers these.
+        prepared.unserved.clear();
+        let report = check::dry_run(prepared, &lack_files, sleep(CHECK_TIMEOUT)).await?;
+        emit(&report.to_string())?;
+        Ok(report.objections)
     }
 
     /// Whether to go on. It fails if there is an objection, or if the user says no.
