@@ -24,8 +24,9 @@ async fn runs_on(scene: &Scene, set: &Object, nodes: &[String]) -> Result<Vec<Va
     let pods = scene.pods().wait(count, &ready()).await?;
     let used = Value::from_iter(pods.iter().map(|it| it["spec"]["nodeName"].clone()));
     expect(&used, &json!(nodes))?;
-    let status =
-        json!({"desiredNumberScheduled": count, "currentNumberScheduled": count, "numberReady": count});
+    // Upstream polls for the pods every second, and then reads this count only once.
+    set.within(2).wait(&json!({"status": {"currentNumberScheduled": count}})).await?;
+    let status = json!({"desiredNumberScheduled": count, "numberReady": count});
     set.reports(status).await?;
     Ok(pods)
 }

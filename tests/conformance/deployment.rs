@@ -58,7 +58,7 @@ async fn start(scene: &Scene, replicas: u32, strategy: Value) -> Result<(Object,
 /// A ReplicaSet with one available pod, for a Deployment to adopt.
 async fn orphan(scene: &Scene, annotations: Value) -> Result<Object> {
     let mut set = replica_set("web", 1);
-    set["metadata"]["annotations"] = annotations;
+    set["metadata"] = json!({"name": "web", "labels": {"app": "web"}, "annotations": annotations});
     set["spec"]["selector"]["matchLabels"]["made"] = "by-hand".into();
     set["spec"]["template"]["metadata"]["labels"]["made"] = "by-hand".into();
     let set = scene.create::<ReplicaSet>(set).await?;
@@ -131,8 +131,9 @@ async fn rolls_over_when_stuck(scene: &Scene) -> Result<()> {
 async fn scales_a_rollout_in_proportion(scene: &Scene) -> Result<()> {
     let (web, old) = start(scene, 10, json!({"rollingUpdate": {"maxSurge": 3, "maxUnavailable": 2}})).await?;
     web.patch(&with_image(json!({}), BROKEN)).await?;
-    old.reports(json!({"replicas": 8, "availableReplicas": 8})).await?;
+    web.reports(json!({})).await?;
     let new = at_revision(scene, &web, "2", BROKEN).await?.within(60);
+    old.reports(json!({"replicas": 8, "availableReplicas": 8})).await?;
     new.wait(&sized(5)).await?;
     new.expect(&json!({"status": {"availableReplicas": 0}})).await?;
     old.expect(&sized(8)).await?;

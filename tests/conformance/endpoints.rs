@@ -36,7 +36,7 @@ async fn come_and_go_with_a_service(scene: &Scene) -> Result<()> {
     slices.within(90).emptied().await
 }
 
-/// Waits until a Service has a subset and a slice for each backend, a pod with its port, and checks what they say.
+/// Waits until a Service has an address for each of these pods, and checks its port and its target.
 async fn serves(scene: &Scene, service: &str, backends: &[(&Value, u16)]) -> Result<()> {
     let counted = async || {
         let subsets = scene.all::<Endpoints>().named(service).get().await?["subsets"].take();
@@ -56,7 +56,8 @@ async fn serves(scene: &Scene, service: &str, backends: &[(&Value, u16)]) -> Res
     for (pod, port) in backends {
         let (ip, ports) =
             (&pod["status"]["podIP"], json!([{"name": "http", "port": port, "protocol": "TCP"}]));
-        let target = json!({"kind": "Pod", "namespace": scene.namespace, "name": name(pod), "uid": pod["metadata"]["uid"]});
+        let uid = &pod["metadata"]["uid"];
+        let target = json!({"kind": "Pod", "namespace": scene.namespace, "name": name(pod), "uid": uid});
         expect(&subsets, &json!([{"ports": ports, "addresses": [{"ip": ip, "targetRef": target}]}]))?;
         expect(&slices, &json!([{"ports": ports, "endpoints": [{"addresses": [ip], "targetRef": target}]}]))?;
     }
@@ -96,14 +97,16 @@ async fn list_the_matching_pods(scene: &Scene) -> Result<()> {
     serves(scene, "named", &both).await
 }
 
-/// A slice follows hand-made Endpoints through their creation, update and deletion, each within 12 s.
+/// A slice follows custom Endpoints through their creation, update and deletion, each within 12 s.
 async fn are_mirrored_into_a_slice(scene: &Scene) -> Result<()> {
     let (slices, mut manual) = (scene.all::<EndpointSlice>().within(12), service("manual"));
     manual["spec"]["selector"].take();
     scene.create::<Service>(manual).await?;
-    let at = |ip| json!({"metadata": {"name": "manual"}, "subsets": [{"addresses": [{"ip": ip}], "ports": [{"port": 80}]}]});
+    let subset = |ip| json!({"addresses": [{"ip": ip}], "ports": [{"port": 80}]});
+    let at = |ip| json!({"metadata": {"name": "manual"}, "subsets": [subset(ip)]});
     let mirrored = async |ip| {
-        let pattern = json!({"metadata": {"labels": {SERVICE: "manual"}}, "ports": [{"port": 80}], "endpoints": [{"addresses": [ip]}]});
+        let mut pattern = json!({"ports": [{"port": 80}], "endpoints": [{"addresses": [ip]}]});
+        pattern["metadata"]["labels"][SERVICE] = "manual".into();
         let slice = slices.wait(1, &pattern).await?.remove(0);
         let lists = [&slice["ports"], &slice["endpoints"], &slice["endpoints"][0]["addresses"]];
         ensure!(lists.iter().all(|it| items(it).len() == 1), "the slice has more: {slice}");

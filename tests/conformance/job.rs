@@ -1,14 +1,13 @@
 //! 13 of the 14 tests of upstream's `test/e2e/apps/job.go`. The other needs containers that restart.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use futures::future::try_join_all;
-use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
 use serde_json::{Value, json};
 use shoal_harness::{name, pod_template};
 use shoal_sandbox::annotations::{EXIT_AFTER, EXIT_CODE};
 
-use crate::support::{Object, Scene, Watch, expect, items, owned_by, ready, refused, scenarios, workload};
+use crate::support::{Object, Scene, Watch, expect, fits, owned_by, ready, scenarios, workload};
 
 scenarios! {
     Parallel: gives_each_index_a_hostname, fails_at_a_fatal_exit_code, forgives_evictions, succeeds_with_all_indexes,
@@ -18,6 +17,10 @@ scenarios! {
 }
 
 const INDEX: &str = "batch.kubernetes.io/job-completion-index";
+
+/// The type and the reason of the condition that ends a Job.
+type End = [&'static str; 2];
+const COMPLETE: End = ["Complete", "CompletionsReached"];
 
 /// A Job whose pods run until a scenario ends them.
 pub fn endless_job(parallelism: u32, completions: u32) -> Value {
@@ -47,24 +50,13 @@ fn odd_ones_fail(index: u8) -> u8 {
 }
 
 /// Ends each new pod with the exit code for its index, until the Job has the condition `end`. Returns its status.
-async fn finish(
-    job: &Object,
-    mut pods: Watch,
-    mut code: impl FnMut(u8) -> u8,
-    end: [&str; 2],
-) -> Result<Value> {
+async fn finish(job: &Object, mut pods: Watch, mut code: impl FnMut(u8) -> u8, end: End) -> Result<Value> {
     let containers = async {
         loop {
-            let event = pods.next().await?;
-            if event["type"] == "ADDED" {
-                let index =
-                    event["object"]["metadata"]["annotations"][INDEX].as_str().unwrap_or("0").parse()?;
-                let exit = json!({EXIT_AFTER: "200ms", EXIT_CODE: code(index).to_string()});
-                // The controller may have deleted the pod already.
-                if let Err(error) = pods.collection.named(name(&event["object"])).annotate(exit).await {
-                    refused::<()>(Err(error), 404, "not found")?;
-                }
-            }
+            let pod = pods.sees("ADDED", &json!({})).await?;
+            let index = pod["metadata"]["annotations"][INDEX].as_str().unwrap_or("0").parse()?;
+            let exit = json!({EXIT_AFTER: "200ms", EXIT_CODE: code(index).to_string()});
+            pods.collection.named(name(&pod)).steer(exit).await?;
         }
     };
     let ended = json!({"status": {"conditions": [{"type": end[0], "reason": end[1], "status": "True"}]}});
@@ -74,12 +66,10 @@ async fn finish(
     }
 }
 
-async fn run(scene: &Scene, job: Value, code: impl FnMut(u8) -> u8, end: [&str; 2]) -> Result<Value> {
+async fn run(scene: &Scene, job: Value, code: impl FnMut(u8) -> u8, end: End) -> Result<Value> {
     let pods = scene.pods().watch().await?;
     finish(&scene.create::<Job>(job).await?, pods, code, end).await
 }
-
-const COMPLETE: [&str; 2] = ["Complete", "CompletionsReached"];
 
 /// Creates a Job, and returns it and one of its two pods once both run.
 async fn start(scene: &Scene) -> Result<(Object, Object)> {
@@ -91,7 +81,8 @@ async fn start(scene: &Scene) -> Result<(Object, Object)> {
 async fn gives_each_index_a_hostname(scene: &Scene) -> Result<()> {
     expect(&run(scene, indexed(2, 4, json!({})), |_| 0, COMPLETE).await?, &json!({"succeeded": 4}))?;
     let pods = scene.pods().expect(4, &json!({"status": {"phase": "Succeeded"}})).await?;
-    let pod = |index| json!({"metadata": {"annotations": {INDEX: index}}, "spec": {"hostname": format!("work-{index}")}});
+    let spec = |index| json!({"hostname": format!("work-{index}")});
+    let pod = |index| json!({"metadata": {"annotations": {INDEX: index}}, "spec": spec(index)});
     expect(&pods.into(), &["0", "1", "2", "3"].map(pod).into())
 }
 
@@ -120,14 +111,8 @@ async fn forgives_evictions(scene: &Scene) -> Result<()> {
 }
 
 /// Runs a Job until its success policy is met. It must then have this status, and no pod left running.
-async fn succeeds(
-    scene: &Scene,
-    completions: u32,
-    rule: Value,
-    code: fn(u8) -> u8,
-    wanted: Value,
-) -> Result<()> {
-    let job = indexed(2, completions, json!({"successPolicy": {"rules": [rule]}}));
+async fn succeeds(scene: &Scene, indexes: u32, rule: Value, code: fn(u8) -> u8, wanted: Value) -> Result<()> {
+    let job = indexed(2, indexes, json!({"successPolicy": {"rules": [rule]}}));
     let status = run(scene, job, code, ["Complete", "SuccessPolicy"]).await?;
     let met = json!({"type": "SuccessCriteriaMet", "reason": "SuccessPolicy", "status": "True"});
     expect(&status, &json!({"conditions": [met], "active": 0}))?;
@@ -194,21 +179,17 @@ async fn adopts_and_releases_a_pod(scene: &Scene) -> Result<()> {
 /// A condition that a client patches into a running Job's status is still there for it to update.
 async fn keeps_a_foreign_condition(scene: &Scene) -> Result<()> {
     let status = start(scene).await?.0.part("status");
-    let own =
-        json!({"type": "Custom", "status": "True", "lastTransitionTime": format!("{:.0}", Timestamp::now())});
-    let patch = json!({"metadata": {"annotations": {"patched": "yes"}}, "status": {"conditions": [own]}});
+    let own = |time| json!([{"type": "Custom", "status": "True", "lastTransitionTime": time}]);
+    let (first, second) = (own("2025-01-01T00:00:00Z"), own("2025-01-02T00:00:00Z"));
+    let patch = json!({"metadata": {"annotations": {"patched": "yes"}}, "status": {"conditions": first}});
     expect(&status.merge(&patch).await?, &patch)?;
-    let later = format!("{:.0}", Timestamp::now() + jiff::SignedDuration::from_secs(1));
     let edit = |job: &mut Value| {
-        let mut conditions = job["status"]["conditions"].as_array_mut().into_iter().flatten();
-        if let Some(own) = conditions.find(|it| it["type"] == "Custom") {
-            own["lastTransitionTime"] = later.as_str().into();
+        // If the controller has dropped the condition, the update must not bring it back.
+        if fits(job, &patch) {
+            job["status"]["conditions"] = second.clone();
         }
     };
-    let updated = status.update(edit).await?;
-    let conditions = items(&updated["status"]["conditions"]);
-    let own = conditions.iter().find(|it| it["type"] == "Custom").context("the condition was dropped")?;
-    expect(own, &json!({"lastTransitionTime": later}))
+    expect(&status.update(edit).await?["status"]["conditions"], &second)
 }
 
 /// A suspended Job can be patched, is resumed by an update, completes, and goes with its collection.

@@ -31,7 +31,7 @@ async fn start(scene: &Scene, replicas: u32, policy: &str) -> Result<(Object, Va
 async fn probe(scene: &Scene, pods: &[&str], passes: bool) -> Result<()> {
     for pod in pods {
         let pod = scene.pods().named(pod);
-        pod.annotate(json!({READY: passes.to_string()})).await?;
+        pod.steer(json!({READY: passes.to_string()})).await?;
         if !passes {
             pod.wait(&json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}})).await?;
         }
@@ -139,7 +139,7 @@ async fn recreates_a_rejected_pod(scene: &Scene) -> Result<()> {
         watch.sees("DELETED", &json!({})).await?;
     }
     watch.sees("ADDED", &json!({})).await?;
-    pod.annotate(json!({PENDING: null})).await?;
+    pod.steer(json!({PENDING: null})).await?;
     pod.wait(&ready()).await.map(drop)
 }
 

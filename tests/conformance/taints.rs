@@ -24,7 +24,8 @@ async fn run_tolerant_pod(scene: &Scene, name: &str, node: &Object, seconds: u64
 }
 
 async fn taint(node: &Object) -> Result<()> {
-    let taint = json!({"key": KEY, "value": "now", "effect": "NoExecute", "timeAdded": format!("{:.0}", Timestamp::now())});
+    let now = format!("{:.0}", Timestamp::now());
+    let taint = json!({"key": KEY, "value": "now", "effect": "NoExecute", "timeAdded": now});
     node.update(|it| push(&mut it["spec"]["taints"], &taint)).await.map(drop)
 }
 

@@ -15,7 +15,8 @@ scenarios! {
 /// Creates a volume and a claim that fits only it, and returns the claim first.
 async fn pair(scene: &Scene, suffix: &str) -> Result<[Object; 2]> {
     let name = format!("{}-{suffix}", scene.id);
-    let mut volume = json!({"metadata": {"name": name}, "spec": {"storageClassName": scene.id, "accessModes": ["ReadWriteOnce"]}});
+    let spec = json!({"storageClassName": scene.id, "accessModes": ["ReadWriteOnce"]});
+    let mut volume = json!({"metadata": {"name": name}, "spec": spec});
     let mut claim = volume.clone();
     volume["spec"]["capacity"] = json!({"storage": "2Gi"});
     volume["spec"]["csi"] = json!({"driver": "absent.example.com", "volumeHandle": name});

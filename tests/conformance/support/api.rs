@@ -171,8 +171,10 @@ impl Object {
         bail!("five updates of {}/{} met a conflict", self.collection.path, self.name)
     }
 
-    pub async fn annotate(&self, annotations: Value) -> Result<()> {
-        self.merge(&json!({"metadata": {"annotations": annotations}})).await.map(drop)
+    /// Tells the simulated node what a pod's containers do, unless a controller has deleted the pod already.
+    pub async fn steer(&self, annotations: Value) -> Result<()> {
+        let outcome = self.merge(&json!({"metadata": {"annotations": annotations}})).await;
+        outcome.map(drop).or_else(|error| if has_code(&error, 404) { Ok(()) } else { Err(error) })
     }
 
     pub async fn delete(&self) -> Result<()> {
@@ -213,6 +215,7 @@ impl Object {
     }
 
     pub async fn gone(&self) -> Result<()> {
-        self.collection.until(async || refused(self.get().await, 404, "not found")).await
+        let check = async || refused(self.get().await, 404, "not found");
+        self.collection.until(check).await.with_context(|| format!("{} did not go", self.name))
     }
 }

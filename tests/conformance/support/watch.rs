@@ -89,7 +89,7 @@ impl Watch {
 
     /// Fails if an event that fits `pattern` has come, or comes in this many seconds.
     pub async fn never(&mut self, seconds: u64, pattern: Value) -> Result<()> {
-        let object = async {
+        let forbidden = async {
             loop {
                 let event = self.next().await?;
                 if fits(&event, &pattern) {
@@ -97,6 +97,6 @@ impl Watch {
                 }
             }
         };
-        timeout(Duration::from_secs(seconds), object).await.unwrap_or(Ok(()))
+        timeout(Duration::from_secs(seconds), forbidden).await.unwrap_or(Ok(()))
     }
 }
