@@ -115,6 +115,7 @@ async fn rolls_over_when_stuck(scene: &Scene) -> Result<()> {
 
     let mut sets = old.collection.watch().await?;
     web.patch(&with_image(json!({}), NEW)).await?;
+    web.within(60).reports(json!({})).await?;
     let within_bounds = |_: &Value, sets: &[&Value]| {
         let sum = |pointer| sets.iter().filter_map(|it| it.pointer(pointer)?.as_u64()).sum::<u64>();
         let (wanted, available) = (sum("/spec/replicas"), sum("/status/availableReplicas"));
@@ -131,7 +132,7 @@ async fn rolls_over_when_stuck(scene: &Scene) -> Result<()> {
 async fn scales_a_rollout_in_proportion(scene: &Scene) -> Result<()> {
     let (web, old) = start(scene, 10, json!({"rollingUpdate": {"maxSurge": 3, "maxUnavailable": 2}})).await?;
     web.patch(&with_image(json!({}), BROKEN)).await?;
-    web.reports(json!({})).await?;
+    web.within(60).reports(json!({})).await?;
     let new = at_revision(scene, &web, "2", BROKEN).await?.within(60);
     old.reports(json!({"replicas": 8, "availableReplicas": 8})).await?;
     new.wait(&sized(5)).await?;
