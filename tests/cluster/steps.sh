@@ -113,11 +113,11 @@ shoal_is_gone() {
   prints "" eval "kubectl get leases,pods,secrets,statefulsets,roles,clusterroles -A -o name | { grep shoal || true; }"
 }
 
-static_member_has_only_its_keys() { prints "ca.crt ca.key sa.key" eval "ls /proc/$(replicas)/root$KUBE/pki | xargs"; }
+static_member_has_only_its_keys() { prints "ca.crt ca.key sa.key" eval "ls /proc/$(replicas shoal-cp)/root$KUBE/pki | xargs"; }
 
 static_member_survives_without_kcm() {
   remove_kcm
-  kill -KILL "$(replicas)"
+  kill -KILL "$(replicas shoal-cp)"
   controllers_work
   restore_kcm
 }
