@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::api::{Api, ListParams, ResourceExt};
 
@@ -46,13 +46,9 @@ impl ManagerPod {
         for other in pods {
             let theirs = other.command_line()?.flags;
             let mut names = line.flags.0.keys().chain(theirs.0.keys());
-            let odd = names.find(|name| line.flags.0.get(*name) != theirs.0.get(*name));
-            let (first, other) = (first.name(), other.name());
-            ensure!(
-                odd.is_none(),
-                "{first} and {other} differ in --{}; make them alike",
-                odd.map_or("", |it| it)
-            );
+            if let Some(odd) = names.find(|name| line.flags.0.get(*name) != theirs.0.get(*name)) {
+                bail!("{} and {} differ in --{odd}; make them alike", first.name(), other.name());
+            }
         }
         Ok((first, line))
     }

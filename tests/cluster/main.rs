@@ -7,7 +7,7 @@ mod real_cluster;
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use self::real_cluster::RealCluster;
 
@@ -38,10 +38,11 @@ fn peers_take_over_as_soon_as_a_killed_replica_restarts() -> Result<()> {
     let cluster = RealCluster::start("failover")?;
     cluster.sh("adopt")?;
     for replica in ["shoal-0", "shoal-1", "shoal-2"] {
-        let millis = cluster.sh(&format!("failover_millis {replica}"))?;
-        let took = Duration::from_millis(millis.trim().parse()?);
-        println!("measured | SIGKILL of {replica} | {took:?}");
-        ensure!(took <= MAX_FAILOVER, "the keys of {replica} waited for {took:?}");
+        cluster.measure(
+            &format!("SIGKILL of {replica}"),
+            &format!("failover_millis {replica}"),
+            MAX_FAILOVER,
+        )?;
     }
     cluster.sh("in_charge shoal").map(drop)
 }
@@ -58,10 +59,7 @@ fn one_of_three_control_planes_loses_power() -> Result<()> {
     }
     cluster.sh("create_canaries")?;
     cluster.control(&["power", "cp3", "off"])?;
-    let millis = cluster.sh("canaries_millis")?;
-    let took = Duration::from_millis(millis.trim().parse()?);
-    println!("measured | a control plane loses power | {took:?}");
-    ensure!(took <= MAX_POWER_FAILOVER, "some keys waited for {took:?}");
+    cluster.measure("a control plane loses power", "canaries_millis", MAX_POWER_FAILOVER)?;
     cluster.sh("in_charge shoal; ring_has 2; node_is cp3 Unknown")?;
     cluster.control(&["power", "cp3", "on"])?;
     cluster

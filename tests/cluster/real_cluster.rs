@@ -3,6 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
@@ -69,6 +70,14 @@ impl RealCluster {
     pub fn sh_on(&self, node: &str, script: &str) -> Result<String> {
         let steps = "BASH_ENV=/repo/tests/cluster/steps.sh";
         self.control(&["run", node, "timeout", STEP_TIMEOUT, "env", steps, "bash", "-c", script])
+    }
+
+    /// Runs a step that prints a number of milliseconds, reports that time, and fails if it is over `limit`.
+    pub fn measure(&self, fault: &str, step: &str, limit: Duration) -> Result<()> {
+        let took = Duration::from_millis(self.sh(step)?.trim().parse()?);
+        println!("measured | {fault} | {took:?}");
+        ensure!(took <= limit, "{fault}: keys waited for {took:?}");
+        Ok(())
     }
 
     /// Fails if a request to the app fails during `work`.

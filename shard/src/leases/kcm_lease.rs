@@ -1,7 +1,11 @@
 //! What a command writes in KCM's Lease to pass control between KCM and a ring. This is stored data.
 
-use crate::ids::RingId;
+use std::time::Duration;
 
+use crate::ids::{KCM_DURATION, RingId};
+
+/// The Lease's duration by default. Members assume that it lasts this long, whichever of them renewed it last.
+pub const MIN_DURATION: Duration = KCM_DURATION;
 /// The annotation with a ring's own data. A new hold of the Lease must begin without that of the last one.
 pub const RECORD: &str = "shoal.dev/record";
 /// While the Lease has this annotation, a ring takes it from nobody but [`HAND_OVER`], which removes the annotation.

@@ -5,11 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::ArgAction;
 use shoal_operator::internal::period;
-use shoal_shard::RingId;
+use shoal_shard::{RingId, kcm_lease};
 use tracing::warn;
-
-/// Members assume that the Lease lasts this long, whichever of them renewed it last.
-const MIN_LEASE_DURATION: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Beside kube-controller-manager")]
@@ -32,7 +29,7 @@ pub struct ElectionFlags {
 impl ElectionFlags {
     /// Tells `ring` of the Lease.
     pub fn resolve(&self, ring: RingId) -> Result<RingId> {
-        if self.leader_elect_lease_duration < MIN_LEASE_DURATION {
+        if self.leader_elect_lease_duration < kcm_lease::MIN_DURATION {
             warn!(
                 "--leader-elect-lease-duration has no effect below 15s; --member-lease-duration says how soon \
                  replicas stand in for each other"

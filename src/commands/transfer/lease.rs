@@ -8,11 +8,9 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::api::{Api, Patch, PatchParams, ResourceExt};
 use serde_json::{Value, json};
-use shoal_shard::kcm_lease::{HAND_BACK, HAND_OVER, HANDED_BACK, RECORD, holder_identity};
+use shoal_shard::kcm_lease::{HAND_BACK, HAND_OVER, HANDED_BACK, MIN_DURATION, RECORD, holder_identity};
 use shoal_shard::{RingId, RingView};
 
-/// The duration of KCM's Lease by default, and the least that a ring counts on.
-const USUAL_DURATION: Duration = Duration::from_secs(15);
 const MAX_ATTEMPTS: u32 = 10;
 
 pub struct KcmLease {
@@ -33,9 +31,9 @@ impl KcmLease {
 
     /// Assigns it to the ring just before it would expire, so that no standby KCM can come first.
     pub async fn hand_over(&self, ring: &RingId) -> Result<()> {
-        let (fenced, duration) = self.fence(HAND_OVER, USUAL_DURATION, None).await?;
+        let (fenced, duration) = self.fence(HAND_OVER, MIN_DURATION, None).await?;
         tokio::time::sleep(duration).await;
-        self.assign(&fenced, &holder_identity(ring), USUAL_DURATION, None).await.map(drop)
+        self.assign(&fenced, &holder_identity(ring), MIN_DURATION, None).await.map(drop)
     }
 
     /// Takes it from the ring, and marks it so that only KCM takes it when it expires. Returns how long that takes.
@@ -90,7 +88,7 @@ impl KcmLease {
 
 fn duration_of(lease: &Lease) -> Duration {
     let seconds = lease.spec.as_ref().and_then(|spec| u64::try_from(spec.lease_duration_seconds?).ok());
-    USUAL_DURATION.max(Duration::from_secs(seconds.unwrap_or_default()))
+    MIN_DURATION.max(Duration::from_secs(seconds.unwrap_or_default()))
 }
 
 fn is_conflict(error: &anyhow::Error) -> bool {
