@@ -1,7 +1,7 @@
 pub mod fixtures;
 
 use anyhow::{Result, ensure};
-use k8s_openapi::api::core::v1::{Endpoints, Node, Pod, Service};
+use k8s_openapi::api::core::v1::{Endpoints, Event, Node, Pod, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use serde_json::{Value, json};
 use shoal_harness::{Cluster, WriteOrigin, name, until};
@@ -200,9 +200,18 @@ async fn kcm_and_shoal_take_over_each_others_objects() -> Result<()> {
     let habits = ["update endpoints ", "update endpointslices headless-", "update endpointslices unmatched-"];
     let mut rewritten = writes(&cluster, "ours", false)?;
     rewritten.retain(|write| !habits.iter().any(|habit| write.starts_with(habit)));
-    // A KCM that starts may look at a Service before it has weighed all zones. It then drops the hints, and says so later.
+    // A KCM that starts may look at a Service before it has weighed the zones. It then drops the hints, and says so later.
     if rewritten.extract_if(.., |write| write.starts_with("update endpointslices auto-")).count() > 0 {
-        cluster.wait_for_event("ours", "auto", "TopologyAwareHintsDisabled").await?;
+        until("KCM to say why it rewrote the slice", async || {
+            let events = cluster.list::<Event>("ours", "").await?;
+            let messages = Vec::from_iter(events.iter().filter_map(|it| it["message"].as_str()));
+            ensure!(
+                messages.iter().any(|it| it.starts_with("Insufficient Node information")),
+                "{messages:?}"
+            );
+            Ok(())
+        })
+        .await?;
     }
     ensure!(rewritten.is_empty(), "KCM rewrote shoal's objects: {rewritten:?}");
     Ok(())
