@@ -49,6 +49,12 @@ async fn control_passes_only_when_nothing_is_harmed_or_lost() -> Result<()> {
     terminal.refuses("shoal takeover --yes", "writes that would restart or delete pods: 1").await?;
     cluster.patch::<ReplicaSet>("default", "web", &json!({"spec": {"replicas": 1}})).await?;
 
+    let unbound = Manifest::parse(&KCM_POD.replace("--allocate-node-cidrs=true", "--leader-elect=false"))?;
+    let unbound = cluster.nodes().run_static_pod("node-1", &unbound).await?;
+    terminal.refuses("shoal takeover --yes --force", "would act beside shoal").await?;
+    cluster.delete::<Pod>(SYSTEM, &unbound).await?;
+    cluster.wait_gone::<Pod>(SYSTEM, &unbound).await?;
+
     let leader = cluster.ring().await?.kcm;
     assert!(terminal.run("shoal takeover --dry-run --yes").await?.contains("nothing was changed"));
     for script in ["shoal takeover </dev/null", "echo no | shoal takeover"] {
@@ -56,6 +62,7 @@ async fn control_passes_only_when_nothing_is_harmed_or_lost() -> Result<()> {
     }
     assert!(matches!(&leader, KcmHolder::Other(_)) && cluster.ring().await?.kcm == leader);
     terminal.run("echo y | shoal takeover").await?;
+    assert!(terminal.run("shoal handback --dry-run --yes").await?.contains("nothing was changed"));
     assert_eq!(cluster.ring().await?.kcm, KcmHolder::Mesh);
 
     kcm.stop(Signal::Kill).await?;
