@@ -57,7 +57,7 @@ async fn main() -> ExitCode {
         Command::Values(args) => values::run(args).await,
         Command::Takeover(args) => transfer::take_over(args).await,
         Command::Handback(args) => transfer::hand_back(args).await,
-        Command::Controllers(args) => controllers::run(&args),
+        Command::Controllers(args) => controllers::run(&args).await,
         Command::Inspection(command) => command.run().await,
         Command::Routes(args) => routes::run(args).await,
         Command::Completions(args) => args.print(Cli::command()),

@@ -3,8 +3,9 @@
 use shoal_actors::ControllerDefinition;
 
 use self::EnabledWhen::*;
+use crate::features::{Features, Gate};
 
-/// When kube-controller-manager 1.34 runs a controller.
+/// When kube-controller-manager runs a controller.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum EnabledWhen {
     /// Unless it is switched off.
@@ -13,8 +14,10 @@ enum EnabledWhen {
     Flagged(&'static str),
     /// Only if `--controllers` names it.
     Named,
-    /// Only with this feature gate, which is off by default.
-    Gated(&'static str),
+    /// While this feature gate is on.
+    Gated(Gate),
+    /// Only with this feature gate, which is off by default. shoal does not have the controller.
+    Unsupported(&'static str),
 }
 
 /// Name, older alias, and when it runs.
@@ -34,7 +37,7 @@ const KCM: &[(&str, Option<&str>, EnabledWhen)] = &[
     ("cronjob-controller", Some("cronjob"), Always),
     ("daemonset-controller", Some("daemonset"), Always),
     ("deployment-controller", Some("deployment"), Always),
-    ("device-taint-eviction-controller", None, Gated("DRADeviceTaints")),
+    ("device-taint-eviction-controller", None, Gated(Gate::DRADeviceTaints)),
     ("disruption-controller", Some("disruption"), Always),
     ("endpoints-controller", Some("endpoint"), Always),
     ("endpointslice-controller", Some("endpointslice"), Always),
@@ -43,7 +46,7 @@ const KCM: &[(&str, Option<&str>, EnabledWhen)] = &[
     ("garbage-collector-controller", Some("garbagecollector"), Always),
     ("horizontal-pod-autoscaler-controller", Some("horizontalpodautoscaling"), Always),
     ("job-controller", Some("job"), Always),
-    ("kube-apiserver-serving-clustertrustbundle-publisher-controller", None, Gated("ClusterTrustBundle")),
+    ("kube-apiserver-serving-clustertrustbundle-publisher-controller", None, Gated(Gate::ClusterTrustBundle)),
     ("legacy-serviceaccount-token-cleaner-controller", Some("legacy-service-account-token-cleaner"), Always),
     ("namespace-controller", Some("namespace"), Always),
     ("node-ipam-controller", Some("nodeipam"), Flagged("--allocate-node-cidrs")),
@@ -55,10 +58,12 @@ const KCM: &[(&str, Option<&str>, EnabledWhen)] = &[
     ("persistentvolume-protection-controller", Some("pv-protection"), Always),
     ("persistentvolumeclaim-protection-controller", Some("pvc-protection"), Always),
     ("pod-garbage-collector-controller", Some("podgc"), Always),
-    ("podcertificaterequest-cleaner-controller", None, Gated("PodCertificateRequest")),
+    ("podcertificaterequest-cleaner-controller", None, Gated(Gate::PodCertificateRequest)),
+    ("podgroup-protection-controller", None, Gated(Gate::GenericWorkload)),
     ("replicaset-controller", Some("replicaset"), Always),
     ("replicationcontroller-controller", Some("replicationcontroller"), Always),
     ("resourceclaim-controller", Some("resource-claim-controller"), Always),
+    ("resourcepoolstatusrequest-controller", None, Unsupported("DRAResourcePoolStatus")),
     ("resourcequota-controller", Some("resourcequota"), Always),
     ("root-ca-certificate-publisher-controller", Some("root-ca-cert-publisher"), Always),
     ("selinux-warning-controller", None, Named),
@@ -71,8 +76,12 @@ const KCM: &[(&str, Option<&str>, EnabledWhen)] = &[
         Flagged("--service-account-private-key-file"),
     ),
     ("statefulset-controller", Some("statefulset"), Always),
-    ("storage-version-migrator-controller", Some("svm"), Gated("StorageVersionMigrator")),
-    ("storageversion-garbage-collector-controller", Some("storage-version-gc"), Gated("StorageVersionAPI")),
+    ("storage-version-migrator-controller", Some("svm"), Gated(Gate::StorageVersionMigrator)),
+    (
+        "storageversion-garbage-collector-controller",
+        Some("storage-version-gc"),
+        Unsupported("StorageVersionAPI"),
+    ),
     ("taint-eviction-controller", None, Always),
     ("token-cleaner-controller", Some("tokencleaner"), Named),
     ("ttl-after-finished-controller", Some("ttl-after-finished"), Always),
@@ -81,13 +90,24 @@ const KCM: &[(&str, Option<&str>, EnabledWhen)] = &[
     ("volumeattributesclass-protection-controller", None, Always),
 ];
 
+/// The feature gate without which a controller does not run.
+pub(crate) fn gate_of(controller: &str) -> Option<Gate> {
+    KCM.iter().find_map(|(name, _, runs)| match runs {
+        Gated(gate) if *name == controller => Some(*gate),
+        _ => None,
+    })
+}
+
 /// The controllers that a `--controllers` list asks for.
 #[non_exhaustive]
 pub struct Selection {
-    /// Those to run.
+    /// Those to run. One that is behind a feature gate waits until that is on.
     pub controllers: Vec<ControllerDefinition>,
     /// Those that kube-controller-manager runs by default, and that shoal lacks or was told to leave off.
     pub unserved: Vec<&'static str>,
+    /// Those that it was told to leave off, and that count as unserved while their gate is on.
+    #[doc(hidden)]
+    pub unserved_if: Vec<(&'static str, Gate)>,
 }
 
 /// Why a `--controllers` list cannot be honoured.
@@ -141,7 +161,13 @@ pub fn select(
         return Err(SelectionError::Empty);
     }
     let by_default = KCM.iter().filter(|(.., runs)| *runs == Always).map(|(name, ..)| *name);
-    Ok(Selection { controllers, unserved: by_default.filter(|name| !chosen.contains(name)).collect() })
+    let left_off = KCM.iter().map(|(name, ..)| *name).filter(|name| !chosen.contains(name));
+    let unserved_if = left_off.filter_map(|name| Some((name, gate_of(name)?))).collect();
+    Ok(Selection {
+        controllers,
+        unserved: by_default.filter(|name| !chosen.contains(name)).collect(),
+        unserved_if,
+    })
 }
 
 /// A controller, and whether a `--controllers` list enables it.
@@ -156,11 +182,24 @@ pub struct Listing {
     pub enabled: bool,
     /// Why not.
     pub reason: Option<String>,
+    /// Whether the list selects it, so that it runs in the versions in which its feature gate is on.
+    #[doc(hidden)]
+    pub selected: bool,
 }
 
-/// Lists all of kube-controller-manager's controllers, and whether [`select`] would run each. For one that needs a flag
-/// of its own, `has_flag` is called with its name.
+/// Lists all of kube-controller-manager's controllers, and whether [`select`] would run each in Kubernetes 1.34. For
+/// one that needs a flag of its own, `has_flag` is called with its name.
 pub fn list_controllers(
+    has_flag: impl Fn(&str) -> bool,
+    list: &[impl AsRef<str>],
+) -> Result<Vec<Listing>, SelectionError> {
+    list_controllers_with(Features::default(), has_flag, list)
+}
+
+/// Like [`list_controllers`], for any version and feature gates.
+#[doc(hidden)]
+pub fn list_controllers_with(
+    features: Features,
     has_flag: impl Fn(&str) -> bool,
     list: &[impl AsRef<str>],
 ) -> Result<Vec<Listing>, SelectionError> {
@@ -171,14 +210,19 @@ pub fn list_controllers(
     let chosen = choose(&known, list)?;
     let describe = |&(name, alias, runs): &(&'static str, _, EnabledWhen)| {
         let reason = match (runs, known.contains(&name)) {
+            (Gated(gate), _) if !features.has(gate) => {
+                let since =
+                    gate.default_since().map(|since| format!(", which is on by default from {since}"));
+                Some(format!("needs the feature gate {}{}", gate.name(), since.unwrap_or_default()))
+            }
             _ if chosen.contains(&name) => None,
-            (Gated(gate), _) => Some(format!("not in shoal; behind the feature gate {gate}")),
+            (Unsupported(gate), _) => Some(format!("not in shoal; behind the feature gate {gate}")),
             (Flagged(flag), false) => Some(format!("needs {flag}")),
             (_, false) => Some("not in shoal".into()),
             (Named, true) => Some("runs only if --controllers names it".into()),
             (_, true) => Some("switched off".into()),
         };
-        Listing { name, alias, enabled: reason.is_none(), reason }
+        Listing { name, alias, enabled: reason.is_none(), reason, selected: chosen.contains(&name) }
     };
     Ok(KCM.iter().map(describe).collect())
 }
@@ -200,7 +244,7 @@ fn choose(known: &[&'static str], list: &[impl AsRef<str>]) -> Result<Vec<&'stat
             return Err(SelectionError::Unknown { name: wanted.into(), known: known.into() });
         };
         match runs {
-            Gated(gate) if on => return Err(SelectionError::Gated { name, gate }),
+            Unsupported(gate) if on => return Err(SelectionError::Gated { name, gate }),
             Flagged(flag) if on && !known.contains(&name) => {
                 return Err(SelectionError::NeedsFlag { name, flag });
             }
@@ -268,7 +312,7 @@ mod tests {
             ("*,-jobs", "there is no controller \"jobs\""),
             ("cronjob", "shoal cannot run cronjob-controller"),
             ("nodeipam", "runs only with --allocate-node-cidrs"),
-            ("svm", "feature gate StorageVersionMigrator"),
+            ("storage-version-gc", "feature gate StorageVersionAPI"),
             ("-job", "selects nothing"),
         ];
         for (list, expected) in cases {

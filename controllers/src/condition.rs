@@ -5,6 +5,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 use shoal_actors::Text;
 
+const OBSERVED_GENERATION: &str = "observedGeneration";
+
 /// `time` as the API server stores it.
 pub fn whole_seconds(time: Timestamp) -> Timestamp {
     Timestamp::from_second(time.as_second()).unwrap_or(time)
@@ -52,6 +54,17 @@ impl Condition {
         }
     }
 
+    /// The same, about that generation of its object.
+    pub fn of_generation(mut self, generation: i64) -> Self {
+        self.other.insert(OBSERVED_GENERATION.into(), generation.into());
+        self
+    }
+
+    /// The generation of its object that it is about, if it says.
+    pub fn observed_generation(&self) -> Option<i64> {
+        self.other.get(OBSERVED_GENERATION)?.as_i64()
+    }
+
     /// Whether its status is `True`.
     pub fn holds(&self) -> bool {
         self.status == "True"
@@ -76,6 +89,11 @@ impl Conditions {
     /// Whether the condition of that type is `True`.
     pub fn holds(&self, kind: &str) -> bool {
         self.get(kind).is_some_and(Condition::holds)
+    }
+
+    /// Whether there is none.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// Every condition, in order.

@@ -20,6 +20,8 @@ mod cloud;
 mod condition;
 mod deprecated;
 mod events;
+#[doc(hidden)]
+pub mod features;
 mod identity;
 mod lifecycle;
 mod network;
@@ -33,10 +35,13 @@ mod reservations;
 mod storage;
 #[cfg(test)]
 mod testing;
+mod unknown;
 mod views;
 
 use shoal_actors::ControllerDefinition;
 
+#[doc(hidden)]
+pub use crate::catalog::list_controllers_with;
 pub use crate::catalog::{Listing, Selection, SelectionError, list_controllers, select};
 pub use crate::cloud::{
     Address, CloudProvider, CloudSettings, Machine, MachineState, NEXT_HOPS, ProviderFuture, StaticFileError,
@@ -44,6 +49,7 @@ pub use crate::cloud::{
 };
 #[expect(deprecated, reason = "the old names stay usable")]
 pub use crate::deprecated::{Answer, survey};
+use crate::features::FeatureGates;
 pub use crate::identity::{Authority, CredentialError, IdentitySettings, Signer, SigningKey};
 pub use crate::network::SliceLimits;
 pub use crate::nodes::{NodeSettings, PodRanges, PodRangesError};
@@ -74,38 +80,45 @@ pub struct Settings {
     pub storage: StorageSettings,
     /// The PEM bundle that pods verify the API server with, if one is known.
     pub root_ca: Option<String>,
+    /// What overrides the features of the cluster's version.
+    #[doc(hidden)]
+    pub gates: FeatureGates,
 }
 
-/// Every built-in controller.
+/// Every built-in controller. Each follows the cluster's version, and some run only in the later ones.
 pub fn all(settings: &Settings) -> Vec<ControllerDefinition> {
+    let gates = settings.gates;
     let mut all = vec![
         // Apps.
         apps::daemon_set::definition(),
-        apps::deployment::definition(),
-        apps::replica_set::definition(),
-        apps::replica_set::replication_controller_definition(),
-        apps::stateful_set::definition(),
+        apps::deployment::definition(gates),
+        apps::replica_set::definition(gates),
+        apps::replica_set::replication_controller_definition(gates),
+        apps::stateful_set::definition(gates),
         // Batch.
         batch::cron_job::definition(),
-        batch::job::definition(),
+        batch::job::definition(gates),
         batch::ttl_after_finished::definition(),
         // Lifecycle.
         lifecycle::garbage::definition(),
         lifecycle::namespace::definition(),
+        lifecycle::pod_group::definition(),
         // Storage.
         storage::attach::definition(settings),
         storage::binder::definition(settings),
-        storage::device_claim::definition(),
+        storage::device_claim::definition(gates),
+        storage::device_taints::definition(gates),
         storage::ephemeral::definition(),
         storage::expand::definition(),
-        storage::protection::claim_definition(),
+        storage::migration::definition(gates),
+        storage::protection::claim_definition(gates),
         storage::protection::class_definition(),
         storage::protection::volume_definition(),
         storage::selinux::definition(),
         // Policy.
-        policy::autoscaler::definition(&settings.autoscaler),
+        policy::autoscaler::definition(&settings.autoscaler, gates),
         policy::disruption::definition(),
-        policy::quota::definition(&settings.quota),
+        policy::quota::definition(&settings.quota, gates),
         // Identity.
         identity::admission_policy::definition(),
         identity::aggregation::definition(),
@@ -114,8 +127,10 @@ pub fn all(settings: &Settings) -> Vec<ControllerDefinition> {
         identity::certificates::approver::definition(),
         identity::certificates::cleaner::definition(),
         identity::legacy_token::definition(settings),
+        identity::pod_certificates::cleaner_definition(),
         identity::root_ca::definition(settings),
         identity::service_account::definition(),
+        identity::trust_bundle::definition(settings),
         // Network.
         network::endpoint_slice::definition(settings),
         network::endpoints::definition(),
@@ -136,5 +151,16 @@ pub fn all(settings: &Settings) -> Vec<ControllerDefinition> {
         .map(ControllerDefinition::supports_dry_run)
         .chain(cloud::definitions(settings))
         .map(queues::named)
+        .map(|definition| following_version(definition, gates))
         .collect()
+}
+
+fn following_version(definition: ControllerDefinition, gates: FeatureGates) -> ControllerDefinition {
+    let gate = catalog::gate_of(definition.name());
+    definition.with_setup_hooks(
+        |setup| setup.follows_version(features::BASELINE..=features::NEWEST),
+        move |setup| {
+            gate.into_iter().for_each(|gate| setup.enabled_if(move |version| gates.at(version).has(gate)))
+        },
+    )
 }

@@ -26,6 +26,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Nobody runs {{ $value }} of the default controllers. `shoal shards` names them.
+      - alert: ShoalKubernetesUnknown
+        expr: max(shoal_kubernetes_unknown{job="shoal"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The cluster is newer than shoal knows. Upgrade shoal, or run `shoal handback`.
       - alert: ShoalWaitingForKcm
         expr: min(shoal_waiting_for_kcm{job="shoal"}) == 1
         for: 15m

@@ -66,5 +66,6 @@ pub mod internal {
     pub use crate::cli::{AdminCommand, CompletionsArgs};
     pub use crate::config::duration::{duration, period};
     pub use crate::config::kubeconfig::ClusterFlags;
+    pub use crate::server::zpages::{ZPageSettings, ZPages};
     pub use crate::telemetry::{LogFlags, init_logging};
 }

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::gate::Grant;
 use crate::ids::{ControllerName, HandoverRevisions, Incarnation, ResourceName, RingError};
@@ -80,6 +80,26 @@ pub struct HostReport {
     pub cannot_work: bool,
     /// The flags on which all members should agree, each with its value or a digest of it.
     pub flags: BTreeMap<String, String>,
+    /// The controllers that it can run, in place of those that it joined with.
+    pub controllers: Option<BTreeSet<ControllerName>>,
+    /// The same for the controllers that it leaves unserved.
+    pub unserved: Option<BTreeSet<ControllerName>>,
+    /// The cluster's version, if its controllers depend on it.
+    pub kubernetes: Option<KubernetesSupport>,
+}
+
+/// The version of Kubernetes that a member has found, and whether its controllers know it.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubernetesSupport {
+    /// The oldest API server's minor release.
+    pub version: String,
+    /// The newest release that the controllers know.
+    pub newest_known: String,
+    /// Whether `version` is no newer than that.
+    #[serde(rename = "known")]
+    pub is_known: bool,
 }
 
 /// What an operator needs to know of a member that is not working as it should.

@@ -8,6 +8,7 @@ use std::{
 use jiff::Timestamp;
 use serde::Serialize;
 
+use crate::events::KubernetesSupport;
 use crate::ids::{ControllerName, Epoch, Identity, Incarnation, ResourceName, RingError, RingId};
 use crate::leases::{
     Agreement, KcmLease, LeaseClient, LeaseContent, LeaseKey, LeaseSnapshot, MemberInfo, Standby, StoredLease,
@@ -76,6 +77,10 @@ pub struct MemberView {
     pub waiting: BTreeMap<ControllerName, ResourceName>,
     /// The flags on which it disagrees with other members.
     pub differs: Vec<String>,
+    /// The cluster's version as it sees it, if its controllers depend on that.
+    #[doc(hidden)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<KubernetesSupport>,
     /// The flags on which all members should agree, each with its value or a digest of it.
     #[doc(hidden)]
     #[serde(skip)]
@@ -143,6 +148,7 @@ impl RingView {
                 lagging: health.lags,
                 waiting: health.waiting,
                 differs,
+                kubernetes: member.kubernetes,
                 flags: member.flags,
                 incarnation,
                 address: member.address,

@@ -30,7 +30,7 @@ mod tls;
 
 #[expect(deprecated, reason = "programs written against earlier releases use these names")]
 pub use deprecated::{Marks, Mesh, MeshConfig, MeshError, MeshEvent, MeshStatus, Owner};
-pub use events::{Freshness, HostReport, MemberProblems, MembershipStatus, RingEvent};
+pub use events::{Freshness, HostReport, KubernetesSupport, MemberProblems, MembershipStatus, RingEvent};
 pub use gate::{Gate, GateClosed, Grant};
 pub use ids::{
     ControllerName, Epoch, HandoverRevisions, Identity, Incarnation, ResourceName, Revision, RingError,

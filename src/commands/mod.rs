@@ -1,6 +1,7 @@
 //! One module per subcommand, and what several share.
 
 pub mod check;
+mod cluster_version;
 pub mod controllers;
 pub mod dev;
 mod manager_pod;

@@ -18,3 +18,4 @@ mod owner_failures;
 mod policy;
 mod ring;
 mod storage;
+mod versions;

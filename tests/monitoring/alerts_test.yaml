@@ -12,6 +12,7 @@ tests:
       - {series: 'shoal_gate_open{job="shoal", instance="a"}', values: 1x30}
       - {series: 'shoal_ready{job="shoal", instance="a"}', values: 1x30}
       - {series: 'shoal_controllers_unserved{job="shoal", instance="a"}', values: 0x30}
+      - {series: 'shoal_kubernetes_unknown{job="shoal", instance="a"}', values: 0x30}
       - {series: 'shoal_partition_handovers_total{job="shoal", instance="a", event="lost"}', values: 0x4 85x26}
       - {series: 'shoal_keys_failing{job="shoal", instance="a", controller="job-controller"}', values: 0x30}
       - {series: 'workqueue_queue_duration_seconds_bucket{job="shoal", instance="a", name="job", le="16.384"}', values: 0+10x30}
@@ -84,6 +85,7 @@ tests:
       - {series: 'shoal_gate_open{job="shoal", instance="a"}', values: 1x30}
       - {series: 'shoal_ready{job="shoal", instance="a"}', values: 0x30}
       - {series: 'shoal_controllers_unserved{job="shoal", instance="a"}', values: 1x30}
+      - {series: 'shoal_kubernetes_unknown{job="shoal", instance="a"}', values: 1x30}
       - {series: 'shoal_partition_handovers_total{job="shoal", instance="a", event="lost"}', values: 0+10x30}
       - {series: 'shoal_cache_lag_seconds{job="shoal", instance="a", resource="pods"}', values: 20x30}
       - {series: 'shoal_cache_lag_seconds{job="shoal", instance="a", resource="nodes"}', values: 2x30}
@@ -106,6 +108,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="ShoalReplicaNotReady"}', value: 1}
           - {labels: '{alertname="ShoalControllersUnserved"}', value: 1}
+          - {labels: '{alertname="ShoalKubernetesUnknown"}', value: 1}
           - {labels: '{alertname="ShoalLosingPartitions"}', value: 1}
           - {labels: '{alertname="ShoalCacheLagging"}', value: 1}
           - {labels: '{alertname="ShoalFlagsDiffer"}', value: 1}

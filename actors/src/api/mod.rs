@@ -12,6 +12,7 @@ mod request;
 pub(crate) mod response;
 mod token;
 mod verb;
+mod versions;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -48,11 +48,16 @@ pub(super) struct SyncRequests {
     pub target: Option<SyncTarget>,
     /// When the known revisions were last invalidated.
     pub invalidated_at: Option<Instant>,
+    /// The kind is gated, and nothing has called for it yet.
+    pub is_idle: bool,
 }
 
 /// The cache of one resource, and all that depends on it.
 pub(crate) struct Informer {
     pub resource: Resource,
+    /// The version that is watched. Only for a gated kind can it differ from `resource`.
+    served: RwLock<Resource>,
+    pub is_gated: bool,
     pub store: Arc<RwLock<Store>>,
     /// Enabled only for a resource that may stop being served, so that no read could show a deletion.
     pub deletions: Arc<DeletionLog>,
@@ -60,6 +65,9 @@ pub(crate) struct Informer {
     pub(super) view: Option<TypeId>,
     pub(super) representation: Representation,
     pub(super) decode: fn(&Resource, Encoded<'_>) -> Result<CachedObject, DecodeError>,
+    /// What the view makes of some JSON.
+    #[cfg(feature = "testing")]
+    pub describe: fn(&str) -> String,
     pub(super) sync_state: watch::Sender<SyncState>,
     pub(super) sync_requests: watch::Sender<SyncRequests>,
     pub(super) lag: Mutex<LagEstimate>,
@@ -73,12 +81,21 @@ impl Informer {
             view: Some(TypeId::of::<K>()),
             representation: Representation::of::<K>(),
             decode: |resource, encoded| Ok(Arc::new(encoded.object::<K>(resource)?)),
+            is_gated: K::IS_GATED,
+            sync_state: watch::Sender::new(SyncState { unserved: K::IS_GATED, ..SyncState::default() }),
+            sync_requests: watch::Sender::new(SyncRequests { is_idle: K::IS_GATED, ..Default::default() }),
+            #[cfg(feature = "testing")]
+            describe: |json| format!("{:?}", serde_json::from_str::<K>(json)),
             ..Self::discovered(K::resource())
         }
     }
 
     pub fn discovered(resource: Resource) -> Self {
         Self {
+            served: RwLock::new(resource.clone()),
+            is_gated: false,
+            #[cfg(feature = "testing")]
+            describe: |_| String::new(),
             resource,
             store: Arc::default(),
             deletions: Arc::default(),
@@ -100,6 +117,28 @@ impl Informer {
         let informer = Self { store, deletions: self.deletions.clone(), ..Self::discovered(resource) };
         informer.sync_state.send_modify(|sync_state| sync_state.broken = self.sync_state().broken);
         informer
+    }
+
+    /// The resource in the version that requests must name.
+    pub fn served(&self) -> Resource {
+        self.served.read().clone()
+    }
+
+    pub(super) fn set_served(&self, resource: Resource) {
+        *self.served.write() = resource;
+    }
+
+    /// Whether its watch has yet to be called for. Until then its resource counts as not served.
+    pub fn is_idle(&self) -> bool {
+        self.sync_requests.borrow().is_idle
+    }
+
+    /// Lets the watch of a gated kind start.
+    pub fn activate(&self) {
+        self.sync_requests.send_if_modified(|sync_requests| {
+            self.sync_state.send_if_modified(|it| sync_requests.is_idle && std::mem::take(&mut it.unserved));
+            std::mem::take(&mut sync_requests.is_idle)
+        });
     }
 
     pub fn add_handler(&self, handler: ChangeHandler) {
@@ -219,7 +258,9 @@ impl Informer {
         let store = self.store.read();
         let known = store.get(&meta.namespace, &meta.name).map(|entry| entry.meta());
         meta.revision != Revision(0)
-            && known.is_some_and(|it| it.uid == meta.uid && it.revision == meta.revision)
+            && known.is_some_and(|it| {
+                (&it.uid, it.revision, &it.resource) == (&meta.uid, meta.revision, &meta.resource)
+            })
     }
 
     /// Applies watch events; `revision` is that of the last event or bookmark among them.

@@ -21,6 +21,7 @@ mod metadata_check;
 mod pacer;
 mod relist;
 mod sample;
+mod served_version;
 mod stream;
 
 use std::convert::Infallible;
@@ -49,6 +50,7 @@ const MAX_RELIST_DELAY: Duration = Duration::from_secs(5);
 /// How often to ask for a resource that is not served. A CRD usually appears within seconds and an upgrade
 /// much later, so the retries slow down.
 const UNSERVED_RETRY: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
+const VERSION_CHANGE_DELAY: Duration = Duration::from_millis(100);
 
 /// What all watches of a replica share. They run on one thread, which the pacer lets rest.
 #[derive(Clone)]
@@ -61,6 +63,8 @@ pub(crate) struct Watches {
 impl Watches {
     /// Lists and watches the informer's resource until this future is dropped.
     pub async fn run(self, informer: Arc<Informer>) {
+        // The sender is the informer, so the channel cannot close.
+        let _ = informer.sync_requests.subscribe().wait_for(|sync_requests| !sync_requests.is_idle).await;
         let reflector = Reflector { informer, api: self.api, pacer: self.pacer, skip_to: Mutex::default() };
         tokio::join!(reflector.run(), reflector.sample_revisions());
     }
@@ -160,6 +164,13 @@ impl Reflector {
         let (version, was_current) = match permit.run(self.list()).await {
             Ok(listed) => listed,
             Err(error) if error.is(Failure::NotServed) => {
+                if self.informer.is_gated
+                    && let Some(resource) = self.find_served_version().await
+                {
+                    self.informer.set_served(resource);
+                    // During an upgrade, the next request may reach a server that has only the other version.
+                    return ReflectorState::BackingOff { delay: VERSION_CHANGE_DELAY };
+                }
                 self.informer.sync_state.send_if_modified(|sync_state| {
                     (sync_state.unlistable, sync_state.failing) = (is_discovered, false);
                     !std::mem::replace(&mut sync_state.unserved, true)
@@ -202,7 +213,7 @@ impl Reflector {
     }
 
     fn request(&self) -> Request {
-        Request::list(&self.informer.resource, &Default::default())
+        Request::list(&self.informer.served(), &Default::default())
     }
 
     fn is_invalidated(&self) -> bool {
@@ -211,7 +222,7 @@ impl Reflector {
     }
 
     fn decode(&self, encoded: Encoded<'_>) -> Option<CachedObject> {
-        let resource = &self.informer.resource;
+        let resource = &self.informer.served();
         let report = |error: &DecodeError| {
             let object = encoded.meta(resource).map(|meta| meta.key()).ok();
             warn!(%resource, ?object, cause = error.to_string(), "skipping an object that cannot be decoded");

@@ -87,6 +87,12 @@ impl<K: Kind> LiveList<K> {
         (!found).then(|| Absent(format!("a live list of {} had none that counts", K::resource()).into()))
     }
 
+    /// The objects.
+    #[doc(hidden)]
+    pub fn iter(&self) -> impl Iterator<Item = &Object<K>> {
+        self.0.iter().map(Arc::as_ref)
+    }
+
     /// A list with fixed content, for testing a plan. A production build does not have this.
     #[cfg(feature = "testing")]
     #[doc(hidden)]
@@ -142,13 +148,14 @@ impl Reader {
         namespace: &Namespace,
         field_selector: &str,
     ) -> Result<LiveList<K>, RequestError> {
-        let mut list = Request::list(cache.resource(), namespace);
+        let resource = &self.served::<K>();
+        let mut list = Request::list(resource, namespace);
         if !field_selector.is_empty() {
             list = list.query("fieldSelector", field_selector);
         }
         let send = async |request: &Request| self.send_through(&self.context.as_replica, request).await;
         let mut objects = Vec::new();
-        for listed in Self::list_through(send, cache.resource(), list).await? {
+        for listed in Self::list_through(send, resource, list).await? {
             let cached = cache.get(&listed.namespace, &listed.name);
             match cached.filter(|it| it.meta.uid == listed.uid && it.meta.revision == listed.revision) {
                 Some(current) => objects.push(current),
@@ -158,6 +165,12 @@ impl Reader {
             }
         }
         Ok(LiveList(objects))
+    }
+
+    /// Like [`Reader::list_now`], for a view that no cache holds. It fetches every object of the namespace.
+    #[doc(hidden)]
+    pub async fn list_uncached<K: Kind>(&self, namespace: &Namespace) -> Result<LiveList<K>, RequestError> {
+        Ok(LiveList(self.list_as_replica(namespace).await?.into_iter().map(Arc::new).collect()))
     }
 }
 

@@ -59,7 +59,7 @@ impl Reader {
         namespace: &Namespace,
         name: &Name,
     ) -> Result<Option<Object<K>>, RequestError> {
-        let resource = K::resource();
+        let resource = self.served::<K>();
         self.find(Request::get(&resource, namespace, name), |json| decode::object(&resource, json)).await
     }
 
@@ -70,7 +70,7 @@ impl Reader {
         namespace: &Namespace,
         name: &Name,
     ) -> Result<Option<Object<K>>, RequestError> {
-        let resource = K::resource();
+        let resource = self.served::<K>();
         let request =
             Request::list(&resource, namespace).query("fieldSelector", format!("metadata.name={name}"));
         let response = self.send_through(&self.context.as_replica, &request).await?;
@@ -83,7 +83,7 @@ impl Reader {
         &self,
         namespace: &Namespace,
     ) -> Result<Vec<Object<K>>, RequestError> {
-        let resource = K::resource();
+        let resource = self.served::<K>();
         let send = async |request: &Request| self.send_through(&self.context.as_replica, request).await;
         Self::pages(send, Request::list(&resource, namespace), |item| item.object(&resource)).await
     }
@@ -120,6 +120,14 @@ impl Reader {
     ) -> Result<Vec<Meta>, RequestError> {
         let list = Request::list(resource, namespace);
         Self::list_through(async |request| self.send(request).await, resource, list).await
+    }
+
+    /// The `resourceVersion` of a resource's objects as they are now.
+    #[doc(hidden)]
+    pub async fn list_version(&self, resource: &Resource) -> Result<String, RequestError> {
+        let list = Request::list(resource, &Namespace::default()).accepting(Representation::Metadata);
+        let request = list.page(1, "");
+        Ok(request.parse_page(&self.send(&request).await?)?.metadata.resource_version)
     }
 
     /// Decodes the response to a GET of any path, given as its segments, for APIs that serve no objects.
@@ -215,6 +223,12 @@ impl Reader {
                 return Ok(());
             }
         }
+    }
+
+    /// The resource of `K`, in the version that its cache has found to be served.
+    pub(super) fn served<K: Kind>(&self) -> Resource {
+        let resource = K::resource();
+        K::IS_GATED.then(|| self.informer(&resource)).flatten().map_or(resource, |informer| informer.served())
     }
 
     /// The informer of `resource`, if the controller reads it.

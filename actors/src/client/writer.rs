@@ -93,7 +93,7 @@ impl Writer {
         namespace: &Namespace,
         mut body: Value,
     ) -> Result<Object<K>, RequestError> {
-        let resource = K::resource();
+        let resource = self.live.served::<K>();
         set_type(&mut body, &resource);
         let metadata = &body["metadata"];
         let prefix =

@@ -27,7 +27,7 @@ impl RuntimeHandle {
         // The caches' credentials may list everything that they watch, but not get it.
         let name = key.name.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
         let request =
-            list(&informer.resource, &key.namespace).query("fieldSelector", format!("metadata.name={name}"));
+            list(&informer.served(), &key.namespace).query("fieldSelector", format!("metadata.name={name}"));
         let (found, _) = self.page(&request).await?;
         Ok(found.into_iter().find(|it| it["metadata"]["name"] == key.name.as_str()).and_then(decode))
     }

@@ -16,7 +16,7 @@ use crate::runtime::{
 impl RuntimeHandle {
     /// The names of the controllers that this replica has started.
     pub fn controllers(&self) -> Vec<&'static str> {
-        self.started().iter().map(|it| it.context.name).collect()
+        self.enabled().map(|it| it.context.name).collect()
     }
 
     /// The keys that this replica holds, sorted by key and then by controller.
@@ -71,8 +71,7 @@ impl RuntimeHandle {
             Some(NextReconcile { next: started.actor.send(DryRunKey(key.clone())).await.ok()?, report })
         });
         let controllers = join_all(next_reconciles).await.into_iter().flatten().collect();
-        let resource =
-            self.informers.by_kind(&key.group, &key.kind).map(|informer| informer.resource.clone());
+        let resource = self.informers.by_kind(&key.group, &key.kind).map(|informer| informer.served());
         ObjectReport { resource, cached, children, controllers }
     }
 }

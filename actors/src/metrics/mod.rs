@@ -49,6 +49,8 @@ pub(crate) struct Metrics {
     pub leading: Labeled<1, Gauge>,
     pub waiting_for_kcm: Gauge,
     pub unserved: Gauge,
+    pub kubernetes: Labeled<2, Gauge>,
+    pub kubernetes_unknown: Gauge,
 }
 
 /// One controller's series. Where KCM and controller-runtime name a figure differently, it has both.
@@ -139,6 +141,8 @@ impl Metrics {
             leading: b.add("leader_election_master_status", "Whether this replica acts"),
             waiting_for_kcm: b.add("shoal_waiting_for_kcm", "Whether another holds KCM's Lease"),
             unserved: b.add("shoal_controllers_unserved", "Default controllers that nobody runs"),
+            kubernetes: b.add("shoal_kubernetes_info", "The oldest API server's version"),
+            kubernetes_unknown: b.add("shoal_kubernetes_unknown", "Whether that is newer than shoal knows"),
             registry: b.0,
         };
         for handover in [HandoverKind::Acquired, HandoverKind::Released, HandoverKind::Lost] {

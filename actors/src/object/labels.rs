@@ -96,6 +96,12 @@ impl Selector {
         self.match_labels.is_empty() && self.match_expressions.is_empty()
     }
 
+    /// Whether it has no operator that is newer than this code.
+    #[doc(hidden)]
+    pub fn is_understood(&self) -> bool {
+        self.match_expressions.iter().all(|requirement| requirement.operator != Operator::Unknown)
+    }
+
     /// Pairs that every matching object carries.
     pub(crate) fn required(&self) -> impl Iterator<Item = (&str, &str)> {
         let single = self.match_expressions.iter().filter_map(|requirement| {

@@ -13,6 +13,7 @@ mod resource;
 #[cfg(test)]
 pub(crate) mod tests;
 mod text;
+mod version;
 
 use std::any::Any;
 use std::fmt::{self, Debug};
@@ -30,6 +31,7 @@ pub use self::labels::{Labels, Selector};
 pub use self::meta::{Meta, Owner};
 pub use self::resource::{Resource, Scope};
 pub use self::text::{Name, Namespace, Shareable, Shared, SharedList, Text, Uid};
+pub use self::version::KubernetesVersion;
 use crate::protobuf::Schema;
 
 /// A view of one resource: a struct with the top-level fields (`spec`, `status`) that plans read.
@@ -47,6 +49,11 @@ pub trait Kind: DeserializeOwned + Debug + Send + Sync + 'static {
     /// Every field that the view of a [`Slim`] kind reads. With this, the kind is read in protobuf.
     #[doc(hidden)]
     const PROTOBUF: Option<Schema> = None;
+
+    /// Whether its API is behind a feature gate in some release. It is then watched only once an enabled controller or
+    /// discovery calls for it, and in whichever version is served. So the view must suit the alpha and beta versions too.
+    #[doc(hidden)]
+    const IS_GATED: bool = false;
 
     /// The resource that this is a view of; usually [`Resource::of`].
     fn resource() -> Resource;

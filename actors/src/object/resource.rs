@@ -41,10 +41,18 @@ impl Resource {
         Self::new(&T::group(&()), &T::version(&()), &T::kind(&()), &T::plural(&()), T::Scope::NAMESPACED)
     }
 
-    pub(crate) fn new(group: &str, version: &str, kind: &str, plural: &str, namespaced: bool) -> Self {
+    /// A resource for which there is no type.
+    #[doc(hidden)]
+    pub fn new(group: &str, version: &str, kind: &str, plural: &str, namespaced: bool) -> Self {
         let api_version = if group.is_empty() { version.into() } else { format!("{group}/{version}").into() };
         let [group, version, kind, plural] = [group, version, kind, plural].map(Text::from);
         Self(ResourceInfo { group, version, api_version, kind, plural, namespaced }.into())
+    }
+
+    /// The same resource in another version of its group.
+    #[doc(hidden)]
+    pub fn in_version(&self, version: &str) -> Self {
+        Self::new(self.group(), version, self.kind(), self.plural(), self.is_namespaced())
     }
 
     /// The API group; empty for the core group.

@@ -74,6 +74,7 @@ impl ReplicaComponents {
         let build = |definition: ControllerDefinition| {
             let name = definition.name();
             let mut setup = Setup::new(informers.clone());
+            setup.version = handle.version.clone();
             let controller = (definition.build)(&mut setup);
             if let Some(resource) = setup.conflicting_view {
                 return Err(RuntimeError::TwoViews { controller: name, resource });

@@ -51,11 +51,14 @@ impl ControllerContext {
     /// The inputs of a reconcile that starts now.
     pub fn request(&self, key: Key, memory: Option<KeyMemory>) -> ReconcileRequest {
         let shared = self.setup.soft_state.memories.borrow().get(&key, Instant::now());
-        ReconcileRequest { key, now: Timestamp::now(), memory, shared }
+        ReconcileRequest { key, now: Timestamp::now(), kubernetes: self.setup.version.get(), memory, shared }
     }
 
     /// One reconcile, in which a panic is a failure.
     pub async fn reconcile(&self, request: ReconcileRequest, writer: &Writer) -> Result<(), Error> {
+        if !self.setup.is_enabled_in(request.kubernetes) {
+            return Ok(());
+        }
         if let Some(resource) = self.setup.reads.unserved().filter(|_| !self.setup.checks_lookups) {
             return Err(Error::unserved(resource));
         }
@@ -76,7 +79,7 @@ impl ControllerContext {
     /// those that are known only from their children.
     pub fn replay(&self, wanted: impl Fn(&Key) -> bool) -> HashSet<Key> {
         let (mut found, mut keys) = (HashSet::new(), Vec::new());
-        for mapping in &self.setup.mappings {
+        for mapping in self.setup.mappings.iter().filter(|_| self.setup.is_enabled()) {
             let informers =
                 mapping.informer.clone().map_or_else(|| self.informers().all(), |informer| vec![informer]);
             for object in
@@ -98,7 +101,7 @@ impl ControllerContext {
             mapping.informer.as_ref().is_none_or(|informer| informer.resource == resource)
         };
         self.setup.mappings.iter().filter(sees).for_each(|mapping| self.map(mapping, &change, &mut keys));
-        keys.contains(key)
+        keys.contains(key) && self.setup.is_enabled()
     }
 }
 

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use super::SharedMemory;
 use crate::api::RequestError;
 use crate::client::{KeyMemory, Reader, Writer};
-use crate::object::{Key, Resource};
+use crate::object::{Key, KubernetesVersion, Resource};
 
 /// No change tells that a resource is served again, so a reconcile that waits for one is retried this often.
 const UNSERVED_RETRY: Duration = Duration::from_secs(10);
@@ -56,6 +56,9 @@ pub struct ReconcileRequest {
     pub key: Key,
     /// The time. Plans use this and never the clock.
     pub now: Timestamp,
+    /// The cluster's version, if the controller [follows](crate::Setup::follows_version) it.
+    #[doc(hidden)]
+    pub kubernetes: KubernetesVersion,
     pub(crate) memory: Option<KeyMemory>,
     pub(crate) shared: Option<SharedMemory>,
 }
@@ -63,7 +66,13 @@ pub struct ReconcileRequest {
 impl ReconcileRequest {
     /// A request with no memory, for testing a plan.
     pub fn new(key: Key, now: Timestamp) -> Self {
-        Self { key, now, memory: None, shared: None }
+        Self { key, now, kubernetes: KubernetesVersion::default(), memory: None, shared: None }
+    }
+
+    /// The same request, in a cluster of that version.
+    #[doc(hidden)]
+    pub fn on(self, kubernetes: KubernetesVersion) -> Self {
+        Self { kubernetes, ..self }
     }
 
     /// The same request, as if the last reconcile had remembered `memory`.

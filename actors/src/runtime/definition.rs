@@ -95,11 +95,22 @@ impl ControllerDefinition {
             .into_iter()
             .flat_map(|[group, plural]| [Verb::LIST, Verb::WATCH].map(|verb| [group, plural, verb.name()]));
         let events = [Verb::CREATE, Verb::PATCH].map(|verb| ["", "events", verb.name()]);
-        let writes = setup.permissions.iter().map(|Permission { verb, resource }| {
+        let permissions =
+            setup.permissions.iter().chain(setup.conditional_permissions.iter().map(|it| &it.0));
+        let writes = permissions.map(|Permission { verb, resource }| {
             let path = format!("{}/{}", resource.plural(), verb.subresource());
             [resource.group(), path.trim_end_matches('/'), verb.name()].map(str::to_owned)
         });
         reads.chain(events).map(|rule| rule.map(str::to_owned)).chain(writes).collect()
+    }
+
+    /// Builds it, to learn its views: each resource, and a function that shows what the view makes of some JSON.
+    #[cfg(feature = "testing")]
+    #[doc(hidden)]
+    pub fn views(self) -> impl Iterator<Item = (crate::Resource, fn(&str) -> String)> {
+        let mut setup = Setup::new(Arc::default());
+        (self.build)(&mut setup);
+        setup.reads.informers.all().into_iter().map(|informer| (informer.resource.clone(), informer.describe))
     }
 
     /// Its name.

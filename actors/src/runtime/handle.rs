@@ -1,15 +1,18 @@
 //! Read access to a running replica, for probes, metrics and the admin API.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use actix::Addr;
 use parking_lot::Mutex;
-use shoal_shard::{HostReport, Identity, Membership};
+use shoal_shard::{ControllerName, HostReport, Identity, KubernetesSupport, Membership};
 
-use super::{ControllerActor, ControllerContext, Options, Supervisor};
+use super::options::UnservedIn;
+use super::{ClusterVersion, ControllerActor, ControllerContext, Options, Supervisor};
 use crate::api::ApiServer;
 use crate::cache::Informers;
 use crate::metrics::Metrics;
+use crate::object::KubernetesVersion;
 
 /// Read access to a replica, for probes and metrics.
 #[derive(Clone)]
@@ -18,6 +21,9 @@ pub struct RuntimeHandle {
     pub(crate) informers: Arc<Informers>,
     pub(super) startup: Arc<StartupState>,
     pub(super) supervisor: Supervisor,
+    pub(super) version: ClusterVersion,
+    unserved: BTreeSet<ControllerName>,
+    unserved_in: Option<UnservedIn>,
     identity: Identity,
     /// What the replica competes for: KCM's Lease, or else its ring.
     election: String,
@@ -29,6 +35,8 @@ pub(super) struct StartupState {
     /// The connection with the replica's own credentials.
     pub api: OnceLock<ApiServer>,
     pub controllers: OnceLock<Vec<RunningController>>,
+    /// The newest version of Kubernetes that the controllers know, if they depend on it.
+    pub newest_known: OnceLock<KubernetesVersion>,
     /// A shadow replica has none.
     pub membership: OnceLock<Membership>,
     /// Set once the required caches are filled.
@@ -46,11 +54,12 @@ pub(crate) struct RunningController {
 
 impl RuntimeHandle {
     pub(super) fn new(options: &Options) -> Self {
-        let metrics = Arc::new(Metrics::new());
-        metrics.unserved.set(options.unserved.len() as i64);
         let election = if options.leader_elect { "kube-controller-manager" } else { options.ring.name() };
         Self {
-            metrics,
+            metrics: Arc::new(Metrics::new()),
+            version: ClusterVersion::default(),
+            unserved: options.unserved.clone(),
+            unserved_in: options.unserved_in.clone(),
             informers: Arc::default(),
             startup: Arc::default(),
             supervisor: Supervisor::default(),
@@ -111,9 +120,15 @@ impl RuntimeHandle {
         metrics.waiting_for_kcm.set(status.waiting_for_kcm.into());
         let acts = status.gate_open && status.partitions > 0;
         metrics.leading.get_or_create(&[("name", self.election.clone())]).set(acts.into());
+        metrics.unserved.set(self.unserved().len() as i64);
+        metrics.kubernetes.clear();
+        if let Some(KubernetesSupport { version, newest_known, is_known, .. }) = self.kubernetes_support() {
+            metrics.kubernetes.get_or_create(&[("version", version), ("newest_known", newest_known)]).set(1);
+            metrics.kubernetes_unknown.set((!is_known).into());
+        }
         metrics.cached.clear();
         metrics.cache_lag.clear();
-        for informer in self.informers.all() {
+        for informer in self.informers.all().into_iter().filter(|informer| !informer.is_idle()) {
             let resource = [("resource", informer.resource.to_string())];
             metrics.cached.get_or_create(&resource).set(informer.store.read().len() as i64);
             metrics.cache_lag.get_or_create(&resource).set(informer.lag().as_secs_f64());
@@ -144,6 +159,32 @@ impl RuntimeHandle {
     #[doc(hidden)]
     pub fn membership(&self) -> Option<Membership> {
         self.startup.membership.get().cloned()
+    }
+
+    /// The cluster's version, once it is known.
+    #[doc(hidden)]
+    pub fn kubernetes(&self) -> Option<KubernetesVersion> {
+        Some(self.version.get()).filter(|version| *version != KubernetesVersion::default())
+    }
+
+    pub(super) fn kubernetes_support(&self) -> Option<KubernetesSupport> {
+        let (version, newest) = (self.kubernetes()?, *self.startup.newest_known.get()?);
+        Some(KubernetesSupport {
+            version: version.to_string(),
+            newest_known: newest.to_string(),
+            is_known: version <= newest,
+        })
+    }
+
+    /// The controllers that KCM would run in this cluster, and that nobody runs.
+    pub(super) fn unserved(&self) -> BTreeSet<ControllerName> {
+        let further = self.unserved_in.iter().flat_map(|unserved_in| unserved_in(self.version.get()));
+        further.chain(self.unserved.iter().cloned()).collect()
+    }
+
+    /// The controllers that run in the cluster's version.
+    pub(crate) fn enabled(&self) -> impl Iterator<Item = &RunningController> + Clone {
+        self.started().iter().filter(|running| running.context.setup.is_enabled())
     }
 
     pub(crate) fn api(&self) -> Option<&ApiServer> {

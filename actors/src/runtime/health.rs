@@ -88,11 +88,11 @@ impl HealthMonitor {
 
         // A watch or a list that is merely slow does not count: KCM's would be as slow.
         let is_dead = |informer: &Arc<Informer>| informer.sync_state().failing;
-        let controllers = self.handle.started();
+        let controllers = self.handle.enabled();
         let stopped =
-            controllers.iter().filter(|running| running.context.setup.reads.declared().iter().any(is_dead));
+            controllers.clone().filter(|running| running.context.setup.reads.declared().iter().any(is_dead));
         self.dead_for =
-            if stopped.count() * 3 > controllers.len() { self.dead_for + elapsed } else { Duration::ZERO };
+            if stopped.count() * 3 > controllers.count() { self.dead_for + elapsed } else { Duration::ZERO };
     }
 
     fn reconnect_if_behind(&mut self, now: Instant) {
@@ -121,7 +121,7 @@ impl HealthMonitor {
         let lags = self.informers.iter().map(|informer| (informer, comparable_lag(informer)));
         let lags = lags.filter(|(_, lag)| *lag >= Duration::from_secs(1));
         report.lags = lags.map(|(informer, lag)| (informer.resource.name(), lag)).collect();
-        for running in self.handle.started().iter().filter(|_| !report.lags.is_empty()) {
+        for running in self.handle.enabled().filter(|_| !report.lags.is_empty()) {
             let mut reads = running.context.setup.reads.declared().iter();
             let awaited = reads.find(|informer| comparable_lag(informer) >= WAITING);
             report
@@ -129,6 +129,9 @@ impl HealthMonitor {
                 .extend(awaited.map(|informer| (running.context.name.into(), informer.resource.name())));
         }
         (report.cannot_work, report.flags) = (self.dead_for >= DEAD, self.flags.clone());
+        report.controllers = Some(self.handle.enabled().map(|it| it.context.name.into()).collect());
+        (report.unserved, report.kubernetes) =
+            (Some(self.handle.unserved()), self.handle.kubernetes_support());
 
         let earlier = std::mem::replace(&mut *self.handle.startup.report.lock(), report.clone());
         let membership = self.handle.membership();

@@ -4,6 +4,7 @@
 //! have passed the freshness barrier. A reconcile that fails, panics or hangs affects only its own key.
 
 mod arbiters;
+mod cluster_version;
 mod components;
 mod context;
 mod controller;
@@ -29,6 +30,7 @@ mod soft_state;
 mod supervisor;
 
 use self::arbiters::Arbiters;
+pub use self::cluster_version::ClusterVersion;
 use self::context::ControllerContext;
 pub use self::controller::{Controller, Error, ReconcileRequest};
 use self::controller_actor::ControllerActor;

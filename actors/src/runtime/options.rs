@@ -8,7 +8,11 @@ use std::time::Duration;
 use shoal_shard::{ControllerName, Identity, Peering, RingId};
 
 use crate::api::RateLimit;
+use crate::object::KubernetesVersion;
 use crate::trace::SpanSink;
+
+/// The controllers that are unserved in a cluster of some version.
+pub(super) type UnservedIn = Arc<dyn Fn(KubernetesVersion) -> BTreeSet<ControllerName> + Send + Sync>;
 
 /// How a replica reaches the cluster and its peers.
 #[non_exhaustive]
@@ -29,6 +33,9 @@ pub struct Options {
     pub leader_elect: bool,
     /// The controllers of kube-controller-manager that holding its Lease leaves unserved.
     pub unserved: BTreeSet<ControllerName>,
+    /// Further ones, which KCM runs only in some versions.
+    #[doc(hidden)]
+    pub unserved_in: Option<UnservedIn>,
     /// Whether each controller acts as its own ServiceAccount in `kube-system`; off unless set.
     pub service_account_credentials: bool,
     /// A fixed limit for each controller. Without one, requests adapt to the API server.
@@ -59,6 +66,7 @@ impl Options {
             lease_duration: shoal_shard::DEFAULT_LEASE_DURATION,
             leader_elect: false,
             unserved: BTreeSet::new(),
+            unserved_in: None,
             service_account_credentials: false,
             rate_limit: None,
             field_manager: "kube-controller-manager".into(),

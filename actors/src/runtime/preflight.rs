@@ -84,6 +84,7 @@ async fn check_once(
     api.call(&Request::path("/version")).await?;
     let reads: Vec<_> = informers
         .iter()
+        .filter(|informer| !informer.is_gated)
         .flat_map(|informer| {
             [Verb::LIST, Verb::WATCH].map(|verb| Permission { verb, resource: informer.resource.clone() })
         })
@@ -103,13 +104,39 @@ async fn check_once(
             Vec::new()
         })
     };
-    let missing: Vec<_> = stream::iter(contexts).map(missing_for).buffered(4).try_concat().await?;
+    let unconditional = contexts.iter().filter(|context| context.setup.enabled_in.is_none());
+    let missing: Vec<_> = stream::iter(unconditional).map(missing_for).buffered(4).try_concat().await?;
     let cure = if contexts.iter().any(|context| context.client.token().is_some()) {
         "grant these verbs to each controller's ServiceAccount in kube-system"
     } else {
         "pass --use-service-account-credentials, or bind a ClusterRole with these verbs to the kubeconfig's user"
     };
     if missing.is_empty() { Ok(()) } else { Err(RuntimeError::MissingPermissions { missing, cure }) }
+}
+
+/// Names the permissions that are denied, among those that only the cluster's version calls for.
+pub(super) async fn denied_in_this_version(
+    api: &ApiServer,
+    contexts: &[Arc<ControllerContext>],
+) -> Result<Vec<String>, RequestError> {
+    let mut missing = Vec::new();
+    for context in contexts.iter().filter(|context| context.setup.is_enabled()) {
+        let setup = &context.setup;
+        let conditional =
+            setup.conditional_permissions.iter().filter(|(_, applies)| applies(setup.version.get()));
+        let of_gated_controller = setup.permissions.iter().filter(|_| setup.enabled_in.is_some());
+        let needed = Vec::from_iter(conditional.map(|it| &it.0).chain(of_gated_controller).cloned());
+        missing.extend(denied(&needed, Some(context), api).await?);
+    }
+    Ok(missing)
+}
+
+/// Logs what [`denied_in_this_version`] finds. The reconciles that need such a permission fail, and say so too.
+pub(super) async fn warn_of_denials(api: ApiServer, contexts: Vec<Arc<ControllerContext>>) {
+    let missing = denied_in_this_version(&api, &contexts).await.unwrap_or_default().join(", ");
+    if !missing.is_empty() {
+        warn!(missing, "some features of this cluster's version lack permissions; grant these verbs");
+    }
 }
 
 /// Whether the API server serves all that a controller needs.

@@ -16,6 +16,7 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
+use super::cluster_version::VersionMonitor;
 use super::components::ReplicaComponents;
 use super::health::HealthMonitor;
 use super::partitions::PartitionManager;
@@ -68,8 +69,9 @@ impl Runtime {
         let Self { options, controllers, handle } = self;
         let run_once = async move || {
             let components = ReplicaComponents::build(&options, controllers, &handle)?;
+            VersionMonitor::start(&components, &options, &handle).await?;
             let (selected, skipped) = shadow::select_controllers(&components).await?;
-            let missing_permissions =
+            let mut missing_permissions =
                 match preflight::check(&components.api, &components.required, &selected).await {
                     Err(RuntimeError::MissingPermissions { missing, .. }) => missing,
                     checked => checked.map(|()| Vec::new())?,
@@ -77,17 +79,18 @@ impl Runtime {
             // Without `list` and `watch`, the caches would never fill.
             let is_cache_denied =
                 |it: &String| !it.ends_with(')') && (it.starts_with("list ") || it.starts_with("watch "));
-            if missing_permissions.iter().any(is_cache_denied) {
-                return Ok(DryRunReport { missing_permissions, skipped, ..DryRunReport::default() });
+            let mut report = DryRunReport::default();
+            if !missing_permissions.iter().any(is_cache_denied) {
+                missing_permissions
+                    .extend(preflight::denied_in_this_version(&components.api, &selected).await?);
+                components.start_actors(&handle);
+                components.start_watches(&handle);
+                until_synced(&components.required).await;
+                report = shadow::dry_run_report(&handle, &selected).await;
             }
-            components.start_actors(&handle);
-            components.start_watches(&handle);
-            until_synced(&components.required).await;
-            Ok(DryRunReport {
-                missing_permissions,
-                skipped,
-                ..shadow::dry_run_report(&handle, &selected).await
-            })
+            let unserved = handle.unserved().iter().map(ToString::to_string).collect();
+            let kubernetes = handle.kubernetes_support();
+            Ok(DryRunReport { missing_permissions, skipped, unserved, kubernetes, ..report })
         };
         on_own_threads(shutdown, async |stopped| {
             tokio::select! {
@@ -103,6 +106,7 @@ impl Runtime {
         let mut shutdown = pin!(shutdown);
         let components = ReplicaComponents::build(&options, controllers, &handle)?;
         let prepare = async {
+            let versions = VersionMonitor::start(&components, &options, &handle).await?;
             let mut selected = components.contexts.clone();
             if options.shadow {
                 let skipped;
@@ -114,13 +118,17 @@ impl Runtime {
             preflight::check(&components.api, &components.required, &selected).await?;
             let is_first =
                 !options.shadow && components.api.is_ring_vacant(&options.ring, options.leader_elect).await;
-            Ok::<_, RuntimeError>((selected, is_first))
+            Ok::<_, RuntimeError>((versions, selected, is_first))
         };
-        let (selected, is_first) = tokio::select! {
+        let (versions, selected, is_first) = tokio::select! {
             selected = prepare => selected?,
             () = &mut shutdown => return Ok(()),
         };
         components.start_actors(&handle);
+        if let Some(versions) = versions {
+            spawn_local(handle.supervisor.watch("the version monitor", versions.run()));
+            spawn_local(preflight::warn_of_denials(components.api.clone(), selected.clone()));
+        }
         let required = components.required.clone();
         let monitor = HealthMonitor::new(
             required.clone(),
@@ -153,8 +161,8 @@ impl Runtime {
             advertise: options.advertise,
             lease_duration: options.lease_duration,
             leader_elect: options.leader_elect,
-            controllers: controllers.iter().map(|(name, _)| name.clone()).collect(),
-            unserved: options.unserved,
+            controllers: handle.enabled().map(|it| it.context.name.into()).collect(),
+            unserved: handle.unserved(),
         };
         let (membership, mut events) = Membership::start_with(config, options.peering)?;
         handle.startup.membership.get_or_init(|| membership.clone());
@@ -228,7 +236,7 @@ async fn become_ready(required: Vec<Arc<Informer>>, handle: RuntimeHandle, mut m
             informer.wait_until(|sync_state| sync_state.has_synced() || sync_state.unlistable)
         }))
         .await;
-        let reads = handle.started().iter().map(|running| running.context.setup.reads.declared());
+        let reads = handle.enabled().map(|running| running.context.setup.reads.declared());
         let controllers = reads.filter(|informers| !informers.is_empty()).map(until_synced);
         controllers.collect::<FuturesUnordered<_>>().next().await;
     };
@@ -240,7 +248,7 @@ async fn become_ready(required: Vec<Arc<Informer>>, handle: RuntimeHandle, mut m
         resources = required.iter().filter(|informer| informer.sync_state().has_synced()).count(),
         "caches are filled"
     );
-    for RunningController { context, .. } in handle.started() {
+    for RunningController { context, .. } in handle.enabled() {
         if let Some(resource) = context.setup.reads.unserved() {
             let (controller, version) = (context.name, resource.api_version().as_str());
             warn!(controller, %resource, version, "waits until the API server serves this resource");

@@ -4,18 +4,20 @@
 //! makes the key wait for each of them after a handover or a write.
 
 use std::any::Any;
+use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::warn;
 
+use super::ClusterVersion;
 use super::soft_state::SoftState;
 use crate::api::Verb;
 use crate::cache::{
     Cache, ChangeBatch, FirstSeen, Informer, Informers, MetadataCache, ReadSet, UntypedChange,
 };
-use crate::object::{AnyObject, Key, Kind, Meta, Object, Resource};
+use crate::object::{AnyObject, Key, Kind, KubernetesVersion, Meta, Object, Resource};
 
 /// One object before and after a change. Both sides, when present, have the same UID.
 ///
@@ -61,10 +63,14 @@ pub(crate) struct KeyMapping {
 }
 
 /// A verb that a controller needs on a resource or one of its subresources.
+#[derive(Clone)]
 pub(crate) struct Permission {
     pub verb: Verb,
     pub resource: Resource,
 }
+
+/// Whether something applies in a cluster of some version.
+type VersionTest = Box<dyn Fn(KubernetesVersion) -> bool + Send + Sync>;
 
 /// Collects a controller's declarations, and gives it its caches in return.
 pub struct Setup {
@@ -74,6 +80,13 @@ pub struct Setup {
     pub(crate) checks_lookups: bool,
     pub(crate) mappings: Vec<KeyMapping>,
     pub(crate) permissions: Vec<Permission>,
+    /// Those that it needs only in some versions.
+    pub(crate) conditional_permissions: Vec<(Permission, VersionTest)>,
+    pub(crate) version: ClusterVersion,
+    /// `None` if it does not depend on the cluster's version.
+    pub(crate) known_versions: Option<RangeInclusive<KubernetesVersion>>,
+    /// `None` if it runs in every version.
+    pub(crate) enabled_in: Option<VersionTest>,
     /// `None` unless a limit was set.
     pub(crate) workers: Option<usize>,
     pub(crate) resync: Duration,
@@ -90,6 +103,10 @@ impl Setup {
             checks_lookups: false,
             mappings,
             permissions,
+            conditional_permissions: Vec::new(),
+            version: ClusterVersion::default(),
+            known_versions: None,
+            enabled_in: None,
             workers: None,
             resync: Duration::from_hours(12),
             soft_state: SoftState::default(),
@@ -204,6 +221,45 @@ impl Setup {
     /// which.
     pub fn requires<K: Kind>(&mut self, verbs: &[Verb]) {
         self.permissions.extend(verbs.iter().map(|&verb| Permission { verb, resource: K::resource() }));
+    }
+
+    /// Declares a verb that it needs only in clusters whose version `applies`. A replica that lacks it says so and goes
+    /// on, just as it would if the cluster were upgraded while it runs.
+    #[doc(hidden)]
+    pub fn requires_if<K: Kind>(
+        &mut self,
+        verb: Verb,
+        applies: impl Fn(KubernetesVersion) -> bool + Send + Sync + 'static,
+    ) {
+        self.conditional_permissions.push((Permission { verb, resource: K::resource() }, Box::new(applies)));
+    }
+
+    /// Makes the replica follow the cluster's version, which each [`ReconcileRequest`](crate::ReconcileRequest) then
+    /// has, and run every key again when it changes. The controller must act alike in all versions up to the start of
+    /// `known`. Past its end, the replica warns.
+    #[doc(hidden)]
+    pub fn follows_version(&mut self, known: RangeInclusive<KubernetesVersion>) {
+        self.known_versions = Some(known);
+    }
+
+    /// The cluster's version, for a mapping.
+    #[doc(hidden)]
+    pub fn cluster_version(&self) -> ClusterVersion {
+        self.version.clone()
+    }
+
+    /// Lets the controller run only while the cluster's version `applies`. All its permissions are then conditional.
+    #[doc(hidden)]
+    pub fn enabled_if(&mut self, applies: impl Fn(KubernetesVersion) -> bool + Send + Sync + 'static) {
+        self.enabled_in = Some(Box::new(applies));
+    }
+
+    pub(crate) fn is_enabled_in(&self, version: KubernetesVersion) -> bool {
+        self.enabled_in.as_ref().is_none_or(|applies| applies(version))
+    }
+
+    pub(crate) fn is_enabled(&self) -> bool {
+        self.enabled_in.as_ref().is_none_or(|applies| applies(self.version.get()))
     }
 
     /// How many of its keys may reconcile at once in one replica.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use futures::{StreamExt, stream};
-use shoal_shard::{Identity, Partition};
+use shoal_shard::{Identity, KubernetesSupport, Partition};
 use tracing::warn;
 
 use super::components::ReplicaComponents;
@@ -29,6 +29,10 @@ pub struct DryRunReport {
     pub missing_permissions: Vec<String>,
     /// The controllers that were not run.
     pub skipped: Vec<SkippedController>,
+    /// The controllers that KCM would run, and that nobody would.
+    pub unserved: Vec<String>,
+    /// The cluster's version, if the controllers depend on it.
+    pub kubernetes: Option<KubernetesSupport>,
     /// How many keys were dry-run.
     pub keys: usize,
     /// Those that would write, or that failed.
@@ -85,7 +89,7 @@ async fn reason_to_skip(context: &ControllerContext) -> Option<String> {
         return Some("it may act outside the cluster".into());
     }
     // The check of permissions reports any other failure.
-    let error = context.client.token()?.header().await.err()?;
+    let error = context.client.token().filter(|_| context.setup.is_enabled())?.header().await.err()?;
     error.is(Failure::NotFound).then(|| format!("{}, and only a real replica creates it", error.message()))
 }
 

@@ -87,7 +87,9 @@ fn ingress_ips(service: &Service) -> Vec<IpAddr> {
 }
 
 fn has_ended(service: &Object<Service>) -> bool {
-    service.spec.kind != "LoadBalancer" || service.meta.is_terminating()
+    // A type that is newer than this code may need its addresses too.
+    matches!(service.spec.kind.as_str(), "" | "ClusterIP" | "NodePort" | "ExternalName")
+        || service.meta.is_terminating()
 }
 
 /// Whether this controller serves it, and its status differs from what it asks for.
@@ -99,7 +101,7 @@ fn needs_addresses(service: &Object<Service>) -> bool {
     let settled = service.meta.has_finalizer(BALANCER_CLEANUP)
         && ingress_ips.iter().map(|ip| IpFamily::of(*ip)).eq(service.families().iter().copied())
         && (request.is_empty() || parse_ip(request).is_some_and(|ip| ingress_ips.contains(&ip)));
-    !has_ended(service) && !foreign && !settled
+    service.spec.kind == "LoadBalancer" && !has_ended(service) && !foreign && !settled
 }
 
 /// Hands out the free addresses of the pools.

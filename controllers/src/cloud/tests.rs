@@ -116,6 +116,8 @@ fn services_get_what_is_free() {
         (spec(json!({"type": "ClusterIP", "externalIPs": ["10.0.0.1", "10.0.0.2", "10.0.0.3"]})), "a!"),
         (showing("10.0.0.1", json!({"loadBalancerClass": "other"})), "a=[10.0.0.2]"),
         (showing("10.9.9.9", json!({})), "a=[10.0.0.1]"),
+        (showing("10.0.0.1", json!({"type": "Novel"})), "a=[10.0.0.2]"),
+        (spec(json!({"type": "Novel"})), "a=[10.0.0.1]"),
         (showing("10.0.0.1", json!({"loadBalancerIP": "10.0.0.3"})), "b=[10.0.0.3] a=[10.0.0.2]"),
         (showing("10.0.0.1", json!({"loadBalancerIP": "10.9.9.9"})), "a=[10.0.0.2] b!"),
     ];

@@ -8,12 +8,14 @@ mod curve;
 mod der;
 mod key;
 pub mod legacy_token;
+pub mod pod_certificates;
 mod private_key;
 pub mod root_ca;
 pub mod service_account;
 #[cfg(test)]
 mod tests;
 pub mod token;
+pub mod trust_bundle;
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -1,7 +1,8 @@
-//! The deletion of what has lost its owner or its namespace.
+//! The deletion of what has lost its owner, its namespace or its pods.
 
 pub mod garbage;
 pub mod namespace;
+pub mod pod_group;
 
 /// The most objects that one reconcile changes, so that a huge owner or namespace takes turns with others.
 const BURST: usize = 500;

@@ -15,11 +15,9 @@ use jiff::Timestamp;
 use shoal_actors::{Cache, Key, Kind, Meta, Namespace, Object};
 
 pub use self::ipam::ranges::{PodRanges, PodRangesError};
-use crate::condition::whole_seconds;
 use crate::patch::ConditionPatch;
-use crate::views::ConditionStatus;
+use crate::pods::eviction;
 use crate::views::node::Node;
-use crate::views::pod::DISRUPTION_TARGET;
 use crate::views::pod::Pod;
 
 type NodeRef = Arc<Object<Node>>;
@@ -93,10 +91,7 @@ fn node_of(pod: &Pod, nodes: &Cache<Node>) -> Option<NodeRef> {
     nodes.get(&Namespace::default(), &pod.spec.node_name.as_deref()?.into())
 }
 
-/// The `DisruptionTarget` condition, which tells a pod's owner that the cluster ended the pod and that it did not fail.
+/// [`eviction::disruption`], about the pod's present generation.
 fn disruption(pod: &Meta, reason: &'static str, message: &str, now: Timestamp) -> ConditionPatch {
-    ConditionPatch::new(DISRUPTION_TARGET, ConditionStatus::True)
-        .reason(reason, message)
-        .last_transition_time(whole_seconds(now))
-        .observed_generation(pod.generation)
+    eviction::disruption(reason, message, now).observed_generation(pod.generation)
 }

@@ -20,7 +20,7 @@ use crate::parallel::in_parallel;
 use crate::pods::PodRef;
 use crate::views::node::Node;
 use crate::views::pod::{FINISHED, ON_NODE, Pod};
-use crate::views::taint::OUT_OF_SERVICE;
+use crate::views::taint::Taint;
 
 /// How long a missing node gets to register, or to register again.
 const QUARANTINE: Duration = Duration::from_secs(40);
@@ -74,7 +74,7 @@ fn ended_key() -> Key {
 }
 
 fn is_out_of_service(node: &Node) -> bool {
-    !node.is_ready() && node.spec.taints.iter().any(|taint| taint.key == OUT_OF_SERVICE)
+    !node.is_ready() && node.spec.taints.iter().any(Taint::is_out_of_service)
 }
 
 fn is_gone_or_out_of_service(node: Option<&Object<Node>>) -> bool {

@@ -11,17 +11,15 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use shoal_actors::{
-    Cache, Controller, ControllerDefinition, Deletion, Error, Event, FirstSeen, Meta, Object,
-    ReconcileRequest, RequestError, Uid, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Error, Event, FirstSeen, Meta, Object, ReconcileRequest,
+    RequestError, Uid, Verb, Writer,
 };
 
 use super::{ACCOUNT, NodeRef, disruption, node_of};
 use crate::parallel::in_parallel;
-use crate::patch::ConditionPatch;
 use crate::pods::PodRef;
-use crate::views::ConditionStatus;
+use crate::pods::eviction::evict;
 use crate::views::node::Node;
-use crate::views::pod::DISRUPTION_TARGET;
 use crate::views::pod::{ON_NODE, Pod};
 use crate::views::taint::{NO_EXECUTE, NOT_READY, Taint};
 
@@ -108,6 +106,9 @@ impl Controller for TaintEviction {
         let before = request.memory::<PendingEvictions>();
         let taints: Vec<_> = no_execute_taints(&node).map(|taint| (taint, timer(taint))).collect();
         let time_left = |pod: &PodRef, taint: &Taint, timer: &str| {
+            if pod.spec.tolerations.iter().any(|it| it.is_undecided_about(taint)) {
+                return None;
+            }
             let Some(toleration) = pod.spec.tolerations.iter().find(|it| it.tolerates(taint)) else {
                 return Some(Duration::ZERO);
             };
@@ -160,16 +161,10 @@ impl Controller for TaintEviction {
     }
 }
 
-/// Both writes fail if the pod has changed, as it may have gained a toleration.
 async fn evict_pod(writer: &Writer, pod: &Object<Pod>, time: Timestamp) -> Result<(), RequestError> {
-    let mut meta = pod.meta.clone();
-    let marked = pod.condition(DISRUPTION_TARGET).filter(|it| it.status == ConditionStatus::True);
-    if marked.is_none_or(|it| it.reason.as_deref() != Some(REASON)) {
-        let condition = disruption(&meta, REASON, "Taint manager: deleting due to NoExecute taint", time);
-        meta = writer.patch(&meta, ConditionPatch::status_patch(&[condition]).if_unchanged()).await?;
-    }
-    if writer.delete(&meta, Deletion::default().if_unchanged()).await? {
-        emit_eviction_event(writer, &meta, "Marking for deletion");
+    let condition = disruption(&pod.meta, REASON, "Taint manager: deleting due to NoExecute taint", time);
+    if evict(writer, pod, condition).await? {
+        emit_eviction_event(writer, &pod.meta, "Marking for deletion");
     }
     Ok(())
 }
@@ -230,6 +225,8 @@ mod tests {
             (json!({"metadata": {"deletionTimestamp": time(0)}}), "ignored"),
             (tolerating(Value::Null), "stays"),
             (tolerating(-5), "evicted"),
+            (json!({"spec": {"tolerations": [{"operator": "Resembles", "tolerationSeconds": 1}]}}), "stays"),
+            (json!({"spec": {"tolerations": [{"key": "other", "operator": "Resembles"}]}}), "evicted"),
             (tolerating(100), "evicted"),
             (tolerating(300), "200 s"),
             (tolerating(i64::MAX), "9223372036854775707 s"),
@@ -248,8 +245,9 @@ mod tests {
     #[test]
     fn toleration_seconds_count_from_when_each_taint_was_first_seen() {
         let (mine, unready, silent) = ("mine:NoExecute", "not-ready:NoExecute", "unreachable:NoExecute");
-        let cases: [(&[&[&str]], _, _, _); 8] = [
+        let cases: [(&[&[&str]], _, _, _); _] = [
             (&[&[mine], &["mine:NoSchedule"]], 300, false, "stays"),
+            (&[&["mine:Quarantine"]], 0, false, "stays"),
             (&[&[mine], &[], &[mine]], 300, false, "280 s"),
             (&[&[mine], &[mine, silent], &[silent]], 300, false, "240 s"),
             (&[&[unready], &[silent], &[unready]], 300, false, "200 s"),

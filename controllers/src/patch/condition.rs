@@ -46,6 +46,10 @@ impl ConditionPatch {
         }
     }
 
+    pub fn given_reason(&self) -> Option<&'static str> {
+        self.explanation.as_ref()?.reason
+    }
+
     /// Removes the reason and the message.
     pub fn clear_reason(self) -> Self {
         Self { explanation: Some(Explanation::default()), ..self }

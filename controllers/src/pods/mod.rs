@@ -3,6 +3,7 @@
 pub mod availability;
 pub mod claim;
 pub mod control;
+pub mod eviction;
 pub mod failed_pod_backoff;
 pub mod ranking;
 pub mod replica_limit;

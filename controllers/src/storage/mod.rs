@@ -3,13 +3,16 @@
 pub mod attach;
 pub mod binder;
 pub mod device_claim;
+pub mod device_taints;
 pub mod ephemeral;
 pub mod expand;
 #[cfg(test)]
 mod fixtures;
 
+pub mod migration;
 pub mod protection;
 pub mod selinux;
+mod unused_claims;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -5,20 +5,25 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use k8s_openapi::api::storage::v1 as storage;
 use serde::Deserialize;
+use serde_json::Value;
 use shoal_actors::{
     Absent, Cache, Controller, ControllerDefinition, Error, Key, Kind, LiveList, Meta, Namespace, Object,
-    Reader, ReconcileRequest, Resource, Verb, Whole, Writer,
+    Reader, ReconcileRequest, Resource, Setup, Verb, Whole, Writer,
 };
 
+use super::unused_claims::{self, UNUSED_CLAIMS, change_of_use};
 use super::{Claim, key_of};
+use crate::condition::Conditions;
+use crate::features::{FeatureGates, Gate};
 use crate::parallel::write_all;
 use crate::patch::FinalizerEdit;
 use crate::views::claim::{IN_DELETION, PersistentVolumeClaim};
 use crate::views::pod::Pod;
-use crate::views::pod_claims::{USING_CLAIM, Volume};
-use crate::views::volume::{PersistentVolume, VolumePhase, WITH_ATTRIBUTES};
+use crate::views::pod_claims::{USING_CLAIM, Volume, needs_volumes};
+use crate::views::volume::{PersistentVolume, WITH_ATTRIBUTES};
 
 const VOLUME_FINALIZER: &str = "kubernetes.io/pv-protection";
 const CLAIM_FINALIZER: &str = "kubernetes.io/pvc-protection";
@@ -28,7 +33,7 @@ const DELETED_CLAIMS: &str = "DeletedClaims";
 /// How many finalizers one reconcile writes at once.
 const CONCURRENCY: usize = 16;
 
-/// What to do with an object's finalizer.
+/// What to do with an object's finalizer, or with a claim's conditions.
 #[derive(Debug)]
 enum Step {
     Add,
@@ -36,6 +41,7 @@ enum Step {
     RemoveUnbound,
     /// Removes it, because nothing uses the object.
     RemoveUnused(Absent),
+    SetConditions(Conditions),
 }
 
 type Steps<K> = Vec<(Arc<Object<K>>, Step)>;
@@ -58,7 +64,13 @@ async fn execute<K: Kind<Keep = Whole>>(
     finalizer: &'static str,
     writer: &Writer,
 ) -> Result<(), Error> {
-    let writes = steps.iter().map(|(object, step)| {
+    let writes = steps.iter().map(async |(object, step)| {
+        if let Step::SetConditions(conditions) = step {
+            let edit = |json: &mut Value| {
+                serde_json::to_value(conditions).map(|it| json["status"]["conditions"] = it)
+            };
+            return writer.update_subresource(object, "status", edit).await;
+        }
         if let Step::RemoveUnused(evidence) = step {
             tracing::info!(object = %object.meta.key(), finalizer, %evidence, "lifting a finalizer");
         }
@@ -67,7 +79,7 @@ async fn execute<K: Kind<Keep = Whole>>(
         } else {
             FinalizerEdit::Remove(finalizer)
         };
-        writer.update(object, move |json| edit.apply_to(json, &object.meta))
+        writer.update(object, move |json| edit.apply_to(json, &object.meta)).await
     });
     Ok(write_all(CONCURRENCY, writes).await.first_error()?)
 }
@@ -89,9 +101,7 @@ impl Controller for PvProtection {
     fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
         let mut steps = protect(&self.0, &request.key, VOLUME_FINALIZER);
         let held = self.0.at(&request.key).filter(|it| is_held(&it.meta, VOLUME_FINALIZER));
-        steps.extend(
-            held.filter(|it| it.status.phase != VolumePhase::Bound).map(|it| (it, Step::RemoveUnbound)),
-        );
+        steps.extend(held.filter(|it| !it.status.phase.may_be_bound()).map(|it| (it, Step::RemoveUnbound)));
         Ok(steps)
     }
 
@@ -100,8 +110,8 @@ impl Controller for PvProtection {
     }
 }
 
-pub fn claim_definition() -> ControllerDefinition {
-    ControllerDefinition::new("persistentvolumeclaim-protection-controller", |setup| {
+pub fn claim_definition(gates: FeatureGates) -> ControllerDefinition {
+    ControllerDefinition::new("persistentvolumeclaim-protection-controller", move |setup| {
         setup.requires::<PersistentVolumeClaim>(&[Verb::UPDATE]);
         let claims = setup.watches::<PersistentVolumeClaim>(|change, keys| {
             for claim in change.new.map(|claim| &claim.meta).into_iter() {
@@ -116,17 +126,59 @@ pub fn claim_definition() -> ControllerDefinition {
             let left = left.filter(|pod| !pod.spec.volumes.is_empty());
             keys.extend(left.map(|pod| Key::synthetic(DELETED_CLAIMS, &pod.meta.namespace)));
         });
-        PvcProtection { claims, pods }
+        let protection = PvcProtection { claims, pods, gates };
+        protection.watch_use(setup);
+        protection
     })
     .account("pvc-protection-controller")
 }
 
+#[derive(Clone)]
 struct PvcProtection {
     claims: Cache<PersistentVolumeClaim>,
     pods: Cache<Pod>,
+    gates: FeatureGates,
 }
 
+/// The gate of the condition `Unused`.
+const REPORTS_USE: Gate = Gate::PersistentVolumeClaimUnusedSinceTime;
+
 impl PvcProtection {
+    fn watch_use(&self, setup: &mut Setup) {
+        let (gates, features) = (self.gates, self.gates.live(setup));
+        setup.requires_if::<PersistentVolumeClaim>(Verb::UPDATE_STATUS, move |it| {
+            gates.at(it).has(REPORTS_USE)
+        });
+        let (pods, is_on) = (self.pods.clone(), move || features().has(REPORTS_USE));
+        let is_on_now = is_on.clone();
+        setup.watches::<PersistentVolumeClaim>(move |change, keys| {
+            keys.extend(
+                change.new.filter(|_| is_on_now()).and_then(|claim| unused_claims::key(claim, &pods)),
+            );
+        });
+        let Self { claims, pods, .. } = self.clone();
+        setup.watches::<Pod>(move |change, keys| {
+            let changed = change.sides().next().filter(|pod| !pod.spec.volumes.is_empty() && is_on());
+            let Some(pod) = changed.filter(|_| change.alters(needs_volumes)) else { return };
+            let names = pod.spec.volumes.iter().filter_map(|volume| volume.claim_name(&pod.meta));
+            let named = names.filter_map(|name| claims.get(&pod.meta.namespace, &name));
+            keys.extend(named.filter_map(|claim| unused_claims::key(&claim, &pods)));
+        });
+    }
+
+    /// The claims of the key that call for a live list of pods.
+    fn in_doubt(&self, request: &ReconcileRequest) -> Vec<Claim> {
+        match request.key.kind.as_str() {
+            DELETED_CLAIMS => self.unused(&request.key),
+            UNUSED_CLAIMS if self.gates.of(request).has(REPORTS_USE) => {
+                let mut claims = self.claims.in_namespace(&request.key.name.as_str().into());
+                claims.retain(|claim| change_of_use(claim, &self.pods) == Some(true));
+                claims
+            }
+            _ => Vec::new(),
+        }
+    }
+
     /// The deleted claims of the key's namespace that no cached pod holds.
     fn unused(&self, key: &Key) -> Vec<Claim> {
         let mut claims = self.claims.find(&IN_DELETION, &key.name);
@@ -138,6 +190,12 @@ impl PvcProtection {
         let pods = self.pods.find(&USING_CLAIM, &(claim.namespace.clone(), claim.name.clone()));
         pods.iter().any(|pod| holds(pod, claim))
     }
+}
+
+fn report_use(claim: Claim, is_unused: bool, now: Timestamp) -> (Claim, Step) {
+    let mut conditions = claim.status.conditions.clone();
+    conditions.replace_in_place(unused_claims::condition(is_unused, now));
+    (claim, Step::SetConditions(conditions))
 }
 
 /// A pod holds a claim from its scheduling until it is gone; its own ephemeral one, until it has shut down.
@@ -153,7 +211,7 @@ impl Controller for PvcProtection {
     type Plan = Steps<PersistentVolumeClaim>;
 
     async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Self::Facts, Error> {
-        let unused = if request.key.kind == DELETED_CLAIMS { self.unused(&request.key) } else { Vec::new() };
+        let unused = self.in_doubt(request);
         if unused.is_empty() {
             return Ok(None);
         }
@@ -162,8 +220,21 @@ impl Controller for PvcProtection {
 
     fn plan(&self, request: &ReconcileRequest, facts: Self::Facts) -> Result<Self::Plan, Error> {
         let Some((unused, pods)) = facts else {
-            return Ok(protect(&self.claims, &request.key, CLAIM_FINALIZER));
+            let mut steps = protect(&self.claims, &request.key, CLAIM_FINALIZER);
+            let claim = self
+                .claims
+                .at(&request.key)
+                .filter(|_| steps.is_empty() && self.gates.of(request).has(REPORTS_USE));
+            let used = claim.filter(|claim| change_of_use(claim, &self.pods) == Some(false));
+            steps.extend(used.map(|claim| report_use(claim, false, request.now)));
+            return Ok(steps);
         };
+        if request.key.kind == UNUSED_CLAIMS {
+            let confirmed = unused
+                .into_iter()
+                .filter(|claim| pods.none(|pod| unused_claims::uses(pod, &claim.meta)).is_some());
+            return Ok(confirmed.map(|claim| report_use(claim, true, request.now)).collect());
+        }
         let remove = |claim: Claim| {
             let evidence = pods.none(|pod| holds(pod, &claim.meta))?;
             (!self.seems_used(&claim.meta)).then_some((claim, Step::RemoveUnused(evidence)))
@@ -271,6 +342,7 @@ mod tests {
             (deleted(bound_volume()), 0),
             (held(bound_volume(), VOLUME_FINALIZER), 0),
             (held(phase(bound_volume(), "Released"), VOLUME_FINALIZER), 1),
+            (held(phase(bound_volume(), "Migrating"), VOLUME_FINALIZER), 0),
         ];
         let request = ReconcileRequest::new(key_of::<PersistentVolume>(&Namespace::default(), "v"), time(0));
         for (volume, writes) in cases {
@@ -302,11 +374,53 @@ mod tests {
                 let claims = PvcProtection {
                     claims: cache([held(claim.clone(), CLAIM_FINALIZER)]),
                     pods: cache(cached),
+                    gates: FeatureGates::default(),
                 };
                 let facts = (claims.unused(&request.key), LiveList::assumed(live.map(object)));
                 let plan = claims.plan(&request, Some(facts)).unwrap();
                 assert_eq!(plan.len(), writes, "{claim} {pod}");
             }
+        }
+    }
+
+    #[test]
+    fn from_1_37_a_bound_claim_says_whether_it_is_unused() {
+        let marked = |status| {
+            merged(bound_claim(), json!({"status": {"conditions": [{"type": "Unused", "status": status}]}}))
+        };
+        let (user, ended) = (Some(pod("p", None)), Some(phase(pod("p", Some("a")), "Succeeded")));
+        // The version, the claim, the cached pod and the live one; then the reason that is written.
+        let cases = [
+            (37, bound_claim(), &None, &None, "NoPodsUsingPVC"),
+            (37, marked("False"), &ended, &ended, "NoPodsUsingPVC"),
+            (37, marked("False"), &None, &user, ""),
+            (37, marked("True"), &None, &None, ""),
+            (37, marked("True"), &user, &None, "PodUsingPVC"),
+            (37, marked("False"), &user, &user, ""),
+            (37, claim("c", "1"), &None, &None, ""),
+            (36, bound_claim(), &None, &None, ""),
+            (36, bound_claim(), &user, &user, ""),
+        ];
+        for (minor, claim, cached, live, expected) in cases {
+            let claims =
+                cache([merged(claim.clone(), json!({"metadata": {"finalizers": [CLAIM_FINALIZER]}}))]);
+            let protection =
+                PvcProtection { claims, pods: cache(cached.clone()), gates: FeatureGates::default() };
+            let steps = unused_claims::key(&protection.claims.all()[0], &protection.pods).map(|key| {
+                let request =
+                    ReconcileRequest::new(key, time(0)).on(shoal_actors::KubernetesVersion::v1(minor));
+                let in_doubt = Some(protection.in_doubt(&request)).filter(|claims| !claims.is_empty());
+                protection
+                    .plan(&request, in_doubt.map(|it| (it, LiveList::assumed(live.clone().map(object)))))
+                    .unwrap()
+            });
+            let written = match steps.as_deref() {
+                Some([(_, Step::SetConditions(conditions))]) => {
+                    conditions.get("Unused").unwrap().reason.as_deref().unwrap()
+                }
+                _ => "",
+            };
+            assert_eq!(written, expected, "{minor} {claim} {cached:?} {live:?}");
         }
     }
 

@@ -78,6 +78,15 @@ impl Affinity {
         self.terms().is_empty() || self.terms().iter().any(|term| term.admits(node))
     }
 
+    /// Whether [`Affinity::admits`] knows all its operators and fields. If not, it may refuse a node wrongly.
+    pub fn is_understood(&self) -> bool {
+        self.terms().iter().all(|term| {
+            let mut requirements = term.match_expressions.iter().chain(term.match_fields.iter());
+            requirements.all(|it| it.holds(None).is_some())
+                && term.match_fields.iter().all(|it| it.key == NAME_FIELD)
+        })
+    }
+
     /// The node that it asks for by name, as the pod of a DaemonSet does.
     pub fn pinned_node(&self) -> Option<&Text> {
         let mut fields = self.terms().iter().flat_map(|term| term.match_fields.iter());
@@ -101,24 +110,28 @@ impl Term {
     /// An empty term admits no node.
     fn admits(&self, node: &Meta) -> bool {
         !(self.match_expressions.is_empty() && self.match_fields.is_empty())
-            && self.match_expressions.iter().all(|it| it.holds(node.labels.get(&it.key)))
-            && self.match_fields.iter().all(|it| it.holds((it.key == NAME_FIELD).then_some(&node.name)))
+            && self.match_expressions.iter().all(|it| it.holds(node.labels.get(&it.key)) == Some(true))
+            && self
+                .match_fields
+                .iter()
+                .all(|it| it.holds((it.key == NAME_FIELD).then_some(&node.name)) == Some(true))
     }
 }
 
 impl Requirement {
-    fn holds(&self, value: Option<&str>) -> bool {
+    /// `None` if its operator is newer than this code.
+    fn holds(&self, value: Option<&str>) -> Option<bool> {
         let listed = || self.values.iter().any(|it| value == Some(it));
         let order = || Some(value?.parse::<i64>().ok()?.cmp(&self.values.first()?.parse().ok()?));
-        match self.operator.as_str() {
+        Some(match self.operator.as_str() {
             "In" => listed(),
             "NotIn" => !listed(),
             "Exists" => value.is_some(),
             "DoesNotExist" => value.is_none(),
             "Gt" => order().is_some_and(|it| it.is_gt()),
             "Lt" => order().is_some_and(|it| it.is_lt()),
-            _ => false,
-        }
+            _ => return None,
+        })
     }
 }
 

@@ -7,6 +7,7 @@ use shoal_actors::{Index, Kind, Name, Object, Resource, Selector, SharedList, Te
 use super::quantity::{Amounts, Quantity};
 use super::resources::Resources;
 use super::volume::{CLASS_ANNOTATION, VolumePhase, WITH_ATTRIBUTES};
+use crate::condition::Conditions;
 
 /// Finds the claims that name that volume.
 pub const ON_VOLUME: Index<str> = Index::new("volume");
@@ -64,6 +65,8 @@ pub struct ClaimStatus {
     pub current_volume_attributes_class_name: Option<Text>,
     /// The change of that class which is under way.
     pub modify_volume_status: Option<ModifyVolumeStatus>,
+    /// Its conditions.
+    pub conditions: Conditions,
 }
 
 /// A change of a volume's attributes.

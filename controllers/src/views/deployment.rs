@@ -83,6 +83,8 @@ pub struct DeploymentStatus {
     pub available_replicas: i32,
     /// The pods that its ReplicaSets want and that are not available.
     pub unavailable_replicas: i32,
+    /// Their pods that were deleted and have not ended; unset if they are not counted.
+    pub terminating_replicas: Option<i32>,
     /// How often the name of a new ReplicaSet was taken.
     pub collision_count: Option<i32>,
     /// Its conditions.

@@ -19,6 +19,7 @@ pub mod pod_claims;
 pub mod quantity;
 pub mod quota;
 pub mod replica_set;
+pub mod resource_claim;
 pub mod resources;
 pub mod revision;
 mod schemas;

@@ -43,7 +43,8 @@ struct ScopeSelector {
 pub struct Scope {
     /// What is tested, such as `PriorityClass`.
     pub scope_name: Text,
-    operator: Text,
+    /// How it compares the class with `values`.
+    pub operator: Text,
     values: SharedList<Text>,
 }
 

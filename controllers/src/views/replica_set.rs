@@ -61,6 +61,9 @@ pub struct SetStatus {
     pub ready_replicas: i32,
     /// Those that have been ready for long enough.
     pub available_replicas: i32,
+    /// Its pods that were deleted and have not ended; unset if they are not counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub terminating_replicas: Option<i32>,
     /// The generation that this status is about.
     pub observed_generation: i64,
     /// Its conditions.
@@ -69,6 +72,9 @@ pub struct SetStatus {
 
 /// A kind that keeps a number of like pods running.
 pub(crate) trait PodSet: HasStatus<Status = SetStatus> {
+    /// Whether its status has `terminatingReplicas`.
+    const COUNTS_TERMINATING: bool;
+
     fn spec(&self) -> &SetSpec;
 }
 
@@ -79,7 +85,7 @@ fn with_plain_selector<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Res
 }
 
 macro_rules! pod_set {
-    ($view:ty, $api:ty) => {
+    ($view:ty, $api:ty, counts_terminating: $counts_terminating:literal) => {
         impl Kind for $view {
             type Keep = Whole;
 
@@ -107,6 +113,8 @@ macro_rules! pod_set {
         }
 
         impl PodSet for $view {
+            const COUNTS_TERMINATING: bool = $counts_terminating;
+
             fn spec(&self) -> &SetSpec {
                 &self.spec
             }
@@ -114,5 +122,5 @@ macro_rules! pod_set {
     };
 }
 
-pod_set!(ReplicaSet, apps::ReplicaSet);
-pod_set!(ReplicationController, core::ReplicationController);
+pod_set!(ReplicaSet, apps::ReplicaSet, counts_terminating: true);
+pod_set!(ReplicationController, core::ReplicationController, counts_terminating: false);

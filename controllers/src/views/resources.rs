@@ -34,11 +34,36 @@ impl Resources {
     }
 }
 
+/// How much of a resource a container asks for, has been granted by its node, and runs with.
+type Sizes = [Option<Quantity>; 3];
+
 impl Pod {
     /// The most of a resource that it takes at any stage of its life, overhead included.
     pub fn total(&self, bound: RequestOrLimit, resource: &str) -> Quantity {
-        let own = self.spec.resources.as_ref().and_then(|it| it.get(bound, resource));
-        let total = own.unwrap_or_else(|| self.total_of_containers(bound, resource));
+        // During a resize, a container counts with the larger of its old and new size.
+        let largest = |[wanted, allocated, running]: Sizes| wanted.max(allocated).max(running);
+        self.with_overhead(bound, resource, || self.total_of_containers(bound, resource, largest))
+    }
+
+    /// Like [`Pod::total`], as Kubernetes counts from 1.37: what moves from one container to another counts only once.
+    pub fn total_by_stage_of_resize(&self, bound: RequestOrLimit, resource: &str) -> Quantity {
+        let stages: [fn(Sizes) -> _; 3] = [
+            |[wanted, ..]| wanted,
+            |[wanted, allocated, _]| allocated.or(wanted),
+            |[wanted, allocated, running]| running.or(allocated).or(wanted),
+        ];
+        let totals = stages.into_iter().map(|stage| self.total_of_containers(bound, resource, stage));
+        self.with_overhead(bound, resource, || totals.max().unwrap_or_default())
+    }
+
+    fn with_overhead(
+        &self,
+        bound: RequestOrLimit,
+        resource: &str,
+        of_containers: impl FnOnce() -> Quantity,
+    ) -> Quantity {
+        let total =
+            self.spec.resources.as_ref().and_then(|it| it.get(bound, resource)).unwrap_or_else(of_containers);
         // Overhead does not turn "no limit" into a limit.
         let overhead = self.spec.overhead.get(resource);
         total
@@ -52,21 +77,21 @@ impl Pod {
         self.condition("PodResizePending").is_some_and(|it| it.reason.as_deref() == Some("Infeasible"))
     }
 
-    fn total_of_containers(&self, bound: RequestOrLimit, resource: &str) -> Quantity {
-        // During a resize, a container counts with the larger of its old and new size.
+    fn total_of_containers(
+        &self,
+        bound: RequestOrLimit,
+        resource: &str,
+        pick: fn(Sizes) -> Option<Quantity>,
+    ) -> Quantity {
         let size = |container: &Container, states: &[ContainerStatus]| {
-            let wanted = container.resources.get(bound, resource);
-            let state = states.iter().find(|state| state.name == container.name);
-            let given = state.and_then(|state| {
-                let allocated =
-                    state.allocated_resources.get(resource).filter(|_| bound == RequestOrLimit::Request);
-                Some(state.resources.as_ref()?.get(bound, resource).max(allocated))
-            });
-            match given {
-                Some(given) if self.cannot_resize() => given,
-                given => given.flatten().max(wanted),
-            }
-            .unwrap_or_default()
+            let state = states.iter().find(|state| state.name == container.name && state.resources.is_some());
+            let wanted =
+                container.resources.get(bound, resource).filter(|_| state.is_none() || !self.cannot_resize());
+            let allocated = state
+                .filter(|_| bound == RequestOrLimit::Request)
+                .and_then(|it| it.allocated_resources.get(resource));
+            let running = state.and_then(|it| it.resources.as_ref()?.get(bound, resource));
+            pick([wanted, allocated, running]).unwrap_or_default()
         };
         let (mut sidecars, mut starting) = (Quantity::ZERO, Quantity::ZERO);
         for container in self.spec.init_containers.iter() {

@@ -4,7 +4,9 @@ use k8s_openapi::api::apps::v1 as apps;
 use serde::{Deserialize, Serialize};
 use shoal_actors::{HasStatus, Index, Kind, Name, Object, Resource, Selector, Terms, Text, Whole};
 
+use super::int_or_percent::IntOrPercent;
 use super::replica_set::FAILING;
+use crate::condition::Conditions;
 
 /// Sets by `NAMESPACE/TEMPLATE-SET`, which is how the names of their claims begin.
 pub(crate) const CLAIM_PREFIX: Index<str> = Index::new("claim prefix");
@@ -58,19 +60,21 @@ pub struct Ordinals {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct StatefulStrategy {
-    /// `RollingUpdate` or `OnDelete`.
+    /// `RollingUpdate`, `OnDelete` or `Recreate`.
     #[serde(rename = "type")]
     pub kind: Text,
-    /// The bound of a rolling update.
+    /// The bounds of a rolling update.
     pub rolling_update: Option<StatefulRollingUpdate>,
 }
 
-/// The bound of a rolling update.
+/// The bounds of a rolling update.
 #[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct StatefulRollingUpdate {
     /// How many pods, from the first on, stay as they are.
     pub partition: i32,
+    /// How many pods may be unavailable at once.
+    pub max_unavailable: Option<IntOrPercent>,
 }
 
 /// A template for claims. The rest of it stays in the set's JSON.
@@ -132,6 +136,9 @@ pub struct StatefulStatus {
     pub update_revision: Name,
     /// How often KCM found the name of a new revision taken.
     pub collision_count: Option<i32>,
+    /// Its conditions.
+    #[serde(skip_serializing_if = "Conditions::is_empty")]
+    pub conditions: Conditions,
 }
 
 impl Kind for StatefulSet {

@@ -1,4 +1,4 @@
-//! The taints of nodes, and the tolerations of pods.
+//! The taints of nodes and devices, and their tolerations.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -43,6 +43,12 @@ pub struct Taint {
 }
 
 impl Taint {
+    /// Whether it declares the node to be shut down. With an effect that is newer than this code, it may mean less.
+    pub fn is_out_of_service(&self) -> bool {
+        self.key == OUT_OF_SERVICE
+            && matches!(self.effect.as_str(), "" | NO_SCHEDULE | "PreferNoSchedule" | NO_EXECUTE)
+    }
+
     /// Whether it is the `NoExecute` taint of a node that is not ready or unreachable.
     pub fn is_health_eviction(&self) -> bool {
         self.effect == NO_EXECUTE && (self.key == NOT_READY || self.key == UNREACHABLE)
@@ -55,9 +61,9 @@ impl Taint {
 pub struct Toleration {
     /// The taint's key; empty for any.
     pub key: Text,
-    /// `Exists`, or `Equal`, which is also what empty means.
+    /// `Exists`, `Lt`, `Gt`, or `Equal`, which is also what empty means.
     pub operator: Text,
-    /// The value that `Equal` asks for.
+    /// The value that the taint's is compared with.
     pub value: Text,
     /// The taint's effect; empty for any.
     pub effect: Text,
@@ -65,15 +71,43 @@ pub struct Toleration {
     pub toleration_seconds: Option<i64>,
 }
 
+/// Whether a toleration covers a taint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tolerance {
+    /// It does, for however short a time.
+    Yes,
+    /// It does not.
+    No,
+    /// That depends on an operator which is newer than this code.
+    Unknown,
+}
+
 impl Toleration {
-    /// Whether it covers `taint`, for however short a time.
-    pub fn tolerates(&self, taint: &Taint) -> bool {
+    /// Whether it covers `taint`.
+    pub fn tolerance_of(&self, taint: &Taint) -> Tolerance {
         let fits = |wanted: &Text, found: &Text| wanted.is_empty() || wanted == found;
-        let value_fits = match self.operator.as_str() {
+        // Only the usual spelling of an integer counts, so not `+1` or `007`.
+        let number = |text: &Text| text.parse::<i64>().ok().filter(|it| it.to_string() == **text);
+        let numbers = || number(&taint.value).zip(number(&self.value));
+        let covers = match self.operator.as_str() {
+            _ if !fits(&self.key, &taint.key) || !fits(&self.effect, &taint.effect) => false,
             "" | "Equal" => self.value == taint.value,
-            operator => operator == "Exists",
+            "Exists" => true,
+            "Lt" => numbers().is_some_and(|(found, bound)| found < bound),
+            "Gt" => numbers().is_some_and(|(found, bound)| found > bound),
+            _ => return Tolerance::Unknown,
         };
-        value_fits && fits(&self.key, &taint.key) && fits(&self.effect, &taint.effect)
+        if covers { Tolerance::Yes } else { Tolerance::No }
+    }
+
+    /// Whether nobody can tell here if it covers `taint`. That must never cost a pod its place.
+    pub fn is_undecided_about(&self, taint: &Taint) -> bool {
+        self.tolerance_of(taint) == Tolerance::Unknown
+    }
+
+    /// Whether it surely covers `taint`, for however short a time.
+    pub fn tolerates(&self, taint: &Taint) -> bool {
+        self.tolerance_of(taint) == Tolerance::Yes
     }
 }
 
@@ -102,6 +136,27 @@ mod tests {
                 expected,
                 "{toleration}"
             );
+        }
+    }
+
+    #[test]
+    fn lt_and_gt_compare_the_taints_number_with_the_tolerations() {
+        let cases = [
+            ("950", "Gt", "900", true),
+            ("900", "Gt", "900", false),
+            ("950", "Lt", "900", false),
+            ("-3", "Lt", "0", true),
+            ("1000", "Gt", "999", true),
+            ("0950", "Gt", "900", false),
+            ("950", "Gt", "+900", false),
+            ("", "Lt", "1", false),
+            ("9223372036854775808", "Gt", "1", false),
+        ];
+        for (found, operator, bound, expected) in cases {
+            let taint = Taint { key: "sla".into(), value: found.into(), ..Taint::default() };
+            let toleration =
+                Toleration { operator: operator.into(), value: bound.into(), ..Toleration::default() };
+            assert_eq!(toleration.tolerates(&taint), expected, "{found} {operator} {bound}");
         }
     }
 }

@@ -88,8 +88,18 @@ pub enum VolumePhase {
     Lost,
     /// It is new, or the claim waits for a volume.
     #[default]
-    #[serde(other)]
+    #[serde(alias = "")]
     Pending,
+    /// It is newer than this code.
+    #[serde(other)]
+    Unknown,
+}
+
+impl VolumePhase {
+    /// Whether the volume or the claim is bound, or nobody can tell here that it is not.
+    pub fn may_be_bound(self) -> bool {
+        matches!(self, Self::Bound | Self::Unknown)
+    }
 }
 
 impl ClaimRef {

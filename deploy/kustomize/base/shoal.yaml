@@ -164,6 +164,7 @@ rules:
       - cronjob-controller
       - daemon-set-controller
       - deployment-controller
+      - device-taint-eviction-controller
       - disruption-controller
       - endpoint-controller
       - endpointslice-controller
@@ -173,11 +174,14 @@ rules:
       - generic-garbage-collector
       - horizontal-pod-autoscaler
       - job-controller
+      - kube-apiserver-serving-clustertrustbundle-publisher
       - legacy-service-account-token-cleaner
       - namespace-controller
       - node-controller
       - persistent-volume-binder
       - pod-garbage-collector
+      - podcertificaterequestcleaner
+      - podgroup-protection-controller
       - pv-protection-controller
       - pvc-protection-controller
       - replicaset-controller
@@ -191,6 +195,7 @@ rules:
       - service-cidrs-controller
       - service-controller
       - statefulset-controller
+      - storage-version-migrator-controller
       - token-cleaner
       - ttl-after-finished-controller
       - ttl-controller

@@ -16,6 +16,7 @@ use crate::admin::{self, AdminService};
 use crate::config::kubeconfig::ClusterFlags;
 use crate::server::addresses::{self, AdvertiseAddress};
 use crate::server::auth::{AuthFlags, DelegatedAuth, ServerTls};
+use crate::server::zpages::{self, ZPages};
 use crate::server::{probes, secure};
 use crate::telemetry::{LogFlags, TraceExport};
 
@@ -74,6 +75,7 @@ impl ReplicaFlags {
         kube: Result<kube::Config>,
         controllers: Vec<ControllerDefinition>,
         adjust: impl FnOnce(&mut Options),
+        pages: Option<ZPages>,
         stop: impl Future<Output = ()>,
     ) -> Result<()> {
         self.logs.init()?;
@@ -108,7 +110,10 @@ impl ReplicaFlags {
         let runtime = Runtime::new(options, controllers);
         let (admin, probes) =
             (AdminService::new(ring, runtime.handle(), peering), probes::routes(runtime.handle()));
-        let secure = https.map(|https| secure::serve(https, probes.clone(), auth.clone(), tls.clone()));
+        // Flags say more than probes and metrics do, so they are only on the port that checks its callers.
+        let pages = pages.map(|pages| zpages::routes(pages, runtime.handle())).unwrap_or_default();
+        let secure =
+            https.map(|https| secure::serve(https, probes.clone().merge(pages), auth.clone(), tls.clone()));
         tokio::select! {
             result = runtime.run(stop) => Ok(result?),
             Err(error) = admin::serve(grpc, admin, auth, tls) => Err(error).context("cannot serve on --grpc-bind"),

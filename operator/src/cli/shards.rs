@@ -1,6 +1,6 @@
 //! `shoal shards`: who holds what. It reads the Leases, and needs no replica.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -100,6 +100,13 @@ fn notes(ring: &RingView) -> Vec<String> {
         }
         KcmHolder::Nobody | KcmHolder::Unknown => {}
     }
+    let unknown = ring.members.iter().flat_map(|member| &member.kubernetes).filter(|it| !it.is_known);
+    notes.extend(BTreeSet::from_iter(unknown.map(|it| {
+        format!(
+            "Kubernetes {} is newer than {}, the newest that shoal knows. Upgrade shoal, or run `shoal handback`.",
+            it.version, it.newest_known
+        )
+    })));
     notes.extend(ring.members.iter().flat_map(problems));
     let unserved = ring.members.iter().flat_map(|member| &member.unserved);
     let mut unserved: Vec<_> =

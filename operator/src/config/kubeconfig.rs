@@ -39,6 +39,12 @@ impl ClusterFlags {
         Ok(RingId::new(&self.ring, &self.ring_namespace)?)
     }
 
+    /// Whether the flags name a cluster themselves, and do not leave that to the environment.
+    pub fn names_cluster(&self) -> bool {
+        self.kubeconfig.iter().any(|file| !file.is_empty())
+            || [&self.context, &self.server].into_iter().flatten().any(|value| !value.is_empty())
+    }
+
     /// How to reach the cluster.
     pub async fn config(&self) -> Result<kube::Config> {
         let given = |flag: &Option<String>| flag.clone().filter(|value| !value.is_empty());

@@ -175,7 +175,7 @@ impl Operator {
         let controllers = self.controllers.into_iter().map(limit).collect();
         let kube = replica.target.config().await;
         let result =
-            replica.serve(kube, controllers, |options| options.field_manager = name.into(), stop).await;
+            replica.serve(kube, controllers, |options| options.field_manager = name.into(), None, stop).await;
         result.map_err(|error| with_rbac_advice(name, error))
     }
 

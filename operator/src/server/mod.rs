@@ -8,6 +8,7 @@ pub mod auth;
 mod limiter;
 pub mod probes;
 pub mod secure;
+pub mod zpages;
 
 use std::convert::Infallible;
 use std::io;

@@ -83,6 +83,8 @@ struct ProxyState {
     own_token: String,
     rule: Mutex<Rule>,
     hidden: Mutex<HiddenApis>,
+    /// For each address, the minor release that it reports in place of its server's.
+    releases: Mutex<Vec<u16>>,
     rules_set: watch::Sender<()>,
     watch_faults: watch::Sender<WatchFaults>,
     in_flight: watch::Sender<usize>,
@@ -91,6 +93,8 @@ struct ProxyState {
 /// One connection of the controller manager, and the API server that it leads to.
 struct ProxiedConnection {
     state: Arc<ProxyState>,
+    /// Which of the proxy's addresses it came to.
+    address: usize,
     manager: Upstream,
     anonymous: Upstream,
     /// Closes the connection, as a server that has gone would.
@@ -117,12 +121,13 @@ impl Proxy {
             own_token: format!("Bearer {token}"),
             rule: Mutex::new(Box::new(|_| ProxyAction::Pass)),
             hidden: Mutex::default(),
+            releases: Mutex::default(),
             rules_set: watch::Sender::default(),
             watch_faults: watch::Sender::default(),
             in_flight: watch::Sender::default(),
         });
         let (mut tasks, mut addresses) = (JoinSet::new(), Vec::new());
-        for server in servers {
+        for (address, server) in servers.iter().enumerate() {
             let listener = TcpListener::bind("127.0.0.1:0").await.during("listen for a proxy")?;
             addresses.push(listener.local_addr().during("listen for a proxy")?);
             let mut config = sandbox.controller_manager().config_at(*server);
@@ -139,6 +144,7 @@ impl Proxy {
                     let (manager, anonymous) = (manager.clone(), anonymous.clone());
                     let connection = ProxiedConnection {
                         state: state.clone(),
+                        address,
                         manager,
                         anonymous,
                         server_lost: Notify::new(),
@@ -198,6 +204,11 @@ impl Proxy {
     /// hides none.
     pub fn hide(&self, hidden: HiddenApis) {
         *self.state.hidden.lock() = hidden;
+    }
+
+    /// Makes `/version` report Kubernetes `1.MINOR`, with one of `minors` for each of its [addresses](Self::addresses).
+    pub fn report_versions(&self, minors: &[u16]) {
+        *self.state.releases.lock() = minors.into();
     }
 
     /// Ends the rule, and lets watches flow again.
@@ -262,6 +273,11 @@ impl ProxiedConnection {
         let hidden = state.hidden.lock().clone();
         if hidden.refuses(&path) {
             return Ok(failure(404));
+        }
+        if let Some(minor) = state.releases.lock().get(self.address).filter(|_| path == "/version") {
+            let version =
+                json!({"major": "1", "minor": minor.to_string(), "gitVersion": format!("v1.{minor}.9")});
+            return Ok(Response::new(version.to_string().into()));
         }
         let is_watch = query.contains("watch=true");
         let watch_faults = state.watch_faults.subscribe();

@@ -11,6 +11,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use serde::{Deserialize, Serialize};
 
 use super::{OwnershipTable, RingSettings};
+use crate::events::KubernetesSupport;
 use crate::ids::{ControllerName, Identity, Incarnation, ResourceName, Revision};
 use crate::tls::Fingerprint;
 
@@ -202,6 +203,9 @@ pub(crate) struct MemberInfo {
     /// `None` for a member that predates this field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health: Option<MemberHealth>,
+    /// `None` if its controllers do not depend on the cluster's version, or if it predates this field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<KubernetesSupport>,
 }
 
 impl MemberInfo {

@@ -128,9 +128,14 @@ impl OwnershipMachine {
             Input::Tick => {}
             Input::Heartbeat => self.last_heartbeat = now,
             Input::Report(report) => {
-                if self.member.flags != report.flags {
-                    (self.member.flags, self.compared) = (report.flags.clone(), None);
+                let member = &mut self.member;
+                let controllers = report.controllers.as_ref().unwrap_or(&member.controllers);
+                if (&member.flags, &member.controllers) != (&report.flags, controllers) {
+                    (member.flags, member.controllers) = (report.flags.clone(), controllers.clone());
+                    self.compared = None;
                 }
+                report.unserved.iter().for_each(|unserved| member.unserved.clone_from(unserved));
+                member.kubernetes.clone_from(&report.kubernetes);
                 self.standby.on_report(now, report);
             }
             Input::Ready(ready) => self.member.ready = ready,

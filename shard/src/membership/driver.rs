@@ -119,6 +119,7 @@ impl<'a> MachineDriver<'a> {
             renewal: 0,
             flags: Default::default(),
             health: None,
+            kubernetes: None,
         };
         let timing = LeaseTiming::new(config.lease_duration);
         let mut machine =

@@ -170,6 +170,7 @@ impl Simulation {
             renewal: 0,
             flags: BTreeMap::new(),
             health: None,
+            kubernetes: None,
         };
         let now = self.origin + self.now.mul_f64(config.rate);
         self.replicas.push(SimulatedReplica {

@@ -11,6 +11,7 @@ use clap::{Args as _, FromArgMatches};
 use shoal_operator::internal::{OutputFormat, stop_requested};
 
 pub use self::report::Report;
+use super::cluster_version::cluster_version;
 use super::manager_pod::ManagerPod;
 use super::run::{self, PreparedReplica};
 
@@ -44,14 +45,14 @@ pub async fn dry_run(
     lack_files: &[&'static str],
     stop: impl Future<Output = ()>,
 ) -> Result<Report> {
-    let PreparedReplica { replica, kube, controllers, unserved, adjust } = prepared;
-    Ok(Report::new(replica.dry_run_report(kube?, controllers, adjust, stop).await?, unserved, lack_files))
+    let PreparedReplica { replica, kube, controllers, adjust, .. } = prepared;
+    Ok(Report::new(replica.dry_run_report(kube?, controllers, adjust, stop).await?, lack_files))
 }
 
 /// The command line again, with KCM's flags before the user's; and the controllers whose files are not here.
 async fn with_kcm_flags(args: &Args) -> Result<(Args, Vec<&'static str>)> {
-    let (pod, line) =
-        ManagerPod::representative_kcm(ManagerPod::of_kcm(&args.run.target().client().await?).await?)?;
+    let client = args.run.target().client().await?;
+    let (pod, line) = ManagerPod::representative_kcm(ManagerPod::of_kcm(&client).await?)?;
     let mut flags = line.flags;
     let readable = |(flag, file): (String, String)| {
         Some((flag, pod.host_path(&file).filter(|it| File::open(it).is_ok())?))
@@ -61,7 +62,7 @@ async fn with_kcm_flags(args: &Args) -> Result<(Args, Vec<&'static str>)> {
             flags.0.extend(files);
             (flags, Vec::new())
         }
-        None => flags.without_files()?,
+        None => flags.without_files(cluster_version(&client).await?)?,
     };
     let own = Vec::from_iter(run::normalize_flags(std::env::args_os()).skip(2));
     let command = Args::augment_args(clap::Command::new("shoal check").no_binary_name(true));

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 use shoal_actors::inspect::{DryRunReport, KeyDryRun, PlannedWrite};
 use shoal_operator::internal::plain;
+use shoal_shard::KubernetesSupport;
 
 use super::harm::harm;
 
@@ -17,8 +18,9 @@ const MAX_VALUE_LEN: usize = 100;
 pub struct Report {
     /// Why a takeover should wait.
     pub objections: Vec<String>,
+    kubernetes: Option<KubernetesSupport>,
     missing_permissions: Vec<String>,
-    unserved: Vec<String>,
+    pub unserved: Vec<String>,
     unchecked: Vec<Unchecked>,
     keys: usize,
     writes: Vec<Write>,
@@ -51,8 +53,8 @@ struct Change {
 }
 
 impl Report {
-    pub fn new(dry_run: DryRunReport, mut unserved: Vec<String>, lack_files: &[&'static str]) -> Self {
-        let DryRunReport { missing_permissions, skipped, keys, findings } = dry_run;
+    pub fn new(dry_run: DryRunReport, lack_files: &[&'static str]) -> Self {
+        let DryRunReport { missing_permissions, skipped, mut unserved, kubernetes, keys, findings } = dry_run;
         let unchecked_pod_controllers = skipped.iter().filter(|it| it.governs_pods).count();
         let to_unchecked = |skipped: shoal_actors::inspect::SkippedController| Unchecked {
             controller: skipped.controller,
@@ -91,8 +93,14 @@ impl Report {
             ("unchecked controllers that can delete pods", unchecked_pod_controllers),
         ];
         let raised = objections.iter().filter(|(_, count)| *count > 0);
-        let objections = raised.map(|(what, count)| format!("{what}: {count}")).collect();
-        Self { objections, missing_permissions, unserved, unchecked, keys, writes }
+        let too_new = kubernetes.iter().filter(|it| !it.is_known).map(|it| {
+            format!(
+                "Kubernetes {} is newer than {}, the newest that this shoal knows",
+                it.version, it.newest_known
+            )
+        });
+        let objections = too_new.chain(raised.map(|(what, count)| format!("{what}: {count}"))).collect();
+        Self { objections, kubernetes, missing_permissions, unserved, unchecked, keys, writes }
     }
 }
 

@@ -11,6 +11,8 @@ const WORKERS: &[(&str, &str)] = &[
     ("concurrent-cron-job-syncs", "cronjob-controller"),
     ("concurrent-daemonset-syncs", "daemonset-controller"),
     ("concurrent-deployment-syncs", "deployment-controller"),
+    ("concurrent-device-taint-eviction-syncs", "device-taint-eviction-controller"),
+    ("concurrent-disruption-syncs", "disruption-controller"),
     ("concurrent-endpoint-syncs", "endpoints-controller"),
     ("concurrent-ephemeralvolume-syncs", "ephemeral-volume-controller"),
     ("concurrent-gc-syncs", "garbage-collector-controller"),
@@ -20,6 +22,7 @@ const WORKERS: &[(&str, &str)] = &[
     ("concurrent-rc-syncs", "replicationcontroller-controller"),
     ("concurrent-replicaset-syncs", "replicaset-controller"),
     ("concurrent-resource-quota-syncs", "resourcequota-controller"),
+    ("concurrent-resourceclaim-syncs", "resourceclaim-controller"),
     ("concurrent-service-endpoint-syncs", "endpointslice-controller"),
     ("concurrent-service-syncs", "service-lb-controller"),
     ("concurrent-serviceaccount-token-syncs", "serviceaccount-token-controller"),
@@ -107,7 +110,7 @@ mod tests {
     fn each_flag_names_a_controller() {
         let known = shoal_controllers::list_controllers(|_| true, &["*"]).unwrap();
         for (flag, controller) in super::WORKERS {
-            assert!(known.iter().any(|it| it.name == *controller && it.enabled), "{flag}");
+            assert!(known.iter().any(|it| it.name == *controller && it.selected), "{flag}");
         }
     }
 }

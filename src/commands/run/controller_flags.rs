@@ -5,17 +5,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, anyhow};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, FromArgMatches, value_parser};
+use shoal_actors::KubernetesVersion;
 use shoal_controllers::Settings;
+use shoal_controllers::features::Gate;
 use shoal_operator::internal::{ReplicaFlags, duration};
 
+use super::features::{FeatureFlags, gate_list};
 use super::unused::UnusedFlags;
-use super::{Args, gates, normalize_flags, settings};
+use super::{Args, normalize_flags, settings};
 
 /// The controllers that do nothing, or something else, without a flag that names a file.
-const NEED_FILES: [&str; 7] = [
+const NEED_FILES: [&str; 8] = [
     "certificatesigningrequest-signing-controller",
     "cloud-node-controller",
     "cloud-node-lifecycle-controller",
+    "kube-apiserver-serving-clustertrustbundle-publisher-controller",
     "node-route-controller",
     "root-ca-certificate-publisher-controller",
     "service-lb-controller",
@@ -35,6 +39,7 @@ const COMPARED_BY_EFFECT: [&str; 11] = [
     "root-ca-file",
     "service-cluster-ip-range",
 ];
+const FEATURES: [&str; 2] = ["emulated-version", "feature-gates"];
 const ELECTION: [&str; 3] = ["leader-elect", "leader-elect-resource-name", "leader-elect-resource-namespace"];
 
 /// A command line of kube-controller-manager or of `shoal run`.
@@ -57,11 +62,11 @@ pub struct Difference {
     pub values: [String; 2],
 }
 
-fn command<A: clap::Args>() -> Command {
+pub(super) fn command<A: clap::Args>() -> Command {
     A::augment_args(Command::new("run").no_binary_name(true))
 }
 
-fn matches(command: Command, words: impl IntoIterator<Item = String>) -> Result<ArgMatches> {
+pub(super) fn matches(command: Command, words: impl IntoIterator<Item = String>) -> Result<ArgMatches> {
     let parsed = command.try_get_matches_from(normalize_flags(words.into_iter().map(Into::into)));
     // The rest of clap's message is the usage of a command that the user did not type.
     let cause =
@@ -69,7 +74,7 @@ fn matches(command: Command, words: impl IntoIterator<Item = String>) -> Result<
     parsed.map_err(|error| anyhow!(cause(error.to_string())))
 }
 
-fn raw(matches: &ArgMatches, arg: &Arg) -> String {
+pub(super) fn raw(matches: &ArgMatches, arg: &Arg) -> String {
     let values = matches.get_raw(arg.get_id().as_str()).into_iter().flatten();
     Vec::from_iter(values.map(|value| value.to_string_lossy())).join(",")
 }
@@ -93,16 +98,19 @@ impl CommandLine {
         for (arg, name) in
             command.get_arguments().filter(is_given).filter_map(|arg| Some((arg, arg.get_long()?)))
         {
-            if is_of_process(arg) || arg.is_hide_set() || name == "feature-gates" {
+            if is_of_process(arg) || arg.is_hide_set() {
                 others.push(format!("--{name}"));
-            } else {
+            } else if !FEATURES.contains(&name) {
                 flags.0.insert(name.into(), raw(&matches, arg));
             }
         }
-        let gates =
-            Vec::from_iter(matches.get_many::<String>("feature_gates").into_iter().flatten().cloned());
-        let refusal =
-            UnusedFlags::from_arg_matches(&matches)?.validate().and_then(|()| gates::validate(&gates));
+        let refusal = FeatureFlags::from_arg_matches(&matches)?.resolve().and_then(|(gates, _)| {
+            // Only the gates that change what shoal does are carried over.
+            let values = [gates.emulated().map(|it| it.to_string()).unwrap_or_default(), gate_list(gates)];
+            let given = FEATURES.into_iter().zip(values).filter(|(_, value)| !value.is_empty());
+            flags.0.extend(given.map(|(name, value)| (name.into(), value)));
+            UnusedFlags::from_arg_matches(&matches)?.validate()
+        });
         Ok(Self { flags, others, refusal: refusal.err().map(|error| error.to_string()) })
     }
 }
@@ -121,9 +129,9 @@ impl ControllerFlags {
         Ok(self.args()?.election.leader_elect)
     }
 
-    /// The controllers that run.
-    pub fn controllers(&self) -> Result<BTreeSet<&'static str>> {
-        Ok(self.args()?.list_controllers()?.iter().filter(|it| it.enabled).map(|it| it.name).collect())
+    /// The controllers that run in a cluster of that version.
+    pub fn controllers(&self, cluster: KubernetesVersion) -> Result<BTreeSet<&'static str>> {
+        Ok(self.args()?.list_controllers(cluster)?.iter().filter(|it| it.enabled).map(|it| it.name).collect())
     }
 
     /// Each flag that names a file, and that file.
@@ -135,9 +143,9 @@ impl ControllerFlags {
     }
 
     /// The same flags for a machine that lacks their files, and the controllers that are off for that reason.
-    pub fn without_files(&self) -> Result<(Self, Vec<&'static str>)> {
+    pub fn without_files(&self, cluster: KubernetesVersion) -> Result<(Self, Vec<&'static str>)> {
         let (off, on): (Vec<_>, Vec<_>) =
-            self.controllers()?.into_iter().partition(|it| NEED_FILES.contains(it));
+            self.controllers(cluster)?.into_iter().partition(|it| NEED_FILES.contains(it));
         let (mut flags, files) = (self.clone(), self.files());
         flags.0.retain(|name, _| !files.contains_key(name) && name != "cloud-provider");
         flags.0.insert("controllers".into(), on.join(","));
@@ -145,8 +153,8 @@ impl ControllerFlags {
     }
 
     /// Compares all that changes a controller's decisions. Of files, it compares only whether there is one.
-    pub fn differences(&self, other: &Self) -> Result<Vec<Difference>> {
-        let (ours, theirs) = (self.settings()?, other.settings()?);
+    pub fn differences(&self, other: &Self, cluster: KubernetesVersion) -> Result<Vec<Difference>> {
+        let (ours, theirs) = (self.settings(cluster)?, other.settings(cluster)?);
         let differs = |(flag, value): (String, String)| {
             let values = [value, theirs.get(&flag)?.clone()];
             (!is_same(&values)).then_some(Difference { flag, values })
@@ -154,12 +162,19 @@ impl ControllerFlags {
         Ok(ours.into_iter().filter_map(differs).collect())
     }
 
-    fn settings(&self) -> Result<BTreeMap<String, String>> {
+    fn settings(&self, cluster: KubernetesVersion) -> Result<BTreeMap<String, String>> {
         let (all, tuning) = (command::<Args>(), command::<settings::Flags>());
         let election =
             all.get_arguments().filter(|arg| arg.get_long().is_some_and(|it| ELECTION.contains(&it)));
         let matches = matches(all.clone(), self.words())?;
         let mut settings = self.args()?.settings.shared(&Settings::default())?;
+        let features = self.args()?.features(cluster)?;
+        settings.insert("--emulated-version".into(), format!("v{}", features.version()));
+        settings.extend(
+            Gate::ALL
+                .iter()
+                .map(|gate| (format!("the gate {}", gate.name()), features.has(*gate).to_string())),
+        );
         for arg in tuning.get_arguments().chain(election) {
             let Some(name) = arg.get_long().filter(|name| !COMPARED_BY_EFFECT.contains(name)) else {
                 continue;
@@ -183,6 +198,8 @@ fn is_same([first, second]: &[String; 2]) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use shoal_controllers::features::BASELINE;
+
     use super::*;
 
     fn parse(line: &str) -> Result<CommandLine> {
@@ -200,9 +217,9 @@ mod tests {
         assert_eq!(Vec::from_iter(line.flags.words()).join(" "), expected);
         assert_eq!(line.others, ["--kubeconfig", "--advertise-address", "--v", "--profiling"]);
         assert_eq!((line.refusal, line.flags.files()), (None, [("root-ca-file".into(), "/b".into())].into()));
-        let (flags, off) = line.flags.without_files()?;
+        let (flags, off) = line.flags.without_files(BASELINE)?;
         assert_eq!(off, ["root-ca-certificate-publisher-controller"]);
-        assert_eq!(flags.controllers()?.len() + 1, line.flags.controllers()?.len());
+        assert_eq!(flags.controllers(BASELINE)?.len() + 1, line.flags.controllers(BASELINE)?.len());
 
         for flag in ["--enable-hostpath-provisioner", "--feature-gates=AllAlpha=true"] {
             assert!(parse(flag)?.refusal.is_some_and(|it| it.contains("is refused")), "{flag}");
@@ -220,12 +237,14 @@ mod tests {
             ("--concurrent-job-syncs=9 --cloud-provider=external --cluster-cidr=10.0.0.0/16", "", ""),
             ("--service-account-private-key-file=/a", "--service-account-private-key-file=/b", ""),
             ("--service-account-private-key-file=/a", "", "--service-account-private-key-file: set, not set"),
+            ("--feature-gates=NodeSwap=true,DRADeviceTaints=false --emulated-version=kube=1.34", "", ""),
+            ("--feature-gates=HPAGeneration=true", "", "the gate HPAGeneration: true, false"),
             ("--leader-elect=false", "", "--leader-elect: false, true"),
             (&ranges("--node-cidr-mask-size-ipv4=24"), &ranges(""), ""),
             (&ranges("--node-cidr-mask-size=25"), &ranges(""), "--node-cidr-mask-size: [25], [24]"),
         ];
         for (first, second, expected) in cases {
-            let found = parse(first)?.flags.differences(&parse(second)?.flags)?;
+            let found = parse(first)?.flags.differences(&parse(second)?.flags, BASELINE)?;
             let found =
                 String::from_iter(found.iter().map(|it| format!("{}: {}", it.flag, it.values.join(", "))));
             assert_eq!(found, expected, "{first}");

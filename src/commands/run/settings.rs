@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::Result;
+use shoal_controllers::features::Features;
 use shoal_controllers::{Listing, Settings, SliceLimits};
 use shoal_operator::internal::{duration, period};
 
@@ -54,7 +55,7 @@ pub struct Flags {
 
 impl Flags {
     /// Lists each controller, and whether it would run under these flags and a `--controllers` list. It reads no file.
-    pub fn list_controllers(&self, list: &[&str]) -> Result<Vec<Listing>> {
+    pub fn list_controllers(&self, features: Features, list: &[&str]) -> Result<Vec<Listing>> {
         self.cloud.is_static()?;
         let has_flag = |controller: &str| match controller {
             "certificatesigningrequest-signing-controller" => self.credentials.has_authority(),
@@ -62,7 +63,7 @@ impl Flags {
             "node-ipam-controller" => self.nodes.allocate_node_cidrs,
             _ => self.cloud.enables(controller),
         };
-        Ok(shoal_controllers::list_controllers(has_flag, list)?)
+        Ok(shoal_controllers::list_controllers_with(features, has_flag, list)?)
     }
 
     /// The flags on which all replicas should agree, given what [`Flags::resolve`] made of them.

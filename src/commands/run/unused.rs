@@ -46,7 +46,7 @@ const GROUPS: &[FlagGroup] = &[
             ("external-cloud-volume-plugin", Text),
             ("node-sync-period", Time),
         ],
-        "it has none in kube-controller-manager 1.34 either",
+        "it has none in kube-controller-manager either",
     ),
     FlagGroup(
         NoEffect,
@@ -98,6 +98,12 @@ const GROUPS: &[FlagGroup] = &[
         &[("authentication-tolerate-lookup-failure", Switch)],
         "a failed lookup is tried again, and never stops a replica",
     ),
+    FlagGroup(
+        NoEffect,
+        &[("controller-shutdown-timeout", Time)],
+        "a replica that stops gives its reconciles a fixed time, and then closes their write gate",
+    ),
+    FlagGroup(NoEffect, &[("min-compatibility-version", Text)], "no controller depends on it"),
     FlagGroup(NoEffect, &[("vmodule", Text)], "it names Go files; RUST_LOG filters shoal's log by module"),
     FlagGroup(
         Refused(&["false"]),
@@ -121,11 +127,6 @@ const GROUPS: &[FlagGroup] = &[
     ),
     FlagGroup(Refused(&[""]), &[("tls-sni-cert-key", Text)], "one certificate serves all names"),
     FlagGroup(Refused(&["leases"]), &[("leader-elect-resource-lock", Text)], "the only lock is a Lease"),
-    FlagGroup(
-        Refused(&["", "1.34", "kube=1.34"]),
-        &[("emulated-version", Text)],
-        "shoal acts as kube-controller-manager 1.34 does, on older clusters too",
-    ),
     FlagGroup(
         Refused(&[""]),
         &[("disabled-metrics", Text), ("allow-metric-labels", Text), ("allow-metric-labels-manifest", Text)],

@@ -5,8 +5,10 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
+use shoal_actors::KubernetesVersion;
 use shoal_shard::{MemberView, RingView};
 
+use crate::commands::cluster_version::cluster_version;
 use crate::commands::manager_pod::{ManagerPod, NAMESPACE, NO_KCM};
 use crate::commands::run::{ControllerFlags, Difference, root_ca_digest};
 
@@ -22,6 +24,8 @@ pub struct Comparison {
     pub unbound_kcm: Option<String>,
     /// The Leases of a ring whose members have all died still say that they are ready, but their pods do not.
     pub has_ready_replica: bool,
+    /// The cluster's version, which decides the defaults of both.
+    pub cluster: KubernetesVersion,
     /// The flags of one ready member.
     pub ring_flags: Option<ControllerFlags>,
 }
@@ -35,6 +39,11 @@ impl Comparison {
         let root_ca = published.and_then(|map| Some(root_ca_digest(map.data?.get("ca.crt")?)));
 
         let mut comparison = Self { has_ready_kcm: kcms.iter().any(ManagerPod::is_ready), ..Self::default() };
+        // A handback is the way out of trouble, so nothing here may stop it.
+        match cluster_version(client).await {
+            Ok(version) => comparison.cluster = version,
+            Err(error) => _ = comparison.differences.insert(format!("{error:#}")),
+        }
         comparison
             .differences
             .extend(kcms.is_empty().then(|| format!("{NO_KCM}, so its flags are not known")));
@@ -69,10 +78,10 @@ impl Comparison {
         if !line.flags.leader_elects()? {
             self.unbound_kcm = Some(name.clone());
         }
-        for Difference { flag, values: [theirs, ours] } in line.flags.differences(ring)? {
+        for Difference { flag, values: [theirs, ours] } in line.flags.differences(ring, self.cluster)? {
             self.differences.insert(format!("{flag} is {theirs} in {name}, and {ours} in shoal"));
         }
-        let (theirs, ours) = (line.flags.controllers()?, ring.controllers()?);
+        let (theirs, ours) = (line.flags.controllers(self.cluster)?, ring.controllers(self.cluster)?);
         self.differences
             .extend(theirs.difference(&ours).map(|it| format!("{name} runs {it}, and shoal does not")));
         self.only_in_ring

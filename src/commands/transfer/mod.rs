@@ -6,6 +6,8 @@ mod lease;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use shoal_actors::KubernetesVersion;
+use shoal_controllers::features::BASELINE;
 use shoal_operator::internal::{ClusterFlags, emit, plain};
 use shoal_shard::kcm_lease::{HAND_BACK, HAND_OVER};
 use shoal_shard::{KcmHolder, RingId, RingView, inspect};
@@ -46,7 +48,7 @@ pub async fn take_over(args: Args) -> Result<()> {
         "no ready replica waits for kube-controller-manager's Lease; install the chart with leaderElect=true, and wait \
          for its pods"
     );
-    let Comparison { differences, only_in_ring, unbound_kcm, has_ready_replica, ring_flags, .. } =
+    let Comparison { differences, only_in_ring, unbound_kcm, has_ready_replica, ring_flags, cluster, .. } =
         Comparison::of_cluster(&client, &ring).await?;
     if let Some(name) = unbound_kcm {
         bail!("{name} {IGNORES_LEASE}");
@@ -60,8 +62,18 @@ pub async fn take_over(args: Args) -> Result<()> {
         say("shoal has the controllers and the settings of kube-controller-manager.")?;
     }
     objections.extend((!has_ready_replica).then(|| "no pod of shoal is ready".into()));
+    // The replicas may be of an older release than this program, which makes the check.
+    for member in &ring.members {
+        let (name, newest) =
+            (&member.identity, member.kubernetes.as_ref().and_then(|it| it.newest_known.parse().ok()));
+        let newest = newest.unwrap_or(BASELINE);
+        objections.extend(
+            (cluster > newest)
+                .then(|| format!("{name} knows Kubernetes only up to {newest}, and this is {cluster}")),
+        );
+    }
     if let Some(flags) = ring_flags {
-        let found = args.check(&flags).await;
+        let found = args.check(&flags, cluster).await;
         objections.extend(found.unwrap_or_else(|error| vec![format!("the check failed: {error:#}")]));
     }
     let lease = KcmLease::of(client.clone(), &ring);
@@ -124,12 +136,12 @@ impl Args {
     }
 
     /// Prints the report of a dry run with the replicas' flags, and returns its objections.
-    async fn check(&self, flags: &ControllerFlags) -> Result<Vec<String>> {
-        let (flags, lack_files) = flags.without_files()?;
-        let mut prepared = flags.args()?.with_target(self.target.clone()).prepare().await?;
+    async fn check(&self, flags: &ControllerFlags, cluster: KubernetesVersion) -> Result<Vec<String>> {
+        let (flags, lack_files) = flags.without_files(cluster)?;
+        let prepared = flags.args()?.with_target(self.target.clone()).prepare().await?;
+        let mut report = check::dry_run(prepared, &lack_files, sleep(CHECK_TIMEOUT)).await?;
         // The comparison with KCM covers these.
-        prepared.unserved.clear();
-        let report = check::dry_run(prepared, &lack_files, sleep(CHECK_TIMEOUT)).await?;
+        report.unserved.clear();
         emit(&report.to_string())?;
         Ok(report.objections)
     }

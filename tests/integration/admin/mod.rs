@@ -82,7 +82,7 @@ async fn plaintext(address: SocketAddr) -> Result<AdminClient<Channel>> {
 }
 
 /// The status and body of a GET with the credentials in `config`.
-async fn get(mut config: kube::Config, url: &str, headers: &[(&str, &str)]) -> Result<(u16, String)> {
+pub async fn get(mut config: kube::Config, url: &str, headers: &[(&str, &str)]) -> Result<(u16, String)> {
     let url: http::Uri = url.parse()?;
     config.cluster_url =
         format!("{}://{}", url.scheme_str().context("scheme")?, url.authority().context("host")?).parse()?;
@@ -95,13 +95,13 @@ async fn get(mut config: kube::Config, url: &str, headers: &[(&str, &str)]) -> R
 }
 
 /// No credentials, and no check of the server's certificate.
-fn anonymous() -> kube::Config {
+pub fn anonymous() -> kube::Config {
     let mut config = kube::Config::new(http::Uri::default());
     (config.accept_invalid_certs, config.root_cert) = (true, Some(Vec::new()));
     config
 }
 
-fn with_certificate(user: &shoal_sandbox::User) -> kube::Config {
+pub fn with_certificate(user: &shoal_sandbox::User) -> kube::Config {
     let mut config = anonymous();
     config.auth_info = user.config().auth_info;
     config

@@ -63,6 +63,9 @@ async fn the_list_is_kcms_and_follows_the_flags() -> Result<()> {
     let rows = listing(&[]).await?;
     let mut names: BTreeSet<_> = rows.iter().map(|row| row.name.clone()).collect();
     assert!(names.remove("cloud-node-controller"), "that one is cloud-controller-manager's");
+    for since_1_36 in ["podgroup-protection-controller", "resourcepoolstatusrequest-controller"] {
+        assert!(names.remove(since_1_36));
+    }
     assert_eq!(names, named(&help, "All controllers:")?);
     let usual = enabled(&[]).await?;
     assert_eq!(usual.len(), 36);
@@ -80,6 +83,12 @@ async fn the_list_is_kcms_and_follows_the_flags() -> Result<()> {
     };
     assert_eq!(change("--controllers=-job --controllers=*,tokencleaner").await?, "job token-cleaner");
     assert_eq!(change("--enable-garbage-collector=false").await?, "garbage-collector");
+    assert_eq!(change("--emulated-version=1.35").await?, "");
+    assert_eq!(change("--emulated-version=1.36").await?, "device-taint-eviction");
+    assert_eq!(
+        change("--emulated-version=1.37 --feature-gates=DRADeviceTaints=false,GenericWorkload=true --controllers=*,-svm").await?,
+        "kube-apiserver-serving-clustertrustbundle-publisher podcertificaterequest-cleaner podgroup-protection"
+    );
     assert_eq!(change("--cloud-provider=external").await?, "");
     assert_eq!(
         change("--cloud-provider=static").await?,
@@ -129,9 +138,12 @@ async fn under_kubeadms_arguments_shoal_runs_what_kcm_runs() -> Result<()> {
     if cluster.release() == Release::V1_31 {
         expected.extend(SINCE_1_31.map(String::from));
     }
+    let (code, said) = run(&["run", "--controllers=*,storage-version-gc"]).await?;
+    ensure!(
+        code == Some(1) && said.contains("shoal does not have storageversion-garbage-collector"),
+        "{said}"
+    );
     for name in gated.difference(&expected) {
-        let (code, said) = run(&["run", "--controllers", &format!("*,{name}")]).await?;
-        ensure!(code == Some(1) && said.contains(&format!("shoal does not have {name}")), "{said}");
         let reason = rows.iter().find(|row| row.name == *name).and_then(|row| row.reason.as_deref());
         ensure!(reason.is_some_and(|it| it.contains("feature gate")), "{name}: {reason:?}");
     }

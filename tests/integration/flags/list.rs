@@ -3,12 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
+use shoal_controllers::features::Gate;
 use shoal_sandbox::Release;
 
 use super::run;
 
 /// KCM takes these, and leaves them out of its help.
 const HIDDEN: [(&str, &str); 2] = [("--allow-untagged-cloud", ""), ("--node-sync-period", "duration")];
+/// The flags of 1.35 to 1.37, whose programs cannot be downloaded.
+const NEWER: [(&str, &str); 6] = [
+    ("--concurrent-device-taint-eviction-syncs", "int32"),
+    ("--concurrent-disruption-syncs", "int32"),
+    ("--concurrent-resourceclaim-syncs", "int32"),
+    ("--controller-shutdown-timeout", "duration"),
+    ("--min-compatibility-version", "strings"),
+    ("--tls-curve-preferences", "int32Slice"),
+];
 /// What a replica says once all its flags have passed, as the tests' `KUBECONFIG` names no file.
 const PASSED: &str = "cannot read kubeconfig";
 
@@ -46,8 +56,12 @@ async fn kcm_flags(release: Release) -> Result<Vec<Flag>> {
             rest.rsplit_once("(default ").map(|(_, it)| it.trim_matches(['"', '[', ']', ')']).into());
         Some(Flag { name: format!("--{name}"), kind: kind.into(), default })
     };
-    let hidden = HIDDEN.map(|(name, kind)| Flag { name: name.into(), kind: kind.into(), default: None });
-    Ok(release.kcm_help().await?.lines().filter_map(parse).chain(hidden).collect())
+    let unlisted = HIDDEN.into_iter().chain(NEWER).map(|(name, kind)| Flag {
+        name: name.into(),
+        kind: kind.into(),
+        default: None,
+    });
+    Ok(release.kcm_help().await?.lines().filter_map(parse).chain(unlisted).collect())
 }
 
 /// For each flag in a table's last column, its section and the first cell of its row.
@@ -72,7 +86,7 @@ fn documented() -> Result<BTreeMap<String, (String, String)>> {
 #[tokio::test]
 async fn every_flag_is_treated_as_the_manual_says() -> Result<()> {
     let (flags, mut documented) = (kcm_flags(Release::V1_34).await?, documented()?);
-    assert_eq!(flags.len(), 145);
+    assert_eq!(flags.len(), 151);
     let names: BTreeSet<_> = flags.iter().map(|flag| &flag.name).collect();
     assert!(kcm_flags(Release::chosen()?).await?.iter().all(|flag| names.contains(&flag.name)));
     let (_, help) = run(&["run", "--help"]).await?;
@@ -111,13 +125,16 @@ async fn every_gate_is_known_and_judged() -> Result<()> {
     let gates = help.lines().filter_map(|line| line.trim().split_once("=true|false ("));
     let gates: Vec<_> = gates.map(|(name, rest)| (name, rest.contains("default=true"))).collect();
     assert!(gates.len() > 100);
-    let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/flags.md"))?;
+    let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/versions.md"))?;
     let page: String = page.lines().filter(|line| line.starts_with('|')).collect();
-    let (fixed, foreign): (Vec<_>, Vec<_>) = gates
+    let quoted = |name: &str| format!("`{}`", name.trim_start_matches("kube:"));
+    let (honoured, others): (Vec<_>, Vec<_>) = gates
         .into_iter()
-        .partition(|(name, _)| page.contains(&format!("`{}`", name.trim_start_matches("kube:"))));
+        .partition(|(name, _)| Gate::ALL.iter().any(|gate| gate.name() == name.trim_start_matches("kube:")));
+    let (fixed, foreign): (Vec<_>, Vec<_>) =
+        others.into_iter().partition(|(name, _)| page.contains(&quoted(name)));
 
-    let flipped = foreign.iter().map(|(name, default)| format!("{name}={}", !default));
+    let flipped = foreign.iter().chain(&honoured).map(|(name, default)| format!("{name}={}", !default));
     let kept =
         fixed.iter().filter(|(name, _)| *name != "kube:AllBeta").map(|(name, on)| format!("{name}={on}"));
     let (_, said) = run(&["run", "--feature-gates", &Vec::from_iter(flipped.chain(kept)).join(",")]).await?;
@@ -144,6 +161,16 @@ async fn go_spellings_pass_and_mistakes_are_named() -> Result<()> {
         ("--feature-gates=JobManagedBy=false --feature-gates=kube:JobManagedBy=true,", PASSED),
         ("--feature-gates=JobManagedBy=false --feature-gates=NodeSwap=true", "JobManagedBy=false is refused"),
         ("--emulated-version=kube=1.34 --leader-elect-resource-lock=leases", PASSED),
+        ("--emulated-version=v1.37.0 --feature-gates=HPAGeneration=false,AtomicFIFO=true", PASSED),
+        ("--emulated-version=1.33", "counts as 1.34"),
+        (
+            "--emulated-version=1.38",
+            "--emulated-version=1.38 is refused; shoal knows Kubernetes 1.31 to 1.37",
+        ),
+        ("--emulated-version=1.35.2", "expected a minor release"),
+        ("--emulated-version=wardle=1.2", "not about the component kube"),
+        ("--feature-gates=WorkloadWithJob=true", "WorkloadWithJob=true is refused"),
+        ("--feature-gates=TaintTolerationComparisonOperators=false", "always acts as if it were on"),
         ("--kubeconfig=/nonexistent/a --kubeconfig=/nonexistent/a_b", "/nonexistent/a_b"),
         ("--feature-gates=JobManagedbBy=true", "has no gate \"JobManagedbBy\""),
         ("--feature-gates=NodeSwap", "is not NAME=true"),

@@ -187,6 +187,7 @@ impl DiscoveryWatcher {
                 }
                 (Some(DiscoveredResource { informer, watch, .. }), _) => (informer, watch),
             };
+            informer.activate();
             if watch.is_some() && !resource.group().is_empty() || crds::is_custom(&self.informers, resource) {
                 informer.deletions.enable();
             }

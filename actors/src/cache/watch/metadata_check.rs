@@ -12,14 +12,14 @@ use crate::object::decode::parse_revision;
 /// The present revision, if the cache holds exactly the objects and versions that exist at it. The cache must not
 /// change meanwhile.
 pub(super) async fn confirm(informer: &Informer, api: &ApiServer) -> Option<Revision> {
-    let list = &Request::list(&informer.resource, &Default::default()).accepting(Representation::Metadata);
+    let resource = &informer.served();
+    let list = &Request::list(resource, &Default::default()).accepting(Representation::Metadata);
     let (mut pager, mut next, mut counted) = (Pager::new(), String::new(), 0);
     loop {
         let (request, body) =
             pager.fetch(list, &next, |page| async move { api.call(&page).await }).await.ok()?;
         let page = request.parse_page(&body).ok()?;
-        if !page.items.iter().all(|item| item.meta(&informer.resource).is_ok_and(|meta| informer.has(&meta)))
-        {
+        if !page.items.iter().all(|item| item.meta(resource).is_ok_and(|meta| informer.has(&meta))) {
             return None;
         }
         (counted, next) = (counted + page.items.len(), page.metadata.next);

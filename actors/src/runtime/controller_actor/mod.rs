@@ -54,6 +54,7 @@ macro_rules! messages {
 messages!(
     AcquirePartitions,
     ReleasePartitions,
+    Resync,
     CacheChanged,
     ReconcileIsSlow,
     WorkerFreed,
@@ -68,6 +69,9 @@ pub(super) struct AcquirePartitions {
 
 /// Start no more reconciles in these partitions.
 pub(super) struct ReleasePartitions(pub HashSet<Partition>);
+
+/// Run every key again.
+pub(super) struct Resync;
 
 /// The informer of the controller's mapping at this index has changed.
 struct CacheChanged {
@@ -95,9 +99,12 @@ impl Actor for ControllerActor {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         for (mapping, declared) in self.context.setup.mappings.iter().enumerate() {
-            let address = ctx.address();
-            let handler =
-                move |batch: &ChangeBatch| address.do_send(CacheChanged { mapping, batch: batch.clone() });
+            let (address, context) = (ctx.address(), Arc::downgrade(&self.context));
+            let handler = move |batch: &ChangeBatch| {
+                if context.upgrade().is_some_and(|context| context.setup.is_enabled()) {
+                    address.do_send(CacheChanged { mapping, batch: batch.clone() });
+                }
+            };
             match &declared.informer {
                 Some(informer) => informer.add_handler(Arc::new(handler)),
                 None => self.context.informers().add_handler(handler),
@@ -109,9 +116,7 @@ impl Actor for ControllerActor {
         ctx.run_interval(DELETED_RETENTION, |Self { history, context, .. }, _| {
             history.forget_deleted(Timestamp::now(), |key| context.cached(key).is_some());
         });
-        ctx.run_interval(self.context.setup.resync, |actor, ctx| {
-            actor.resync(actor.open.keys().copied().collect(), ctx)
-        });
+        ctx.run_interval(self.context.setup.resync, |actor, ctx| actor.handle(Resync, ctx));
     }
 }
 
@@ -261,6 +266,14 @@ impl Handler<ReleasePartitions> for ControllerActor {
         self.causes.retain(|key, _| !lost(key));
         self.actors.retain(|key, _| !lost(key));
         self.advance(ctx);
+    }
+}
+
+impl Handler<Resync> for ControllerActor {
+    type Result = ();
+
+    fn handle(&mut self, Resync: Resync, ctx: &mut Context<Self>) {
+        self.resync(self.open.keys().copied().collect(), ctx);
     }
 }
 

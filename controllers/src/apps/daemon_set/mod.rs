@@ -27,6 +27,7 @@ use crate::pods::PodRef;
 use crate::pods::claim::enqueue_owners;
 use crate::pods::control::{create_pods, delete_pod_of_missing_node, delete_pods};
 use crate::pods::template::Template;
+use crate::unknown;
 use crate::views::daemon_set::DaemonSet;
 use crate::views::node::Node;
 use crate::views::pod::Pod;
@@ -83,7 +84,8 @@ impl Controller for DaemonSets {
     fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
         // The revisions of a terminating set may be gone before its pods, so even its status is unknown.
         let set = self.sets.at(&request.key).filter(|set| !set.meta.is_terminating());
-        set.map(|set| plan::plan(self, &set, request)).transpose()
+        set.map(|set| unknown::check_selector(&set).and_then(|()| plan::plan(self, &set, request)))
+            .transpose()
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {

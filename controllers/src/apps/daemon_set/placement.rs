@@ -40,9 +40,9 @@ fn default_tolerations(placement: &Placement) -> impl Iterator<Item = (&'static 
 
 pub fn fit(placement: &Placement, node: &Object<Node>) -> NodeFit {
     let is_chosen = (placement.node_name.is_empty() || placement.node_name == *node.meta.name)
-        && placement.node_selector.iter().all(|(key, value)| node.meta.labels.get(key) == Some(value))
-        && placement.affinity.admits(&node.meta);
-    if !is_chosen {
+        && placement.node_selector.iter().all(|(key, value)| node.meta.labels.get(key) == Some(value));
+    let is_admitted = placement.affinity.admits(&node.meta);
+    if !is_chosen || !is_admitted && placement.affinity.is_understood() {
         return NodeFit::MustNotRun;
     }
     let is_tolerated = |taint: &Taint| {
@@ -51,11 +51,13 @@ pub fn fit(placement: &Placement, node: &Object<Node>) -> NodeFit {
     };
     let fits =
         node.spec.taints.iter().filter(|it| !is_tolerated(it)).map(|taint| match taint.effect.as_str() {
-            NO_EXECUTE => NodeFit::MustNotRun,
-            NO_SCHEDULE => NodeFit::MayKeepRunning,
+            NO_EXECUTE if !placement.tolerations.iter().any(|it| it.is_undecided_about(taint)) => {
+                NodeFit::MustNotRun
+            }
+            NO_EXECUTE | NO_SCHEDULE => NodeFit::MayKeepRunning,
             _ => NodeFit::ShouldRun,
         });
-    fits.max().unwrap_or(NodeFit::ShouldRun)
+    fits.chain((!is_admitted).then_some(NodeFit::MayKeepRunning)).max().unwrap_or(NodeFit::ShouldRun)
 }
 
 /// The body of a pod of the revision `hash`, not yet tied to a node.

@@ -277,3 +277,30 @@ fn a_default_toleration_replaces_only_its_own_kind() {
     let pod = placement::pod(&object(json!({"metadata": {"name": "a"}})), &template, "hash");
     assert_eq!(pod["spec"]["tolerations"].as_array().unwrap()[..2], [own, unlimited]);
 }
+
+#[test]
+fn an_unknown_operator_or_effect_takes_no_pod_off_its_node() {
+    let node = |effect| {
+        object(
+            json!({"metadata": {"name": "a"}, "spec": {"taints": [{"key": "k", "value": "5", "effect": effect}]}}),
+        )
+    };
+    let tolerating = |operator| json!({"tolerations": [{"key": "k", "operator": operator, "value": "4"}]});
+    let terms = json!([{"matchExpressions": [{"key": "disk", "operator": "Resembles"}]}]);
+    let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}});
+    let cases = [
+        (tolerating("Gt"), "NoExecute", NodeFit::ShouldRun),
+        (tolerating("Lt"), "NoExecute", NodeFit::MustNotRun),
+        (json!({}), "Quarantine", NodeFit::ShouldRun),
+        (tolerating("Resembles"), "NoExecute", NodeFit::MayKeepRunning),
+        (json!({"affinity": affinity}), "PreferNoSchedule", NodeFit::MayKeepRunning),
+        (json!({"affinity": affinity, "nodeName": "b"}), "PreferNoSchedule", NodeFit::MustNotRun),
+    ];
+    for (spec, effect, expected) in cases {
+        assert_eq!(
+            placement::fit(&serde_json::from_value(spec.clone()).unwrap(), &node(effect)),
+            expected,
+            "{spec}"
+        );
+    }
+}

@@ -34,26 +34,29 @@ use self::admission::{AdmissionState, TemplateCheck};
 use self::history::{NewReplicaSet, REVISION};
 use self::plan::{Plan, ReplicaSetEdit, Rollout};
 use super::{create_retry, progress};
+use crate::features::FeatureGates;
 use crate::pods::claim::{controller_of, enqueue_owners};
 use crate::pods::template::Template;
+use crate::unknown;
 use crate::views::deployment::{CREATE_ERROR, Deployment};
 use crate::views::pod::Pod;
 use crate::views::replica_set::ReplicaSet;
 
 type SetRef = Arc<Object<ReplicaSet>>;
 
-pub fn definition() -> ControllerDefinition {
-    ControllerDefinition::new("deployment-controller", Deployments::new)
+pub fn definition(gates: FeatureGates) -> ControllerDefinition {
+    ControllerDefinition::new("deployment-controller", move |setup| Deployments::new(setup, gates))
 }
 
 struct Deployments {
     deployments: Cache<Deployment>,
     sets: Cache<ReplicaSet>,
     pods: Cache<Pod>,
+    gates: FeatureGates,
 }
 
 impl Deployments {
-    fn new(setup: &mut Setup) -> Self {
+    fn new(setup: &mut Setup, gates: FeatureGates) -> Self {
         setup.requires::<Deployment>(&[Verb::GET, Verb::UPDATE, Verb::UPDATE_STATUS]);
         setup.requires::<ReplicaSet>(&[Verb::CREATE, Verb::PATCH, Verb::DELETE]);
         let deployments = setup.reconciles::<Deployment>();
@@ -70,7 +73,7 @@ impl Deployments {
             let deployment = set.and_then(|set| controller_of(&owners, &set.meta));
             keys.extend(deployment.filter(|it| it.spec.strategy.is_recreate()).map(|it| it.meta.key()));
         });
-        Self { deployments, sets, pods }
+        Self { deployments, sets, pods, gates }
     }
 }
 
@@ -111,10 +114,14 @@ impl Controller for Deployments {
             template_checks,
             sent: request.memory::<AdmissionState>().and_then(|it| it.sent.clone()),
         };
-        Ok(self
-            .deployments
-            .at(&request.key)
-            .map(|it| plan::plan(it, &self.sets, &self.pods, memory, request.now)))
+        let Some(deployment) = self.deployments.at(&request.key) else { return Ok(None) };
+        unknown::check_selector(&deployment)?;
+        unknown::check_value(
+            "spec.strategy.type",
+            &deployment.spec.strategy.kind,
+            &["RollingUpdate", "Recreate"],
+        )?;
+        Ok(Some(plan::plan(deployment, &self.sets, &self.pods, memory, self.gates.of(request), request.now)))
     }
 
     async fn execute(&self, plan: Option<Plan>, writer: &Writer) -> Result<(), Error> {

@@ -14,6 +14,7 @@ use super::history::{
 use super::rollback::Rollback;
 use super::sizes::{RolloutBounds, Sizes, is_outdated, size};
 use super::status::{StatusUpdate, report};
+use crate::features::Features;
 use crate::pods::claim::{Membership, OwnershipChanges, claim};
 use crate::views::deployment::Deployment;
 use crate::views::pod::Pod;
@@ -53,6 +54,7 @@ pub fn plan(
     sets: &Cache<ReplicaSet>,
     pods: &Cache<Pod>,
     mut memory: AdmissionState,
+    features: Features,
     now: Timestamp,
 ) -> Plan {
     let (owned, claims) = claim(&deployment, sets, |_| Membership::Member);
@@ -62,7 +64,8 @@ pub fn plan(
     let history = ReplicaSetHistory::new(&deployment, owned, &memory);
     let (meta, spec) = (&deployment.meta, &deployment.spec);
     if meta.is_terminating() {
-        let report = report(&deployment, &history, pods, None, Sizes::unchanged(&history).total(), now);
+        let report =
+            report(&deployment, &history, pods, None, Sizes::unchanged(&history).total(), features, now);
         return Plan::Roll(Rollout {
             deployment,
             create: None,
@@ -105,8 +108,15 @@ pub fn plan(
     let old = history.old.iter().zip(&sizes.old);
     edits.extend(old.filter_map(|(set, size)| edit(set, *size, bounds, Annotations::default(), None)));
 
-    let report =
-        report(&deployment, &history, pods, create.as_ref().map(|set| &set.name), sizes.total(), now);
+    let report = report(
+        &deployment,
+        &history,
+        pods,
+        create.as_ref().map(|set| &set.name),
+        sizes.total(),
+        features,
+        now,
+    );
     let is_scaling = create.is_some() || edits.iter().any(|edit| edit.size.is_some());
     let is_at_rest = (report.is_complete || spec.paused) && !is_scaling;
     let prune = if is_at_rest { history.expired(spec.revision_history_limit) } else { Vec::new() };

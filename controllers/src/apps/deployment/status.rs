@@ -7,6 +7,7 @@ use super::history::{REVISION, REVISION_HISTORY, ReplicaSetHistory, number};
 use super::sizes::RolloutBounds;
 use crate::apps::progress;
 use crate::condition::{Condition, Conditions};
+use crate::features::{Features, Gate};
 use crate::pods::availability::Availability;
 use crate::pods::{PodRef, count, is_active};
 use crate::views::deployment::{CREATE_ERROR, Deployment, DeploymentStatus, PROGRESSING};
@@ -39,6 +40,7 @@ pub fn report(
     pods: &Cache<Pod>,
     created: Option<&Name>,
     wanted: i64,
+    features: Features,
     now: Timestamp,
 ) -> StatusUpdate {
     let (before, bounds) = (&deployment.status, RolloutBounds::of(&deployment.spec));
@@ -52,6 +54,8 @@ pub fn report(
         ready_replicas: sum(|it| it.ready_replicas),
         available_replicas: available,
         unavailable_replicas: (wanted - i64::from(available)).max(0).try_into().unwrap_or(i32::MAX),
+        terminating_replicas: terminating(history)
+            .filter(|_| features.has(Gate::DeploymentReplicaSetTerminatingReplicas)),
         ..before.clone()
     };
     status.conditions.set(if i64::from(available) >= bounds.min_available {
@@ -91,6 +95,17 @@ pub fn report(
         && new.get(PROGRESSING).is_none_or(Condition::holds)
         && !history.current.as_ref().is_some_and(|set| progress::are_stuck(&active_pods(pods, &set.meta)));
     StatusUpdate { status, revision, is_complete, may_defer, requeue, now }
+}
+
+/// The sum over all sets, unless one has reported its status without a count.
+fn terminating(history: &ReplicaSetHistory) -> Option<i32> {
+    history.all().map(|set| &set.status).try_fold(0_i32, |sum, status| {
+        Some(
+            sum.saturating_add(
+                status.terminating_replicas.or((status.observed_generation == 0).then_some(0))?,
+            ),
+        )
+    })
 }
 
 fn active_pods(pods: &Cache<Pod>, set: &Meta) -> Vec<PodRef> {

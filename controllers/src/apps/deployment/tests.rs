@@ -125,7 +125,14 @@ impl Fixture {
     fn plan(&self) -> Plan {
         let sets = self.sets.iter().cloned().map(object).collect();
         let pods = self.pods.iter().cloned().map(object).collect();
-        plan::plan(object(self.deployment.clone()), &sets, &pods, self.memory.clone(), time(NOW))
+        plan::plan(
+            object(self.deployment.clone()),
+            &sets,
+            &pods,
+            self.memory.clone(),
+            Default::default(),
+            time(NOW),
+        )
     }
 
     fn rollout(&self) -> Rollout {
@@ -411,5 +418,43 @@ fn any_rollout_keeps_its_bounds_and_ends() {
             }
         }
         assert!(fixture.rollout().report.is_complete && fixture.sets.len() <= 3, "seed {seed}");
+    }
+}
+
+impl Fixture {
+    /// The plan of the whole controller, in that version.
+    fn plan_in(&self, minor: u16) -> Result<Option<Plan>, Error> {
+        let controller = Deployments {
+            deployments: Cache::from_iter([object(self.deployment.clone())]),
+            sets: self.sets.iter().cloned().map(object).collect(),
+            pods: Cache::default(),
+            gates: FeatureGates::default(),
+        };
+        let request = ReconcileRequest::new(controller.deployments.all()[0].meta.key(), time(NOW));
+        controller.plan(&request.on(shoal_actors::KubernetesVersion::v1(minor)), Vec::new())
+    }
+}
+
+#[test]
+fn terminating_pods_are_summed_once_every_set_has_counted_them() {
+    let old = rolling(2, 1, 0).set("old", 0, 0).with("status", "terminatingReplicas", 2).set("new", 2, 2);
+    let cases = [
+        (old.clone().with("status", "terminatingReplicas", 1), 35, Some(3)),
+        (old.clone().with("status", "terminatingReplicas", 1), 34, None),
+        (old.clone(), 35, Some(2)),
+        (old.with("status", "observedGeneration", 1), 35, None),
+    ];
+    for (fixture, minor, expected) in cases {
+        let Ok(Some(Plan::Roll(rollout))) = fixture.plan_in(minor) else { panic!("no rollout") };
+        assert_eq!(rollout.report.status.terminating_replicas, expected);
+    }
+}
+
+#[test]
+fn a_deployment_with_an_unknown_strategy_or_selector_is_left_alone() {
+    let selector = json!({"matchExpressions": [{"key": "app", "operator": "Resembles"}]});
+    for (field, value) in [("strategy", json!({"type": "BlueGreen"})), ("selector", selector)] {
+        let error = rolling(3, 0, 1).set("old", 3, 3).spec(field, value).plan_in(37).unwrap_err();
+        assert!(error.is_terminal() && error.to_string().contains(field), "{error}");
     }
 }

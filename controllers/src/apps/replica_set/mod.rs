@@ -25,32 +25,39 @@ use shoal_actors::{
 use self::plan::{Plan, Scaling, Step};
 use super::{create_retry, progress};
 use crate::condition::Condition;
+use crate::features::FeatureGates;
 use crate::pods::claim::enqueue_owners;
 use crate::pods::control::{create_pods, delete_pods};
 use crate::pods::replica_limit;
 use crate::pods::template::Template;
+use crate::unknown;
 use crate::views::node::Node;
 use crate::views::pod::Pod;
 use crate::views::replica_set::{PodSet, REPLICA_FAILURE, ReplicaSet, ReplicationController};
 
-pub fn definition() -> ControllerDefinition {
-    ControllerDefinition::new("replicaset-controller", ReplicaSets::<ReplicaSet>::new)
+pub fn definition(gates: FeatureGates) -> ControllerDefinition {
+    ControllerDefinition::new("replicaset-controller", move |setup| {
+        ReplicaSets::<ReplicaSet>::new(setup, gates)
+    })
 }
 
-pub fn replication_controller_definition() -> ControllerDefinition {
-    ControllerDefinition::new("replicationcontroller-controller", ReplicaSets::<ReplicationController>::new)
-        .account("replication-controller")
-        .event_source("replication-controller")
+pub fn replication_controller_definition(gates: FeatureGates) -> ControllerDefinition {
+    ControllerDefinition::new("replicationcontroller-controller", move |setup| {
+        ReplicaSets::<ReplicationController>::new(setup, gates)
+    })
+    .account("replication-controller")
+    .event_source("replication-controller")
 }
 
 struct ReplicaSets<K> {
     sets: Cache<K>,
     pods: Cache<Pod>,
     nodes: Cache<Node>,
+    gates: FeatureGates,
 }
 
 impl<K: PodSet> ReplicaSets<K> {
-    fn new(setup: &mut Setup) -> Self {
+    fn new(setup: &mut Setup, gates: FeatureGates) -> Self {
         setup.requires::<K>(&[Verb::GET, Verb::UPDATE_STATUS]);
         setup.requires::<Pod>(&[Verb::CREATE, Verb::DELETE, Verb::PATCH]);
         let sets = setup.reconciles::<K>();
@@ -64,7 +71,7 @@ impl<K: PodSet> ReplicaSets<K> {
             }
         });
         create_retry::watch(setup, &sets);
-        Self { sets, pods, nodes: setup.reads() }
+        Self { sets, pods, nodes: setup.reads(), gates }
     }
 }
 
@@ -73,10 +80,9 @@ impl<K: PodSet> Controller for ReplicaSets<K> {
     type Plan = Option<Plan<K>>;
 
     fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
-        Ok(self
-            .sets
-            .at(&request.key)
-            .map(|set| plan::plan(set, &self.sets, &self.pods, &self.nodes, request.now)))
+        let Some(set) = self.sets.at(&request.key) else { return Ok(None) };
+        unknown::check_selector(&set)?;
+        Ok(Some(plan::plan(set, &self.sets, &self.pods, &self.nodes, self.gates.of(request), request.now)))
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {

@@ -8,6 +8,7 @@ use serde_json::Value;
 use shoal_actors::{Cache, Object};
 
 use crate::apps::progress;
+use crate::features::{Features, Gate};
 use crate::pods::availability::Availability;
 use crate::pods::claim::{Membership, OwnershipChanges, claim};
 use crate::pods::ranking::sort_for_deletion;
@@ -56,6 +57,7 @@ pub fn plan<K: PodSet>(
     sets: &Cache<K>,
     pods: &Cache<Pod>,
     nodes: &Cache<Node>,
+    features: Features,
     now: Timestamp,
 ) -> Plan<K> {
     let membership =
@@ -75,6 +77,9 @@ pub fn plan<K: PodSet>(
         fully_labeled_replicas: count(active.iter().filter(is_labeled)),
         ready_replicas: count(active.iter().filter(|pod| pod.is_ready())),
         available_replicas: count(active.iter().filter(|pod| availability.check(pod))),
+        terminating_replicas: (K::COUNTS_TERMINATING
+            && features.has(Gate::DeploymentReplicaSetTerminatingReplicas))
+        .then(|| count(inactive.iter().filter(|pod| !pod.is_finished()))),
         observed_generation: set.meta.generation,
         conditions: set.status().conditions.clone(),
     };
@@ -110,6 +115,9 @@ pub fn plan<K: PodSet>(
     let (before, after) = (set.status().available_replicas, status.available_replicas);
     let is_alone = || sibling_sets(&set, sets).iter().all(|it| *it == set || it.spec().replicas == 0);
     let may_defer = !is_stuck && after < spec.replicas && (after == before || after > before && is_alone());
+    let is_draining = status.terminating_replicas > Some(0)
+        && status == SetStatus { terminating_replicas: status.terminating_replicas, ..set.status().clone() };
+    let may_defer = may_defer || is_draining;
     Plan::Scale(Scaling { set, step, is_last_step: size == gap, status, may_defer, requeue, now })
 }
 

@@ -59,7 +59,14 @@ fn planned(sets: &[Value], pods: &[PodRef]) -> Plan<ReplicaSet> {
     // A node's zone is the first letter of its name.
     let node = |name: &str| json!({"metadata": {"name": name, "labels": {"zone": name[..1], "host": name}}});
     let nodes = ["x1", "x2", "y1", "y2"].into_iter().map(|name| object(node(name))).collect();
-    plan::plan(object(sets[0].clone()), &cache, &pods.iter().cloned().collect(), &nodes, time(NOW))
+    plan::plan(
+        object(sets[0].clone()),
+        &cache,
+        &pods.iter().cloned().collect(),
+        &nodes,
+        Default::default(),
+        time(NOW),
+    )
 }
 
 fn scaling(sets: &[Value], pods: &[PodRef]) -> Scaling<ReplicaSet> {
@@ -221,7 +228,28 @@ fn a_replication_controller_selects_by_a_plain_map() {
         &Cache::default(),
         &pods,
         &Cache::default(),
+        Default::default(),
         time(NOW),
     );
     assert!(matches!(plan, Plan::Claim(claims) if claims.adopt.len() == 1));
+}
+
+#[test]
+fn from_1_35_a_replica_set_counts_its_terminating_pods() {
+    fn counted<K: PodSet>(selector: Value, minor: u16) -> Option<i32> {
+        let mut json = set(1);
+        (json["spec"]["selector"], json["status"]) = (selector, json!({"terminatingReplicas": 9}));
+        let traits = ["ready", "deleted", "deleted Failed", "deleted relabeled", "deleted orphan"];
+        let pods = traits.into_iter().map(|it| pod(it, 9, it)).collect();
+        let features = FeatureGates::default().at(shoal_actors::KubernetesVersion::v1(minor));
+        let plan =
+            plan::plan::<K>(object(json), &Cache::default(), &pods, &Cache::default(), features, time(NOW));
+        let Plan::Scale(scaling) = plan else { panic!("claims are due") };
+        scaling.status.terminating_replicas
+    }
+    assert_eq!(
+        [34, 35].map(|minor| counted::<ReplicaSet>(json!({"matchLabels": {"app": "web"}}), minor)),
+        [None, Some(1)]
+    );
+    assert_eq!(counted::<ReplicationController>(json!({"app": "web"}), 35), None);
 }

@@ -36,7 +36,8 @@ pub async fn execute(
 
     let old = &set.status;
     let only_counts = (old.observed_generation, &old.current_revision, &old.update_revision)
-        == (status.observed_generation, &status.current_revision, &status.update_revision);
+        == (status.observed_generation, &status.current_revision, &status.update_revision)
+        && old.conditions == status.conditions;
     // The pod's watch event triggers the next reconcile, which writes the status.
     let will_be_outdated =
         outcome.is_ok() && steps.create.len() + steps.delete.len() + steps.ended.len() == 1;

@@ -6,7 +6,8 @@
 //! - A pod that keeps ending is replaced with back-off.
 //! - A set larger than any cluster gets a Warning, and grows by one pod at a time whatever its policy.
 //! - A `Parallel` rollout waits while a pod is missing.
-//! - `currentRevision` advances under `OnDelete` too, once every pod is replaced and ready.
+//! - Under a strategy that it does not know, or whose gate is off, it replaces no pod but still creates missing ones.
+//! - `currentRevision` advances under `OnDelete` before 1.37 too, once every pod is replaced and ready.
 //! - A pod that lacks a volume of the templates is left as it is, since no update could give it one.
 //! - New claims have their owner from the start, and the claims of pods that are not ready are kept in line
 //!   with the retention policy too.
@@ -17,20 +18,23 @@ mod identity;
 mod plan;
 #[cfg(test)]
 mod tests;
+mod update;
 
 use shoal_actors::{Cache, Controller, ControllerDefinition, Error, ReconcileRequest, Setup, Verb, Writer};
 
 use self::plan::PodPlan;
 use super::create_retry;
 use super::revision::{self, Plan};
+use crate::features::FeatureGates;
 use crate::pods::claim::enqueue_owners;
+use crate::unknown;
 use crate::views::claim::PersistentVolumeClaim;
 use crate::views::pod::Pod;
 use crate::views::revision::ControllerRevision;
 use crate::views::stateful_set::{CLAIM_PREFIX, StatefulSet};
 
-pub fn definition() -> ControllerDefinition {
-    ControllerDefinition::new("statefulset-controller", StatefulSets::new)
+pub fn definition(gates: FeatureGates) -> ControllerDefinition {
+    ControllerDefinition::new("statefulset-controller", move |setup| StatefulSets::new(setup, gates))
 }
 
 #[derive(Default)]
@@ -39,10 +43,11 @@ struct StatefulSets {
     pods: Cache<Pod>,
     claims: Cache<PersistentVolumeClaim>,
     revisions: Cache<ControllerRevision>,
+    gates: FeatureGates,
 }
 
 impl StatefulSets {
-    fn new(setup: &mut Setup) -> Self {
+    fn new(setup: &mut Setup, gates: FeatureGates) -> Self {
         setup.requires::<StatefulSet>(&[Verb::GET, Verb::UPDATE_STATUS]);
         setup.requires::<Pod>(&[Verb::CREATE, Verb::DELETE, Verb::PATCH]);
         setup.shares_memory();
@@ -74,7 +79,7 @@ impl StatefulSets {
                 keys.extend(sets.iter().map(|set| set.meta.key()));
             }
         });
-        Self { revisions: revision::watch(setup, &sets), sets, pods, claims }
+        Self { revisions: revision::watch(setup, &sets), sets, pods, claims, gates }
     }
 }
 
@@ -83,7 +88,10 @@ impl Controller for StatefulSets {
     type Plan = Option<Plan<StatefulSet, PodPlan>>;
 
     fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
-        self.sets.at(&request.key).map(|set| plan::plan(self, &set, request)).transpose()
+        self.sets
+            .at(&request.key)
+            .map(|set| unknown::check_selector(&set).and_then(|()| plan::plan(self, &set, request)))
+            .transpose()
     }
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {

@@ -13,6 +13,7 @@ use super::identity::{self, NAME_LABEL, Ordinal};
 use crate::apps::revision::{
     self, HasRevisions, Plan, RevisionHistory, RevisionRef, RevisionWrite, label_of,
 };
+use crate::features::Features;
 use crate::pods::availability::Availability;
 use crate::pods::claim::{Membership, claim};
 use crate::pods::failed_pod_backoff::FailedPodBackoff;
@@ -23,7 +24,7 @@ use crate::views::pod::{Phase, Pod};
 use crate::views::stateful_set::{RetentionPolicy, StatefulSet, StatefulStatus};
 
 /// The most pods that one reconcile creates or deletes.
-const BURST: usize = 500;
+pub(super) const BURST: usize = 500;
 const REPLACEMENT_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
 
 type SetRef = Arc<Object<StatefulSet>>;
@@ -136,6 +137,8 @@ pub fn plan(
             wanted,
             current,
             update,
+            features: caches.gates.of(request),
+            now: request.now,
             work: &mut work,
         }
         .run();
@@ -143,17 +146,17 @@ pub fn plan(
     })
 }
 
-struct Replica {
-    pod: PodRef,
+pub(super) struct Replica {
+    pub pod: PodRef,
     is_available: bool,
 }
 
 impl Replica {
-    fn is_healthy(&self) -> bool {
+    pub fn is_healthy(&self) -> bool {
         self.is_available && !self.pod.meta.is_terminating()
     }
 
-    fn is_of(&self, revision: &Name) -> bool {
+    pub fn is_of(&self, revision: &Name) -> bool {
         label_of(&self.pod) == Some(revision)
     }
 }
@@ -189,6 +192,7 @@ fn status(
         current_revision: current.clone(),
         update_revision: update.clone(),
         collision_count: set.status.collision_count.or(Some(0)),
+        conditions: set.status.conditions.clone(),
     }
 }
 
@@ -205,16 +209,18 @@ fn revision_writes(
     unused.into_iter().take(excess).cloned().map(RevisionWrite::Delete).chain(history.renumbering()).collect()
 }
 
-struct Planner<'a> {
+pub(super) struct Planner<'a> {
     caches: &'a StatefulSets,
-    set: &'a SetRef,
-    replicas_by_ordinal: &'a BTreeMap<Ordinal, Replica>,
+    pub set: &'a SetRef,
+    pub replicas_by_ordinal: &'a BTreeMap<Ordinal, Replica>,
     /// The ordinals that should have a pod. The range may be huge, so a loop over it must stop soon after the existing
     /// pods.
-    wanted: Range<Ordinal>,
-    current: &'a RevisionRef,
-    update: &'a RevisionRef,
-    work: &'a mut PodPlan,
+    pub wanted: Range<Ordinal>,
+    pub current: &'a RevisionRef,
+    pub update: &'a RevisionRef,
+    pub features: Features,
+    pub now: Timestamp,
+    pub work: &'a mut PodPlan,
 }
 
 impl Planner<'_> {
@@ -231,6 +237,9 @@ impl Planner<'_> {
         }
         for (ordinal, replica) in replicas_by_ordinal.range(self.wanted.clone()) {
             self.repair(*ordinal, &replica.pod);
+        }
+        if self.recreate() {
+            return;
         }
         let is_ordered = spec.pod_management_policy != "Parallel" || exceeds_cluster_limit;
         let is_healthy =
@@ -255,16 +264,16 @@ impl Planner<'_> {
             Vec::from_iter(replicas_by_ordinal.iter().rev().filter(|(it, _)| !self.wanted.contains(it)));
         self.scale_down(&surplus, is_ordered);
         if is_whole && is_rolling(self.set) && (surplus.is_empty() || !is_ordered) {
-            self.roll();
+            self.roll(is_ordered);
         }
     }
 
-    fn warn(&mut self, reason: &'static str, message: String) {
+    pub fn warn(&mut self, reason: &'static str, message: String) {
         self.work.steps.warnings.push(Event::warning(reason, message));
     }
 
     /// The lowest ordinal that a rollout updates.
-    fn partition(&self) -> Ordinal {
+    pub fn partition(&self) -> Ordinal {
         let bound = self.set.spec.update_strategy.rolling_update.as_ref();
         self.wanted.start + bound.map_or(0, |it| it.partition.into())
     }
@@ -284,7 +293,7 @@ impl Planner<'_> {
         (found, missing)
     }
 
-    fn repair(&mut self, ordinal: Ordinal, pod: &PodRef) {
+    pub fn repair(&mut self, ordinal: Ordinal, pod: &PodRef) {
         let is_surplus = !self.wanted.contains(&ordinal);
         let (claims, missing) = self.claims(ordinal);
         for claim in claims {
@@ -395,15 +404,5 @@ impl Planner<'_> {
         }
         let live = to_delete.iter().map(|(_, replica)| &replica.pod).filter(|pod| !pod.meta.is_terminating());
         self.work.steps.delete.extend(live.take(BURST).cloned());
-    }
-
-    /// Replaces the highest outdated pod, once all above it are healthy.
-    fn roll(&mut self) {
-        let reached = self.partition().min(self.wanted.end)..self.wanted.end;
-        let mut replicas_by_ordinal =
-            self.replicas_by_ordinal.range(reached).rev().map(|(_, replica)| replica);
-        let next = replicas_by_ordinal.find(|it| !it.is_of(&self.update.meta.name) || !it.is_healthy());
-        let outdated = next.filter(|it| !it.is_of(&self.update.meta.name) && !it.pod.meta.is_terminating());
-        self.work.steps.delete.extend(outdated.map(|it| it.pod.clone()));
     }
 }

@@ -1,9 +1,12 @@
 use serde_json::{Value, json};
 
+use shoal_actors::KubernetesVersion;
+
 use super::plan::Repair;
 use super::*;
 use crate::apps::revision::tests::{child, pod_with, revision, workload};
 use crate::apps::revision::{POD_LABEL, RevisionWrite};
+use crate::features::Gate;
 use crate::pods::template::Template;
 use crate::testing::{merged, object, time};
 
@@ -31,6 +34,7 @@ fn controller(set: Value, pods: &[&str], claims: Vec<Value>) -> StatefulSets {
         pods: pods.iter().map(|it| object(pod(it))).collect(),
         claims: claims.into_iter().map(object).collect(),
         revisions: revisions.into_iter().map(object).collect(),
+        gates: FeatureGates::default(),
     }
 }
 
@@ -285,4 +289,72 @@ fn a_claim_displaces_the_volume_of_its_name() {
     let expected =
         json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data-db-4"}}, {"name": "tmp"}]);
     assert_eq!(identity::pod(&set, 4, &template, &"new".into())["spec"]["volumes"], expected);
+}
+
+fn work_with(gate: Gate, minor: u16, set: Value, pods: &[&str]) -> PodPlan {
+    let controller =
+        StatefulSets { gates: FeatureGates::default().with(gate, true), ..controller(set, pods, vec![]) };
+    work_in(&controller, &request(&controller, 100).on(KubernetesVersion::v1(minor)))
+}
+
+#[test]
+fn max_unavailable_bounds_what_a_rollout_takes_down() {
+    let (old, broken) = (["0 old", "1 old", "2 old"], ["0 old", "1 old unready", "2 old"]);
+    let cases: [(_, _, _, &[&str], _); _] = [
+        ("OrderedReady", json!(2), 34, &old, "delete db-2, delete db-1"),
+        ("OrderedReady", json!("99%"), 37, &old, "delete db-2, delete db-1"),
+        ("OrderedReady", json!("1%"), 37, &old, "delete db-2"),
+        ("OrderedReady", json!(2), 37, &["0 old", "1 old", "2 new unready"], ""),
+        ("Parallel", json!(2), 34, &["0 old", "1 old", "2 new unready"], "delete db-1"),
+        ("Parallel", json!(2), 37, &["0 old", "1 old leaving", "2 new unready"], ""),
+        ("Parallel", json!(1), 36, &broken, ""),
+        ("Parallel", json!(1), 37, &broken, "delete db-1"),
+        ("Parallel", json!(2), 37, &broken, "delete db-1, delete db-2"),
+    ];
+    for (policy, limit, minor, pods, expected) in cases {
+        let spec = json!({"podManagementPolicy": policy, "updateStrategy": {"rollingUpdate": {"maxUnavailable": limit}}});
+        let work = work_with(Gate::MaxUnavailableStatefulSet, minor, set(spec), pods);
+        assert_eq!(summary(&work), expected, "{policy} {limit} {minor} {pods:?}");
+    }
+    let bounded = |partition| json!({"updateStrategy": {"rollingUpdate": {"maxUnavailable": 3, "partition": partition}}});
+    check(bounded(0), &[(&old, "delete db-2")]);
+    assert_eq!(
+        summary(&work_with(Gate::MaxUnavailableStatefulSet, 37, set(bounded(2)), &old)),
+        "delete db-2"
+    );
+}
+
+#[test]
+fn recreate_makes_no_pod_until_all_old_ones_are_gone() {
+    let strategy = |kind| json!({"updateStrategy": {"type": kind, "rollingUpdate": null}});
+    let begun = json!({"status": {"conditions": [{"type": "Progressing", "status": "True"}]}});
+    let cases: [(&[&str], _, _); _] = [
+        (
+            &["0 old", "1 old unready", "2 new", "5 old"],
+            "delete db-0, delete db-1, delete db-5",
+            "Deleting old",
+        ),
+        (&["1 old leaving"], "", "Deleting old"),
+        (&[], "create 0 new", "Waiting for new"),
+        (&["0 new", "1 new", "2 new"], "", "All pods recreated"),
+    ];
+    for (pods, expected, message) in cases {
+        let work = work_with(
+            Gate::StatefulSetRecreateStrategy,
+            37,
+            merged(set(strategy("Recreate")), begun.clone()),
+            pods,
+        );
+        assert_eq!(summary(&work), expected, "{pods:?}");
+        assert!(
+            work.status.conditions.get("Progressing").unwrap().message.as_ref().unwrap().starts_with(message)
+        );
+    }
+    for kind in ["Recreate", "Novel"] {
+        let cases: [(&[&str], _); _] = [
+            (&["0 old", "1 old", "2 old"], "UnknownStrategy"),
+            (&["0 old", "2 old"], "UnknownStrategy, create 1 new"),
+        ];
+        check(strategy(kind), &cases);
+    }
 }

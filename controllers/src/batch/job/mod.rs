@@ -37,12 +37,14 @@ use tracing::debug;
 use self::plan::JobPlan;
 use self::pod::is_tracked;
 use self::view::{Job, SHORT_OF_PODS};
+use crate::features::FeatureGates;
 use crate::parallel::in_parallel;
 use crate::patch::FinalizerEdit;
 use crate::pods::claim::{Membership, OwnershipChanges, claim, enqueue_owners};
 use crate::pods::control::{create_pods, delete_pod};
 use crate::pods::template::Template;
 use crate::pods::{PodRef, count};
+use crate::unknown;
 use crate::views::namespace::NamespaceView;
 use crate::views::pod::{JOB_TRACKING, Pod, TRACKED_FOR};
 use crate::views::quota::ResourceQuota;
@@ -53,8 +55,8 @@ const BURST: usize = 500;
 /// The longest back-off. Some refusals, such as a webhook's, end without any watch event.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
 
-pub fn definition() -> ControllerDefinition {
-    ControllerDefinition::new("job-controller", Jobs::new)
+pub fn definition(gates: FeatureGates) -> ControllerDefinition {
+    ControllerDefinition::new("job-controller", move |setup| Jobs::new(setup, gates))
 }
 
 /// A key is a Job's, which may be gone, or that of a pod that has the finalizer and no owner.
@@ -62,6 +64,7 @@ struct Jobs {
     jobs: Cache<Job>,
     pods: Cache<Pod>,
     namespaces: Cache<NamespaceView>,
+    gates: FeatureGates,
 }
 
 #[derive(Debug)]
@@ -76,7 +79,7 @@ enum Plan {
 }
 
 impl Jobs {
-    fn new(setup: &mut Setup) -> Self {
+    fn new(setup: &mut Setup, gates: FeatureGates) -> Self {
         setup.requires::<Job>(&[Verb::GET, Verb::UPDATE_STATUS]);
         setup.requires::<Pod>(&[Verb::CREATE, Verb::DELETE, Verb::PATCH]);
         let jobs = setup.reconciles::<Job>();
@@ -110,7 +113,7 @@ impl Jobs {
             };
             keys.extend(concerned.iter().map(|job| job.meta.key()));
         });
-        Self { jobs, pods, namespaces }
+        Self { jobs, pods, namespaces, gates }
     }
 }
 
@@ -137,6 +140,9 @@ impl Controller for Jobs {
             own.truncate(BURST);
             return Ok(Plan::Release(own));
         }
+        unknown::check_selector(&job)?;
+        let mode = job.spec.completion_mode.as_deref().unwrap_or_default();
+        unknown::check_value("spec.completionMode", mode, &["NonIndexed", "Indexed"])?;
         let pods = match claim(&job, &self.pods, |_| Membership::Member) {
             (_, Some(claims)) => {
                 return Ok(Plan::Claim(OwnershipChanges { finalizer: Some(JOB_TRACKING), ..claims }));
@@ -153,6 +159,7 @@ impl Controller for Jobs {
             &pods,
             is_namespace_terminating,
             request.memory(),
+            self.gates.of(request),
             request.now,
         ))))
     }

@@ -16,6 +16,7 @@ use super::policy::{FailureAction, action, met_success_rule};
 use super::view::{FAILURE_TARGET, Job, JobSpec, JobStatus, SUSPENDED};
 use crate::batch::after;
 use crate::condition::whole_seconds;
+use crate::features::{Features, Gate};
 use crate::pods::{PodRef, replica_limit};
 use crate::views::pod::Phase;
 
@@ -41,6 +42,7 @@ pub fn plan(
     pods: &[PodRef],
     is_namespace_terminating: bool,
     failure_backoff: Option<&FailureBackoff>,
+    features: Features,
     now: Timestamp,
 ) -> JobPlan {
     let (spec, mut counts) = (&job.spec, PodCounts::of(job, pods));
@@ -96,6 +98,9 @@ pub fn plan(
                 now,
             ));
             next.events.push(Event::normal("Suspended", "Job suspended"));
+            if features.has(Gate::MutableSchedulingDirectivesForSuspendedJobs) {
+                next.status.start_time = None;
+            }
         }
         next.scale(spec, &counts, now);
     }

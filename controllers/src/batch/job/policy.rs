@@ -23,7 +23,7 @@ pub enum FailureAction {
     Ignore,
     FailIndex,
     FailJob,
-    /// Newer than this code. The API asks that such a rule be skipped.
+    /// Newer than this code.
     #[default]
     #[serde(other)]
     Unknown,
@@ -70,13 +70,24 @@ impl FailureRule {
 }
 
 /// The action of the first rule that a failed pod matches, and why it does.
+///
+/// The API asks that a rule with an unknown action or operator be skipped. It may have been meant to excuse this failure,
+/// so no later rule then fails the Job or the index.
 pub fn first_match(spec: &JobSpec, pod: &Object<Pod>) -> Option<(FailureAction, String)> {
-    Rules::of(&spec.pod_failure_policy).filter(|(_, rule)| rule.action != FailureAction::Unknown).find_map(
-        |(at, rule)| {
-            let match_message = rule.match_message(pod)?;
-            Some((rule.action, format!("{match_message} matching {:?} rule at index {at}", rule.action)))
-        },
-    )
+    let mut may_be_excused = false;
+    for (at, rule) in Rules::of(&spec.pod_failure_policy) {
+        may_be_excused |=
+            rule.on_exit_codes.as_ref().is_some_and(|it| !matches!(it.operator.as_str(), "In" | "NotIn"));
+        match (rule.match_message(pod), rule.action) {
+            (None, _) => {}
+            (_, FailureAction::Unknown) => may_be_excused = true,
+            (_, FailureAction::FailJob | FailureAction::FailIndex) if may_be_excused => {}
+            (Some(message), action) => {
+                return Some((action, format!("{message} matching {action:?} rule at index {at}")));
+            }
+        }
+    }
+    None
 }
 
 /// What the failure of `pod` means.

@@ -67,7 +67,7 @@ fn pods(list: &str) -> Vec<PodRef> {
 }
 
 fn planned(job: Value, list: &str, failure_backoff: Option<&FailureBackoff>) -> JobPlan {
-    plan::plan(&object(job), &pods(list), false, failure_backoff, time(NOW))
+    plan::plan(&object(job), &pods(list), false, failure_backoff, Default::default(), time(NOW))
 }
 
 fn names(pods: &[PodRef]) -> String {
@@ -257,7 +257,10 @@ fn a_deleted_pod_awaits_no_replacement_in_a_terminating_namespace() {
     let job = object(job(indexed(json!({"backoffLimitPerIndex": 1})), json!({})));
     let pods = pods("a index=0 exit=143 ago=0 deleted,b index=1 exit=1 ago=0");
     for (is_terminating, expected) in [(false, ""), (true, "a")] {
-        assert_eq!(names(&plan::plan(&job, &pods, is_terminating, None, time(NOW)).release), expected);
+        assert_eq!(
+            names(&plan::plan(&job, &pods, is_terminating, None, Default::default(), time(NOW)).release),
+            expected
+        );
     }
 }
 
@@ -410,6 +413,7 @@ fn finalizers_go_from_pods_that_nothing_will_count() {
     ];
     for (job, list, expected) in cases {
         let controller = Jobs {
+            gates: FeatureGates::default(),
             jobs: job.into_iter().map(object).collect(),
             pods: pods(list).into_iter().collect(),
             namespaces: Cache::default(),
@@ -479,5 +483,45 @@ fn counts_are_exact_wherever_a_reconcile_is_interrupted() {
         }
         let counted = (&stored["status"]["succeeded"], &stored["status"]["failed"]);
         assert_eq!((counted, ends[0]), ((&json!(8), &json!(ends[1])), 8), "seed {seed}");
+    }
+}
+
+fn plan_in(minor: u16, job: Value, list: &str) -> Result<Plan, Error> {
+    let (jobs, pods) = (Cache::from_iter([object(job)]), pods(list).into_iter().collect());
+    let controller = Jobs { jobs, pods, namespaces: Cache::default(), gates: FeatureGates::default() };
+    let request = ReconcileRequest::new(controller.jobs.all()[0].meta.key(), time(NOW));
+    controller.plan(&request.on(shoal_actors::KubernetesVersion::v1(minor)), ())
+}
+
+#[test]
+fn from_1_36_suspension_clears_the_start_time() {
+    for (minor, expected) in [(35, Some(time(0))), (36, None)] {
+        let Ok(Plan::Sync(plan)) = plan_in(minor, job(json!({"suspend": true}), json!({})), "a") else {
+            panic!()
+        };
+        assert_eq!(plan.status.start_time, expected);
+    }
+}
+
+#[test]
+fn an_unknown_mode_leaves_the_job_alone() {
+    assert!(
+        plan_in(37, job(json!({"completionMode": "Sharded"}), json!({})), "a,b,c")
+            .is_err_and(|it| it.is_terminal())
+    );
+}
+
+#[test]
+fn an_unknown_policy_or_rule_ends_no_pod() {
+    check(json!({"podReplacementPolicy": "Novel", "backoffLimit": 0}), json!({}), &[("a deleted=10,b", "")]);
+    let fail_job = json!({"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1]}});
+    for (action, operator) in [("Novel", "In"), ("Ignore", "Between")] {
+        let rules =
+            json!([{"action": action, "onExitCodes": {"operator": operator, "values": [1]}}, fail_job]);
+        check(
+            json!({"podFailurePolicy": {"rules": rules}}),
+            json!({}),
+            &[("a exit=1,b", "create=+ failed=a release=a")],
+        );
     }
 }

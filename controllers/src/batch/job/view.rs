@@ -38,7 +38,7 @@ pub struct JobSpec {
     pub success_policy: Option<Rules<SuccessRule>>,
     pub suspend: bool,
     pub ttl_seconds_after_finished: Option<i64>,
-    completion_mode: Option<Text>,
+    pub completion_mode: Option<Text>,
     pod_replacement_policy: Option<Text>,
     managed_by: Option<Text>,
     selector: Selector,
@@ -99,9 +99,11 @@ impl JobSpec {
         self.completions.filter(|_| self.completion_mode.as_deref() == Some("Indexed"))
     }
 
-    /// Whether a deleted pod is replaced and counted only once it has ended.
+    /// Whether a deleted pod is replaced and counted only once it has ended. That is the careful way, so an unknown policy
+    /// means it too.
     pub fn awaits_termination(&self) -> bool {
-        self.pod_replacement_policy.as_deref() == Some("Failed") || self.pod_failure_policy.is_some()
+        self.pod_replacement_policy.as_deref().is_some_and(|it| it != "TerminatingOrFailed")
+            || self.pod_failure_policy.is_some()
     }
 
     /// Whether containers that fail are restarted in their pod.

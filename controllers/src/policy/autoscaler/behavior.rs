@@ -237,9 +237,13 @@ impl ScaleHistory {
             };
             (step - sign * moved).max(0)
         };
+        let is_understood = matches!(rules.select_policy.as_str(), "" | "Max" | "Min")
+            && rules.policies.iter().all(|it| matches!(it.unit.as_str(), "Pods" | "Percent"));
         let allowances = rules.policies.iter().map(of_policy);
         match rules.select_policy.as_str() {
             "Disabled" => None,
+            // A rule that is newer than this code may forbid a scale-down.
+            _ if sign < 0 && !is_understood => None,
             "Min" => allowances.min(),
             _ => allowances.max(),
         }

@@ -8,6 +8,7 @@
 //!   allowance is used up. KCM forgets all that when it restarts.
 //! - During a rollout the scale changes only as far as every way to count the pods agrees. KCM multiplies by the
 //!   pods of the moment, so a surge pod adds a replica and an unavailable one takes a replica away.
+//! - `ScaledToZero` is stored before the scale-down, and turns false once the target is seen above 0.
 //! - An external metric that is not found in lower case is asked for as it is written.
 //! - Percentages in policies are worked out in whole numbers, so 10% of 100 is never 11.
 //! - A pod that lacks the container of a `ContainerResource` metric counts as having no value, and a pod that is
@@ -26,6 +27,7 @@ mod selector;
 #[cfg(test)]
 mod tests;
 mod view;
+mod zero;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -43,6 +45,7 @@ use self::readings::{MetricSource, MetricsClient, Samples};
 use self::view::Autoscaler;
 use super::workloads::{ScaleError, Workloads, read_scale};
 use crate::condition::Condition;
+use crate::features::FeatureGates;
 use crate::views::pod::Pod;
 
 /// The tuning of the HorizontalPodAutoscaler controller.
@@ -73,10 +76,10 @@ impl Default for AutoscalerSettings {
     }
 }
 
-pub fn definition(settings: &AutoscalerSettings) -> ControllerDefinition {
+pub fn definition(settings: &AutoscalerSettings, gates: FeatureGates) -> ControllerDefinition {
     let settings = settings.clone();
-    ControllerDefinition::new("horizontal-pod-autoscaler-controller", |setup| {
-        Autoscalers::new(setup, settings)
+    ControllerDefinition::new("horizontal-pod-autoscaler-controller", move |setup| {
+        Autoscalers::new(setup, settings, gates)
     })
     .account("horizontal-pod-autoscaler")
     .event_source("horizontal-pod-autoscaler")
@@ -88,6 +91,7 @@ struct Autoscalers {
     pods: Cache<Pod>,
     workloads: Workloads,
     settings: AutoscalerSettings,
+    gates: FeatureGates,
 }
 
 struct Facts {
@@ -99,7 +103,7 @@ struct Facts {
 }
 
 impl Autoscalers {
-    fn new(setup: &mut Setup, settings: AutoscalerSettings) -> Self {
+    fn new(setup: &mut Setup, settings: AutoscalerSettings, gates: FeatureGates) -> Self {
         setup.requires::<Autoscaler>(&[Verb::UPDATE_STATUS]);
         // Reconciles mostly wait for metrics adapters, and a slow adapter must not hold up the users of another.
         setup.workers(64);
@@ -115,7 +119,7 @@ impl Autoscalers {
             replication_controllers: setup.reads(),
             stateful_sets: setup.reads(),
         };
-        Self { autoscalers, pods: setup.reads(), workloads, settings }
+        Self { autoscalers, pods: setup.reads(), workloads, settings, gates }
     }
 }
 
@@ -129,7 +133,8 @@ impl Controller for Autoscalers {
         let scale =
             read_scale(live, (view::group(&target.api_version), &target.kind), namespace, &target.name).await;
         let mut readings = Vec::new();
-        if let Some(scale) = scale.as_ref().ok().filter(|it| plan::is_in_bounds(&autoscaler, it))
+        if let Some(scale) =
+            scale.as_ref().ok().filter(|it| plan::follows_metrics(&autoscaler, it, self.gates.of(request)))
             && selector::parse(&scale.selector).is_ok()
         {
             let client = MetricsClient { live, namespace, pods: &scale.selector };
@@ -154,7 +159,7 @@ impl Controller for Autoscalers {
     }
 
     async fn execute(&self, plan: Option<Plan>, writer: &Writer) -> Result<(), Error> {
-        let Some(Plan { autoscaler, mut status, mut able, rescale, mut events, mut history, now }) = plan
+        let Some(Plan { mut autoscaler, mut status, mut able, rescale, mut events, mut history, now }) = plan
         else {
             return Ok(());
         };
@@ -168,7 +173,14 @@ impl Controller for Autoscalers {
             ));
             writer.remember(history);
         };
-        if let Some(Rescale { from, to, reason }) = rescale {
+        if let Some(Rescale { from, to, reason, scaled_to_zero }) = rescale {
+            // A target at 0 without this condition would stay there for good, so the condition is stored first.
+            if let Some(condition) = scaled_to_zero.clone().filter(Condition::holds) {
+                let mut marked = autoscaler.status.clone();
+                marked.conditions.replace_in_place(condition.clone());
+                autoscaler = writer.update_status(&autoscaler, &marked).await?.map_or(autoscaler, Arc::new);
+                status.conditions.replace_in_place(condition);
+            }
             let outcome = writer.rescale(&from, to).await;
             if let Some(history) =
                 history.as_mut().filter(|_| outcome.as_ref().err().is_none_or(may_have_landed))
@@ -182,6 +194,7 @@ impl Controller for Autoscalers {
                     history.iter_mut().for_each(|history| history.scale = to);
                     (status.desired_replicas, status.last_scale_time) = (to, done.last_transition_time);
                     able = Some(done);
+                    scaled_to_zero.into_iter().for_each(|it| status.conditions.replace_in_place(it));
                     events.push(Event::normal(
                         "SuccessfulRescale",
                         format!("New size: {to}; reason: {reason}"),

@@ -10,8 +10,9 @@ use super::behavior::{ACTIVE, LIMITED, ScaleHistory};
 use super::readings::{MetricSource, Samples};
 use super::recommendation::{Recommendation, ReplicaCalculator};
 use super::view::{Autoscaler, ScalingRules, Status};
-use super::{Autoscalers, Facts, rollout, selector};
+use super::{Autoscalers, Facts, rollout, selector, zero};
 use crate::condition::Condition;
+use crate::features::{Features, Gate};
 use crate::views::pod::Pod;
 
 pub const ABLE: &str = "AbleToScale";
@@ -33,6 +34,8 @@ pub struct Rescale {
     pub from: Scale,
     pub to: i32,
     pub reason: String,
+    /// The condition that tells whether it goes to 0, in the versions that have it.
+    pub scaled_to_zero: Option<Condition>,
 }
 
 impl Plan {
@@ -64,7 +67,10 @@ impl Plan {
 }
 
 /// Whether the scale is one that metrics may change.
-pub fn is_in_bounds(autoscaler: &Autoscaler, scale: &Scale) -> bool {
+pub fn follows_metrics(autoscaler: &Autoscaler, scale: &Scale, features: Features) -> bool {
+    if scale.wanted == 0 {
+        return zero::may_wake(autoscaler, features);
+    }
     (autoscaler.spec.min_replicas.unwrap_or(1)..=autoscaler.spec.max_replicas).contains(&scale.wanted)
 }
 
@@ -97,8 +103,12 @@ impl Autoscalers {
             plan.status.conditions.replace_in_place(able.clone());
         }
         (plan.status.current_replicas, plan.status.current_metrics) = (current, None);
-        let goal = if is_in_bounds(&autoscaler, &scale) {
-            self.highest_recommendation(&mut plan, &scale, &readings).map(
+        let features = self.gates.of(request);
+        plan.status.observed_generation =
+            features.has(Gate::HPAGeneration).then_some(autoscaler.meta.generation);
+        zero::note_scale(&autoscaler, &mut plan.status.conditions, current, features, now);
+        let goal = if follows_metrics(&autoscaler, &scale, features) {
+            self.highest_recommendation(&mut plan, &scale, &readings, features).map(
                 |Recommendation { replicas, label, .. }| {
                     let normalized = history.normalize(
                         spec,
@@ -121,7 +131,7 @@ impl Autoscalers {
                     )
                 },
             )
-        } else if current == 0 {
+        } else if current == 0 && !zero::was_scaled_down(&autoscaler, features) {
             let message = "scaling is disabled since the replica count of the target is zero";
             plan.set(ACTIVE, false, ("ScalingDisabled", message));
             Some((0, String::new()))
@@ -131,7 +141,10 @@ impl Autoscalers {
             Some((spec.min_replicas.unwrap_or(1), "Current number of replicas below Spec.MinReplicas".into()))
         };
         match goal {
-            Some((to, reason)) if to != current => plan.rescale = Some(Rescale { from: scale, to, reason }),
+            Some((to, reason)) if to != current => {
+                let scaled_to_zero = zero::condition(to == 0, features, now);
+                plan.rescale = Some(Rescale { from: scale, to, reason, scaled_to_zero });
+            }
             Some(_) => plan.status.desired_replicas = current,
             None => {}
         }
@@ -144,12 +157,14 @@ impl Autoscalers {
         plan: &mut Plan,
         scale: &Scale,
         readings: &[Result<Samples, String>],
+        features: Features,
     ) -> Option<Recommendation> {
         let autoscaler = plan.autoscaler.clone();
         let pods = self.pods_of(plan, scale)?;
         let tolerance = |rules: Option<&ScalingRules>| {
             rules
                 .and_then(|it| it.tolerance)
+                .filter(|_| features.has(Gate::HPAConfigurableTolerance))
                 .map_or(self.settings.tolerance, |it| it.millis() as f64 / 1000.0)
         };
         let (up, down) = autoscaler.spec.behavior.as_ref().map(|it| (&it.scale_up, &it.scale_down)).unzip();

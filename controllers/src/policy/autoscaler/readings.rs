@@ -118,7 +118,12 @@ impl MetricsClient<'_> {
     }
 
     async fn usage(&self, resource: &str, container: Option<&str>) -> Result<Samples, String> {
-        let answer = self.list("metrics.k8s.io", "v1beta1", &["pods"], &[("labelSelector", self.pods)]).await;
+        let query = [("labelSelector", self.pods)];
+        let ask = |version| self.list("metrics.k8s.io", version, &["pods"], &query);
+        let answer = match ask("v1beta1").await {
+            Err(beta) if beta.is(Failure::NotServed) => ask("v1").await.map_err(|_| beta),
+            answer => answer,
+        };
         // A pod with a value for only some of its containers counts as having none.
         let sample = |pod: PodUsage| {
             let containers =
@@ -204,8 +209,11 @@ fn non_empty<T>(api: &str, answer: Result<Vec<T>, RequestError>) -> Result<Vec<T
         Ok(items) if items.is_empty() => Err(format!("no metrics returned from {api} metrics API")),
         Ok(items) => Ok(items),
         Err(error) => {
-            // An API that is not installed answers with a bare status code.
-            let absent = error.message() == "404 Not Found";
+            // For an API that is not installed, the API server gives a bare status code, and from 1.38 its usual words.
+            let absent = matches!(
+                error.message(),
+                "404 Not Found" | "the server could not find the requested resource"
+            );
             let cause = if absent {
                 "no APIService serves it; install a metrics server or adapter"
             } else {

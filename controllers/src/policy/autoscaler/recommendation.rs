@@ -84,6 +84,7 @@ impl ReplicaCalculator<'_> {
         let utilization =
             target.average_utilization.filter(|it| *it > 0).map(|it| TargetValue::Utilization(it.into()));
         let goal = match source {
+            _ if !matches!(target.type_.as_str(), "" | "Utilization" | "Value" | "AverageValue") => None,
             MetricSource::Resource(..) => average.or(utilization),
             MetricSource::Pods(_) => average,
             MetricSource::Object(_) if target.type_ == "Value" => total,

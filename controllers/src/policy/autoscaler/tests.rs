@@ -436,3 +436,67 @@ fn a_policy_keeps_its_allowance_after_a_move() {
         );
     }
 }
+
+/// The plan in that version for a target of that size, whose queue asks for `demand` replicas.
+fn queued(minor: u16, spec: Value, status: Value, size: usize, demand: i128) -> Plan {
+    let target = json!({"type": "AverageValue", "averageValue": "1"});
+    let metrics = json!([{"type": "External", "external": {"metric": {"name": "queue"}, "target": target}}]);
+    let spec = merged(json!({"minReplicas": 0, "maxReplicas": 9, "metrics": metrics}), spec);
+    let autoscaler =
+        object(json!({"metadata": {"name": "web", "generation": 5}, "spec": spec, "status": status}));
+    let settings = AutoscalerSettings { downscale_stabilization: Duration::ZERO, ..Default::default() };
+    let world = Autoscalers {
+        autoscalers: Cache::from_iter([Arc::clone(&autoscaler)]),
+        settings,
+        ..Default::default()
+    };
+    let request =
+        ReconcileRequest::new(autoscaler.meta.key(), time(0)).on(shoal_actors::KubernetesVersion::v1(minor));
+    let readings = vec![Ok([("".into(), Sample { value: demand * 1000, began: time(0) })].into())];
+    world
+        .plan(&request, Some(Facts { autoscaler, scale: scale(size, "app=web"), readings }))
+        .unwrap()
+        .unwrap()
+}
+
+#[test]
+fn from_1_37_only_a_target_that_the_autoscaler_took_to_zero_is_woken() {
+    let marked = |status| json!({"conditions": [{"type": "ScaledToZero", "status": status}]});
+    let active = |desired| json!({"desiredReplicas": desired, "conditions": [{"type": "ScalingActive", "status": "True"}]});
+    // The version, minimum, status, size and demand; then the new size, and the condition once that is set.
+    let cases = [
+        (36, 0, json!({}), 0, 2, (Some(2), None)),
+        (36, 0, marked("True"), 2, 0, (Some(0), None)),
+        (37, 0, json!({}), 0, 2, (None, None)),
+        (37, 0, active(3), 0, 2, (None, None)),
+        (37, 0, marked("False"), 0, 2, (None, Some(false))),
+        (37, 0, json!({}), 2, 0, (Some(0), Some(true))),
+        (37, 0, marked("True"), 0, 0, (None, Some(true))),
+        (37, 0, marked("True"), 0, 2, (Some(2), Some(false))),
+        (37, 3, marked("True"), 0, 0, (Some(3), Some(false))),
+        (37, 0, marked("True"), 2, 2, (None, Some(false))),
+        (37, 0, active(0), 0, 0, (None, Some(true))),
+    ];
+    for (minor, minimum, status, size, demand, expected) in cases {
+        let plan = queued(minor, json!({"minReplicas": minimum}), status.clone(), size, demand);
+        let with_rescale = plan.rescale.as_ref().and_then(|it| it.scaled_to_zero.as_ref());
+        let condition = with_rescale.or(plan.status.conditions.get("ScaledToZero")).map(Condition::holds);
+        assert_eq!((outcome(&plan).0, condition), expected, "{minor} {minimum} {status} {size} {demand}");
+        assert_eq!(plan.status.observed_generation, (minor == 37).then_some(5));
+    }
+}
+
+#[test]
+fn an_unknown_policy_or_target_scales_nothing_down() {
+    let rules = |select, unit| json!({"selectPolicy": select, "policies": [{"type": unit, "value": 2, "periodSeconds": 15}]});
+    let external = json!({"metric": {"name": "queue"}, "target": {"type": "Median", "averageValue": "1"}});
+    let cases = [
+        (json!({"behavior": {"scaleDown": rules("Max", "Pods")}}), Some(3)),
+        (json!({"behavior": {"scaleDown": rules("Median", "Pods")}}), None),
+        (json!({"behavior": {"scaleDown": rules("Max", "Zones")}}), None),
+        (json!({"metrics": [{"type": "External", "external": external}]}), None),
+    ];
+    for (spec, expected) in cases {
+        assert_eq!(outcome(&queued(37, spec.clone(), json!({}), 5, 1)).0, expected, "{spec}");
+    }
+}

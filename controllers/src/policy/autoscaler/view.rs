@@ -67,6 +67,7 @@ pub struct ScalingPolicy {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
+    pub observed_generation: Option<i64>,
     pub last_scale_time: Option<Timestamp>,
     pub current_replicas: i32,
     pub desired_replicas: i32,

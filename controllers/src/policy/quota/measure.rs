@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::resource::v1::ResourceClaim;
-use shoal_actors::Object;
+use shoal_actors::{Cache, Error, Object};
 
+use super::devices::{self, IMPLICIT_PREFIX};
+use crate::features::{Features, Gate};
+use crate::unknown;
 use crate::views::claim::{PersistentVolumeClaim, storage_class};
 use crate::views::pod::Pod;
 use crate::views::quantity::Quantity;
 use crate::views::quota::Scope;
+use crate::views::resource_claim::{DeviceClass, ResourceClaim};
 use crate::views::resources::{RequestOrLimit, Resources};
 use crate::views::service::Service;
-
-/// The most devices that one ResourceClaim can get, which is the charge for asking for all.
-const ALL_DEVICES: i64 = 32;
 
 /// A resource, as its plural and its group.
 pub type GroupResource<'a> = (&'a str, &'a str);
@@ -32,6 +32,8 @@ pub enum QuotaResource<'a> {
     /// Pods that may still run.
     LivePods,
     Compute(RequestOrLimit, &'a str),
+    /// The requests of an extended resource, which ResourceClaims may take as well as pods.
+    Extended(&'a str),
     /// Of one StorageClass, or of all.
     Claims(Option<&'a str>),
     Storage(Option<&'a str>),
@@ -44,7 +46,8 @@ pub enum QuotaResource<'a> {
 
 impl<'a> QuotaResource<'a> {
     /// `None` for a name that Kubernetes does not count.
-    pub fn of(name: &'a str) -> Option<Self> {
+    pub fn of(name: &'a str, features: Features) -> Option<Self> {
+        let charges_claims = features.is_at_least(35) && features.has(Gate::DRAExtendedResource);
         let is_compute = |name: &str| matches!(name, "cpu" | "memory" | "ephemeral-storage");
         let is_paged = |name: &str| name.starts_with("hugepages-");
         let is_extended = |name: &str| name.contains('/') && !name.contains("kubernetes.io/");
@@ -66,6 +69,11 @@ impl<'a> QuotaResource<'a> {
                     Self::Objects(it.split_once('.').unwrap_or((it, "")))
                 }
                 (_, Some(("limits", it))) if is_compute(it) => Self::Compute(RequestOrLimit::Limit, it),
+                (_, Some(("requests", it)))
+                    if charges_claims && (is_extended(it) || it.starts_with(IMPLICIT_PREFIX)) =>
+                {
+                    Self::Extended(it)
+                }
                 (_, Some(("requests", it))) if is_compute(it) || is_paged(it) || is_extended(it) => {
                     Self::Compute(RequestOrLimit::Request, it)
                 }
@@ -74,10 +82,15 @@ impl<'a> QuotaResource<'a> {
         })
     }
 
-    /// The resource whose objects it counts.
+    /// Whether it counts the objects of that resource.
+    pub fn counts(self, resource: GroupResource) -> bool {
+        self.source() == resource || matches!(self, Self::Extended(_)) && resource == DEVICE_CLAIMS
+    }
+
+    /// The resource without which it cannot be counted.
     pub fn source(self) -> GroupResource<'a> {
         match self {
-            Self::AllPods | Self::LivePods | Self::Compute(..) => PODS,
+            Self::AllPods | Self::LivePods | Self::Compute(..) | Self::Extended(_) => PODS,
             Self::Claims(_) | Self::Storage(_) => CLAIMS,
             Self::LoadBalancers | Self::NodePorts => SERVICES,
             Self::Devices(_) => DEVICE_CLAIMS,
@@ -91,7 +104,10 @@ pub struct ScopedObjects<'a> {
     pub pods: Vec<Arc<Object<Pod>>>,
     pub claims: Vec<Arc<Object<PersistentVolumeClaim>>>,
     pub services: Vec<Arc<Object<Service>>>,
-    pub device_claims: Option<Vec<ResourceClaim>>,
+    /// `None` if they are served and not known.
+    pub device_claims: Option<Vec<Arc<Object<ResourceClaim>>>>,
+    pub device_classes: &'a Cache<DeviceClass>,
+    pub features: Features,
     /// How many objects of a resource there are, if that is known.
     pub objects: &'a dyn Fn(GroupResource) -> Option<usize>,
     /// Only pods and volume claims can be within a scope.
@@ -102,7 +118,12 @@ pub struct ScopedObjects<'a> {
 impl ScopedObjects<'_> {
     /// `None` if it cannot be counted.
     pub fn usage(&self, measure: QuotaResource) -> Option<Quantity> {
-        let live = || self.pods.iter().filter(|pod| !pod.is_finished() && !is_past_grace(pod, self.now));
+        let is_live = |pod: &Object<Pod>| !pod.is_finished() && !is_past_grace(pod, self.now);
+        let live = || self.pods.iter().filter(|pod| is_live(pod));
+        let total = |pod: &Pod, bound, resource| match self.features.is_at_least(37) {
+            true => pod.total_by_stage_of_resize(bound, resource),
+            false => pod.total(bound, resource),
+        };
         let claims = |class: Option<&str>| {
             Vec::from_iter(
                 self.claims.iter().filter(|it| class.is_none_or(|class| class == storage_class(it))),
@@ -113,7 +134,17 @@ impl ScopedObjects<'_> {
         Some(match measure {
             QuotaResource::AllPods => self.pods.len().into(),
             QuotaResource::LivePods => live().count().into(),
-            QuotaResource::Compute(bound, resource) => live().map(|pod| pod.total(bound, resource)).sum(),
+            QuotaResource::Compute(bound, resource) => live().map(|pod| total(pod, bound, resource)).sum(),
+            QuotaResource::Extended(resource) => {
+                let charged = |pod: &Object<Pod>| match is_live(pod) {
+                    true => total(pod, RequestOrLimit::Request, resource),
+                    false => Quantity::ZERO,
+                };
+                let claims = self.device_claims.as_ref()?;
+                let of_claims =
+                    devices::extended_usage(resource, claims, self.device_classes, &self.pods, charged);
+                self.pods.iter().map(|pod| charged(pod)).sum::<Quantity>() + unscoped(of_claims)
+            }
             QuotaResource::Claims(class) => claims(class).len().into(),
             QuotaResource::Storage(class) => claims(class).into_iter().map(|claim| storage(claim)).sum(),
             QuotaResource::LoadBalancers => {
@@ -121,7 +152,8 @@ impl ScopedObjects<'_> {
             }
             QuotaResource::NodePorts => unscoped(services.map(|it| node_ports(it)).sum::<usize>().into()),
             QuotaResource::Devices(class) => {
-                unscoped(self.device_claims.as_ref()?.iter().map(|claim| devices(claim, class)).sum())
+                let claims = (self.objects)(DEVICE_CLAIMS).and(self.device_claims.as_ref())?;
+                unscoped(claims.iter().map(|claim| devices::requested(claim, |it| it == class)).sum())
             }
             QuotaResource::Objects(source) => unscoped((self.objects)(source)?.into()),
         })
@@ -141,6 +173,21 @@ fn grace_ends_at(pod: &Object<Pod>) -> Option<Timestamp> {
 
 fn is_past_grace(pod: &Object<Pod>, now: Timestamp) -> bool {
     grace_ends_at(pod).is_some_and(|at| at <= now)
+}
+
+/// Fails for a scope that cannot be evaluated. To count nothing for it would let the quota admit too much.
+pub fn check_scope(scope: &Scope) -> Result<(), Error> {
+    let names = [
+        "Terminating",
+        "NotTerminating",
+        "BestEffort",
+        "NotBestEffort",
+        "PriorityClass",
+        "CrossNamespacePodAffinity",
+        "VolumeAttributesClass",
+    ];
+    unknown::check_value("a scope's name", &scope.scope_name, &names)?;
+    unknown::check_value("a scope's operator", &scope.operator, &["In", "NotIn", "Exists", "DoesNotExist"])
 }
 
 pub fn pod_is_in(scope: &Scope, pod: &Pod) -> bool {
@@ -187,20 +234,4 @@ fn node_ports(service: &Service) -> usize {
         ("LoadBalancer" | "NodePort", _) => ports.count(),
         _ => 0,
     }
-}
-
-/// Of a request's alternatives, the largest of the class counts.
-fn devices(claim: &ResourceClaim, class: &str) -> Quantity {
-    let charge = |of: &str, mode: &Option<String>, count: Option<i64>| {
-        let count = if mode.as_deref() == Some("All") { ALL_DEVICES } else { count.unwrap_or(1) };
-        Quantity::from(usize::try_from(count).ok().filter(|_| of == class).unwrap_or(0))
-    };
-    let requests = claim.spec.devices.iter().flat_map(|devices| devices.requests.iter().flatten());
-    let charges = requests.filter_map(|request| {
-        let exact =
-            request.exactly.iter().map(|it| charge(&it.device_class_name, &it.allocation_mode, it.count));
-        let alternatives = request.first_available.iter().flatten();
-        exact.chain(alternatives.map(|it| charge(&it.device_class_name, &it.allocation_mode, it.count))).max()
-    });
-    charges.sum()
 }

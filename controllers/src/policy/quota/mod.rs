@@ -7,6 +7,7 @@
 //! - So is the charge for a pod that is still terminating long after its grace period.
 //! - A name that cannot be counted gets an Event.
 
+mod devices;
 mod measure;
 #[cfg(test)]
 mod tests;
@@ -17,7 +18,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::resource::v1::ResourceClaim;
 use shoal_actors::{
     Cache, CacheFreshness, Controller, ControllerDefinition, Error, Event, Failure, Key, Kind, Meta,
     MetadataCache, Object, Reader, ReconcileRequest, Resource, Setup, Text, Uid, Verb, Writer,
@@ -28,9 +28,11 @@ use self::measure::{CLAIMS, DEVICE_CLAIMS, GroupResource, PODS, QuotaResource, S
 use self::usage_entry::{MAX_STORE_DELAY, UsageEntry};
 use super::DISCOVERY_AGE;
 use crate::events::EventDeduplicator;
+use crate::features::{FeatureGates, Features};
 use crate::views::claim::PersistentVolumeClaim;
 use crate::views::pod::Pod;
 use crate::views::quota::{QuotaStatus, ResourceQuota};
+use crate::views::resource_claim::{DeviceClass, ResourceClaim};
 use crate::views::service::Service;
 
 /// The tuning of the ResourceQuota controller.
@@ -47,13 +49,13 @@ impl Default for QuotaSettings {
     }
 }
 
-pub fn definition(settings: &QuotaSettings) -> ControllerDefinition {
+pub fn definition(settings: &QuotaSettings, gates: FeatureGates) -> ControllerDefinition {
     let period = settings.sync_period;
     ControllerDefinition::new("resourcequota-controller", move |setup| {
         if !period.is_zero() {
             setup.resync(period);
         }
-        Quotas::new(setup)
+        Quotas::new(setup, gates)
     })
 }
 
@@ -63,7 +65,10 @@ struct Quotas {
     pods: Cache<Pod>,
     claims: Cache<PersistentVolumeClaim>,
     services: Cache<Service>,
+    device_claims: Cache<ResourceClaim>,
+    device_classes: Cache<DeviceClass>,
     everything: MetadataCache,
+    gates: FeatureGates,
 }
 
 #[derive(Default)]
@@ -72,7 +77,6 @@ struct Facts {
     resources: Vec<Resource>,
     /// The quota's names for which a live check has just shown the caches to be current.
     confirmed_live: BTreeSet<Text>,
-    device_claims: Option<Vec<ResourceClaim>>,
 }
 
 /// What one reconcile hands to the next.
@@ -94,16 +98,23 @@ struct Plan {
 }
 
 impl Quotas {
-    fn new(setup: &mut Setup) -> Self {
+    fn new(setup: &mut Setup, gates: FeatureGates) -> Self {
         setup.requires::<ResourceQuota>(&[Verb::UPDATE_STATUS]);
         let quotas = setup.reconciles::<ResourceQuota>();
-        let all = quotas.clone();
+        let (all, features) = (quotas.clone(), gates.live(setup));
+        // Enqueues the quotas that count objects like this one.
+        let enqueue = move |object: &Meta, keys: &mut Vec<Key>| {
+            let mut quotas = all.in_namespace(&object.namespace);
+            quotas.retain(|quota| counts(quota, source_of(&object.resource), features()));
+            keys.extend(quotas.iter().map(|quota| quota.meta.key()));
+        };
+        let enqueue_quotas = enqueue.clone();
         let everything = setup.watches_everything(move |change, _, keys| {
             if let (Some(object), None) | (None, Some(object)) = (change.old, change.new) {
-                enqueue_quotas(&all, object, keys);
+                enqueue_quotas(object, keys);
             }
         });
-        let all = quotas.clone();
+        let enqueue_quotas = enqueue.clone();
         let pods = setup.watches::<Pod>(move |change, keys| {
             let Some((_, pod)) = change.old.zip(change.new) else { return };
             if change.alters(|it| (it.is_finished(), it.meta.deleted, it.spec.active_deadline_seconds))
@@ -111,40 +122,57 @@ impl Quotas {
                 || change.alters(|it| (&it.status.container_statuses, &it.status.init_container_statuses))
                 || change.alters(|it| it.cannot_resize())
             {
-                enqueue_quotas(&all, &pod.meta, keys);
+                enqueue_quotas(&pod.meta, keys);
             }
         });
-        let (claims, services) = (on_update(setup, &quotas), on_update(setup, &quotas));
-        Self { quotas, pods, claims, services, everything }
+        let (claims, services) = (on_update(setup, enqueue.clone()), on_update(setup, enqueue));
+        let (all, features) = (quotas.clone(), gates.live(setup));
+        let device_classes = setup.watches::<DeviceClass>(move |change, keys| {
+            if change.alters(|class| &class.spec.extended_resource_name) {
+                keys.extend(
+                    all.all()
+                        .iter()
+                        .filter(|it| counts(it, DEVICE_CLAIMS, features()))
+                        .map(|it| it.meta.key()),
+                );
+            }
+        });
+        setup.works_without::<ResourceClaim>();
+        setup.works_without::<DeviceClass>();
+        Self {
+            quotas,
+            pods,
+            claims,
+            services,
+            device_claims: setup.reads(),
+            device_classes,
+            everything,
+            gates,
+        }
     }
 }
 
-fn on_update<K: Kind>(setup: &mut Setup, quotas: &Cache<ResourceQuota>) -> Cache<K> {
-    let quotas = quotas.clone();
+fn on_update<K: Kind>(
+    setup: &mut Setup,
+    enqueue: impl Fn(&Meta, &mut Vec<Key>) + Send + Sync + 'static,
+) -> Cache<K> {
     setup.watches::<K>(move |change, keys| {
         if let Some((_, object)) = change.old.zip(change.new) {
-            enqueue_quotas(&quotas, &object.meta, keys);
+            enqueue(&object.meta, keys);
         }
     })
-}
-
-/// Enqueues the quotas that count objects like this one.
-fn enqueue_quotas(quotas: &Cache<ResourceQuota>, object: &Meta, keys: &mut Vec<Key>) {
-    let mut quotas = quotas.in_namespace(&object.namespace);
-    quotas.retain(|quota| counts(quota, source_of(&object.resource)));
-    keys.extend(quotas.iter().map(|quota| quota.meta.key()));
 }
 
 fn source_of(resource: &Resource) -> GroupResource<'_> {
     (resource.plural(), resource.group())
 }
 
-fn is_counted_in(name: &str, source: GroupResource) -> bool {
-    QuotaResource::of(name).is_some_and(|measure| measure.source() == source)
+fn is_counted_in(name: &str, source: GroupResource, features: Features) -> bool {
+    QuotaResource::of(name, features).is_some_and(|measure| measure.counts(source))
 }
 
-fn counts(quota: &ResourceQuota, source: GroupResource) -> bool {
-    quota.spec.hard.keys().any(|name| is_counted_in(name, source))
+fn counts(quota: &ResourceQuota, source: GroupResource, features: Features) -> bool {
+    quota.spec.hard.keys().any(|name| is_counted_in(name, source, features))
 }
 
 fn history<'a>(request: &'a ReconcileRequest, quota: &Meta) -> Option<&'a UsageHistory> {
@@ -167,43 +195,47 @@ impl Controller for Quotas {
             let due = history.and_then(|history| history.entries.get(*name)?.due());
             !quota.status.used.contains_key(*name) || due.is_some_and(|due| due <= request.now)
         };
+        let (features, mut unconfirmed) = (self.gates.of(request), Vec::new());
         for served in live.discover(DISCOVERY_AGE).await?.resources() {
             let (resource, source) = (&served.resource, source_of(&served.resource));
-            if !resource.is_namespaced() || !counts(&quota, source) {
+            if !resource.is_namespaced() || !counts(&quota, source, features) {
                 continue;
             }
             facts.resources.push(resource.clone());
-            let names = quota.spec.hard.keys().filter(|name| is_counted_in(name, source));
+            let names = quota.spec.hard.keys().filter(|name| is_counted_in(name, source, features));
             let names: Vec<_> = names.filter(needs_live_check).cloned().collect();
             if !names.is_empty() && self.everything.count(resource, namespace).is_some() {
                 // One resource that cannot be listed must not hold up the others.
                 match live.catch_up_in(resource, namespace).await {
                     Ok(()) => facts.confirmed_live.extend(names),
-                    Err(error) => warn!(cause = ?error.to_string(), "cannot check a quota's count"),
+                    Err(error) => {
+                        warn!(cause = ?error.to_string(), "cannot check a quota's count");
+                        unconfirmed.extend(names);
+                    }
                 }
             }
-            let has_devices =
-                |name: &Text| matches!(QuotaResource::of(name), Some(QuotaResource::Devices(_)));
-            if source == DEVICE_CLAIMS && quota.spec.hard.keys().any(has_devices) {
-                // Read live, because an informer would block every quota in a cluster that has this API switched off.
-                let path = ["apis", source.1, "v1", "namespaces", namespace, source.0];
-                facts.device_claims = Some(live.get_path::<k8s_openapi::List<_>>(&path, &[]).await?.items);
-            }
         }
+        facts.confirmed_live.retain(|name| !unconfirmed.contains(name));
         Ok(facts)
     }
 
     fn plan(&self, request: &ReconcileRequest, facts: Facts) -> Result<Option<Plan>, Error> {
         let Some(quota) = self.quotas.at(&request.key) else { return Ok(None) };
         let (namespace, scopes, now) = (&quota.meta.namespace, quota.spec.scopes(), request.now);
+        scopes.iter().try_for_each(measure::check_scope)?;
         let resource =
             |source: GroupResource| facts.resources.iter().find(|it| source_of(it) == source).cloned();
         let objects = |source: GroupResource| self.everything.count(&resource(source)?, namespace);
+        let features = self.gates.of(request);
+        let has_device_claims = resource(DEVICE_CLAIMS).is_some_and(|it| it.version() == "v1");
         let mut scoped = ScopedObjects {
-            pods: counted(&self.pods, &quota, PODS),
-            claims: counted(&self.claims, &quota, CLAIMS),
-            services: counted(&self.services, &quota, SERVICES),
-            device_claims: facts.device_claims,
+            pods: counted(&self.pods, &quota, PODS, features),
+            claims: counted(&self.claims, &quota, CLAIMS, features),
+            services: counted(&self.services, &quota, SERVICES, features),
+            device_claims: (!has_device_claims || objects(DEVICE_CLAIMS).is_some())
+                .then(|| counted(&self.device_claims, &quota, DEVICE_CLAIMS, features)),
+            device_classes: &self.device_classes,
+            features,
             objects: &objects,
             is_scoped: !scopes.is_empty(),
             now,
@@ -217,7 +249,7 @@ impl Controller for Quotas {
         let mut requeues = Vec::from_iter(scoped.next_grace_end());
         let soon = now.checked_add(MAX_STORE_DELAY)?;
         for name in quota.spec.hard.keys() {
-            let (measure, used) = (QuotaResource::of(name), quota.status.used.get(name).copied());
+            let (measure, used) = (QuotaResource::of(name, features), quota.status.used.get(name).copied());
             let confirmed_live = facts.confirmed_live.contains(name);
             let count = measure.and_then(|it| scoped.usage(it)).filter(|_| used.is_some() || confirmed_live);
             if let Some(count) = count {
@@ -269,6 +301,7 @@ fn counted<K: Kind>(
     cache: &Cache<K>,
     quota: &Object<ResourceQuota>,
     source: GroupResource,
+    features: Features,
 ) -> Vec<Arc<Object<K>>> {
-    if counts(quota, source) { cache.in_namespace(&quota.meta.namespace) } else { Vec::new() }
+    if counts(quota, source, features) { cache.in_namespace(&quota.meta.namespace) } else { Vec::new() }
 }

@@ -2,7 +2,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::testing::{object, time};
+use crate::testing::{merged, object, time};
 use crate::views::replica_set::ReplicaSet;
 
 fn named<K: Kind>(objects: &[Value]) -> Cache<K> {
@@ -30,6 +30,13 @@ fn check(mut quotas: Quotas, mut spec: Value, mut facts: Facts, expected: Value)
         names().map(|name| (name.clone(), json!(plan.status.used.get(&name.as_str().into())))).collect();
     assert_eq!(used, expected, "{spec}");
     plan
+}
+
+fn with_devices(claims: &[Value], quotas: Quotas) -> (Quotas, Facts) {
+    let device_claims = named::<ResourceClaim>(claims);
+    let everything = device_claims.all().iter().map(|it| it.meta.clone()).collect();
+    let facts = Facts { resources: vec![ResourceClaim::resource()], ..Facts::default() };
+    (Quotas { device_claims, everything, ..quotas }, facts)
 }
 
 fn asking(resources: Value) -> Value {
@@ -107,7 +114,7 @@ fn storage_services_and_devices_are_counted() {
         {"exactly": {"deviceClassName": "nic", "allocationMode": "All"}},
         {"firstAvailable": [gpus(4), gpus(1)]},
     ]);
-    let devices = serde_json::from_value(json!([{"spec": {"devices": {"requests": requests}}}])).unwrap();
+    let (quotas, facts) = with_devices(&[json!({"spec": {"devices": {"requests": requests}}})], quotas);
     let expected = json!({
         "persistentvolumeclaims": "3", "requests.storage": "4294967296",
         "gold.storageclass.storage.k8s.io/persistentvolumeclaims": "2",
@@ -115,7 +122,7 @@ fn storage_services_and_devices_are_counted() {
         "services.nodeports": "5", "services.loadbalancers": "2",
         "gpu.deviceclass.resource.k8s.io/devices": "6", "nic.deviceclass.resource.k8s.io/devices": "32",
     });
-    check(quotas, json!({}), Facts { device_claims: Some(devices), ..Facts::default() }, expected);
+    check(quotas, json!({}), facts, expected);
 }
 
 #[test]
@@ -150,4 +157,73 @@ fn after_a_handover_usage_falls_only_after_a_live_check() {
     let facts = Facts { confirmed_live: ["pods".into()].into(), ..Facts::default() };
     let second = quotas.plan(&request(2).remembering(first.history), facts).unwrap().unwrap();
     assert_eq!((json!(second.status.used), second.requeue), (json!({"pods": "1"}), None));
+}
+
+fn emulating(minor: u16) -> FeatureGates {
+    FeatureGates::new(Some(shoal_actors::KubernetesVersion::v1(minor)), &BTreeMap::new()).unwrap().0
+}
+
+#[test]
+fn from_1_36_device_claims_are_charged_as_extended_resources() {
+    let claim = |class: &str, count: i64| json!({"spec": {"devices": {"requests": [{"exactly": {"deviceClassName": class, "count": count}}]}}});
+    let owners = json!([{"apiVersion": "v1", "kind": "Pod", "name": "n0", "uid": "pod", "controller": true}]);
+    let generated = json!({"ownerReferences": owners, "annotations": {"resource.kubernetes.io/extended-resource-claim": "true"}});
+    let generated = merged(claim("n0", 2), json!({"metadata": generated}));
+    let pod =
+        merged(asking(json!({"requests": {"example.com/gpu": "2"}})), json!({"metadata": {"uid": "pod"}}));
+    let class = |name| {
+        object(json!({"metadata": {"name": name}, "spec": {"extendedResourceName": "example.com/gpu"}}))
+    };
+    let cases = [
+        (35, json!({}), vec![generated.clone(), claim("n0", 10)], json!(["2", null])),
+        (36, json!({}), vec![generated.clone()], json!(["2", "2"])),
+        (
+            36,
+            json!({}),
+            vec![generated.clone(), claim("n0", 10), claim("n1", 100), claim("nic", 7)],
+            json!(["112", "12"]),
+        ),
+        (36, json!({}), vec![generated.clone(), generated], json!(["4", "4"])),
+        (36, json!({"scopes": ["NotTerminating"]}), vec![claim("n0", 10)], json!(["2", "0"])),
+    ];
+    for (minor, spec, claims, used) in cases {
+        let (quotas, facts) =
+            with_devices(&claims, Quotas { pods: named(std::slice::from_ref(&pod)), ..Quotas::default() });
+        let quotas = Quotas {
+            device_classes: ["n0", "n1"].map(class).into_iter().collect(),
+            gates: emulating(minor),
+            ..quotas
+        };
+        let expected = json!({"requests.example.com/gpu": used[0], "requests.deviceclass.resource.kubernetes.io/n0": used[1]});
+        check(quotas, spec, facts, expected);
+    }
+    let unlisted = Facts { resources: vec![ResourceClaim::resource()], ..Facts::default() };
+    check(
+        Quotas { gates: emulating(36), ..Quotas::default() },
+        json!({}),
+        unlisted,
+        json!({"requests.example.com/gpu": null}),
+    );
+}
+
+#[test]
+fn from_1_37_what_a_resize_moves_between_containers_counts_once() {
+    let sized = |a, b| json!([{"name": "a", "resources": {"requests": {"cpu": a}}}, {"name": "b", "resources": {"requests": {"cpu": b}}}]);
+    let pod =
+        [json!({"spec": {"containers": sized("2", "1")}, "status": {"containerStatuses": sized("1", "2")}})];
+    for (minor, used) in [(36, "4"), (37, "3")] {
+        let quotas = Quotas { pods: named(&pod), gates: emulating(minor), ..Quotas::default() };
+        check(quotas, json!({}), Facts::default(), json!({"cpu": used}));
+    }
+}
+
+#[test]
+fn an_unknown_scope_does_not_lower_the_usage() {
+    let by_class = json!({"scopeSelector": {"matchExpressions": [{"scopeName": "PriorityClass", "operator": "Resembles"}]}});
+    for spec in [json!({"scopes": ["Novel"]}), by_class] {
+        let quota =
+            json!({"spec": merged(spec, json!({"hard": {"pods": "5"}})), "status": {"used": {"pods": "3"}}});
+        let quotas = Quotas { quotas: named(&[quota]), ..Quotas::default() };
+        assert!(quotas.plan(&request(0), Facts::default()).is_err_and(|it| it.is_terminal()));
+    }
 }

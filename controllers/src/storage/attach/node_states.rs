@@ -15,7 +15,6 @@ use crate::views::inline_volume::InlineVolume;
 use crate::views::node::Node;
 use crate::views::pod::{ON_NODE, Pod};
 use crate::views::pod_claims::{self, USING_CLAIM, needs_volumes};
-use crate::views::volume::VolumePhase;
 
 /// A node as a live read found it.
 pub struct LiveNode {
@@ -145,7 +144,7 @@ impl AttachDetach {
         for name in volume_names {
             for claim in self.claims.find(&ON_VOLUME, name) {
                 let volume = volumes.iter().find(|it| it.meta.name == *name && it.is_bound_to(&claim.meta));
-                let volume = volume.filter(|_| claim.status.phase == VolumePhase::Bound).cloned();
+                let volume = volume.filter(|_| claim.status.phase.may_be_bound()).cloned();
                 claims.cached.push((claim, volume));
             }
         }

@@ -12,7 +12,7 @@ use super::objects::attachment_name;
 use crate::events::EventDeduplicator;
 use crate::views::disk::Disk;
 use crate::views::node::{CONTROLLER_ATTACHES, Node};
-use crate::views::taint::OUT_OF_SERVICE;
+use crate::views::taint::{OUT_OF_SERVICE, Taint};
 
 /// How long a node that is not ready gets to unmount a disk.
 const UNMOUNT_TIMEOUT: Duration = Duration::from_mins(6);
@@ -65,7 +65,7 @@ pub fn subject(disk: &Disk, node: &str) -> String {
 }
 
 pub fn is_out_of_service(node: &Node) -> bool {
-    node.spec.taints.iter().any(|taint| taint.key == OUT_OF_SERVICE)
+    node.spec.taints.iter().any(Taint::is_out_of_service)
 }
 
 /// Whether its kubelet leaves attaching to a controller.

@@ -339,3 +339,16 @@ fn a_pod_may_name_a_disk_itself() {
         assert_eq!(summary(&plan), expected, "{source}");
     }
 }
+
+#[test]
+fn an_unknown_taint_effect_or_claim_phase_detaches_nothing() {
+    let mut attacher = controller("reported mounted down", Some(attachment("a", true)), &[]);
+    let before = run(&attacher);
+    let taints = json!([{"key": OUT_OF_SERVICE, "effect": "Novel"}]);
+    attacher.nodes = cache([spec(node("a", "reported mounted down"), json!({"taints": taints}))]);
+    assert_eq!(run(&attacher), before);
+
+    let mut attacher = controller("reported", Some(attachment("a", true)), &["a"]);
+    attacher.claims = cache([phase(bound_claim(), "Migrating")]);
+    assert_eq!(run(&attacher), "");
+}

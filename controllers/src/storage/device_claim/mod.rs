@@ -4,7 +4,6 @@
 //! pod live before it clears its reservation, and a reservation for something other than a pod does not stop it from
 //! clearing those of pods.
 
-mod objects;
 mod plan;
 #[cfg(test)]
 mod tests;
@@ -14,22 +13,28 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use shoal_actors::{
-    Cache, Controller, ControllerDefinition, Deletion, Error, Event, Key, Kind, Lookup, Meta, Object, Patch,
-    Reader, ReconcileRequest, RequestError, Setup, Text, Uid, Verb, Writer,
+    Cache, Controller, ControllerDefinition, Deletion, Error, Event, Key, Kind, KubernetesVersion, Lookup,
+    Meta, Object, Patch, Reader, ReconcileRequest, RequestError, Setup, Text, Uid, Verb, Writer,
 };
 
-use self::objects::{RESERVED_FOR, ResourceClaim, ResourceClaimTemplate};
 use self::plan::{FINALIZER, Step, is_done};
 use super::MAX_RETRY_DELAY;
+use crate::features::FeatureGates;
 use crate::patch::{FinalizerEdit, set_field};
 use crate::views::pod::Pod;
 use crate::views::pod_claims::{USING_DEVICES, USING_TEMPLATE};
+use crate::views::resource_claim::{RESERVED_FOR, ResourceClaim, ResourceClaimTemplate};
 
-pub fn definition() -> ControllerDefinition {
-    ControllerDefinition::new("resourceclaim-controller", |setup| {
+pub fn definition(gates: FeatureGates) -> ControllerDefinition {
+    ControllerDefinition::new("resourceclaim-controller", move |setup| {
         setup.requires::<ResourceClaim>(&[Verb::CREATE, Verb::DELETE, Verb::UPDATE, Verb::UPDATE_STATUS]);
         setup.requires::<Pod>(&[Verb::GET, Verb::PATCH_STATUS]);
-        let devices = ResourceClaims { pods: setup.reads(), claims: setup.reads(), templates: setup.reads() };
+        // The API server asks for this when it validates a change of the allocation or the reservations.
+        setup.requires_if::<ResourceClaim>(Verb::UPDATE.on("binding"), |version| {
+            version > KubernetesVersion::v1(35)
+        });
+        let devices =
+            ResourceClaims { pods: setup.reads(), claims: setup.reads(), templates: setup.reads(), gates };
         devices.watch(setup);
         devices
     })
@@ -41,6 +46,7 @@ struct ResourceClaims {
     pods: Cache<Pod>,
     claims: Cache<ResourceClaim>,
     templates: Cache<ResourceClaimTemplate>,
+    gates: FeatureGates,
 }
 
 impl ResourceClaims {
@@ -104,7 +110,11 @@ impl Controller for ResourceClaims {
 
     fn plan(&self, request: &ReconcileRequest, live: Self::Facts) -> Result<Vec<Step>, Error> {
         Ok(match is_pod(&request.key) {
-            true => self.pods.at(&request.key).map(|pod| self.plan_pod(&pod)).unwrap_or_default(),
+            true => self
+                .pods
+                .at(&request.key)
+                .map(|pod| self.plan_pod(&pod, self.gates.of(request)))
+                .unwrap_or_default(),
             false => {
                 Vec::from_iter(self.claims.at(&request.key).and_then(|claim| self.plan_claim(claim, &live)))
             }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use serde_json::Value;
 use shoal_actors::{Absent, Kind, Lookup, Meta, Name, Object, Text, Uid};
 
-use super::objects::{Consumer, ResourceClaim};
 use super::{LivePods, ResourceClaims};
-use crate::patch::set_annotation;
+use crate::features::Features;
+use crate::patch::{set_annotation, set_field};
 use crate::storage::claim_from;
 use crate::views::pod::Pod;
 use crate::views::pod_claims::DeviceClaim;
+use crate::views::resource_claim::{Consumer, ResourceClaim};
 
 /// The scheduler adds this with an allocation.
 pub const FINALIZER: &str = "resource.kubernetes.io/delete-protection";
@@ -55,13 +56,13 @@ pub fn is_done(pod: &Object<Pod>) -> bool {
 }
 
 impl ResourceClaims {
-    pub(super) fn plan_pod(&self, pod: &Object<Pod>) -> Vec<Step> {
+    pub(super) fn plan_pod(&self, pod: &Object<Pod>, features: Features) -> Vec<Step> {
         let entries =
             pod.spec.resource_claims.iter().filter(|_| !pod.meta.is_terminating() && !pod.is_finished());
-        entries.filter_map(|entry| self.plan_entry(pod, entry)).collect()
+        entries.filter_map(|entry| self.plan_entry(pod, entry, features)).collect()
     }
 
-    fn plan_entry(&self, pod: &Object<Pod>, wanted: &DeviceClaim) -> Option<Step> {
+    fn plan_entry(&self, pod: &Object<Pod>, wanted: &DeviceClaim, features: Features) -> Option<Step> {
         let find = |name: &Name| self.claims.get(&pod.meta.namespace, name);
         let Some(template) = wanted.resource_claim_template_name.clone() else {
             return reserve(find(wanted.resource_claim_name.as_ref()?)?, pod);
@@ -84,6 +85,9 @@ impl ResourceClaims {
         let mut body = claim_from(&template.spec, &pod);
         set_annotation(&mut body, ENTRY, Some(&entry));
         body["metadata"]["generateName"] = name_prefix(&pod.name, &entry).into();
+        if features.is_at_least(35) {
+            set_field(&mut body["metadata"]["ownerReferences"][0], "blockOwnerDeletion", None);
+        }
         Some(Step::Create { pod, entry, body })
     }
 

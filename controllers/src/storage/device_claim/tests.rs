@@ -9,7 +9,8 @@ use crate::testing::{merged, time};
 
 fn run(key: Key, pod: Option<Value>, claim: Option<Value>, gone: &[&str]) -> String {
     let templates = cache([spec(namespaced("t"), json!({"spec": {}}))]);
-    let devices = ResourceClaims { pods: cache(pod), claims: cache(claim), templates };
+    let devices =
+        ResourceClaims { pods: cache(pod), claims: cache(claim), templates, gates: FeatureGates::default() };
     let live = gone.iter().map(|&uid| (uid.into(), Lookup::Absent(Absent::assumed())));
     let plan = devices.plan(&ReconcileRequest::new(key, time(0)), live.collect()).unwrap();
     String::from_iter(plan.iter().map(|step| match step {
@@ -90,4 +91,17 @@ fn long_names_are_cut_in_proportion() {
         name_prefix(&"p".repeat(84), &"e".repeat(28)),
         format!("{}-{}", "p".repeat(42), "e".repeat(14))
     );
+}
+
+#[test]
+fn from_1_35_a_new_claim_does_not_block_its_pods_deletion() {
+    let pod =
+        spec(namespaced("p"), json!({"resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": "t"}]}));
+    let (gates, templates) = (FeatureGates::default(), cache([spec(namespaced("t"), json!({"spec": {}}))]));
+    let devices = ResourceClaims { pods: cache([pod]), claims: Cache::default(), templates, gates };
+    for (minor, expected) in [(34, json!(true)), (35, Value::Null)] {
+        let steps = devices.plan_pod(&devices.pods.all()[0], gates.at(KubernetesVersion::v1(minor)));
+        let [Step::Create { body, .. }] = &steps[..] else { panic!("{steps:?}") };
+        assert_eq!(body["metadata"]["ownerReferences"][0]["blockOwnerDeletion"], expected);
+    }
 }

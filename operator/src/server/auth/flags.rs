@@ -34,6 +34,9 @@ pub struct AuthFlags {
     /// The cipher suites for TLS 1.2 [default: ECDHE with AES-GCM or ChaCha20, which is all that there is]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     pub(super) tls_cipher_suites: Vec<String>,
+    /// The key exchanges to allow, by their TLS numbers [default: 23, 24 and 29, which is all that there is]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub(super) tls_curve_preferences: Vec<String>,
     /// Let plaintext callers on loopback read the admin API and the page
     #[arg(long, value_name = "BOOL", default_value_t = true, default_missing_value = "true")]
     #[arg(num_args = 0..=1, action = ArgAction::Set, value_parser = BoolishValueParser::new())]

@@ -38,7 +38,7 @@ impl ServerTls {
             files.map(|(chain, key)| ReloadingFile::new(move || read_pair(&chain, &key))).transpose()?;
         let versions: &[_] =
             if flags.tls_min_version == "VersionTLS13" { &[&TLS13] } else { &[&TLS13, &TLS12] };
-        let provider = with_suites(&flags.tls_cipher_suites)?;
+        let provider = with_curves(with_suites(&flags.tls_cipher_suites)?, &flags.tls_curve_preferences)?;
         let anyone =
             Arc::new(AcceptAnyClientCertificate { algorithms: provider.signature_verification_algorithms });
         let mut config = ServerConfig::builder_with_provider(provider.into())
@@ -53,6 +53,25 @@ impl ServerTls {
     pub fn chain(stream: &TlsStream<TcpStream>) -> CertificateChain {
         CertificateChain(stream.get_ref().1.peer_certificates().unwrap_or_default().into())
     }
+}
+
+/// As in Go, the order of the list does not count.
+fn with_curves(mut provider: CryptoProvider, numbers: &[String]) -> Result<CryptoProvider> {
+    let parse = |text: &str| {
+        text.parse().with_context(|| format!("--tls-curve-preferences: {text:?} is not a number"))
+    };
+    let numbers = numbers
+        .iter()
+        .map(|it| it.trim())
+        .filter(|it| !it.is_empty())
+        .map(parse)
+        .collect::<Result<Vec<u16>>>()?;
+    provider.kx_groups.retain(|group| numbers.is_empty() || numbers.contains(&group.name().into()));
+    ensure!(
+        !provider.kx_groups.is_empty(),
+        "--tls-curve-preferences names none of 23 (P-256), 24 (P-384) and 29 (X25519), which are all that shoal has"
+    );
+    Ok(provider)
 }
 
 /// As in Go, the list does not concern TLS 1.3.

@@ -5,6 +5,7 @@ mod cron_job;
 mod daemon_set;
 mod deletion;
 mod deployment;
+mod gates;
 mod identity;
 mod job;
 mod network;
@@ -32,6 +33,7 @@ pub fn all() -> Vec<Scenario> {
         daemon_set::scenarios(),
         deletion::scenarios(),
         deployment::scenarios(),
+        gates::scenarios(),
         identity::scenarios(),
         job::scenarios(),
         network::scenarios(),
