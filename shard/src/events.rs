@@ -82,7 +82,9 @@ pub struct HostReport {
     pub flags: BTreeMap<String, String>,
     /// The controllers that it can run, in place of those that it joined with.
     pub controllers: Option<BTreeSet<ControllerName>>,
-    /// The same for the controllers that it leaves unserved.
+    /// Those that it has too, and that the cluster's version does not call for.
+    pub disabled: BTreeSet<ControllerName>,
+    /// The controllers that it leaves unserved, in place of those that it joined with.
     pub unserved: Option<BTreeSet<ControllerName>>,
     /// The cluster's version, if its controllers depend on it.
     pub kubernetes: Option<KubernetesSupport>,
@@ -111,6 +113,8 @@ pub struct MemberProblems {
     pub standby: Vec<(&'static str, bool)>,
     /// The flags on which it disagrees with other members.
     pub disputed_flags: Vec<String>,
+    /// The versions of Kubernetes that its peers have found, which may be older than the one that it has.
+    pub peer_versions: BTreeSet<String>,
     /// Why the last request about its member Lease failed, unless a later one succeeded.
     pub renewal_error: Option<String>,
 }

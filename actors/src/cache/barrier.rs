@@ -45,9 +45,8 @@ impl FreshnessBarrier {
     /// Waits for one controller's caches, and also until its essential resources are served.
     pub async fn wait_for_controller(&self, reads: &ReadSet) {
         let essential = join_all(reads.essential().map(|informer| informer.sync_to(self.target(informer))));
-        let declared =
-            reads.declared().iter().map(|informer| informer.sync_to_if_served(self.target(informer)));
-        tokio::join!(essential, join_all(declared));
+        let awaited = reads.awaited().map(|informer| informer.sync_to_if_served(self.target(informer)));
+        tokio::join!(essential, join_all(awaited), self.wait_for(reads.declared()));
     }
 
     /// Whether the handover revisions of `informers` would cover all that the last owner knew. Revisions that

@@ -16,13 +16,21 @@ pub(crate) struct ReadSet {
     declared: Vec<Arc<Informer>>,
     /// The declared resources that the controller can work without.
     optional: Vec<Resource>,
+    /// Those of them that it does not wait for even if they are served, and cannot be listed.
+    dispensable: Vec<Resource>,
     /// Whether the controller also reads the metadata of every kind.
     has_all_kinds: bool,
 }
 
 impl ReadSet {
     pub fn new(informers: Arc<Informers>) -> Self {
-        Self { informers, declared: Vec::new(), optional: Vec::new(), has_all_kinds: false }
+        Self {
+            informers,
+            declared: Vec::new(),
+            optional: Vec::new(),
+            dispensable: Vec::new(),
+            has_all_kinds: false,
+        }
     }
 
     pub fn add(&mut self, informer: &Arc<Informer>) {
@@ -40,6 +48,11 @@ impl ReadSet {
         self.optional.push(resource);
     }
 
+    pub fn make_dispensable(&mut self, resource: Resource) {
+        self.dispensable.push(resource.clone());
+        self.make_optional(resource);
+    }
+
     pub fn has_all_kinds(&self) -> bool {
         self.has_all_kinds
     }
@@ -47,6 +60,11 @@ impl ReadSet {
     /// The informers of the kinds that the controller named.
     pub fn declared(&self) -> &[Arc<Informer>] {
         &self.declared
+    }
+
+    /// The informers that must be current if their resources are served.
+    pub fn awaited(&self) -> impl Iterator<Item = &Arc<Informer>> {
+        self.declared.iter().filter(|informer| !self.dispensable.contains(&informer.resource))
     }
 
     /// The informers that the controller cannot work without.

@@ -211,7 +211,12 @@ impl Reader {
                 }
                 CacheFreshness::Predecessor => self.held.barrier.wait_for(&informers).await,
                 CacheFreshness::Now => {
-                    _ = join_all(informers.iter().map(|informer| informer.sync_to_if_served(now))).await
+                    // A gated kind has a view even where no controller that reads it runs.
+                    let sync = async |informer: &Arc<Informer>| match informer.is_gated {
+                        true => informer.sync_to_if_listable(now).await,
+                        false => informer.sync_to_if_served(now).await,
+                    };
+                    join_all(informers.iter().map(sync)).await;
                 }
             }
             // A cache that has moved to another version of its resource has yet to catch up in that one.

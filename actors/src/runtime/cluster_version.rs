@@ -1,7 +1,8 @@
 //! Follows the cluster's version, for controllers whose behaviour depends on it.
 //!
 //! The cluster's version is that of its oldest API server, because any request may reach that one. So an older answer
-//! counts at once, and a newer one only after the other servers have been asked too.
+//! counts at once, and a newer one only after the other servers have been asked too. Each replica
+//! publishes what it has found, and goes by the oldest version that any of them has.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -69,6 +70,7 @@ impl VersionMonitor {
         if version.is_none() {
             warn!("the API server's /version names no release; taking it to be {oldest}");
         }
+        monitor.handle.found_version.0.send_replace(version.unwrap_or(oldest));
         monitor.adopt(version.unwrap_or(oldest));
         Ok(Some(monitor))
     }
@@ -77,10 +79,18 @@ impl VersionMonitor {
         for round in (1..=ROUNDS_PER_SURVEY).cycle() {
             sleep(INTERVAL).await;
             match self.observe(round == ROUNDS_PER_SURVEY).await {
-                Ok(Some(version)) if version != self.handle.version.get() => self.adopt(version),
-                Ok(_) => {}
+                Ok(found) => {
+                    found.into_iter().for_each(|it| _ = self.handle.found_version.0.send_replace(it))
+                }
                 Err(error) => debug!(%error, "cannot ask the API server for its version"),
             }
+            let of_peers = self.handle.membership().map(|it| it.problems().peer_versions).unwrap_or_default();
+            self.adopt(
+                of_peers
+                    .iter()
+                    .filter_map(|it| it.parse().ok())
+                    .fold(self.handle.found_version.get(), Ord::min),
+            );
         }
     }
 
@@ -88,7 +98,7 @@ impl VersionMonitor {
         let Some(answer) = self.api.version().await? else { return Ok(None) };
         let samples = match answer {
             _ if answer <= *self.known.start() => return Ok(Some(answer)),
-            _ if answer > self.handle.version.get() => SAMPLES_BEFORE_UPGRADE,
+            _ if answer > self.handle.found_version.get() => SAMPLES_BEFORE_UPGRADE,
             _ if is_survey_due => ROUTINE_SAMPLES,
             _ => return Ok(Some(answer)),
         };
@@ -100,7 +110,10 @@ impl VersionMonitor {
         let enabled = self.contexts.iter().filter(|context| context.setup.is_enabled_in(version));
         enabled.flat_map(|context| context.setup.reads.declared()).for_each(|it| it.activate());
         let before = self.handle.version.0.send_replace(version);
-        self.handle.started().iter().for_each(|running| running.actor.do_send(Resync));
+        let known = |version: KubernetesVersion| version.clamp(*self.known.start(), *self.known.end());
+        if known(before) != known(version) {
+            self.handle.started().iter().for_each(|running| running.actor.do_send(Resync));
+        }
         if before.patch(0) == version.patch(0) {
             return;
         }

@@ -116,6 +116,15 @@ impl ReplicaComponents {
         Ok(Self { api, arbiters, contexts, required: informers.all(), discovery, watches })
     }
 
+    /// The informers that the `chosen` controllers wait for, each once.
+    pub fn awaited_by(&self, chosen: impl Fn(&Setup) -> bool) -> Vec<Arc<Informer>> {
+        let is_awaited = |informer: &&Arc<Informer>| {
+            let setups = self.contexts.iter().map(|context| &context.setup).filter(|setup| chosen(setup));
+            setups.flat_map(|setup| setup.reads.awaited()).any(|it| Arc::ptr_eq(it, informer))
+        };
+        self.required.iter().filter(is_awaited).cloned().collect()
+    }
+
     /// Starts the controllers' actors, which hold no partition yet.
     pub fn start_actors(&self, handle: &RuntimeHandle) {
         let start = |context: &Arc<ControllerContext>| {

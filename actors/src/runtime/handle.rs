@@ -21,7 +21,10 @@ pub struct RuntimeHandle {
     pub(crate) informers: Arc<Informers>,
     pub(super) startup: Arc<StartupState>,
     pub(super) supervisor: Supervisor,
+    /// The version that the controllers go by.
     pub(super) version: ClusterVersion,
+    /// The oldest that this replica has found by itself.
+    pub(super) found_version: ClusterVersion,
     unserved: BTreeSet<ControllerName>,
     unserved_in: Option<UnservedIn>,
     identity: Identity,
@@ -58,6 +61,7 @@ impl RuntimeHandle {
         Self {
             metrics: Arc::new(Metrics::new()),
             version: ClusterVersion::default(),
+            found_version: ClusterVersion::default(),
             unserved: options.unserved.clone(),
             unserved_in: options.unserved_in.clone(),
             informers: Arc::default(),
@@ -168,7 +172,8 @@ impl RuntimeHandle {
     }
 
     pub(super) fn kubernetes_support(&self) -> Option<KubernetesSupport> {
-        let (version, newest) = (self.kubernetes()?, *self.startup.newest_known.get()?);
+        let (version, newest) =
+            (self.kubernetes().and(Some(self.found_version.get()))?, *self.startup.newest_known.get()?);
         Some(KubernetesSupport {
             version: version.to_string(),
             newest_known: newest.to_string(),

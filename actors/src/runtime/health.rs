@@ -90,7 +90,7 @@ impl HealthMonitor {
         let is_dead = |informer: &Arc<Informer>| informer.sync_state().failing;
         let controllers = self.handle.enabled();
         let stopped =
-            controllers.clone().filter(|running| running.context.setup.reads.declared().iter().any(is_dead));
+            controllers.clone().filter(|running| running.context.setup.reads.awaited().any(is_dead));
         self.dead_for =
             if stopped.count() * 3 > controllers.count() { self.dead_for + elapsed } else { Duration::ZERO };
     }
@@ -122,7 +122,7 @@ impl HealthMonitor {
         let lags = lags.filter(|(_, lag)| *lag >= Duration::from_secs(1));
         report.lags = lags.map(|(informer, lag)| (informer.resource.name(), lag)).collect();
         for running in self.handle.enabled().filter(|_| !report.lags.is_empty()) {
-            let mut reads = running.context.setup.reads.declared().iter();
+            let mut reads = running.context.setup.reads.awaited();
             let awaited = reads.find(|informer| comparable_lag(informer) >= WAITING);
             report
                 .waiting
@@ -130,6 +130,8 @@ impl HealthMonitor {
         }
         (report.cannot_work, report.flags) = (self.dead_for >= DEAD, self.flags.clone());
         report.controllers = Some(self.handle.enabled().map(|it| it.context.name.into()).collect());
+        let disabled = self.handle.started().iter().filter(|it| !it.context.setup.is_enabled());
+        report.disabled = disabled.map(|it| it.context.name.into()).collect();
         (report.unserved, report.kubernetes) =
             (Some(self.handle.unserved()), self.handle.kubernetes_support());
 

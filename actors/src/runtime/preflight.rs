@@ -84,7 +84,6 @@ async fn check_once(
     api.call(&Request::path("/version")).await?;
     let reads: Vec<_> = informers
         .iter()
-        .filter(|informer| !informer.is_gated)
         .flat_map(|informer| {
             [Verb::LIST, Verb::WATCH].map(|verb| Permission { verb, resource: informer.resource.clone() })
         })

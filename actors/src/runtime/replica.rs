@@ -21,7 +21,7 @@ use super::components::ReplicaComponents;
 use super::health::HealthMonitor;
 use super::partitions::PartitionManager;
 use super::{
-    ControllerDefinition, DryRunReport, Options, RunningController, RuntimeError, RuntimeHandle,
+    ControllerDefinition, DryRunReport, Options, RunningController, RuntimeError, RuntimeHandle, Setup,
     SkippedController, preflight, shadow,
 };
 use crate::cache::Informer;
@@ -71,11 +71,11 @@ impl Runtime {
             let components = ReplicaComponents::build(&options, controllers, &handle)?;
             VersionMonitor::start(&components, &options, &handle).await?;
             let (selected, skipped) = shadow::select_controllers(&components).await?;
-            let mut missing_permissions =
-                match preflight::check(&components.api, &components.required, &selected).await {
-                    Err(RuntimeError::MissingPermissions { missing, .. }) => missing,
-                    checked => checked.map(|()| Vec::new())?,
-                };
+            let awaited = components.awaited_by(Setup::is_enabled);
+            let mut missing_permissions = match preflight::check(&components.api, &awaited, &selected).await {
+                Err(RuntimeError::MissingPermissions { missing, .. }) => missing,
+                checked => checked.map(|()| Vec::new())?,
+            };
             // Without `list` and `watch`, the caches would never fill.
             let is_cache_denied =
                 |it: &String| !it.ends_with(')') && (it.starts_with("list ") || it.starts_with("watch "));
@@ -85,7 +85,7 @@ impl Runtime {
                     .extend(preflight::denied_in_this_version(&components.api, &selected).await?);
                 components.start_actors(&handle);
                 components.start_watches(&handle);
-                until_synced(&components.required).await;
+                until_synced(&awaited).await;
                 report = shadow::dry_run_report(&handle, &selected).await;
             }
             let unserved = handle.unserved().iter().map(ToString::to_string).collect();
@@ -115,7 +115,8 @@ impl Runtime {
                     warn!(controller, reason, "a shadow replica leaves this controller off");
                 }
             }
-            preflight::check(&components.api, &components.required, &selected).await?;
+            let awaited = components.awaited_by(|setup| setup.enabled_in.is_none());
+            preflight::check(&components.api, &awaited, &selected).await?;
             let is_first =
                 !options.shadow && components.api.is_ring_vacant(&options.ring, options.leader_elect).await;
             Ok::<_, RuntimeError>((versions, selected, is_first))
@@ -236,8 +237,10 @@ async fn become_ready(required: Vec<Arc<Informer>>, handle: RuntimeHandle, mut m
             informer.wait_until(|sync_state| sync_state.has_synced() || sync_state.unlistable)
         }))
         .await;
-        let reads = handle.enabled().map(|running| running.context.setup.reads.declared());
-        let controllers = reads.filter(|informers| !informers.is_empty()).map(until_synced);
+        let reads = Vec::from_iter(
+            handle.enabled().map(|it| Vec::from_iter(it.context.setup.reads.awaited().cloned())),
+        );
+        let controllers = reads.iter().filter(|informers| !informers.is_empty()).map(|it| until_synced(it));
         controllers.collect::<FuturesUnordered<_>>().next().await;
     };
     tokio::select! {

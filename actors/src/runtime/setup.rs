@@ -217,6 +217,13 @@ impl Setup {
         self.reads.make_optional(K::resource());
     }
 
+    /// Like [`Setup::works_without`], also while `K` is served and cannot be listed. The plan must then find that out
+    /// from [`MetadataCache::count`].
+    #[doc(hidden)]
+    pub fn works_without_listing<K: Kind>(&mut self) {
+        self.reads.make_dispensable(K::resource());
+    }
+
     /// Declares RBAC verbs that the controller needs on `K`. A replica that lacks one refuses to start, and says
     /// which.
     pub fn requires<K: Kind>(&mut self, verbs: &[Verb]) {

@@ -135,13 +135,9 @@ pub(super) async fn dry_run_report(
             warn!(%error, "cannot ask the API server for its kinds; retrying");
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
-        join_all(
-            handle
-                .informers
-                .all()
-                .iter()
-                .map(|informer| informer.wait_until(|sync_state| sync_state.has_synced())),
-        )
+        join_all(handle.informers.all().iter().map(|informer| {
+            informer.wait_until(|sync_state| sync_state.has_synced() || sync_state.unlistable)
+        }))
         .await;
     }
     for RunningController { context, actor } in started(handle, selected) {

@@ -14,7 +14,7 @@ pub const ON: &str = "\
 
 /// shoal behaves as if these were off, and refuses to have them on.
 pub const OFF: &str = "\
-    AllAlpha CertificateSigningRequestMLDSA CoordinatedLeaderElection DRAResourcePoolStatus
+    AllAlpha CertificateSigningRequestMLDSA CompositePodGroup CoordinatedLeaderElection DRAResourcePoolStatus
     DRAWorkloadResourceClaims EvictionRequestAPI StorageVersionAPI WorkloadWithJob";
 
 /// shoal behaves as if these were on. Nobody is worse off for that, so to have them off only brings a warning.
@@ -37,15 +37,15 @@ pub const UNRELATED: &str = "\
     CRIListStreaming CSIServiceAccountTokenSecrets CSIVolumeHealth ChangeContainerStatusOnKubeletRestart
     ClearingNominatedNodeNameAfterBinding ClientsAllowCARotation ClientsAllowCBOR ClientsAllowTLSCacheGC
     ClientsPreferCBOR CloudControllerManagerWatchBasedRoutesReconciliation CloudControllerManagerWebhook
-    ClusterTrustBundleProjection ComponentSLIs CompositePodGroup ConcurrentWatchObjectDecode
-    ConsistentListFromCache ConsistentListFromCacheSkipTimeoutFallback ConstrainedImpersonation
-    ContainerCheckpoint ContainerRestartRules ContainerStopSignals ContextualLogging
-    CrossNamespaceVolumeDataSource CustomCPUCFSQuotaPeriod CustomResourceFieldSelectors DRAConsumableCapacity
-    DRADerivedAttributes DRADeviceBindingConditions DRADeviceCompatibilityGroups DRAFractionalCapacityRange
-    DRAListTypeAttributes DRANodeAllocatableResources DRAOptionalNodeOperations DRAPartitionableDevices
-    DRAPartitionableDevicesType DRAResourceClaimDeviceStatus DRAResourceClaimGranularStatusAuthorization
-    DRASchedulerFilterTimeout DeclarativeValidation DeclarativeValidationBeta DeclarativeValidationTakeover
-    DefaultPodSysctls DetectCacheInconsistency DisableAllocatorDualWrite DisableCPUQuotaWithExclusiveCPUs
+    ClusterTrustBundleProjection ComponentSLIs ConcurrentWatchObjectDecode ConsistentListFromCache
+    ConsistentListFromCacheSkipTimeoutFallback ConstrainedImpersonation ContainerCheckpoint
+    ContainerRestartRules ContainerStopSignals ContextualLogging CrossNamespaceVolumeDataSource
+    CustomCPUCFSQuotaPeriod CustomResourceFieldSelectors DRAConsumableCapacity DRADerivedAttributes
+    DRADeviceBindingConditions DRADeviceCompatibilityGroups DRAFractionalCapacityRange DRAListTypeAttributes
+    DRANodeAllocatableResources DRAOptionalNodeOperations DRAPartitionableDevices DRAPartitionableDevicesType
+    DRAResourceClaimDeviceStatus DRAResourceClaimGranularStatusAuthorization DRASchedulerFilterTimeout
+    DeclarativeValidation DeclarativeValidationBeta DeclarativeValidationTakeover DefaultPodSysctls
+    DetectCacheInconsistency DisableAllocatorDualWrite DisableCPUQuotaWithExclusiveCPUs
     DisableNodeKubeProxyVersion EmptyDirVolumeMode EnvFiles EtcdRangeStream EventedPLEG
     ExcludeAdmissionWebhookVirtualResources ExecProbeTimeout ExtendWebSocketsToKubelet
     ExternalServiceAccountTokenSigner GRPCContainerProbeTLS GangScheduling GitRepoVolumeDriver

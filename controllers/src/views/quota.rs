@@ -43,8 +43,7 @@ struct ScopeSelector {
 pub struct Scope {
     /// What is tested, such as `PriorityClass`.
     pub scope_name: Text,
-    /// How it compares the class with `values`.
-    pub operator: Text,
+    operator: Text,
     values: SharedList<Text>,
 }
 

@@ -43,8 +43,9 @@ impl<'a> Agreement<'a> {
     }
 
     pub fn difference(&self, member: &'a MemberInfo) -> Difference<'a> {
-        let lacks: Vec<_> =
-            self.controllers.iter().copied().filter(|name| !member.controllers.contains(name)).collect();
+        // A member that has found an older version than its peers is right not to run the newer controllers.
+        let has = |name: &ControllerName| member.controllers.contains(name) || member.disabled.contains(name);
+        let lacks: Vec<_> = self.controllers.iter().copied().filter(|name| !has(name)).collect();
         let is_outvoted =
             |(flag, value): &(&String, &String)| self.majority(flag).is_some_and(|most| most != *value);
         let outvoted: Vec<_> =

@@ -184,6 +184,9 @@ pub(crate) struct MemberInfo {
     pub fingerprint: Fingerprint,
     pub leader_elect: bool,
     pub controllers: BTreeSet<ControllerName>,
+    /// The controllers that it would run in another version of Kubernetes.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub disabled: BTreeSet<ControllerName>,
     pub unserved: BTreeSet<ControllerName>,
     /// Its caches are synced.
     pub ready: bool,

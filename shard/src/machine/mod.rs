@@ -135,6 +135,7 @@ impl OwnershipMachine {
                     self.compared = None;
                 }
                 report.unserved.iter().for_each(|unserved| member.unserved.clone_from(unserved));
+                member.disabled.clone_from(&report.disabled);
                 member.kubernetes.clone_from(&report.kubernetes);
                 self.standby.on_report(now, report);
             }
@@ -196,6 +197,7 @@ impl OwnershipMachine {
         MemberProblems {
             standby,
             disputed_flags: self.standby.disputed_flags().to_vec(),
+            peer_versions: self.standby.peer_versions().clone(),
             renewal_error: None,
         }
     }

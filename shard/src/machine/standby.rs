@@ -5,7 +5,7 @@
 //! for safety: a member that stands by hands its partitions over as one that leaves does.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
@@ -57,6 +57,7 @@ struct Comparison {
     least_reluctance: Option<u8>,
     revocations: u32,
     disputed_flags: Vec<String>,
+    peer_versions: BTreeSet<String>,
 }
 
 /// Of members that would all rather stand by, those with the least of this work.
@@ -107,6 +108,7 @@ impl StandbyPolicy {
         let peers =
             snapshot.members().filter(|(slot, _)| slot.number != own.number && slot.table == own.table);
         for (_, peer) in peers {
+            comparison.peer_versions.extend(peer.kubernetes.iter().map(|it| it.version.clone()));
             let standby = peer.standby();
             if peer.active {
                 let reluctance = reluctance(standby, peer.drained);
@@ -212,6 +214,10 @@ impl StandbyPolicy {
 
     pub fn disputed_flags(&self) -> &[String] {
         &self.comparison.disputed_flags
+    }
+
+    pub fn peer_versions(&self) -> &BTreeSet<String> {
+        &self.comparison.peer_versions
     }
 
     pub fn health(&self, standby: Option<Standby>) -> MemberHealth {

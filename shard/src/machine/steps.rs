@@ -156,7 +156,9 @@ impl OwnershipMachine {
             .update_targets(now, snapshot, self.cache.changed_at)
             .filter(|common| Some(common) != self.serving.as_ref())
         {
-            if !common.is_superset(&self.member.controllers) {
+            // During an upgrade of Kubernetes, members enable a controller one after another.
+            let is_disabled = |name| snapshot.members().any(|(_, member)| member.disabled.contains(name));
+            if !self.member.controllers.difference(&common).all(is_disabled) {
                 tracing::warn!("members run different controllers; serving those that all active ones run");
             }
             events.push(RingEvent::Controllers(self.serving.insert(common).clone()));

@@ -120,6 +120,7 @@ impl<'a> MachineDriver<'a> {
             flags: Default::default(),
             health: None,
             kubernetes: None,
+            disabled: Default::default(),
         };
         let timing = LeaseTiming::new(config.lease_duration);
         let mut machine =

@@ -171,6 +171,7 @@ impl Simulation {
             flags: BTreeMap::new(),
             health: None,
             kubernetes: None,
+            disabled: Default::default(),
         };
         let now = self.origin + self.now.mul_f64(config.rate);
         self.replicas.push(SimulatedReplica {

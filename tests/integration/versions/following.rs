@@ -9,6 +9,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use shoal_harness::deployment;
 use shoal_sandbox::faults::{Balancer, Proxy, ProxyAction};
 use shoal_sandbox::free_port;
+use shoal_shard::Partition;
 
 use super::*;
 use crate::admin::{anonymous, get, with_certificate};
@@ -71,9 +72,13 @@ async fn a_ring_follows_the_oldest_server_without_a_restart() -> Result<()> {
     cluster.namespace(NAMESPACE).await?;
     cluster.create::<Deployment>(NAMESPACE, &deployment("web", 1)).await?;
     cluster.wait_for::<Deployment>(NAMESPACE, "web", "/status/readyReplicas", 1).await?;
-    let incarnations =
-        async || anyhow::Ok(Vec::from_iter(cluster.ring().await?.members.iter().map(|it| it.incarnation)));
-    let before = incarnations().await?;
+    let holdings = async || {
+        let ring = cluster.ring().await?;
+        let owners = Partition::all()
+            .map(|partition| ring.owner(partition).map(|it| (it.member.incarnation, it.epoch)));
+        anyhow::Ok(Vec::from_iter(owners))
+    };
+    let before = holdings().await?;
     balancer.set_servers(proxy.addresses());
     proxy.report_versions(&[37, 34]);
     asked.store(0, Ordering::Relaxed);
@@ -110,7 +115,11 @@ async fn a_ring_follows_the_oldest_server_without_a_restart() -> Result<()> {
     let too_new = "Kubernetes 1.38 is newer than 1.37";
     assert!(cluster.shards(&[]).await?.contains(too_new));
     for replica in cluster.replicas() {
-        assert!(replica.log().contains(too_new));
+        until("the log to say so", async || {
+            ensure!(replica.log().contains(too_new));
+            Ok(())
+        })
+        .await?;
         assert_eq!(replica.metric("shoal_kubernetes_unknown").await?, 1.0);
     }
     let (code, said) = command(&["check", "--use-service-account-credentials"]).await?;
@@ -118,10 +127,21 @@ async fn a_ring_follows_the_oldest_server_without_a_restart() -> Result<()> {
     cluster.patch::<Deployment>(NAMESPACE, "web", &json!({"spec": {"replicas": 2}})).await?;
     cluster.wait_for::<Deployment>(NAMESPACE, "web", "/status/readyReplicas", 2).await?;
 
-    proxy.report_versions(&[34, 34]);
+    // Only a third replica reaches a server that was rolled back, and the others follow it.
+    balancer.set_servers(&proxy.addresses()[..1]);
+    proxy.report_versions(&[38, 34]);
+    assert!(holdings().await? == before, "partitions have moved");
+    let direct = format!("--server=https://{}", proxy.addresses()[1]);
+    let third = cluster.start_replica("third", &[&flags[..], &[&direct]].concat())?;
+    cluster.balanced().await?;
+    until("the others to follow", async || {
+        ensure!(page("/flagz", "*/*").await?.0 == 404);
+        Ok(())
+    })
+    .await?;
     counts_terminating(&cluster, Value::Null).await?;
     runs(&cluster, EVICTION, false).await?;
-    assert_eq!(incarnations().await?, before);
+    assert_eq!(third.metric("shoal_kubernetes_unknown").await?, 0.0);
 
     // No balancer leads to the older server now, but the API servers' EndpointSlice names it.
     cluster.stop_ring().await?;

@@ -1,8 +1,8 @@
 //! Kubernetes 1.35 to 1.37, as far as an API server of 1.34 can stand in for them: with its gates on, and behind a proxy
 //! that reports another version.
 
+mod emulated;
 mod following;
-mod stand_ins;
 
 use anyhow::{Context, Result};
 use http::Method;
@@ -13,7 +13,7 @@ use shoal_sandbox::{Builder, Release};
 /// The gates behind which 1.34 has what later releases do by default. Its KCM takes them too.
 pub const GATES: &str = "--feature-gates=MaxUnavailableStatefulSet=true,DeploymentReplicaSetTerminatingReplicas=true,\
     HPAConfigurableTolerance=true,HPAScaleToZero=true,DRADeviceTaints=true,DRAExtendedResource=true,\
-    ClusterTrustBundle=true,PodCertificateRequest=true,StorageVersionMigrator=true";
+    ClusterTrustBundle=true,PodCertificateRequest=true,StorageVersionMigrator=true,InformerResourceVersion=true";
 
 /// A sandbox with those gates on, and with their APIs.
 pub fn gated_sandbox() -> Builder {
@@ -83,6 +83,9 @@ pub async fn migrate_flocks(cluster: &Cluster, group: &str) -> Result<Vec<Value>
         )
         .await?;
     until("the migration to end", async || {
+        // KCM waits for its cache of flocks to reach a revision, which without a change it may never report.
+        let touch = json!({"touched": jiff::Timestamp::now()});
+        cluster.request(Method::PATCH, &format!("/apis/{group}/v2/flocks/probe"), Some(&touch)).await?;
         let mut migration = cluster.request(Method::GET, &format!("{path}/{group}"), None).await?;
         let conditions: Vec<Value> = serde_json::from_value(migration["status"]["conditions"].take())?;
         let holding =

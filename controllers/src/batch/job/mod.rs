@@ -140,9 +140,18 @@ impl Controller for Jobs {
             own.truncate(BURST);
             return Ok(Plan::Release(own));
         }
-        unknown::check_selector(&job)?;
+        let namespace = self.namespaces.get(&job.meta.namespace, &job.meta.namespace.as_str().into());
+        let is_namespace_terminating = namespace.is_some_and(|it| it.meta.is_terminating());
         let mode = job.spec.completion_mode.as_deref().unwrap_or_default();
-        unknown::check_value("spec.completionMode", mode, &["NonIndexed", "Indexed"])?;
+        let is_known = unknown::check_value("spec.completionMode", mode, &["NonIndexed", "Indexed"]);
+        if let Err(error) = is_known.and_then(|()| unknown::check_selector(&job)) {
+            // Even so, the finalizers of its pods must not hold up its own deletion.
+            own.retain(|pod| {
+                pod.meta.is_terminating() && (job.meta.is_terminating() || is_namespace_terminating)
+            });
+            own.truncate(BURST);
+            return if own.is_empty() { Err(error) } else { Ok(Plan::Release(own)) };
+        }
         let pods = match claim(&job, &self.pods, |_| Membership::Member) {
             (_, Some(claims)) => {
                 return Ok(Plan::Claim(OwnershipChanges { finalizer: Some(JOB_TRACKING), ..claims }));
@@ -152,8 +161,6 @@ impl Controller for Jobs {
             _ if job.meta.is_terminating() => self.pods.controlled_by(&job.meta),
             (pods, None) => pods,
         };
-        let namespace = self.namespaces.get(&job.meta.namespace, &job.meta.namespace.as_str().into());
-        let is_namespace_terminating = namespace.is_some_and(|it| it.meta.is_terminating());
         Ok(Plan::Sync(Box::new(plan::plan(
             &job,
             &pods,

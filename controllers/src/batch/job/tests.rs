@@ -505,10 +505,10 @@ fn from_1_36_suspension_clears_the_start_time() {
 
 #[test]
 fn an_unknown_mode_leaves_the_job_alone() {
-    assert!(
-        plan_in(37, job(json!({"completionMode": "Sharded"}), json!({})), "a,b,c")
-            .is_err_and(|it| it.is_terminal())
-    );
+    let job = job(json!({"completionMode": "Sharded"}), json!({}));
+    assert!(plan_in(37, job.clone(), "a,b,c deleted").is_err_and(|it| it.is_terminal()));
+    let deleted = merged(job, json!({"metadata": {"deletionTimestamp": time(0)}}));
+    assert!(matches!(plan_in(37, deleted, "a,b deleted"), Ok(Plan::Release(pods)) if names(&pods) == "b"));
 }
 
 #[test]

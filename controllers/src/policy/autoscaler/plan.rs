@@ -133,7 +133,7 @@ impl Autoscalers {
             )
         } else if current == 0 && !zero::was_scaled_down(&autoscaler, features) {
             let message = "scaling is disabled since the replica count of the target is zero";
-            plan.set(ACTIVE, false, ("ScalingDisabled", message));
+            plan.set(ACTIVE, false, (zero::DISABLED, message));
             Some((0, String::new()))
         } else if current > spec.max_replicas {
             Some((spec.max_replicas, "Current number of replicas above Spec.MaxReplicas".into()))

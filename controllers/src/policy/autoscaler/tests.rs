@@ -463,6 +463,7 @@ fn queued(minor: u16, spec: Value, status: Value, size: usize, demand: i128) -> 
 fn from_1_37_only_a_target_that_the_autoscaler_took_to_zero_is_woken() {
     let marked = |status| json!({"conditions": [{"type": "ScaledToZero", "status": status}]});
     let active = |desired| json!({"desiredReplicas": desired, "conditions": [{"type": "ScalingActive", "status": "True"}]});
+    let inactive = |reason, size| json!({"currentReplicas": size, "conditions": [{"type": "ScalingActive", "status": "False", "reason": reason}]});
     // The version, minimum, status, size and demand; then the new size, and the condition once that is set.
     let cases = [
         (36, 0, json!({}), 0, 2, (Some(2), None)),
@@ -476,6 +477,9 @@ fn from_1_37_only_a_target_that_the_autoscaler_took_to_zero_is_woken() {
         (37, 3, marked("True"), 0, 0, (Some(3), Some(false))),
         (37, 0, marked("True"), 2, 2, (None, Some(false))),
         (37, 0, active(0), 0, 0, (None, Some(true))),
+        (37, 0, inactive("FailedGetExternalMetric", 0), 0, 2, (Some(2), Some(false))),
+        (37, 0, inactive("FailedGetExternalMetric", 3), 0, 2, (None, None)),
+        (37, 0, inactive("ScalingDisabled", 0), 0, 2, (None, None)),
     ];
     for (minor, minimum, status, size, demand, expected) in cases {
         let plan = queued(minor, json!({"minReplicas": minimum}), status.clone(), size, demand);

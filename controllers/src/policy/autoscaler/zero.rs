@@ -7,6 +7,8 @@ use super::view::Autoscaler;
 use crate::condition::{Condition, Conditions};
 use crate::features::{Features, Gate};
 
+/// The reason of `ScalingActive` for a target that a user has switched off.
+pub const DISABLED: &str = "ScalingDisabled";
 const SCALED_TO_ZERO: &str = "ScaledToZero";
 
 fn keeps_condition(features: Features) -> bool {
@@ -25,8 +27,10 @@ pub fn condition(holds: bool, features: Features, now: Timestamp) -> Option<Cond
 /// Whether a target that is at 0 is known to be there by its autoscaler's doing.
 pub fn was_scaled_down(autoscaler: &Autoscaler, features: Features) -> bool {
     let status = &autoscaler.status;
-    // Before the upgrade that brought the condition, only this showed it.
-    let wanted_zero = status.conditions.holds(ACTIVE) && status.desired_replicas == 0;
+    // Before the upgrade that brought the condition, only this showed it: scaling was not disabled, though the metrics
+    // may have been failing, and the autoscaler wanted 0.
+    let was_enabled = |it: &Condition| it.holds() || !it.has_reason(DISABLED) && status.current_replicas == 0;
+    let wanted_zero = status.desired_replicas == 0 && status.conditions.get(ACTIVE).is_some_and(was_enabled);
     keeps_condition(features) && status.conditions.get(SCALED_TO_ZERO).map_or(wanted_zero, Condition::holds)
 }
 

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use shoal_actors::{Cache, Error, Object};
+use shoal_actors::{Cache, Object};
 
 use super::devices::{self, IMPLICIT_PREFIX};
 use crate::features::{Features, Gate};
-use crate::unknown;
 use crate::views::claim::{PersistentVolumeClaim, storage_class};
 use crate::views::pod::Pod;
 use crate::views::quantity::Quantity;
@@ -106,7 +105,8 @@ pub struct ScopedObjects<'a> {
     pub services: Vec<Arc<Object<Service>>>,
     /// `None` if they are served and not known.
     pub device_claims: Option<Vec<Arc<Object<ResourceClaim>>>>,
-    pub device_classes: &'a Cache<DeviceClass>,
+    /// Likewise.
+    pub device_classes: Option<&'a Cache<DeviceClass>>,
     pub features: Features,
     /// How many objects of a resource there are, if that is known.
     pub objects: &'a dyn Fn(GroupResource) -> Option<usize>,
@@ -142,7 +142,7 @@ impl ScopedObjects<'_> {
                 };
                 let claims = self.device_claims.as_ref()?;
                 let of_claims =
-                    devices::extended_usage(resource, claims, self.device_classes, &self.pods, charged);
+                    devices::extended_usage(resource, claims, self.device_classes?, &self.pods, charged);
                 self.pods.iter().map(|pod| charged(pod)).sum::<Quantity>() + unscoped(of_claims)
             }
             QuotaResource::Claims(class) => claims(class).len().into(),
@@ -173,21 +173,6 @@ fn grace_ends_at(pod: &Object<Pod>) -> Option<Timestamp> {
 
 fn is_past_grace(pod: &Object<Pod>, now: Timestamp) -> bool {
     grace_ends_at(pod).is_some_and(|at| at <= now)
-}
-
-/// Fails for a scope that cannot be evaluated. To count nothing for it would let the quota admit too much.
-pub fn check_scope(scope: &Scope) -> Result<(), Error> {
-    let names = [
-        "Terminating",
-        "NotTerminating",
-        "BestEffort",
-        "NotBestEffort",
-        "PriorityClass",
-        "CrossNamespacePodAffinity",
-        "VolumeAttributesClass",
-    ];
-    unknown::check_value("a scope's name", &scope.scope_name, &names)?;
-    unknown::check_value("a scope's operator", &scope.operator, &["In", "NotIn", "Exists", "DoesNotExist"])
 }
 
 pub fn pod_is_in(scope: &Scope, pod: &Pod) -> bool {

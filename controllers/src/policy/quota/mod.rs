@@ -137,8 +137,9 @@ impl Quotas {
                 );
             }
         });
-        setup.works_without::<ResourceClaim>();
-        setup.works_without::<DeviceClass>();
+        // Most quotas have no use for these, and must not wait for them.
+        setup.works_without_listing::<ResourceClaim>();
+        setup.works_without_listing::<DeviceClass>();
         Self {
             quotas,
             pods,
@@ -222,7 +223,6 @@ impl Controller for Quotas {
     fn plan(&self, request: &ReconcileRequest, facts: Facts) -> Result<Option<Plan>, Error> {
         let Some(quota) = self.quotas.at(&request.key) else { return Ok(None) };
         let (namespace, scopes, now) = (&quota.meta.namespace, quota.spec.scopes(), request.now);
-        scopes.iter().try_for_each(measure::check_scope)?;
         let resource =
             |source: GroupResource| facts.resources.iter().find(|it| source_of(it) == source).cloned();
         let objects = |source: GroupResource| self.everything.count(&resource(source)?, namespace);
@@ -234,7 +234,9 @@ impl Controller for Quotas {
             services: counted(&self.services, &quota, SERVICES, features),
             device_claims: (!has_device_claims || objects(DEVICE_CLAIMS).is_some())
                 .then(|| counted(&self.device_claims, &quota, DEVICE_CLAIMS, features)),
-            device_classes: &self.device_classes,
+            device_classes: (!has_device_claims
+                || self.everything.count(&DeviceClass::resource(), namespace).is_some())
+            .then_some(&self.device_classes),
             features,
             objects: &objects,
             is_scoped: !scopes.is_empty(),

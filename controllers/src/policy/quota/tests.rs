@@ -34,7 +34,8 @@ fn check(mut quotas: Quotas, mut spec: Value, mut facts: Facts, expected: Value)
 
 fn with_devices(claims: &[Value], quotas: Quotas) -> (Quotas, Facts) {
     let device_claims = named::<ResourceClaim>(claims);
-    let everything = device_claims.all().iter().map(|it| it.meta.clone()).collect();
+    let class = named::<DeviceClass>(&[json!({})]).all()[0].meta.clone();
+    let everything = device_claims.all().iter().map(|it| it.meta.clone()).chain([class]).collect();
     let facts = Facts { resources: vec![ResourceClaim::resource()], ..Facts::default() };
     (Quotas { device_claims, everything, ..quotas }, facts)
 }
@@ -214,16 +215,5 @@ fn from_1_37_what_a_resize_moves_between_containers_counts_once() {
     for (minor, used) in [(36, "4"), (37, "3")] {
         let quotas = Quotas { pods: named(&pod), gates: emulating(minor), ..Quotas::default() };
         check(quotas, json!({}), Facts::default(), json!({"cpu": used}));
-    }
-}
-
-#[test]
-fn an_unknown_scope_does_not_lower_the_usage() {
-    let by_class = json!({"scopeSelector": {"matchExpressions": [{"scopeName": "PriorityClass", "operator": "Resembles"}]}});
-    for spec in [json!({"scopes": ["Novel"]}), by_class] {
-        let quota =
-            json!({"spec": merged(spec, json!({"hard": {"pods": "5"}})), "status": {"used": {"pods": "3"}}});
-        let quotas = Quotas { quotas: named(&[quota]), ..Quotas::default() };
-        assert!(quotas.plan(&request(0), Facts::default()).is_err_and(|it| it.is_terminal()));
     }
 }

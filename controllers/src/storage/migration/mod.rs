@@ -3,6 +3,7 @@
 //! The counterpart of KCM's `storage-version-migrator-controller`. Unlike KCM, it
 //! - lists the objects live, and so works without the garbage collector;
 //! - goes on where it was after a passing error;
+//! - gives the API servers 10 s to follow a CRD's storage version before it lists;
 //! - trims a CRD's `storedVersions` only after a success, and only for the migration that the CRD's condition names.
 
 mod objects;
@@ -13,6 +14,7 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde_json::json;
 use shoal_actors::{
     Cache, Controller, ControllerDefinition, Error, Failure, Meta, Namespace, Object, Patch, Reader,
@@ -68,6 +70,7 @@ struct Facts {
     migration: Arc<Object<Migration>>,
     resource: Lookup,
     crd: Option<Object<Crd>>,
+    settles_at: Option<Timestamp>,
     /// The resource's present version, if the migration has recorded none.
     list_version: Option<String>,
     progress: Option<Progress>,
@@ -116,21 +119,33 @@ impl Controller for Migrator {
         };
         let (resource, everywhere) = (look_up(live, &migration).await?, Namespace::default());
         let progress = request.memory::<Progress>().filter(|it| it.migration == migration.meta.uid).cloned();
-        let mut facts =
-            Facts { resource, crd: None, list_version: None, progress, migration: migration.clone() };
+        let mut facts = Facts {
+            resource,
+            crd: None,
+            settles_at: None,
+            list_version: None,
+            progress,
+            migration: migration.clone(),
+        };
         let target = &migration.spec.resource;
         if plan::reports_on_crds(self.gates.of(request)) && target.group.contains('.') {
             facts.crd =
                 live.get(&everywhere, &format!("{}.{}", target.resource, target.group).into()).await?;
         }
+        facts.settles_at = plan::settles_at(&migration, facts.crd.as_ref(), request.now);
         if let Lookup::Served(resource) = &facts.resource
+            && facts.settles_at.is_none()
             && migration.is_running()
             && migration.outcome().is_none()
         {
             if migration.status.resource_version.is_none() {
                 facts.list_version = Some(live.list_version(resource).await?);
             } else if facts.progress.is_none() {
-                let objects = plan::outdated(&migration, live.list_metadata(resource, &everywhere).await?);
+                let objects = plan::outdated(
+                    &migration,
+                    facts.crd.is_some(),
+                    live.list_metadata(resource, &everywhere).await?,
+                );
                 facts.progress =
                     Some(Progress { migration: migration.meta.uid.clone(), objects, done: 0, refusal: None });
             }
@@ -146,6 +161,7 @@ impl Controller for Migrator {
         match plan {
             None => {}
             Some(Step::AwaitDiscovery) => writer.requeue_after(DISCOVERY_AGE),
+            Some(Step::AwaitCrd(time)) => writer.requeue_at(time),
             Some(Step::Report { crd, migration, status }) => {
                 if let Some((crd, status)) = crd {
                     writer

@@ -18,10 +18,14 @@ use crate::features::Features;
 const MIGRATING: &str = "StorageMigrating";
 /// How long a new migration waits for its resource, whose CRD may have been created just before.
 const DISCOVERY_GRACE: SignedDuration = SignedDuration::from_mins(1);
+/// An API server takes a moment to follow a change of a CRD. Until then a rewrite through it would change nothing.
+const CRD_SETTLING: SignedDuration = SignedDuration::from_secs(10);
 
 #[derive(Debug)]
 pub enum Step {
     AwaitDiscovery,
+    /// Waits until every API server stores the CRD's objects in its present version.
+    AwaitCrd(Timestamp),
     /// Writes fields of the CRD's status, and then the migration's.
     Report {
         crd: Option<(Meta, Value)>,
@@ -41,10 +45,23 @@ pub fn is_lasting(failure: Failure, message: &str) -> bool {
         && !message.contains("failed calling webhook")
 }
 
-/// Those of `objects` that were last written before the migration began.
-pub fn outdated(migration: &Migration, objects: Vec<Meta>) -> Arc<[Meta]> {
+/// When the objects may be listed, if that is still to come. The CRD's generation at the start is the one that counts.
+pub fn settles_at(migration: &Migration, crd: Option<&Object<Crd>>, now: Timestamp) -> Option<Timestamp> {
+    let running = crd.and(migration.status.conditions.get(RUNNING))?;
+    running
+        .last_transition_time
+        .or(running.last_update_time)?
+        .checked_add(CRD_SETTLING)
+        .ok()
+        .filter(|at| *at > now)
+}
+
+/// Those of `objects` that were last written before the migration began. Under a CRD all count, as the recorded version
+/// may be from before it had settled.
+pub fn outdated(migration: &Migration, has_crd: bool, mut objects: Vec<Meta>) -> Arc<[Meta]> {
     let began = migration.status.resource_version.as_ref().and_then(|it| it.parse::<u64>().ok());
-    objects.into_iter().filter(|object| began.is_none_or(|began| object.revision.0 <= began)).collect()
+    objects.retain(|object| has_crd || began.is_none_or(|began| object.revision.0 <= began));
+    objects.into()
 }
 
 impl Migrator {
@@ -61,7 +78,7 @@ impl Migrator {
 }
 
 pub fn plan(facts: Facts, features: Features, now: Timestamp) -> Step {
-    let Facts { migration, resource, crd, list_version, progress } = facts;
+    let Facts { migration, resource, crd, settles_at, list_version, progress } = facts;
     let mut report = Report { status: migration.status.clone(), migration, crd, features, now };
     let is_new = now.duration_since(report.migration.meta.created) < DISCOVERY_GRACE;
     match (resource, progress) {
@@ -73,6 +90,7 @@ pub fn plan(facts: Facts, features: Features, now: Timestamp) -> Step {
             report.fail(&format!("resource {resource} does not support the verbs list and patch"))
         }
         _ if !report.migration.is_running() => report.start(),
+        (_, None) if let Some(time) = settles_at => Step::AwaitCrd(time),
         (_, None) => {
             report.status.resource_version = report.status.resource_version.take().or(list_version);
             report.into_step(None)

@@ -5,7 +5,9 @@ use super::*;
 use crate::testing::{merged, object, time};
 
 fn migration(name: &str, created: i64, holding: &[&str]) -> Value {
-    let conditions = Vec::from_iter(holding.iter().map(|kind| json!({"type": kind, "status": "True"})));
+    let conditions = Vec::from_iter(
+        holding.iter().map(|kind| json!({"type": kind, "status": "True", "lastTransitionTime": time(0)})),
+    );
     json!({
         "metadata": {"name": name, "creationTimestamp": time(created)},
         "spec": {"resource": {"group": "x.io", "resource": "flocks"}},
@@ -34,15 +36,11 @@ fn step(
     progress: Option<Progress>,
     second: i64,
 ) -> String {
-    let facts = Facts {
-        migration: object(migration("m", 0, holding)),
-        resource,
-        crd,
-        list_version: Some("7".into()),
-        progress,
-    };
+    let migration = object(migration("m", 0, holding));
+    let settles_at = plan::settles_at(&migration, crd.as_ref(), time(second));
+    let facts = Facts { migration, resource, crd, settles_at, list_version: Some("7".into()), progress };
     match plan::plan(facts, FeatureGates::default().at(KubernetesVersion::v1(37)), time(second)) {
-        Step::AwaitDiscovery => "wait".into(),
+        Step::AwaitDiscovery | Step::AwaitCrd(_) => "wait".into(),
         Step::Rewrite(_) => "rewrite".into(),
         Step::Report { crd, status, .. } => {
             let mut words = Vec::from_iter(
@@ -94,6 +92,10 @@ fn a_migration_succeeds_only_when_every_object_is_done() {
 #[test]
 fn stored_versions_are_trimmed_only_after_a_success_under_an_unchanged_crd() {
     assert_eq!(step(&[], served(), Some(crd("other", 1)), None, 0), "Running MigrationRunning null");
+    assert_eq!(
+        [9, 10].map(|second| step(&["Running"], served(), Some(crd("m", 2)), None, second)),
+        ["wait", "Running 7"]
+    );
     let cases = [
         (crd("m", 2), progress(1, None), "Succeeded MigrationSucceeded [v2]"),
         (crd("m", 1), progress(1, None), "Succeeded MigrationSucceeded null"),
@@ -133,5 +135,6 @@ fn an_object_that_was_written_since_the_start_is_left_out() {
     let at = |version| {
         object::<Migration>(json!({"metadata": {"name": "o", "resourceVersion": version}})).meta.clone()
     };
-    assert_eq!(*plan::outdated(&begun, vec![at("7"), at("8")]), [at("7")]);
+    assert_eq!(*plan::outdated(&begun, false, vec![at("7"), at("8")]), [at("7")]);
+    assert_eq!(*plan::outdated(&begun, true, vec![at("8")]), [at("8")]);
 }

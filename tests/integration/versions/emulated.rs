@@ -1,4 +1,4 @@
-//! Features that need more than a gate in 1.34: objects that were stored long ago, or a CRD in place of a newer API.
+//! Features that KCM 1.34 lacks or takes minutes for, under `--emulated-version`.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod, R
 use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition as Crd;
 use shoal_harness::name;
+use shoal_sandbox::faults::{Proxy, ProxyAction};
 use shoal_sandbox::{Metrics, eventually};
 
 use super::*;
@@ -18,9 +19,8 @@ use crate::policy::quota::limit;
 use crate::policy::{deploy, pod};
 
 /// What the built-in roles of 1.37 have, and those of 1.34 lack.
-const NEWER_ROLES: [(&str, &str, &str, &str); 4] = [
+const NEWER_ROLES: [(&str, &str, &str, &str); 3] = [
     ("pvc-protection-controller", "", "persistentvolumeclaims/status", "update"),
-    ("podgroup-protection-controller", "scheduling.k8s.io", "podgroups", "update"),
     ("storage-version-migrator-controller", "apiextensions.k8s.io", "customresourcedefinitions", "get"),
     (
         "storage-version-migrator-controller",
@@ -53,6 +53,7 @@ async fn the_features_of_1_37_work_on_a_real_server() -> Result<()> {
     let flags = [
         &format!("--kubeconfig={}", cluster.chart_account().await?.display()),
         "--emulated-version=1.37",
+        // No PodGroups are served, which must hold up nothing else.
         "--feature-gates=GenericWorkload=true",
         "--horizontal-pod-autoscaler-sync-period=500ms",
         "--horizontal-pod-autoscaler-downscale-stabilization=0s",
@@ -63,7 +64,6 @@ async fn the_features_of_1_37_work_on_a_real_server() -> Result<()> {
         a_claim_says_whether_it_is_unused(&cluster, "unused"),
         a_quota_counts_claimed_devices(&cluster, "quota"),
         only_what_the_autoscaler_stopped_is_woken(&cluster, "zero"),
-        a_deleted_pod_group_goes(&cluster, "group"),
         a_migration_reports_on_its_crd(&cluster, "migrated.example"),
     )?;
     let log = cluster.replicas()[0].log();
@@ -175,29 +175,6 @@ async fn only_what_the_autoscaler_stopped_is_woken(cluster: &Cluster, ns: &str) 
     has(0).await.map(drop)
 }
 
-/// The CRD has the version of 1.36, so the cache must find that by itself.
-async fn a_deleted_pod_group_goes(cluster: &Cluster, ns: &str) -> Result<()> {
-    cluster.namespace(ns).await?;
-    let versions = json!([{"name": "v1alpha2", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}}]);
-    let names = json!({"kind": "PodGroup", "plural": "podgroups"});
-    let crd = json!({
-        "metadata": {"name": "podgroups.scheduling.k8s.io", "annotations": {"api-approved.kubernetes.io": "unapproved"}},
-        "spec": {"group": "scheduling.k8s.io", "scope": "Namespaced", "names": names, "versions": versions},
-    });
-    cluster.create::<Crd>("", &crd).await?;
-    let metadata = json!({"name": "gang", "finalizers": ["scheduling.k8s.io/podgroup-protection"]});
-    let group = json!({"apiVersion": "scheduling.k8s.io/v1alpha2", "kind": "PodGroup", "metadata": metadata});
-    let path = format!("/apis/scheduling.k8s.io/v1alpha2/namespaces/{ns}/podgroups");
-    until("a PodGroup to be taken", async || cluster.request(Method::POST, &path, Some(&group)).await)
-        .await?;
-    cluster.request(Method::DELETE, &format!("{path}/gang"), None).await?;
-    until("the group to go", async || {
-        ensure!(cluster.request(Method::GET, &path, None).await?["items"] == json!([]));
-        Ok(())
-    })
-    .await
-}
-
 /// A CRD's condition has no generation in 1.34, so nothing shows that the CRD is unchanged, and its versions must stay.
 async fn a_migration_reports_on_its_crd(cluster: &Cluster, group: &str) -> Result<()> {
     store_outdated_flock(cluster, group).await?;
@@ -211,4 +188,23 @@ async fn a_migration_reports_on_its_crd(cluster: &Cluster, group: &str) -> Resul
     );
     assert_eq!(status["storedVersions"], json!(["v1", "v2"]));
     Ok(())
+}
+
+#[tokio::test]
+async fn quotas_are_counted_though_devices_cannot_be_listed() -> Result<()> {
+    let cluster = Cluster::bare(Cluster::sandbox().nodes(0)).await?;
+    let proxy = Proxy::start(&cluster).await?;
+    proxy.set_rule(|request| match request.path.starts_with("/apis/resource.k8s.io/") {
+        true => ProxyAction::Refuse(403),
+        false => ProxyAction::Pass,
+    });
+    let flags = [&format!("--kubeconfig={}", proxy.kubeconfig().display()), "--controllers=resourcequota"];
+    cluster.start_replica("alone", &flags)?;
+    cluster
+        .create::<ResourceQuota>(
+            "default",
+            &json!({"metadata": {"name": "few"}, "spec": {"hard": {"pods": "1"}}}),
+        )
+        .await?;
+    cluster.wait_for::<ResourceQuota>("default", "few", "/status/used/pods", "0").await.map(drop)
 }
