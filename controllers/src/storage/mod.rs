@@ -12,7 +12,6 @@ mod fixtures;
 pub mod migration;
 pub mod protection;
 pub mod selinux;
-mod unused_claims;
 
 use std::sync::Arc;
 use std::time::Duration;

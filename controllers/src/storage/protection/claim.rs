@@ -1,114 +1,22 @@
-//! Keeps a volume, a claim or a VolumeAttributesClass from being deleted while it is in use.
-//!
-//! The counterparts of KCM's `persistentvolume-`, `persistentvolumeclaim-` and
-//! `volumeattributesclass-protection-controller`. Unlike KCM, shoal checks the users of a class live too.
-
-use std::sync::Arc;
+//! Keeps a claim while a pod holds it, and says whether it is in use.
 
 use jiff::Timestamp;
-use k8s_openapi::api::storage::v1 as storage;
-use serde::Deserialize;
-use serde_json::Value;
 use shoal_actors::{
-    Absent, Cache, Controller, ControllerDefinition, Error, Key, Kind, LiveList, Meta, Namespace, Object,
-    Reader, ReconcileRequest, Resource, Setup, Verb, Whole, Writer,
+    Cache, Controller, ControllerDefinition, Error, Key, LiveList, Meta, Object, Reader, ReconcileRequest,
+    Setup, Verb, Writer,
 };
 
 use super::unused_claims::{self, UNUSED_CLAIMS, change_of_use};
-use super::{Claim, key_of};
-use crate::condition::Conditions;
+use super::{Step, Steps, execute, is_held, lacks, protect};
 use crate::features::{FeatureGates, Gate};
-use crate::parallel::write_all;
-use crate::patch::FinalizerEdit;
+use crate::storage::Claim;
 use crate::views::claim::{IN_DELETION, PersistentVolumeClaim};
 use crate::views::pod::Pod;
 use crate::views::pod_claims::{USING_CLAIM, Volume, needs_volumes};
-use crate::views::volume::{PersistentVolume, WITH_ATTRIBUTES};
 
-const VOLUME_FINALIZER: &str = "kubernetes.io/pv-protection";
 const CLAIM_FINALIZER: &str = "kubernetes.io/pvc-protection";
-const CLASS_FINALIZER: &str = "kubernetes.io/vac-protection";
 /// The deleted claims of a namespace are one key, so that they share a list of its pods.
 const DELETED_CLAIMS: &str = "DeletedClaims";
-/// How many finalizers one reconcile writes at once.
-const CONCURRENCY: usize = 16;
-
-/// What to do with an object's finalizer, or with a claim's conditions.
-#[derive(Debug)]
-enum Step {
-    Add,
-    /// Removes it, because the volume's status says that it is not bound.
-    RemoveUnbound,
-    /// Removes it, because nothing uses the object.
-    RemoveUnused(Absent),
-    SetConditions(Conditions),
-}
-
-type Steps<K> = Vec<(Arc<Object<K>>, Step)>;
-
-fn lacks(object: &Meta, finalizer: &str) -> bool {
-    !object.is_terminating() && !object.has_finalizer(finalizer)
-}
-
-fn is_held(object: &Meta, finalizer: &str) -> bool {
-    object.is_terminating() && object.has_finalizer(finalizer)
-}
-
-/// Adds the finalizer, if the key's object lacks it.
-fn protect<K: Kind>(cache: &Cache<K>, key: &Key, finalizer: &str) -> Steps<K> {
-    Vec::from_iter(cache.at(key).filter(|it| lacks(&it.meta, finalizer)).map(|it| (it, Step::Add)))
-}
-
-async fn execute<K: Kind<Keep = Whole>>(
-    steps: Steps<K>,
-    finalizer: &'static str,
-    writer: &Writer,
-) -> Result<(), Error> {
-    let writes = steps.iter().map(async |(object, step)| {
-        if let Step::SetConditions(conditions) = step {
-            let edit = |json: &mut Value| {
-                serde_json::to_value(conditions).map(|it| json["status"]["conditions"] = it)
-            };
-            return writer.update_subresource(object, "status", edit).await;
-        }
-        if let Step::RemoveUnused(evidence) = step {
-            tracing::info!(object = %object.meta.key(), finalizer, %evidence, "lifting a finalizer");
-        }
-        let edit = if matches!(step, Step::Add) {
-            FinalizerEdit::Add(finalizer)
-        } else {
-            FinalizerEdit::Remove(finalizer)
-        };
-        writer.update(object, move |json| edit.apply_to(json, &object.meta)).await
-    });
-    Ok(write_all(CONCURRENCY, writes).await.first_error()?)
-}
-
-pub fn volume_definition() -> ControllerDefinition {
-    ControllerDefinition::new("persistentvolume-protection-controller", |setup| {
-        setup.requires::<PersistentVolume>(&[Verb::UPDATE]);
-        PvProtection(setup.reconciles())
-    })
-    .account("pv-protection-controller")
-}
-
-struct PvProtection(Cache<PersistentVolume>);
-
-impl Controller for PvProtection {
-    type Facts = ();
-    type Plan = Steps<PersistentVolume>;
-
-    fn plan(&self, request: &ReconcileRequest, (): ()) -> Result<Self::Plan, Error> {
-        let mut steps = protect(&self.0, &request.key, VOLUME_FINALIZER);
-        let held = self.0.at(&request.key).filter(|it| is_held(&it.meta, VOLUME_FINALIZER));
-        steps.extend(held.filter(|it| !it.status.phase.may_be_bound()).map(|it| (it, Step::RemoveUnbound)));
-        Ok(steps)
-    }
-
-    async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        execute(plan, VOLUME_FINALIZER, writer).await
-    }
-}
 
 pub fn claim_definition(gates: FeatureGates) -> ControllerDefinition {
     ControllerDefinition::new("persistentvolumeclaim-protection-controller", move |setup| {
@@ -247,112 +155,14 @@ impl Controller for PvcProtection {
     }
 }
 
-#[derive(Debug, Deserialize)]
-struct AttributesClass {}
-
-impl Kind for AttributesClass {
-    type Keep = Whole;
-
-    fn resource() -> Resource {
-        Resource::of::<storage::VolumeAttributesClass>()
-    }
-}
-
-pub fn class_definition() -> ControllerDefinition {
-    const NAME: &str = "volumeattributesclass-protection-controller";
-    ControllerDefinition::new(NAME, |setup| {
-        setup.requires::<AttributesClass>(&[Verb::UPDATE]);
-        let key = |class: &shoal_actors::Text| key_of::<AttributesClass>(&Namespace::default(), class);
-        let volumes = setup.watches::<PersistentVolume>(move |change, keys| {
-            keys.extend(change.old.iter().flat_map(|it| &it.spec.volume_attributes_class_name).map(key));
-        });
-        let claims = setup.watches::<PersistentVolumeClaim>(move |change, keys| {
-            keys.extend(change.old.iter().flat_map(|claim| claim.attributes_classes()).map(key));
-        });
-        AttributesClassProtection { classes: setup.reconciles(), volumes, claims }
-    })
-}
-
-struct AttributesClassProtection {
-    classes: Cache<AttributesClass>,
-    volumes: Cache<PersistentVolume>,
-    claims: Cache<PersistentVolumeClaim>,
-}
-
-/// A class that seemed unused, and all volumes and claims as they were after that.
-struct ClassUsers {
-    class: Arc<Object<AttributesClass>>,
-    volumes: LiveList<PersistentVolume>,
-    claims: LiveList<PersistentVolumeClaim>,
-}
-
-impl AttributesClassProtection {
-    fn seems_unused(&self, class: &Meta) -> bool {
-        is_held(class, CLASS_FINALIZER)
-            && self.volumes.find(&WITH_ATTRIBUTES, &class.name).is_empty()
-            && self.claims.find(&WITH_ATTRIBUTES, &class.name).is_empty()
-    }
-}
-
-impl Controller for AttributesClassProtection {
-    type Facts = Option<ClassUsers>;
-    type Plan = Steps<AttributesClass>;
-
-    async fn observe(&self, request: &ReconcileRequest, live: &Reader) -> Result<Self::Facts, Error> {
-        let Some(class) = self.classes.at(&request.key).filter(|class| self.seems_unused(&class.meta)) else {
-            return Ok(None);
-        };
-        let everywhere = Namespace::default();
-        let volumes = live.list_now(&self.volumes, &everywhere, "").await?;
-        Ok(Some(ClassUsers { class, volumes, claims: live.list_now(&self.claims, &everywhere, "").await? }))
-    }
-
-    fn plan(&self, request: &ReconcileRequest, users: Self::Facts) -> Result<Self::Plan, Error> {
-        let Some(ClassUsers { class, volumes, claims }) = users else {
-            return Ok(protect(&self.classes, &request.key, CLASS_FINALIZER));
-        };
-        let is_it = |name: &shoal_actors::Text| name.as_str() == class.meta.name.as_str();
-        let no_volume = volumes.none(|volume| volume.spec.volume_attributes_class_name.iter().any(is_it));
-        let no_claim = claims.none(|claim| claim.attributes_classes().any(is_it));
-        let evidence = no_volume.and(no_claim).filter(|_| self.seems_unused(&class.meta));
-        Ok(Vec::from_iter(evidence.map(|evidence| (class, Step::RemoveUnused(evidence)))))
-    }
-
-    async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
-        execute(plan, CLASS_FINALIZER, writer).await
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
     use crate::storage::fixtures::*;
+    use crate::storage::protection::tests::held;
     use crate::testing::{merged, object, time};
-
-    fn held(object: Value, finalizer: &str) -> Value {
-        deleted(merged(object, json!({"metadata": {"finalizers": [finalizer]}})))
-    }
-
-    #[test]
-    fn a_volume_is_held_while_it_is_bound() {
-        let cases = [
-            (bound_volume(), 1),
-            (deleted(bound_volume()), 0),
-            (held(bound_volume(), VOLUME_FINALIZER), 0),
-            (held(phase(bound_volume(), "Released"), VOLUME_FINALIZER), 1),
-            (held(phase(bound_volume(), "Migrating"), VOLUME_FINALIZER), 0),
-        ];
-        let request = ReconcileRequest::new(key_of::<PersistentVolume>(&Namespace::default(), "v"), time(0));
-        for (volume, writes) in cases {
-            assert_eq!(
-                PvProtection(cache([volume.clone()])).plan(&request, ()).unwrap().len(),
-                writes,
-                "{volume}"
-            );
-        }
-    }
 
     #[test]
     fn a_claim_is_held_by_a_scheduled_pod_whether_or_not_the_cache_shows_it() {
@@ -421,36 +231,6 @@ mod tests {
                 _ => "",
             };
             assert_eq!(written, expected, "{minor} {claim} {cached:?} {live:?}");
-        }
-    }
-
-    #[test]
-    fn a_class_goes_only_once_a_live_read_finds_no_user() {
-        let user = merged(claim("c", "1"), json!({"status": {"currentVolumeAttributesClassName": "gold"}}));
-        let tuned = spec(volume("v", "1"), json!({"volumeAttributesClassName": "gold"}));
-        let cases = [
-            // A cached claim, and the claim and the volume that a live list has, if one was made.
-            (None, Some((None, None)), 1),
-            (None, None, 0),
-            (Some(&user), Some((None, None)), 0),
-            (None, Some((Some(&user), None)), 0),
-            (None, Some((None, Some(&tuned))), 0),
-        ];
-        let request =
-            ReconcileRequest::new(key_of::<AttributesClass>(&Namespace::default(), "gold"), time(0));
-        let class = held(json!({"metadata": {"name": "gold"}}), CLASS_FINALIZER);
-        for (cached, live, writes) in cases {
-            let users = live.map(|(claim, volume)| ClassUsers {
-                class: object(class.clone()),
-                claims: LiveList::assumed(claim.cloned().map(object)),
-                volumes: LiveList::assumed(volume.cloned().map(object)),
-            });
-            let classes = AttributesClassProtection {
-                classes: cache([class.clone()]),
-                volumes: Cache::default(),
-                claims: cache(cached.cloned()),
-            };
-            assert_eq!(classes.plan(&request, users).unwrap().len(), writes, "{cached:?} {live:?}");
         }
     }
 }

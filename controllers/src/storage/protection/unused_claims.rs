@@ -6,8 +6,8 @@
 use jiff::Timestamp;
 use shoal_actors::{Cache, Key, Meta, Object};
 
-use super::users;
 use crate::condition::Condition;
+use crate::storage::users;
 use crate::views::claim::PersistentVolumeClaim;
 use crate::views::pod::Pod;
 use crate::views::pod_claims::needs_volumes;
