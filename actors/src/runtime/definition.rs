@@ -107,7 +107,7 @@ impl ControllerDefinition {
     /// Builds it, to learn its views: each resource, and a function that shows what the view makes of some JSON.
     #[cfg(feature = "testing")]
     #[doc(hidden)]
-    pub fn views(self) -> impl Iterator<Item = (crate::Resource, fn(&str) -> String)> {
+    pub fn views(self) -> impl Iterator<Item = (crate::object::Resource, fn(&str) -> String)> {
         let mut setup = Setup::new(Arc::default());
         (self.build)(&mut setup);
         setup.reads.informers.all().into_iter().map(|informer| (informer.resource.clone(), informer.describe))
