@@ -188,6 +188,7 @@ async fn kcm_and_shoal_take_over_each_others_objects() -> Result<()> {
     }
     ensure!(rewritten.is_empty(), "shoal rewrote KCM's objects: {rewritten:?}");
 
+    let shoals_events = cluster.list::<Event>("ours", "").await?;
     let _kcm = cluster.start_kcm(&[flags[0], flags[1], "--kube-api-qps=500"]).await?;
     populate("later").await?;
     until("KCM's writes to be audited", async || {
@@ -200,13 +201,16 @@ async fn kcm_and_shoal_take_over_each_others_objects() -> Result<()> {
     let habits = ["update endpoints ", "update endpointslices headless-", "update endpointslices unmatched-"];
     let mut rewritten = writes(&cluster, "ours", false)?;
     rewritten.retain(|write| !habits.iter().any(|habit| write.starts_with(habit)));
-    // A KCM that starts may look at a Service before it has weighed the zones. It then drops the hints, and says so later.
+    // A KCM that starts may look at a Service when it has seen no node, or only those of one zone. It then drops the
+    // hints, and says so later.
     if rewritten.extract_if(.., |write| write.starts_with("update endpointslices auto-")).count() > 0 {
         until("KCM to say why it rewrote the slice", async || {
             let events = cluster.list::<Event>("ours", "").await?;
-            let messages = Vec::from_iter(events.iter().filter_map(|it| it["message"].as_str()));
+            let kcms_events = events.iter().filter(|it| !shoals_events.contains(it));
+            let messages = Vec::from_iter(kcms_events.filter_map(|it| it["message"].as_str()));
+            let causes = ["Insufficient Node information", "Nodes only ready in one zone"];
             ensure!(
-                messages.iter().any(|it| it.starts_with("Insufficient Node information")),
+                messages.iter().any(|it| causes.iter().any(|cause| it.starts_with(cause))),
                 "{messages:?}"
             );
             Ok(())
