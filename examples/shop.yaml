@@ -15,6 +15,9 @@ spec:
       containers:
         - name: app
           image: shop.example/storefront:1.0
+          # An autoscaler measures usage against this.
+          resources:
+            requests: {cpu: 100m}
           ports:
             - {name: http, containerPort: 8080}
 ---

@@ -8,12 +8,13 @@
 
 mod commands;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use shoal_operator::internal::{AdminCommand, CompletionsArgs};
+use shoal_operator::internal::{AdminCommand, CompletionsArgs, subcommand_first};
 
-use crate::commands::{check, controllers, dev, routes, run, transfer, values};
+use crate::commands::{check, controllers, dev, routes, run, transfer, values, version};
 
 /// A replacement for kube-controller-manager in which every replica works.
 #[derive(Parser)]
@@ -46,11 +47,18 @@ enum Command {
     Routes(routes::Args),
     /// Print a script that completes commands and flags in a shell
     Completions(CompletionsArgs),
+    /// Print the version of this program, and the versions of Kubernetes that it knows
+    Version(version::Args),
+}
+
+/// The program's name, the subcommand and its arguments, in that order and spelled as clap takes them.
+fn command_line() -> Vec<OsString> {
+    subcommand_first(&Cli::command(), run::normalize_flags(std::env::args_os()))
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let result = match Cli::parse_from(run::normalize_flags(std::env::args_os())).command {
+    let result = match Cli::parse_from(command_line()).command {
         Command::Dev(args) => dev::run(args).await,
         Command::Run(args) => run::run(*args).await,
         Command::Check(args) => check::run(*args).await,
@@ -58,9 +66,10 @@ async fn main() -> ExitCode {
         Command::Takeover(args) => transfer::take_over(args).await,
         Command::Handback(args) => transfer::hand_back(args).await,
         Command::Controllers(args) => controllers::run(&args).await,
-        Command::Inspection(command) => command.run().await,
+        Command::Inspection(command) => command.run(&shoal_controllers::aliases()).await,
         Command::Routes(args) => routes::run(args).await,
         Command::Completions(args) => args.print(Cli::command()),
+        Command::Version(args) => version::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

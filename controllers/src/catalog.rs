@@ -227,6 +227,12 @@ pub fn list_controllers_with(
     Ok(KCM.iter().map(describe).collect())
 }
 
+/// Each older name of a controller, with its present one.
+#[doc(hidden)]
+pub fn aliases() -> Vec<(&'static str, &'static str)> {
+    KCM.iter().filter_map(|&(name, alias, _)| Some((alias?, name))).collect()
+}
+
 /// Those of `known` that the list enables.
 fn choose(known: &[&'static str], list: &[impl AsRef<str>]) -> Result<Vec<&'static str>, SelectionError> {
     let (mut star, mut named) = (false, Vec::new());

@@ -40,9 +40,9 @@ mod views;
 
 use shoal_actors::ControllerDefinition;
 
-#[doc(hidden)]
-pub use crate::catalog::list_controllers_with;
 pub use crate::catalog::{Listing, Selection, SelectionError, list_controllers, select};
+#[doc(hidden)]
+pub use crate::catalog::{aliases, list_controllers_with};
 pub use crate::cloud::{
     Address, CloudProvider, CloudSettings, Machine, MachineState, NEXT_HOPS, ProviderFuture, StaticFileError,
     StaticProvider,

@@ -63,7 +63,7 @@ pub mod internal {
     pub use crate::cli::output::{OutputFormat, emit, plain, table};
     pub use crate::cli::shards::members;
     pub use crate::cli::stop_requested;
-    pub use crate::cli::{AdminCommand, CompletionsArgs};
+    pub use crate::cli::{AdminCommand, CompletionsArgs, subcommand_first, with_viewer_advice};
     pub use crate::config::duration::{duration, period};
     pub use crate::config::kubeconfig::ClusterFlags;
     pub use crate::server::zpages::{ZPageSettings, ZPages};

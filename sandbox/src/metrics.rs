@@ -83,6 +83,12 @@ impl Metrics {
         self.adapter.values.lock().usage.insert([namespace, resource, prefix].map(Into::into), value.into());
     }
 
+    /// Sets the usage of the pods that have none from [`set_usage`](Self::set_usage) or from an annotation such as
+    /// `sandbox.shoal.dev/cpu-usage`.
+    pub fn set_default_usage(&self, resource: &str, value: &str) {
+        self.adapter.values.lock().default_usage.insert(resource.into(), value.into());
+    }
+
     /// Sets a custom metric of some objects of a resource, such as `pods` or `ingresses.networking.k8s.io`.
     pub fn set_custom(&self, namespace: &str, resource: &str, prefix: &str, metric: &str, value: &str) {
         let key = [namespace, &format!("{resource}/{metric}"), prefix].map(Into::into);

@@ -9,3 +9,4 @@ pub mod routes;
 pub mod run;
 pub mod transfer;
 pub mod values;
+pub mod version;

@@ -52,6 +52,8 @@ pub struct RequestError {
     failure: Failure,
     action: String,
     message: String,
+    /// The status code, if that is what says that it failed.
+    pub(crate) status: Option<StatusCode>,
     pub(crate) retry_after: Option<Duration>,
     /// The response was dropped for its size.
     pub(super) is_too_large: bool,
@@ -59,7 +61,7 @@ pub struct RequestError {
 
 impl RequestError {
     pub(crate) fn new(failure: Failure, action: String, message: String) -> Self {
-        Self { failure, action, message, retry_after: None, is_too_large: false }
+        Self { failure, action, message, status: None, retry_after: None, is_too_large: false }
     }
 
     pub(super) fn from_response(action: String, code: StatusCode, body: &[u8]) -> Self {
@@ -88,7 +90,8 @@ impl RequestError {
             500.. => Failure::ServerError,
             _ => Failure::Refused,
         };
-        Self::new(failure, action, if status.message.is_empty() { code.to_string() } else { status.message })
+        let message = if status.message.is_empty() { code.to_string() } else { status.message };
+        Self { status: Some(code), ..Self::new(failure, action, message) }
     }
 
     /// The kind of failure.

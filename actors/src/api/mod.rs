@@ -46,6 +46,7 @@ const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 #[derive(Clone)]
 pub(crate) struct ApiServer {
     connection: Connection,
+    url: Arc<http::Uri>,
     host: Arc<str>,
     namespace: Arc<str>,
     user_agent: HeaderValue,
@@ -67,6 +68,7 @@ impl ApiServer {
         let host = host.rsplit('@').next().unwrap_or_default().into();
         let namespace = config.default_namespace.as_str().into();
         let api = Self {
+            url: config.cluster_url.clone().into(),
             connection: connect(config)?,
             host,
             namespace,
@@ -83,8 +85,22 @@ impl ApiServer {
         &self.host
     }
 
+    /// The API server as it is configured. This may hold a password.
+    pub fn url(&self) -> &http::Uri {
+        &self.url
+    }
+
     pub async fn call(&self, request: &Request) -> Result<Bytes, RequestError> {
-        with_timeout(request, async { read_body(request, self.send(request).await?.into_body()).await }).await
+        self.exchange(request).await.map(|(_, body)| body)
+    }
+
+    /// Like [`ApiServer::call`], with the status code.
+    pub async fn exchange(&self, request: &Request) -> Result<(http::StatusCode, Bytes), RequestError> {
+        let response = async {
+            let (head, body) = self.send(request).await?.into_parts();
+            Ok((head.status, read_body(request, body).await?))
+        };
+        with_timeout(request, response).await
     }
 
     /// The namespace of the kubeconfig's context.

@@ -8,10 +8,9 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use http::Method;
-use opentelemetry::KeyValue;
-use opentelemetry::trace::{SpanKind, Status};
 
 use super::HeldPartition;
+use super::request_span::end_span;
 use crate::api::{ApiServer, Failure, FlowControl, Request, RequestError, ServiceAccountToken};
 use crate::cache::Backlog;
 use crate::failpoints::{self, Failpoint};
@@ -45,7 +44,7 @@ impl GatedClient {
         let mut tries = 0;
         loop {
             tries += 1;
-            let response = self.try_once(held, trace_span, &mut request).await;
+            let response = self.try_once(held, trace_span, &mut request, tries - 1).await;
             match (response.as_ref().map_err(RequestError::failure), &self.token, &request.authorization) {
                 (Err(Failure::Throttled), ..) if tries < THROTTLED_TRIES => {}
                 (Err(Failure::Unauthenticated), Some(token), Some(header)) if tries == 1 => {
@@ -61,6 +60,7 @@ impl GatedClient {
         held: &HeldPartition,
         trace_span: &SpanHandle,
         request: &mut Request,
+        resends: u32,
     ) -> Result<Bytes, RequestError> {
         let not_owner = |request: &Request| {
             self.api.count_gate_refusal();
@@ -82,8 +82,9 @@ impl GatedClient {
             return Err(not_owner(request));
         }
         let sent = Instant::now();
-        let response = self.api.call(request).await;
-        span.inspect(|span| end_span(span, request, response.as_ref().err()));
+        let response = self.api.exchange(request).await;
+        let outcome = response.as_ref().map(|(status, _)| *status);
+        span.inspect(|span| end_span(span, self.api.url(), request, resends, outcome));
         permit.finish(sent, response.as_ref().err());
         match (&response, &request.target) {
             (Ok(_), Some(target)) if request.is_write => {
@@ -93,7 +94,7 @@ impl GatedClient {
             (Err(error), _) if error.is(Failure::Throttled) => self.backlog.on_throttled(Instant::now()),
             _ => {}
         }
-        response
+        response.map(|(_, body)| body)
     }
 
     pub async fn authorize(&self, request: &mut Request) -> Result<(), RequestError> {
@@ -102,23 +103,4 @@ impl GatedClient {
         }
         Ok(())
     }
-}
-
-/// The span has neither bodies nor the server's message, which may quote one.
-fn end_span(span: &SpanHandle, request: &Request, error: Option<&RequestError>) {
-    span.end(SpanKind::Client, || {
-        let path = request.uri.split('?').next().unwrap_or_default();
-        let mut attributes = vec![
-            KeyValue::new("http.request.method", request.method.to_string()),
-            KeyValue::new("url.path", path.to_owned()),
-        ];
-        attributes.extend(error.map(|error| KeyValue::new("error.type", format!("{:?}", error.failure()))));
-        let name = match &request.target {
-            Some(it) if it.subresource.is_empty() => format!("{} {}", request.method, it.resource),
-            Some(it) => format!("{} {}/{}", request.method, it.resource, it.subresource),
-            None => request.method.to_string(),
-        };
-        let failed = error.is_some_and(|error| !error.is_routine());
-        (name.into(), attributes, if failed { Status::error("") } else { Status::Unset })
-    });
 }

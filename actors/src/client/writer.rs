@@ -209,6 +209,14 @@ impl Writer {
         }
     }
 
+    /// Calls `report` to log or count a write that has been made, unless this is a dry run, which makes none.
+    #[doc(hidden)]
+    pub fn report(&self, report: impl FnOnce()) {
+        if !self.live.is_dry_run() {
+            report();
+        }
+    }
+
     /// Runs the key again after `delay` at the latest. Each reconcile sets its timers anew.
     pub fn requeue_after(&self, delay: Duration) {
         let at = Instant::now() + delay.min(Duration::from_hours(24 * 365));

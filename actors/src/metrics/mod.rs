@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use http::{Method, StatusCode};
+use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -75,6 +76,16 @@ pub(crate) enum HandoverKind {
     Acquired,
     Released,
     Lost,
+}
+
+impl HandoverKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Acquired => "acquired",
+            Self::Released => "released",
+            Self::Lost => "lost",
+        }
+    }
 }
 
 fn seconds() -> Histogram {
@@ -173,12 +184,7 @@ impl Metrics {
     }
 
     pub fn count_handover(&self, handover: HandoverKind, partitions: usize) {
-        let event = match handover {
-            HandoverKind::Acquired => "acquired",
-            HandoverKind::Released => "released",
-            HandoverKind::Lost => "lost",
-        };
-        self.handovers.get_or_create(&[("event", event.into())]).inc_by(partitions as u64);
+        self.handovers.get_or_create(&[("event", handover.name().into())]).inc_by(partitions as u64);
     }
 
     /// Makes the usual series of a server exist at zero, so that a rate sees their first step.
@@ -207,10 +213,14 @@ impl Metrics {
         )
     }
 
-    pub fn render(&self) -> String {
+    /// These metrics, and the controllers' own.
+    pub fn render<'a>(&'a self, of_controllers: impl Iterator<Item = &'a Registry>) -> String {
         let mut text = String::new();
         // Writing to a `String` cannot fail.
-        let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
+        for registry in std::iter::once(&self.registry).chain(of_controllers) {
+            let _ = encode_registry(&mut text, registry);
+        }
+        let _ = encode_eof(&mut text);
         text
     }
 }

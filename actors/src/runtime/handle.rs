@@ -138,7 +138,8 @@ impl RuntimeHandle {
             metrics.cache_lag.get_or_create(&resource).set(informer.lag().as_secs_f64());
         }
         self.update_problem_metrics();
-        metrics.render()
+        let controllers = self.startup.controllers.get().into_iter().flatten();
+        metrics.render(controllers.map(|controller| &controller.context.setup.metrics))
     }
 
     fn update_problem_metrics(&self) {

@@ -21,7 +21,7 @@ use super::{ControllerContext, Error, LastReconcile};
 use crate::cache::CachedObject;
 use crate::client::{HeldPartition, PlannedWrite, ReconcileEffects, WorkGuard, Writer};
 use crate::object::Namespace;
-use crate::trace::SpanHandle;
+use crate::trace::{SpanHandle, key_attributes};
 
 /// An error may repeat a user's text, of any length.
 const MAX_ERROR_CHARS: usize = 2000;
@@ -92,14 +92,15 @@ impl Handler<RunReconcile> for KeyActor {
 }
 
 fn attributes(context: &ControllerContext, item: &WorkItem, held: &HeldPartition) -> Vec<KeyValue> {
-    vec![
+    let mut attributes = key_attributes(&item.key);
+    attributes.extend([
         KeyValue::new("shoal.controller", context.name),
-        KeyValue::new("shoal.key", item.key.to_string()),
         context.tracer.replica(),
         KeyValue::new("shoal.partition", held.partition.index() as i64),
         KeyValue::new("shoal.trigger", item.trigger.name()),
         KeyValue::new("shoal.queue_seconds", item.waited.as_secs_f64()),
-    ]
+    ]);
+    attributes
 }
 
 /// One of the controller's workers, given back on drop.

@@ -10,6 +10,7 @@ use actix::Addr;
 use shoal_shard::{ControllerName, Freshness, Grant, Identity, Membership, Partition, RingError, RingEvent};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::spawn_local;
+use tracing::info;
 
 use super::controller_actor::{AcquirePartitions, ControllerActor, ReleasePartitions};
 use crate::cache::{FreshnessBarrier, Informer, Informers};
@@ -32,13 +33,15 @@ pub(super) struct PartitionManager {
 
 impl PartitionManager {
     pub fn handle(&mut self, event: RingEvent) -> Result<(), RingError> {
-        match &event {
-            RingEvent::Acquired { grants, .. } => {
-                self.metrics.count_handover(HandoverKind::Acquired, grants.len())
-            }
-            RingEvent::Drain(grants) => self.metrics.count_handover(HandoverKind::Released, grants.len()),
-            RingEvent::Lost(grants) => self.metrics.count_handover(HandoverKind::Lost, grants.len()),
-            _ => {}
+        let moved = match &event {
+            RingEvent::Acquired { grants, .. } => Some((HandoverKind::Acquired, grants.len())),
+            RingEvent::Drain(grants) => Some((HandoverKind::Released, grants.len())),
+            RingEvent::Lost(grants) => Some((HandoverKind::Lost, grants.len())),
+            _ => None,
+        };
+        if let Some((handover, count)) = moved.filter(|(_, count)| *count > 0) {
+            self.metrics.count_handover(handover, count);
+            info!(count, "{} partitions", handover.name());
         }
         match event {
             RingEvent::Controllers(serving) => self.serve(serving),

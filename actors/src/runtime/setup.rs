@@ -9,6 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use prometheus_client::registry::Registry;
 use tracing::warn;
 
 use super::ClusterVersion;
@@ -91,6 +92,7 @@ pub struct Setup {
     pub(crate) workers: Option<usize>,
     pub(crate) resync: Duration,
     pub(crate) soft_state: SoftState,
+    pub(crate) metrics: Registry,
     /// A resource for which it asked for a second view.
     pub(crate) conflicting_view: Option<Resource>,
 }
@@ -110,6 +112,7 @@ impl Setup {
             workers: None,
             resync: Duration::from_hours(12),
             soft_state: SoftState::default(),
+            metrics: Registry::default(),
             conflicting_view: None,
         }
     }
@@ -259,6 +262,12 @@ impl Setup {
     #[doc(hidden)]
     pub fn enabled_if(&mut self, applies: impl Fn(KubernetesVersion) -> bool + Send + Sync + 'static) {
         self.enabled_in = Some(Box::new(applies));
+    }
+
+    /// Where the controller registers metrics of its own, which `/metrics` then serves.
+    #[doc(hidden)]
+    pub fn metrics(&mut self) -> &mut Registry {
+        &mut self.metrics
     }
 
     pub(crate) fn is_enabled_in(&self, version: KubernetesVersion) -> bool {

@@ -1,5 +1,6 @@
 //! A span for each reconcile and each of its requests. A [`SpanSink`] decides which are kept, and where they go.
 
+mod conventions;
 mod roots;
 
 use std::borrow::Cow;
@@ -11,9 +12,10 @@ use opentelemetry::trace::{SpanKind, Status};
 use opentelemetry::{KeyValue, SpanId, TraceId};
 use shoal_shard::Identity;
 
+pub(crate) use self::conventions::object_attributes;
 use self::roots::{TraceRoot, TraceRoots};
 use crate::cache::{Informers, UntypedChange};
-use crate::object::Meta;
+use crate::object::{Key, Meta};
 
 /// A span that has ended.
 pub struct FinishedSpan {
@@ -77,11 +79,8 @@ impl Tracer {
         let Some((root, object, verb)) = self.roots.begin(change).filter(|_| is_owner) else { return };
         let span = SpanHandle { id: root.span(), ..self.begin_span(root.trace(), SpanId::INVALID) };
         span.end(SpanKind::Internal, || {
-            let attributes = vec![
-                KeyValue::new("shoal.key", object.key().to_string()),
-                KeyValue::new("shoal.generation", object.generation),
-                self.replica(),
-            ];
+            let mut attributes = key_attributes(&object.key());
+            attributes.extend([KeyValue::new("shoal.generation", object.generation), self.replica()]);
             (format!("{} {verb}", object.resource.kind()).into(), attributes, Status::Unset)
         });
     }
@@ -100,6 +99,13 @@ impl Tracer {
         let sink = self.sink.as_ref().filter(|sink| sink.samples(trace)).cloned();
         SpanHandle { trace, id: new_span_id(), parent, began: SystemTime::now(), sink }
     }
+}
+
+/// The attributes that say which key a span is about.
+pub(crate) fn key_attributes(key: &Key) -> Vec<KeyValue> {
+    let mut attributes = object_attributes(&key.group, &key.kind, &key.namespace, &key.name);
+    attributes.push(KeyValue::new("shoal.key", key.to_string()));
+    attributes
 }
 
 fn new_span_id() -> SpanId {

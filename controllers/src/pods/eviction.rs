@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use shoal_actors::{Deletion, Object, RequestError, Writer};
+use tracing::info;
 
 use crate::condition::whole_seconds;
 use crate::patch::ConditionPatch;
@@ -23,10 +24,14 @@ pub async fn evict(
     pod: &Object<Pod>,
     condition: ConditionPatch,
 ) -> Result<bool, RequestError> {
-    let mut meta = pod.meta.clone();
+    let (mut meta, reason) = (pod.meta.clone(), condition.given_reason());
     let marked = pod.condition(DISRUPTION_TARGET).filter(|it| it.status == ConditionStatus::True);
-    if marked.is_none_or(|it| it.reason.as_deref() != condition.given_reason()) {
+    if marked.is_none_or(|it| it.reason.as_deref() != reason) {
         meta = writer.patch(&meta, ConditionPatch::status_patch(&[condition]).if_unchanged()).await?;
     }
-    writer.delete(&meta, Deletion::default().if_unchanged()).await
+    let is_deleted = writer.delete(&meta, Deletion::default().if_unchanged()).await?;
+    if is_deleted {
+        writer.report(|| info!(pod = %meta.key(), reason, "evicted a pod"));
+    }
+    Ok(is_deleted)
 }

@@ -26,7 +26,7 @@ use tonic::{Code, Status};
 use tower::util::BoxCloneService;
 use tower::{Layer, ServiceExt, service_fn};
 
-use super::tunnel;
+use super::{CommonArgs, tunnel};
 use crate::admin::MAX_RESPONSE_BYTES;
 use crate::cli::output::plain;
 use crate::server::auth::ServerTls;
@@ -49,6 +49,31 @@ pub struct ClusterConnection {
     pub ring: RingView,
 }
 
+/// A connection to some replica, which is made anew after a call has failed. So a watch outlasts a replica, and a token.
+pub struct AdminSession<'a> {
+    flags: &'a CommonArgs,
+    client: Option<AdminApiClient>,
+}
+
+impl<'a> AdminSession<'a> {
+    pub async fn start(flags: &'a CommonArgs, cluster: &ClusterConnection) -> Result<Self> {
+        Ok(Self { flags, client: Some(cluster.admin().await?) })
+    }
+
+    pub async fn call<T>(
+        &mut self,
+        call: impl AsyncFnOnce(&mut AdminApiClient) -> Result<tonic::Response<T>, Status>,
+    ) -> Result<T> {
+        let mut client = match self.client.take() {
+            Some(client) => client,
+            None => self.flags.open().await?.admin().await?,
+        };
+        let response = call(&mut client).await.map_err(failure)?;
+        self.client = Some(client);
+        Ok(response.into_inner())
+    }
+}
+
 /// The kubeconfig's user.
 struct UserCredentials {
     tls: ClientConfig,
@@ -56,6 +81,17 @@ struct UserCredentials {
 }
 
 impl ClusterConnection {
+    /// The name of the controller that `--controller` means, or an empty one for all. An operator's controller may be
+    /// called what is an alias in shoal, so the ring's own names come first.
+    pub fn controller(&self, flag: Option<&str>, aliases: &[(&str, &str)]) -> String {
+        let wanted = flag.unwrap_or_default();
+        let is_run = |name: &str| {
+            self.ring.members.iter().flat_map(|it| &it.controllers).any(|it| it.as_str() == name)
+        };
+        let aliased = aliases.iter().find(|(alias, _)| *alias == wanted && !is_run(wanted));
+        aliased.map_or(wanted, |(_, name)| name).to_owned()
+    }
+
     /// The first member that answers, directly or through a port-forward.
     pub async fn admin(&self) -> Result<AdminApiClient> {
         let (ring, credentials) = (&self.ring.ring, &UserCredentials::of(&self.config).await?);

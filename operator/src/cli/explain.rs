@@ -1,33 +1,64 @@
 //! `shoal explain`: how an object is doing, down to its children.
 
-use anyhow::Result;
-use shoal_proto::v1::{ExplainRequest, Explanation};
+use std::time::Duration;
 
-use super::connect::failure;
-use super::object::ObjectArgs;
+use anyhow::Result;
+use shoal_proto::v1::{ExplainRequest, ExplainResponse, Explanation, Key};
+
+use super::connect::AdminSession;
+use super::object::{ObjectArgs, PerObject};
+use super::watch::{Query, WatchFlag};
 use super::{CommonArgs, warn_of_unreachable};
 use crate::cli::output::plain;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    object: ObjectArgs,
+    objects: ObjectArgs,
+    #[command(flatten)]
+    watch: WatchFlag,
     #[command(flatten)]
     common: CommonArgs,
 }
 
-pub async fn run(Args { object, common }: Args) -> Result<()> {
+struct ExplainQuery<'a> {
+    admin: AdminSession<'a>,
+    keys: PerObject<Key>,
+}
+
+pub async fn run(Args { objects, watch, common }: Args) -> Result<()> {
     let cluster = common.open().await?;
-    let key = Some(object.key(&cluster.client).await?);
-    let response =
-        cluster.admin().await?.explain(ExplainRequest { key }).await.map_err(failure)?.into_inner();
-    common.output.print(&response, |response| {
-        let mut lines = vec![response.verdict.clone(), String::new()];
-        lines.extend(response.object.iter().flat_map(tree));
-        Vec::from_iter(lines.iter().map(|line| plain(line.trim_end()))).join("\n")
-    })?;
-    warn_of_unreachable(&response.unreachable);
-    Ok(())
+    let keys = objects.keys(&cluster.client).await?;
+    let admin = AdminSession::start(&common, &cluster).await?;
+    watch.print(ExplainQuery { admin, keys }, common.output).await
+}
+
+impl Query for ExplainQuery<'_> {
+    type Answer = PerObject<ExplainResponse>;
+
+    const POLL: Duration = Duration::from_secs(2);
+
+    async fn ask(&mut self) -> Result<Self::Answer> {
+        let mut responses = Vec::new();
+        for key in &self.keys.items {
+            let request = ExplainRequest { key: Some(key.clone()) };
+            responses.push(self.admin.call(async |admin| admin.explain(request).await).await?);
+        }
+        Ok(self.keys.answered_by(responses))
+    }
+
+    fn text(&self, responses: &Self::Answer) -> String {
+        let text = |response: &ExplainResponse| {
+            let mut lines = vec![response.verdict.clone(), String::new()];
+            lines.extend(response.object.iter().flat_map(tree));
+            Vec::from_iter(lines.iter().map(|line| plain(line.trim_end()))).join("\n")
+        };
+        Vec::from_iter(responses.items.iter().map(text)).join("\n\n")
+    }
+
+    fn warn(&self, responses: &Self::Answer) {
+        warn_of_unreachable(responses.items.iter().flat_map(|it| &it.unreachable));
+    }
 }
 
 fn tree(object: &Explanation) -> Vec<String> {

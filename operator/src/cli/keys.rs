@@ -1,13 +1,14 @@
 //! `shoal keys`: what the controllers are doing with each key.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use jiff::Timestamp;
 use shoal_proto::v1::{KeyState, KeyStatus, ListKeysRequest, ListKeysResponse};
 
-use super::connect::failure;
+use super::connect::AdminSession;
 use super::object::SYNTHETIC;
+use super::watch::{Query, WatchFlag};
 use super::{CommonArgs, warn_of_unreachable};
 use crate::admin::human_duration;
 use crate::cli::output::table;
@@ -37,50 +38,82 @@ pub struct Args {
     #[arg(long, value_name = "COUNT", default_value_t = 1000)]
     limit: u32,
     #[command(flatten)]
+    watch: WatchFlag,
+    #[command(flatten)]
     common: CommonArgs,
 }
 
-pub async fn run(args: Args) -> Result<()> {
-    let mut admin = args.common.open().await?.admin().await?;
+struct KeysQuery<'a> {
+    admin: AdminSession<'a>,
+    request: ListKeysRequest,
+    limit: u32,
+    is_only_failing: bool,
+}
+
+pub async fn run(args: Args, aliases: &[(&str, &str)]) -> Result<()> {
+    let cluster = args.common.open().await?;
     let named = args
         .state
         .iter()
         .filter_map(|it| KeyState::from_str_name(&format!("KEY_STATE_{}", it.to_uppercase())));
-    let mut request = ListKeysRequest {
-        controller: args.controller.unwrap_or_default(),
-        namespace: args.namespace.filter(|_| !args.all_namespaces).unwrap_or_default(),
-        states: named.chain(args.failing.then_some(KeyState::Failing)).map(Into::into).collect(),
-        ..ListKeysRequest::default()
+    let query = KeysQuery {
+        admin: AdminSession::start(&args.common, &cluster).await?,
+        request: ListKeysRequest {
+            controller: cluster.controller(args.controller.as_deref(), aliases),
+            namespace: args.namespace.filter(|_| !args.all_namespaces).unwrap_or_default(),
+            states: named.chain(args.failing.then_some(KeyState::Failing)).map(Into::into).collect(),
+            ..ListKeysRequest::default()
+        },
+        limit: if args.limit == 0 { u32::MAX } else { args.limit },
+        is_only_failing: args.failing,
     };
-    let (limit, mut all) = (if args.limit == 0 { u32::MAX } else { args.limit }, ListKeysResponse::default());
-    loop {
-        request.page_size = limit - all.keys.len() as u32;
-        let page = admin.list_keys(request.clone()).await.map_err(failure)?.into_inner();
-        all.keys.extend(page.keys);
-        for missing in page.unreachable {
-            if all.unreachable.iter().all(|it| it.identity != missing.identity) {
-                all.unreachable.push(missing);
+    args.watch.print(query, args.common.output).await
+}
+
+impl Query for KeysQuery<'_> {
+    type Answer = ListKeysResponse;
+
+    const POLL: Duration = Duration::from_secs(2);
+
+    async fn ask(&mut self) -> Result<ListKeysResponse> {
+        let mut all = ListKeysResponse::default();
+        loop {
+            let request = ListKeysRequest {
+                page_size: self.limit - all.keys.len() as u32,
+                page_token: all.next_page_token,
+                ..self.request.clone()
+            };
+            let page = self.admin.call(async |admin| admin.list_keys(request).await).await?;
+            all.keys.extend(page.keys);
+            for missing in page.unreachable {
+                if all.unreachable.iter().all(|it| it.identity != missing.identity) {
+                    all.unreachable.push(missing);
+                }
+            }
+            (all.total, all.next_page_token) = (page.total, page.next_page_token);
+            if all.next_page_token.is_empty() || all.keys.len() >= self.limit as usize {
+                return Ok(all);
             }
         }
-        (all.total, all.next_page_token) = (page.total, page.next_page_token);
-        if all.next_page_token.is_empty() || all.keys.len() >= limit as usize {
-            break;
+    }
+
+    fn text(&self, all: &ListKeysResponse) -> String {
+        match all.keys.is_empty() {
+            true if self.is_only_failing => "No key is failing.".into(),
+            true => "No key matches.".into(),
+            false => table(
+                ["KIND", "OBJECT", "CONTROLLER", "OWNER", "STATE", "FAILURES", "NEXT", "ERROR"],
+                all.keys.iter().map(row),
+            ),
         }
-        request.page_token.clone_from(&all.next_page_token);
     }
-    args.common.output.print(&all, |all| match all.keys.is_empty() {
-        true if args.failing => "No key is failing.".into(),
-        true => "No key matches.".into(),
-        false => table(
-            ["KIND", "OBJECT", "CONTROLLER", "OWNER", "STATE", "FAILURES", "NEXT", "ERROR"],
-            all.keys.iter().map(row),
-        ),
-    })?;
-    if !all.next_page_token.is_empty() {
-        eprintln!("These are the first {} of {}; --limit=0 lists all.", all.keys.len(), all.total);
+
+    fn warn(&self, all: &ListKeysResponse) {
+        if !all.next_page_token.is_empty() {
+            eprintln!("These are the first {} of {}; --limit=0 lists all.", all.keys.len(), all.total);
+        }
+        warn_of_unreachable(&all.unreachable);
     }
-    warn_of_unreachable(&all.unreachable);
-    Ok(())
 }
 
 fn row(status: &KeyStatus) -> [String; 8] {

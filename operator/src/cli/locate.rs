@@ -1,17 +1,24 @@
 //! `shoal locate`: which replica reconciles an object. It reads the Leases, and needs no replica.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use serde::Serialize;
+use shoal_proto::v1::Key;
 use shoal_shard::{Epoch, Identity, Partition};
 
 use super::CommonArgs;
-use super::object::ObjectArgs;
+use super::object::{ObjectArgs, PerObject};
+use super::shards::RingQuery;
+use super::watch::{Query, WatchFlag};
 use crate::cli::output::table;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    object: ObjectArgs,
+    objects: ObjectArgs,
+    #[command(flatten)]
+    watch: WatchFlag,
     #[command(flatten)]
     common: CommonArgs,
 }
@@ -24,22 +31,41 @@ struct Location {
     epoch: Option<Epoch>,
 }
 
-pub async fn run(Args { object, common }: Args) -> Result<()> {
+struct LocateQuery {
+    ring: RingQuery,
+    keys: PerObject<Key>,
+}
+
+pub async fn run(Args { objects, watch, common }: Args) -> Result<()> {
     let cluster = common.open().await?;
-    let key = object.key(&cluster.client).await?;
-    let partition = Partition::of(&key.group, &key.kind, &key.namespace, &key.name);
-    let owner = cluster.ring.owner(partition);
-    let location = Location {
-        partition,
-        owner: owner.map(|it| it.member.identity.clone()),
-        epoch: owner.map(|it| it.epoch),
-    };
-    common.output.print(&location, |location| {
-        let owner = location.owner.as_ref().map_or_else(|| "<none>".to_owned(), Identity::to_string);
-        let shown = object.object.unwrap_or_else(|| key.path());
-        table(
-            ["KIND", "OBJECT", "PARTITION", "OWNER"],
-            [[key.kind, shown, partition.index().to_string(), owner]],
-        )
-    })
+    let keys = objects.keys(&cluster.client).await?;
+    watch.print(LocateQuery { ring: cluster.into(), keys }, common.output).await
+}
+
+impl Query for LocateQuery {
+    type Answer = PerObject<Location>;
+
+    const POLL: Duration = RingQuery::POLL;
+
+    async fn ask(&mut self) -> Result<Self::Answer> {
+        let ring = self.ring.ask().await?;
+        let locate = |key: &Key| {
+            let partition = Partition::of(&key.group, &key.kind, &key.namespace, &key.name);
+            let owner = ring.owner(partition);
+            Location {
+                partition,
+                owner: owner.map(|it| it.member.identity.clone()),
+                epoch: owner.map(|it| it.epoch),
+            }
+        };
+        Ok(self.keys.answered_by(self.keys.items.iter().map(locate).collect()))
+    }
+
+    fn text(&self, locations: &Self::Answer) -> String {
+        let row = |(key, location): (&Key, &Location)| {
+            let owner = location.owner.as_ref().map_or_else(|| "<none>".to_owned(), Identity::to_string);
+            [key.kind.clone(), key.path(), location.partition.index().to_string(), owner]
+        };
+        table(["KIND", "OBJECT", "PARTITION", "OWNER"], self.keys.items.iter().zip(&locations.items).map(row))
+    }
 }

@@ -1,5 +1,6 @@
 //! The commands that every shoal program has, one module each, and how they print.
 
+mod arguments;
 mod completions;
 mod connect;
 mod drain;
@@ -14,10 +15,13 @@ mod run;
 pub mod shards;
 mod signals;
 mod tunnel;
+mod watch;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use shoal_proto::v1::Unreachable;
+use shoal_shard::RingError;
 
+pub use self::arguments::subcommand_first;
 pub use self::completions::CompletionsArgs;
 use self::connect::ClusterConnection;
 pub use self::run::ReplicaFlags;
@@ -45,14 +49,14 @@ pub enum AdminCommand {
 }
 
 impl AdminCommand {
-    /// Runs it, and prints what it finds.
-    pub async fn run(self) -> Result<()> {
+    /// Runs it, and prints what it finds. `aliases` has pairs of a controller's other name and its name.
+    pub async fn run(self, aliases: &[(&str, &str)]) -> Result<()> {
         match self {
             Self::Explain(args) => explain::run(args).await,
-            Self::Keys(args) => keys::run(args).await,
+            Self::Keys(args) => keys::run(args, aliases).await,
             Self::Shards(args) => shards::run(args).await,
             Self::Locate(args) => locate::run(args).await,
-            Self::Reconcile(args) => reconcile::run(args).await,
+            Self::Reconcile(args) => reconcile::run(args, aliases).await,
             Self::Drain(args) => drain::run(args, true).await,
             Self::Undrain(args) => drain::run(args, false).await,
         }
@@ -72,8 +76,21 @@ struct CommonArgs {
 impl CommonArgs {
     async fn open(&self) -> Result<ClusterConnection> {
         let (config, client) = (self.target.config().await?, self.target.client().await?);
-        let ring = shoal_shard::inspect(client.clone(), &self.target.ring()?).await?;
+        let ring =
+            shoal_shard::inspect(client.clone(), &self.target.ring()?).await.map_err(with_viewer_advice)?;
         Ok(ClusterConnection { config, client, ring })
+    }
+}
+
+/// The ring's own advice is for replicas. A caller who followed it could write the Leases, and so pose as one.
+pub fn with_viewer_advice(error: RingError) -> anyhow::Error {
+    match error {
+        RingError::Forbidden { verb, namespace, message } => anyhow!(
+            "not allowed to {verb} Leases in namespace {namespace}; bind the ClusterRole shoal-viewer to this user \
+             there, or a Role that may list Leases and get rings.shoal.dev (the API server said: {})",
+            plain(&message)
+        ),
+        error => error.into(),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use kube::core::discovery::v2::APIGroupDiscovery;
+use serde::ser::{Serialize, SerializeMap, Serializer};
 use shoal_proto::v1::Key;
 
 /// The group of the keys that stand for a decision, and not for an object.
@@ -9,14 +10,38 @@ pub const SYNTHETIC: &str = "shoal.dev";
 
 #[derive(clap::Args)]
 pub struct ObjectArgs {
-    /// The object's kind, as kubectl takes it: deployment, rs, widgets.example.com; or KIND/NAME
+    /// The objects' kind, as kubectl takes it: deployment, rs, widgets.example.com; or KIND/NAME
     kind: String,
-    /// The object; without NS, in the namespace of -n or of the kubeconfig
+    /// The objects; without NS, in the namespace of -n or of the kubeconfig. After a KIND/NAME, more of those.
     #[arg(value_name = "NS/NAME")]
-    pub object: Option<String>,
-    /// The object's namespace
+    objects: Vec<String>,
+    /// The objects' namespace
     #[arg(short, long, value_name = "NAMESPACE")]
     namespace: Option<String>,
+}
+
+/// Something about each object that was named. As in kubectl, it is printed as `items` if several were.
+pub struct PerObject<T> {
+    pub items: Vec<T>,
+    is_list: bool,
+}
+
+impl<T> PerObject<T> {
+    /// The answers about these objects.
+    pub fn answered_by<A>(&self, items: Vec<A>) -> PerObject<A> {
+        PerObject { items, is_list: self.is_list }
+    }
+}
+
+impl<T: Serialize> Serialize for PerObject<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if let ([item], false) = (&self.items[..], self.is_list) {
+            return item.serialize(serializer);
+        }
+        let mut list = serializer.serialize_map(Some(1))?;
+        list.serialize_entry("items", &self.items)?;
+        list.end()
+    }
 }
 
 struct ResolvedKind {
@@ -26,25 +51,36 @@ struct ResolvedKind {
 }
 
 impl ObjectArgs {
-    pub async fn key(&self, client: &kube::Client) -> Result<Key> {
-        let (wanted, object) = match (&self.object, self.kind.split_once('/')) {
-            (Some(object), _) => (&*self.kind, &**object),
-            (None, Some(both)) => both,
-            (None, None) => bail!("name the object too, as in `{0} NS/NAME` or `{0}/NAME`", self.kind),
-        };
+    pub async fn keys(&self, client: &kube::Client) -> Result<PerObject<Key>> {
+        let named = self.kinds_and_objects()?;
         let (core, others) =
             tokio::try_join!(client.list_core_api_versions_aggregated(), client.list_api_groups_aggregated())
                 .context("cannot ask the API server for its kinds")?;
-        if let Some(kind) = core.items.iter().chain(&others.items).find_map(|group| find_kind(group, wanted))
-        {
-            return kind.key(object, self.namespace.as_deref(), client.default_namespace());
+        let key = |&(wanted, object): &(&str, &str)| {
+            let found = core.items.iter().chain(&others.items).find_map(|group| find_kind(group, wanted));
+            match (found, wanted.split_once('.')) {
+                (Some(kind), _) => kind.key(object, self.namespace.as_deref(), client.default_namespace()),
+                (None, Some((kind, SYNTHETIC))) => Ok(Key::new(SYNTHETIC, kind, "", object)),
+                (None, _) => bail!(
+                    "the API server has no kind {wanted:?}; `kubectl api-resources` lists those that it has"
+                ),
+            }
+        };
+        Ok(PerObject { items: named.iter().map(key).collect::<Result<_>>()?, is_list: named.len() > 1 })
+    }
+
+    fn kinds_and_objects(&self) -> Result<Vec<(&str, &str)>> {
+        let Self { kind, objects, .. } = self;
+        if kind.contains('/') {
+            let all = std::iter::once(kind).chain(objects);
+            return all
+                .map(|it| {
+                    it.split_once('/').with_context(|| format!("{it:?} is not KIND/NAME, as {kind:?} is"))
+                })
+                .collect();
         }
-        match wanted.split_once('.') {
-            Some((kind, SYNTHETIC)) => Ok(Key::new(SYNTHETIC, kind, "", object)),
-            _ => bail!(
-                "the API server has no kind {wanted:?}; `kubectl api-resources` lists those that it has"
-            ),
-        }
+        ensure!(!objects.is_empty(), "name the object too, as in `{kind} NS/NAME` or `{kind}/NAME`");
+        Ok(objects.iter().map(|object| (&**kind, &**object)).collect())
     }
 }
 

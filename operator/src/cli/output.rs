@@ -14,16 +14,30 @@ pub enum OutputFormat {
     Table,
     /// For programs
     Json,
+    /// The same fields as in JSON
+    Yaml,
 }
 
 impl OutputFormat {
     /// Prints `value` to standard output.
     pub fn print<T: Serialize>(self, value: &T, as_text: impl FnOnce(&T) -> String) -> Result<()> {
-        let text = match self {
+        emit(&self.render(value, as_text)?).map(drop)
+    }
+
+    /// `value` in this format, without a final newline.
+    pub(super) fn render<T: Serialize>(
+        self,
+        value: &T,
+        as_text: impl FnOnce(&T) -> String,
+    ) -> Result<String> {
+        Ok(match self {
             Self::Table => as_text(value),
             Self::Json => serde_json::to_string(value)?,
-        };
-        emit(&text).map(drop)
+            Self::Yaml => {
+                let text = serde_saphyr::to_string(&serde_json::to_value(value)?)?;
+                text.strip_suffix('\n').unwrap_or(&text).to_owned()
+            }
+        })
     }
 }
 

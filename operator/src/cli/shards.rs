@@ -5,62 +5,58 @@ use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use shoal_shard::{KcmHolder, MemberView, RingView};
+use shoal_shard::{KcmHolder, MemberView, RingId, RingView};
 
 use super::CommonArgs;
 use super::connect::ClusterConnection;
-use crate::cli::output::{OutputFormat, emit, plain, table};
-
-/// Each member renews once a second, so a watch of the Leases would bring no less traffic.
-const POLL: Duration = Duration::from_millis(500);
+use super::watch::{Query, WatchFlag};
+use crate::cli::output::{plain, table};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Go on, and print the ring again whenever it changes
-    #[arg(short, long)]
-    watch: bool,
+    #[command(flatten)]
+    watch: WatchFlag,
     #[command(flatten)]
     common: CommonArgs,
 }
 
+pub(super) struct RingQuery {
+    client: kube::Client,
+    ring: RingId,
+    /// What was read when the connection was made, which is the first answer.
+    first: Option<RingView>,
+}
+
 pub async fn run(Args { watch, common }: Args) -> Result<()> {
-    let ClusterConnection { client, mut ring, .. } = common.open().await?;
-    if !watch {
-        return common.output.print(&ring, report);
+    watch.print(RingQuery::from(common.open().await?), common.output).await
+}
+
+impl From<ClusterConnection> for RingQuery {
+    fn from(ClusterConnection { client, ring, .. }: ClusterConnection) -> Self {
+        Self { client, ring: ring.ring.clone(), first: Some(ring) }
     }
-    let mut failing = false;
-    loop {
-        let text = match common.output {
-            OutputFormat::Json => serde_json::to_string(&ring)?,
-            OutputFormat::Table => format!("{:.0}\n{}\n", Timestamp::now(), report(&ring)),
-        };
-        if !emit(&text)? {
-            return Ok(());
-        }
-        let shown = without_renewal_times(&ring);
-        while without_renewal_times(&ring) == shown {
-            tokio::time::sleep(POLL).await;
-            let read = shoal_shard::inspect(client.clone(), &ring.ring).await;
-            if let (Err(error), false) = (&read, failing) {
-                eprintln!("warning: {}; trying again", plain(&error.to_string()));
+}
+
+impl Query for RingQuery {
+    type Answer = RingView;
+
+    /// Each member renews once a second, so a watch of the Leases would bring no less traffic.
+    const POLL: Duration = Duration::from_millis(500);
+
+    async fn ask(&mut self) -> Result<RingView> {
+        match self.first.take() {
+            Some(ring) => Ok(ring),
+            None => {
+                shoal_shard::inspect(self.client.clone(), &self.ring).await.map_err(super::with_viewer_advice)
             }
-            failing = read.is_err();
-            ring = read.unwrap_or(ring);
         }
     }
-}
 
-/// All but the times of renewal.
-fn without_renewal_times(ring: &RingView) -> RingView {
-    let mut ring = ring.clone();
-    ring.members.iter_mut().for_each(|member| member.renewed = None);
-    ring
-}
-
-fn report(ring: &RingView) -> String {
-    let mut lines = vec![members(ring), String::new()];
-    lines.extend(notes(ring).iter().map(|note| plain(note)));
-    lines.join("\n")
+    fn text(&self, ring: &RingView) -> String {
+        let mut lines = vec![members(ring), String::new()];
+        lines.extend(notes(ring).iter().map(|note| plain(note)));
+        lines.join("\n")
+    }
 }
 
 /// The table of members.

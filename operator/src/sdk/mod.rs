@@ -16,7 +16,7 @@ use shoal_actors::{ControllerDefinition, Options, RingId, Runtime, RuntimeError}
 
 use crate::cli::ReplicaFlags;
 use crate::cli::stop_requested;
-use crate::cli::{AdminCommand, CompletionsArgs};
+use crate::cli::{AdminCommand, CompletionsArgs, subcommand_first};
 
 /// A program that runs controllers on a ring of its own. It never holds kube-controller-manager's Lease.
 ///
@@ -131,7 +131,9 @@ impl Operator {
     }
 
     async fn run_command<Flags: Args>(self, finish: impl FnOnce(Self, Flags) -> Self) -> Result<()> {
-        let matches = self.command_line::<Flags>().get_matches();
+        let program = self.command_line::<Flags>();
+        let arguments = subcommand_first(&program, std::env::args_os());
+        let matches = program.get_matches_from(arguments);
         let flags = || Flags::from_arg_matches(matches.subcommand().map_or(&matches, |(_, flags)| flags));
         match Command::from_arg_matches(&matches)? {
             Command::Run(run) => finish(self, flags()?).run(*run).await,
@@ -140,7 +142,7 @@ impl Operator {
                 let Self { name, controllers, .. } = finish(self, flags()?);
                 print(&rbac::objects(name, &args.ring()?, controllers)?)
             }
-            Command::Admin(command) => command.run().await,
+            Command::Admin(command) => command.run(&[]).await,
             Command::Completions(args) => args.print(self.command_line::<Flags>()),
         }
     }

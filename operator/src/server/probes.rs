@@ -1,38 +1,99 @@
-//! `/healthz`, `/readyz` and `/metrics`.
+//! `/healthz`, `/readyz`, `/metrics` and `/metrics/slis`.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::State;
 use axum::routing::get;
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
 use shoal_actors::RuntimeHandle;
 
 use crate::server;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
+/// One probe. Its `path` is also the `type` label of its metrics.
+#[derive(Clone, Copy)]
+struct Probe {
+    path: &'static str,
+    name: &'static str,
+    check: fn(&RuntimeHandle) -> Result<(), String>,
+}
+
+const PROBES: [Probe; 3] = [
+    Probe { path: "healthz", name: "controllers", check: RuntimeHandle::liveness },
+    Probe { path: "livez", name: "controllers", check: RuntimeHandle::liveness },
+    Probe { path: "readyz", name: "replica", check: RuntimeHandle::readiness },
+];
+
+/// Answers the probes, and keeps the health metrics that every Kubernetes component has.
+struct Health {
+    runtime: RuntimeHandle,
+    registry: Registry,
+    is_passing: Family<[(&'static str, &'static str); 2], Gauge>,
+    results: Family<[(&'static str, &'static str); 3], Counter>,
+}
+
 pub async fn serve(listener: std::net::TcpListener, routes: Router) -> std::io::Result<Infallible> {
     server::accept(listener, |socket, permit| server::http(socket, permit, routes.clone(), ())).await
 }
 
 pub fn routes(runtime: RuntimeHandle) -> Router {
-    let ready = get(async |State(runtime): State<RuntimeHandle>| answer(runtime.readiness()));
-    let alive = get(async |State(runtime): State<RuntimeHandle>| answer(runtime.liveness()));
-    let metrics =
-        async |State(runtime): State<RuntimeHandle>| ([(CONTENT_TYPE, OPEN_METRICS)], runtime.metrics());
-    Router::new()
-        .route("/healthz", alive.clone())
-        .route("/livez", alive)
-        .route("/readyz", ready)
-        .route("/metrics", get(metrics))
-        .with_state(runtime)
+    let open_metrics = |render: fn(&Health) -> String| {
+        get(async move |State(health): State<Arc<Health>>| ([(CONTENT_TYPE, OPEN_METRICS)], render(&health)))
+    };
+    let mut routes = Router::new()
+        .route("/metrics", open_metrics(|health| health.runtime.metrics()))
+        .route("/metrics/slis", open_metrics(Health::metrics));
+    for probe in PROBES {
+        let answer = async move |State(health): State<Arc<Health>>| health.answer(probe);
+        routes = routes.route(&format!("/{}", probe.path), get(answer));
+    }
+    routes.with_state(Arc::new(Health::new(runtime)))
 }
 
-fn answer(check: Result<(), String>) -> (StatusCode, String) {
-    match check {
-        Ok(()) => (StatusCode::OK, "ok\n".into()),
-        Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
+impl Health {
+    fn new(runtime: RuntimeHandle) -> Self {
+        let (mut registry, is_passing, results) = (Registry::default(), Family::default(), Family::default());
+        registry.register("kubernetes_healthcheck", "Whether a probe would pass now", is_passing.clone());
+        registry.register("kubernetes_healthchecks", "Probes that were answered", results.clone());
+        let health = Self { runtime, registry, is_passing, results };
+        for probe in PROBES {
+            for has_passed in [true, false] {
+                health.results_of(probe, has_passed);
+            }
+        }
+        health
+    }
+
+    fn results_of(&self, probe: Probe, has_passed: bool) -> Counter {
+        let status = if has_passed { "success" } else { "error" };
+        self.results.get_or_create_owned(&[("name", probe.name), ("status", status), ("type", probe.path)])
+    }
+
+    fn answer(&self, probe: Probe) -> (StatusCode, String) {
+        let result = (probe.check)(&self.runtime);
+        self.results_of(probe, result.is_ok()).inc();
+        match result {
+            Ok(()) => (StatusCode::OK, "ok\n".into()),
+            Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")),
+        }
+    }
+
+    fn metrics(&self) -> String {
+        for Probe { path, name, check } in PROBES {
+            let is_passing = check(&self.runtime).is_ok();
+            self.is_passing.get_or_create(&[("name", name), ("type", path)]).set(is_passing.into());
+        }
+        let mut text = String::new();
+        // Writing to a `String` cannot fail.
+        let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
+        text
     }
 }

@@ -14,6 +14,8 @@ type ValueTable = BTreeMap<[String; 3], String>;
 
 #[derive(Default)]
 pub(super) struct MetricValues {
+    /// By resource, for every pod.
+    pub(super) default_usage: Map<String, Value>,
     pub(super) usage: ValueTable,
     pub(super) custom: ValueTable,
     pub(super) external: ValueTable,
@@ -26,11 +28,22 @@ fn values_of(table: &ValueTable, namespace: &str, name: &str) -> Map<String, Val
     rows.map(|([_, what, _], value)| (what.clone(), value.as_str().into())).collect()
 }
 
+/// What a pod says of itself in annotations such as `sandbox.shoal.dev/cpu-usage`.
+fn annotated_usage(pod: &Pod) -> impl Iterator<Item = (String, Value)> {
+    pod.metadata.annotations.iter().flatten().filter_map(|(key, value)| {
+        let resource = key.strip_prefix("sandbox.shoal.dev/")?.strip_suffix("-usage")?;
+        Some((resource.into(), value.trim().into()))
+    })
+}
+
 impl MetricValues {
     pub(super) fn usage(&self, namespace: &str, pods: &[Pod]) -> Vec<Value> {
         let item = |pod: &Pod| {
             let name = pod.metadata.name.as_deref()?;
-            let usage = Some(values_of(&self.usage, namespace, name)).filter(|usage| !usage.is_empty())?;
+            let mut usage = self.default_usage.clone();
+            usage.extend(values_of(&self.usage, namespace, name));
+            usage.extend(annotated_usage(pod));
+            let usage = Some(usage).filter(|usage| !usage.is_empty())?;
             let spec = pod.spec.as_ref()?;
             let sidecars = spec.init_containers.iter().flatten().filter(|it| it.restart_policy.is_some());
             let containers = spec.containers.iter().chain(sidecars);

@@ -48,6 +48,8 @@ pub(super) struct KcmElector {
     held: Option<(Incarnation, Instant)>,
     /// Its last incarnation was part of the hold, and this one is about to be.
     is_changing_slot: bool,
+    /// The log last said that the ring holds the Lease.
+    is_logged_as_held: bool,
     read_at: Instant,
     /// When to write, unless another renews the Lease first.
     write_at: Instant,
@@ -89,6 +91,7 @@ impl KcmElector {
             known: None,
             held: None,
             is_changing_slot: false,
+            is_logged_as_held: false,
             read_at: now,
             write_at: now,
             outdated_at: now,
@@ -184,6 +187,10 @@ impl KcmElector {
     fn extend_hold(&mut self, renewed_after: Instant) {
         let until = self.safe_until().max(Some(renewed_after + self.term));
         self.held = hold_in(self.stored()).and_then(|kcm_hold| kcm_hold.id).zip(until);
+        if self.held.is_some() && !self.is_logged_as_held {
+            self.is_logged_as_held = true;
+            tracing::info!("the ring holds kube-controller-manager's Lease, so shoal is in charge");
+        }
         self.is_changing_slot = false;
     }
 
@@ -208,6 +215,14 @@ impl KcmElector {
         let kcm_hold = hold_in(stored.as_ref());
         if kcm_hold.and_then(|kcm_hold| kcm_hold.id) != self.kcm_hold() {
             self.held = None;
+        }
+        if kcm_hold.is_none() && std::mem::take(&mut self.is_logged_as_held) {
+            match stored.as_ref().map(|stored| &stored.content) {
+                Some(LeaseContent::Kcm(KcmLease::Free)) => {
+                    tracing::info!("kube-controller-manager's Lease is released")
+                }
+                _ => tracing::warn!("the ring has lost kube-controller-manager's Lease"),
+            }
         }
         let since = |holder: &HoldingMember| match self.holders.get(&holder.slot.incarnation) {
             Some(&(renewal, since)) if renewal == holder.renewal => since,

@@ -64,7 +64,7 @@ async fn with_kcm_flags(args: &Args) -> Result<(Args, Vec<&'static str>)> {
         }
         None => flags.without_files(cluster_version(&client).await?)?,
     };
-    let own = Vec::from_iter(run::normalize_flags(std::env::args_os()).skip(2));
+    let own = Vec::from_iter(crate::command_line().into_iter().skip(2));
     let command = Args::augment_args(clap::Command::new("shoal check").no_binary_name(true));
     // Of other repeated flags the last counts, but these lists would be joined.
     if command.clone().try_get_matches_from(&own)?.value_source("controllers")

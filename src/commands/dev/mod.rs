@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::api::Api;
-use shoal_sandbox::{Manifest, Sandbox, eventually};
+use shoal_sandbox::{Manifest, Metrics, Sandbox, eventually};
 use shoal_shard::{Partition, RingId, RingView};
 
 use shoal_operator::internal::{members, stop_requested, table};
@@ -19,6 +19,8 @@ use self::workload::Workload;
 
 const SAMPLE: &str = include_str!("../../../examples/shop.yaml");
 const REPLICAS: usize = 3;
+/// What a container uses until its pod is annotated with more.
+const IDLE_USAGE: [(&str, &str); 2] = [("cpu", "10m"), ("memory", "32Mi")];
 const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
@@ -50,6 +52,8 @@ async fn host(manifests: &[Manifest], exit_when_ready: bool) -> Result<()> {
     let sandbox = Sandbox::builder().zones(&["a", "b", "c"]).csi(true).shoal_image(program).start().await?;
     println!("Installing shoal as a StatefulSet of {REPLICAS} replicas...");
     install::apply(&sandbox).await?;
+    let metrics = Metrics::start(&sandbox).await?;
+    IDLE_USAGE.iter().for_each(|(resource, value)| metrics.set_default_usage(resource, value));
     tokio::select! {
         result = show(&sandbox, manifests, exit_when_ready) => result,
         never = install::stand_by(&sandbox) => match never {},
@@ -152,6 +156,10 @@ fn suggest(sandbox: &Sandbox, workloads: &[Workload]) -> Result<()> {
         println!("  {shoal} explain deployment {namespace}/{name}");
         println!("  kubectl -n {namespace} scale deployment {name} --replicas=10");
         println!("  kubectl -n {namespace} rollout restart deployment {name}");
+        println!("  kubectl -n {namespace} autoscale deployment {name} --min=3 --max=10");
+        println!(
+            "  kubectl -n {namespace} annotate pods --all sandbox.shoal.dev/cpu-usage=200m    # feigns load"
+        );
     }
     if let Some(replica) = sandbox.nodes().process(NAMESPACE, "shoal-0") {
         println!(

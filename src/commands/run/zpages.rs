@@ -8,7 +8,7 @@ use super::Args;
 use super::controller_flags::{command, matches, raw};
 
 pub fn of_this_process(gates: FeatureGates) -> Result<ZPages> {
-    let words = std::env::args_os().skip(2).map(|word| word.to_string_lossy().into_owned());
+    let words = crate::command_line().into_iter().skip(2).map(|word| word.to_string_lossy().into_owned());
     let (command, matches) = (command::<Args>(), matches(command::<Args>(), words)?);
     let flags = command
         .get_arguments()

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use shoal_actors::KubernetesVersion;
 use shoal_controllers::features::BASELINE;
-use shoal_operator::internal::{ClusterFlags, emit, plain};
+use shoal_operator::internal::{ClusterFlags, emit, plain, with_viewer_advice};
 use shoal_shard::kcm_lease::{HAND_BACK, HAND_OVER};
 use shoal_shard::{KcmHolder, RingId, RingView, inspect};
 use tokio::time::{sleep, timeout};
@@ -132,7 +132,7 @@ pub async fn hand_back(args: Args) -> Result<()> {
 impl Args {
     async fn connect(&self) -> Result<(kube::Client, RingView)> {
         let client = self.target.client().await?;
-        Ok((client.clone(), inspect(client, &self.target.ring()?).await?))
+        Ok((client.clone(), inspect(client, &self.target.ring()?).await.map_err(with_viewer_advice)?))
     }
 
     /// Prints the report of a dry run with the replicas' flags, and returns its objections.

@@ -112,6 +112,16 @@ impl Cluster {
         self.replicas.lock().iter().filter(running).cloned().collect()
     }
 
+    /// Waits until some replica, running or not, has logged a line with all of `parts`.
+    pub async fn wait_for_log(&self, parts: &[&str]) -> Result<()> {
+        until(&format!("a log line with {parts:?}"), async || {
+            let logs = String::from_iter(self.replicas.lock().iter().map(|replica| replica.log()));
+            ensure!(logs.lines().any(|line| parts.iter().all(|part| line.contains(part))));
+            Ok(())
+        })
+        .await
+    }
+
     /// Sends SIGTERM to every replica, and waits for each to exit with success.
     pub async fn stop_ring(&self) -> Result<()> {
         let replicas = self.replicas();

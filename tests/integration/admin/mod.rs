@@ -3,6 +3,7 @@
 mod access;
 mod commands;
 mod explain;
+mod habits;
 mod limits;
 mod secure;
 mod tunnel;
@@ -28,6 +29,9 @@ async fn the_admin_api_and_its_commands() -> Result<()> {
             report_outcome("quota", explain::names_the_quota(&cluster)).await,
             report_outcome("children", explain::follows_children(&cluster)).await,
             report_outcome("keys", commands::keys(&cluster)).await,
+            report_outcome("habits", habits::work(&cluster)).await,
+            report_outcome("no rights", habits::a_caller_without_rights_is_sent_to_the_viewer_role(&cluster))
+                .await,
             report_outcome("drain", commands::drain(&cluster)).await,
             report_outcome("callers", access::callers(&cluster)).await,
             report_outcome("secure port", secure::port(&cluster)).await,

@@ -28,6 +28,7 @@ async fn approved_requests_are_signed() -> Result<()> {
     let flags = flags.each_ref().map(String::as_str);
     cluster.start_ring(1, &flags).await?;
     every_key_hash_and_subject_is_signed(&cluster).await?;
+    cluster.wait_for_log(&["signed a certificate", "two-blocks", SIGNER]).await?;
     a_half_replaced_ca_stops_only_the_signer(&cluster, &flags, &key).await
 }
 

@@ -71,6 +71,9 @@ async fn a_silent_node_is_drained_and_may_come_back(cluster: &Cluster) -> Result
     cluster.wait_for::<Node>("", "flaky", "/spec/taints", Value::Null).await?;
     wait_for_condition(cluster, NS, "patient", ["Ready", "status", "True"]).await?;
     cluster.wait_gone::<Pod>(NS, "brief").await?;
+    cluster.wait_for_log(&["node=flaky", &format!("added=[\"{UNREACHABLE}:NoExecute\"]")]).await?;
+    cluster.wait_for_log(&["node=flaky", "added=[]", UNREACHABLE]).await?;
+    cluster.wait_for_log(&["evicted a pod", "default/brief", "DeletionByTaintManager"]).await?;
     ensure!(cluster.get::<Pod>(NS, "patient").await?["metadata"]["deletionTimestamp"].is_null());
     Ok(())
 }

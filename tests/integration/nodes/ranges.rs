@@ -49,5 +49,8 @@ async fn no_range_is_given_twice_while_replicas_die_or_freeze() -> Result<()> {
     cluster.wait_for_event("default", "late", "CIDRNotAvailable").await?;
     let freed = cluster.get::<Node>("", "n-0").await?["spec"]["podCIDR"].take();
     cluster.delete::<Node>("", "n-0").await?;
+    cluster
+        .wait_for_log(&["gave a node its pod ranges", "node=late", freed.as_str().unwrap_or("none")])
+        .await?;
     cluster.wait_for::<Node>("", "late", "/spec/podCIDR", freed).await.map(drop)
 }

@@ -44,6 +44,8 @@ async fn a_rollout_is_one_trace_across_replicas_and_protocols() -> Result<()> {
         }
     }
 
+    spans_follow_the_conventions(cluster, &story)?;
+
     let trace = String::from_iter(story[0].1.trace_id.iter().map(|byte| format!("{byte:02x}")));
     for replica in cluster.replicas() {
         let log = replica.log();
@@ -71,6 +73,37 @@ async fn a_rollout_is_one_trace_across_replicas_and_protocols() -> Result<()> {
     ensure!(replica.metric("rest_client_request_duration_seconds_count").await? > 0.0);
 
     a_silent_collector_holds_nothing_up(cluster).await
+}
+
+fn spans_follow_the_conventions(cluster: &Cluster, story: &[(Otlp, Span)]) -> Result<()> {
+    let span = |name: &str| story.iter().map(|it| &it.1).find(|it| it.name == name).context(name.to_owned());
+    let number = |span: &Span, name: &str| match span
+        .attributes
+        .iter()
+        .find(|it| it.key == name)?
+        .value
+        .clone()?
+        .value?
+    {
+        any_value::Value::IntValue(number) => Some(number),
+        _ => None,
+    };
+    let (created, server) = (span("POST pods")?, cluster.admin().config().cluster_url);
+    assert_eq!(number(created, "http.response.status_code"), Some(201));
+    assert_eq!(number(created, "server.port"), server.port_u16().map(i64::from));
+    assert_eq!([text(created, "server.address"), text(created, "error.type")], [server.host(), None]);
+    let url = format!("https://{}/api/v1/namespaces/shop/pods", server.authority().context("host")?);
+    ensure!(text(created, "url.full").is_some_and(|it| it.starts_with(&url)), "{created:?}");
+    for (name, attribute) in [
+        ("Deployment changed", "k8s.deployment.name"),
+        ("reconcile replicaset-controller", "k8s.replicaset.name"),
+        ("DELETE pods", "k8s.pod.name"),
+    ] {
+        let span = span(name)?;
+        ensure!(text(span, attribute).is_some_and(|it| it.starts_with("web-")), "{span:?}");
+        assert_eq!(text(span, "k8s.namespace.name"), Some("shop"));
+    }
+    Ok(())
 }
 
 /// Rolls a new Deployment on to a second image, and returns that rollout's spans once they form one tree.

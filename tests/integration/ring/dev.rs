@@ -3,6 +3,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::autoscaling::v2::HorizontalPodAutoscaler;
 use kube::api::{Api, Patch};
 use kube::config::Kubeconfig;
 use serde_json::json;
@@ -26,7 +27,20 @@ async fn dev_rolls_out_the_sample_and_exits() -> Result<()> {
 async fn dev_serves_a_users_manifest_until_interrupted() -> Result<()> {
     let dir = tempfile::tempdir()?;
     let manifest = dir.path().join("app.json");
-    std::fs::write(&manifest, shoal_harness::deployment("mine", 2).to_string())?;
+    let mut app = shoal_harness::deployment("mine", 2);
+    app["spec"]["template"]["metadata"]["annotations"] = json!({"sandbox.shoal.dev/cpu-usage": "300m"});
+    let metric = |name, value| {
+        let target = json!({"type": "AverageValue", "averageValue": value});
+        json!({"type": "Resource", "resource": {"name": name, "target": target}})
+    };
+    let autoscaler = json!({
+        "apiVersion": "autoscaling/v2", "kind": "HorizontalPodAutoscaler", "metadata": {"name": "mine"},
+        "spec": {
+            "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": "mine"},
+            "maxReplicas": 3, "metrics": [metric("cpu", "100m"), metric("memory", "1Gi")],
+        },
+    });
+    std::fs::write(&manifest, app.to_string())?;
     let mut command = shoal();
     command.args(["dev", "-f"]).arg(&manifest);
     let dev = Process::spawn(command, shoal_sandbox::Output::Log(dir.path().join("log")))?;
@@ -50,6 +64,16 @@ async fn dev_serves_a_users_manifest_until_interrupted() -> Result<()> {
     let config =
         kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(kubeconfig)?, &Default::default()).await?;
     let client = kube::Client::try_from(config)?;
+    let autoscalers = Api::<HorizontalPodAutoscaler>::namespaced(client.clone(), "default");
+    autoscalers.create(&Default::default(), &serde_json::from_value(autoscaler)?).await?;
+    until("the autoscaler to see the annotated and the idle usage", async || {
+        let status = json!(autoscalers.get("mine").await?.status);
+        let usage =
+            [0, 1].map(|index| &status["currentMetrics"][index]["resource"]["current"]["averageValue"]);
+        ensure!(status["desiredReplicas"] == 3 && usage[0] == "300m" && usage[1].is_string(), "{status}");
+        Ok(())
+    })
+    .await?;
     let sets = Api::<StatefulSet>::namespaced(client.clone(), "kube-system");
     for (replicas, expected) in [(4, "shoal-0 shoal-1 shoal-2 shoal-3"), (0, "shoal-node-0"), (1, "shoal-0")]
     {

@@ -42,7 +42,13 @@ async fn shoal_and_stock_kcm_take_turns() -> Result<()> {
             &json!({"spec": {"leaseDurationSeconds": 1}}),
         )
         .await?;
+    cluster.wait_for_log(&["the ring holds kube-controller-manager's Lease"]).await?;
+    let taken = json!({"spec": {"holderIdentity": "another", "leaseDurationSeconds": 1}});
+    cluster.patch::<Lease>("kube-system", "kube-controller-manager", &taken).await?;
+    cluster.wait_for_log(&["the ring has lost kube-controller-manager's Lease"]).await?;
     scale(&cluster, 3).await?;
+    assert_eq!(replica.log().matches("shoal is in charge").count(), 2);
+    cluster.wait_for_log(&["acquired partitions", "count="]).await?;
     let since = Timestamp::now();
     let _standby = cluster.start_standby_kcm(&[]).await?;
     scale(&cluster, 4).await?;
@@ -52,6 +58,7 @@ async fn shoal_and_stock_kcm_take_turns() -> Result<()> {
     );
 
     cluster.stop_ring().await?;
+    cluster.wait_for_log(&["kube-controller-manager's Lease is released"]).await?;
     scale(&cluster, 5).await?;
     assert_eq!((cluster.created("pods", "default")?, cluster.created("replicasets", "default")?), (5, 1));
     Ok(())

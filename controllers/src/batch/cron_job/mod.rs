@@ -24,6 +24,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use parking_lot::Mutex;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use shoal_actors::{
     Cache, Controller, ControllerDefinition, Deletion, Error, Event, Failure, Meta, Object, Propagation,
     ReconcileRequest, RequestError, Setup, Verb, Writer,
@@ -51,6 +52,8 @@ struct CronJobs {
     jobs: Cache<Job>,
     starts_seen: Arc<Mutex<SeenStarts>>,
     local: TimeZone,
+    /// How late Jobs are created.
+    skew: Histogram,
 }
 
 /// What a reconcile hands to the next one.
@@ -91,8 +94,15 @@ impl CronJobs {
                 keys.extend(change.sides().filter_map(|job| controller_key(&owners, &job.meta)));
             }
         });
-        Self { crons, jobs, starts_seen, local: local_zone() }
+        let (skew, help) = (skew_histogram(), "Time from a scheduled start to the creation of its Job");
+        setup.metrics().register("cronjob_controller_job_creation_skew_duration_seconds", help, skew.clone());
+        Self { crons, jobs, starts_seen, local: local_zone(), skew }
     }
+}
+
+/// The buckets are KCM's, as Kubernetes declares the metric stable.
+fn skew_histogram() -> Histogram {
+    Histogram::new(exponential_buckets(1.0, 2.0, 10))
 }
 
 /// The process's zone. `TZ` works even where the system has no zone data.
@@ -134,7 +144,7 @@ impl Controller for CronJobs {
 
         // Old Jobs are cleared even if the new one is refused: they may be what fills the quota.
         let started = match start {
-            Some(start) => run(&cron, &start, &mut status, writer).await,
+            Some(start) => run(&cron, &start, &mut status, &self.skew, writer).await,
             None => Ok(()),
         };
         writer.update_status(&cron, &status).await?;
@@ -149,6 +159,7 @@ async fn run(
     cron: &Object<CronJob>,
     start: &ScheduledJob,
     status: &mut CronJobStatus,
+    skew: &Histogram,
     writer: &Writer,
 ) -> Result<(), Error> {
     let body = start.body(cron)?;
@@ -171,6 +182,7 @@ async fn run(
         &cron.meta,
         Event::normal("SuccessfulCreate", format!("Created job {}", job.meta.name)),
     );
+    writer.report(|| skew.observe(job.meta.created.duration_since(start.time).as_secs_f64()));
     status.active.push((&job.meta).into());
     status.last_schedule_time = Some(start.time);
     Ok(())

@@ -17,6 +17,7 @@
 mod backoff;
 mod counts;
 mod indexes;
+mod metrics;
 mod outcome;
 mod plan;
 mod pod;
@@ -26,7 +27,7 @@ mod tests;
 pub(super) mod view;
 
 use std::collections::{BTreeMap, HashSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use shoal_actors::{
     Absent, Cache, Controller, ControllerDefinition, Error, Failure, Key, Meta, Patch, ReconcileRequest,
@@ -34,6 +35,7 @@ use shoal_actors::{
 };
 use tracing::debug;
 
+use self::metrics::{JobMetrics, SyncKind};
 use self::plan::JobPlan;
 use self::pod::is_tracked;
 use self::view::{Job, SHORT_OF_PODS};
@@ -65,6 +67,7 @@ struct Jobs {
     pods: Cache<Pod>,
     namespaces: Cache<NamespaceView>,
     gates: FeatureGates,
+    metrics: JobMetrics,
 }
 
 #[derive(Debug)]
@@ -113,7 +116,7 @@ impl Jobs {
             };
             keys.extend(concerned.iter().map(|job| job.meta.key()));
         });
-        Self { jobs, pods, namespaces, gates }
+        Self { jobs, pods, namespaces, gates, metrics: JobMetrics::new(setup.metrics()) }
     }
 }
 
@@ -175,7 +178,12 @@ impl Controller for Jobs {
         match plan {
             Plan::Nothing => Ok(()),
             Plan::Claim(claims) => Ok(claims.execute(writer).await?),
-            Plan::Sync(progress) => sync_job(*progress, writer).await,
+            Plan::Sync(progress) => {
+                let (kind, began) = (SyncKind::of(&progress), Instant::now());
+                let result = sync_job(*progress, &self.metrics, writer).await;
+                writer.report(|| self.metrics.count_sync(&kind, result.is_ok(), began.elapsed()));
+                result
+            }
             Plan::Release(pods) => Ok(release(writer, &pods).await?),
             Plan::ReleaseOrphans(key, pods) => {
                 let mut by_job = BTreeMap::<_, Vec<_>>::new();
@@ -213,7 +221,7 @@ async fn release_orphans(writer: &Writer, pods: &[PodRef], job: &Absent) -> Resu
     release(writer, pods).await
 }
 
-async fn sync_job(progress: JobPlan, writer: &Writer) -> Result<(), Error> {
+async fn sync_job(progress: JobPlan, metrics: &JobMetrics, writer: &Writer) -> Result<(), Error> {
     let may_defer = progress.may_defer();
     let JobPlan { job, create, mut status, events, release, stop, requeue, failure_backoff } = progress;
     if let Some(time) = requeue {
@@ -244,6 +252,7 @@ async fn sync_job(progress: JobPlan, writer: &Writer) -> Result<(), Error> {
             }
             written => written?,
         };
+        writer.report(|| metrics.count_status(&job, &status));
         events.into_iter().for_each(|event| writer.record_event(&job.meta, event));
     }
     let released =

@@ -14,6 +14,19 @@ const BACKOFF_LIMIT_EXCEEDED: &str = "BackoffLimitExceeded";
 const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
 const MAX_FAILED_INDEXES_EXCEEDED: &str = "MaxFailedIndexesExceeded";
 const FAILED_INDEXES: &str = "FailedIndexes";
+const SUCCESS_POLICY: &str = "SuccessPolicy";
+const COMPLETIONS_REACHED: &str = "CompletionsReached";
+
+/// Every reason for which [`evaluate`] lets a Job fail.
+pub const FAILURE_REASONS: [&str; 5] = [
+    POD_FAILURE_POLICY,
+    BACKOFF_LIMIT_EXCEEDED,
+    DEADLINE_EXCEEDED,
+    MAX_FAILED_INDEXES_EXCEEDED,
+    FAILED_INDEXES,
+];
+/// Every reason for which it lets one succeed.
+pub const SUCCESS_REASONS: [&str; 2] = [SUCCESS_POLICY, COMPLETIONS_REACHED];
 
 /// A condition as Jobs have them, with a probe time.
 pub fn condition(kind: &str, holds: bool, reason: &str, message: &str, now: Timestamp) -> Condition {
@@ -50,9 +63,9 @@ pub fn evaluate(spec: &JobSpec, counts: &PodCounts, is_overdue: bool, now: Times
     } else if failed_indexes > 0 && failed_indexes.saturating_add(counts.succeeded) >= completions {
         failure(FAILED_INDEXES, "Job has failed indexes")
     } else if let Some(rule) = met_success_rule(spec, &counts.completed_indexes) {
-        success("SuccessPolicy", &format!("Matched rules at index {rule}"))
+        success(SUCCESS_POLICY, &format!("Matched rules at index {rule}"))
     } else if has_completions(spec, counts) {
-        success("CompletionsReached", "Reached expected number of succeeded pods")
+        success(COMPLETIONS_REACHED, "Reached expected number of succeeded pods")
     } else {
         None
     }

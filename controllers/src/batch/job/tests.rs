@@ -414,6 +414,7 @@ fn finalizers_go_from_pods_that_nothing_will_count() {
     for (job, list, expected) in cases {
         let controller = Jobs {
             gates: FeatureGates::default(),
+            metrics: JobMetrics::new(&mut Default::default()),
             jobs: job.into_iter().map(object).collect(),
             pods: pods(list).into_iter().collect(),
             namespaces: Cache::default(),
@@ -488,7 +489,8 @@ fn counts_are_exact_wherever_a_reconcile_is_interrupted() {
 
 fn plan_in(minor: u16, job: Value, list: &str) -> Result<Plan, Error> {
     let (jobs, pods) = (Cache::from_iter([object(job)]), pods(list).into_iter().collect());
-    let controller = Jobs { jobs, pods, namespaces: Cache::default(), gates: FeatureGates::default() };
+    let (gates, metrics) = (FeatureGates::default(), JobMetrics::new(&mut Default::default()));
+    let controller = Jobs { jobs, pods, namespaces: Cache::default(), gates, metrics };
     let request = ReconcileRequest::new(controller.jobs.all()[0].meta.key(), time(NOW));
     controller.plan(&request.on(shoal_actors::KubernetesVersion::v1(minor)), ())
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use shoal_actors::{Cache, Controller, ControllerDefinition, Error, Object, ReconcileRequest, Verb, Writer};
+use tracing::{info, warn};
 
 use super::authority::Authority;
 use super::policy::Signer;
@@ -25,7 +26,7 @@ pub fn definition(settings: &Settings) -> Option<ControllerDefinition> {
         ControllerDefinition::new("certificatesigningrequest-signing-controller", move |setup| {
             setup.requires::<Csr>(&[Verb::UPDATE_STATUS]);
             if let Some(error) = authorities.values().find_map(|it| it.load().err()) {
-                tracing::warn!(%error, "a signing CA is unusable, so its requests wait; mend its files");
+                warn!(%error, "a signing CA is unusable, so its requests wait; mend its files");
             }
             CsrSigner { requests: setup.reconciles(), authorities, longest }
         });
@@ -71,16 +72,16 @@ impl Controller for CsrSigner {
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
         let Some((csr, step)) = plan else { return Ok(()) };
         let mut answered = csr.json()?;
-        match step {
+        match &step {
             Step::Fail(violation) => {
-                add_condition(&mut answered, "Failed", "SignerValidationFailure", &violation)
+                add_condition(&mut answered, "Failed", "SignerValidationFailure", violation)
             }
             Step::Issue(authority, lifetime) => {
                 // No watch event shows that the files were fixed, so retry within a minute.
                 let issuer = authority
                     .load()
                     .map_err(|cause| Error::new(cause).retry_within(Duration::from_mins(1)))?;
-                let pem = issuer.issue(&csr.request()?, &csr.usages(), lifetime, Timestamp::now())?;
+                let pem = issuer.issue(&csr.request()?, &csr.usages(), *lifetime, Timestamp::now())?;
                 answered["status"]["certificate"] = BASE64_STANDARD.encode(pem).into();
             }
         }
@@ -89,6 +90,11 @@ impl Controller for CsrSigner {
             Ok(())
         };
         writer.update_subresource(&csr, "status", answer).await?;
+        let (signer, user) = (&csr.spec.signer_name, &csr.spec.username);
+        writer.report(|| match step {
+            Step::Issue(..) => info!(?signer, ?user, "signed a certificate"),
+            Step::Fail(violation) => info!(?signer, ?user, ?violation, "refused to sign a certificate"),
+        });
         Ok(())
     }
 }

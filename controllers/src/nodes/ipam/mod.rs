@@ -18,7 +18,7 @@ use shoal_actors::{
     Cache, Controller, ControllerDefinition, Error, Event, Key, LeaseRecord, Meta, Object, Patch, Reader,
     ReconcileRequest, RequestError, Uid, Verb, Writer,
 };
-use tracing::warn;
+use tracing::{info, warn};
 
 use self::ranges::PodRanges;
 use super::{ACCOUNT, NodeRef};
@@ -154,11 +154,13 @@ impl Controller for NodeIpam {
 
 async fn assign_ranges(writer: &Writer, node: &Meta, ranges: &[IpNet]) -> Result<(), RequestError> {
     let patch = Patch::merge(json!({"spec": {"podCIDR": ranges.first(), "podCIDRs": ranges}}));
-    writer.patch(node, patch).await.map(drop).inspect_err(|error| {
+    writer.patch(node, patch).await.inspect_err(|error| {
         if !error.is_routine() {
             writer.record_event(node, status_event(node, "CIDRAssignmentFailed"));
         }
-    })
+    })?;
+    writer.report(|| info!(node = %node.name, ?ranges, "gave a node its pod ranges"));
+    Ok(())
 }
 
 fn status_event(node: &Meta, reason: &'static str) -> Event {

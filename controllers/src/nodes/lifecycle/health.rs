@@ -142,6 +142,7 @@ pub struct NodePatch {
     pub patch: Value,
     /// Whether it removes the taint that the API server gives to every new node.
     pub registers: bool,
+    pub taints: taints::TaintChange,
 }
 
 impl Inputs<'_> {
@@ -240,5 +241,6 @@ fn edit(node: &Object<Node>, time: Timestamp) -> Option<NodePatch> {
     if wanted != *node.spec.taints {
         patch.insert("spec".into(), json!({"taints": wanted}));
     }
-    (!patch.is_empty()).then(|| NodePatch { patch: patch.into(), registers })
+    let taints = taints::TaintChange::between(&node.spec.taints, &wanted);
+    (!patch.is_empty()).then(|| NodePatch { patch: patch.into(), registers, taints })
 }

@@ -10,6 +10,7 @@
 //! - records `RegisteredNode` once for each node, and not at every start.
 
 mod health;
+mod metrics;
 mod taints;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,8 @@ use shoal_actors::{
 use tracing::{info, warn};
 
 use self::health::{Heartbeats, LiveLease, NodeHealth};
+use self::metrics::EvictionCounter;
+use self::taints::TaintChange;
 use self::zones::EvictionLimiter;
 use super::{ACCOUNT, MonotonicNow, NodeRef, NodeSettings, node_of};
 use crate::Settings;
@@ -68,7 +71,8 @@ pub fn definition(settings: &Settings) -> ControllerDefinition {
         let unhealthy = setup.tracks_first_seen::<Node>("unhealthy", |node| zones::facts(node));
         setup.shares_memory();
         let lease_namespace = LEASE_NAMESPACE.into();
-        NodeLifecycle { settings, nodes, pods, leases, lease_namespace, heartbeats, unhealthy }
+        let evictions = EvictionCounter::new(setup);
+        NodeLifecycle { settings, nodes, pods, leases, lease_namespace, heartbeats, unhealthy, evictions }
     })
     .account(ACCOUNT)
     .event_source("node-controller")
@@ -87,6 +91,7 @@ struct NodeLifecycle {
     heartbeats: Heartbeats,
     /// The table of [`zones::facts`].
     unhealthy: FirstSeen,
+    evictions: EvictionCounter,
 }
 
 #[derive(Debug)]
@@ -153,7 +158,7 @@ impl Controller for NodeLifecycle {
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
         match plan {
             Plan::Node(plan) => Ok(update_node(*plan, writer).await?),
-            Plan::Zones(plan) => Ok(evict(plan, writer).await?),
+            Plan::Zones(plan) => Ok(evict(plan, &self.evictions, writer).await?),
             Plan::Gone(node) => {
                 if let Some(node) = node {
                     let message = format!("Node {0} event: Removing Node {0} from Controller", node.name);
@@ -171,7 +176,7 @@ async fn update_node(plan: health::Plan, writer: &Writer) -> Result<(), RequestE
     plan.requeue.into_iter().for_each(|delay| writer.requeue_after(delay));
     if let Some(mark_unknown) = plan.mark_unknown {
         writer.patch(&node, ConditionPatch::status_patch(&mark_unknown.conditions).if_unchanged()).await?;
-        info!(node = %node.name, "the node has fallen silent");
+        writer.report(|| info!(node = %node.name, "the node has fallen silent"));
         if mark_unknown.was_ready {
             let message = format!("Node {} status is now: NodeNotReady", node.name);
             writer.record_event(&node, Event::normal("NodeNotReady", message));
@@ -181,6 +186,7 @@ async fn update_node(plan: health::Plan, writer: &Writer) -> Result<(), RequestE
     let edit = async {
         let Some(edit) = plan.edit else { return Ok(()) };
         writer.patch(&node, Patch::merge(edit.patch).if_unchanged()).await?;
+        writer.report(|| edit.taints.log(&node));
         if edit.registers {
             let message = format!("Node {0} event: Registered Node {0} in Controller", node.name);
             writer.record_event(&node, Event::normal("RegisteredNode", message));
@@ -197,7 +203,7 @@ async fn update_node(plan: health::Plan, writer: &Writer) -> Result<(), RequestE
     marked.and(edited)
 }
 
-async fn evict(plan: zones::Plan, writer: &Writer) -> Result<(), RequestError> {
+async fn evict(plan: zones::Plan, evictions: &EvictionCounter, writer: &Writer) -> Result<(), RequestError> {
     // Count the taint against the rate limit even if the write fails, because it may have landed.
     writer.remember(plan.limiter);
     writer.share(&plan.shared);
@@ -207,7 +213,12 @@ async fn evict(plan: zones::Plan, writer: &Writer) -> Result<(), RequestError> {
     }
     let write = async |(node, taints): &(NodeRef, Vec<Taint>)| {
         let patch = Patch::merge(json!({"spec": {"taints": taints}}));
-        writer.patch(&node.meta, patch.if_unchanged()).await.map(drop)
+        writer.patch(&node.meta, patch.if_unchanged()).await?;
+        writer.report(|| {
+            TaintChange::between(&node.spec.taints, taints).log(&node.meta);
+            evictions.in_zone_of(node).inc_by(taints.iter().any(Taint::is_health_eviction).into());
+        });
+        Ok(())
     };
     in_parallel(plan.taints.iter().map(write)).await
 }

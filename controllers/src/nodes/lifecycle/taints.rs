@@ -1,6 +1,8 @@
 //! The taints that follow from a node's conditions.
 
 use jiff::Timestamp;
+use shoal_actors::Meta;
+use tracing::info;
 
 use crate::views::ConditionStatus;
 use crate::views::node::Node;
@@ -8,6 +10,33 @@ use crate::views::taint::{
     DISK_PRESSURE, MEMORY_PRESSURE, NETWORK_UNAVAILABLE, NO_EXECUTE, NO_SCHEDULE, NOT_READY, PID_PRESSURE,
     Taint, UNREACHABLE, UNSCHEDULABLE,
 };
+
+/// How a write changes a node's taints, each as `key:effect`.
+#[derive(Debug)]
+pub struct TaintChange {
+    added: Vec<String>,
+    removed: Vec<String>,
+}
+
+impl TaintChange {
+    pub fn between(old: &[Taint], new: &[Taint]) -> Self {
+        let only_in = |these: &[Taint], others: &[Taint]| {
+            these
+                .iter()
+                .filter(|it| !others.contains(it))
+                .map(|it| format!("{}:{}", it.key, it.effect))
+                .collect()
+        };
+        Self { added: only_in(new, old), removed: only_in(old, new) }
+    }
+
+    pub fn log(&self, node: &Meta) {
+        let Self { added, removed } = self;
+        if !(added.is_empty() && removed.is_empty()) {
+            info!(node = %node.name, ?added, ?removed, "changed a node's taints");
+        }
+    }
+}
 
 /// A `NoSchedule` taint, and the condition that calls for it.
 const BY_CONDITION: [(&str, &str, ConditionStatus); 6] = [

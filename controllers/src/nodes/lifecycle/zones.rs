@@ -123,7 +123,8 @@ pub fn eviction_inputs(node: &Object<Node>) -> ((&str, &str), Option<ConditionSt
     (zone(node), node.readiness(), is_tainted(node), node.meta.labels.get(EXCLUDED).is_some())
 }
 
-fn zone(node: &Object<Node>) -> (&str, &str) {
+/// The names of a node's region and zone.
+pub fn zone(node: &Object<Node>) -> (&str, &str) {
     let label = |old, new| node.meta.labels.get(old).or(node.meta.labels.get(new)).unwrap_or_default();
     (
         label("failure-domain.beta.kubernetes.io/region", "topology.kubernetes.io/region"),

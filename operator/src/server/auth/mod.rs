@@ -125,7 +125,14 @@ impl DelegatedAuth {
             return Ok(());
         }
         let name = user.username.as_deref().unwrap_or_default();
-        Err(AuthError::Forbidden(format!("user {name:?} may not {action}")))
+        let advice = match action {
+            AccessRequest::Read(_) => "; bind the ClusterRole shoal-viewer there, or a Role with that rule",
+            AccessRequest::Change(..) => {
+                "; bind the ClusterRole shoal-operator there, or a Role with that rule"
+            }
+            AccessRequest::Get(_) => "",
+        };
+        Err(AuthError::Forbidden(format!("user {name:?} may not {action}{advice}")))
     }
 }
 
