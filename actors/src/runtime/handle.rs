@@ -138,8 +138,7 @@ impl RuntimeHandle {
             metrics.cache_lag.get_or_create(&resource).set(informer.lag().as_secs_f64());
         }
         self.update_problem_metrics();
-        let controllers = self.startup.controllers.get().into_iter().flatten();
-        metrics.render(controllers.map(|controller| &controller.context.setup.metrics))
+        metrics.render(self.started().iter().map(|running| &running.context.setup.metrics))
     }
 
     fn update_problem_metrics(&self) {

@@ -71,6 +71,10 @@ fn summary(plan: &Plan) -> String {
     words.join(" ")
 }
 
+fn controller(crons: Cache<CronJob>, jobs: Cache<Job>) -> CronJobs {
+    CronJobs { crons, jobs, starts_seen: Arc::default(), local: TimeZone::UTC, skew: skew_histogram() }
+}
+
 #[test]
 fn the_latest_start_that_is_due_runs() {
     let cases = [
@@ -193,14 +197,7 @@ fn an_edit_starts_no_past_job_and_an_event_is_emitted_once() {
             .into_iter()
             .fold(ReconcileRequest::new(cron.meta.key(), minute(now)), ReconcileRequest::remembering);
         let (crons, jobs) = (Cache::from_iter([cron]), Cache::default());
-        let controller = CronJobs {
-            crons,
-            jobs,
-            starts_seen: Arc::default(),
-            local: TimeZone::UTC,
-            skew: skew_histogram(),
-        };
-        let (plan, next) = controller.plan(&request, ()).unwrap().unwrap();
+        let (plan, next) = controller(crons, jobs).plan(&request, ()).unwrap().unwrap();
         assert_eq!(summary(&plan), expected, "at {now}");
         memory = Some(next);
     }
@@ -221,14 +218,7 @@ fn an_edit_keeps_a_start_that_waits_for_a_running_job() {
             .into_iter()
             .fold(ReconcileRequest::new(cron.meta.key(), minute(now)), ReconcileRequest::remembering);
         let (crons, jobs) = (Cache::from_iter([cron]), Cache::from_iter([object(job(60, state))]));
-        let controller = CronJobs {
-            crons,
-            jobs,
-            starts_seen: Arc::default(),
-            local: TimeZone::UTC,
-            skew: skew_histogram(),
-        };
-        let (plan, next) = controller.plan(&request, ()).unwrap().unwrap();
+        let (plan, next) = controller(crons, jobs).plan(&request, ()).unwrap().unwrap();
         assert_eq!(summary(&plan), expected, "at {now}");
         memory = Some(next);
     }
