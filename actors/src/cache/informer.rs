@@ -299,7 +299,7 @@ impl Informer {
             sync_state.last_change =
                 if dated { sync_state.last_change.max(newest) } else { listing.revision };
             sync_state.synced_revision = listing.revision;
-            sync_state.synced_at = Some(listing.began);
+            (sync_state.synced_at, sync_state.listed_at) = (Some(listing.began), Some(Instant::now()));
             (sync_state.unlistable, sync_state.unserved) = (false, false);
         });
     }

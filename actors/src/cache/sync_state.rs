@@ -20,6 +20,8 @@ pub(crate) struct SyncState {
     pub last_change: Revision,
     /// The cache shows every change made before this moment. Unset until the first list.
     pub synced_at: Option<Instant>,
+    /// When the cache last got ahead by a list. Changes that undid each other before that may have reached no handler.
+    pub listed_at: Option<Instant>,
     /// Its lists keep failing, or it was discovered and is not served. Only the controllers that have a view of it
     /// wait for it.
     pub unlistable: bool,

@@ -5,7 +5,7 @@
 //! read settles the matter, where KCM's expectations would simply expire.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use shoal_shard::Revision;
 use tokio::time::timeout;
@@ -39,12 +39,18 @@ impl Expectations {
         }
     }
 
+    /// Whether a cache of something written was listed after `time`. If someone undid a write just then, as by deleting
+    /// what it created, the list shows no change that would trigger the key.
+    pub fn were_listed_since(&self, time: Instant) -> bool {
+        self.0.iter().any(|(informer, _)| informer.sync_state().listed_at >= Some(time))
+    }
+
     /// Returns once the caches show all of it.
-    pub async fn settle(self) {
+    pub async fn settle(&self) {
         let now = SyncTarget::now();
-        for (informer, expect) in self.0 {
+        for (informer, expect) in &self.0 {
             let shown = informer.wait_until(|sync_state| {
-                now.is_met(sync_state) || expect.is_shown(&informer, sync_state.synced_revision)
+                now.is_met(sync_state) || expect.is_shown(informer, sync_state.synced_revision)
             });
             if matches!(expect, Expectation::FullSync) || timeout(WATCH_TIMEOUT, shown).await.is_err() {
                 informer.sync_to(now).await;

@@ -45,6 +45,8 @@ pub(crate) type KeyMemory = Arc<dyn Any + Send + Sync>;
 #[derive(Default)]
 pub(crate) struct ReconcileEffects {
     pub expectations: Expectations,
+    /// When its first write was sent.
+    pub first_write: Option<Instant>,
     pub requeue: Option<Instant>,
     pub memory: Option<KeyMemory>,
     /// The JSON for the key's later owners.
@@ -290,6 +292,7 @@ impl Writer {
         read: Option<&Meta>,
         request: &Request,
     ) -> Result<Bytes, RequestError> {
+        self.effects.borrow_mut().first_write.get_or_insert_with(Instant::now);
         // If this future is dropped on the way, the write may still land.
         let mut pending = ExpectationGuard { writer: self, resource, expect: Some(Expectation::FullSync) };
         let response = self.live.send(request).await;

@@ -156,6 +156,11 @@ async fn run_reconcile(
         soft_state.memories.send_modify(|memories| memories.put(item.key.clone(), json, Instant::now()));
     }
     effects.expectations.settle().await;
+    // A failure is retried anyway, and must keep its back-off.
+    let is_unseen = effects.first_write.is_some_and(|sent| effects.expectations.were_listed_since(sent));
+    if is_unseen && result == ReconcileResult::Done {
+        effects.requeue = Some(Instant::now());
+    }
     let ReconcileEffects { requeue, memory, deferred, cooldown, .. } = effects;
     (RequeueDecision { result, requeue, memory, deferred, cooldown }, last)
 }

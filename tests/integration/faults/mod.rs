@@ -16,3 +16,4 @@ mod round;
 mod slow_webhook;
 mod soak;
 mod start;
+mod undone;

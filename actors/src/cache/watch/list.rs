@@ -34,6 +34,7 @@ impl Reflector {
         {
             self.informer.sync_state.send_modify(|sync_state| {
                 (sync_state.synced_revision, sync_state.synced_at) = (revision, Some(result.began));
+                sync_state.listed_at = Some(Instant::now());
                 (sync_state.unlistable, sync_state.unserved) = (false, false);
             });
             return Ok((ResourceVersion(revision.0.to_string()), true));
