@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 /// The fields that `Serialize` cannot be derived for, or would show as bare numbers.
-const SPELLED: [(&str, &str); 8] = [
+const SPELLED: [(&str, &str); 9] = [
     ("KeyStatus.state", "state"),
     ("KeyStatus.next_run", "time"),
     ("KeyStatus.running_since", "time"),
+    ("HistoryEntry.time", "time"),
     ("Outcome.at", "time"),
     ("Outcome.took", "duration"),
     ("Explanation.health", "health"),
@@ -18,7 +19,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=shoal");
     let mut compiler = protox::Compiler::new(["."])?;
     compiler.include_imports(true).include_source_info(true);
-    compiler.open_files(["admin", "mesh", "replica"].map(|name| format!("shoal/v1/{name}.proto")))?;
+    compiler.open_files(
+        ["admin", "diagnostics", "mesh", "replica"].map(|name| format!("shoal/v1/{name}.proto")),
+    )?;
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
 

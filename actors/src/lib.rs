@@ -16,6 +16,7 @@
 //! | `api` | HTTP, flow control and credentials |
 //! | `cache` | Informers, stores, discovery, the freshness barrier and the backlog |
 //! | `trace` | The spans of reconciles and requests |
+//! | `history` | What was written, and why |
 //! | `client` | [`Reader`], [`Writer`], held partitions, Events and dry runs |
 //! | `runtime` | The [`Controller`] trait, actors, work queues and supervision |
 //! | [`sdk`], `inspect` | Typed reconcilers, and reports for the admin API |
@@ -76,6 +77,7 @@ mod failpoints;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod fuzzing;
+mod history;
 #[doc(hidden)]
 pub mod inspect;
 mod metrics;

@@ -151,14 +151,18 @@ pub fn all(settings: &Settings) -> Vec<ControllerDefinition> {
         .map(ControllerDefinition::supports_dry_run)
         .chain(cloud::definitions(settings))
         .map(queues::named)
-        .map(|definition| following_version(definition, gates))
+        .map(|definition| built_in(definition, gates))
         .collect()
 }
 
-fn following_version(definition: ControllerDefinition, gates: FeatureGates) -> ControllerDefinition {
+/// Adds what holds for every built-in controller.
+fn built_in(definition: ControllerDefinition, gates: FeatureGates) -> ControllerDefinition {
     let gate = catalog::gate_of(definition.name());
     definition.with_setup_hooks(
-        |setup| setup.follows_version(features::BASELINE..=features::NEWEST),
+        |setup| {
+            setup.follows_version(features::BASELINE..=features::NEWEST);
+            setup.gives_reasons();
+        },
         move |setup| {
             gate.into_iter().for_each(|gate| setup.enabled_if(move |version| gates.at(version).has(gate)))
         },

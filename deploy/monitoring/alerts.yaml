@@ -81,6 +81,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.controller }} fails on {{ $value }} objects. See `shoal keys --failing`."
+      - alert: ShoalObjectsStuck
+        expr: max(shoal_problems{job="shoal"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Objects in the cluster are stuck, for {{ $value }} causes. `shoal status` lists them."
       - alert: ShoalQueueSlow
         expr: >-
           histogram_quantile(0.9, sum by (name, le) (rate(workqueue_queue_duration_seconds_bucket{job="shoal"}[5m]))) > 30

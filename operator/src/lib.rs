@@ -39,6 +39,7 @@
 mod admin;
 mod cli;
 mod config;
+mod diagnosis;
 mod sdk;
 mod server;
 mod telemetry;

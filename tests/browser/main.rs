@@ -4,7 +4,7 @@ mod driver;
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::ResourceQuota;
+use k8s_openapi::api::core::v1::{ResourceQuota, Service};
 use k8s_openapi::api::rbac::v1::ClusterRole;
 use serde_json::json;
 use shoal_harness::{Cluster, deployment, until};
@@ -41,6 +41,7 @@ async fn the_page_follows_the_ring_and_explains_on_a_click() -> Result<()> {
     browser.post("/url", json!({"url": format!("http://{address}/")})).await?;
     shows_shares(&browser, &[128, 128]).await?;
     browser.sees("#count", "No key is failing.").await?;
+    browser.sees("#stuck", "Nothing is stuck.").await?;
 
     let joining = cluster.start_replica("shoal-2", PATIENT)?;
     shows_shares(&browser, &[84, 86, 86]).await?;
@@ -51,9 +52,17 @@ async fn the_page_follows_the_ring_and_explains_on_a_click() -> Result<()> {
     browser.act("//tbody[@id='keys']//a[starts-with(., 'ReplicaSet shop/')]", "click", json!({})).await?;
     browser.sees("#verdict", "room in ResourceQuota shop/compute").await?;
     browser.sees("#tree", "pods: 1 of 1 in use").await?;
+    let lone = json!({"metadata": {"name": "checkout"}, "spec": {"selector": {"app": "storefornt"}, "ports": [{"port": 80}]}});
+    cluster.create::<Service>("shop", &lone).await?;
+    browser.sees("#stuck", "Causes: 2 of 2.").await?;
     if let Some(file) = std::env::var_os("SHOAL_SCREENSHOT") {
         std::fs::write(file, browser.screenshot().await?)?;
     }
+    browser.act("//input[@id='words']", "value", json!({"text": "QUOTA deploy"})).await?;
+    browser.sees("#stuck", "Causes: 1 of 2.").await?;
+    browser.act("//ol[@id='causes']//a[.='Deployment shop/storefront']", "click", json!({})).await?;
+    browser.sees("#verdict", "Deployment shop/storefront is stuck").await?;
+    browser.eval("document.getElementById('words').value = ''").await?;
     joining.stop(Signal::Term).await?;
     shows_shares(&browser, &[128, 128]).await?;
 
@@ -68,6 +77,7 @@ async fn the_page_follows_the_ring_and_explains_on_a_click() -> Result<()> {
     cluster.patch::<Deployment>("default", "odd/status", &failure).await?;
     browser.eval("location.hash = 'group=apps&kind=Deployment&namespace=default&name=odd'").await?;
     browser.sees("#verdict", HOSTILE).await?;
+    browser.sees("#causes", HOSTILE).await?;
     browser.act("//option[.='all']", "click", json!({})).await?;
     browser.act("//a[starts-with(., 'ClusterRole ') and contains(., '<img')]", "click", json!({})).await?;
     browser.sees("#verdict", &format!("ClusterRole {HOSTILE} is healthy.")).await?;

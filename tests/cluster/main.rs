@@ -67,6 +67,18 @@ fn one_of_three_control_planes_loses_power() -> Result<()> {
         .map(drop)
 }
 
+/// With `SHOAL_KUBELET_STATUSES=tests/integration/admin/kubelet-statuses.json` it also records what the kubelet reported.
+#[test]
+fn status_names_what_a_kubelet_reports() -> Result<()> {
+    let cluster = RealCluster::start("status")?;
+    cluster.sh("adopt")?;
+    let statuses = cluster.sh("status_names_real_faults")?;
+    if let Some(file) = std::env::var_os("SHOAL_KUBELET_STATUSES") {
+        std::fs::write(file, statuses)?;
+    }
+    Ok(())
+}
+
 #[test]
 fn conformance_scenarios_that_need_containers() -> Result<()> {
     let cluster = RealCluster::start("conformance")?;

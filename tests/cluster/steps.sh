@@ -205,6 +205,33 @@ stop_traffic() {
   grep -c ok traffic
 }
 
+cause_of() { shoal status -n faults -o json | jq -r --arg name "$1" '.problems[] | select(any(.objects[]; .name == $name)) | .cause'; }
+has_cause() { local cause && cause=$(cause_of "$1") && [[ $cause == *"$2"* ]] || { echo "$1: ${cause:-}" >&2 && return 1; }; }
+
+# Prints the last status of each kind that the kubelet gave each Deployment's pods.
+status_names_real_faults() {
+  kubectl create namespace faults >&2
+  kubectl -n faults get pods --watch -o json >pods.json &
+  kubectl -n faults apply -f /repo/tests/cluster/faults.yaml >&2
+  within 180 has_cause crash "container app to stop crashing: it exited with 3"
+  within 180 has_cause exit-zero "it exited with 0 (Completed)"
+  within 180 has_cause oom "it exited with 137 (OOMKilled)"
+  within 180 has_cause init "init container migrate to stop crashing: it exited with 7"
+  within 180 has_cause image "The image 127.0.0.1:1/missing:1 cannot be pulled"
+  within 180 has_cause secret 'secret "lgoin" not found) (did you mean login?)'
+  within 180 has_cause rejected "The kubelet on cp rejects pods (OutOfcpu"
+  within 180 has_cause unready "readiness probes"
+  within 60 prints 8 eval 'shoal status -n faults -o json | jq ".problems | length"'
+  kill $!
+  kubectl delete namespace faults >&2
+  within 120 prints "Nothing is stuck." shoal status
+  jq -s 'reduce .[] as {metadata: {labels: {$app}}, $status} ({};
+    ($status | (.initContainerStatuses // .containerStatuses)[0].state // {} | .waiting.reason // keys[0] // $status.reason) as $state |
+    if $state then .[$app][$state] = ($status | {phase, reason, message, conditions, containerStatuses, initContainerStatuses}) else . end) |
+    walk(objects |= (del(.ContainerCreating, .PodInitializing, .volumeMounts, .user, .resources, .allocatedResources, .containerID,
+      (.conditions[]? | select(.type != "Ready"))) | with_entries(select(.value != null))))' pods.json
+}
+
 drain() { kubectl drain "$1" --ignore-daemonsets --timeout=4m; }
 
 drain_moves_the_replica() {

@@ -8,9 +8,9 @@ const LAYERS: [(&str, &str); 3] = [
     ("shard", "ids placement tls gate events leases machine inspect peers membership sim deprecated"),
     (
         "actors",
-        "backoff digest failpoints metrics protobuf object api fuzzing cache trace client runtime sdk inspect deprecated",
+        "backoff digest failpoints metrics protobuf object api fuzzing cache trace history client runtime sdk inspect deprecated",
     ),
-    ("operator", "config telemetry server admin cli sdk"),
+    ("operator", "config telemetry server diagnosis admin cli sdk"),
 ];
 
 fn sources(path: PathBuf) -> Vec<PathBuf> {

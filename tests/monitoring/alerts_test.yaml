@@ -102,6 +102,8 @@ tests:
       - {series: 'rest_client_requests_total{job="shoal", instance="a", code="409"}', values: 0+10x30}
       - {series: 'rest_client_requests_total{job="shoal", instance="a", code="500"}', values: 0+10x30}
       - {series: 'shoal_cache_undecodable_total{job="shoal", instance="a"}', values: 0+10x30}
+      - {series: 'shoal_problems{job="shoal", instance="a"}', values: 0x30}
+      - {series: 'shoal_problems{job="shoal", instance="b"}', values: 2x30}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 25m
@@ -114,6 +116,7 @@ tests:
           - {labels: '{alertname="ShoalFlagsDiffer"}', value: 1}
           - {labels: '{alertname="ShoalStandingBy"}', value: 1}
           - {labels: '{alertname="ShoalKeysFailing"}', value: 1}
+          - {labels: '{alertname="ShoalObjectsStuck"}', value: 1}
           - {labels: '{alertname="ShoalQueueSlow"}', value: 1}
           - {labels: '{alertname="ShoalApiErrors"}', value: 1}
           - {labels: '{alertname="ShoalUndecodableObjects"}', value: 1}

@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::response::ListPage;
 use super::{Failure, RequestError, Verb};
 use crate::object::decode::{self, DecodeError, Encoded};
-use crate::object::{Key, Kind, Meta, Name, Namespace, Resource};
+use crate::object::{Key, Kind, Meta, Name, Namespace, Resource, Text};
 
 /// Objects per page of a list.
 pub(crate) const PAGE_SIZE: usize = 500;
@@ -71,6 +71,8 @@ pub(crate) struct Request {
     pub is_write: bool,
     /// In a dry run, the object that an update replaces.
     pub before: Option<Arc<Value>>,
+    /// Why a write is made.
+    pub reason: Option<Text>,
     /// What the request is about, in words.
     subject: String,
     pub uri: String,
@@ -95,6 +97,7 @@ impl Request {
             target: None,
             is_write: false,
             before: None,
+            reason: None,
             subject: path.to_owned(),
             uri: path.to_owned(),
             has_unsafe_segment: false,

@@ -18,7 +18,7 @@ use super::lag::LagEstimate;
 use super::{CachedObject, Store, SyncState, SyncTarget, UntypedChange};
 use crate::api::Representation;
 use crate::object::decode::{DecodeError, Encoded};
-use crate::object::{Kind, Meta, Name, Namespace, Resource};
+use crate::object::{Kind, Meta, Name, Namespace, Resource, UntypedObject};
 
 /// Changes that were applied together.
 pub(crate) type ChangeBatch = Arc<[UntypedChange]>;
@@ -91,6 +91,7 @@ impl Informer {
     }
 
     pub fn discovered(resource: Resource) -> Self {
+        let keeps_json = UntypedObject::suits(&resource);
         Self {
             served: RwLock::new(resource.clone()),
             is_gated: false,
@@ -100,8 +101,13 @@ impl Informer {
             store: Arc::default(),
             deletions: Arc::default(),
             view: None,
-            representation: Representation::Metadata,
-            decode: |resource, encoded| Ok(Arc::new(encoded.meta(resource)?)),
+            representation: if keeps_json { Representation::Json } else { Representation::Metadata },
+            decode: |resource, encoded| match encoded {
+                Encoded::Json(json) if UntypedObject::suits(resource) => {
+                    Ok(Arc::new(UntypedObject::slim(resource, json)?))
+                }
+                _ => Ok(Arc::new(encoded.meta(resource)?)),
+            },
             sync_state: watch::Sender::default(),
             sync_requests: watch::Sender::default(),
             lag: Mutex::default(),
@@ -240,6 +246,11 @@ impl Informer {
     /// Adds an object to an informer that no watch fills.
     pub fn seed(&self, entry: CachedObject) {
         self.apply(vec![StoreUpdate::Put(entry)], Revision(0));
+        self.mark_seeded();
+    }
+
+    /// Lets an informer that no watch fills count as synced.
+    pub fn mark_seeded(&self) {
         self.sync_state.send_modify(|sync_state| sync_state.synced_at = Some(Instant::now()));
     }
 

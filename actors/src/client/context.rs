@@ -5,6 +5,8 @@ use std::sync::Arc;
 use super::{EventQueue, GatedClient, RecordLeases};
 use crate::api::ServiceAccountToken;
 use crate::cache::{Backlog, DiscoveryWatcher, Informers, ReadSet};
+use crate::history::History;
+use crate::object::Text;
 
 /// The connections, caches and Event queue of one controller.
 pub(crate) struct ClientContext {
@@ -19,6 +21,12 @@ pub(crate) struct ClientContext {
     pub events: EventQueue,
     /// The component that its Events name as their source.
     pub event_source: &'static str,
+    /// The names under which its writes enter the history.
+    pub controller: Text,
+    pub replica: Text,
+    pub history: Arc<History>,
+    /// See [`Setup::gives_reasons`](crate::Setup::gives_reasons).
+    pub gives_reasons: bool,
 }
 
 impl ClientContext {

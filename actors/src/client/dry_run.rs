@@ -3,10 +3,11 @@
 //! No write is sent, not even as a server-side dry run. The values of Secrets are withheld from what is
 //! noted.
 
-use std::cell::RefCell;
 use std::fmt;
+use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::api::{Failure, Request, RequestError, Verb};
@@ -49,16 +50,16 @@ impl fmt::Display for PlannedWrite {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct DryRun(RefCell<Vec<PlannedWrite>>);
+#[derive(Clone, Default)]
+pub(crate) struct DryRun(Arc<Mutex<Vec<PlannedWrite>>>);
 
 impl DryRun {
     pub fn into_writes(self) -> Vec<PlannedWrite> {
-        self.0.into_inner()
+        std::mem::take(&mut self.0.lock())
     }
 
     pub fn response(&self, request: &Request) -> Result<Bytes, RequestError> {
-        let mut planned_writes = self.0.borrow_mut();
+        let mut planned_writes = self.0.lock();
         let (Some(target), true) = (&request.target, planned_writes.len() < MAX_WRITES) else {
             return Err(request.error(Failure::Refused, "the dry run ends here"));
         };

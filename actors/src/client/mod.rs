@@ -13,6 +13,7 @@ mod held_partition;
 mod lease_record;
 mod patch;
 mod reader;
+mod reason;
 mod request_span;
 mod scale;
 mod untyped;

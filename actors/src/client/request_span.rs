@@ -30,6 +30,8 @@ pub(super) fn end_span(
         ];
         attributes
             .extend((resends > 0).then(|| KeyValue::new("http.request.resend_count", i64::from(resends))));
+        attributes
+            .extend(request.reason.iter().map(|reason| KeyValue::new("shoal.reason", reason.to_string())));
         let code = outcome.map_or_else(|error| error.status, Some);
         attributes.extend(code.map(|it| KeyValue::new("http.response.status_code", i64::from(it.as_u16()))));
         // A conflict, for one, is how the protocol works, and no error.

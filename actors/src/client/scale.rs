@@ -71,7 +71,7 @@ impl Writer {
         }));
         let response = self.send(resource, Some(&scale.meta), &request).await?;
         let written = request.decode(&response, |json| decode::meta(resource, json));
-        self.expect_response(resource, None, written.as_ref().ok());
+        self.note_response(resource, None, &request, written.as_ref().ok());
         Ok(())
     }
 }

@@ -59,7 +59,7 @@ impl Writer {
     ) -> Result<(Meta, Value), RequestError> {
         let response = self.send(resource, read, request).await?;
         let meta = request.decode(&response, |json| decode::meta(resource, json));
-        self.expect_response(resource, read, meta.as_ref().ok());
+        self.note_response(resource, read, request, meta.as_ref().ok());
         Ok((meta?, request.parse(&response)?))
     }
 }

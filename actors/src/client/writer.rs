@@ -5,12 +5,12 @@
 //! expectation for the caches, even if its outcome is unknown or its future is dropped.
 
 use std::any::Any;
-use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -18,10 +18,11 @@ use tokio::time::sleep;
 
 use super::dry_run::DryRun;
 use super::expectations::{Expectation, Expectations};
+use super::reason::Reason;
 use super::{ClientContext, Deletion, Event, HeldPartition, Patch, PlannedWrite, Reader};
 use crate::api::{Failure, Representation, Request, RequestError};
 use crate::backoff::Backoff;
-use crate::object::{HasStatus, Kind, Meta, Namespace, Object, Resource, Whole, set_type};
+use crate::object::{HasStatus, Key, Kind, Meta, Namespace, Object, Resource, Whole, set_type};
 use crate::trace::SpanHandle;
 
 const DEFAULT_DEFERRAL: Duration = Duration::from_secs(5);
@@ -34,8 +35,11 @@ const CREATE_RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration:
 /// the caches show what was written. Calls may run concurrently.
 pub struct Writer {
     pub(super) live: Reader,
+    /// The key that is being reconciled.
+    pub(super) key: Key,
+    pub(super) reason: Option<Reason>,
     may_defer: bool,
-    effects: RefCell<ReconcileEffects>,
+    effects: Arc<Mutex<ReconcileEffects>>,
 }
 
 /// What one reconcile of a key hands to the next.
@@ -63,22 +67,45 @@ impl Writer {
     /// If the ring did not grant the partition, this is a dry run.
     pub(crate) fn new(
         context: Arc<ClientContext>,
+        key: Key,
         held: Arc<HeldPartition>,
         trace_span: SpanHandle,
         may_defer: bool,
     ) -> Self {
         let dry_run = held.grant().is_none().then(DryRun::default);
         let may_defer = may_defer && dry_run.is_none();
-        Self { live: Reader { context, held, trace_span, dry_run }, may_defer, effects: RefCell::default() }
+        Self {
+            live: Reader { context, held, trace_span, dry_run },
+            key,
+            reason: None,
+            may_defer,
+            effects: Arc::default(),
+        }
+    }
+
+    pub(super) fn with_reason(&self, reason: Reason) -> Self {
+        let Reader { context, held, trace_span, dry_run } = &self.live;
+        Self {
+            live: Reader {
+                context: context.clone(),
+                held: held.clone(),
+                trace_span: trace_span.clone(),
+                dry_run: dry_run.clone(),
+            },
+            key: self.key.clone(),
+            reason: Some(reason),
+            may_defer: self.may_defer,
+            effects: self.effects.clone(),
+        }
     }
 
     pub(crate) fn finish(self) -> ReconcileEffects {
         let planned_writes = self.live.dry_run.map(DryRun::into_writes).unwrap_or_default();
-        ReconcileEffects { planned_writes, ..self.effects.into_inner() }
+        ReconcileEffects { planned_writes, ..std::mem::take(&mut self.effects.lock()) }
     }
 
     pub(crate) fn set_cooldown(&self, time: Option<Instant>) {
-        self.effects.borrow_mut().cooldown = time;
+        self.effects.lock().cooldown = time;
     }
 
     /// Live reads, for a check just before a write.
@@ -188,7 +215,7 @@ impl Writer {
             request.patch(patch.content_type, &patch.body_for(object)).accepting(Representation::Metadata);
         let response = self.send(&object.resource, Some(object), &request).await?;
         let meta = request.decode_any(&response, |it| it.meta(&object.resource));
-        self.expect_response(&object.resource, Some(object), meta.as_ref().ok());
+        self.note_response(&object.resource, Some(object), &request, meta.as_ref().ok());
         meta
     }
 
@@ -197,7 +224,10 @@ impl Writer {
         let request =
             Request::for_object(object).delete(&how.body_for(object)).accepting(Representation::Metadata);
         match self.send(&object.resource, Some(object), &request).await {
-            Ok(_) => self.expect(&object.resource, Expectation::Deleted(object.clone())),
+            Ok(_) => {
+                self.add_to_history(&request, object, true);
+                self.expect(&object.resource, Expectation::Deleted(object.clone()));
+            }
             Err(error) if error.is(Failure::NotFound) => return Ok(false),
             Err(error) => return Err(error),
         }
@@ -222,7 +252,7 @@ impl Writer {
     /// Runs the key again after `delay` at the latest. Each reconcile sets its timers anew.
     pub fn requeue_after(&self, delay: Duration) {
         let at = Instant::now() + delay.min(Duration::from_hours(24 * 365));
-        let requeue = &mut self.effects.borrow_mut().requeue;
+        let requeue = &mut self.effects.lock().requeue;
         *requeue = Some(requeue.map_or(at, |earlier| earlier.min(at)));
     }
 
@@ -235,7 +265,7 @@ impl Writer {
     ///
     /// A reconcile that succeeds without this call forgets. So does a move of the key to another replica.
     pub fn remember(&self, memory: impl Any + Send + Sync) {
-        self.effects.borrow_mut().memory = Some(Arc::new(memory));
+        self.effects.lock().memory = Some(Arc::new(memory));
     }
 
     /// Offers `value` to the key's later owners, in place of what was shared before. It may never reach them.
@@ -244,7 +274,7 @@ impl Writer {
     /// [`Setup::shares_memory`](crate::Setup::shares_memory).
     #[doc(hidden)]
     pub fn share(&self, value: &impl Serialize) {
-        self.effects.borrow_mut().shared = serde_json::to_string(value).ok().map(Into::into);
+        self.effects.lock().shared = serde_json::to_string(value).ok().map(Into::into);
     }
 
     /// Asks whether to skip a write that only reports progress, and that nothing waits for.
@@ -259,7 +289,7 @@ impl Writer {
     pub fn defer_up_to(&self, longest: Duration) -> bool {
         let defer = self.may_defer && self.live.context.backlog.is_active(Instant::now());
         if defer {
-            let deferred = &mut self.effects.borrow_mut().deferred;
+            let deferred = &mut self.effects.lock().deferred;
             *deferred = Some(longest.min(deferred.unwrap_or(Duration::from_hours(1))));
         }
         defer
@@ -292,10 +322,18 @@ impl Writer {
         read: Option<&Meta>,
         request: &Request,
     ) -> Result<Bytes, RequestError> {
-        self.effects.borrow_mut().first_write.get_or_insert_with(Instant::now);
+        self.effects.lock().first_write.get_or_insert_with(Instant::now);
         // If this future is dropped on the way, the write may still land.
         let mut pending = ExpectationGuard { writer: self, resource, expect: Some(Expectation::FullSync) };
-        let response = self.live.send(request).await;
+        let reasoned = self.reason.as_ref().map(|reason| {
+            let mut request = request.clone();
+            request.reason = Some(reason.text.clone());
+            request
+        });
+        let response = self.live.send(reasoned.as_ref().unwrap_or(request)).await;
+        if let Some(read) = read.filter(|_| response.as_ref().is_err_and(RequestError::may_have_applied)) {
+            self.add_to_history(request, read, false);
+        }
         pending.expect = match (&response, read) {
             (Err(error), _) if error.may_have_applied() => Some(Expectation::FullSync),
             (Err(error), Some(read)) if error.is(Failure::Conflict) || error.is(Failure::NotFound) => {
@@ -314,11 +352,23 @@ impl Writer {
         response: &[u8],
     ) -> Result<Object<K>, RequestError> {
         let object = request.decode_any(response, |it| it.object::<K>(resource));
-        self.expect_response(resource, read, object.as_ref().ok().map(|object| &object.meta));
+        self.note_response(resource, read, request, object.as_ref().ok().map(|object| &object.meta));
         object
     }
 
-    pub(super) fn expect_response(&self, resource: &Resource, read: Option<&Meta>, response: Option<&Meta>) {
+    /// Notes a write that the API server has accepted. `response` is `None` if it did not decode.
+    pub(super) fn note_response(
+        &self,
+        resource: &Resource,
+        read: Option<&Meta>,
+        request: &Request,
+        response: Option<&Meta>,
+    ) {
+        let has_changed =
+            read.zip(response).is_none_or(|(read, new)| read.revision != new.revision || is_finalized(new));
+        if let Some(object) = response.or(read).filter(|_| has_changed) {
+            self.add_to_history(request, object, true);
+        }
         let expect = match (read, response) {
             (_, None) => Expectation::FullSync,
             // Lifting the last finalizer removes the object, and the response has no new revision.
@@ -333,7 +383,7 @@ impl Writer {
     fn expect(&self, resource: &Resource, expect: Expectation) {
         // A cache that the controller does not read cannot mislead it, and must not stall it.
         if let Some(informer) = self.live.informer(resource).filter(|_| !self.live.is_dry_run()) {
-            self.effects.borrow_mut().expectations.add(informer, expect);
+            self.effects.lock().expectations.add(informer, expect);
         }
     }
 }

@@ -3,22 +3,26 @@
 //!
 //! Nothing here changes the cluster: what a controller would do next is found by a dry run.
 
+mod caches;
+mod history;
 mod live;
 mod queries;
 mod soft_state;
 
 pub use opentelemetry::TraceId;
 
+pub use self::caches::{Caches, InspectedObject, KindCache};
 pub use self::soft_state::SoftStateBatch;
 pub use crate::cache::Observation;
 pub use crate::client::{FieldChange, PlannedWrite};
+pub use crate::history::{Author, HistoryEntry};
 pub use crate::runtime::{
-    DryRunReport, DryRunResult, KeyCounts, KeyDryRun, KeyFilter, KeyReport, KeyState, LastReconcile,
+    DryRunReport, DryRunResult, KeyCounts, KeyDryRun, KeyFilter, KeyReport, KeyState, LastReconcile, Outlook,
     SharedMemory, SkippedController,
 };
 pub use crate::trace::{FinishedSpan, SpanSink};
 
-use crate::object::{Key, Meta, Resource};
+use crate::object::{Key, Resource};
 
 /// The key of any object.
 pub fn key(group: &str, kind: &str, namespace: &str, name: &str) -> Key {
@@ -30,10 +34,6 @@ pub fn key(group: &str, kind: &str, namespace: &str, name: &str) -> Key {
 pub struct ObjectReport {
     /// Its resource; `None` if the replica does not watch that.
     pub resource: Option<Resource>,
-    /// The object as the cache has it.
-    pub cached: Option<Meta>,
-    /// The objects that name it as an owner.
-    pub children: Vec<Meta>,
     /// The controllers for which it is a key. There are none unless this replica holds it.
     pub controllers: Vec<NextReconcile>,
 }

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, HashSet};
 use futures::future::join_all;
 
 use super::{NextReconcile, ObjectReport};
-use crate::cache::MetadataCache;
 use crate::object::Key;
 use crate::runtime::{
     CountKeys, DryRunKey, Enqueue, KeyCounts, KeyFilter, KeyReport, KeyState, ListKeys, RunningController,
@@ -61,10 +60,6 @@ impl RuntimeHandle {
 
     /// What this replica knows of an object, and what its controllers would do now.
     pub async fn describe(&self, key: &Key) -> ObjectReport {
-        let metadata = MetadataCache(self.informers.clone());
-        let cached = metadata.at(key);
-        let mut children = cached.as_ref().map(|owner| metadata.dependents(owner)).unwrap_or_default();
-        children.sort_by_cached_key(|child| child.key());
         let reports = self.keys(KeyFilter { key: Some(key.clone()), ..KeyFilter::default() }).await;
         let next_reconciles = reports.into_iter().map(async |report| {
             let started = self.started().iter().find(|it| it.context.name == report.controller)?;
@@ -72,7 +67,7 @@ impl RuntimeHandle {
         });
         let controllers = join_all(next_reconciles).await.into_iter().flatten().collect();
         let resource = self.informers.by_kind(&key.group, &key.kind).map(|informer| informer.served());
-        ObjectReport { resource, cached, children, controllers }
+        ObjectReport { resource, controllers }
     }
 }
 

@@ -214,10 +214,10 @@ impl Metrics {
     }
 
     /// These metrics, and the controllers' own.
-    pub fn render<'a>(&'a self, of_controllers: impl Iterator<Item = &'a Registry>) -> String {
+    pub fn render<'a>(&'a self, others: impl Iterator<Item = &'a Registry>) -> String {
         let mut text = String::new();
         // Writing to a `String` cannot fail.
-        for registry in std::iter::once(&self.registry).chain(of_controllers) {
+        for registry in std::iter::once(&self.registry).chain(others) {
             let _ = encode_registry(&mut text, registry);
         }
         let _ = encode_eof(&mut text);

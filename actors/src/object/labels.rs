@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::{Value, json};
 
 use super::text::SharedList;
 
@@ -85,6 +86,20 @@ enum Operator {
 }
 
 impl Selector {
+    /// Reads a selector such as `app=web,tier in (a,b),!canary`.
+    #[doc(hidden)]
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let mut in_list = false;
+        let terms = text.split(|c| {
+            in_list = c == '(' || (in_list && c != ')');
+            c == ',' && !in_list
+        });
+        let unreadable = |term: &str| format!("cannot read the requirement {term:?}");
+        let terms: Result<Vec<_>, _> =
+            terms.map(|it| requirement(it.trim()).ok_or_else(|| unreadable(it))).collect();
+        Self::deserialize(json!({"matchExpressions": terms?})).map_err(|error| error.to_string())
+    }
+
     /// Whether `labels` meet every requirement.
     pub fn matches(&self, labels: &Labels) -> bool {
         self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
@@ -103,7 +118,8 @@ impl Selector {
     }
 
     /// Pairs that every matching object carries.
-    pub(crate) fn required(&self) -> impl Iterator<Item = (&str, &str)> {
+    #[doc(hidden)]
+    pub fn required(&self) -> impl Iterator<Item = (&str, &str)> {
         let single = self.match_expressions.iter().filter_map(|requirement| {
             match (&requirement.operator, &*requirement.values) {
                 (Operator::In, [value]) => Some((&*requirement.key, &**value)),
@@ -112,6 +128,29 @@ impl Selector {
         });
         self.match_labels.iter().chain(single)
     }
+}
+
+fn requirement(term: &str) -> Option<Value> {
+    let is_word = |c: char| c.is_ascii_alphanumeric() || "-_./".contains(c);
+    let (negated, term) = term.strip_prefix('!').map_or((false, term), |it| (true, it.trim_start()));
+    let (key, rest) = term.split_at(term.find(|c| !is_word(c)).unwrap_or(term.len()));
+    let rest = rest.trim_start();
+    let one = |sign: &str| rest.strip_prefix(sign).map(|value| vec![value.trim()]);
+    let list = |word: &str| {
+        let values = rest.strip_prefix(word)?.trim_start().strip_prefix('(')?.strip_suffix(')')?;
+        Some(Vec::from_iter(values.split(',').map(str::trim)))
+    };
+    let (operator, values) = match (negated, rest) {
+        (true, "") => ("DoesNotExist", Vec::new()),
+        (true, _) => return None,
+        (false, "") => ("Exists", Vec::new()),
+        _ => match one("!=").or_else(|| list("notin")) {
+            Some(values) => ("NotIn", values),
+            None => ("In", one("==").or_else(|| one("=")).or_else(|| list("in"))?),
+        },
+    };
+    let is_valid = !key.is_empty() && values.iter().all(|value| value.chars().all(is_word));
+    is_valid.then(|| json!({"key": key, "operator": operator, "values": values}))
 }
 
 impl Requirement {
@@ -137,9 +176,26 @@ impl From<Labels> for Selector {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
+
+    #[test]
+    fn selectors_are_read_from_text() {
+        let labels = Labels::from_iter([("app", "web"), ("x.io/tier", "")]);
+        let cases = [
+            ("app=web", true),
+            ("app == web , x.io/tier=", true),
+            ("app!=web", false),
+            ("app in (db, web),x.io/tier,!canary", true),
+            ("app notin (db,web)", false),
+            ("canary", false),
+        ];
+        for (text, expected) in cases {
+            assert_eq!(Selector::parse(text).unwrap().matches(&labels), expected, "{text}");
+        }
+        for text in ["", "a=b,", "=b", "!a=b", "a in (b", "a in b", "a=b=c", "map[a:b]", "é=1"] {
+            assert!(Selector::parse(text).is_err(), "{text}");
+        }
+    }
 
     #[test]
     fn selectors_match_as_the_api_defines() {

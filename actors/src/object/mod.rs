@@ -13,9 +13,11 @@ mod resource;
 #[cfg(test)]
 pub(crate) mod tests;
 mod text;
+mod untyped;
 mod version;
 
 use std::any::Any;
+use std::borrow::Cow;
 use std::fmt::{self, Debug};
 use std::ops::Deref;
 
@@ -31,6 +33,7 @@ pub use self::labels::{Labels, Selector};
 pub use self::meta::{Meta, Owner};
 pub use self::resource::{Resource, Scope};
 pub use self::text::{Name, Namespace, Shareable, Shared, SharedList, Text, Uid};
+pub(crate) use self::untyped::UntypedObject;
 pub use self::version::KubernetesVersion;
 use crate::protobuf::Schema;
 
@@ -72,6 +75,18 @@ pub trait Kind: DeserializeOwned + Debug + Send + Sync + 'static {
     /// Indexes the object under terms of its own, for [`Cache::find`](crate::Cache::find). Namespace, owners
     /// and labels are always indexed.
     fn index(_object: &Object<Self>, _terms: &mut Terms) {}
+
+    /// The fields of a [`Slim`] object that `shoal status` reads, spelled as in the API.
+    #[doc(hidden)]
+    fn diagnostic_json(_object: &Object<Self>) -> Option<Value> {
+        None
+    }
+
+    /// What the object says about who is ending it, for `shoal history`.
+    #[doc(hidden)]
+    fn disruption(&self) -> Option<String> {
+        None
+    }
 }
 
 /// A kind whose status is written by [`Writer::update_status`](crate::Writer::update_status).
@@ -106,6 +121,7 @@ mod sealed {
     pub trait Keep {
         const WHOLE: bool;
         fn keep(json: impl FnOnce() -> Box<str>) -> Self;
+        fn json(&self) -> Option<&str>;
     }
 
     impl Keep for super::Slim {
@@ -113,12 +129,18 @@ mod sealed {
         fn keep(_: impl FnOnce() -> Box<str>) -> Self {
             Self(())
         }
+        fn json(&self) -> Option<&str> {
+            None
+        }
     }
 
     impl Keep for super::Whole {
         const WHOLE: bool = true;
         fn keep(json: impl FnOnce() -> Box<str>) -> Self {
             Self(json())
+        }
+        fn json(&self) -> Option<&str> {
+            Some(&*self.0).filter(|json| !json.is_empty())
         }
     }
 }
@@ -195,6 +217,14 @@ pub(crate) trait AnyObject: Any + Send + Sync {
     fn has_view(&self) -> bool;
     /// Adds the terms of its view.
     fn index(&self, terms: &mut Terms);
+    /// As much of its JSON as is kept, beyond the metadata.
+    fn diagnostic_json(&self) -> Option<Cow<'_, str>> {
+        None
+    }
+    /// See [`Kind::disruption`].
+    fn disruption(&self) -> Option<String> {
+        None
+    }
 }
 
 impl<K: Kind> AnyObject for Object<K> {
@@ -211,6 +241,15 @@ impl<K: Kind> AnyObject for Object<K> {
             terms.add_selector(&self.meta.namespace, selector);
         }
         K::index(self, terms);
+    }
+
+    fn diagnostic_json(&self) -> Option<Cow<'_, str>> {
+        let kept = sealed::Keep::json(&self.kept).map(Cow::Borrowed);
+        kept.or_else(|| Some(K::diagnostic_json(self)?.to_string().into()))
+    }
+
+    fn disruption(&self) -> Option<String> {
+        self.view.disruption()
     }
 }
 

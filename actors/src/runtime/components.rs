@@ -71,6 +71,8 @@ impl ReplicaComponents {
         let as_replica = Arc::new(gated(&api, None, None));
         let tracer = Arc::new(Tracer::new(&options.identity, options.spans.clone(), informers.clone()));
 
+        handle.history.watch_deletions(informers);
+
         let build = |definition: ControllerDefinition| {
             let name = definition.name();
             let mut setup = Setup::new(informers.clone());
@@ -95,6 +97,10 @@ impl ReplicaComponents {
                 backlog: backlog.clone(),
                 events,
                 event_source: definition.event_source,
+                controller: name.into(),
+                replica: options.identity.as_str().into(),
+                history: handle.history.clone(),
+                gives_reasons: setup.gives_reasons,
             });
             spawn_local(
                 handle.supervisor.watch("an Event recorder", deliver_events(client.clone(), queued_events)),

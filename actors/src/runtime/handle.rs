@@ -5,12 +5,14 @@ use std::sync::{Arc, OnceLock};
 
 use actix::Addr;
 use parking_lot::Mutex;
+use prometheus_client::registry::Registry;
 use shoal_shard::{ControllerName, HostReport, Identity, KubernetesSupport, Membership};
 
 use super::options::UnservedIn;
 use super::{ClusterVersion, ControllerActor, ControllerContext, Options, Supervisor};
 use crate::api::ApiServer;
 use crate::cache::Informers;
+use crate::history::History;
 use crate::metrics::Metrics;
 use crate::object::KubernetesVersion;
 
@@ -19,6 +21,7 @@ use crate::object::KubernetesVersion;
 pub struct RuntimeHandle {
     pub(super) metrics: Arc<Metrics>,
     pub(crate) informers: Arc<Informers>,
+    pub(crate) history: Arc<History>,
     pub(super) startup: Arc<StartupState>,
     pub(super) supervisor: Supervisor,
     /// The version that the controllers go by.
@@ -27,7 +30,7 @@ pub struct RuntimeHandle {
     pub(super) found_version: ClusterVersion,
     unserved: BTreeSet<ControllerName>,
     unserved_in: Option<UnservedIn>,
-    identity: Identity,
+    pub(crate) identity: Identity,
     /// What the replica competes for: KCM's Lease, or else its ring.
     election: String,
 }
@@ -65,6 +68,7 @@ impl RuntimeHandle {
             unserved: options.unserved.clone(),
             unserved_in: options.unserved_in.clone(),
             informers: Arc::default(),
+            history: Arc::default(),
             startup: Arc::default(),
             supervisor: Supervisor::default(),
             identity: options.identity.clone(),
@@ -115,6 +119,12 @@ impl RuntimeHandle {
 
     /// The metrics, in the OpenMetrics text format.
     pub fn metrics(&self) -> String {
+        self.metrics_with(&Registry::default())
+    }
+
+    /// The same, with the program's own.
+    #[doc(hidden)]
+    pub fn metrics_with(&self, own: &Registry) -> String {
         let (metrics, status) =
             (&self.metrics, self.startup.membership.get().map(Membership::status).unwrap_or_default());
         metrics.ready.set(self.is_ready().into());
@@ -138,7 +148,7 @@ impl RuntimeHandle {
             metrics.cache_lag.get_or_create(&resource).set(informer.lag().as_secs_f64());
         }
         self.update_problem_metrics();
-        metrics.render(self.started().iter().map(|running| &running.context.setup.metrics))
+        metrics.render(self.started().iter().map(|running| &running.context.setup.metrics).chain([own]))
     }
 
     fn update_problem_metrics(&self) {

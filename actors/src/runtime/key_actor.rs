@@ -144,7 +144,13 @@ async fn run_reconcile(
         soft_state.wait_for_peers().await;
     }
     let began = Instant::now();
-    let writer = Writer::new(context.client.clone(), held.clone(), trace_span.clone(), item.may_defer);
+    let writer = Writer::new(
+        context.client.clone(),
+        item.key.clone(),
+        held.clone(),
+        trace_span.clone(),
+        item.may_defer,
+    );
     let request = context.request(item.key.clone(), item.memory.clone());
     let result = worker.run(&item.key.namespace, context.reconcile(request, &writer)).await;
     let (result, last) = record_result(context, result, began.elapsed(), trace_span);

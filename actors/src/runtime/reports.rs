@@ -94,6 +94,15 @@ pub struct KeyCounts {
     pub reconciles: u64,
 }
 
+/// What a controller makes of one of its objects, where that takes its own logic or settings.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Outlook {
+    /// Completes "It", as in "can never start".
+    pub state: String,
+    /// What keeps it from working until someone acts. It completes "It waits for".
+    pub obstacle: Option<String>,
+}
+
 /// The result of one dry run.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DryRunResult {

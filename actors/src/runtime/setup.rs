@@ -9,11 +9,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use prometheus_client::registry::Registry;
 use tracing::warn;
 
-use super::ClusterVersion;
 use super::soft_state::SoftState;
+use super::{ClusterVersion, Outlook};
 use crate::api::Verb;
 use crate::cache::{
     Cache, ChangeBatch, FirstSeen, Informer, Informers, MetadataCache, ReadSet, UntypedChange,
@@ -73,6 +74,9 @@ pub(crate) struct Permission {
 /// Whether something applies in a cluster of some version.
 type VersionTest = Box<dyn Fn(KubernetesVersion) -> bool + Send + Sync>;
 
+/// Gives the outlook of an object at some time, if it is of the right kind.
+pub(crate) type OutlookSource = Arc<dyn Fn(&dyn AnyObject, Timestamp) -> Option<Outlook> + Send + Sync>;
+
 /// Collects a controller's declarations, and gives it its caches in return.
 pub struct Setup {
     pub(crate) reads: ReadSet,
@@ -93,6 +97,8 @@ pub struct Setup {
     pub(crate) resync: Duration,
     pub(crate) soft_state: SoftState,
     pub(crate) metrics: Registry,
+    pub(crate) gives_reasons: bool,
+    pub(crate) outlooks: Vec<OutlookSource>,
     /// A resource for which it asked for a second view.
     pub(crate) conflicting_view: Option<Resource>,
 }
@@ -113,6 +119,8 @@ impl Setup {
             resync: Duration::from_hours(12),
             soft_state: SoftState::default(),
             metrics: Registry::default(),
+            gives_reasons: false,
+            outlooks: Vec::new(),
             conflicting_view: None,
         }
     }
@@ -268,6 +276,23 @@ impl Setup {
     #[doc(hidden)]
     pub fn metrics(&mut self) -> &mut Registry {
         &mut self.metrics
+    }
+
+    /// Declares that every write but that of a status has a [reason](crate::Writer::because). A build for tests
+    /// logs any that has none.
+    #[doc(hidden)]
+    pub fn gives_reasons(&mut self) {
+        self.gives_reasons = true;
+    }
+
+    /// Lets `shoal status` and `shoal explain` ask the controller about a cached object, on any replica.
+    #[doc(hidden)]
+    pub fn explains<K: Kind>(
+        &mut self,
+        outlook: impl Fn(&Object<K>, Timestamp) -> Outlook + Send + Sync + 'static,
+    ) {
+        self.outlooks
+            .push(Arc::new(move |object, now| Some(outlook((object as &dyn Any).downcast_ref()?, now))));
     }
 
     pub(crate) fn is_enabled_in(&self, version: KubernetesVersion) -> bool {

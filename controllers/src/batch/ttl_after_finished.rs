@@ -52,7 +52,10 @@ impl Controller for TtlAfterFinished {
             Some(Step::Delete(job)) => {
                 // Someone may have just raised the TTL.
                 let how = Deletion::default().propagate(Propagation::Foreground).if_unchanged();
-                writer.delete(&job, how).await?;
+                writer
+                    .because("it has been finished for longer than its ttlSecondsAfterFinished")
+                    .delete(&job, how)
+                    .await?;
             }
         }
         Ok(())

@@ -299,5 +299,9 @@ async fn write(
 ) -> Result<(), RequestError> {
     let ingress: Vec<_> = addresses.iter().map(|ip| json!({"ip": ip, "ipMode": "VIP"})).collect();
     let status = json!({"status": {"loadBalancer": {"ingress": ingress}}});
-    writer.patch(&service.meta, finalizer.merge_patch_with(&service.meta, status).of_status()).await.map(drop)
+    writer
+        .because("it must show the addresses of its load balancer")
+        .patch(&service.meta, finalizer.merge_patch_with(&service.meta, status).of_status())
+        .await
+        .map(drop)
 }

@@ -7,7 +7,6 @@ use serde_json::json;
 use shoal_actors::{
     Controller, ControllerDefinition, Deletion, Error, Event, Patch, Reader, ReconcileRequest, Verb, Writer,
 };
-use tracing::info;
 
 use super::{CloudContext, MachineState, NodeAndMachine, NodeMachines, NodeRef, has_taint};
 use crate::views::node::Node;
@@ -67,16 +66,22 @@ impl Controller for CloudNodeLifecycle {
             }
             Step::Untaint => taints.retain(|taint| taint.key != SHUTDOWN),
         }
-        writer.patch(&node.meta, Patch::merge(json!({"spec": {"taints": taints}})).if_unchanged()).await?;
+        writer
+            .because("its taint must show whether its machine is shut down")
+            .patch(&node.meta, Patch::merge(json!({"spec": {"taints": taints}})).if_unchanged())
+            .await?;
         Ok(())
     }
 }
 
 async fn delete(node: &NodeRef, writer: &Writer) -> Result<(), Error> {
     // The precondition spares a node that has become ready meanwhile.
-    if writer.delete(&node.meta, Deletion::default().if_unchanged()).await? {
+    if writer
+        .because("it is not ready, and the cloud provider no longer has its machine")
+        .delete(&node.meta, Deletion::default().if_unchanged())
+        .await?
+    {
         let name = &node.meta.name;
-        info!(node = %name, "deleted an unready node whose machine is removed");
         let message = format!("Deleting node {name} because it does not exist in the cloud provider");
         writer.record_event(&node.meta, Event::normal("DeletingNode", message));
     }

@@ -121,7 +121,10 @@ impl Controller for CloudNodes {
                 writer.patch(&node.meta, patch.of_status().if_unchanged()).await?;
             }
             Step::Initialize(patch) => {
-                writer.patch(&node.meta, Patch::merge(patch).if_unchanged()).await?;
+                writer
+                    .because("it waited for what the cloud provider knows of its machine")
+                    .patch(&node.meta, Patch::merge(patch).if_unchanged())
+                    .await?;
                 writer.record_event(&node.meta, Event::normal("Synced", "Node synced successfully"));
             }
             Step::Wait(why) => {

@@ -109,7 +109,10 @@ impl Controller for ClusterRoleAggregator {
         if !rules.is_empty() {
             body["rules"] = json!(rules);
         }
-        writer.patch(&role, Patch::apply(NAME, body).if_unchanged()).await?;
+        writer
+            .because("its rules must be those of the ClusterRoles that it selects")
+            .patch(&role, Patch::apply(NAME, body).if_unchanged())
+            .await?;
         Ok(())
     }
 }

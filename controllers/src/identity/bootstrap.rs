@@ -150,7 +150,7 @@ impl Controller for BootstrapSigner {
                 data.extend(signatures.0.into_iter().map(|(field, value)| (field, value.into())));
             }
         };
-        writer.update(&map, sign).await?;
+        writer.because("its signatures must match the bootstrap tokens").update(&map, sign).await?;
         Ok(())
     }
 }

@@ -148,13 +148,17 @@ impl Controller for LegacyTokenCleaner {
         match plan {
             Some(Step::Wait(time)) => writer.requeue_at(time),
             Some(Step::Invalidate(token, today, evidence)) => {
-                tracing::debug!(?token, %evidence, "invalidating a token that has long gone unused");
                 let label = Patch::merge(json!({"metadata": {"labels": {INVALID_SINCE: today}}}));
-                writer.patch(&token, label.if_unchanged()).await?;
+                writer
+                    .destroying_because(format!("it has long gone unused, and is now invalid: {evidence}"))
+                    .patch(&token, label.if_unchanged())
+                    .await?;
             }
             Some(Step::Delete(token, evidence)) => {
-                tracing::debug!(?token, %evidence, "deleting a token that has long been invalid");
-                _ = writer.delete(&token, Deletion::default().if_unchanged()).await?
+                _ = writer
+                    .because(format!("it has long been invalid: {evidence}"))
+                    .delete(&token, Deletion::default().if_unchanged())
+                    .await?
             }
             // The resync, twice a day, checks again.
             None => {}

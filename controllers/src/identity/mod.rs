@@ -75,7 +75,12 @@ impl Expiry {
         match self {
             Self::Never => {}
             Self::At(end) => writer.requeue_at(end),
-            Self::Now(object) => _ = writer.delete(&object, Deletion::default().if_unchanged()).await?,
+            Self::Now(object) => {
+                _ = writer
+                    .because("it has expired, or has been kept for long enough")
+                    .delete(&object, Deletion::default().if_unchanged())
+                    .await?
+            }
         }
         Ok(())
     }

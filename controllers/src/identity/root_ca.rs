@@ -80,9 +80,14 @@ impl Controller for RootCaPublisher {
             Some(Step::Create(namespace)) => {
                 let mut map = json!({"metadata": {"name": ROOT_CA}});
                 self.fill(&mut map);
-                writer.create::<ConfigMap>(&namespace, map).await?;
+                writer
+                    .because("every namespace needs the root CA")
+                    .create::<ConfigMap>(&namespace, map)
+                    .await?;
             }
-            Some(Step::Update(map)) => drop(writer.update(&map, |map| self.fill(map)).await?),
+            Some(Step::Update(map)) => {
+                drop(writer.because("it must hold the root CA").update(&map, |map| self.fill(map)).await?)
+            }
             None => {}
         }
         Ok(())

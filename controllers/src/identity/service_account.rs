@@ -44,7 +44,10 @@ impl Controller for DefaultAccounts {
 
     async fn execute(&self, plan: Self::Plan, writer: &Writer) -> Result<(), Error> {
         if let Some(namespace) = plan {
-            writer.create::<ServiceAccount>(&namespace, json!({"metadata": {"name": DEFAULT}})).await?;
+            writer
+                .because("every namespace needs a default ServiceAccount")
+                .create::<ServiceAccount>(&namespace, json!({"metadata": {"name": DEFAULT}}))
+                .await?;
         }
         Ok(())
     }

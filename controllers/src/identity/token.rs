@@ -134,14 +134,16 @@ impl ServiceAccountTokens {
             }
             secret["metadata"]["annotations"][ACCOUNT_UID] = account.uid.as_str().into();
         };
-        writer.update(&secret, fill).await?;
+        writer.because(format!("it is to hold a token of {}", account.key())).update(&secret, fill).await?;
         Ok(())
     }
 }
 
 async fn delete_token(token: &Meta, account: &Absent, writer: &Writer) -> Result<(), Error> {
-    tracing::debug!(?token, evidence = %account, "deleting a token whose account is gone");
-    writer.delete(token, Deletion::default().if_unchanged()).await?;
+    writer
+        .because(format!("its account is gone: {account}"))
+        .delete(token, Deletion::default().if_unchanged())
+        .await?;
     Ok(())
 }
 
@@ -150,13 +152,12 @@ async fn remove_from_list(
     (secret, absent): (&Name, &Absent),
     writer: &Writer,
 ) -> Result<(), Error> {
-    tracing::debug!(account = ?account.meta, evidence = %absent, "taking a deleted token off its account's list");
     let remove = |account: &mut serde_json::Value| {
         if let Some(list) = account.get_mut("secrets").and_then(|it| it.as_array_mut()) {
             list.retain(|it| it["name"] != secret.as_str());
         }
     };
-    writer.update(account, remove).await?;
+    writer.because(format!("it lists a token that is gone: {absent}")).update(account, remove).await?;
     Ok(())
 }
 

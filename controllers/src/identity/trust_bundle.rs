@@ -101,6 +101,7 @@ impl Controller for BundlePublisher {
             Some(Step::Create(name)) => {
                 let spec = json!({"signerName": SIGNER, "trustBundle": self.root_ca});
                 writer
+                    .because("the root CA had no bundle")
                     .create::<Bundle>(
                         &Namespace::default(),
                         json!({"metadata": {"name": name}, "spec": spec}),
@@ -108,12 +109,19 @@ impl Controller for BundlePublisher {
                     .await?;
             }
             Some(Step::Update(bundle)) => {
-                writer.update(&bundle, |json| json["spec"]["trustBundle"] = json!(self.root_ca)).await?;
+                writer
+                    .because("it must hold the root CA")
+                    .update(&bundle, |json| json["spec"]["trustBundle"] = json!(self.root_ca))
+                    .await?;
             }
             Some(Step::Delete(others)) => {
-                in_parallel(
-                    others.iter().map(async |it| writer.delete(it, Deletion::default()).await.map(drop)),
-                )
+                in_parallel(others.iter().map(async |it| {
+                    writer
+                        .because("it holds an earlier root CA")
+                        .delete(it, Deletion::default())
+                        .await
+                        .map(drop)
+                }))
                 .await?;
             }
         }

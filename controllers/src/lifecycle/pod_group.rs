@@ -176,9 +176,11 @@ impl Controller for PodGroupProtection {
         if !holders.is_empty() {
             writer.remember(holders);
         }
-        let writes = release.iter().map(|(group, evidence)| {
-            tracing::info!(object = %group.meta.key(), finalizer = FINALIZER, %evidence, "lifting a finalizer");
-            writer.update(group, |json| FinalizerEdit::Remove(FINALIZER).apply_to(json, &group.meta))
+        let writes = release.iter().map(async |(group, evidence)| {
+            let writer = writer.destroying_because(format!(
+                "nothing uses it, so its finalizer {FINALIZER} goes: {evidence}"
+            ));
+            writer.update(group, |json| FinalizerEdit::Remove(FINALIZER).apply_to(json, &group.meta)).await
         });
         Ok(write_all(CONCURRENCY, writes).await.first_error()?)
     }

@@ -171,8 +171,10 @@ impl Controller for EndpointsController {
                 let service =
                     writer.live().lookup_metadata(self.services.resource(), namespace, name, None).await?;
                 if let Some(evidence) = service.absent() {
-                    tracing::debug!(%evidence, "deleting leftover Endpoints");
-                    writer.delete(&leftover, Deletion::default().if_unchanged()).await?;
+                    writer
+                        .because(format!("its Service is gone: {evidence}"))
+                        .delete(&leftover, Deletion::default().if_unchanged())
+                        .await?;
                 }
             }
             Some(Step::Write(write)) if write.urgency.defers(writer) => {
@@ -191,6 +193,7 @@ impl Controller for EndpointsController {
 impl Write {
     async fn send(&self, leftovers: &OrphanedEndpoints, writer: &Writer) -> Result<(), RequestError> {
         let Self { desired, service, .. } = self;
+        let writer = &writer.because("it must list the pods of its Service");
         let fill = |json: &mut Value| {
             desired.put_in(json);
             set_trigger_time(json, self.cause);

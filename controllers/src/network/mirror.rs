@@ -104,7 +104,9 @@ impl Controller for EndpointSliceMirroring {
 
     async fn execute(&self, plan: Plan, writer: &Writer) -> Result<(), Error> {
         match plan {
-            Plan::Delete(slices) => slices::delete(&slices, writer).await?,
+            Plan::Delete(slices) => {
+                slices::delete(&slices, &writer.because("its Endpoints are no longer to be mirrored")).await?
+            }
             Plan::DeleteIfOwnerIsGone(source, key, slices) => {
                 slices::delete_if_absent(&source, &key, &slices, writer).await?
             }

@@ -159,6 +159,7 @@ impl Controller for ServiceCidrs {
             Step::WaitUntil(time) => writer.requeue_at(time),
             Step::Protect => drop(
                 writer
+                    .because(format!("it needs the finalizer {FINALIZER}"))
                     .patch(&cidr.meta, FinalizerEdit::Add(FINALIZER).strategic_patch().if_unchanged())
                     .await?,
             ),
@@ -177,8 +178,10 @@ impl Controller for ServiceCidrs {
                 // An address that the cache has yet to show will trigger the key when it does.
                 let addresses = writer.live().list_now(&self.addresses, &Namespace::default(), "").await?;
                 if let Some(evidence) = addresses.none(self.needs(&cidr)) {
-                    tracing::debug!(%evidence, "letting a ServiceCIDR go");
-                    writer.patch(&cidr.meta, FinalizerEdit::Remove(FINALIZER).strategic_patch()).await?;
+                    writer
+                        .destroying_because(format!("no address needs it, so its finalizer goes: {evidence}"))
+                        .patch(&cidr.meta, FinalizerEdit::Remove(FINALIZER).strategic_patch())
+                        .await?;
                 }
             }
         }

@@ -132,12 +132,13 @@ impl SliceWrites {
         write_history: &WriteHistory,
         writer: &Writer,
     ) -> Result<(), RequestError> {
+        let listing = writer.because(format!("it must list the endpoints of {}", metadata.owner.key()));
         let writes = self
             .writes
             .iter()
-            .map(|(slice, content)| write(slice.as_ref(), content, metadata, write_history, writer));
+            .map(|(slice, content)| write(slice.as_ref(), content, metadata, write_history, &listing));
         write_all(CONCURRENCY, writes).await.first_error()?;
-        delete(&self.deletions, writer).await
+        delete(&self.deletions, &writer.because(format!("{} no longer needs it", metadata.owner.key()))).await
     }
 }
 
@@ -160,8 +161,7 @@ pub async fn delete_if_absent(
         && let Some(evidence) =
             writer.live().lookup_metadata(source, &key.namespace, &key.name, None).await?.absent()
     {
-        tracing::debug!(%evidence, "deleting leftover slices");
-        delete(slices, writer).await?;
+        delete(slices, &writer.because(format!("what it was made for is gone: {evidence}"))).await?;
     }
     Ok(())
 }

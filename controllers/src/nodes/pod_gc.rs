@@ -12,7 +12,6 @@ use shoal_actors::{
     Absent, Cache, Controller, ControllerDefinition, Deletion, Error, FirstSeen, Key, Meta, Name, Namespace,
     Object, Patch, ReconcileRequest, RequestError, Verb, Writer,
 };
-use tracing::debug;
 
 use super::{MonotonicNow, disruption, node_key, node_of};
 use crate::Settings;
@@ -100,6 +99,8 @@ struct Plan {
     remove: Vec<PodRef>,
     /// What a live read of this node must confirm first.
     confirm: Option<(Name, RemovalCause)>,
+    /// The pods are removed because too many have ended.
+    is_surplus: bool,
     time: Timestamp,
     /// When the ended pods were last counted.
     since: Option<Instant>,
@@ -145,6 +146,7 @@ impl PodGc {
         let more = surplus > BURST;
         Plan {
             remove,
+            is_surplus: true,
             since: (!more).then_some(now.0),
             requeue: more.then_some(Duration::ZERO),
             ..Plan::default()
@@ -201,6 +203,14 @@ impl Controller for PodGc {
             }
             absent = live.absent();
         }
+        let writer = &writer.because(match (&plan.confirm, &absent) {
+            (_, Some(evidence)) => format!("its node is gone: {evidence}"),
+            (Some((node, _)), _) => format!("it is terminating on Node {node}, which is out of service"),
+            _ if plan.is_surplus => {
+                format!("the cluster has more than {} pods that have ended", self.threshold)
+            }
+            _ => "it is terminating, and has no node whose kubelet would end it".into(),
+        });
         Ok(in_parallel(plan.remove.iter().map(|pod| remove(writer, pod, absent.as_ref(), plan.time))).await?)
     }
 }
@@ -215,8 +225,7 @@ async fn remove(
 ) -> Result<(), RequestError> {
     if !pod.is_finished() {
         let mut body = json!({"status": {"phase": "Failed", "observedGeneration": pod.meta.generation}});
-        if let Some(evidence) = absent_node {
-            debug!(pod = ?pod.meta, %evidence, "ending a pod whose node is gone");
+        if absent_node.is_some() {
             let message = "PodGC: node no longer exists";
             disruption(&pod.meta, "DeletionByPodGC", message, time).append_to(&mut body);
         }

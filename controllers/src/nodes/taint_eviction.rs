@@ -157,6 +157,11 @@ impl Controller for TaintEviction {
             writer.requeue_after(Duration::from_secs(1));
             return Ok(());
         }
+        let taints = Vec::from_iter(no_execute_taints(&node).map(|taint| taint.key.as_str())).join(", ");
+        let writer = &writer.because(format!(
+            "it is evicted from {}, whose taints it tolerates no longer: {taints}",
+            node.meta.key()
+        ));
         Ok(in_parallel(evict.iter().map(|pod| evict_pod(writer, pod, time))).await?)
     }
 }

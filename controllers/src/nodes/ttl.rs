@@ -51,6 +51,7 @@ impl Controller for NodeTtl {
 
     async fn execute(&self, (value, nodes): Self::Plan, writer: &Writer) -> Result<(), Error> {
         let patch = Patch::merge(json!({"metadata": {"annotations": {TTL: value}}}));
+        let writer = writer.because("the size of the cluster sets for how long kubelets cache objects");
         let write = async |node: &NodeRef| writer.patch(&node.meta, patch.clone()).await.map(drop);
         Ok(in_parallel(nodes.iter().map(write)).await?)
     }

@@ -111,7 +111,13 @@ impl OwnershipChanges {
         let adoptions = self.adopt.iter().map(|object| (object, ControllerRefEdit::Adopt(owner)));
         let releases = self.release.iter().map(|object| (object, ControllerRefEdit::Release(owner)));
         in_parallel(adoptions.chain(releases).map(|(object, edit)| async move {
-            match writer.patch(object, edit.strategic_patch(self.finalizer)).await {
+            let reason = match edit {
+                ControllerRefEdit::Adopt(_) => {
+                    format!("{} selects it, and it had no controller", owner.key())
+                }
+                ControllerRefEdit::Release(_) => format!("{} no longer selects it", owner.key()),
+            };
+            match writer.because(reason).patch(object, edit.strategic_patch(self.finalizer)).await {
                 Err(error) if !error.is(Failure::NotFound) => Err(error),
                 _ => Ok(()),
             }

@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use shoal_actors::{Absent, Deletion, Event, Failure, Meta, RequestError, Writer};
-use tracing::debug;
 
 use crate::parallel::{in_parallel, write_all};
 use crate::views::pod::Pod;
@@ -40,13 +39,16 @@ pub async fn slow_start(
     Ok(())
 }
 
-/// Deletes all of `pods`, even if some fail.
+/// Deletes all of `pods`, each for its reason, even if some fail.
 pub async fn delete_pods<'a>(
     writer: &Writer,
     owner: &Meta,
-    pods: impl IntoIterator<Item = &'a Meta>,
+    pods: impl IntoIterator<Item = (&'a Meta, String)>,
 ) -> Result<(), RequestError> {
-    in_parallel(pods.into_iter().map(|pod| delete_pod(writer, owner, pod))).await
+    in_parallel(
+        pods.into_iter().map(async |(pod, reason)| delete_pod(&writer.because(reason), owner, pod).await),
+    )
+    .await
 }
 
 /// Creates one pod, and emits an Event on its owner.
@@ -73,8 +75,8 @@ pub async fn delete_pod_of_missing_node(
     pod: &Meta,
     node: &Absent,
 ) -> Result<(), RequestError> {
-    debug!(?pod, evidence = %node, "deleting a pod that can never be scheduled");
-    delete_and_report(writer, owner, pod, Deletion::default().if_unchanged()).await
+    let writer = writer.because(format!("it can never be scheduled: {node}"));
+    delete_and_report(&writer, owner, pod, Deletion::default().if_unchanged()).await
 }
 
 async fn delete_and_report(

@@ -2,7 +2,6 @@
 
 use jiff::Timestamp;
 use shoal_actors::{Deletion, Object, RequestError, Writer};
-use tracing::info;
 
 use crate::condition::whole_seconds;
 use crate::patch::ConditionPatch;
@@ -29,9 +28,5 @@ pub async fn evict(
     if marked.is_none_or(|it| it.reason.as_deref() != reason) {
         meta = writer.patch(&meta, ConditionPatch::status_patch(&[condition]).if_unchanged()).await?;
     }
-    let is_deleted = writer.delete(&meta, Deletion::default().if_unchanged()).await?;
-    if is_deleted {
-        writer.report(|| info!(pod = %meta.key(), reason, "evicted a pod"));
-    }
-    Ok(is_deleted)
+    writer.delete(&meta, Deletion::default().if_unchanged()).await
 }

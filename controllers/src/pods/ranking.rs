@@ -35,6 +35,19 @@ pub fn sort_for_deletion(pods: &mut [PodRef], related: &[PodRef], spread: &Topol
     even_out(pods, related, spread);
 }
 
+/// Why `pod` goes while `kept` stays, which is the next in the order of deletion. It completes "chosen as".
+pub fn why_before(pod: &PodRef, kept: &PodRef, spread: &TopologySpread) -> &'static str {
+    let [(is_scheduled, phase, is_ready, cost), (.., kept_cost)] = [pod, kept].map(deletion_rank);
+    match () {
+        () if !is_scheduled => "it had no node",
+        () if phase < 2 => "it had not started",
+        () if !is_ready => "it was not ready",
+        () if cost < kept_cost => "its deletion cost was lower",
+        () if !spread.constraints.is_empty() => "that keeps the others spread most evenly",
+        () => "it came first by the pods on its node, then by its youth and its restarts",
+    }
+}
+
 /// Whether it is scheduled, how far it has started, whether it is ready, and its deletion cost.
 fn deletion_rank(pod: &PodRef) -> (bool, u8, bool, i32) {
     let phase = match pod.status.phase {

@@ -90,7 +90,11 @@ impl Controller for EphemeralVolumes {
         plan.events.emit_repeating(writer).remember(writer);
         let mut outcome = Ok(());
         for (pod, volume, body) in plan.missing {
-            if let Err(error) = writer.create::<PersistentVolumeClaim>(&pod.namespace, body).await {
+            if let Err(error) = writer
+                .because(format!("it is the ephemeral volume {volume} of {}", pod.key()))
+                .create::<PersistentVolumeClaim>(&pod.namespace, body)
+                .await
+            {
                 if !error.is_routine() {
                     let cause = format!("create PVC {}-{volume}: {}", pod.name, error.message());
                     writer.record_event(&pod, failure(&volume, &cause));

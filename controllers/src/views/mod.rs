@@ -1,6 +1,6 @@
 //! The views that controllers of several areas share. A process has one view per resource.
 //!
-//! A field is here only because some plan reads it.
+//! A field is here only because some plan reads it, or `shoal status` does.
 
 pub mod address;
 pub mod affinity;
@@ -8,6 +8,7 @@ pub mod claim;
 pub mod config_map;
 pub mod daemon_set;
 pub mod deployment;
+mod diagnostic_json;
 pub mod disk;
 pub mod inline_volume;
 pub mod int_or_percent;
@@ -52,7 +53,7 @@ pub enum ConditionStatus {
 }
 
 /// A condition that plans read and do not write back.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ConditionView {
     /// Its `type`.
@@ -62,6 +63,8 @@ pub struct ConditionView {
     pub status: ConditionStatus,
     /// Why.
     pub reason: Option<Text>,
+    /// The same in words.
+    pub message: Text,
     /// When `status` last changed.
     pub last_transition_time: Option<Timestamp>,
 }

@@ -78,7 +78,7 @@ pub struct NodeAddress {
 }
 
 /// One of a node's conditions.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeCondition {
     /// Its `type`.
@@ -86,6 +86,10 @@ pub struct NodeCondition {
     pub kind: Text,
     /// Whether it holds.
     pub status: ConditionStatus,
+    /// Why.
+    pub reason: Text,
+    /// The same in words.
+    pub message: Text,
     /// When `status` last changed.
     pub last_transition_time: Option<Timestamp>,
     /// When the kubelet last posted it.
@@ -134,6 +138,10 @@ impl Kind for Node {
 
     fn resource() -> Resource {
         Resource::of::<core::Node>()
+    }
+
+    fn diagnostic_json(node: &Object<Self>) -> Option<serde_json::Value> {
+        Some(super::diagnostic_json::node(node))
     }
 
     fn index(node: &Object<Self>, terms: &mut Terms) {

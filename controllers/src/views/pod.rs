@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1 as batch;
 use k8s_openapi::api::core::v1 as core;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use shoal_actors::protobuf::Schema;
 use shoal_actors::{Index, Key, Kind, Object, Resource, Shared, SharedList, Slim, Terms, Text};
 
@@ -55,6 +55,8 @@ pub struct Pod {
 pub struct PodSpec {
     /// Unset until it is scheduled.
     pub node_name: Option<Text>,
+    /// When its containers are started again.
+    pub restart_policy: Text,
     /// The nodes that it may be put on.
     pub affinity: Affinity,
     /// Its tolerations.
@@ -100,7 +102,7 @@ pub struct Container {
 }
 
 /// A port that a container declares.
-#[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ContainerPort {
     /// The name by which a Service may target it.
@@ -121,6 +123,8 @@ pub struct PodStatus {
     pub start_time: Option<Timestamp>,
     /// Why it is in its phase, such as `Evicted`.
     pub reason: Option<Text>,
+    /// The same in words.
+    pub message: Text,
     /// Its addresses.
     #[serde(rename = "podIPs")]
     pub ips: PodIps,
@@ -137,7 +141,7 @@ pub struct PodStatus {
 }
 
 /// A container's state.
-#[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ContainerStatus {
     /// The container's name.
@@ -145,15 +149,23 @@ pub struct ContainerStatus {
     /// How often it was restarted.
     pub restart_count: i32,
     /// What it runs with, which differs from its spec during a resize.
+    #[serde(skip_serializing)]
     pub resources: Option<Resources>,
     /// The requests that its node has granted.
+    #[serde(skip_serializing)]
     pub allocated_resources: Amounts,
     /// What it does now.
     pub state: ContainerState,
+    /// How its last run ended.
+    pub last_state: ContainerState,
+    /// Its image.
+    pub image: Text,
+    /// Whether its startup probe has passed.
+    pub started: Option<bool>,
 }
 
 /// What a container does now.
-#[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ContainerState {
     /// Set once it has ended.
@@ -163,24 +175,29 @@ pub struct ContainerState {
 }
 
 /// The state of a container that has yet to run.
-#[derive(Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Waiting {
     /// Why, such as `ContainerCreating` or `ErrImagePull`.
     pub reason: Option<Text>,
+    /// The same in words, which can quote the container's command and environment.
+    pub message: Text,
 }
 
 /// How a container ended.
-#[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Termination {
     /// Its exit code.
     pub exit_code: i32,
+    /// Why, such as `OOMKilled`.
+    pub reason: Text,
     /// When.
     pub finished_at: Option<Timestamp>,
 }
 
 /// Where a pod is in its life.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     /// Not all containers have started.
     #[default]
@@ -203,6 +220,19 @@ impl Kind for Pod {
 
     fn resource() -> Resource {
         Resource::of::<core::Pod>()
+    }
+
+    fn diagnostic_json(pod: &Object<Self>) -> Option<serde_json::Value> {
+        Some(super::diagnostic_json::pod(pod))
+    }
+
+    fn disruption(&self) -> Option<String> {
+        let target = self.condition(DISRUPTION_TARGET).filter(|it| it.status == ConditionStatus::True)?;
+        Some(format!(
+            "its condition {DISRUPTION_TARGET} says {}: {}",
+            target.reason.as_ref()?,
+            target.message
+        ))
     }
 
     fn index(pod: &Object<Self>, terms: &mut Terms) {

@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 use shoal_actors::protobuf::Schema;
 use shoal_actors::{Index, Kind, Labels, Object, Resource, Selector, SharedList, Slim, Terms, Text};
 
@@ -85,11 +85,13 @@ pub struct ServiceSpec {
 }
 
 /// A port of a Service.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ServicePort {
     /// Its name, which a sole port may lack.
     pub name: Text,
+    /// Its number.
+    pub port: i32,
     /// `TCP`, `UDP` or `SCTP`.
     pub protocol: Text,
     /// What is spoken on it.
@@ -118,6 +120,10 @@ impl Kind for Service {
     /// An ExternalName Service selects nothing, whatever its spec says.
     fn selector(&self) -> Option<&Selector> {
         self.spec.selector.as_ref().filter(|_| self.spec.kind != "ExternalName")
+    }
+
+    fn diagnostic_json(service: &Object<Self>) -> Option<serde_json::Value> {
+        Some(super::diagnostic_json::service(service))
     }
 
     fn index(service: &Object<Self>, terms: &mut Terms) {

@@ -12,6 +12,7 @@ use axum::middleware::from_fn_with_state;
 use rustls::ServerConfig;
 use rustls::server::Acceptor;
 use shoal_proto::v1::admin_server::{AdminServer, SERVICE_NAME};
+use shoal_proto::v1::diagnostics_server::{self, DiagnosticsServer};
 use shoal_proto::v1::replica_server::ReplicaServer;
 use shoal_proto::v1::soft_state_server::SoftStateServer;
 use shoal_shard::Peering;
@@ -52,9 +53,11 @@ pub async fn serve(
             .register_encoded_file_descriptor_set(shoal_proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
             .with_service_name(SERVICE_NAME)
+            .with_service_name(diagnostics_server::SERVICE_NAME)
             .with_service_name("grpc.health.v1.Health")
     };
     let users = Routes::new(AdminServer::new(admin.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(DiagnosticsServer::new(admin.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(health.max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_REQUEST_BYTES))
@@ -75,6 +78,7 @@ pub async fn serve(
         biased;
         never = report_health(reporter, &admin) => Ok(never),
         never = watch_peers(&admin) => Ok(never),
+        never = admin.count_problems() => Ok(never),
         failed = server::accept(listener, |socket, permit| routers.clone().serve_connection(socket, permit)) => Ok(failed?),
     }
 }
@@ -86,7 +90,7 @@ async fn report_health(reporter: HealthReporter, admin: &AdminService) -> Infall
         let ready = admin.runtime.is_ready();
         if last.replace(ready) != Some(ready) {
             let status = if ready { ServingStatus::Serving } else { ServingStatus::NotServing };
-            for service in ["", SERVICE_NAME] {
+            for service in ["", SERVICE_NAME, diagnostics_server::SERVICE_NAME] {
                 reporter.set_service_status(service, status).await;
             }
         }

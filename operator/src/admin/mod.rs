@@ -1,16 +1,20 @@
 //! The admin API. A replica answers for the whole ring by asking each member for its part.
 
 mod auth_layer;
+mod diagnostics_service;
 mod explain;
+mod history;
 mod keys;
 mod listener;
 mod members;
 mod page;
+mod problem_metrics;
+mod problems;
 mod replica_service;
 mod service;
 mod soft_state;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -21,8 +25,8 @@ use tokio::sync::Semaphore;
 use tonic::Status;
 use tonic::transport::Channel;
 
-pub use self::explain::human_duration;
 pub use self::listener::serve;
+use self::problem_metrics::ProblemMetrics;
 
 /// The largest request. None has more than a key and a page token.
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -30,6 +34,8 @@ const MAX_REQUEST_BYTES: usize = 16 << 10;
 pub const MAX_RESPONSE_BYTES: usize = 16 << 20;
 /// How many listings and examinations may take time from the reconciles at once.
 const MAX_CONCURRENT_SEARCHES: usize = 4;
+/// The same for diagnoses, each of which takes a thread.
+const MAX_CONCURRENT_DIAGNOSES: usize = 2;
 
 /// One replica's admin API.
 #[derive(Clone)]
@@ -39,6 +45,10 @@ pub struct AdminService {
     peering: Peering,
     channels: Arc<Mutex<HashMap<Incarnation, Channel>>>,
     searches: Arc<Semaphore>,
+    diagnoses: Arc<Semaphore>,
+    problem_metrics: Arc<ProblemMetrics>,
+    /// The peers whose writes reach this replica's history just now.
+    watched_peers: Arc<Mutex<HashSet<Incarnation>>>,
 }
 
 impl AdminService {
@@ -49,6 +59,9 @@ impl AdminService {
             peering,
             channels: Arc::default(),
             searches: Semaphore::new(MAX_CONCURRENT_SEARCHES).into(),
+            diagnoses: Semaphore::new(MAX_CONCURRENT_DIAGNOSES).into(),
+            problem_metrics: Arc::default(),
+            watched_peers: Arc::default(),
         }
     }
 

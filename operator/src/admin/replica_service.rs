@@ -1,5 +1,7 @@
 //! `shoal.v1.Replica`: this replica's own part of an answer.
 
+use futures::future::OptionFuture;
+use shoal_actors::inspect;
 use shoal_proto::v1::replica_server::Replica;
 use shoal_proto::v1::*;
 use tonic::{Request, Response, Status};
@@ -32,12 +34,15 @@ impl Replica for ReplicaService {
     async fn report_keys(&self, request: Request<ReportKeysRequest>) -> RpcResult<ReportKeysResponse> {
         let ReportKeysRequest { query, key } = request.into_inner();
         let query = keys::KeyQuery::new(&query.unwrap_or_default(), key.as_ref())?;
-        let _permit = self.0.searches.acquire().await;
+        // Only idle keys take a search, and `status` must not wait behind those.
+        let is_search =
+            query.filter.states.is_empty() || query.filter.states.contains(&inspect::KeyState::Idle);
+        let _permit = OptionFuture::from(is_search.then(|| self.0.searches.acquire())).await;
         Ok(query.page(&self.0.runtime.keys(query.filter.clone()).await).into())
     }
 
     async fn examine(&self, request: Request<ExamineRequest>) -> RpcResult<ExamineResponse> {
-        Ok(explain::examine(&self.0, required(request.into_inner().key)?).await.into())
+        Ok(explain::examine(&self.0, required(request.into_inner().key)?).await?.into())
     }
 
     async fn trigger(&self, request: Request<TriggerRequest>) -> RpcResult<TriggerResponse> {

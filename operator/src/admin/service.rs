@@ -57,15 +57,7 @@ impl admin_server::Admin for AdminService {
     }
 
     async fn list_keys(&self, request: Request<ListKeysRequest>) -> RpcResult<ListKeysResponse> {
-        let request = request.into_inner();
-        let (query, view) = (KeyQuery::new(&request, None)?, self.view()?);
-        check_controller(&view, &request.controller)?;
-        let parts = self.ask_all(&view, LONG_TIMEOUT, |mut client| {
-            let request = ReportKeysRequest { query: Some(request.clone()), key: None };
-            async move { client.report_keys(request).await }
-        });
-        let owners: Vec<_> = view.members.iter().map(|it| it.identity.to_string()).collect();
-        Ok(query.merge(owners.into_iter().zip(parts.await)).into())
+        Ok(self.keys_page(&self.view()?, request.get_ref(), LONG_TIMEOUT).await?.into())
     }
 
     async fn describe_key(&self, request: Request<DescribeKeyRequest>) -> RpcResult<DescribeKeyResponse> {
@@ -93,7 +85,7 @@ impl admin_server::Admin for AdminService {
 
     async fn explain(&self, request: Request<ExplainRequest>) -> RpcResult<ExplainResponse> {
         let key = required(request.into_inner().key)?;
-        Ok(explain::walk(self, &self.view()?, key).await.into())
+        Ok(explain::walk(self, &self.view()?, key).await?.into())
     }
 
     async fn reconcile(&self, request: Request<ReconcileRequest>) -> RpcResult<ReconcileResponse> {
@@ -126,6 +118,23 @@ impl admin_server::Admin for AdminService {
 }
 
 impl AdminService {
+    /// One page of the keys of those members that answer within `limit`.
+    pub(super) async fn keys_page(
+        &self,
+        view: &RingView,
+        request: &ListKeysRequest,
+        limit: Duration,
+    ) -> Result<ListKeysResponse, Status> {
+        let query = KeyQuery::new(request, None)?;
+        check_controller(view, &request.controller)?;
+        let parts = self.ask_all(view, limit, |mut client| {
+            let request = ReportKeysRequest { query: Some(request.clone()), key: None };
+            async move { client.report_keys(request).await }
+        });
+        let owners: Vec<_> = view.members.iter().map(|it| it.identity.to_string()).collect();
+        Ok(query.merge(owners.into_iter().zip(parts.await)))
+    }
+
     async fn set_drained(&self, identity: &str, drained: bool) -> Result<(), Status> {
         let view = self.view()?;
         // A replica that has just restarted is a member twice.

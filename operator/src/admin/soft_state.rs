@@ -1,4 +1,4 @@
-//! Exchanges soft state with the peers: this replica watches that of each, and serves its own.
+//! Exchanges soft state and history with the peers: this replica watches that of each, and serves its own.
 //!
 //! Nothing depends on it for safety. While a peer cannot be reached, keys that come from it start their waits
 //! from what this replica's own watches have shown.
@@ -21,7 +21,7 @@ use tonic::{Code, Request, Response, Status};
 use tracing::debug;
 
 use super::service::MAX_WATCH_DURATION;
-use super::{AdminService, from_wire, to_wire};
+use super::{AdminService, from_wire, history, to_wire};
 
 /// How often an idle stream carries an empty message.
 const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -33,6 +33,10 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_se
 const READY_POLL: Duration = Duration::from_millis(20);
 /// How often the members are looked at. Reading them at each renewal would cost more in a large ring.
 const MEMBER_POLL: Duration = Duration::from_millis(500);
+/// How long a peer that has left the ring may still tell of its last writes.
+const LAST_MESSAGES: Duration = Duration::from_secs(1);
+/// How many peers are asked for all the history that they know. The others send only their own writes.
+const COPY_SOURCES: usize = 2;
 
 /// `shoal.v1.SoftState`.
 pub struct SoftStateService(pub RuntimeHandle);
@@ -43,12 +47,18 @@ impl SoftState for SoftStateService {
 
     async fn watch_soft_state(
         &self,
-        _: Request<WatchSoftStateRequest>,
+        request: Request<WatchSoftStateRequest>,
     ) -> Result<Response<Self::WatchSoftStateStream>, Status> {
         let heartbeats =
             stream::repeat(()).then(|()| sleep(HEARTBEAT)).map(|()| WatchSoftStateResponse::default());
+        let history = self.0.watch_history(request.get_ref().with_copies).map(|entries| {
+            let history = entries.iter().map(|entry| history::encode(entry)).collect();
+            Ok(WatchSoftStateResponse { history, ..Default::default() })
+        });
+        let history =
+            history.chain(stream::iter([Err(Status::aborted("the caller fell behind, and must ask again"))]));
         let messages = stream::select(self.0.watch_soft_state().map(encode), heartbeats);
-        Ok(messages.map(Ok).take_until(sleep(MAX_WATCH_DURATION)).boxed().into())
+        Ok(stream::select(messages.map(Ok), history).take_until(sleep(MAX_WATCH_DURATION)).boxed().into())
     }
 }
 
@@ -63,11 +73,19 @@ pub async fn watch_peers(admin: &AdminService) -> Infallible {
         if has_been_ready && let Ok(view) = admin.view() {
             let peers = Vec::from_iter(view.members.iter().filter(|it| !admin.peering.is_self(it)));
             let is_peer = |incarnation: &Incarnation| peers.iter().any(|it| it.incarnation == *incarnation);
-            watches.extract_if(|incarnation, _| !is_peer(incarnation)).for_each(|(_, watch)| watch.abort());
+            for (incarnation, watch) in watches.extract_if(|incarnation, _| !is_peer(incarnation)) {
+                let watched = admin.watched_peers.clone();
+                tasks.spawn(async move {
+                    sleep(LAST_MESSAGES).await;
+                    watch.abort();
+                    watched.lock().remove(&incarnation);
+                });
+            }
             while tasks.try_join_next().is_some() {}
             synced.retain(is_peer);
-            for &peer in &peers {
-                let start = || tasks.spawn(watch_peer(admin.clone(), peer.clone(), report.clone()));
+            for (index, &peer) in peers.iter().enumerate() {
+                let request = WatchSoftStateRequest { with_copies: index < COPY_SOURCES };
+                let start = || tasks.spawn(watch_peer(admin.clone(), peer.clone(), request, report.clone()));
                 watches.entry(peer.incarnation).or_insert_with(start);
             }
             // A view without this replica may be from before the first list of the members.
@@ -81,14 +99,20 @@ pub async fn watch_peers(admin: &AdminService) -> Infallible {
 }
 
 /// Reports to `synced` once the peer has nothing more to tell about the past.
-async fn watch_peer(admin: AdminService, peer: MemberView, synced: UnboundedSender<Incarnation>) {
+async fn watch_peer(
+    admin: AdminService,
+    peer: MemberView,
+    request: WatchSoftStateRequest,
+    synced: UnboundedSender<Incarnation>,
+) {
     let mut failures = 0_u32;
     loop {
         let on_synced = || {
             failures = 0;
             let _ = synced.send(peer.incarnation);
         };
-        let Err(status) = watch_once(&admin, &peer, on_synced).await;
+        let Err(status) = watch_once(&admin, &peer, request, on_synced).await;
+        admin.watched_peers.lock().remove(&peer.incarnation);
         debug!(peer = %peer.identity, cause = status.message(), "cannot watch a peer's soft state");
         // It is of an earlier release, and comes back as another incarnation when it is upgraded.
         if status.code() == Code::Unimplemented {
@@ -103,18 +127,21 @@ async fn watch_peer(admin: AdminService, peer: MemberView, synced: UnboundedSend
 async fn watch_once(
     admin: &AdminService,
     peer: &MemberView,
+    request: WatchSoftStateRequest,
     mut on_synced: impl FnMut(),
 ) -> Result<Infallible, Status> {
     let silent = |_| Status::deadline_exceeded(format!("nothing came for {SILENCE:?}"));
     // Each attempt has a connection of its own, since the last one may have gone silent.
     let channel = admin.peering.channel(peer).ok_or_else(|| Status::unavailable("cannot set up TLS"))?;
     let mut client = SoftStateClient::new(channel);
-    let response = timeout(SILENCE, client.watch_soft_state(WatchSoftStateRequest {})).await;
+    let response = timeout(SILENCE, client.watch_soft_state(request)).await;
     let mut messages = response.map_err(silent)??.into_inner();
-    while let Some(message) = timeout(SILENCE, messages.message()).await.map_err(silent)?? {
+    admin.watched_peers.lock().insert(peer.incarnation);
+    while let Some(mut message) = timeout(SILENCE, messages.message()).await.map_err(silent)?? {
         if message.synced {
             on_synced();
         }
+        message.history.drain(..).filter_map(history::decode).for_each(|it| admin.runtime.merge_history(it));
         admin.runtime.merge_soft_state(decode(message)).await;
     }
     Err(Status::unavailable("the stream has ended"))
@@ -142,6 +169,7 @@ fn encode(batch: SoftStateBatch) -> WatchSoftStateResponse {
         observations: batch.observations.into_iter().map(observation).collect(),
         memories: batch.memories.into_iter().map(memory).collect(),
         synced: batch.is_synced,
+        history: Vec::new(),
     }
 }
 

@@ -14,6 +14,7 @@ use hyper_util::rt::TokioIo;
 use kube::client::ConfigExt;
 use rustls::ClientConfig;
 use shoal_proto::v1::admin_client::AdminClient;
+use shoal_proto::v1::diagnostics_client::DiagnosticsClient;
 use shoal_proto::v1::{Key, LocateRequest};
 use shoal_shard::{MemberView, RingView};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -39,8 +40,13 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// Between the attempts at one member and the next.
 const STAGGER: Duration = Duration::from_millis(500);
 
-pub type AdminApiClient =
-    AdminClient<BoxCloneService<http::Request<Body>, http::Response<Body>, tonic::transport::Error>>;
+type Channel = BoxCloneService<http::Request<Body>, http::Response<Body>, tonic::transport::Error>;
+
+/// The services of one replica, over one connection.
+pub struct Clients {
+    pub admin: AdminClient<Channel>,
+    pub diagnostics: DiagnosticsClient<Channel>,
+}
 
 /// A cluster, and a ring in it.
 pub struct ClusterConnection {
@@ -52,21 +58,21 @@ pub struct ClusterConnection {
 /// A connection to some replica, which is made anew after a call has failed. So a watch outlasts a replica, and a token.
 pub struct AdminSession<'a> {
     flags: &'a CommonArgs,
-    client: Option<AdminApiClient>,
+    client: Option<Clients>,
 }
 
 impl<'a> AdminSession<'a> {
     pub async fn start(flags: &'a CommonArgs, cluster: &ClusterConnection) -> Result<Self> {
-        Ok(Self { flags, client: Some(cluster.admin().await?) })
+        Ok(Self { flags, client: Some(cluster.connect().await?) })
     }
 
     pub async fn call<T>(
         &mut self,
-        call: impl AsyncFnOnce(&mut AdminApiClient) -> Result<tonic::Response<T>, Status>,
+        call: impl AsyncFnOnce(&mut Clients) -> Result<tonic::Response<T>, Status>,
     ) -> Result<T> {
         let mut client = match self.client.take() {
             Some(client) => client,
-            None => self.flags.open().await?.admin().await?,
+            None => self.flags.open().await?.connect().await?,
         };
         let response = call(&mut client).await.map_err(failure)?;
         self.client = Some(client);
@@ -93,7 +99,7 @@ impl ClusterConnection {
     }
 
     /// The first member that answers, directly or through a port-forward.
-    pub async fn admin(&self) -> Result<AdminApiClient> {
+    pub async fn connect(&self) -> Result<Clients> {
         let (ring, credentials) = (&self.ring.ring, &UserCredentials::of(&self.config).await?);
         ensure!(!self.ring.members.is_empty(), "ring {ring} has no running replica; start one");
         let mut members: Vec<_> = self.ring.members.iter().collect();
@@ -112,7 +118,7 @@ impl ClusterConnection {
         bail!("cannot reach a replica of ring {ring}; {}", faults[..faults.len().min(3)].join("; "))
     }
 
-    async fn reach(&self, member: &MemberView, credentials: &UserCredentials) -> Result<AdminApiClient> {
+    async fn reach(&self, member: &MemberView, credentials: &UserCredentials) -> Result<Clients> {
         let direct = async {
             let socket =
                 timeout(DIAL_TIMEOUT, TcpStream::connect(member.address)).await.context("no answer")??;
@@ -156,7 +162,7 @@ impl UserCredentials {
         &self,
         member: &MemberView,
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    ) -> Result<AdminApiClient> {
+    ) -> Result<Clients> {
         let mut tls = self.tls.clone();
         member.pin(&mut tls);
         let handshake =
@@ -177,10 +183,14 @@ impl UserCredentials {
             request.headers_mut().extend(token.clone().map(|token| (AUTHORIZATION, token)));
             request
         });
-        let mut client =
-            AdminClient::new(BoxCloneService::new(service)).max_decoding_message_size(MAX_RESPONSE_BYTES);
+        let channel = BoxCloneService::new(service);
+        let mut client = Clients {
+            admin: AdminClient::new(channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES),
+            diagnostics: DiagnosticsClient::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES),
+        };
         // A replica that refuses the user has been reached, and the next call says why.
-        match client.locate(LocateRequest { key: Some(Key::new("", "Namespace", "", "default")) }).await {
+        match client.admin.locate(LocateRequest { key: Some(Key::new("", "Namespace", "", "default")) }).await
+        {
             Err(status) if std::error::Error::source(&status).is_some() => {
                 bail!("it hung up; its version may have no admin API")
             }
@@ -194,5 +204,10 @@ impl UserCredentials {
 
 /// A replica's refusal, for people.
 pub fn failure(status: Status) -> anyhow::Error {
-    anyhow!("{}", plain(status.message()))
+    match status.code() {
+        Code::Unimplemented => {
+            anyhow!("the replica is of an older release, which lacks this call; upgrade the ring")
+        }
+        _ => anyhow!("{}", plain(status.message())),
+    }
 }

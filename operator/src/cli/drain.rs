@@ -22,7 +22,7 @@ pub struct Args {
 
 pub async fn run(Args { replica, timeout, common }: Args, drain: bool) -> Result<()> {
     let cluster = common.open().await?;
-    let (mut admin, identity) = (cluster.admin().await?, replica.clone());
+    let (mut admin, identity) = (cluster.connect().await?.admin, replica.clone());
     match drain {
         true => admin.drain(DrainRequest { identity }).await.map(drop).map_err(failure)?,
         false => admin.undrain(UndrainRequest { identity }).await.map(drop).map_err(failure)?,

@@ -42,7 +42,7 @@ impl Query for ExplainQuery<'_> {
         let mut responses = Vec::new();
         for key in &self.keys.items {
             let request = ExplainRequest { key: Some(key.clone()) };
-            responses.push(self.admin.call(async |admin| admin.explain(request).await).await?);
+            responses.push(self.admin.call(async |clients| clients.admin.explain(request).await).await?);
         }
         Ok(self.keys.answered_by(responses))
     }

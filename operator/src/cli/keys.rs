@@ -10,8 +10,8 @@ use super::connect::AdminSession;
 use super::object::SYNTHETIC;
 use super::watch::{Query, WatchFlag};
 use super::{CommonArgs, warn_of_unreachable};
-use crate::admin::human_duration;
 use crate::cli::output::table;
+use crate::diagnosis::human_duration;
 
 const STATES: [&str; 5] = ["idle", "queued", "running", "scheduled", "failing"];
 /// The JSON has all of an error.
@@ -83,7 +83,7 @@ impl Query for KeysQuery<'_> {
                 page_token: all.next_page_token,
                 ..self.request.clone()
             };
-            let page = self.admin.call(async |admin| admin.list_keys(request).await).await?;
+            let page = self.admin.call(async |clients| clients.admin.list_keys(request).await).await?;
             all.keys.extend(page.keys);
             for missing in page.unreachable {
                 if all.unreachable.iter().all(|it| it.identity != missing.identity) {

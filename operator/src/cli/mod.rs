@@ -6,6 +6,7 @@ mod connect;
 mod drain;
 mod dry_run;
 mod explain;
+mod history;
 mod keys;
 mod locate;
 mod object;
@@ -14,6 +15,7 @@ mod reconcile;
 mod run;
 pub mod shards;
 mod signals;
+mod status;
 mod tunnel;
 mod watch;
 
@@ -32,8 +34,12 @@ use crate::config::kubeconfig::ClusterFlags;
 /// A command that inspects or changes a ring.
 #[derive(clap::Subcommand)]
 pub enum AdminCommand {
+    /// List all that is stuck, grouped by root cause
+    Status(status::Args),
     /// Say how an object is doing, what it waits for, and what happens next
     Explain(explain::Args),
+    /// List what happened to an object and its children, and why
+    History(history::Args),
     /// List the keys that controllers reconcile, such as those that fail
     Keys(keys::Args),
     /// Show the replicas and the partitions that each holds
@@ -52,6 +58,8 @@ impl AdminCommand {
     /// Runs it, and prints what it finds. `aliases` has pairs of a controller's other name and its name.
     pub async fn run(self, aliases: &[(&str, &str)]) -> Result<()> {
         match self {
+            Self::Status(args) => status::run(args).await,
+            Self::History(args) => history::run(args).await,
             Self::Explain(args) => explain::run(args).await,
             Self::Keys(args) => keys::run(args, aliases).await,
             Self::Shards(args) => shards::run(args).await,

@@ -5,6 +5,8 @@ use kube::core::discovery::v2::APIGroupDiscovery;
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use shoal_proto::v1::Key;
 
+use crate::diagnosis::near_miss;
+
 /// The group of the keys that stand for a decision, and not for an object.
 pub const SYNTHETIC: &str = "shoal.dev";
 
@@ -44,27 +46,44 @@ impl<T: Serialize> Serialize for PerObject<T> {
     }
 }
 
-struct ResolvedKind {
-    group: String,
-    kind: String,
+/// A kind that the API server has.
+pub struct ResolvedKind {
+    pub group: String,
+    pub kind: String,
     namespaced: bool,
+}
+
+/// The kinds that the API server has.
+pub struct Kinds(Vec<APIGroupDiscovery>);
+
+impl Kinds {
+    pub async fn discover(client: &kube::Client) -> Result<Self> {
+        let (core, others) =
+            tokio::try_join!(client.list_core_api_versions_aggregated(), client.list_api_groups_aggregated())
+                .context("cannot ask the API server for its kinds")?;
+        Ok(Self(core.items.into_iter().chain(others.items).collect()))
+    }
+
+    pub fn find(&self, wanted: &str) -> Result<ResolvedKind> {
+        self.0.iter().find_map(|group| find_kind(group, wanted)).with_context(|| {
+            let resources =
+                self.0.iter().flat_map(|group| &group.versions).flat_map(|version| &version.resources);
+            let names = resources.flat_map(|it| it.resource.iter().chain(&it.singular_resource));
+            let hint = near_miss::hint(near_miss::nearest(wanted, names.map(String::as_str)));
+            format!(
+                "the API server has no kind {wanted:?}{hint}; `kubectl api-resources` lists those that it has"
+            )
+        })
+    }
 }
 
 impl ObjectArgs {
     pub async fn keys(&self, client: &kube::Client) -> Result<PerObject<Key>> {
         let named = self.kinds_and_objects()?;
-        let (core, others) =
-            tokio::try_join!(client.list_core_api_versions_aggregated(), client.list_api_groups_aggregated())
-                .context("cannot ask the API server for its kinds")?;
-        let key = |&(wanted, object): &(&str, &str)| {
-            let found = core.items.iter().chain(&others.items).find_map(|group| find_kind(group, wanted));
-            match (found, wanted.split_once('.')) {
-                (Some(kind), _) => kind.key(object, self.namespace.as_deref(), client.default_namespace()),
-                (None, Some((kind, SYNTHETIC))) => Ok(Key::new(SYNTHETIC, kind, "", object)),
-                (None, _) => bail!(
-                    "the API server has no kind {wanted:?}; `kubectl api-resources` lists those that it has"
-                ),
-            }
+        let kinds = Kinds::discover(client).await?;
+        let key = |&(wanted, object): &(&str, &str)| match (kinds.find(wanted), wanted.split_once('.')) {
+            (Err(_), Some((kind, SYNTHETIC))) => Ok(Key::new(SYNTHETIC, kind, "", object)),
+            (kind, _) => kind?.key(object, self.namespace.as_deref(), client.default_namespace()),
         };
         Ok(PerObject { items: named.iter().map(key).collect::<Result<_>>()?, is_list: named.len() > 1 })
     }

@@ -32,7 +32,7 @@ pub async fn run(Args { objects, controller, common }: Args, aliases: &[(&str, &
     let cluster = common.open().await?;
     let keys = objects.keys(&cluster.client).await?;
     let (mut admin, controller) =
-        (cluster.admin().await?, cluster.controller(controller.as_deref(), aliases));
+        (cluster.connect().await?.admin, cluster.controller(controller.as_deref(), aliases));
     let (mut responses, mut rows, mut failures) = (Vec::new(), Vec::new(), Vec::new());
     for key in &keys.items {
         let request = ReconcileRequest { key: Some(key.clone()), controller: controller.clone() };

@@ -108,14 +108,20 @@ impl ReplicaFlags {
         adjust(&mut options);
         let ring = options.ring.clone();
         let runtime = Runtime::new(options, controllers);
-        let (admin, probes) =
-            (AdminService::new(ring, runtime.handle(), peering), probes::routes(runtime.handle()));
+        let (admin, handle) = (AdminService::new(ring, runtime.handle(), peering), runtime.handle());
+        let scraped = admin.clone();
+        let probes = probes::routes(runtime.handle(), move || scraped.metrics());
         // Flags say more than probes and metrics do, so they are only on the port that checks its callers.
         let pages = pages.map(|pages| zpages::routes(pages, runtime.handle())).unwrap_or_default();
         let secure =
             https.map(|https| secure::serve(https, probes.clone().merge(pages), auth.clone(), tls.clone()));
+        let run = async {
+            runtime.run(stop).await?;
+            handle.flush_history().await;
+            Ok(())
+        };
         tokio::select! {
-            result = runtime.run(stop) => Ok(result?),
+            result = run => result,
             Err(error) = admin::serve(grpc, admin, auth, tls) => Err(error).context("cannot serve on --grpc-bind"),
             Err(error) = probes::serve(http, probes) => Err(error).context("cannot serve on --http-bind"),
             Some(Err(error)) = OptionFuture::from(secure) => Err(error).context("cannot serve on --secure-port"),

@@ -44,13 +44,17 @@ pub async fn serve(listener: std::net::TcpListener, routes: Router) -> std::io::
     server::accept(listener, |socket, permit| server::http(socket, permit, routes.clone(), ())).await
 }
 
-pub fn routes(runtime: RuntimeHandle) -> Router {
-    let open_metrics = |render: fn(&Health) -> String| {
-        get(async move |State(health): State<Arc<Health>>| ([(CONTENT_TYPE, OPEN_METRICS)], render(&health)))
-    };
-    let mut routes = Router::new()
-        .route("/metrics", open_metrics(|health| health.runtime.metrics()))
-        .route("/metrics/slis", open_metrics(Health::metrics));
+/// `metrics` renders what `/metrics` serves.
+pub fn routes(
+    runtime: RuntimeHandle,
+    metrics: impl Fn() -> String + Clone + Send + Sync + 'static,
+) -> Router {
+    let open_metrics = [(CONTENT_TYPE, OPEN_METRICS)];
+    let of_probes = open_metrics.clone();
+    let mut routes = Router::new().route("/metrics", get(async move || (open_metrics, metrics()))).route(
+        "/metrics/slis",
+        get(async move |State(health): State<Arc<Health>>| (of_probes, health.metrics())),
+    );
     for probe in PROBES {
         let answer = async move |State(health): State<Arc<Health>>| health.answer(probe);
         routes = routes.route(&format!("/{}", probe.path), get(answer));

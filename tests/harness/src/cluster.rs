@@ -197,7 +197,9 @@ impl Drop for Cluster {
             // The test runner shows this only if the test fails.
             eprintln!("--- {name} ---\n{}", lines[lines.len().saturating_sub(25)..].join("\n"));
             let faulty = log.lines().filter(|line| {
-                !may_panic && line.contains("panicked") || steady && line.contains("grant that verb")
+                !may_panic && line.contains("panicked")
+                    || line.contains("a write has no reason")
+                    || steady && line.contains("grant that verb")
             });
             faults.extend(faulty.take(3).map(str::to_owned));
         }

@@ -8,7 +8,7 @@ use shoal_harness::{deployment, name, pod_template, stateful_set};
 use super::*;
 
 /// Waits until the first line has all of `parts`, and returns the whole output.
-async fn verdict(cluster: &Cluster, object: &str, parts: &[&str]) -> Result<String> {
+pub async fn verdict(cluster: &Cluster, object: &str, parts: &[&str]) -> Result<String> {
     until(&format!("the verdict on {object} to say {parts:?}"), async || {
         let said = run(cluster, &format!("explain {object}")).await?;
         ensure!(parts.iter().all(|part| said.lines().next().is_some_and(|it| it.contains(part))), "{said}");

@@ -4,8 +4,11 @@ mod access;
 mod commands;
 mod explain;
 mod habits;
+mod history;
+mod incidents;
 mod limits;
 mod secure;
+mod status;
 mod tunnel;
 
 use std::net::SocketAddr;

@@ -73,7 +73,9 @@ async fn a_silent_node_is_drained_and_may_come_back(cluster: &Cluster) -> Result
     cluster.wait_gone::<Pod>(NS, "brief").await?;
     cluster.wait_for_log(&["node=flaky", &format!("added=[\"{UNREACHABLE}:NoExecute\"]")]).await?;
     cluster.wait_for_log(&["node=flaky", "added=[]", UNREACHABLE]).await?;
-    cluster.wait_for_log(&["evicted a pod", "default/brief", "DeletionByTaintManager"]).await?;
+    cluster
+        .wait_for_log(&["made a destructive write", "Pod default/brief", "it is evicted from Node"])
+        .await?;
     ensure!(cluster.get::<Pod>(NS, "patient").await?["metadata"]["deletionTimestamp"].is_null());
     Ok(())
 }

@@ -94,6 +94,8 @@ fn spans_follow_the_conventions(cluster: &Cluster, story: &[(Otlp, Span)]) -> Re
     assert_eq!([text(created, "server.address"), text(created, "error.type")], [server.host(), None]);
     let url = format!("https://{}/api/v1/namespaces/shop/pods", server.authority().context("host")?);
     ensure!(text(created, "url.full").is_some_and(|it| it.starts_with(&url)), "{created:?}");
+    let reason = text(span("DELETE pods")?, "shoal.reason");
+    ensure!(reason.is_some_and(|it| it.contains("Deployment shop/web")), "{reason:?}");
     for (name, attribute) in [
         ("Deployment changed", "k8s.deployment.name"),
         ("reconcile replicaset-controller", "k8s.replicaset.name"),

@@ -93,7 +93,7 @@ impl Handler<DryRunKey> for ControllerActor {
                 return DryRunResult { error, ..DryRunResult::default() };
             }
             let held = Arc::new(HeldPartition::for_dry_run(&context.identity, key.partition()));
-            let writer = Writer::new(context.client.clone(), held, SpanHandle::none(), false);
+            let writer = Writer::new(context.client.clone(), key.clone(), held, SpanHandle::none(), false);
             let reconcile = context.reconcile(context.request(key, memory), &writer);
             let late = |_| Err(Error::new(format!("no result within {DRY_RUN_TIMEOUT:?}")));
             let result = timeout(DRY_RUN_TIMEOUT, reconcile).await.unwrap_or_else(late);

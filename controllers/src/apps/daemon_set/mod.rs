@@ -121,11 +121,16 @@ async fn execute(work: PodPlan, nodes: &Cache<Node>, writer: &Writer) -> Result<
     let mut created = Ok(());
     if !create.is_empty() {
         let pod = placement::pod(&set, &Template::of(&set)?, &hash);
+        let writer =
+            &writer.because(format!("{} wants a pod of its present template on that node", set.meta.key()));
         created = create_pods(writer, &set.meta, create.iter().map(|node| placement::pin(&pod, node))).await;
     }
     // While creations are refused, deleting old pods for the rollout would only leave more nodes without one.
-    let to_delete = delete.iter().chain(replace.iter().filter(|_| created.is_ok()));
-    let deleted = delete_pods(writer, &set.meta, to_delete.map(|pod| &pod.meta)).await;
+    let outdated = replace.iter().filter(|_| created.is_ok());
+    let outdated =
+        outdated.map(|pod| (&pod.meta, format!("{} is rolling out another template", set.meta.key())));
+    let to_delete = delete.iter().map(|(pod, reason)| (&pod.meta, (*reason).to_owned())).chain(outdated);
+    let deleted = delete_pods(writer, &set.meta, to_delete).await;
     let cleared = in_parallel(
         on_missing_node.iter().map(|pod| delete_if_node_is_missing(&set.meta, pod, nodes, writer)),
     )

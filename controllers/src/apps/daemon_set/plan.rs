@@ -41,8 +41,8 @@ pub struct PodPlan {
     pub revision_writes: Vec<RevisionWrite>,
     /// The nodes that get a pod.
     pub create: Vec<Name>,
-    /// Pods that should not be on their node, or that have ended.
-    pub delete: Vec<PodRef>,
+    /// Pods that should not be on their node, or that have ended, each with the reason.
+    pub delete: Vec<(PodRef, &'static str)>,
     /// Unscheduled pods whose node is not in the cache. They are deleted if a live read does not find it either.
     pub on_missing_node: Vec<PodRef>,
     /// Old pods that the rollout deletes.
@@ -219,7 +219,9 @@ impl PodPlan {
     fn plan_node(&mut self, node_pods: &NodePods, may_surge: bool) {
         let staying = || node_pods.daemons.iter().map(|it| &it.pod).filter(|pod| !pod.meta.is_terminating());
         if node_pods.fit == NodeFit::MustNotRun {
-            return self.delete.extend(staying().cloned());
+            return self.delete.extend(staying().map(|pod| {
+                (pod.clone(), "its node does not match, or has a taint that it does not tolerate")
+            }));
         }
         let has_no_pod = if may_surge { staying().next().is_none() } else { node_pods.daemons.is_empty() };
         if has_no_pod && node_pods.fit == NodeFit::ShouldRun {
@@ -235,7 +237,7 @@ impl PodPlan {
             _ => [node_pods.active().next(), None],
         };
         let extra = node_pods.active().filter(|it| kept.iter().flatten().all(|kept| kept.pod != it.pod));
-        self.delete.extend(extra.map(|it| it.pod.clone()));
+        self.delete.extend(extra.map(|it| (it.pod.clone(), "its node has another pod of the set")));
     }
 
     /// Deletes an ended pod, unless its node is backing off.
@@ -252,7 +254,7 @@ impl PodPlan {
                 Event::normal("SucceededDaemonPod", format!("Found succeeded {place}, will try to delete it"))
             }
         });
-        self.delete.push(pod.clone());
+        self.delete.push((pod.clone(), "it has ended, and is to be replaced"));
     }
 
     /// Deletes old pods, as long as at most `limit` nodes are without an available pod.
@@ -287,7 +289,10 @@ impl PodPlan {
                 }
             } else if !old.is_available {
                 // This node gets no new pod, and its old one is not available, so deleting it costs nothing.
-                self.delete.push(old.pod.clone());
+                self.delete.push((
+                    old.pod.clone(),
+                    "it is outdated and unavailable, on a node that gets no new pod",
+                ));
             } else if take(&mut spare) {
                 // An available one is deleted only when enough other nodes have an available pod.
                 self.replace.push(old.pod.clone());

@@ -59,7 +59,8 @@ fn work(controller: &DaemonSets, earlier: Option<PodPlan>) -> PodPlan {
 }
 
 fn summary(work: &PodPlan) -> String {
-    let deletes = work.delete.iter().chain(&work.replace).map(|pod| format!("-{}", pod.meta.name));
+    let deletes =
+        work.delete.iter().map(|(pod, _)| pod).chain(&work.replace).map(|pod| format!("-{}", pod.meta.name));
     let deletes = deletes.chain(work.on_missing_node.iter().map(|pod| format!("?{}", pod.meta.name)));
     let events = work.events.iter().map(|it| it.reason().to_owned());
     Vec::from_iter(work.create.iter().map(|node| format!("+{node}")).chain(deletes).chain(events)).join(" ")

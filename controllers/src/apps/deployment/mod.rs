@@ -22,6 +22,7 @@ mod template_edits;
 #[cfg(test)]
 mod tests;
 
+pub(super) use self::history::DESIRED_REPLICAS;
 use std::sync::Arc;
 
 use serde_json::json;
@@ -145,14 +146,23 @@ async fn roll(rollout: &Rollout, writer: &Writer) -> Result<(), Error> {
         writer.requeue_at(time);
     }
     if let Some(set) = create {
-        match writer.create::<ReplicaSet>(&deployment.meta.namespace, set.body(deployment)?).await {
+        match writer
+            .because(format!("{} has a template that no ReplicaSet has", deployment.meta.key()))
+            .create::<ReplicaSet>(&deployment.meta.namespace, set.body(deployment)?)
+            .await
+        {
             Ok(_) => record_scaling(writer, &deployment.meta, &set.name, 0, set.size),
             Err(error) if error.is_routine() => return Err(error.into()),
             Err(error) => return Err(report_create_failure(rollout, set, error, writer).await),
         }
     }
     for edit in edits {
-        apply(edit, &deployment.meta, writer).await?;
+        let writer = if edit.is_scale_down() {
+            writer.destroying_because(edit.reason(deployment))
+        } else {
+            writer.because(edit.reason(deployment))
+        };
+        apply(edit, &deployment.meta, &writer).await?;
     }
     if !memory.is_empty() {
         writer.remember(memory.clone());
@@ -171,7 +181,13 @@ async fn roll(rollout: &Rollout, writer: &Writer) -> Result<(), Error> {
         write.await?;
     }
     for set in prune {
-        writer.delete(&set.meta, Deletion::default().if_unchanged()).await?;
+        writer
+            .because(format!(
+                "{} has more old ReplicaSets than its revisionHistoryLimit",
+                deployment.meta.key()
+            ))
+            .delete(&set.meta, Deletion::default().if_unchanged())
+            .await?;
     }
     Ok(())
 }

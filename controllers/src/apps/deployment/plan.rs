@@ -49,6 +49,30 @@ pub struct ReplicaSetEdit {
     pub annotations: Annotations,
 }
 
+impl ReplicaSetEdit {
+    pub fn is_scale_down(&self) -> bool {
+        self.size.is_some_and(|wanted| wanted < size(&self.set))
+    }
+
+    /// Why it is made, for `shoal history`.
+    pub fn reason(&self, deployment: &Object<Deployment>) -> String {
+        let (key, now) = (deployment.meta.key(), i64::from(deployment.spec.replicas));
+        let Some(wanted) = self.size else {
+            return format!("it follows the annotations and settings of {key}");
+        };
+        let (before, had) = (
+            self.set.meta.annotations.get(DESIRED_REPLICAS).and_then(|it| it.parse::<i64>().ok()),
+            size(&self.set),
+        );
+        match before.filter(|before| *before != now && (had > 0 || *before == 0)) {
+            Some(before) => {
+                format!("{key} went from {before} to {now}, which takes it from {had} to {wanted}")
+            }
+            None => format!("the rollout of {key} takes it from {had} to {wanted}"),
+        }
+    }
+}
+
 pub fn plan(
     deployment: Arc<Object<Deployment>>,
     sets: &Cache<ReplicaSet>,

@@ -51,6 +51,7 @@ impl Rollback {
             deployment.meta.annotations.iter().filter(|(key, _)| !is_copied(key) && *key != ROLLBACK_TO);
         let annotations: Labels =
             own.chain(source.annotations.iter().filter(|(key, _)| is_copied(key))).collect();
+        let writer = writer.because("its annotation asked for a rollback");
         let write = writer.update(&deployment, |json| {
             json["metadata"]["annotations"] = json!(annotations);
             if let Some(template) = template {

@@ -12,6 +12,7 @@
 //!   is written late.
 
 mod plan;
+mod reasons;
 #[cfg(test)]
 mod tests;
 
@@ -109,10 +110,15 @@ async fn scale<K: PodSet>(scaling: Scaling<K>, writer: &Writer) -> Result<(), Er
         None => (Ok(()), ""),
         Some(Step::Create(count)) => {
             let pod = Template::of(&set)?.pod(&set.meta);
+            let writer = &writer.because(reasons::for_scaling(&set, status.replicas));
             (create_pods(writer, &set.meta, repeat_n(pod, *count)).await, "FailedCreate")
         }
         Some(Step::Delete(pods)) => {
-            (delete_pods(writer, &set.meta, pods.iter().map(|pod| &pod.meta)).await, "FailedDelete")
+            let why = reasons::for_scaling(&set, status.replicas);
+            let reasoned = pods.iter().map(|(pod, choice)| {
+                (&pod.meta, choice.map_or(why.clone(), |it| format!("{why}; chosen as {it}")))
+            });
+            (delete_pods(writer, &set.meta, reasoned).await, "FailedDelete")
         }
     };
     let failure: Option<RequestError> = match outcome {

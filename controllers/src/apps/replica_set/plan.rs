@@ -11,7 +11,7 @@ use crate::apps::progress;
 use crate::features::{Features, Gate};
 use crate::pods::availability::Availability;
 use crate::pods::claim::{Membership, OwnershipChanges, claim};
-use crate::pods::ranking::sort_for_deletion;
+use crate::pods::ranking::{sort_for_deletion, why_before};
 use crate::pods::spread::TopologySpread;
 use crate::pods::template::Template;
 use crate::pods::{PodRef, count, is_active, replica_limit};
@@ -49,7 +49,8 @@ pub struct Scaling<K: PodSet> {
 #[derive(Debug, PartialEq)]
 pub enum Step {
     Create(usize),
-    Delete(Vec<PodRef>),
+    /// Each pod with why it was chosen, unless all go.
+    Delete(Vec<(PodRef, Option<&'static str>)>),
 }
 
 pub fn plan<K: PodSet>(
@@ -99,15 +100,21 @@ pub fn plan<K: PodSet>(
         size = size.min(replica_limit::room(wanted, &active));
         (size > 0).then_some(Step::Create(size))
     } else {
+        let mut spread = None;
         if size < active.len() {
             let sibling_sets = sibling_sets(&set, sets);
             let related = sibling_sets.iter().flat_map(|set| pods.controlled_by(&set.meta));
             let related = Vec::from_iter(related.filter(|pod| is_active(pod)));
             let template = Template::of(&set).unwrap_or(Template(Value::Null));
-            sort_for_deletion(&mut active, &related, &TopologySpread::new(&template, nodes), now);
+            sort_for_deletion(
+                &mut active,
+                &related,
+                spread.insert(TopologySpread::new(&template, nodes)),
+                now,
+            );
         }
-        active.truncate(size);
-        Some(Step::Delete(active))
+        let choice = |pod: &PodRef| Some(why_before(pod, active.get(gap)?, spread.as_ref()?));
+        Some(Step::Delete(active[..size].iter().map(|pod| (pod.clone(), choice(pod))).collect()))
     };
 
     // A Deployment's rollout waits for `availableReplicas`, so a change of it is delayed only if it is a rise and no

@@ -82,7 +82,7 @@ fn summary(plan: Plan<ReplicaSet>) -> String {
         }
         Plan::Scale(Scaling { step: Some(Step::Create(count)), .. }) => format!("create {count}"),
         Plan::Scale(Scaling { step: Some(Step::Delete(pods)), .. }) => {
-            format!("delete {}", pods.iter().map(|it| it.meta.name.as_str()).collect::<String>())
+            format!("delete {}", pods.iter().map(|(it, _)| it.meta.name.as_str()).collect::<String>())
         }
         Plan::Scale(Scaling { requeue: Some(at), .. }) => {
             format!("wait {}", at.duration_since(time(NOW)).as_secs())

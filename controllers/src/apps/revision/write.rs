@@ -67,7 +67,10 @@ impl<K: HasRevisions> NewRevision<K> {
                 return Ok(());
             }
         }
-        let created = writer.create_verbatim::<ControllerRevision>(&set.namespace, &self.body()?).await;
+        let created = writer
+            .because(format!("{} has a template that no revision has", set.key()))
+            .create_verbatim::<ControllerRevision>(&set.namespace, &self.body()?)
+            .await;
         created.map(drop).map_err(|error| {
             if !error.is_routine() {
                 let message = format!("Error creating ControllerRevision {}: {}", self.name, error.message());
@@ -110,16 +113,21 @@ pub async fn write_revisions(writer: &Writer, revision_writes: &[RevisionWrite])
     in_parallel(revision_writes.iter().map(async |chore| {
         match chore {
             // A PUT would have to repeat `data` byte for byte.
-            RevisionWrite::Renumber(it, number) => {
-                writer.patch(&it.meta, Patch::merge(json!({"revision": number}))).await.map(drop)
-            }
+            RevisionWrite::Renumber(it, number) => writer
+                .because("its template is in use again")
+                .patch(&it.meta, Patch::merge(json!({"revision": number})))
+                .await
+                .map(drop),
             RevisionWrite::Relabel(pod, hash) => writer
+                .because("its revision is a duplicate of another")
                 .patch(&pod.meta, Patch::merge(json!({"metadata": {"labels": {POD_LABEL: hash}}})))
                 .await
                 .map(drop),
-            RevisionWrite::Delete(it) => {
-                writer.delete(&it.meta, Deletion::default().if_unchanged()).await.map(drop)
-            }
+            RevisionWrite::Delete(it) => writer
+                .because("no pod uses it, and it is a duplicate or beyond the revisionHistoryLimit")
+                .delete(&it.meta, Deletion::default().if_unchanged())
+                .await
+                .map(drop),
         }
     }))
     .await

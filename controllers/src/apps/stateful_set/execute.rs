@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 use shoal_actors::{Deletion, Error, Event, Name, Object, Patch, RequestError, Writer};
 
 use super::identity::{self, Ordinal};
-use super::plan::{NewClaim, NewPod, PodPlan, Repair, Steps};
+use super::plan::{NewClaim, NewPod, PodPlan, Repair, Steps, deletion_reason};
 use crate::apps::create_retry;
 use crate::apps::revision::{template_of, write_revisions};
 use crate::parallel::in_parallel;
@@ -94,7 +94,10 @@ impl PodControl<'_> {
                 self.create_claim(new_pod.ordinal, claim).await?;
             }
             let pod = identity::pod(self.set, new_pod.ordinal, template, &new_pod.revision.meta.name);
-            self.writer.create::<Pod>(&self.set.meta.namespace, pod).await
+            self.writer
+                .because(format!("{} has no pod of ordinal {}", self.set.meta.key(), new_pod.ordinal))
+                .create::<Pod>(&self.set.meta.namespace, pod)
+                .await
         };
         self.report(CREATE, &identity::pod_name(self.set, new_pod.ordinal), created.await)
     }
@@ -102,7 +105,11 @@ impl PodControl<'_> {
     async fn create_claim(&self, ordinal: Ordinal, claim: &NewClaim) -> Result<(), RequestError> {
         let (set, name, pod) = (&self.set.meta, &claim.name, identity::pod_name(self.set, ordinal));
         let body = identity::claim(self.set, &self.spec, claim.position, name);
-        let created = self.writer.create::<PersistentVolumeClaim>(&set.namespace, body).await;
+        let created = self
+            .writer
+            .because(format!("Pod {pod} of {} needs it", set.key()))
+            .create::<PersistentVolumeClaim>(&set.namespace, body)
+            .await;
         let place = format!("Pod {pod} in StatefulSet {}", set.name);
         match &created {
             Ok(_) => self
@@ -124,10 +131,21 @@ impl PodControl<'_> {
                 let labels =
                     identity::labels(self.set, *ordinal).map(|(key, value)| (key.into(), value.into()));
                 let patch = Patch::merge(json!({"metadata": {"labels": Map::from_iter(labels)}}));
-                self.report(UPDATE, &pod.meta.name, self.writer.patch(&pod.meta, patch).await)
+                self.report(
+                    UPDATE,
+                    &pod.meta.name,
+                    self.writer.because("it lacked the labels that name it").patch(&pod.meta, patch).await,
+                )
             }
             Repair::Owners { claim, owners, pod } => {
-                let updated = self.writer.update(claim, |json| OwnerReferences(owners).apply_to(json)).await;
+                let updated = self
+                    .writer
+                    .because(format!(
+                        "its owners must suit the claim retention policy of {}",
+                        self.set.meta.key()
+                    ))
+                    .update(claim, |json| OwnerReferences(owners).apply_to(json))
+                    .await;
                 match pod {
                     Some(ordinal) => self.report(UPDATE, &identity::pod_name(self.set, *ordinal), updated),
                     None => updated.map(drop),
@@ -137,12 +155,17 @@ impl PodControl<'_> {
     }
 
     async fn delete(&self, pods: &[PodRef]) -> Result<(), RequestError> {
-        in_parallel(pods.iter().map(
-            async |pod| match self.writer.delete(&pod.meta, Deletion::default()).await {
+        in_parallel(pods.iter().map(async |pod| {
+            match self
+                .writer
+                .because(deletion_reason(self.set, pod))
+                .delete(&pod.meta, Deletion::default())
+                .await
+            {
                 Ok(false) => Ok(()),
                 deleted => self.report(DELETE, &pod.meta.name, deleted),
-            },
-        ))
+            }
+        }))
         .await
     }
 

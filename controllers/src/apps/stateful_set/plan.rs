@@ -146,6 +146,18 @@ pub fn plan(
     })
 }
 
+/// Why a plan deletes `pod`, for `shoal history`.
+pub fn deletion_reason(set: &Object<StatefulSet>, pod: &Object<Pod>) -> String {
+    let (key, start, replicas) =
+        (set.meta.key(), Ordinal::from(set.spec.ordinals.start), set.spec.replicas.max(0));
+    let is_wanted = |ordinal: Ordinal| (start..start + Ordinal::from(replicas)).contains(&ordinal);
+    match identity::ordinal(set, &pod.meta).is_some_and(is_wanted) {
+        false => format!("{key} wants {replicas} from ordinal {start}, and it is not among those"),
+        true if pod.is_finished() => "it has ended, and its name is needed for its replacement".into(),
+        true => format!("{key} is rolling out another template"),
+    }
+}
+
 pub(super) struct Replica {
     pub pod: PodRef,
     is_available: bool,

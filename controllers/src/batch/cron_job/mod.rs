@@ -11,6 +11,7 @@
 //! - A start that is past its deadline, or whose name another Job has, gets a Warning Event.
 //! - `TooManyMissedTimes` goes by a count and not an estimate, and only if there is no starting deadline.
 
+mod outlook;
 mod plan;
 mod schedule;
 mod seen_starts;
@@ -96,7 +97,10 @@ impl CronJobs {
         });
         let (skew, help) = (skew_histogram(), "Time from a scheduled start to the creation of its Job");
         setup.metrics().register("cronjob_controller_job_creation_skew_duration_seconds", help, skew.clone());
-        Self { crons, jobs, starts_seen, local: local_zone(), skew }
+        let local = local_zone();
+        let zone = local.clone();
+        setup.explains::<CronJob>(move |cron, now| outlook::outlook(cron, &zone, now));
+        Self { crons, jobs, starts_seen, local, skew }
     }
 }
 
@@ -149,7 +153,9 @@ impl Controller for CronJobs {
         };
         writer.update_status(&cron, &status).await?;
         events.into_iter().for_each(|event| writer.record_event(&cron.meta, event));
-        in_parallel(expired.iter().map(|job| delete(&cron.meta, &job.meta, writer))).await?;
+        let pruning =
+            writer.because(format!("{} has more finished Jobs than its history limit", cron.meta.key()));
+        in_parallel(expired.iter().map(|job| delete(&cron.meta, &job.meta, &pruning))).await?;
         started.map_err(|error| error.retry_within(MAX_RETRY_DELAY))
     }
 }
@@ -164,10 +170,15 @@ async fn run(
 ) -> Result<(), Error> {
     let body = start.body(cron)?;
     for job in &start.replaces {
-        delete(&cron.meta, &job.meta, writer).await?;
+        let reason = format!("{} has its next start, and the concurrencyPolicy Replace", cron.meta.key());
+        delete(&cron.meta, &job.meta, &writer.because(reason)).await?;
         status.active.retain(|entry| entry.uid != job.meta.uid);
     }
-    let job = match writer.create::<Job>(&cron.meta.namespace, body).await {
+    let job = match writer
+        .because(format!("{} was due at {}", cron.meta.key(), start.time))
+        .create::<Job>(&cron.meta.namespace, body)
+        .await
+    {
         Ok(job) => job,
         Err(error) if error.is(Failure::NamespaceTerminating) => return Ok(()),
         Err(error) => {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use shoal_actors::{Cache, Event, Meta, Name, Object};
 
 use super::schedule::{Schedule, zone};
-use super::view::{ConcurrencyPolicy, CronJob, CronJobStatus};
+use super::view::{ConcurrencyPolicy, CronJob, CronJobSpec, CronJobStatus};
 use crate::batch::after;
 use crate::batch::job::view::{COMPLETE, FAILED, Job};
 
@@ -65,6 +65,32 @@ fn job_name(cron: &str, start: Timestamp) -> Name {
 pub fn start_of(job: &Meta) -> Option<Timestamp> {
     let start = job.annotations.get(SCHEDULED)?.parse().ok()?;
     (job.name == job_name(&job.controller()?.name, start)).then_some(start)
+}
+
+/// The zone that a CronJob names, if it does.
+pub fn named_zone(spec: &CronJobSpec) -> Result<Option<TimeZone>, Event> {
+    let Some(name) = &spec.time_zone else { return Ok(None) };
+    zone(name)
+        .map(Some)
+        .map_err(|why| Event::warning("UnknownTimeZone", format!("invalid timeZone: {name:?}: {why}")))
+}
+
+/// A CronJob's schedule and its first start after `now`, given that the one before was at `last`.
+pub fn next_start(
+    spec: &CronJobSpec,
+    named: Option<&TimeZone>,
+    local: &TimeZone,
+    last: Timestamp,
+    now: Timestamp,
+) -> Result<(Schedule, Timestamp), Event> {
+    let text = &spec.schedule;
+    let schedule = Schedule::parse(text, named.unwrap_or(local), local).map_err(|why| {
+        Event::warning("UnparseableSchedule", format!("unparseable schedule: {text:?} : {why}"))
+    })?;
+    let next = schedule.next(last, now).ok_or_else(|| {
+        Event::warning("InvalidSchedule", format!("invalid schedule: {text} : no such time ever comes"))
+    })?;
+    Ok((schedule, next))
 }
 
 pub fn plan(cron: &Arc<Object<CronJob>>, inputs: &Inputs) -> Plan {
@@ -156,12 +182,7 @@ impl Plan {
         inputs: &Inputs,
     ) -> Result<(), Event> {
         let (spec, text, now) = (&cron.spec, &cron.spec.schedule, inputs.now);
-        let named = spec.time_zone.as_ref().map(|name| {
-            zone(name).map_err(|why| {
-                Event::warning("UnknownTimeZone", format!("invalid timeZone: {name:?}: {why}"))
-            })
-        });
-        let named = named.transpose()?;
+        let named = named_zone(spec)?;
         if spec.suspend {
             return Ok(());
         }
@@ -170,15 +191,10 @@ impl Plan {
                 format!("CRON_TZ or TZ used in schedule {text:?} is not officially supported; use timeZone");
             self.lasting_events.push(Event::warning("UnsupportedSchedule", message));
         }
-        let schedule =
-            Schedule::parse(text, named.as_ref().unwrap_or(inputs.local), inputs.local).map_err(|why| {
-                Event::warning("UnparseableSchedule", format!("unparseable schedule: {text:?} : {why}"))
-            })?;
-
         let last = self.status.last_schedule_time.unwrap_or(cron.meta.created);
-        self.requeue = Some(schedule.next(last, now).ok_or_else(|| {
-            Event::warning("InvalidSchedule", format!("invalid schedule: {text} : no such time ever comes"))
-        })?);
+        let (schedule, next) = next_start(spec, named.as_ref(), inputs.local, last, now)?;
+        self.requeue = Some(next);
+
         let due = schedule.starts(last, now).filter(|due| Some(due.latest) > inputs.edited);
         let Some(due) = due else { return Ok(()) };
         let time = due.latest;

@@ -33,7 +33,6 @@ use shoal_actors::{
     Absent, Cache, Controller, ControllerDefinition, Error, Failure, Key, Meta, Patch, ReconcileRequest,
     RequestError, Setup, Verb, Writer,
 };
-use tracing::debug;
 
 use self::metrics::{JobMetrics, SyncKind};
 use self::plan::JobPlan;
@@ -184,7 +183,7 @@ impl Controller for Jobs {
                 writer.report(|| self.metrics.count_sync(&kind, result.is_ok(), began.elapsed()));
                 result
             }
-            Plan::Release(pods) => Ok(release(writer, &pods).await?),
+            Plan::Release(pods) => Ok(release(&writer.because("its Job will not count it"), &pods).await?),
             Plan::ReleaseOrphans(key, pods) => {
                 let mut by_job = BTreeMap::<_, Vec<_>>::new();
                 for pod in pods {
@@ -217,12 +216,11 @@ async fn release(writer: &Writer, pods: &[PodRef]) -> Result<(), RequestError> {
 }
 
 async fn release_orphans(writer: &Writer, pods: &[PodRef], job: &Absent) -> Result<(), RequestError> {
-    debug!(pods = pods.len(), evidence = %job, "releasing the pods of a Job that is gone");
-    release(writer, pods).await
+    release(&writer.because(format!("its Job is gone: {job}")), pods).await
 }
 
 async fn sync_job(progress: JobPlan, metrics: &JobMetrics, writer: &Writer) -> Result<(), Error> {
-    let may_defer = progress.may_defer();
+    let (may_defer, stop_reason) = (progress.may_defer(), progress.stop_reason());
     let JobPlan { job, create, mut status, events, release, stop, requeue, failure_backoff } = progress;
     if let Some(time) = requeue {
         writer.requeue_at(time);
@@ -236,7 +234,13 @@ async fn sync_job(progress: JobPlan, metrics: &JobMetrics, writer: &Writer) -> R
     if !create.is_empty() {
         let template = Template::of(&job)?.pod(&job.meta);
         let bodies = create.iter().map(|pod| pod.body(&job.meta, template.clone()));
-        match create_pods(writer, &job.meta, bodies).await {
+        match create_pods(
+            &writer.because(format!("{} has work left, and too few pods", job.meta.key())),
+            &job.meta,
+            bodies,
+        )
+        .await
+        {
             Ok(()) => status.active = status.active.saturating_add(count(&create)),
             Err(error) if error.is(Failure::NamespaceTerminating) => {}
             Err(error) => refusal = Some(error),
@@ -255,11 +259,14 @@ async fn sync_job(progress: JobPlan, metrics: &JobMetrics, writer: &Writer) -> R
         writer.report(|| metrics.count_status(&job, &status));
         events.into_iter().for_each(|event| writer.record_event(&job.meta, event));
     }
+    let counted = writer.because("its Job has counted it, and lets go of it");
     let released =
-        in_parallel(release.iter().map(|pod| remove_finalizer(writer, &pod.meta, finalizer_removal()))).await;
+        in_parallel(release.iter().map(|pod| remove_finalizer(&counted, &pod.meta, finalizer_removal())))
+            .await;
 
     let uncounted_uids: HashSet<_> = release.iter().map(|pod| &pod.meta.uid).collect();
     let stopped = in_parallel(stop.iter().map(async |pod| {
+        let writer = &writer.because(&stop_reason);
         if is_tracked(pod) && !uncounted_uids.contains(&pod.meta.uid) {
             // The precondition fails if the pod has just ended, and then its result must be counted.
             remove_finalizer(writer, &pod.meta, finalizer_removal().if_unchanged()).await?;

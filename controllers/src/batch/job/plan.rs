@@ -123,6 +123,19 @@ impl JobPlan {
         self.release.is_empty() && (&old.conditions, old.start_time) == (&new.conditions, new.start_time)
     }
 
+    /// Why the pods of `stop` are deleted, for `shoal history`.
+    pub fn stop_reason(&self) -> String {
+        let key = self.job.meta.key();
+        match outcome::recorded(&self.status) {
+            Some(end) if end.kind == FAILURE_TARGET => {
+                format!("{key} has failed ({})", end.reason.as_deref().unwrap_or_default())
+            }
+            Some(_) => format!("{key} has succeeded"),
+            None if self.job.spec.suspend => format!("{key} is suspended"),
+            None => format!("{key} runs more pods than it needs"),
+        }
+    }
+
     /// Sets `startTime`, again if the Job resumes, and returns the Job's deadline.
     fn start_deadline(&mut self, now: Timestamp) -> Option<Timestamp> {
         if self.job.spec.suspend {

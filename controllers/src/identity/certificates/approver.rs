@@ -98,7 +98,10 @@ impl Controller for CsrApprover {
             add_condition(json, "Approved", "AutoApproved", rule.message);
             Ok(())
         };
-        writer.update_subresource(&csr, "approval", approve).await?;
+        writer
+            .because(format!("its user may have such a certificate: {}", rule.message))
+            .update_subresource(&csr, "approval", approve)
+            .await?;
         Ok(())
     }
 }

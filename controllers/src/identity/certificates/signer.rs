@@ -89,7 +89,12 @@ impl Controller for CsrSigner {
             *json = answered;
             Ok(())
         };
-        writer.update_subresource(&csr, "status", answer).await?;
+        let reason = if matches!(step, Step::Issue(..)) {
+            "it is approved, and so gets its certificate"
+        } else {
+            "its signer does not allow such a certificate"
+        };
+        writer.because(reason).update_subresource(&csr, "status", answer).await?;
         let (signer, user) = (&csr.spec.signer_name, &csr.spec.username);
         writer.report(|| match step {
             Step::Issue(..) => info!(?signer, ?user, "signed a certificate"),

@@ -22,7 +22,6 @@ use shoal_actors::{
     CacheFreshness, Change, Controller, ControllerDefinition, Deletion, Error, Failure, Key, Lookup, Meta,
     MetadataCache, Owner, Reader, ReconcileRequest, RequestError, Writer,
 };
-use tracing::debug;
 
 use self::orphaned::OrphaningOwners;
 use self::plan::{Facts, GcFinalizer, OwnerState, Plan, Step};
@@ -159,12 +158,17 @@ impl GarbageCollector {
     async fn execute_step(&self, step: Step, writer: &Writer) -> Result<(), RequestError> {
         match step {
             Step::Delete { dependent, propagation, absent } => {
-                debug!(?absent, "collecting an object that has no living owner");
-                writer.delete(&dependent, Deletion::default().propagate(propagation).if_unchanged()).await?;
+                writer
+                    .because(plan::deletion_reason(&dependent, &absent))
+                    .delete(&dependent, Deletion::default().propagate(propagation).if_unchanged())
+                    .await?;
             }
             Step::Warn(object, event) => writer.record_event(&object, event),
             Step::SetOwners(object, owners) => {
-                writer.patch(&object, OwnerReferences(&owners).merge_patch()).await?;
+                writer
+                    .because("an owner is gone or being deleted, and must no longer be bound to it")
+                    .patch(&object, OwnerReferences(&owners).merge_patch())
+                    .await?;
             }
             Step::Release(owner, gc_finalizer) => {
                 if gc_finalizer == GcFinalizer::Orphan {
@@ -175,6 +179,10 @@ impl GarbageCollector {
                     }
                 }
                 writer
+                    .destroying_because(format!(
+                        "no dependent holds up its finalizer {} any more",
+                        gc_finalizer.finalizer()
+                    ))
                     .patch(&owner, FinalizerEdit::Remove(gc_finalizer.finalizer()).merge_patch(&owner))
                     .await?;
             }

@@ -91,6 +91,19 @@ pub struct Plan {
     pub requeue_after: Option<Duration>,
 }
 
+/// Why a [`Step::Delete`] is made, for `shoal history`.
+pub fn deletion_reason(dependent: &Meta, absent: &[Absent]) -> String {
+    let owners =
+        Vec::from_iter(dependent.owners.iter().map(|it| format!("{} {}", it.kind, it.name))).join(", ");
+    match absent {
+        [] => format!("its owner is being deleted in the foreground: {owners}"),
+        _ => format!(
+            "it has no living owner: {}",
+            Vec::from_iter(absent.iter().map(Absent::to_string)).join("; ")
+        ),
+    }
+}
+
 pub fn cached_owner(cache: &MetadataCache, dependent: &Meta, owner: &Owner) -> Option<Meta> {
     cache
         .get(owner.serving_group(), &owner.kind, &dependent.namespace, &owner.name)

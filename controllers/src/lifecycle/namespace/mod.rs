@@ -94,8 +94,9 @@ impl Controller for NamespaceDeleter {
         let Some(mut plan) = plan else { return Ok(()) };
         writer.remember(plan.seen.clone());
         let how = Deletion::default().propagate(Propagation::Background);
+        let emptying = writer.because(format!("{} is being deleted", plan.namespace.meta.key()));
         let results =
-            write_all(CONCURRENCY, plan.delete.iter().map(|object| writer.delete(object, how))).await;
+            write_all(CONCURRENCY, plan.delete.iter().map(|object| emptying.delete(object, how))).await;
         let progressed = results.any_succeeded;
         writer.requeue_after(if progressed { Duration::ZERO } else { plan.requeue_after });
         if progressed {
@@ -113,7 +114,10 @@ impl Controller for NamespaceDeleter {
                 json["spec"]["finalizers"] = json!(rest);
                 Ok(())
             };
-            writer.update_subresource(namespace, "finalize", remove_finalizer).await?;
+            writer
+                .destroying_because("nothing is left in it")
+                .update_subresource(namespace, "finalize", remove_finalizer)
+                .await?;
         }
         Ok(())
     }

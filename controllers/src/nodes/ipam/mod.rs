@@ -154,7 +154,7 @@ impl Controller for NodeIpam {
 
 async fn assign_ranges(writer: &Writer, node: &Meta, ranges: &[IpNet]) -> Result<(), RequestError> {
     let patch = Patch::merge(json!({"spec": {"podCIDR": ranges.first(), "podCIDRs": ranges}}));
-    writer.patch(node, patch).await.inspect_err(|error| {
+    writer.because("it had no pod ranges").patch(node, patch).await.inspect_err(|error| {
         if !error.is_routine() {
             writer.record_event(node, status_event(node, "CIDRAssignmentFailed"));
         }

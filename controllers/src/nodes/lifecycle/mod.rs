@@ -175,7 +175,10 @@ async fn update_node(plan: health::Plan, writer: &Writer) -> Result<(), RequestE
     writer.remember(plan.node_health);
     plan.requeue.into_iter().for_each(|delay| writer.requeue_after(delay));
     if let Some(mark_unknown) = plan.mark_unknown {
-        writer.patch(&node, ConditionPatch::status_patch(&mark_unknown.conditions).if_unchanged()).await?;
+        writer
+            .because("its kubelet has fallen silent")
+            .patch(&node, ConditionPatch::status_patch(&mark_unknown.conditions).if_unchanged())
+            .await?;
         writer.report(|| info!(node = %node.name, "the node has fallen silent"));
         if mark_unknown.was_ready {
             let message = format!("Node {} status is now: NodeNotReady", node.name);
@@ -185,7 +188,10 @@ async fn update_node(plan: health::Plan, writer: &Writer) -> Result<(), RequestE
     }
     let edit = async {
         let Some(edit) = plan.edit else { return Ok(()) };
-        writer.patch(&node, Patch::merge(edit.patch).if_unchanged()).await?;
+        writer
+            .because("its labels and taints must follow its conditions")
+            .patch(&node, Patch::merge(edit.patch).if_unchanged())
+            .await?;
         writer.report(|| edit.taints.log(&node));
         if edit.registers {
             let message = format!("Node {0} event: Registered Node {0} in Controller", node.name);
@@ -195,7 +201,10 @@ async fn update_node(plan: health::Plan, writer: &Writer) -> Result<(), RequestE
     };
     let unready = [ConditionPatch::new("Ready", ConditionStatus::False).last_transition_time(plan.time)];
     let mark = async |pod: &PodRef| -> Result<(), RequestError> {
-        writer.patch(&pod.meta, ConditionPatch::status_patch(&unready).if_unchanged()).await?;
+        writer
+            .because(format!("{} is not ready", node.key()))
+            .patch(&pod.meta, ConditionPatch::status_patch(&unready).if_unchanged())
+            .await?;
         writer.record_event(&pod.meta, Event::warning("NodeNotReady", "Node is not ready"));
         Ok(())
     };
@@ -213,7 +222,10 @@ async fn evict(plan: zones::Plan, evictions: &EvictionCounter, writer: &Writer) 
     }
     let write = async |(node, taints): &(NodeRef, Vec<Taint>)| {
         let patch = Patch::merge(json!({"spec": {"taints": taints}}));
-        writer.patch(&node.meta, patch.if_unchanged()).await?;
+        writer
+            .because("its NoExecute taints must follow its readiness, at the rate that its zone allows")
+            .patch(&node.meta, patch.if_unchanged())
+            .await?;
         writer.report(|| {
             TaintChange::between(&node.spec.taints, taints).log(&node.meta);
             evictions.in_zone_of(node).inc_by(taints.iter().any(Taint::is_health_eviction).into());

@@ -18,6 +18,7 @@
 //!   target is at zero never counts, where KCM counts it if it has run since KCM started.
 
 mod behavior;
+mod outlook;
 mod overlap;
 mod plan;
 mod readings;
@@ -36,7 +37,7 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use shoal_actors::{
     Cache, Controller, ControllerDefinition, Error, Event, Failure, Object, Reader, ReconcileRequest,
-    RequestError, Scale, Setup, Verb, Writer,
+    RequestError, Scale, Selector, Setup, Verb, Writer,
 };
 
 use self::behavior::ScaleHistory;
@@ -113,6 +114,10 @@ impl Autoscalers {
                 keys.extend(change.sides().map(|it| it.meta.key()));
             }
         });
+        let (tuning, version) = (settings.clone(), setup.cluster_version());
+        setup.explains::<Autoscaler>(move |autoscaler, _| {
+            outlook::outlook(autoscaler, &plan::tolerated(autoscaler, &tuning, gates.at(version.get())))
+        });
         let workloads = Workloads {
             deployments: setup.reads(),
             replica_sets: setup.reads(),
@@ -135,7 +140,7 @@ impl Controller for Autoscalers {
         let mut readings = Vec::new();
         if let Some(scale) =
             scale.as_ref().ok().filter(|it| plan::follows_metrics(&autoscaler, it, self.gates.of(request)))
-            && selector::parse(&scale.selector).is_ok()
+            && Selector::parse(&scale.selector).is_ok()
         {
             let client = MetricsClient { live, namespace, pods: &scale.selector };
             readings =
@@ -181,7 +186,9 @@ impl Controller for Autoscalers {
                 autoscaler = writer.update_status(&autoscaler, &marked).await?.map_or(autoscaler, Arc::new);
                 status.conditions.replace_in_place(condition);
             }
-            let outcome = writer.rescale(&from, to).await;
+            let why = format!("{} takes it from {} to {to}: {reason}", autoscaler.meta.key(), from.wanted);
+            let scaling = if to < from.wanted { writer.destroying_because(why) } else { writer.because(why) };
+            let outcome = scaling.rescale(&from, to).await;
             if let Some(history) =
                 history.as_mut().filter(|_| outcome.as_ref().err().is_none_or(may_have_landed))
             {

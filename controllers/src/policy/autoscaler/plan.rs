@@ -1,16 +1,17 @@
 //! One autoscaler's next scale and status.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::autoscaling::v2::MetricStatus;
-use shoal_actors::{Event, Object, ReconcileRequest, Scale};
+use shoal_actors::{Event, Object, ReconcileRequest, Scale, Selector};
 
 use super::behavior::{ACTIVE, LIMITED, ScaleHistory};
 use super::readings::{MetricSource, Samples};
 use super::recommendation::{Recommendation, ReplicaCalculator};
 use super::view::{Autoscaler, ScalingRules, Status};
-use super::{Autoscalers, Facts, rollout, selector, zero};
+use super::{AutoscalerSettings, Autoscalers, Facts, rollout, zero};
 use crate::condition::Condition;
 use crate::features::{Features, Gate};
 use crate::views::pod::Pod;
@@ -72,6 +73,22 @@ pub fn follows_metrics(autoscaler: &Autoscaler, scale: &Scale, features: Feature
         return zero::may_wake(autoscaler, features);
     }
     (autoscaler.spec.min_replicas.unwrap_or(1)..=autoscaler.spec.max_replicas).contains(&scale.wanted)
+}
+
+/// The ratios of a metric to its target that change nothing.
+pub fn tolerated(
+    autoscaler: &Autoscaler,
+    settings: &AutoscalerSettings,
+    features: Features,
+) -> RangeInclusive<f64> {
+    let tolerance = |rules: Option<&ScalingRules>| {
+        rules
+            .and_then(|it| it.tolerance)
+            .filter(|_| features.has(Gate::HPAConfigurableTolerance))
+            .map_or(settings.tolerance, |it| it.millis() as f64 / 1000.0)
+    };
+    let (up, down) = autoscaler.spec.behavior.as_ref().map(|it| (&it.scale_up, &it.scale_down)).unzip();
+    1.0 - tolerance(down)..=1.0 + tolerance(up)
 }
 
 impl Autoscalers {
@@ -161,14 +178,7 @@ impl Autoscalers {
     ) -> Option<Recommendation> {
         let autoscaler = plan.autoscaler.clone();
         let pods = self.pods_of(plan, scale)?;
-        let tolerance = |rules: Option<&ScalingRules>| {
-            rules
-                .and_then(|it| it.tolerance)
-                .filter(|_| features.has(Gate::HPAConfigurableTolerance))
-                .map_or(self.settings.tolerance, |it| it.millis() as f64 / 1000.0)
-        };
-        let (up, down) = autoscaler.spec.behavior.as_ref().map(|it| (&it.scale_up, &it.scale_down)).unzip();
-        let tolerated = 1.0 - tolerance(down)..=1.0 + tolerance(up);
+        let tolerated = tolerated(&autoscaler, &self.settings, features);
         let is_rolling_out = rollout::is_in_progress(&self.workloads, scale, &pods);
         let calculator = ReplicaCalculator {
             scale,
@@ -226,7 +236,7 @@ impl Autoscalers {
             );
             return None;
         }
-        let (reason, message) = match selector::parse(&scale.selector) {
+        let (reason, message) = match Selector::parse(&scale.selector) {
             Ok(selector) => {
                 let pods = self.pods.select(&plan.autoscaler.meta.namespace, &selector);
                 let overlapping_autoscalers =

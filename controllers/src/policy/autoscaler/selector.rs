@@ -1,45 +1,6 @@
-//! Label selectors as text, which is how scales give them and metrics APIs take them.
+//! Label selectors as text, which is how metrics APIs take them and conditions show them.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-use serde::Deserialize;
-use serde_json::{Value, json};
-use shoal_actors::Selector;
-
-/// Reads a selector such as `app=web,tier in (a,b),!canary`.
-pub fn parse(text: &str) -> Result<Selector, String> {
-    let mut in_list = false;
-    let terms = text.split(|c| {
-        in_list = c == '(' || (in_list && c != ')');
-        c == ',' && !in_list
-    });
-    let unreadable = |term: &str| format!("cannot read the requirement {term:?}");
-    let terms: Result<Vec<_>, _> =
-        terms.map(|it| requirement(it.trim()).ok_or_else(|| unreadable(it))).collect();
-    Selector::deserialize(json!({"matchExpressions": terms?})).map_err(|error| error.to_string())
-}
-
-fn requirement(term: &str) -> Option<Value> {
-    let is_word = |c: char| c.is_ascii_alphanumeric() || "-_./".contains(c);
-    let (negated, term) = term.strip_prefix('!').map_or((false, term), |it| (true, it.trim_start()));
-    let (key, rest) = term.split_at(term.find(|c| !is_word(c)).unwrap_or(term.len()));
-    let rest = rest.trim_start();
-    let one = |sign: &str| rest.strip_prefix(sign).map(|value| vec![value.trim()]);
-    let list = |word: &str| {
-        let values = rest.strip_prefix(word)?.trim_start().strip_prefix('(')?.strip_suffix(')')?;
-        Some(Vec::from_iter(values.split(',').map(str::trim)))
-    };
-    let (operator, values) = match (negated, rest) {
-        (true, "") => ("DoesNotExist", Vec::new()),
-        (true, _) => return None,
-        (false, "") => ("Exists", Vec::new()),
-        _ => match one("!=").or_else(|| list("notin")) {
-            Some(values) => ("NotIn", values),
-            None => ("In", one("==").or_else(|| one("=")).or_else(|| list("in"))?),
-        },
-    };
-    let is_valid = !key.is_empty() && values.iter().all(|value| value.chars().all(is_word));
-    is_valid.then(|| json!({"key": key, "operator": operator, "values": values}))
-}
 
 /// Formats a selector for a query.
 pub fn to_query(selector: Option<&LabelSelector>) -> Result<String, String> {
@@ -78,28 +39,11 @@ pub fn describe(selector: Option<&LabelSelector>) -> String {
 
 #[cfg(test)]
 mod tests {
-    use shoal_actors::Labels;
+    use serde::Deserialize;
+    use serde_json::json;
+    use shoal_actors::{Labels, Selector};
 
     use super::*;
-
-    #[test]
-    fn selectors_are_read_from_text() {
-        let labels = Labels::from_iter([("app", "web"), ("x.io/tier", "")]);
-        let cases = [
-            ("app=web", true),
-            ("app == web , x.io/tier=", true),
-            ("app!=web", false),
-            ("app in (db, web),x.io/tier,!canary", true),
-            ("app notin (db,web)", false),
-            ("canary", false),
-        ];
-        for (text, expected) in cases {
-            assert_eq!(parse(text).unwrap().matches(&labels), expected, "{text}");
-        }
-        for text in ["", "a=b,", "=b", "!a=b", "a in (b", "a in b", "a=b=c", "map[a:b]", "é=1"] {
-            assert!(parse(text).is_err(), "{text}");
-        }
-    }
 
     #[test]
     fn selectors_are_formatted_for_queries() {
@@ -128,7 +72,7 @@ mod tests {
             });
             let json = json!({"matchLabels": {word(&keys): word(&values)}, "matchExpressions": rules});
             let text = to_query(Some(&LabelSelector::deserialize(&json).unwrap())).unwrap();
-            let (read, meant) = (parse(&text).unwrap(), Selector::deserialize(&json).unwrap());
+            let (read, meant) = (Selector::parse(&text).unwrap(), Selector::deserialize(&json).unwrap());
             for _ in 0..20 {
                 let labels = Labels::from_iter([(); 3].map(|()| (word(&keys), word(&values))));
                 assert_eq!(read.matches(&labels), meant.matches(&labels), "{text} on {labels:?}");
@@ -138,8 +82,9 @@ mod tests {
 
     #[test]
     fn damaged_text_never_selects_everything() {
-        let read: Vec<_> =
-            crate::testing::mutations("a in (b,c),!d", 3000).filter_map(|it| parse(&it).ok()).collect();
+        let read: Vec<_> = crate::testing::mutations("a in (b,c),!d", 3000)
+            .filter_map(|it| Selector::parse(&it).ok())
+            .collect();
         assert!(read.len() > 100 && read.iter().all(|selector| !selector.is_empty()));
     }
 }

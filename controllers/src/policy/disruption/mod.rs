@@ -172,7 +172,10 @@ impl Controller for DisruptionBudgets {
                         .clear_reason()
                         .last_transition_time(now)
                         .observed_generation(pod.generation);
-                    writer.patch(&pod, ConditionPatch::status_patch(&[condition]).if_unchanged()).await?;
+                    writer
+                        .because("it was marked for a disruption that never came")
+                        .patch(&pod, ConditionPatch::status_patch(&[condition]).if_unchanged())
+                        .await?;
                 }
                 Step::RequeueAt(time) => writer.requeue_at(time),
                 Step::Remember(events) => writer.remember(events),

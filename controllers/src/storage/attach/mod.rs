@@ -135,7 +135,10 @@ async fn execute(disk: &Disk, step: Step, writer: &Writer) -> Result<(), Request
             let attacher = disk.csi().map(|(driver, _)| driver);
             let spec = json!({"attacher": attacher, "nodeName": node, "source": source});
             let body = json!({"metadata": {"name": name}, "spec": spec});
-            let created = writer.create::<VolumeAttachment>(&Namespace::default(), body).await;
+            let created = writer
+                .because(format!("a pod on Node {node} needs the volume {volume}"))
+                .create::<VolumeAttachment>(&Namespace::default(), body)
+                .await;
             if let Some(error) = created.as_ref().err().filter(|error| !error.is_routine()) {
                 pods.iter()
                     .for_each(|pod| writer.record_event(pod, plan::attach_failed(&volume, error.message())));
@@ -150,10 +153,20 @@ async fn execute(disk: &Disk, step: Step, writer: &Writer) -> Result<(), Request
         }
         Step::MarkDetached(node) => set_attached(writer, &node, disk, false).await?,
         Step::Detach { from, forced } => {
-            if let Some((why, no_user)) = forced {
-                let (disk, evidence) = (disk.name(), no_user);
-                tracing::warn!(?disk, why, %evidence, "detaching a volume that may still be mounted");
+            let name = disk.name();
+            let mut reason = match &from {
+                Detach::Node { .. } => format!("no pod on its node needs the volume {name}"),
+                Detach::DeletedNode { evidence, .. } => {
+                    format!("the node that had the volume {name} is gone: {evidence}")
+                }
+            };
+            if let Some((why, evidence)) = forced {
+                writer.report(
+                    || tracing::warn!(disk = ?name, why, "detaching a volume that may still be mounted"),
+                );
+                reason += &format!("; it may still be mounted, but {why}, and {evidence}");
             }
+            let writer = &writer.because(reason);
             match from {
                 Detach::Node { reported_by, attachment } => {
                     if let Some(node) = reported_by {
@@ -163,8 +176,7 @@ async fn execute(disk: &Disk, step: Step, writer: &Writer) -> Result<(), Request
                         writer.delete(&attachment, Deletion::default()).await?;
                     }
                 }
-                Detach::DeletedNode { attachment, evidence } => {
-                    tracing::info!(disk = ?disk.name(), %evidence, "detaching a volume from a deleted node");
+                Detach::DeletedNode { attachment, .. } => {
                     // The plan may depend on the attachment not being attached yet, so it must not have changed.
                     writer.delete(&attachment, Deletion::default().if_unchanged()).await?;
                 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::storage::v1 as storage;
 use serde::Deserialize;
+use serde_json::{Value, json};
 use shoal_actors::{Cache, Index, Kind, Object, Resource, Slim, Terms, Text};
 
 const DEFAULTS: Index<()> = Index::new("default");
@@ -30,6 +31,10 @@ impl Kind for StorageClass {
 
     fn resource() -> Resource {
         Resource::of::<storage::StorageClass>()
+    }
+
+    fn diagnostic_json(class: &Object<Self>) -> Option<Value> {
+        Some(json!({"provisioner": class.provisioner, "volumeBindingMode": class.volume_binding_mode}))
     }
 
     fn index(class: &Object<Self>, terms: &mut Terms) {

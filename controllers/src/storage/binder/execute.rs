@@ -13,6 +13,8 @@ use crate::views::volume::{PersistentVolume, VolumePhase};
 
 const CURRENT_ATTRIBUTES: &str = "currentVolumeAttributesClassName";
 
+const MIGRATION: &str = "it must name the CSI driver that serves it in place of an in-tree plugin";
+
 impl Step {
     pub(super) async fn execute(self, writer: &Writer) -> Result<(), RequestError> {
         match self {
@@ -22,25 +24,34 @@ impl Step {
             }
             Self::MarkClaim(claim, phase, why) => mark_claim(writer, &claim, phase, why).await?,
             Self::MarkLost(claim, evidence) => {
-                tracing::warn!(claim = %claim.meta.key(), %evidence, "marking a claim as lost");
                 let message = "Bound claim has lost its PersistentVolume. Data on the volume is lost!";
-                mark_claim(writer, &claim, VolumePhase::Lost, Some(Event::warning("ClaimLost", message)))
-                    .await?;
+                mark_claim(
+                    &writer.destroying_because(format!("it has lost its volume: {evidence}")),
+                    &claim,
+                    VolumePhase::Lost,
+                    Some(Event::warning("ClaimLost", message)),
+                )
+                .await?;
             }
             Self::SetClass(claim, class) => {
                 writer
+                    .because("it names no class, and there is a default one")
                     .update(&claim, |json| json["spec"]["storageClassName"] = json!(class.meta.name))
                     .await?;
             }
             Self::SetProvisioner(claim, name) => {
                 writer
+                    .because(format!("no volume fits it, so {name} is to make one"))
                     .update(&claim, |json| {
                         PROVISIONER.iter().for_each(|key| set_annotation(json, key, Some(&name)))
                     })
                     .await?;
             }
             Self::MigrateClaim(claim, driver) => {
-                writer.update(&claim, |json| set_annotation(json, MIGRATED_TO, driver)).await?;
+                writer
+                    .because(MIGRATION)
+                    .update(&claim, |json| set_annotation(json, MIGRATED_TO, driver))
+                    .await?;
             }
             Self::MigrateVolume(volume, driver, remove_finalizer) => {
                 let edit = |json: &mut Value| {
@@ -49,17 +60,22 @@ impl Step {
                         FinalizerEdit::Remove(IN_TREE_FINALIZER).apply_to(json, &volume.meta);
                     }
                 };
-                writer.update(&volume, edit).await?;
+                writer.because(MIGRATION).update(&volume, edit).await?;
             }
             Self::MarkVolume(volume, phase, why) => {
                 set_phase(writer, &volume, phase, why.as_ref().map(Event::message)).await?;
                 why.into_iter().for_each(|why| writer.record_event(&volume.meta, why));
             }
             Self::Release(volume, evidence) => {
-                tracing::info!(volume = %volume.meta.name, %evidence, "releasing a volume");
-                set_phase(writer, &volume, VolumePhase::Released, None).await?;
+                let writer =
+                    writer.destroying_because(format!("its claim is gone, which releases it: {evidence}"));
+                set_phase(&writer, &volume, VolumePhase::Released, None).await?;
             }
-            Self::ReleaseSurplus(volume) => set_phase(writer, &volume, VolumePhase::Released, None).await?,
+            Self::ReleaseSurplus(volume) => {
+                let writer =
+                    writer.destroying_because("its claim is bound to another volume, which releases it");
+                set_phase(&writer, &volume, VolumePhase::Released, None).await?;
+            }
             Self::Unbind(volume) => {
                 // A `claimRef` that a user set stays, without its UID.
                 let edit = |json: &mut Value| match is_bound_by_controller(&volume.meta) {
@@ -69,7 +85,7 @@ impl Step {
                     }
                     false => set_field(&mut json["spec"]["claimRef"], "uid", None),
                 };
-                writer.update(&volume, edit).await?;
+                writer.because("its claim no longer uses it").update(&volume, edit).await?;
             }
         }
         Ok(())
@@ -93,6 +109,7 @@ async fn mark_claim(
 
 async fn bind(writer: &Writer, claim: &Claim, volume: &Volume) -> Result<(), RequestError> {
     let meta = &claim.meta;
+    let writer = &writer.because(format!("{} is to have {}", meta.key(), volume.meta.key()));
     let point_at_claim = |json: &mut Value| {
         if volume.spec.claim_ref.is_none() {
             set_annotation(json, BOUND_BY_CONTROLLER, Some("yes"));

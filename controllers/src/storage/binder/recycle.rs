@@ -239,17 +239,30 @@ impl Plan {
         match step {
             None => {}
             Some(Step::Start { volume, pod, claim, no_claim, no_user }) => {
-                tracing::info!(volume = %volume.meta.name, %no_claim, %no_user, "emptying a volume to recycle it");
                 let namespace = pod["metadata"]["namespace"].as_str().unwrap_or_default().into();
-                let created = writer.create::<Pod>(&namespace, pod).await;
+                let created = writer
+                    .destroying_because(format!(
+                        "it is to empty {}, whose policy is Recycle: {no_claim}, and {no_user}",
+                        volume.meta.key()
+                    ))
+                    .create::<Pod>(&namespace, pod)
+                    .await;
                 if let Some(error) = created.as_ref().err().filter(|error| !error.is_routine()) {
                     fail(writer, volume, error.message()).await?;
                 }
                 writer.share(started.insert(RecyclerPod::new(&created?.meta, claim)));
             }
-            Some(Step::DeletePod(pod)) => drop(writer.delete(&pod, Deletion::default()).await?),
+            Some(Step::DeletePod(pod)) => drop(
+                writer
+                    .because("it is a recycler that is not wanted")
+                    .delete(&pod, Deletion::default())
+                    .await?,
+            ),
             Some(Step::Finish(volume, pod)) => {
-                writer.delete(&pod, Deletion::default()).await?;
+                writer
+                    .because(format!("it has emptied {}", volume.meta.key()))
+                    .delete(&pod, Deletion::default())
+                    .await?;
                 VolumeStep::Unbind(volume.clone()).execute(writer).await?;
                 writer.record_event(&volume.meta, Event::normal("VolumeRecycled", "Volume recycled"));
             }
@@ -261,7 +274,10 @@ impl Plan {
                     &format!("pod {}/{} failed: {reason}", pod.meta.namespace, pod.meta.name),
                 )
                 .await?;
-                writer.delete(&pod.meta, Deletion::default()).await?;
+                writer
+                    .because("it has failed to empty its volume")
+                    .delete(&pod.meta, Deletion::default())
+                    .await?;
             }
         }
         let previous_events = events.emit_repeating(writer);

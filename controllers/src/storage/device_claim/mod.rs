@@ -144,7 +144,10 @@ async fn set_pod_status(writer: &Writer, pod: &Meta, entry: &Text, claim: &str) 
 async fn execute(step: Step, writer: &Writer) -> Result<(), RequestError> {
     match step {
         Step::Create { pod, entry, body } => {
-            let created = writer.create::<ResourceClaim>(&pod.namespace, body).await;
+            let created = writer
+                .because(format!("{} needs it", pod.key()))
+                .create::<ResourceClaim>(&pod.namespace, body)
+                .await;
             if let Some(error) = created.as_ref().err().filter(|error| !error.is_routine()) {
                 writer.record_event(
                     &pod,
@@ -161,9 +164,11 @@ async fn execute(step: Step, writer: &Writer) -> Result<(), RequestError> {
             writer.record_event(&pod, failure(&entry, &cause));
         }
         Step::Reserve { claim, consumers, free, gone } => {
-            for evidence in gone {
-                tracing::info!(claim = %claim.meta.key(), %evidence, "clearing a pod's reservation");
-            }
+            let evidence = String::from_iter(gone.iter().map(|evidence| format!("; {evidence}")));
+            let writer = match free || consumers.len() < claim.status.reserved_for.len() {
+                true => writer.destroying_because(format!("a pod no longer needs its devices{evidence}")),
+                false => writer.because("a pod on a node needs its devices"),
+            };
             let edit = |json: &mut Value| {
                 set_field(
                     &mut json["status"],
@@ -185,7 +190,12 @@ async fn execute(step: Step, writer: &Writer) -> Result<(), RequestError> {
                     .await?;
             }
         }
-        Step::Delete(claim) => drop(writer.delete(&claim, Deletion::default().if_unchanged()).await?),
+        Step::Delete(claim) => drop(
+            writer
+                .because("the pod that it was made for no longer needs it")
+                .delete(&claim, Deletion::default().if_unchanged())
+                .await?,
+        ),
     }
     Ok(())
 }

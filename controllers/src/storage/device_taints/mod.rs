@@ -128,7 +128,11 @@ impl Controller for DeviceTaints {
             }
             let message = "Device Taint manager: deleting due to NoExecute taint";
             let condition = disruption("DeletionByDeviceTaintManager", message, now);
-            if evict(writer, pod, condition).await? {
+            let reason = format!(
+                "it is evicted, for a device of {} has a taint that it tolerates no longer",
+                claim.key()
+            );
+            if evict(&writer.because(reason), pod, condition).await? {
                 writer.record_event(&pod.meta, Event::normal(EVENT_REASON, "Marking for deletion"));
                 evicted.set(evicted.get() + 1);
             }

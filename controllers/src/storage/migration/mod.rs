@@ -182,6 +182,7 @@ impl Controller for Migrator {
 
 /// Rewrites the next batch. For a patch that changes nothing, the API server writes if the stored bytes are outdated.
 async fn rewrite(mut progress: Progress, writer: &Writer) -> Result<(), RequestError> {
+    let writer = writer.because("a StorageVersionMigration has it stored anew");
     let batch = progress.objects.iter().skip(progress.done).take(BATCH);
     let patches = batch.clone().map(|object| writer.patch(object, Patch::merge(json!({})).if_unchanged()));
     let mut errors = write_all(CONCURRENCY, patches).await.errors;

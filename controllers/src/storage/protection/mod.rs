@@ -64,9 +64,13 @@ async fn execute<K: Kind<Keep = Whole>>(
             };
             return writer.update_subresource(object, "status", edit).await;
         }
-        if let Step::RemoveUnused(evidence) = step {
-            tracing::info!(object = %object.meta.key(), finalizer, %evidence, "lifting a finalizer");
-        }
+        let writer = match step {
+            Step::Add => writer.because(format!("it needs the finalizer {finalizer}")),
+            Step::RemoveUnused(evidence) => writer.destroying_because(format!(
+                "nothing uses it, so its finalizer {finalizer} goes: {evidence}"
+            )),
+            _ => writer.destroying_because(format!("it is not bound, so its finalizer {finalizer} goes")),
+        };
         let edit = if matches!(step, Step::Add) {
             FinalizerEdit::Add(finalizer)
         } else {

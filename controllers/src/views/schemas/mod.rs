@@ -18,6 +18,7 @@ pub const POD: Schema = &[(2, "spec", Message(POD_SPEC)), (3, "status", Message(
 const POD_SPEC: Schema = &[
     (1, "volumes", List(&Message(&[(1, "name", String), (2, "", Inline(VOLUME_SOURCE))]))),
     (2, "containers", List(&Message(CONTAINER))),
+    (3, "restartPolicy", String),
     (5, "activeDeadlineSeconds", Optional(&Int)),
     (10, "nodeName", String),
     (
@@ -148,6 +149,7 @@ const DATA_SOURCE_REF: Schema = &[
 const POD_STATUS: Schema = &[
     (1, "phase", String),
     (2, "conditions", List(&Message(POD_CONDITION))),
+    (3, "message", String),
     (4, "reason", String),
     (7, "startTime", Time),
     (8, "containerStatuses", List(&Message(CONTAINER_STATUS))),
@@ -161,20 +163,28 @@ const POD_STATUS: Schema = &[
     ),
 ];
 
-const POD_CONDITION: Schema =
-    &[(1, "type", String), (2, "status", String), (4, "lastTransitionTime", Time), (5, "reason", String)];
+const POD_CONDITION: Schema = &[
+    (1, "type", String),
+    (2, "status", String),
+    (4, "lastTransitionTime", Time),
+    (5, "reason", String),
+    (6, "message", String),
+];
 
 const CONTAINER_STATUS: Schema = &[
     (1, "name", String),
     (2, "state", Message(CONTAINER_STATE)),
+    (3, "lastState", Message(CONTAINER_STATE)),
     (5, "restartCount", Int),
+    (6, "image", String),
+    (9, "started", Optional(&Bool)),
     (10, "allocatedResources", AMOUNTS),
     (11, "resources", RESOURCES),
 ];
 
 const CONTAINER_STATE: Schema = &[
-    (1, "waiting", Message(&[(1, "reason", String)])),
-    (3, "terminated", Message(&[(1, "exitCode", Int), (6, "finishedAt", Time)])),
+    (1, "waiting", Message(&[(1, "reason", String), (2, "message", String)])),
+    (3, "terminated", Message(&[(1, "exitCode", Int), (3, "reason", String), (6, "finishedAt", Time)])),
 ];
 
 pub const NODE: Schema = &[(2, "spec", Message(NODE_SPEC)), (3, "status", Message(NODE_STATUS))];
@@ -208,6 +218,8 @@ const NODE_CONDITION: Schema = &[
     (2, "status", String),
     (3, "lastHeartbeatTime", Time),
     (4, "lastTransitionTime", Time),
+    (5, "reason", String),
+    (6, "message", String),
 ];
 
 pub const SERVICE: Schema = &[
@@ -236,6 +248,7 @@ const SERVICE_SPEC: Schema = &[
 const SERVICE_PORT: Schema = &[
     (1, "name", String),
     (2, "protocol", String),
+    (3, "port", Int),
     (4, "targetPort", IntOrString),
     (5, "nodePort", Int),
     (6, "appProtocol", Optional(&String)),

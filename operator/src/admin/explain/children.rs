@@ -1,38 +1,36 @@
 //! Picks, among what may be thousands of children, the few that are worth examining.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
 
-use futures::future::join_all;
-use jiff::Timestamp;
-use shoal_actors::{Meta, RuntimeHandle};
-use shoal_proto::v1::{Health, Key};
+use shoal_actors::Key;
+use shoal_actors::inspect::InspectedObject;
+use shoal_proto::v1::Health;
 
-use super::diagnose;
-use super::diagnosis::{Diagnosis, count};
-use super::fields::LiveObject;
-use crate::admin::to_wire;
+use crate::diagnosis::{Cluster, Diagnosis, Examined, count};
 
 /// At most `MAX_CHILDREN` unhealthy children are examined. Healthy ones fill the list up to `MIN_CHILDREN`.
 const MAX_CHILDREN: usize = 5;
 const MIN_CHILDREN: usize = 3;
-/// Each kind costs a list.
-const MAX_KINDS: usize = 12;
+/// The objects of a namespace have less in common than the pods of a workload.
+const MAX_IN_NAMESPACE: usize = 15;
 
-/// What counts as a child of a namespace that is not being deleted.
-const WORKLOADS: [&str; 9] = [
+/// What counts as a child of a namespace even if it is healthy.
+const WORKLOADS: [&str; 12] = [
     "CronJob",
     "DaemonSet",
     "Deployment",
+    "HorizontalPodAutoscaler",
+    "Ingress",
     "Job",
     "PersistentVolumeClaim",
     "Pod",
     "ReplicaSet",
     "ReplicationController",
+    "Service",
     "StatefulSet",
 ];
 
-/// The children to examine, and how many others are no worse than those or were not looked at.
+/// The children to examine, and how many others are no worse than those or could not be judged.
 #[derive(Default)]
 pub struct SelectedChildren {
     pub keys: Vec<Key>,
@@ -40,83 +38,52 @@ pub struct SelectedChildren {
     pub unexamined: usize,
 }
 
-pub async fn select_children(
-    runtime: &RuntimeHandle,
-    parent: &Key,
-    live: Option<&LiveObject>,
-    owned: Vec<Meta>,
-    diagnosis: &mut Diagnosis,
-    now: Timestamp,
-) -> SelectedChildren {
-    let is_terminating = live.is_some_and(LiveObject::is_terminating);
-    let mut children = match (&*parent.group, &*parent.kind) {
-        ("", "Namespace") => runtime.cached_in_namespace(&parent.name, |child| {
-            is_terminating || child.owners.is_empty() && WORKLOADS.contains(&child.resource.kind().as_str())
-        }),
+pub fn select(parent: &Examined, cluster: &Cluster, diagnosis: &mut Diagnosis) -> SelectedChildren {
+    let (meta, is_terminating) = (parent.meta(), parent.is_terminating());
+    let (kind, mut left_over) = ((meta.resource.group().as_str(), meta.resource.kind().as_str()), 0);
+    let is_namespace = kind == ("", "Namespace");
+    let candidates = match kind {
+        _ if is_namespace => cluster.contents(&meta.name),
         ("", "Service") if !is_terminating => {
-            selected_pods(runtime, parent, live.and_then(|it| it.spec.selector.as_ref()), diagnosis)
+            let pods =
+                parent.plain_selector().and_then(|it| cluster.select(("", "Pod"), &meta.namespace, &it));
+            pods.unwrap_or_default()
         }
         ("", "Node") if !is_terminating => Vec::new(),
-        _ => owned,
+        _ => cluster.dependents(meta),
     };
-    children.retain(|it| is_terminating || it.resource.kind() != "ControllerRevision");
-
-    let healths = if children.len() > MIN_CHILDREN {
-        health_by_uid(runtime, &children, now).await
-    } else {
-        HashMap::new()
+    let judge = |child: &InspectedObject| {
+        let (child, key) = (child.meta(), child.meta().key());
+        let assessment = cluster.assess(&key);
+        let health = assessment.as_ref().map_or(Health::Unknown, |it| it.health);
+        let is_shown = match &*key.kind {
+            _ if is_terminating => true,
+            "ControllerRevision" | "Endpoints" | "EndpointSlice" => false,
+            _ if assessment.is_some_and(|it| it.is_left_over) && !diagnosis.waits_on(&key) => {
+                left_over += 1;
+                false
+            }
+            kind if is_namespace => {
+                let is_listed_above = cluster.controllers(child).any(|owner| {
+                    WORKLOADS.contains(&&*owner.kind)
+                        && cluster.assess(&owner).is_some_and(|it| it.health >= health)
+                });
+                !is_listed_above && (health >= Health::Waiting || WORKLOADS.contains(&kind))
+            }
+            _ => true,
+        };
+        is_shown.then_some((Reverse(health), Reverse(child.created), key))
     };
-    let health = |child: &Meta| healths.get(child.uid.as_str()).copied();
-    children.sort_by_cached_key(|it| (Reverse(health(it)), Reverse(it.created), it.key()));
-    let troubled = children.iter().filter(|it| health(it) > Some(Health::Healthy)).count();
-    let rest = children.split_off(troubled.clamp(MIN_CHILDREN, MAX_CHILDREN).min(children.len()));
-    let omitted = rest.iter().filter(|it| health(it).is_some()).count();
-    let related = diagnosis
-        .related
-        .iter()
-        .map(|it| Key { kind: runtime.served_kind(&it.group, &it.kind), ..it.clone() });
-    let keys = children.iter().map(|it| to_wire(&it.key())).chain(related).collect();
-    SelectedChildren { keys, omitted, unexamined: rest.len() - omitted }
-}
-
-fn selected_pods(
-    runtime: &RuntimeHandle,
-    service: &Key,
-    selector: Option<&BTreeMap<String, String>>,
-    diagnosis: &mut Diagnosis,
-) -> Vec<Meta> {
-    let Some(selector) = selector.filter(|it| !it.is_empty()) else { return Vec::new() };
-    let pods = runtime.cached_in_namespace(&service.namespace, |object| {
-        let is_pod = object.resource.group().is_empty() && object.resource.kind() == "Pod";
-        is_pod && selector.iter().all(|(label, value)| object.labels.get(label) == Some(value))
-    });
-    let labels = Vec::from_iter(selector.iter().map(|(label, value)| format!("{label}={value}"))).join(",");
-    match pods.len() {
-        0 => diagnosis.wait(Health::Waiting, format!("a pod with the labels {labels}; there is none")),
-        pods => diagnosis.note(format!("Its selector {labels} matches {}.", count(pods as i64, "pod"))),
+    let mut children = Vec::from_iter(candidates.iter().filter_map(judge));
+    children.sort();
+    if left_over > 0 {
+        diagnosis
+            .note(format!("Not shown: {} that failed and no longer matter.", count(left_over, "object")));
     }
-    pods
-}
-
-/// The children's health by UID, as far as a list of each kind shows it. The caches keep too little for that.
-async fn health_by_uid(
-    runtime: &RuntimeHandle,
-    children: &[Meta],
-    now: Timestamp,
-) -> HashMap<String, Health> {
-    let mut kinds = BTreeMap::<_, Vec<_>>::new();
-    for child in children {
-        kinds.entry((child.resource.to_string(), &child.namespace)).or_default().push(child);
-    }
-    let lists = kinds.into_values().take(MAX_KINDS).map(|alike| async move {
-        let shared = alike[0]
-            .labels
-            .iter()
-            .filter(|(label, value)| alike.iter().all(|it| it.labels.get(label) == Some(value)));
-        let selector = Vec::from_iter(shared.map(|(label, value)| format!("{label}={value}"))).join(",");
-        let key = to_wire(&alike[0].key());
-        let objects: Vec<LiveObject> = runtime.list_like(alike[0], &selector).await.unwrap_or_default();
-        Vec::from_iter(objects.iter().map(|it| (it.metadata.uid.clone(), diagnose(&key, it, now).health)))
-    });
-    join_all(lists).await.into_iter().flatten().collect()
+    let troubled = children.iter().filter(|(health, ..)| health.0 > Health::Healthy).count();
+    let most = if is_namespace { MAX_IN_NAMESPACE } else { MAX_CHILDREN };
+    let rest = children.split_off(troubled.clamp(MIN_CHILDREN, most).min(children.len()));
+    let unexamined = rest.iter().filter(|(health, ..)| health.0 == Health::Unknown).count();
+    let keys = children.into_iter().map(|(.., key)| key).collect();
+    SelectedChildren { keys, omitted: rest.len() - unexamined, unexamined }
 }

@@ -3,20 +3,14 @@
 use jiff::{SignedDuration, Timestamp};
 use shoal_actors::Verb;
 use shoal_actors::inspect::{FieldChange, KeyState, NextReconcile, PlannedWrite};
-use shoal_proto::v1::{Health, Key};
+use shoal_proto::v1::Health;
 
-use super::diagnosis::{Diagnosis, count, truncate_line};
-use super::{causes, human_duration};
+use crate::diagnosis::{count, human_duration, truncate_line};
 
 const MAX_WRITES: usize = 4;
 
-/// Notes the controllers' failures in `diagnosis`, and returns a sentence for each that has something to do.
-pub fn add(
-    diagnosis: &mut Diagnosis,
-    key: &Key,
-    controllers: &[NextReconcile],
-    now: Timestamp,
-) -> Vec<String> {
+/// A sentence for each controller that has something to do.
+pub fn sentences(controllers: &[NextReconcile], health: Health, now: Timestamp) -> Vec<String> {
     let mut sentences = Vec::new();
     for NextReconcile { report, next } in controllers {
         let (name, writes) = (report.controller, writes(&next.writes));
@@ -25,15 +19,13 @@ pub fn add(
             .map(|at| human_duration(at.duration_since(now).max(SignedDuration::from_secs(1))));
         let error = report.last.as_ref().and_then(|last| last.error.as_deref());
         let when = match (report.state, error, due) {
-            (KeyState::Failing, Some(error), due) => {
-                causes::add_write_error(diagnosis, key, error);
+            (KeyState::Failing, Some(_), due) => {
                 let due = due.map_or("now".into(), |due| format!("in {due}"));
                 format!("has failed {} in a row, and tries again {due}", count(report.failures, "time"))
             }
             (KeyState::Failing, None, _) => {
                 let length = human_duration(now.duration_since(report.running_since.unwrap_or(now)));
-                diagnosis.wait(Health::Stuck, format!("a reconcile by {name} that has run for {length}"));
-                "is still reconciling it".into()
+                format!("has been reconciling it for {length}")
             }
             (KeyState::Running, ..) => "is reconciling it now".into(),
             (KeyState::Queued, ..) => "has it in its queue".into(),
@@ -49,7 +41,7 @@ pub fn add(
             (true, _) => format!("{name} {when}."),
         }));
     }
-    if sentences.is_empty() && !controllers.is_empty() && diagnosis.health >= Health::Waiting {
+    if sentences.is_empty() && !controllers.is_empty() && health >= Health::Waiting {
         sentences.push("Nothing, until something changes.".into());
     }
     sentences

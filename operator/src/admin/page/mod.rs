@@ -13,7 +13,8 @@ use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, X_CONTENT_TYPE_OPTION
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use shoal_proto::v1::admin_server::Admin as _;
-use shoal_proto::v1::{ExplainRequest, GetRingRequest, Key, KeyState, ListKeysRequest};
+use shoal_proto::v1::diagnostics_server::Diagnostics as _;
+use shoal_proto::v1::{ExplainRequest, GetRingRequest, Key, KeyState, ListKeysRequest, ListProblemsRequest};
 use tonic::{Code, Request, Status};
 
 use super::AdminService;
@@ -55,8 +56,12 @@ pub fn routes(admin: AdminService) -> Router {
         let key = Some(Key::new(&query.group, &query.kind, &query.namespace, &query.name));
         json(admin.explain(Request::new(ExplainRequest { key })).await)
     };
+    let problems = async |State(admin): State<AdminService>| {
+        json(admin.list_problems(Request::new(ListProblemsRequest::default())).await)
+    };
     Router::new()
         .route("/", get(async || document()))
+        .route("/api/problems", get(problems))
         .route("/api/ring", get(ring))
         .route("/api/keys", get(keys))
         .route("/api/explain", get(explain))

@@ -1,10 +1,12 @@
 // Text from the cluster enters the document only through `element`, as text nodes.
 
 const COLOURS = ["#2a7fc9", "#e69f00", "#12a37f", "#cc6699", "#7a5fd0", "#d55e00", "#56c4e9", "#8a9a2b"];
+const SHOWN_OBJECTS = 8;
 const $ = (id) => document.getElementById(id);
 const colours = new Map();
 let token = "";
 let before = null;
+let found = null;
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -100,13 +102,35 @@ async function showRing() {
   $("summary").textContent = `Ring ${ring.namespace}/${ring.name} · replicas: ${ring.members.length} · controllers: ${ring.controllers.length}`;
 }
 
-function link(key) {
-  const text = `${key.kind} ${key.namespace ? `${key.namespace}/` : ""}${key.name}`;
-  return element("a", { href: `#${new URLSearchParams(key)}` }, text);
-}
+const label = (key) => `${key.kind} ${key.namespace ? `${key.namespace}/` : ""}${key.name}`;
+const link = (key) => element("a", { href: `#${new URLSearchParams(key)}` }, label(key));
 
 const missing = (unreachable) => unreachable.map((it) => ` ${it.identity} did not answer: ${it.reason}.`).join("");
 const filter = () => new URLSearchParams({ all: $("all").value, namespace: $("namespace").value.trim() });
+
+// An object is kept if each word is in its name or in its cause.
+function drawProblems() {
+  if (!found) return;
+  const words = $("words").value.toLowerCase().split(/\s+/);
+  const matching = found.problems.map(({ cause, objects, omittedObjects }) => {
+    const left = words.filter((word) => !cause.toLowerCase().includes(word));
+    const kept = objects.filter((key) => left.every((word) => label(key).toLowerCase().includes(word)));
+    return { cause, kept, total: kept.length + (left.length ? 0 : omittedObjects) };
+  }).filter(({ total }) => total);
+  fill("causes", matching.map(({ cause, kept, total }) => {
+    const shown = kept.slice(0, SHOWN_OBJECTS);
+    const rest = total > shown.length ? [span("dim", `and ${total - shown.length} more`)] : [];
+    return element("li", {}, span("stuck", cause), element("p", {}, ...shown.map(link), ...rest));
+  }));
+  const total = found.problems.length + found.omittedProblems;
+  const lacking = found.unexamined.length ? ` Not examined: ${found.unexamined.join(", ")}.` : "";
+  $("stuck").textContent = (total ? `Causes: ${matching.length} of ${total}.` : "Nothing is stuck.") + lacking + missing(found.unreachable);
+}
+
+async function showProblems() {
+  found = await get("problems");
+  drawProblems();
+}
 
 async function showKeys() {
   const asked = filter();
@@ -121,8 +145,8 @@ async function showKeys() {
 }
 
 function branch(object) {
-  const facts = [["sees", object.sees], ["waits for", object.waitsFor], ["next", object.next]].flatMap(([label, lines]) =>
-    lines.flatMap((line, at) => [element("dt", {}, at ? "" : label), element("dd", {}, line)]));
+  const facts = [["sees", object.sees], ["waits for", object.waitsFor], ["next", object.next]].flatMap(([name, lines]) =>
+    lines.flatMap((line, at) => [element("dt", {}, at ? "" : name), element("dd", {}, line)]));
   const rest = [[object.omittedChildren, "no worse than these"], [object.unexaminedChildren, "not examined"]]
     .filter(([count]) => count)
     .map(([count, what]) => element("li", { className: "dim" }, `${count} more, ${what}`));
@@ -158,17 +182,22 @@ async function poll(show, interval, wanted = () => true) {
 $("login").onsubmit = (event) => {
   event.preventDefault();
   [token, $("token").value, $("login").hidden] = [$("token").value.trim(), "", true];
-  [showRing, showKeys, showExplanation].forEach(attempt);
+  [showProblems, showRing, showKeys, showExplanation].forEach(attempt);
 };
 $("filter").onsubmit = $("filter").onchange = (event) => {
   event.preventDefault();
   attempt(showKeys);
+};
+$("search").onsubmit = $("search").oninput = (event) => {
+  event.preventDefault();
+  drawProblems();
 };
 window.onhashchange = () => {
   Object.assign($("verdict"), { className: "dim", textContent: "Looking…" });
   fill("tree", []);
   attempt(showExplanation).then(() => $("explanation").scrollIntoView({ block: "nearest" }));
 };
+poll(showProblems, 5000);
 poll(showRing, 1000);
 // Listing idle keys makes every replica replay its caches, so that is done only on request.
 poll(showKeys, 2000, () => $("all").value === "false");
