@@ -16,6 +16,7 @@ mod replay;
 mod report;
 mod settled;
 mod shapes;
+mod status;
 mod watch;
 mod width;
 mod writes;
@@ -58,6 +59,8 @@ enum Benchmark {
     Churn(churn::Args),
     /// One large Service, one large DaemonSet, and the deletion of one large namespace
     Shapes,
+    /// The time of `shoal status`, beside that of `kubectl get pods -A`
+    Status(status::Args),
 }
 
 #[tokio::main]
@@ -77,5 +80,6 @@ async fn main() -> Result<()> {
         Benchmark::Growth(args) => growth::run(args, rounds).await,
         Benchmark::Churn(args) => churn::run(args).await,
         Benchmark::Shapes => shapes::run(rounds).await,
+        Benchmark::Status(args) => status::run(args, rounds).await,
     }
 }

@@ -99,3 +99,16 @@ spec:
       nodeName: cp
       terminationGracePeriodSeconds: 1
       containers: [{name: app, image: "localhost/busybox:1", command: [sleep, 1d], readinessProbe: {exec: {command: ["false"]}}}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: volume}
+spec:
+  selector: {matchLabels: {app: volume}}
+  template:
+    metadata: {labels: {app: volume}}
+    spec:
+      nodeName: cp
+      terminationGracePeriodSeconds: 1
+      volumes: [{name: keys, secret: {secretName: logn}}]
+      containers: [{name: app, image: "localhost/busybox:1", volumeMounts: [{name: keys, mountPath: /keys}]}]

@@ -221,7 +221,8 @@ status_names_real_faults() {
   within 180 has_cause secret 'secret "lgoin" not found) (did you mean login?)'
   within 180 has_cause rejected "The kubelet on cp rejects pods (OutOfcpu"
   within 180 has_cause unready "readiness probes"
-  within 60 prints 8 eval 'shoal status -n faults -o json | jq ".problems | length"'
+  within 180 has_cause volume "Secret faults/logn does not exist (did you mean login?)"
+  within 60 prints 9 eval 'shoal status -n faults -o json | jq ".problems | length"'
   kill $!
   kubectl delete namespace faults >&2
   within 120 prints "Nothing is stuck." shoal status

@@ -46,6 +46,8 @@ impl Writer {
                 format!("{reason}; the request got no clear answer, so it may have had no effect").into();
         }
         let mut entry = HistoryEntry::new(verb, object, reason, context.informers());
+        entry.deleted =
+            (verb == "delete" && answered && !object.is_terminating()).then(|| object.uid.clone());
         entry.subresource = subresource.into();
         entry.is_destructive |= self.reason.as_ref().is_some_and(|it| it.is_destructive);
         entry.author = Some(Author {

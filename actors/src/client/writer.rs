@@ -324,16 +324,14 @@ impl Writer {
     ) -> Result<Bytes, RequestError> {
         self.effects.lock().first_write.get_or_insert_with(Instant::now);
         // If this future is dropped on the way, the write may still land.
-        let mut pending = ExpectationGuard { writer: self, resource, expect: Some(Expectation::FullSync) };
+        let mut pending =
+            ExpectationGuard { writer: self, resource, read, request, expect: Some(Expectation::FullSync) };
         let reasoned = self.reason.as_ref().map(|reason| {
             let mut request = request.clone();
             request.reason = Some(reason.text.clone());
             request
         });
         let response = self.live.send(reasoned.as_ref().unwrap_or(request)).await;
-        if let Some(read) = read.filter(|_| response.as_ref().is_err_and(RequestError::may_have_applied)) {
-            self.add_to_history(request, read, false);
-        }
         pending.expect = match (&response, read) {
             (Err(error), _) if error.may_have_applied() => Some(Expectation::FullSync),
             (Err(error), Some(read)) if error.is(Failure::Conflict) || error.is(Failure::NotFound) => {
@@ -394,15 +392,21 @@ fn is_finalized(meta: &Meta) -> bool {
     meta.is_terminating() && meta.finalizers.is_empty() && !waits
 }
 
-/// Adds a write's expectation when it is dropped, so that cancellation cannot lose it.
+/// Adds a write's expectation when it is dropped, and its history if its outcome is unknown, so that cancellation cannot
+/// lose them.
 struct ExpectationGuard<'a> {
     writer: &'a Writer,
     resource: &'a Resource,
+    read: Option<&'a Meta>,
+    request: &'a Request,
     expect: Option<Expectation>,
 }
 
 impl Drop for ExpectationGuard<'_> {
     fn drop(&mut self) {
+        if let (Some(Expectation::FullSync), Some(read)) = (&self.expect, self.read) {
+            self.writer.add_to_history(self.request, read, false);
+        }
         if let Some(expect) = self.expect.take() {
             self.writer.expect(self.resource, expect);
         }

@@ -39,8 +39,8 @@ pub struct HistoryEntry {
     pub verb: Text,
     /// The object.
     pub object: Key,
-    /// The object's UID.
-    pub uid: Uid,
+    /// The object's UID, if this is known to have begun its deletion. Watches show the same deletion.
+    pub deleted: Option<Uid>,
     /// Empty for the object itself.
     pub subresource: Text,
     /// The object's owners.
@@ -78,7 +78,7 @@ pub(crate) struct History {
 struct Logs {
     destructive: Log,
     others: Log,
-    /// The latest entry of each object's deletion. Every replica's watch shows it, and the deleter tells of it too.
+    /// The entry of each object's deletion. Every replica's watch shows it, and the deleter tells of it too.
     deletions: HashMap<Uid, Position>,
 }
 
@@ -100,7 +100,7 @@ impl HistoryEntry {
             time: Timestamp::now(),
             verb: verb.into(),
             object: object.key(),
-            uid: object.uid.clone(),
+            deleted: None,
             subresource: Text::default(),
             owners: owners.collect(),
             reason,
@@ -118,7 +118,9 @@ impl HistoryEntry {
         /// Its places in the maps, and the headers of its allocations.
         const OVERHEAD: usize = 160;
         let keys = self.owners.iter().chain([&self.object]).chain(self.author.as_ref().map(|it| &it.key));
-        let text = keys.map(|key| key.name.len()).sum::<usize>() + self.uid.len() + self.reason.len();
+        let text = keys.map(|key| key.name.len()).sum::<usize>()
+            + self.deleted.as_ref().map_or(0, |uid| uid.len())
+            + self.reason.len();
         size_of::<Self>() + size_of_val(&*self.owners) + text + OVERHEAD
     }
 }
@@ -148,15 +150,12 @@ impl History {
                 {
                     let last = new.as_ref().unwrap_or(old);
                     let grace = last.meta().grace_seconds.filter(|it| *it > 0);
-                    let mut known = vec!["no controller of this ring deleted it".to_owned()];
+                    let mut known = vec!["no controller of this ring is known to have deleted it".to_owned()];
                     known.extend(last.disruption());
                     known.extend(grace.map(|seconds| format!("it was given {seconds}s to stop")));
-                    history.merge(HistoryEntry::new(
-                        "delete",
-                        last.meta(),
-                        reason(&known.join("; ")),
-                        &informers,
-                    ));
+                    let entry =
+                        HistoryEntry::new("delete", last.meta(), reason(&known.join("; ")), &informers);
+                    history.merge(HistoryEntry { deleted: Some(last.meta().uid.clone()), ..entry });
                 }
             }
         });
@@ -219,14 +218,14 @@ impl History {
 
 impl Logs {
     fn insert(&mut self, entry: Arc<HistoryEntry>) {
-        if entry.verb == "delete" {
-            let known = self.deletions.get(&entry.uid).and_then(|at| self.destructive.entries.get(at));
+        if let Some(uid) = &entry.deleted {
+            let known = self.deletions.get(uid).and_then(|at| self.destructive.entries.get(at));
             match known.map(|known| (known.position(), known.author.is_some())) {
                 Some(_) if entry.author.is_none() => return,
                 Some((seen, false)) => self.destructive.remove(seen),
                 _ => {}
             }
-            self.deletions.insert(entry.uid.clone(), entry.position());
+            self.deletions.insert(uid.clone(), entry.position());
         }
         let log = if entry.is_destructive { &mut self.destructive } else { &mut self.others };
         log.remove(entry.position());
@@ -236,8 +235,10 @@ impl Logs {
             && let Some((position, oldest)) = log.entries.pop_first()
         {
             log.bytes -= oldest.bytes();
-            if self.deletions.get(&oldest.uid) == Some(&position) {
-                self.deletions.remove(&oldest.uid);
+            if let Some(uid) =
+                oldest.deleted.as_ref().filter(|uid| self.deletions.get(uid) == Some(&position))
+            {
+                self.deletions.remove(uid);
             }
         }
     }

@@ -17,7 +17,7 @@ fn entry(second: i64, verb: &str, name: &str, owner: &str) -> HistoryEntry {
         time: Timestamp::UNIX_EPOCH + SignedDuration::from_secs(second),
         verb: verb.into(),
         object: key(name),
-        uid: name.into(),
+        deleted: (verb == "delete").then(|| name.into()),
         subresource: Text::default(),
         owners: [key(owner)].into(),
         reason: reason(&"é".repeat(5000)),
@@ -29,7 +29,9 @@ fn entry(second: i64, verb: &str, name: &str, owner: &str) -> HistoryEntry {
 #[test]
 fn a_deletion_is_someone_elses_only_if_no_replica_tells_of_it() {
     let seen = |second, name| HistoryEntry { author: None, ..entry(second, "delete", name, "") };
-    let (own, forced) = (entry(2, "delete", "own", ""), entry(9, "delete", "own", ""));
+    // The ring ends a deletion that someone else began.
+    let (own, forced) =
+        (entry(2, "delete", "own", ""), HistoryEntry { deleted: None, ..entry(9, "delete", "other", "") });
     let mut told =
         [&own, &own, &forced, &seen(1, "own"), &seen(3, "own"), &seen(4, "other"), &seen(5, "other")]
             .map(Clone::clone);
@@ -42,7 +44,7 @@ fn a_deletion_is_someone_elses_only_if_no_replica_tells_of_it() {
         );
         assert_eq!(
             found,
-            [("own".into(), true), ("other".into(), false), ("own".into(), true)],
+            [("own".into(), true), ("other".into(), false), ("other".into(), true)],
             "seed {seed}"
         );
     }

@@ -5,20 +5,25 @@ use shoal_actors::{Labels, Object};
 
 use super::node::Node;
 use super::pod::{Container, Pod};
+use super::pod_claims::RequiredData;
 use super::service::Service;
 
 pub fn pod(pod: &Object<Pod>) -> Value {
     let (spec, status) = (&pod.spec, &pod.status);
-    let container =
-        |it: &Container| json!({"name": it.name, "ports": it.ports, "restartPolicy": it.restart_policy});
+    let container = |it: &Container| json!({"name": it.name, "ports": it.ports, "readinessProbe": it.readiness_probe, "restartPolicy": it.restart_policy});
     let claims = spec.volumes.iter().filter_map(|volume| volume.claim_name(&pod.meta));
+    let claims = claims.map(|name| json!({"persistentVolumeClaim": {"claimName": name}}));
+    let data = spec.volumes.required.iter().map(|data| match data {
+        RequiredData::Secret(name) => json!({"secret": {"secretName": name}}),
+        RequiredData::ConfigMap(name) => json!({"configMap": {"name": name}}),
+    });
     json!({
         "spec": {
             "containers": Value::from_iter(spec.containers.iter().map(container)),
             "initContainers": Value::from_iter(spec.init_containers.iter().map(container)),
             "nodeName": spec.node_name,
             "restartPolicy": spec.restart_policy,
-            "volumes": Value::from_iter(claims.map(|name| json!({"persistentVolumeClaim": {"claimName": name}}))),
+            "volumes": Value::from_iter(claims.chain(data)),
         },
         "status": {
             "conditions": Value::from_iter(["Ready", "PodScheduled"].iter().flat_map(|it| pod.condition(it)).map(|it| json!(it))),

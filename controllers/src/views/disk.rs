@@ -131,6 +131,8 @@ pub(super) struct RawVolume {
     pub name: Name,
     pub persistent_volume_claim: Option<SourceFields>,
     pub ephemeral: Option<SourceFields>,
+    pub secret: Option<MountedData>,
+    pub config_map: Option<MountedData>,
     csi: Option<SourceFields>,
     aws_elastic_block_store: Option<SourceFields>,
     gce_persistent_disk: Option<SourceFields>,
@@ -141,6 +143,15 @@ pub(super) struct RawVolume {
     portworx_volume: Option<SourceFields>,
     iscsi: Option<SourceFields>,
     fc: Option<SourceFields>,
+}
+
+/// The Secret or the ConfigMap that a volume shows.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct MountedData {
+    #[serde(alias = "secretName")]
+    pub name: Name,
+    pub optional: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1 as batch;
 use k8s_openapi::api::core::v1 as core;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use shoal_actors::protobuf::Schema;
 use shoal_actors::{Index, Key, Kind, Object, Resource, Shared, SharedList, Slim, Terms, Text};
 
@@ -95,10 +95,20 @@ pub struct Container {
     pub restart_policy: Option<Text>,
     /// The ports that it declares.
     pub ports: SharedList<ContainerPort>,
+    /// How its readiness is tested.
+    pub readiness_probe: Probe,
     /// What it asks for.
     pub resources: Resources,
     /// Its own SELinux label.
     pub security_context: SeLinuxContext,
+}
+
+/// A test that the kubelet runs on a container.
+#[derive(Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Probe {
+    /// How long after the container's start it first runs.
+    pub initial_delay_seconds: i32,
 }
 
 /// A port that a container declares.
@@ -133,10 +143,13 @@ pub struct PodStatus {
     /// Its conditions.
     pub conditions: Box<[ConditionView]>,
     /// Its containers' states.
+    #[serde(deserialize_with = "shared_statuses")]
     pub container_statuses: SharedList<ContainerStatus>,
     /// Its init containers' states.
+    #[serde(deserialize_with = "shared_statuses")]
     pub init_container_statuses: SharedList<ContainerStatus>,
     /// The states of the containers that were added to debug it.
+    #[serde(deserialize_with = "shared_statuses")]
     pub ephemeral_container_statuses: SharedList<ContainerStatus>,
 }
 
@@ -160,6 +173,8 @@ pub struct ContainerStatus {
     pub last_state: ContainerState,
     /// Its image.
     pub image: Text,
+    /// Whether its readiness probe passes.
+    pub ready: bool,
     /// Whether its startup probe has passed.
     pub started: Option<bool>,
 }
@@ -170,8 +185,27 @@ pub struct ContainerStatus {
 pub struct ContainerState {
     /// Set once it has ended.
     pub terminated: Option<Termination>,
+    /// Set while it runs and is not ready.
+    pub running: Option<Running>,
     /// Set until it starts, and between its runs.
     pub waiting: Option<Waiting>,
+}
+
+/// The state of a container that runs.
+#[derive(Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Running {
+    /// Since when.
+    pub started_at: Option<Timestamp>,
+}
+
+/// Drops when each ready container started, so that the healthy pods of a template can share one list.
+fn shared_statuses<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<SharedList<ContainerStatus>, D::Error> {
+    let mut statuses: Vec<ContainerStatus> = Option::deserialize(deserializer)?.unwrap_or_default();
+    statuses.iter_mut().filter(|it| it.ready).for_each(|it| it.state.running = None);
+    Ok(statuses.into())
 }
 
 /// The state of a container that has yet to run.
@@ -192,7 +226,9 @@ pub struct Termination {
     pub exit_code: i32,
     /// Why, such as `OOMKilled`.
     pub reason: Text,
-    /// When.
+    /// When that run began.
+    pub started_at: Option<Timestamp>,
+    /// When it ended.
     pub finished_at: Option<Timestamp>,
 }
 

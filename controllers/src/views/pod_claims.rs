@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use shoal_actors::{Index, Labels, Meta, Name, Namespace, Object, SharedList, Terms, Text};
 
-use super::disk::{BY_DISK, Disk, RawVolume, VolumeSource};
+use super::disk::{BY_DISK, Disk, MountedData, RawVolume, VolumeSource};
 use super::inline_volume::InlineVolume;
 use super::pod::{ContainerStatus, Pod};
 
@@ -19,7 +19,17 @@ pub const USING_TEMPLATE: Index<(Namespace, Name)> = Index::new("resource claim 
 /// Those of a pod's volumes that some controller acts on.
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Option<Vec<RawVolume>>")]
-pub struct Volumes(SharedList<Volume>);
+pub struct Volumes {
+    acted_on: SharedList<Volume>,
+    /// The Secrets and ConfigMaps without which it cannot start.
+    pub(super) required: SharedList<RequiredData>,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) enum RequiredData {
+    Secret(Name),
+    ConfigMap(Name),
+}
 
 /// One of [`Volumes`].
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -39,6 +49,14 @@ pub enum Volume {
 
 impl From<Option<Vec<RawVolume>>> for Volumes {
     fn from(sources: Option<Vec<RawVolume>>) -> Self {
+        let required = |data: &Option<MountedData>| {
+            Some(data.as_ref().filter(|it| it.optional != Some(true))?.name.clone())
+        };
+        let required = Vec::from_iter(sources.iter().flatten().filter_map(|source| {
+            required(&source.secret)
+                .map(RequiredData::Secret)
+                .or_else(|| required(&source.config_map).map(RequiredData::ConfigMap))
+        }));
         let volume =
             |mut source: RawVolume| match (source.persistent_volume_claim.take(), source.ephemeral.take()) {
                 (Some(claim), _) => claim.id.map(Volume::Claim),
@@ -51,14 +69,17 @@ impl From<Option<Vec<RawVolume>>> for Volumes {
                     Some(Volume::Inline(VolumeSource::from(source).disk(&Labels::default())?, translated))
                 }
             };
-        Self(Vec::from_iter(sources.into_iter().flatten().filter_map(volume)).into())
+        Self {
+            acted_on: Vec::from_iter(sources.into_iter().flatten().filter_map(volume)).into(),
+            required: required.into(),
+        }
     }
 }
 
 impl std::ops::Deref for Volumes {
     type Target = [Volume];
     fn deref(&self) -> &[Volume] {
-        &self.0
+        &self.acted_on
     }
 }
 

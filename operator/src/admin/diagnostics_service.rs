@@ -8,7 +8,7 @@ use shoal_proto::v1::{
 use tonic::{Request, Response, Status};
 
 use super::{AdminService, history, required, to_wire};
-use crate::diagnosis::ProblemFilter;
+use crate::diagnosis::{ProblemFilter, can_judge};
 
 /// With these, an answer stays within [`MAX_RESPONSE_BYTES`](super::MAX_RESPONSE_BYTES).
 const MAX_PROBLEMS: usize = 1000;
@@ -28,7 +28,7 @@ impl Diagnostics for AdminService {
         };
         let caches = self.runtime.caches();
         let mut unexamined = Vec::from_iter(caches.outdated().iter().map(ToString::to_string));
-        if !kind.is_empty() && caches.kind(&group, &kind).is_none() {
+        if !kind.is_empty() && !caches.kind(&group, &kind).is_some_and(|it| can_judge(&it)) {
             unexamined = vec![format!("{kind}.{group}").trim_end_matches('.').into()];
         }
         unexamined.sort();

@@ -45,7 +45,7 @@ pub fn encode(entry: &HistoryEntry) -> RecordedEntry {
     RecordedEntry {
         entry: Some(shown(entry)),
         id: entry.id,
-        uid: entry.uid.to_string(),
+        deleted_uid: entry.deleted.as_deref().unwrap_or_default().into(),
         owners: entry.owners.iter().map(to_wire).collect(),
         reconciled: entry.author.as_ref().map(|author| to_wire(&author.key)),
         destructive: entry.is_destructive,
@@ -59,7 +59,7 @@ pub fn decode(recorded: RecordedEntry) -> Option<HistoryEntry> {
         time: Timestamp::try_from(SystemTime::try_from(entry.time?).ok()?).ok()?,
         verb: entry.verb.into(),
         object: from_wire(&entry.object?),
-        uid: recorded.uid.into(),
+        deleted: (!recorded.deleted_uid.is_empty()).then(|| recorded.deleted_uid.into()),
         subresource: entry.subresource.into(),
         owners: recorded.owners.iter().map(from_wire).collect(),
         reason: entry.reason.into(),

@@ -54,12 +54,15 @@ impl AdminService {
             let counts = self.view().is_ok_and(|view| {
                 view.members.iter().any(|it| self.peering.is_self(it) && it.partitions.iter().any(is_first))
             });
-            let found = if counts { self.problems(ProblemFilter::default()).await.ok() } else { None };
-            let problems = found.map(|(problems, _)| problems).unwrap_or_default();
-            metrics.problems.set(problems.len() as i64);
-            metrics.stuck.clear();
-            for key in BTreeSet::from_iter(problems.iter().flat_map(|problem| &problem.objects)) {
-                metrics.stuck.get_or_create(&[("kind", key.kind.to_string())]).inc();
+            let found =
+                if counts { self.problems(ProblemFilter::default()).await } else { Ok(Default::default()) };
+            // A count that fails must not end an alert.
+            if let Ok((problems, _)) = found {
+                metrics.problems.set(problems.len() as i64);
+                metrics.stuck.clear();
+                for key in BTreeSet::from_iter(problems.iter().flat_map(|problem| &problem.objects)) {
+                    metrics.stuck.get_or_create(&[("kind", key.kind.to_string())]).inc();
+                }
             }
             sleep(MIN_PAUSE.max(began.elapsed() * PAUSE_FACTOR)).await;
         }

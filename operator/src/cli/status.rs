@@ -96,7 +96,9 @@ impl Query for StatusQuery<'_> {
         warn_of_unreachable(&response.unreachable);
         if !response.unexamined.is_empty() {
             let kinds = plain(&response.unexamined.join(", "));
-            eprintln!("warning: this lacks {kinds}, of which the replica has no current cache");
+            eprintln!(
+                "warning: this lacks {kinds}, of which the replica has no current cache, or only the metadata; ask `explain`"
+            );
         }
     }
 }

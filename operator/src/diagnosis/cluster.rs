@@ -22,6 +22,7 @@ pub type GroupKind = (&'static str, &'static str);
 pub const POD: GroupKind = ("", "Pod");
 
 /// The cluster at one moment. It remembers what many objects would otherwise work out again.
+#[derive(Default)]
 pub struct Cluster {
     pub caches: Caches,
     pub now: Timestamp,
@@ -33,6 +34,8 @@ pub struct Cluster {
     /// Each webhook's name, with those of the configurations that hold it.
     pub(super) webhooks: RefCell<HashMap<String, String>>,
     pub(super) blocked_evictions: OnceCell<BlockedEvictions>,
+    hints: RefCell<HashMap<Key, String>>,
+    claim_users: RefCell<HashMap<Namespace, HashMap<String, Vec<InspectedObject>>>>,
 }
 
 /// What a cache says about one name.
@@ -88,8 +91,7 @@ impl Examined {
 
 impl Cluster {
     pub fn new(caches: Caches, failures: Failures, now: Timestamp) -> Self {
-        let (assessments, depth, labels, webhooks, blocked_evictions) = Default::default();
-        Self { caches, now, failures, assessments, depth, labels, webhooks, blocked_evictions }
+        Self { caches, now, failures, ..Self::default() }
     }
 
     /// The cached object, without decoding it.
@@ -153,6 +155,36 @@ impl Cluster {
 
     /// Offers an object whose name is close to that of `key`, or one of that name in another namespace.
     pub(super) fn namesake_hint(&self, key: &Key) -> String {
+        /// Each goes through all the names of its kind in a namespace.
+        const MAX_HINTS: usize = 200;
+        let mut hints = self.hints.borrow_mut();
+        if hints.len() < MAX_HINTS && !hints.contains_key(key) {
+            hints.insert(key.clone(), self.find_namesake(key));
+        }
+        hints.get(key).cloned().unwrap_or_default()
+    }
+
+    /// The pods that name a claim.
+    pub(super) fn users_of(&self, claim: &Meta) -> Vec<InspectedObject> {
+        let index = || {
+            let mut users = HashMap::<String, Vec<_>>::new();
+            for pod in self.list(POD, &claim.namespace) {
+                for name in Examined::from(pod.clone()).claim_names() {
+                    users.entry(name.into()).or_default().push(pod.clone());
+                }
+            }
+            users
+        };
+        let mut known = self.claim_users.borrow_mut();
+        known
+            .entry(claim.namespace.clone())
+            .or_insert_with(index)
+            .get(&*claim.name)
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    fn find_namesake(&self, key: &Key) -> String {
         let Some(cache) = self.caches.kind(&key.group, &key.kind) else { return String::new() };
         let neighbours = cache.in_namespace(&key.namespace);
         let near = near_miss::nearest(&key.name, neighbours.iter().map(|it| it.meta().name.as_str()));

@@ -112,6 +112,7 @@ lenient! {
         desired_number_scheduled: u32,
         desired_replicas: u32,
         disruptions_allowed: u32,
+        expected_pods: u32,
         failed: u32,
         hard: BTreeMap<String, String>,
         init_container_statuses: Vec<ContainerStatus>,
@@ -142,7 +143,8 @@ lenient! {
         observed_generation: Option<i64>,
     }
     struct Template { metadata: Metadata }
-    struct Container { name: String, ports: Vec<ContainerPort>, restart_policy: String }
+    struct Container { name: String, ports: Vec<ContainerPort>, readiness_probe: Probe, restart_policy: String }
+    struct Probe { initial_delay_seconds: u32 }
     struct ContainerPort { name: String, protocol: String }
     struct ServicePort { name: String, port: u32, protocol: String, target_port: PortReference }
     struct Endpoint { conditions: EndpointConditions }
@@ -159,7 +161,8 @@ lenient! {
     struct Taint { key: String, effect: String }
     struct UpdateStrategy { r#type: String, rolling_update: RollingUpdate }
     struct RollingUpdate { partition: u32 }
-    struct Volume { persistent_volume_claim: Option<ClaimSource> }
+    struct Volume { persistent_volume_claim: Option<ClaimSource>, secret: Option<MountedData>, config_map: Option<MountedData> }
+    struct MountedData { #[serde(alias = "secretName")] name: String, optional: bool }
     struct ClaimSource { claim_name: String }
     struct LoadBalancerStatus { ingress: Vec<IgnoredAny> }
     struct ContainerStatus {
@@ -170,10 +173,11 @@ lenient! {
         state: ContainerState,
         last_state: ContainerState,
     }
-    struct ContainerState { waiting: ContainerWaiting, terminated: Option<ContainerTerminated> }
+    struct ContainerRunning { started_at: Option<Timestamp> }
+    struct ContainerState { running: ContainerRunning, waiting: ContainerWaiting, terminated: Option<ContainerTerminated> }
     struct ContainerWaiting { reason: String, message: String }
     /// It has no `message`, which is the container's own output.
-    struct ContainerTerminated { exit_code: i64, reason: String, finished_at: Option<Timestamp> }
+    struct ContainerTerminated { exit_code: i64, reason: String, started_at: Option<Timestamp>, finished_at: Option<Timestamp> }
 
     /// An Event of type `Warning`.
     struct WarningEvent {

@@ -23,6 +23,7 @@ mod warnings;
 mod workloads;
 
 use jiff::SignedDuration;
+use shoal_actors::inspect::KindCache;
 use shoal_actors::{Key, Meta};
 use shoal_proto::v1::Health;
 
@@ -87,6 +88,11 @@ fn is_plain_data(object: &Meta) -> bool {
             | ("apps", "ControllerRevision")
             | ("rbac.authorization.k8s.io", _)
     )
+}
+
+/// Whether the caches keep enough of a kind to judge its objects.
+pub fn can_judge(cache: &KindCache) -> bool {
+    cache.all().first().is_none_or(|object| is_plain_data(object.meta()) || object.json().is_some())
 }
 
 /// The diagnosis of an object that does not exist.

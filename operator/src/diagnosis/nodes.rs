@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 
 use shoal_actors::inspect::InspectedObject;
 use shoal_actors::{Key, Name};
-use shoal_proto::v1::Health::{Held, Stuck};
+use shoal_proto::v1::Health::{self, Held, Stuck};
 
 use super::cluster::POD;
 use super::finding::some_of;
 use super::policy::budget_numbers;
-use super::{Cluster, Diagnosis, Examined, OVERDUE};
+use super::{Cluster, Diagnosis, Examined, LONG_OVERDUE, OVERDUE};
 
 const FAULTS: [&str; 4] = ["MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable"];
 
@@ -21,6 +21,7 @@ pub type BlockedEvictions = HashMap<String, BTreeMap<Blocker, Vec<Name>>>;
 pub struct Blocker {
     budgets: Vec<Key>,
     why: String,
+    health: Health,
 }
 
 pub fn node(object: &Examined, cluster: &Cluster, diagnosis: &mut Diagnosis) {
@@ -28,8 +29,12 @@ pub fn node(object: &Examined, cluster: &Cluster, diagnosis: &mut Diagnosis) {
     match object.condition("Ready", "False").or(object.condition("Ready", "Unknown")) {
         Some(unready) => {
             let said = unready.why();
+            // A node that joins is not ready until its network is.
+            let is_joining = unready.reason == "KubeletNotReady";
+            let health =
+                if is_joining { cluster.health_after(object.meta().created, LONG_OVERDUE) } else { Stuck };
             diagnosis
-                .wait(Stuck, format!("its kubelet to report it ready ({said})"))
+                .wait(health, format!("its kubelet to report it ready ({said})"))
                 .shared(format!("{key} is not ready ({said})"));
         }
         None if object.is_ready() => diagnosis.note("It is ready."),
@@ -52,17 +57,17 @@ pub fn node(object: &Examined, cluster: &Cluster, diagnosis: &mut Diagnosis) {
 }
 
 fn drain(node: &Key, cluster: &Cluster, diagnosis: &mut Diagnosis) {
-    diagnosis.wait(Held, "someone to uncordon it");
     let Some(blocked) = cluster.blocked_evictions.get_or_init(|| blocked_evictions(cluster)).get(&*node.name)
     else {
+        diagnosis.wait(Held, "someone to uncordon it");
         return diagnosis.set_state("is cordoned");
     };
-    diagnosis.set_state("is cordoned but cannot be drained");
-    for (Blocker { budgets, why }, pods) in blocked {
+    diagnosis.set_state("is cordoned but cannot be drained now");
+    for (Blocker { budgets, why, health }, pods) in blocked {
         let (names, pods) = (some_of(budgets), some_of(pods));
         let cause = format!("{names} blocks a drain: {why}; on {} it keeps {pods}", node.name);
         diagnosis
-            .wait(Stuck, format!("{names} to allow the eviction of {pods}: {why}"))
+            .wait(*health, format!("{names} to allow the eviction of {pods}: {why}"))
             .shared_as(names, cause);
         budgets.iter().for_each(|budget| diagnosis.relate(budget.clone()));
     }
@@ -87,13 +92,13 @@ fn blocked_evictions(cluster: &Cluster) -> BlockedEvictions {
             continue;
         }
         let pod = Examined::from(pod);
-        let why = match &*budgets {
+        let (why, health) = match &*budgets {
             _ if pod.status.phase != "Running" => continue,
             [only] if !pod.is_ready() && lets_unready_pods_go(only) => continue,
-            [only] => format!("it {}", budget_numbers(only)),
-            _ => "a pod with more than one budget cannot be evicted".into(),
+            [only] => (format!("it {}", budget_numbers(only)), health_of_block(only, cluster)),
+            _ => ("a pod with more than one budget cannot be evicted".into(), Stuck),
         };
-        let blocker = Blocker { budgets: budgets.iter().map(|it| it.key()).collect(), why };
+        let blocker = Blocker { budgets: budgets.iter().map(|it| it.key()).collect(), why, health };
         blocked
             .entry(pod.spec.node_name.clone())
             .or_default()
@@ -102,6 +107,13 @@ fn blocked_evictions(cluster: &Cluster) -> BlockedEvictions {
             .push(pod.meta().name.clone());
     }
     blocked
+}
+
+/// During any drain, a budget allows nothing until the last evicted pod's replacement is ready.
+fn health_of_block(budget: &Examined, cluster: &Cluster) -> Health {
+    let since = budget.condition("DisruptionAllowed", "False").and_then(|it| it.last_transition_time);
+    let can_recover = budget.status.expected_pods > budget.status.desired_healthy;
+    since.filter(|_| can_recover).map_or(Stuck, |since| cluster.health_after(since, LONG_OVERDUE))
 }
 
 fn lets_unready_pods_go(budget: &Examined) -> bool {

@@ -3,7 +3,7 @@
 use shoal_actors::inspect::InspectedObject;
 use shoal_proto::v1::Health::{Stuck, Waiting};
 
-use super::cluster::{POD, keys};
+use super::cluster::keys;
 use super::finding::some_of;
 use super::warnings::ANY_WARNING;
 use super::{Cluster, Diagnosis, Examined, LONG_OVERDUE, OVERDUE, pods};
@@ -33,8 +33,7 @@ pub fn deletion(object: &Examined, cluster: &Cluster, diagnosis: &mut Diagnosis)
             ),
             "orphan" => wait_for_others("the garbage collector to release its dependents".into(), Vec::new()),
             "kubernetes.io/pvc-protection" => {
-                let mut users = cluster.list(POD, &meta.namespace);
-                users.retain(|pod| Examined::from(pod.clone()).claim_names().any(|name| meta.name == name));
+                let users = cluster.users_of(meta);
                 let names = Vec::from_iter(users.iter().map(|pod| &pod.meta().name));
                 let names = if names.is_empty() { String::new() } else { format!(": {}", some_of(&names)) };
                 wait_for_others(format!("every pod that uses it to go{names}"), terminating(users));

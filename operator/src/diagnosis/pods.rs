@@ -2,7 +2,7 @@
 
 use jiff::SignedDuration;
 use shoal_actors::{Key, inspect};
-use shoal_proto::v1::Health::{Held, Stuck, Waiting};
+use shoal_proto::v1::Health::{self, Held, Stuck, Waiting};
 
 use super::cluster::{POD, Presence};
 use super::fields::{ContainerStatus, ContainerTerminated, why};
@@ -11,8 +11,10 @@ use super::{Cluster, Diagnosis, Examined, LONG_OVERDUE, OVERDUE, count, refusals
 
 /// A kubelet forgets a container's crashes once it has run for this long.
 const CRASH_MEMORY: SignedDuration = SignedDuration::from_mins(10);
-/// A container that is ready for the moment is in a crash loop if it has just had this many restarts.
+/// A container that is ready for the moment is in a crash loop if it has had this many restarts.
 const LOOPING_RESTARTS: u32 = 3;
+/// How long such a container must be ready at least before its loop counts as over.
+const MIN_RECOVERY: SignedDuration = SignedDuration::from_secs(30);
 const START_WARNINGS: &[&str] = &[
     "FailedMount",
     "FailedMapVolume",
@@ -107,10 +109,7 @@ fn claims(pod: &Examined, cluster: &Cluster, diagnosis: &mut Diagnosis) -> bool 
                 let is_due = pod.condition("PodScheduled", "False").is_some()
                     && !key.name.starts_with(&*pod.meta().name);
                 let health = if is_due { Stuck } else { cluster.health_after(pod.meta().created, OVERDUE) };
-                let hint = cluster.namesake_hint(&key);
-                diagnosis
-                    .wait(health, format!("{key}, which does not exist{hint}"))
-                    .shared(format!("{key} does not exist{hint}"));
+                wait_for_missing(&key, health, cluster, diagnosis);
             }
             // A claim that is on hold waits for this pod's node.
             Some(Presence::Found(_)) if [Waiting, Stuck].contains(&cluster.health(&key)) => {
@@ -134,9 +133,11 @@ fn scheduling(pod: &Examined, cluster: &Cluster, diagnosis: &mut Diagnosis) {
         Some(refusal) => {
             // The rest says what the scheduler tried in order to make room.
             let said = why(&refusal.reason, refusal.message.split(". ").next().unwrap_or_default());
+            // The numbers of nodes differ from one attempt to the next.
+            let id = said.replace(|c: char| c.is_ascii_digit(), "");
             diagnosis
                 .wait(Stuck, format!("a node that fits ({said})"))
-                .shared(format!("No node fits ({said})"))
+                .shared_as(id, format!("No node fits ({said})"))
         }
         None => diagnosis
             .wait(cluster.health_after(pod.meta().created, OVERDUE), "a scheduler to give it a node")
@@ -202,10 +203,20 @@ fn crash(pod: &Examined, status: &ContainerStatus, cluster: &Cluster) -> Option<
     if status.state.waiting.reason == "CrashLoopBackOff" {
         return Some(last.map_or("keeps exiting".into(), exit));
     }
-    let age = last?.finished_at.map(|at| cluster.now.duration_since(at)).unwrap_or_default();
-    let is_looping = match pod.is_ready() {
-        true => status.restart_count >= LOOPING_RESTARTS && age < OVERDUE,
-        false => age < CRASH_MEMORY && (status.restart_count > 1 || last?.reason == "OOMKilled"),
+    let (last_run, ended) = (last?.started_at, last?.finished_at.unwrap_or(cluster.now));
+    let is_looping = match pod.condition("Ready", "True") {
+        // It counts as mended once it has run for much longer than it did the last time.
+        Some(ready) => {
+            let lasted = ended.duration_since(last_run.unwrap_or(ended));
+            let runs = cluster.now.duration_since(ready.last_transition_time.unwrap_or(ended).max(ended));
+            status.restart_count >= LOOPING_RESTARTS
+                && lasted < CRASH_MEMORY
+                && runs < (lasted * 2).max(MIN_RECOVERY)
+        }
+        None => {
+            let is_repeated = status.restart_count > 1 || last?.reason == "OOMKilled";
+            is_repeated && cluster.now.duration_since(ended) < CRASH_MEMORY
+        }
     };
     last.filter(|_| is_looping).map(exit)
 }
@@ -226,25 +237,52 @@ fn start(pod: &Examined, cluster: &Cluster, diagnosis: &mut Diagnosis) {
         .or(pod.status.start_time)
         .unwrap_or(pod.meta().created);
     let slow = cluster.health_after(since, LONG_OVERDUE);
+    let statuses = &pod.status.container_statuses;
     if pod.status.phase != "Running" {
+        if missing_data(pod, cluster, diagnosis) {
+            return;
+        }
         match pod.status.init_container_statuses.iter().any(|it| it.state.waiting.reason.is_empty()) {
             true => diagnosis.wait(slow, "its init containers to finish, and the others to start"),
             false => diagnosis.wait(slow, "the kubelet to start it").detailed_by(START_WARNINGS),
         };
-    } else if pod
-        .status
-        .container_statuses
-        .iter()
-        .any(|it| it.started == Some(false) && it.state.terminated.is_none())
-    {
+    } else if statuses.iter().any(|it| it.state.terminated.is_some()) {
+        diagnosis.note("Some of its containers have finished, so it is never ready again.");
+    } else if statuses.iter().any(|it| it.started == Some(false)) {
         diagnosis
             .wait(slow, "its containers to start, and their startup probes to pass")
             .detailed_by(&["Unhealthy"]);
     } else {
+        // Neither the pull of its image nor the delay of its probe counts against it.
+        let first_probes = statuses.iter().filter_map(|status| {
+            let container = pod.spec.containers.iter().find(|it| it.name == status.name);
+            let delay = container.map_or(0, |it| it.readiness_probe.initial_delay_seconds);
+            status.state.running.started_at?.checked_add(SignedDuration::from_secs(delay.into())).ok()
+        });
+        let since = first_probes.fold(since, Ord::max);
         let detail = unready.filter(|it| !it.message.is_empty()).map(|it| format!(" ({})", it.message));
         let what = format!("its readiness probes and gates to pass{}", detail.unwrap_or_default());
         diagnosis.wait(cluster.health_after(since, OVERDUE), what).detailed_by(&["Unhealthy"]);
     }
+}
+
+/// Says whether it mounts a Secret or a ConfigMap that does not exist. Only an Event would show that otherwise.
+fn missing_data(pod: &Examined, cluster: &Cluster, diagnosis: &mut Diagnosis) -> bool {
+    let mounted =
+        pod.spec.volumes.iter().flat_map(|it| [("Secret", &it.secret), ("ConfigMap", &it.config_map)]);
+    let required = mounted.filter_map(|(kind, data)| {
+        Some(pod.sibling(("", kind), &data.as_ref().filter(|it| !it.optional)?.name))
+    });
+    let missing = Vec::from_iter(required.filter(|key| matches!(cluster.get(key), Presence::Missing)));
+    missing.iter().for_each(|key| wait_for_missing(key, Stuck, cluster, diagnosis));
+    !missing.is_empty()
+}
+
+fn wait_for_missing(key: &Key, health: Health, cluster: &Cluster, diagnosis: &mut Diagnosis) {
+    let hint = cluster.namesake_hint(key);
+    diagnosis
+        .wait(health, format!("{key}, which does not exist{hint}"))
+        .shared(format!("{key} does not exist{hint}"));
 }
 
 /// The pods of a workload that is short of available ones, by the part that they can have in that.

@@ -3,7 +3,7 @@
 use shoal_proto::v1::Health::{Held, Stuck, Waiting};
 
 use super::cluster::{POD, Presence};
-use super::{Cluster, Diagnosis, Examined, count, network};
+use super::{Cluster, Diagnosis, Examined, OVERDUE, count, network};
 
 pub fn quota(object: &Examined, _: &Cluster, diagnosis: &mut Diagnosis) {
     for (resource, limit) in &object.status.hard {
@@ -49,7 +49,12 @@ pub fn autoscaler(object: &Examined, cluster: &Cluster, diagnosis: &mut Diagnosi
             // Each reconcile may name another pod.
             let said = fault.why();
             let said = said.split(" of Pod ").next().unwrap_or_default();
-            let wait = diagnosis.wait(Stuck, format!("metrics to scale by ({said})"));
+            // The metrics of new pods take a while to appear.
+            let is_early =
+                ["no metrics returned", "did not receive metrics"].iter().any(|it| said.contains(it));
+            let since = fault.last_transition_time.filter(|_| is_early);
+            let health = since.map_or(Stuck, |since| cluster.health_after(since, OVERDUE));
+            let wait = diagnosis.wait(health, format!("metrics to scale by ({said})"));
             match said.split_once("unable to fetch metrics from ") {
                 Some((_, api)) => wait.shared(format!("Autoscalers get nothing from the {api}")),
                 None if said.contains("missing request") => wait,

@@ -1,12 +1,14 @@
 //! Finds causes in the words with which the API server refuses a controller's write.
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
+use jiff::Timestamp;
 use shoal_actors::{Key, inspect};
 use shoal_proto::v1::Health::Stuck;
 use shoal_proto::v1::{KeyState, KeyStatus};
 
-use super::{Cluster, Diagnosis, Examined};
+use super::{Cluster, Diagnosis, Examined, LONG_OVERDUE};
 
 const WEBHOOK_KINDS: [&str; 2] = ["MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"];
 
@@ -46,7 +48,14 @@ pub fn add_failures(key: &Key, cluster: &Cluster, diagnosis: &mut Diagnosis) {
         match status.last.as_ref().map(|last| last.error.as_str()).filter(|error| !error.is_empty()) {
             Some(_) if is_known => {}
             Some(error) => add_refusal(key, error, cluster, diagnosis),
-            None => _ = diagnosis.wait(Stuck, format!("a reconcile by {} that hangs", status.controller)),
+            None => {
+                // Under a rate limit, hundreds of writes take minutes.
+                let since = status
+                    .running_since
+                    .and_then(|it| Timestamp::try_from(SystemTime::try_from(it).ok()?).ok());
+                let health = cluster.health_after(since.unwrap_or(cluster.now), LONG_OVERDUE);
+                diagnosis.wait(health, format!("a long reconcile by {} to end", status.controller));
+            }
         }
     }
 }
@@ -116,8 +125,10 @@ fn add_webhook(message: &str, cluster: &Cluster, diagnosis: &mut Diagnosis) -> O
         let (name, why) = quoted_after("admission webhook \"")?;
         let why = why.trim_start_matches(" denied the request").trim_start_matches(':').trim();
         let webhook = describe_webhook(name, cluster);
-        let cause = format!("The {webhook} denies writes: {why}");
-        diagnosis.wait(Stuck, format!("the {webhook} to allow its writes: {why}")).shared(cause);
+        let cause = format!("The {webhook} denies writes, as in: {why}");
+        // Its message may name the pod, which is another at each attempt.
+        let id = format!("{webhook} denies");
+        diagnosis.wait(Stuck, format!("the {webhook} to allow its writes: {why}")).shared_as(id, cause);
     }
     Some(())
 }

@@ -17,11 +17,12 @@ pub fn claim(object: &Examined, cluster: &Cluster, diagnosis: &mut Diagnosis) {
             ["ControllerResizeError", "NodeResizeError"].iter().find_map(|it| object.condition(it, "True"))
         {
             diagnosis.wait(Stuck, format!("its volume to grow ({})", error.why()));
-        } else if ["Resizing", "FileSystemResizePending"]
-            .iter()
-            .any(|it| object.condition(it, "True").is_some())
-        {
-            diagnosis.wait(Waiting, "its volume to grow").detailed_by(&["VolumeResizeFailed"]);
+        } else if let Some(resizing) = object.condition("Resizing", "True") {
+            let health =
+                cluster.health_after(resizing.last_transition_time.unwrap_or(cluster.now), LONG_OVERDUE);
+            diagnosis.wait(health, "its volume to grow").detailed_by(&["VolumeResizeFailed"]);
+        } else if object.condition("FileSystemResizePending", "True").is_some() {
+            diagnosis.wait(Waiting, "a node that mounts its volume to grow the file system");
         }
         return;
     }

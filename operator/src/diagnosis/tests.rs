@@ -173,7 +173,7 @@ fn workload_cases() -> Vec<Case> {
         (
             lacking("web", refused(r#"admission webhook "b" denied the request: no"#)),
             Stuck,
-            "webhook b denies writes: no",
+            "webhook b denies writes, as in: no",
         ),
         (
             with_pods(&[starting.clone(), failed("OutOfcpu", "Pod was rejected")]),
@@ -209,13 +209,24 @@ fn workload_cases() -> Vec<Case> {
 
 fn pod_cases() -> Vec<Case> {
     let plain = |json| vec![web("Pod", json)];
-    let container = |ready, status: Value| {
-        let mut pod = pod("web", ready, NOW);
+    let killed = |at| json!({"terminated": {"exitCode": 137, "reason": "OOMKilled", "finishedAt": at, "message": "hunter2"}});
+    let restarted = |count, at| json!({"name": "app", "restartCount": count, "state": {"running": {}}, "lastState": killed(at)});
+    let since = |time, ready, status: Value| {
+        let mut pod = pod("web", ready, time);
         pod["status"]["containerStatuses"] = json!([status]);
         vec![pod]
     };
-    let killed = |at| json!({"terminated": {"exitCode": 137, "reason": "OOMKilled", "finishedAt": at, "message": "hunter2"}});
-    let restarted = |count, at| json!({"name": "app", "restartCount": count, "state": {"running": {}}, "lastState": killed(at)});
+    let run =
+        json!({"exitCode": 1, "startedAt": "2030-01-01T11:51:00Z", "finishedAt": "2030-01-01T11:53:00Z"});
+    let looping = json!({"restartCount": 200, "lastState": {"terminated": run}});
+    let mounting = |optional| {
+        let volumes = json!([{"secret": {"secretName": "lgoin", "optional": optional}}]);
+        vec![
+            web("Pod", json!({"spec": {"nodeName": "n", "volumes": volumes}})),
+            object("Secret", "login", json!({})),
+        ]
+    };
+    let container = |ready, status| since(NOW, ready, status);
     let waiting = |reason, message| json!({"name": "app", "state": {"waiting": {"reason": reason, "message": message}}});
     let deleted = |at, finalizers: &[&str]| json!({"metadata": {"deletionTimestamp": at, "finalizers": finalizers}, "spec": {"nodeName": "n"}});
     let silent = object("Node", "n", json!({"status": condition("Ready", "Unknown", "", "silent")}));
@@ -251,6 +262,12 @@ fn pod_cases() -> Vec<Case> {
         (container("True", restarted(1, NOW)), Healthy, ""),
         (container("False", restarted(5, HOUR_AGO)), Waiting, "readiness"),
         (vec![pod("web", "False", HOUR_AGO)], Stuck, "readiness"),
+        (since(HOUR_AGO, "False", json!({"state": {"running": {"startedAt": NOW}}})), Waiting, "readiness"),
+        (since(HOUR_AGO, "False", json!({"state": {"terminated": {"exitCode": 0}}})), Healthy, ""),
+        (since("2030-01-01T11:58:00Z", "True", looping.clone()), Stuck, "exited with 1"),
+        (since("2030-01-01T11:54:00Z", "True", looping), Healthy, ""),
+        (mounting(false), Stuck, "Secret shop/lgoin does not exist (did you mean login?)"),
+        (mounting(true), Waiting, "the kubelet to start it"),
         (vec![pod("web", "False", HOUR_AGO), silent.clone()], Stuck, "Node n is not ready (silent)"),
         (plain(deleted(NOW, &[])), Waiting, "kubelet on n"),
         (vec![web("Pod", deleted(HOUR_AGO, &[])), silent], Stuck, "Node n is not ready"),
@@ -284,6 +301,10 @@ fn other_cases() -> Vec<Case> {
             web("Deployment.apps", json!({})),
         ]
     };
+    let mut recovering = budget("a", 0);
+    recovering["status"]["expectedPods"] = 2.into();
+    recovering["status"]["conditions"] =
+        json!([{"type": "DisruptionAllowed", "status": "False", "lastTransitionTime": NOW}]);
     let at_zero =
         web("Deployment.apps", json!({"spec": {"template": {"metadata": {"labels": {"app": "web"}}}}}));
     let widget = |status| vec![web("Widget.example.com", json!({"status": status}))];
@@ -317,6 +338,12 @@ fn other_cases() -> Vec<Case> {
             "needs 1 healthy pod, and has 1, so it allows 0 evictions; on n it keeps web-1",
         ),
         (vec![cordoned.clone(), ready.clone(), budget("a", 1)], Held, "uncordon"),
+        (vec![cordoned.clone(), ready.clone(), recovering], Waiting, "blocks a drain"),
+        (
+            vec![object("Node", "n", json!({"status": condition("Ready", "False", "KubeletNotReady", "")}))],
+            Waiting,
+            "not ready",
+        ),
         (vec![cordoned.clone(), unready, budget("a", 0)], Held, "uncordon"),
         (vec![cordoned, ready, budget("a", 1), budget("b", 1)], Stuck, "more than one budget"),
         (autoscaler("web", condition("ScalingActive", "False", "x", "")), Stuck, "metrics"),

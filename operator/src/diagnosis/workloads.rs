@@ -23,8 +23,10 @@ pub fn deployment(object: &Examined, cluster: &Cluster, diagnosis: &mut Diagnosi
         [keys(&sets), awaited.flat_map(|set| WorkloadPods::of(set.meta(), cluster).terminating).collect()]
             .concat()
     };
-    if sets.is_empty() {
-        refusals::add_replica_failure(object, cluster, diagnosis);
+    refusals::add_replica_failure(object, cluster, diagnosis);
+    // It only repeats that condition of a ReplicaSet.
+    if let Some(refusal) = diagnosis.waits.last_mut().filter(|_| diagnosis.shows_refusal) {
+        refusal.on(keys(&sets));
     }
     if object.spec.paused {
         diagnosis.wait(Held, "someone to resume it, with `kubectl rollout resume`");

@@ -50,8 +50,13 @@ pub fn routes(pages: ZPages, runtime: RuntimeHandle) -> Router {
         let ZPageSettings { has_flagz, has_statusz: true, emulated } = settings() else {
             return StatusCode::NOT_FOUND.into_response();
         };
-        let paths =
-            has_flagz.then_some("/flagz").into_iter().chain(["/healthz", "/livez", "/metrics", "/readyz"]);
+        let paths = has_flagz.then_some("/flagz").into_iter().chain([
+            "/healthz",
+            "/livez",
+            "/metrics",
+            "/metrics/slis",
+            "/readyz",
+        ]);
         let (paths, up, binary) =
             (Vec::from_iter(paths), started.elapsed().as_secs(), env!("CARGO_PKG_VERSION"));
         let text = format!(

@@ -152,9 +152,11 @@ fn suggest(sandbox: &Sandbox, workloads: &[Workload]) -> Result<()> {
         "  kubectl -n {NAMESPACE} scale statefulset shoal --replicas=5    # real replicas join the ring"
     );
     println!("  {shoal} shards");
+    println!("  {shoal} status");
     if let Some(Workload { namespace, name, .. }) = workloads.iter().find(|it| it.kind == "Deployment") {
         println!("  {shoal} explain deployment {namespace}/{name}");
         println!("  kubectl -n {namespace} scale deployment {name} --replicas=10");
+        println!("  {shoal} history deployment {namespace}/{name}");
         println!("  kubectl -n {namespace} rollout restart deployment {name}");
         println!("  kubectl -n {namespace} autoscale deployment {name} --min=3 --max=10");
         println!(

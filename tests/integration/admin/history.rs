@@ -68,7 +68,7 @@ async fn history_says_who_did_what_and_outlasts_replicas() -> Result<()> {
         let deletions =
             answer["entries"].as_array().into_iter().flatten().filter(|it| it["verb"] == "delete");
         let mut by = Vec::from_iter(
-            deletions.map(|it| it["controller"].as_str().unwrap_or("?").split('-').next()).flatten(),
+            deletions.filter_map(|it| it["controller"].as_str().unwrap_or("?").split('-').next()),
         );
         by.sort_unstable();
         ensure!(

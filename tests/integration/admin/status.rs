@@ -51,6 +51,7 @@ async fn status_lists_each_incident_under_its_cause_and_nothing_healthy() -> Res
     .await?;
     it_needs_no_api_server(cluster, incidents.len()).await?;
 
+    metrics.set_usage("busy", "web", "cpu", "45m");
     for node in [DEAD_NODE, REPLAY_NODE] {
         cluster.delete::<Node>("", node).await?;
         cluster.nodes().add(SimulatedNode::new(node)).await?;

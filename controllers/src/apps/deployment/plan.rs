@@ -65,6 +65,7 @@ impl ReplicaSetEdit {
             size(&self.set),
         );
         match before.filter(|before| *before != now && (had > 0 || *before == 0)) {
+            Some(before) if (before, now) == (had, wanted) => format!("{key} went from {before} to {now}"),
             Some(before) => {
                 format!("{key} went from {before} to {now}, which takes it from {had} to {wanted}")
             }

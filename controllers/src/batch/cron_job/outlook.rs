@@ -6,7 +6,7 @@ use shoal_actors::Object;
 use shoal_actors::inspect::Outlook;
 
 use super::plan::{named_zone, next_start};
-use super::view::CronJob;
+use super::view::{ConcurrencyPolicy, CronJob};
 
 pub fn outlook(cron: &Object<CronJob>, local: &TimeZone, now: Timestamp) -> Outlook {
     let last = cron.status.last_schedule_time.unwrap_or(cron.meta.created);
@@ -16,6 +16,12 @@ pub fn outlook(cron: &Object<CronJob>, local: &TimeZone, now: Timestamp) -> Outl
         Err(event) => format!("a schedule that it can follow ({})", event.message()),
         Ok(_) if cron.spec.starting_deadline_seconds.is_some_and(|deadline| deadline <= 0) => {
             "a startingDeadlineSeconds above 0, since with 0 every start is too late".into()
+        }
+        Ok(_)
+            if cron.spec.concurrency_policy == ConcurrencyPolicy::Forbid
+                && !cron.status.active.is_empty() =>
+        {
+            return Outlook { state: "starts no Job while its last one runs".into(), obstacle: None };
         }
         Ok((_, next)) => return Outlook { state: format!("has its next start at {next}"), obstacle: None },
     };

@@ -31,7 +31,7 @@ pub fn outlook(autoscaler: &Autoscaler, tolerated: &std::ops::RangeInclusive<f64
     let Some(highest) = highest.filter(|_| status.conditions.holds(ACTIVE)) else {
         return Outlook { state: format!("has {values}"), obstacle: None };
     };
-    if has(LIMITED, "TooManyReplicas") && scale >= most {
+    if has(LIMITED, "TooManyReplicas") && scale >= most && highest > *tolerated.end() {
         let obstacle = format!("a higher maxReplicas, as it is at its maximum of {most}");
         return Outlook { state: format!("has {values}"), obstacle: Some(obstacle) };
     }
@@ -40,7 +40,10 @@ pub fn outlook(autoscaler: &Autoscaler, tolerated: &std::ops::RangeInclusive<f64
         format!("it is scaling from {scale} to {}", status.desired_replicas)
     } else if has(LIMITED, "ScaleUpLimit") || has(LIMITED, "ScaleDownLimit") {
         format!("its scaling policies hold it at {scale}")
-    } else if has(ABLE, "ScaleDownStabilized") || has(ABLE, "ScaleUpStabilized") {
+    } else if has(ABLE, "ScaleDownStabilized")
+        || has(LIMITED, "TooManyReplicas")
+        || has(ABLE, "ScaleUpStabilized")
+    {
         format!("its stabilization window holds it at {scale}")
     } else if tolerated.contains(&highest) {
         let bound = if highest < 1.0 { tolerated.start() } else { tolerated.end() };
@@ -110,6 +113,7 @@ mod tests {
                 "of 50%; that is within its tolerance of 10%",
                 false,
             ),
+            (Some(20), 5, (LIMITED, "TooManyReplicas"), "its stabilization window holds it at 5", false),
             (Some(20), 3, (ABLE, "ScaleDownStabilized"), "its stabilization window holds it at 3", false),
             (Some(95), 3, (LIMITED, "ScaleUpLimit"), "its scaling policies hold it at 3", false),
             (Some(20), 2, (LIMITED, "TooFewReplicas"), "its minimum holds it at 2", false),

@@ -41,6 +41,7 @@ const CONTAINER: Schema = &[
     (1, "name", String),
     (6, "ports", List(&Message(&[(1, "name", String), (3, "containerPort", Int), (4, "protocol", String)]))),
     (8, "resources", RESOURCES),
+    (11, "readinessProbe", Message(&[(2, "initialDelaySeconds", Int)])),
     (15, "securityContext", Message(&[(3, "seLinuxOptions", SE_LINUX_OPTIONS)])),
     (24, "restartPolicy", Optional(&String)),
 ];
@@ -98,10 +99,12 @@ const VOLUME_SOURCE: Schema = &[
         "awsElasticBlockStore",
         Message(&[(1, "volumeID", ID), (2, "fsType", String), (3, "partition", Int), (4, "readOnly", Bool)]),
     ),
+    (6, "secret", Message(&[(1, "secretName", String), (4, "optional", Optional(&Bool))])),
     (8, "iscsi", Message(&[(1, "targetPortal", ID), (2, "iqn", ID), (3, "lun", Int)])),
     (10, "persistentVolumeClaim", Message(&[(1, "claimName", ID)])),
     (13, "cinder", Message(&[(1, "volumeID", ID), (2, "fsType", String), (3, "readOnly", Bool)])),
     (17, "fc", Message(&[(1, "targetWWNs", STRINGS), (2, "lun", Int), (5, "wwids", STRINGS)])),
+    (19, "configMap", Message(&[(1, "", Inline(&[(1, "name", String)])), (4, "optional", Optional(&Bool))])),
     (
         20,
         "vsphereVolume",
@@ -175,6 +178,7 @@ const CONTAINER_STATUS: Schema = &[
     (1, "name", String),
     (2, "state", Message(CONTAINER_STATE)),
     (3, "lastState", Message(CONTAINER_STATE)),
+    (4, "ready", Bool),
     (5, "restartCount", Int),
     (6, "image", String),
     (9, "started", Optional(&Bool)),
@@ -184,7 +188,17 @@ const CONTAINER_STATUS: Schema = &[
 
 const CONTAINER_STATE: Schema = &[
     (1, "waiting", Message(&[(1, "reason", String), (2, "message", String)])),
-    (3, "terminated", Message(&[(1, "exitCode", Int), (3, "reason", String), (6, "finishedAt", Time)])),
+    (2, "running", Message(&[(1, "startedAt", Time)])),
+    (
+        3,
+        "terminated",
+        Message(&[
+            (1, "exitCode", Int),
+            (3, "reason", String),
+            (5, "startedAt", Time),
+            (6, "finishedAt", Time),
+        ]),
+    ),
 ];
 
 pub const NODE: Schema = &[(2, "spec", Message(NODE_SPEC)), (3, "status", Message(NODE_STATUS))];
