@@ -19,6 +19,8 @@ mod client;
 mod connection;
 mod connector;
 mod credentials;
+#[doc(hidden)]
+pub mod manifest;
 mod plugin;
 mod pool;
 mod preferred;

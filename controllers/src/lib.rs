@@ -55,6 +55,8 @@ pub use crate::network::SliceLimits;
 pub use crate::nodes::{NodeSettings, PodRanges, PodRangesError};
 pub use crate::policy::autoscaler::AutoscalerSettings;
 pub use crate::policy::quota::QuotaSettings;
+#[doc(hidden)]
+pub use crate::policy::quota::charge_quota;
 pub use crate::storage::{Recycler, RecyclerTemplateError, StorageSettings};
 pub use crate::views::address::parse_range;
 #[cfg(fuzzing)]
@@ -153,6 +155,36 @@ pub fn all(settings: &Settings) -> Vec<ControllerDefinition> {
         .map(queues::named)
         .map(|definition| built_in(definition, gates))
         .collect()
+}
+
+/// The controllers that `shoal plan` runs: those whose work follows from a change at once, and can be told from the objects.
+#[doc(hidden)]
+pub fn for_prediction() -> Vec<ControllerDefinition> {
+    let settings = &Settings::default();
+    let gates = settings.gates;
+    let chosen = [
+        apps::daemon_set::definition(),
+        apps::deployment::definition(gates),
+        apps::replica_set::definition(gates),
+        apps::replica_set::replication_controller_definition(gates),
+        apps::stateful_set::definition(gates),
+        batch::job::definition(gates),
+        identity::root_ca::definition(settings),
+        identity::service_account::definition(),
+        lifecycle::garbage::definition(),
+        lifecycle::namespace::definition(),
+        network::endpoint_slice::definition(settings),
+        network::endpoints::definition(),
+        network::mirror::definition(settings),
+        nodes::pod_gc::definition(settings),
+        nodes::taint_eviction::definition(),
+        policy::disruption::definition(),
+        storage::binder::definition(settings),
+        storage::ephemeral::definition(),
+        storage::protection::claim_definition(gates),
+        storage::protection::volume_definition(),
+    ];
+    chosen.into_iter().map(|definition| built_in(definition.supports_dry_run(), gates)).collect()
 }
 
 /// Adds what holds for every built-in controller.

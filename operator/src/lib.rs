@@ -40,6 +40,7 @@ mod admin;
 mod cli;
 mod config;
 mod diagnosis;
+mod plan;
 mod sdk;
 mod server;
 mod telemetry;
@@ -64,9 +65,10 @@ pub mod internal {
     pub use crate::cli::output::{OutputFormat, emit, plain, table};
     pub use crate::cli::shards::members;
     pub use crate::cli::stop_requested;
-    pub use crate::cli::{AdminCommand, CompletionsArgs, subcommand_first, with_viewer_advice};
+    pub use crate::cli::{AdminCommand, CompletionsArgs, PlanArgs, subcommand_first, with_viewer_advice};
     pub use crate::config::duration::{duration, period};
     pub use crate::config::kubeconfig::ClusterFlags;
+    pub use crate::plan::Model;
     pub use crate::server::zpages::{ZPageSettings, ZPages};
     pub use crate::telemetry::{LogFlags, init_logging};
 }

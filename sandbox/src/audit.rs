@@ -41,6 +41,8 @@ pub struct AuditEvent {
     pub object: AuditObject,
     /// The controlling owner of a created object.
     pub owner: Option<OwnerReference>,
+    /// Whether its URL asks for a dry run.
+    pub is_dry_run: bool,
     /// The response's HTTP status.
     pub code: u16,
     /// When the request arrived.
@@ -85,6 +87,8 @@ pub struct AuditObject {
 #[serde(default, rename_all = "camelCase")]
 struct LogLine {
     verb: String,
+    #[serde(rename = "requestURI")]
+    request_uri: String,
     user: UserInfo,
     user_agent: String,
     object_ref: AuditObject,
@@ -131,6 +135,7 @@ impl From<LogLine> for AuditEvent {
             user_agent: line.user_agent,
             object,
             owner: created.owner_references.into_iter().find(|owner| owner.controller == Some(true)),
+            is_dry_run: line.request_uri.contains("dryRun=All"),
             code: line.response_status.code,
             received: line.request_received_timestamp,
             completed: line.stage_timestamp,

@@ -1,4 +1,4 @@
-//! Reads manifests as kubectl does, and applies them.
+//! Applies manifests as kubectl does.
 
 use std::{collections::HashMap, fs, path::Path, time::Duration};
 
@@ -8,6 +8,7 @@ use kube::{
     discovery::{self, ApiCapabilities, ApiResource, Scope},
 };
 use serde_json::Value;
+use shoal_connection::manifest::{self, Document, ManifestError};
 
 use crate::{Error, Result, error::ActionContext};
 
@@ -15,27 +16,17 @@ use crate::{Error, Result, error::ActionContext};
 #[derive(Debug, Clone)]
 pub struct Manifest(Vec<Document>);
 
-#[derive(Debug, Clone)]
-struct Document {
-    place: String,
-    kind: GroupVersionKind,
-    name: String,
-    namespace: Option<String>,
-    /// As written, so that the API server sees and refuses misspelt fields.
-    body: Value,
-}
-
 impl Manifest {
     /// Reads and parses a file. Errors start with its path.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let text = fs::read_to_string(path).during(format_args!("read {}", path.display()))?;
-        Self::parse_from(&format!("{}: ", path.display()), &text)
+        let file = fs::File::open(path).during(format_args!("read {}", path.display()))?;
+        manifest::read(&path.display().to_string(), file).map(Self).map_err(invalid)
     }
 
     /// Parses YAML documents or JSON values. Empty documents are skipped, and lists are flattened.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::parse_from("", text)
+        manifest::parse("", text).map(Self).map_err(invalid)
     }
 
     /// The objects, in the order written.
@@ -43,27 +34,12 @@ impl Manifest {
         self.0.iter().map(|document| &document.body)
     }
 
-    fn parse_from(source: &str, text: &str) -> Result<Self> {
-        let mut documents = Vec::new();
-        let mut number = 0;
-        for (line, text) in split(text) {
-            let place = |number: usize| format!("{source}document {number} (line {line})");
-            let values =
-                values(line, &text).map_err(|cause| Error::Manifest { place: place(number + 1), cause })?;
-            for value in values.into_iter().filter(|value| !value.is_null()) {
-                number += 1;
-                collect(place(number), value, &mut documents)?;
-            }
-        }
-        Ok(Self(documents))
-    }
-
     pub(crate) async fn apply(&self, client: &Client, namespace: &str) -> Result<Vec<DynamicObject>> {
         let params = PatchParams::apply("shoal-sandbox").force();
         let mut resources = HashMap::new();
         let mut applied = Vec::new();
-        for Document { place, kind, name, namespace: own_namespace, body } in &self.0 {
-            let fail = |cause| Error::Manifest { place: format!("{place}, {} {name:?}", kind.kind), cause };
+        for document @ Document { kind, name, namespace: own_namespace, body, .. } in &self.0 {
+            let fail = |cause| Error::Manifest { place: document.to_string(), cause };
             if !resources.contains_key(kind) {
                 resources.insert(kind, self.discover(client, kind).await.map_err(fail)?);
             }
@@ -109,80 +85,13 @@ impl Manifest {
     }
 }
 
+fn invalid(ManifestError { place, cause }: ManifestError) -> Error {
+    Error::Manifest { place, cause }
+}
+
 fn describe(error: kube::Error) -> String {
     match error {
         kube::Error::Api(status) => status.message,
         other => other.to_string(),
     }
-}
-
-/// Cuts text at YAML's document markers, giving each part with the number of its first line.
-fn split(text: &str) -> Vec<(usize, String)> {
-    let mut parts: Vec<(usize, String)> = Vec::new();
-    for (index, line) in text.lines().enumerate() {
-        // Files joined with `cat` may each bring a byte order mark.
-        let line = line.trim_start_matches('\u{feff}');
-        let marker =
-            line.strip_prefix("---").is_some_and(|rest| rest.is_empty() || rest.starts_with([' ', '\t']));
-        match parts.last_mut() {
-            Some((_, part)) if !marker => part.extend([line, "\n"]),
-            _ => parts.push((index + 1, format!("{line}\n"))),
-        }
-    }
-    parts
-}
-
-fn values(first_line: usize, text: &str) -> Result<Vec<Value>, String> {
-    if let Ok(json) = serde_json::Deserializer::from_str(text).into_iter().collect() {
-        return Ok(json);
-    }
-    let yaml = |text: &str| {
-        let mut options = serde_saphyr::Options::default();
-        // `defaultMode: 0644` is octal to kubectl. A snippet in an error could show a Secret.
-        (options.legacy_octal_numbers, options.with_snippet) = (true, false);
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| error.to_string())
-    };
-    // Parsing again behind blank lines makes the error's position count from the top of the file.
-    yaml(text).or_else(|_| yaml(&("\n".repeat(first_line - 1) + text)))
-}
-
-fn collect(place: String, mut body: Value, documents: &mut Vec<Document>) -> Result<()> {
-    let fail = |cause: String| Error::Manifest { place: place.clone(), cause };
-    if !body.is_object() {
-        return Err(fail("not a Kubernetes object, which is a map with `apiVersion` and `kind`".into()));
-    }
-    let text = |value: &Value, field: &str| match value {
-        Value::String(text) if !text.is_empty() => Ok(text.clone()),
-        Value::Null | Value::String(_) => Err(fail(format!("`{field}` is missing"))),
-        _ => Err(fail(format!("`{field}` must be a string; put it in quotes"))),
-    };
-    let kind = text(&body["kind"], "kind")?;
-    if kind == "List" || (kind.ends_with("List") && body["items"].is_array()) {
-        let items: Option<Vec<Value>> = serde_json::from_value(body["items"].take())
-            .map_err(|_| fail("`items` must be a list".into()))?;
-        let mut items = items.into_iter().flatten().zip(1..);
-        return items
-            .try_for_each(|(item, number)| collect(format!("{place}, item {number}"), item, documents));
-    }
-    let api_version = text(&body["apiVersion"], "apiVersion")?;
-    let (group, version) = api_version.split_once('/').unwrap_or(("", &api_version));
-    let name = text(&body["metadata"]["name"], "metadata.name")?;
-    let namespace = match &body["metadata"]["namespace"] {
-        unset if unset.is_null() || unset == "" => None,
-        set => Some(text(set, "metadata.namespace")?),
-    };
-    // These become parts of a URL, where such characters would address some other object.
-    for part in [group, version, &name, namespace.as_deref().unwrap_or_default()] {
-        if part.contains(['/', '?', '#', '%', ' ']) {
-            return Err(fail(format!("{part:?} is not a valid name")));
-        }
-    }
-    documents.push(Document {
-        kind: GroupVersionKind::gvk(group, version, &kind),
-        place,
-        name,
-        namespace,
-        body,
-    });
-    Ok(())
 }

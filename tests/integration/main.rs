@@ -15,6 +15,7 @@ mod network;
 mod nodes;
 mod observe;
 mod owner_failures;
+mod plan;
 mod policy;
 mod ring;
 mod storage;

@@ -64,7 +64,7 @@ impl RequestError {
         Self { failure, action, message, status: None, retry_after: None, is_too_large: false }
     }
 
-    pub(super) fn from_response(action: String, code: StatusCode, body: &[u8]) -> Self {
+    pub(crate) fn from_response(action: String, code: StatusCode, body: &[u8]) -> Self {
         let status = Encoded::of(body).map(status).unwrap_or_default();
         let causes = status.details.iter().flat_map(|details| &details.causes);
         let caused_by = |reason: &str| causes.clone().any(|cause| cause.reason == reason);

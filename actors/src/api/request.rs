@@ -79,7 +79,7 @@ pub(crate) struct Request {
     /// A name in the path would lead somewhere else, such as to a `proxy` subresource.
     has_unsafe_segment: bool,
     pub body: Bytes,
-    content_type: &'static str,
+    pub content_type: &'static str,
     pub accept: &'static str,
     /// The most bytes that its response may have.
     pub(super) max_response_bytes: Option<usize>,
@@ -231,7 +231,7 @@ impl Request {
         let _ = write!(self.uri, "/{}", utf8_percent_encode(segment, ESCAPED));
     }
 
-    pub(super) fn action(&self) -> String {
+    pub fn action(&self) -> String {
         format!("{} {}", self.verb, self.subject)
     }
 

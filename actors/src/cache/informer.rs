@@ -20,6 +20,9 @@ use crate::api::Representation;
 use crate::object::decode::{DecodeError, Encoded};
 use crate::object::{Kind, Meta, Name, Namespace, Resource, UntypedObject};
 
+/// Longer than any test or simulation runs.
+pub(super) const FOR_GOOD: Duration = Duration::from_hours(24);
+
 /// Changes that were applied together.
 pub(crate) type ChangeBatch = Arc<[UntypedChange]>;
 
@@ -249,9 +252,21 @@ impl Informer {
         self.mark_seeded();
     }
 
-    /// Lets an informer that no watch fills count as synced.
+    /// Lets an informer that no watch fills count as current for good, so that nobody waits for it.
     pub fn mark_seeded(&self) {
-        self.sync_state.send_modify(|sync_state| sync_state.synced_at = Some(Instant::now()));
+        self.sync_state.send_modify(|sync_state| {
+            (sync_state.synced_at, sync_state.unserved) = (Some(Instant::now() + FOR_GOOD), false);
+        });
+    }
+
+    /// Says that an informer that no watch fills may lack objects.
+    pub fn mark_unlistable(&self) {
+        self.sync_state.send_modify(|sync_state| sync_state.unlistable = true);
+    }
+
+    /// Whether a controller reads more than the metadata.
+    pub fn has_view(&self) -> bool {
+        self.view.is_some()
     }
 
     /// Like [`Informer::seed`], for an object that is yet to be decoded.

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{EventQueue, GatedClient, RecordLeases};
+use jiff::Timestamp;
+
+use super::{EventQueue, GatedClient, RecordLeases, Simulator};
 use crate::api::ServiceAccountToken;
 use crate::cache::{Backlog, DiscoveryWatcher, Informers, ReadSet};
 use crate::history::History;
@@ -27,12 +29,19 @@ pub(crate) struct ClientContext {
     pub history: Arc<History>,
     /// See [`Setup::gives_reasons`](crate::Setup::gives_reasons).
     pub gives_reasons: bool,
+    /// Set in a simulation, where it takes the place of the connections and the clock.
+    pub simulator: Option<Arc<Simulator>>,
 }
 
 impl ClientContext {
     /// The token of the controller's own ServiceAccount, if it acts as that.
     pub fn token(&self) -> Option<&ServiceAccountToken> {
         self.as_controller.token.as_ref()
+    }
+
+    /// The time, which is virtual in a simulation.
+    pub fn now(&self) -> Timestamp {
+        self.simulator.as_ref().map_or_else(Timestamp::now, |simulator| simulator.now())
     }
 
     /// The informers of the whole process.

@@ -16,6 +16,7 @@ mod reader;
 mod reason;
 mod request_span;
 mod scale;
+mod simulated;
 mod untyped;
 mod writer;
 
@@ -31,5 +32,7 @@ pub(crate) use self::lease_record::RecordLeases;
 pub use self::patch::{Deletion, Patch, Propagation};
 pub use self::reader::{CacheFreshness, Reader};
 pub use self::scale::Scale;
+pub(crate) use self::simulated::{Exchange, Simulator};
+pub use self::simulated::{SimulatedRequest, SimulatedResponse};
 pub use self::writer::Writer;
 pub(crate) use self::writer::{KeyMemory, ReconcileEffects};

@@ -262,6 +262,9 @@ impl Reader {
         client: &GatedClient,
         request: &Request,
     ) -> Result<Bytes, RequestError> {
+        if let Some(simulator) = &self.context.simulator {
+            return simulator.send(request).await;
+        }
         match &self.dry_run {
             Some(dry_run) if request.is_write => dry_run.response(request),
             _ => client.send(&self.held, &self.trace_span, request).await,

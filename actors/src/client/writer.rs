@@ -104,6 +104,10 @@ impl Writer {
         ReconcileEffects { planned_writes, ..std::mem::take(&mut self.effects.lock()) }
     }
 
+    pub(crate) fn now(&self) -> Timestamp {
+        self.live.context.now()
+    }
+
     pub(crate) fn set_cooldown(&self, time: Option<Instant>) {
         self.effects.lock().cooldown = time;
     }
@@ -258,7 +262,7 @@ impl Writer {
 
     /// Runs the key again at `time` at the latest; at once if that is past.
     pub fn requeue_at(&self, time: Timestamp) {
-        self.requeue_after(Timestamp::now().duration_until(time).try_into().unwrap_or_default());
+        self.requeue_after(self.now().duration_until(time).try_into().unwrap_or_default());
     }
 
     /// Hands `memory` to the key's next reconcile, as [`ReconcileRequest::memory`](crate::ReconcileRequest::memory).

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::cache::{CachedObject, Informer, Informers, Store};
 use crate::object::{IndexTerm, Meta, Name, Namespace, Resource, Selector, UntypedObject};
-use crate::runtime::{Outlook, OutlookSource, RuntimeHandle};
+use crate::runtime::{Outlook, OutlookSource, RuntimeHandle, Simulation};
 
 /// A cache that is further behind no longer says how things are.
 const MAX_LAG: Duration = Duration::from_secs(10);
@@ -23,7 +23,12 @@ pub struct InspectedObject(CachedObject);
 impl InspectedObject {
     /// An object of `resource`, with all of `json`.
     pub fn from_json(resource: &Resource, json: &Value) -> serde_json::Result<Self> {
-        Ok(Self(Arc::new(UntypedObject::whole(resource, &json.to_string())?)))
+        Self::from_text(resource, &json.to_string())
+    }
+
+    /// The same, from the text of its JSON.
+    pub fn from_text(resource: &Resource, json: &str) -> serde_json::Result<Self> {
+        Ok(Self(Arc::new(UntypedObject::whole(resource, json)?)))
     }
 
     /// Its metadata.
@@ -53,6 +58,13 @@ impl RuntimeHandle {
     pub fn caches(&self) -> Caches {
         let outlooks = self.enabled().flat_map(|it| it.context.setup.outlooks.iter().cloned()).collect();
         Caches { informers: self.informers.clone(), outlooks }
+    }
+}
+
+impl Simulation {
+    /// What has been put into its caches.
+    pub fn caches(&self) -> Caches {
+        Caches { informers: self.informers.clone(), outlooks: Vec::new() }
     }
 }
 

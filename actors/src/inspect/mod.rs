@@ -14,11 +14,11 @@ pub use opentelemetry::TraceId;
 pub use self::caches::{Caches, InspectedObject, KindCache};
 pub use self::soft_state::SoftStateBatch;
 pub use crate::cache::Observation;
-pub use crate::client::{FieldChange, PlannedWrite};
+pub use crate::client::{FieldChange, PlannedWrite, SimulatedRequest, SimulatedResponse};
 pub use crate::history::{Author, HistoryEntry};
 pub use crate::runtime::{
     DryRunReport, DryRunResult, KeyCounts, KeyDryRun, KeyFilter, KeyReport, KeyState, LastReconcile, Outlook,
-    SharedMemory, SkippedController,
+    SharedMemory, Simulation, SkippedController, Task,
 };
 pub use crate::trace::{FinishedSpan, SpanSink};
 

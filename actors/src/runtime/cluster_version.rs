@@ -30,6 +30,10 @@ const ROUTINE_SAMPLES: usize = 2;
 pub struct ClusterVersion(watch::Sender<KubernetesVersion>);
 
 impl ClusterVersion {
+    pub(super) fn fixed(version: KubernetesVersion) -> Self {
+        Self(watch::Sender::new(version))
+    }
+
     /// The version now.
     pub fn get(&self) -> KubernetesVersion {
         *self.0.borrow()

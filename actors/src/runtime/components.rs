@@ -8,16 +8,21 @@ use std::sync::Arc;
 
 use actix::Actor;
 use shoal_connection::Connection;
+use shoal_shard::{Identity, RingId};
 use tokio::task::spawn_local;
 
 use super::controller_actor::ControllerActor;
 use super::{
-    Arbiters, ControllerContext, ControllerDefinition, Options, RunningController, RuntimeError,
-    RuntimeHandle, Setup,
+    Arbiters, ClusterVersion, ControllerContext, ControllerDefinition, Options, RunningController,
+    RuntimeError, RuntimeHandle, Setup, Supervisor,
 };
 use crate::api::{ApiServer, FlowControl, ServiceAccountToken};
-use crate::cache::{Backlog, DiscoveryWatcher, Informer, Pacer, Watches};
-use crate::client::{ClientContext, EventQueue, GatedClient, RecordLeases, deliver_events, user_agent};
+use crate::cache::{Backlog, DiscoveryWatcher, Informer, Informers, Pacer, Watches};
+use crate::client::{
+    ClientContext, EventQueue, GatedClient, RecordLeases, Simulator, deliver_events, user_agent,
+};
+use crate::history::History;
+use crate::metrics::Metrics;
 use crate::trace::Tracer;
 
 pub(super) struct ReplicaComponents {
@@ -29,6 +34,67 @@ pub(super) struct ReplicaComponents {
     pub required: Vec<Arc<Informer>>,
     discovery: Arc<DiscoveryWatcher>,
     pub watches: Watches,
+}
+
+/// What all controllers of a replica, or of a simulation, have in common.
+pub(super) struct SharedParts {
+    pub identity: Identity,
+    pub ring: RingId,
+    pub informers: Arc<Informers>,
+    pub version: ClusterVersion,
+    pub as_replica: Arc<GatedClient>,
+    pub discovery: Arc<DiscoveryWatcher>,
+    pub history: Arc<History>,
+    pub tracer: Arc<Tracer>,
+    pub metrics: Arc<Metrics>,
+    pub supervisor: Supervisor,
+    pub simulator: Option<Arc<Simulator>>,
+}
+
+impl SharedParts {
+    /// Builds a controller, and the task that sends its Events.
+    pub fn controller(
+        &self,
+        definition: ControllerDefinition,
+        as_controller: GatedClient,
+    ) -> Result<(Arc<ControllerContext>, impl Future<Output = ()> + use<>), RuntimeError> {
+        let (name, backlog) = (definition.name(), as_controller.backlog.clone());
+        let mut setup = Setup::new(self.informers.clone());
+        setup.version = self.version.clone();
+        let controller = (definition.build)(&mut setup);
+        if let Some(resource) = setup.conflicting_view {
+            return Err(RuntimeError::TwoViews { controller: name, resource });
+        }
+        let (events, queued_events) = EventQueue::new(self.metrics.dropped_events.clone());
+        let client = Arc::new(ClientContext {
+            as_controller,
+            as_replica: self.as_replica.clone(),
+            leases: RecordLeases { ring: self.ring.clone() },
+            reads: setup.reads.clone(),
+            discovery: self.discovery.clone(),
+            backlog: backlog.clone(),
+            events,
+            event_source: definition.event_source,
+            controller: name.into(),
+            replica: self.identity.as_str().into(),
+            history: self.history.clone(),
+            gives_reasons: setup.gives_reasons,
+            simulator: self.simulator.clone(),
+        });
+        let context = ControllerContext {
+            name,
+            supports_dry_run: definition.supports_dry_run,
+            identity: self.identity.clone(),
+            tracer: self.tracer.clone(),
+            controller,
+            setup,
+            client: client.clone(),
+            backlog,
+            metrics: self.metrics.controller(name, definition.queue),
+            supervisor: self.supervisor.clone(),
+        };
+        Ok((Arc::new(context), deliver_events(client, queued_events)))
+    }
 }
 
 impl ReplicaComponents {
@@ -68,57 +134,30 @@ impl ReplicaComponents {
         let spawn = Box::new(move |watch| _ = threads.watches.spawn(supervisor.watch("a watch", watch)));
         let discovery =
             Arc::new(DiscoveryWatcher::new(api.clone(), informers.clone(), spawn, watches.clone()));
-        let as_replica = Arc::new(gated(&api, None, None));
-        let tracer = Arc::new(Tracer::new(&options.identity, options.spans.clone(), informers.clone()));
-
+        let parts = SharedParts {
+            identity: options.identity.clone(),
+            ring: options.ring.clone(),
+            informers: informers.clone(),
+            version: handle.version.clone(),
+            as_replica: Arc::new(gated(&api, None, None)),
+            discovery: discovery.clone(),
+            history: handle.history.clone(),
+            tracer: Arc::new(Tracer::new(&options.identity, options.spans.clone(), informers.clone())),
+            metrics: handle.metrics.clone(),
+            supervisor: handle.supervisor.clone(),
+            simulator: None,
+        };
         handle.history.watch_deletions(informers);
 
         let build = |definition: ControllerDefinition| {
-            let name = definition.name();
-            let mut setup = Setup::new(informers.clone());
-            setup.version = handle.version.clone();
-            let controller = (definition.build)(&mut setup);
-            if let Some(resource) = setup.conflicting_view {
-                return Err(RuntimeError::TwoViews { controller: name, resource });
-            }
             let account = definition.account.filter(|_| options.service_account_credentials);
             let token = account.map(|it| ServiceAccountToken::new(api.clone(), it.into(), !options.shadow));
-            let (events, queued_events) = EventQueue::new(handle.metrics.dropped_events.clone());
-            let client = Arc::new(ClientContext {
-                as_controller: gated(
-                    if account.is_some() { &writes } else { &api },
-                    token,
-                    options.rate_limit,
-                ),
-                as_replica: as_replica.clone(),
-                leases: RecordLeases { ring: options.ring.clone() },
-                reads: setup.reads.clone(),
-                discovery: discovery.clone(),
-                backlog: backlog.clone(),
-                events,
-                event_source: definition.event_source,
-                controller: name.into(),
-                replica: options.identity.as_str().into(),
-                history: handle.history.clone(),
-                gives_reasons: setup.gives_reasons,
-            });
-            spawn_local(
-                handle.supervisor.watch("an Event recorder", deliver_events(client.clone(), queued_events)),
-            );
-            Ok(Arc::new(ControllerContext {
-                name,
-                supports_dry_run: definition.supports_dry_run,
-                identity: options.identity.clone(),
-                tracer: tracer.clone(),
-                controller,
-                setup,
-                client,
-                backlog: backlog.clone(),
-                metrics: handle.metrics.controller(name, definition.queue),
-                supervisor: handle.supervisor.clone(),
-            }))
+            let client = gated(if account.is_some() { &writes } else { &api }, token, options.rate_limit);
+            let (context, deliver_events) = parts.controller(definition, client)?;
+            spawn_local(handle.supervisor.watch("an Event recorder", deliver_events));
+            Ok(context)
         };
-        let contexts = controllers.into_iter().map(build).collect::<Result<_, _>>()?;
+        let contexts = controllers.into_iter().map(build).collect::<Result<_, RuntimeError>>()?;
         Ok(Self { api, arbiters, contexts, required: informers.all(), discovery, watches })
     }
 

@@ -9,7 +9,6 @@ use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
-use jiff::Timestamp;
 use shoal_shard::Identity;
 use tracing::{Span, debug, warn};
 
@@ -51,7 +50,7 @@ impl ControllerContext {
     /// The inputs of a reconcile that starts now.
     pub fn request(&self, key: Key, memory: Option<KeyMemory>) -> ReconcileRequest {
         let shared = self.setup.soft_state.memories.borrow().get(&key, Instant::now());
-        ReconcileRequest { key, now: Timestamp::now(), kubernetes: self.setup.version.get(), memory, shared }
+        ReconcileRequest { key, now: self.client.now(), kubernetes: self.setup.version.get(), memory, shared }
     }
 
     /// One reconcile, in which a panic is a failure.
@@ -122,7 +121,7 @@ impl<C: Controller> DynController for C {
     ) -> LocalBoxFuture<'_, Result<(), Error>> {
         Box::pin(async move {
             let facts = self.observe(&request, writer.live()).await?;
-            request.now = Timestamp::now();
+            request.now = writer.now();
             let (controller, span) = (self.clone(), Span::current());
             let plan =
                 move || plan_runner::with_cooldown(|| span.in_scope(|| controller.plan(&request, facts)));

@@ -26,6 +26,7 @@ mod reports;
 mod setup;
 mod shadow;
 mod shared_memory;
+mod simulation;
 mod soft_state;
 mod supervisor;
 
@@ -46,4 +47,5 @@ pub(crate) use self::setup::OutlookSource;
 pub use self::setup::{Change, Setup};
 pub use self::shadow::{DryRunReport, KeyDryRun, SkippedController};
 pub use self::shared_memory::SharedMemory;
+pub use self::simulation::{Simulation, Task};
 use self::supervisor::Supervisor;

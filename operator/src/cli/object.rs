@@ -78,6 +78,11 @@ impl Kinds {
 }
 
 impl ObjectArgs {
+    /// Takes the namespace of a `-n` that stood earlier in the command line, unless it has its own.
+    pub fn or_in(self, namespace: Option<String>) -> Self {
+        Self { namespace: self.namespace.or(namespace), ..self }
+    }
+
     pub async fn keys(&self, client: &kube::Client) -> Result<PerObject<Key>> {
         let named = self.kinds_and_objects()?;
         let kinds = Kinds::discover(client).await?;

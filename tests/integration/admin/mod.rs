@@ -48,7 +48,7 @@ async fn the_admin_api_and_its_commands() -> Result<()> {
 }
 
 /// Reports a failure and goes on, so that one does not hide the others.
-async fn report_outcome(name: &str, check: impl Future<Output = Result<()>>) -> bool {
+pub async fn report_outcome(name: &str, check: impl Future<Output = Result<()>>) -> bool {
     let result = AssertUnwindSafe(check).catch_unwind().await.unwrap_or_else(|_| Err(anyhow!("it panicked")));
     eprintln!("{name}: {result:?}");
     result.is_ok()

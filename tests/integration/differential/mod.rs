@@ -17,6 +17,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 
+pub use self::generator::inventory::Inventory;
 use self::pair::ClusterPair;
 pub use self::pair::PairConfig;
 use self::scenario::PossibleKcmRace;

@@ -18,7 +18,8 @@ use super::crds::{self, UndiscoveredCrds};
 use super::{Discovery, ServedResource};
 use crate::api::{ApiServer, Request, RequestError, Verb};
 use crate::backoff::Backoff;
-use crate::cache::{ChangeBatch, Informer, Informers, MetadataCache, Watches};
+use crate::cache::informer::FOR_GOOD;
+use crate::cache::{ChangeBatch, Informer, Informers, MetadataCache, Pacer, Watches};
 use crate::object::{Name, Resource, Text};
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
@@ -93,6 +94,15 @@ impl DiscoveryWatcher {
     pub fn new(api: ApiServer, informers: Arc<Informers>, spawn: SpawnWatch, watches: Watches) -> Self {
         let (latest, changes, state) = Default::default();
         Self { api, informers, spawn, watches, latest, changes, state }
+    }
+
+    /// Asks once, keeps that answer for good, and starts no watch.
+    pub async fn frozen(api: ApiServer, informers: Arc<Informers>) -> Result<Self, RequestError> {
+        let watches = Watches { api: api.clone(), pacer: Arc::new(Pacer::new(Arc::default())) };
+        let watcher = Self::new(api, informers, Box::new(drop), watches);
+        let discovery = watcher.since(Instant::now()).await?;
+        *watcher.latest.lock() = Some((Instant::now() + FOR_GOOD, discovery));
+        Ok(watcher)
     }
 
     /// Keeps the watches in step with discovery, for as long as the process runs.

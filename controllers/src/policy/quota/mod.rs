@@ -7,6 +7,7 @@
 //! - So is the charge for a pod that is still terminating long after its grace period.
 //! - A name that cannot be counted gets an Event.
 
+mod charge;
 mod devices;
 mod measure;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use shoal_actors::{
 };
 use tracing::warn;
 
+pub use self::charge::charge_quota;
 use self::measure::{CLAIMS, DEVICE_CLAIMS, GroupResource, PODS, QuotaResource, SERVICES, ScopedObjects};
 use self::usage_entry::{MAX_STORE_DELAY, UsageEntry};
 use super::DISCOVERY_AGE;

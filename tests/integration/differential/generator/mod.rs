@@ -1,7 +1,10 @@
 //! Scenarios made of random user actions and faults of APIs. After each comes a checkpoint, and a look at the
 //! objects that no action named.
 
+pub mod inventory;
+mod manifests;
 mod model;
+mod planned;
 
 use std::collections::BTreeSet;
 
@@ -9,10 +12,11 @@ use anyhow::{Context, Result, ensure};
 use http::Method;
 use k8s_openapi::api::core::v1::{Endpoints, Pod};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use serde_json::{Value, json};
-use shoal_harness::{deployment, name, replica_set, until};
+use serde_json::json;
+use shoal_harness::{name, until};
 use shoal_sandbox::annotations::EXIT_CODE;
 
+use self::manifests::{collection, manifest, selected_tier};
 use self::model::{Action, DesiredObjects, DesiredState, ObjectId, ObjectKind, Step, api_faults, steps};
 use super::normalise::{items, text};
 use super::{Scenario, Side, run, setting};
@@ -24,18 +28,17 @@ const STEPS: usize = 14;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn random_actions() -> Result<()> {
-    let seeds: Vec<_> = match setting::<String>("SHOAL_SEEDS")? {
-        Some(text) => {
-            parse_seeds(&text).with_context(|| format!("SHOAL_SEEDS={text} is not like 7 or 0..100"))?
-        }
-        None => SEEDS,
-    }
-    .collect();
     // Objects stay behind, so a long run gets a fresh pair now and then.
-    for batch in seeds.chunks(64) {
+    for batch in Vec::from_iter(seeds(SEEDS)?).chunks(64) {
         run(batch.iter().map(|&seed| scenario(seed))).await?;
     }
     Ok(())
+}
+
+/// Those that `SHOAL_SEEDS` names, or else the `usual` ones.
+fn seeds(usual: std::ops::Range<u64>) -> Result<std::ops::Range<u64>> {
+    let Some(text) = setting::<String>("SHOAL_SEEDS")? else { return Ok(usual) };
+    parse_seeds(&text).with_context(|| format!("SHOAL_SEEDS={text} is not like 7 or 0..100"))
 }
 
 fn parse_seeds(text: &str) -> Option<std::ops::Range<u64>> {
@@ -55,7 +58,7 @@ fn scenario(seed: u64) -> Scenario {
             apis = Some(UnstableApis::start(side, &format!("{}-apis", side.ns)).await?);
         }
         let mut bystanders = Bystanders::new(side, side.ns);
-        for (step, fault) in steps(seed).zip(api_faults(seed)).take(STEPS) {
+        for (step, fault) in steps(seed, &ObjectKind::COMPARABLE).zip(api_faults(seed)).take(STEPS) {
             history += &format!("\n  {step}");
             history.extend(fault.map(|(fault, _)| format!(", with {fault:?}")));
             let inject = async {
@@ -81,55 +84,9 @@ fn scenario(seed: u64) -> Scenario {
     })
 }
 
-fn collection(side: &Side, kind: ObjectKind) -> String {
-    let (root, plural) = match kind {
-        ObjectKind::Deployment => ("apis/apps/v1", "deployments"),
-        ObjectKind::ReplicaSet => ("apis/apps/v1", "replicasets"),
-        ObjectKind::ReplicationController => ("api/v1", "replicationcontrollers"),
-        ObjectKind::Service => ("api/v1", "services"),
-    };
-    format!("/{root}/namespaces/{}/{plural}", side.ns)
-}
-
-/// The `tier` label that a Service selects; at its last version it selects both tiers.
-fn selected_tier(id: ObjectId, service: &DesiredState) -> Option<u32> {
-    (service.version < 2).then_some((id.1 + service.version) % 2)
-}
-
-fn manifest(id: ObjectId, desired: &DesiredState) -> Value {
-    let name = id.name();
-    let mut object = match id.0 {
-        ObjectKind::Deployment => {
-            let mut object = deployment(&name, desired.replicas);
-            object["spec"]["strategy"]["type"] =
-                if desired.variant { "Recreate" } else { "RollingUpdate" }.into();
-            object
-        }
-        ObjectKind::ReplicaSet => replica_set(&name, desired.replicas),
-        ObjectKind::ReplicationController => {
-            let mut spec = replica_set(&name, desired.replicas)["spec"].take();
-            spec["selector"] = json!({"app": name});
-            json!({"metadata": {"name": name}, "spec": spec})
-        }
-        ObjectKind::Service => {
-            let mut spec = json!({"selector": {"shop": "yes"}, "ports": [{"port": 80 + desired.version}]});
-            if let Some(tier) = selected_tier(id, desired) {
-                spec["selector"]["tier"] = tier.to_string().into();
-            }
-            if desired.variant {
-                spec["clusterIP"] = "None".into();
-            }
-            return json!({"metadata": {"name": name}, "spec": spec});
-        }
-    };
-    let template = &mut object["spec"]["template"];
-    template["metadata"]["labels"] = json!({"app": name, "shop": "yes", "tier": id.1.to_string()});
-    template["spec"]["containers"][0]["image"] = format!("app.example/app:{}", desired.version).into();
-    object
-}
-
 async fn act(side: &Side<'_>, &Step { action, id, ref after, .. }: &Step) -> Result<()> {
-    let (collection, wanted) = (collection(side, id.0), after.get(&id).map(|desired| manifest(id, desired)));
+    let (collection, wanted) =
+        (collection(side.ns, id.0), after.get(&id).map(|desired| manifest(id, desired)));
     let path = format!("{collection}/{}", id.name());
     match action {
         Action::Create => side.request(Method::POST, &collection, wanted.as_ref()).await.map(drop),
@@ -145,6 +102,7 @@ async fn act(side: &Side<'_>, &Step { action, id, ref after, .. }: &Step) -> Res
             .request(Method::DELETE, &format!("{path}?propagationPolicy={cascade:?}"), None)
             .await
             .map(drop),
+        Action::Drain => anyhow::bail!("the seeds of this test share their nodes"),
         Action::FailPod | Action::DeletePod => {
             // Pods of one image are interchangeable, so both sides lose an equivalent one.
             let pods = side.list::<Pod>(side.ns, &format!("app={}", id.name())).await?;
@@ -165,7 +123,7 @@ async fn act(side: &Side<'_>, &Step { action, id, ref after, .. }: &Step) -> Res
 /// Checks a side against the model, so that a checkpoint never compares two managers that have yet to react.
 async fn check_converged(side: &Side<'_>, Step { id, after, .. }: &Step) -> Result<()> {
     let desired = after.get(id);
-    let list = side.request(Method::GET, &collection(side, id.0), None).await?;
+    let list = side.request(Method::GET, &collection(side.ns, id.0), None).await?;
     let object = items(&list["items"]).iter().find(|object| name(object) == id.name());
     ensure!(
         object.is_some() == desired.is_some_and(|desired| !desired.orphaned),
@@ -214,13 +172,13 @@ async fn check_endpoints(
 
 #[test]
 fn the_usual_seeds_use_every_action_and_kind() {
-    let all: Vec<_> = SEEDS.flat_map(|seed| steps(seed).take(STEPS)).collect();
+    let all: Vec<_> = SEEDS.flat_map(|seed| steps(seed, &ObjectKind::COMPARABLE).take(STEPS)).collect();
     let actions: BTreeSet<_> = all.iter().map(|step| format!("{:?}", step.action)).collect();
     assert_eq!(actions.len(), 8, "{actions:?}");
     let faults =
         BTreeSet::from_iter(SEEDS.flat_map(|seed| api_faults(seed).take(STEPS).flatten().map(|it| it.0)));
     assert_eq!(faults.len(), ApiFault::ALL.len() - 1, "{faults:?}");
-    for kind in ObjectKind::ALL {
+    for kind in ObjectKind::COMPARABLE {
         assert!(all.iter().any(|step| step.id.0 == kind && step.action == Action::Edit), "{kind:?}");
     }
 }

@@ -10,18 +10,52 @@ use crate::faults::apis::ApiFault;
 
 const MOST_REPLICAS: u32 = 4;
 
-/// To add a kind, list it in [`ObjectKind::ALL`] and give it a path and a manifest.
+/// To add a kind, list it in [`ObjectKind::ALL`] and give it a manifest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ObjectKind {
     Deployment,
     ReplicaSet,
     ReplicationController,
     Service,
+    StatefulSet,
+    DaemonSet,
+    PersistentVolumeClaim,
+    ResourceQuota,
+    PodDisruptionBudget,
+    /// It is only ever drained.
+    Node,
 }
 
 impl ObjectKind {
-    pub const ALL: [Self; 4] =
+    pub const ALL: [Self; 10] = [
+        Self::Deployment,
+        Self::ReplicaSet,
+        Self::ReplicationController,
+        Self::Service,
+        Self::StatefulSet,
+        Self::DaemonSet,
+        Self::PersistentVolumeClaim,
+        Self::ResourceQuota,
+        Self::PodDisruptionBudget,
+        Self::Node,
+    ];
+    /// Those for which [`Step::after`] says all that must follow, wherever the pods are placed.
+    pub const COMPARABLE: [Self; 4] =
         [Self::Deployment, Self::ReplicaSet, Self::ReplicationController, Self::Service];
+    const WORKLOADS: [Self; 5] =
+        [Self::Deployment, Self::ReplicaSet, Self::ReplicationController, Self::StatefulSet, Self::DaemonSet];
+
+    pub fn api_version(self) -> &'static str {
+        match self {
+            Self::Deployment | Self::ReplicaSet | Self::StatefulSet | Self::DaemonSet => "apps/v1",
+            Self::PodDisruptionBudget => "policy/v1",
+            _ => "v1",
+        }
+    }
+
+    fn is_workload(self) -> bool {
+        Self::WORKLOADS.contains(&self)
+    }
 }
 
 /// Each kind has two names, so that a new object often meets what an earlier one left.
@@ -49,15 +83,16 @@ pub enum Action {
     Delete(Cascade),
     FailPod,
     DeletePod,
+    Drain,
 }
 
 /// What the user wants of one object.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DesiredState {
     pub replicas: u32,
-    /// Picks the image, or a Service's selector and port. There are few, so that an edit is often a rollback.
+    /// Picks the image, a Service's selector and port, or a budget's size. There are few, so that an edit is often a rollback.
     pub version: u32,
-    /// Picks a Deployment's strategy, or makes a Service headless.
+    /// Picks a Deployment's strategy, makes a Service headless, lets a StatefulSet's claims go, or gives a quota room.
     pub variant: bool,
     /// The object is deleted, and its pods live on.
     pub orphaned: bool,
@@ -98,23 +133,29 @@ impl std::fmt::Display for Step {
     }
 }
 
-pub fn steps(seed: u64) -> impl Iterator<Item = Step> {
+pub fn steps(seed: u64, kinds: &'static [ObjectKind]) -> impl Iterator<Item = Step> {
     let (mut rng, mut objects) = (StdRng::seed_from_u64(seed), DesiredObjects::new());
+    let mut last = None;
     std::iter::repeat_with(move || {
-        let known: Vec<_> = objects.keys().copied().collect();
-        let any =
-            ObjectId(ObjectKind::ALL[rng.random_range(0..ObjectKind::ALL.len())], rng.random_range(0..2));
-        let id = known
-            .choose(&mut rng)
-            .copied()
-            .filter(|_| known.len() > 1 && rng.random_bool(0.7))
-            .unwrap_or(any);
+        // Workloads that wait for a quota race for its room. So a tight quota meets one action, and is then lifted.
+        let is_tight = |(id, desired): &(&ObjectId, &DesiredState)| {
+            id.0 == ObjectKind::ResourceQuota && !desired.variant
+        };
+        let tight = objects.iter().find(is_tight).map(|(id, _)| *id);
+        let kinds = if tight.is_some() { &ObjectKind::WORKLOADS[..] } else { kinds };
+        let known: Vec<_> = objects.keys().copied().filter(|id| kinds.contains(&id.0)).collect();
+        let any = ObjectId(kinds[rng.random_range(0..kinds.len())], rng.random_range(0..2));
+        let share_of_known = if kinds.contains(&ObjectKind::Node) { 0.5 } else { 0.7 };
+        let drawn =
+            known.choose(&mut rng).copied().filter(|_| known.len() > 1 && rng.random_bool(share_of_known));
+        let id = tight.filter(|_| last != tight).or(drawn).unwrap_or(any);
+        last = Some(id);
         let replicas =
             |objects: &DesiredObjects| objects.get(&id).map_or(0, |desired| desired.replicas as usize);
         let before = replicas(&objects);
         let action = draw(&mut rng, id, &mut objects);
         let may_end = match action {
-            Action::Delete(Cascade::Background | Cascade::Foreground) => usize::MAX,
+            Action::Delete(Cascade::Background | Cascade::Foreground) | Action::Drain => usize::MAX,
             Action::Edit if id.0 == ObjectKind::Deployment => before,
             Action::Scale => before.saturating_sub(replicas(&objects)),
             Action::DeletePod => 1,
@@ -125,19 +166,24 @@ pub fn steps(seed: u64) -> impl Iterator<Item = Step> {
 }
 
 fn draw(rng: &mut StdRng, id: ObjectId, objects: &mut DesiredObjects) -> Action {
+    if id.0 == ObjectKind::Node {
+        return Action::Drain;
+    }
     let Some(desired) = objects.get_mut(&id) else {
-        let replicas = if id.0 == ObjectKind::Service { 0 } else { rng.random_range(1..=MOST_REPLICAS) };
-        objects.insert(id, DesiredState { replicas, variant: rng.random(), ..DesiredState::default() });
+        let replicas = if id.0.is_workload() { rng.random_range(1..=MOST_REPLICAS) } else { 0 };
+        let variant = rng.random::<bool>() && id.0 != ObjectKind::ResourceQuota;
+        objects.insert(id, DesiredState { replicas, variant, ..DesiredState::default() });
         return Action::Create;
     };
     if std::mem::take(&mut desired.orphaned) {
         return Action::Create;
     }
-    let mut actions = vec![Action::Edit; 3];
+    let mut actions = vec![Action::Edit; if id.0 == ObjectKind::PersistentVolumeClaim { 0 } else { 3 }];
     actions.extend([Cascade::Background, Cascade::Foreground].map(Action::Delete));
     // Whether an orphaned Service's slices survive is a race, in KCM too.
-    if id.0 != ObjectKind::Service {
-        actions.extend([Action::Scale, Action::Scale, Action::Scale, Action::Delete(Cascade::Orphan)]);
+    if id.0.is_workload() {
+        actions.extend(vec![Action::Scale; if id.0 == ObjectKind::DaemonSet { 0 } else { 3 }]);
+        actions.push(Action::Delete(Cascade::Orphan));
     }
     if desired.replicas > 0 {
         actions.extend([Action::FailPod, Action::DeletePod]);
@@ -145,6 +191,10 @@ fn draw(rng: &mut StdRng, id: ObjectId, objects: &mut DesiredObjects) -> Action 
     let action = match actions[rng.random_range(0..actions.len())] {
         // With an ended pod left, KCM may miss the end of the others, and never finish a `Recreate`.
         Action::FailPod if id.0 == ObjectKind::Deployment && desired.variant => Action::DeletePod,
+        // These remove a failed pod at once.
+        Action::FailPod if matches!(id.0, ObjectKind::StatefulSet | ObjectKind::DaemonSet) => {
+            Action::DeletePod
+        }
         action => action,
     };
     match action {
@@ -157,11 +207,13 @@ fn draw(rng: &mut StdRng, id: ObjectId, objects: &mut DesiredObjects) -> Action 
         }
         Action::Edit => {
             desired.version = (desired.version + rng.random_range(1..3)) % 3;
-            desired.mixed = id.0 != ObjectKind::Deployment && desired.replicas > 0;
+            desired.variant ^= id.0 == ObjectKind::ResourceQuota;
+            desired.mixed = matches!(id.0, ObjectKind::ReplicaSet | ObjectKind::ReplicationController)
+                && desired.replicas > 0;
         }
         Action::Delete(Cascade::Orphan) => desired.orphaned = true,
         Action::Delete(_) => drop(objects.remove(&id)),
-        Action::Create | Action::FailPod | Action::DeletePod => {}
+        Action::Create | Action::FailPod | Action::DeletePod | Action::Drain => {}
     }
     action
 }
