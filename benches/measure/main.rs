@@ -4,6 +4,7 @@ mod apps;
 mod backlog;
 mod cgroup;
 mod churn;
+mod commands;
 mod conditions;
 mod endpoints;
 mod failover;
@@ -16,7 +17,6 @@ mod replay;
 mod report;
 mod settled;
 mod shapes;
-mod status;
 mod watch;
 mod width;
 mod writes;
@@ -59,8 +59,8 @@ enum Benchmark {
     Churn(churn::Args),
     /// One large Service, one large DaemonSet, and the deletion of one large namespace
     Shapes,
-    /// The time of `shoal status`, beside that of `kubectl get pods -A`
-    Status(status::Args),
+    /// The times of `shoal status` and `shoal plan`, beside that of `kubectl get pods -A`
+    Commands(commands::Args),
 }
 
 #[tokio::main]
@@ -80,6 +80,6 @@ async fn main() -> Result<()> {
         Benchmark::Growth(args) => growth::run(args, rounds).await,
         Benchmark::Churn(args) => churn::run(args).await,
         Benchmark::Shapes => shapes::run(rounds).await,
-        Benchmark::Status(args) => status::run(args, rounds).await,
+        Benchmark::Commands(args) => commands::run(args, rounds).await,
     }
 }

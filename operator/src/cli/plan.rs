@@ -35,6 +35,9 @@ pub struct PlanArgs {
     /// Exit with 3 if there is a warning of one of these types
     #[arg(long, global = true, value_name = "LIST", value_delimiter = ',')]
     fail_on: Vec<WarningType>,
+    /// Exit with 3 if something could not be read or asked
+    #[arg(long, global = true)]
+    fail_if_partial: bool,
     /// Give up after so many reconciles and writes
     #[arg(long, global = true, value_name = "NUMBER", default_value_t = 100_000)]
     max_steps: usize,
@@ -112,7 +115,8 @@ impl PlanArgs {
         let prediction = prediction.map_err(|error| anyhow::Error::msg(plain(&format!("{error:#}"))))?;
         self.output.print(&prediction, text)?;
         let is_warned = prediction.warnings.iter().any(|warning| self.fail_on.contains(&warning.kind));
-        Ok(if is_warned { WARNED.into() } else { ExitCode::SUCCESS })
+        let is_unsure = self.fail_if_partial && !prediction.partial.is_empty();
+        Ok(if is_warned || is_unsure { WARNED.into() } else { ExitCode::SUCCESS })
     }
 }
 

@@ -23,6 +23,7 @@ const REFERENCES: [(&str, (&str, &str)); 4] = [
 ];
 const POD_CREATORS: [(&str, &str); 4] =
     [("apps", "ReplicaSet"), ("apps", "StatefulSet"), ("apps", "DaemonSet"), ("", "ReplicationController")];
+const LIMIT_RANGE: (&str, &str) = ("", "LimitRange");
 const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
 
 impl Forecast {
@@ -91,6 +92,13 @@ impl Forecast {
             "apiVersion": resource.api_version(), "kind": resource.kind(), "spec": object["spec"],
             "metadata": {"generateName": prefix, "labels": labels, "annotations": annotations},
         });
+        // A policy may refuse a pod without an owner. To block the owner's deletion would take a further right.
+        let owners =
+            snapshot::items(&object["metadata"]["ownerReferences"]).iter().cloned().map(|mut owner| {
+                owner["blockOwnerDeletion"] = false.into();
+                owner
+            });
+        probe["metadata"]["ownerReferences"] = owners.collect();
         for (field, kind) in REFERENCES {
             let named = snapshot::key(
                 kind,
@@ -107,9 +115,19 @@ impl Forecast {
                 self.remote.note_gap(format!("cannot ask what admission says to {resource} in namespace {namespace}: this user may not create them"));
                 Ok(Value::Null)
             }
-            Err(status) if self.is_left_to_the_count(namespace, &status).await => Ok(Value::Null),
+            Err(status) if self.is_left_to_the_count(namespace, &status).await => {
+                if self.has_limit_range(namespace).await {
+                    self.remote.note_gap(format!("cannot learn the defaults of a LimitRange in namespace {namespace}, while a quota refuses {resource}"));
+                }
+                Ok(Value::Null)
+            }
             Err(status) => Err(status),
         }
+    }
+
+    async fn has_limit_range(&mut self, namespace: &str) -> bool {
+        self.load(LIMIT_RANGE, namespace, Scope::All).await;
+        self.snapshot.list(LIMIT_RANGE, &namespace.into()).next().is_some()
     }
 
     /// Whether the real server refused for a quota whose state in the simulation decides. Quotas are checked last, so all else passed.
@@ -161,6 +179,12 @@ impl Forecast {
             .await
             .into_iter()
             .find_map(|(key, _, why)| Some((key, why?)));
+        // A LimitRange would fill in what the pod does not specify.
+        if refused.as_ref().is_some_and(|(_, why)| why.starts_with("failed quota"))
+            && self.has_limit_range(text(&new["metadata"]["namespace"])).await
+        {
+            return Ok(());
+        }
         refused.map_or(Ok(()), |(key, why)| {
             Err(refusal(
                 403,

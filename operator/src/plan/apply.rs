@@ -7,6 +7,7 @@ use shoal_actors::{Key, Resource};
 use shoal_connection::manifest::Document;
 
 use super::apply_patch::apply_patch;
+use super::merge::merge;
 use super::reach::CONCURRENCY;
 use super::remote::{Query, Scope, Write, is_unauthorized};
 use super::server::has_same_content;
@@ -43,20 +44,44 @@ impl Forecast {
         inputs =
             inputs.into_iter().zip(0..).filter(|(it, at)| last[&it.key] == *at).map(|(it, _)| it).collect();
         // What others are made in, or checked against, goes first.
-        let stage =
-            |input: &Input| [NAMESPACE, QUOTA].iter().position(|it| *it == kind_of(&input.key)).unwrap_or(2);
+        let stage = |input: &Input| {
+            [NAMESPACE, QUOTA, CRD].iter().position(|it| *it == kind_of(&input.key)).unwrap_or(3)
+        };
         inputs.sort_by_key(stage);
         let mut updates = Vec::new();
         for batch in inputs.chunk_by(|a, b| stage(a) == stage(b)) {
             let answers: Vec<_> =
                 stream::iter(batch).map(|input| self.dry_run(input)).buffered(CONCURRENCY).collect().await;
             self.remote.check()?;
-            for (input, answer) in batch.iter().zip(answers) {
-                let is_update = self.lay_over(input, answer).await.with_context(|| input.place.clone())?;
+            for (input, (live, mut answer)) in batch.iter().zip(answers) {
+                if let Err(status) = &answer
+                    && self.may_pass_with(&inputs, input, status).await
+                {
+                    self.remote.note_gap(format!(
+                        "cannot have {} checked, as it depends on the rest of the input",
+                        input.key
+                    ));
+                    let mut merged = live.clone().unwrap_or_default();
+                    merge(&mut merged, &input.body, false);
+                    answer = Ok(merged);
+                }
+                let is_update =
+                    self.lay_over(input, (live, answer)).await.with_context(|| input.place.clone())?;
                 updates.extend(is_update.then(|| Entry::named(&input.key)));
             }
         }
         Ok(updates)
+    }
+
+    /// Whether the API server refused `input` for the lack of something that `all` bring.
+    async fn may_pass_with(&mut self, all: &[Input], input: &Input, status: &Value) -> bool {
+        let is_missed = |Input { key, .. }: &Input| {
+            let words = [format!("\"{}\" not found", key.name), format!("with name {} was found", key.name)];
+            *key != input.key && words.iter().any(|it| text(&status["message"]).contains(it))
+        };
+        all.iter().any(is_missed)
+            || self.snapshot.is_changed(&snapshot::key(CRD, "", &input.resource.to_string()))
+            || self.is_left_to_the_count(&input.key.namespace, status).await
     }
 
     fn resolve(&self, document: &Document, all: &[Document], flag: Option<&str>) -> Result<Input> {
@@ -172,7 +197,7 @@ impl Forecast {
         Input { resource, key, .. }: &Input,
         (live, answer): DryRun,
     ) -> Result<bool> {
-        let refused = |status: Value| anyhow!("{}", text(&status["message"]));
+        let refused = |status: Value| anyhow!("{}", without_patch(text(&status["message"])));
         let mut new = answer.map_err(refused)?;
         new["metadata"]["namespace"] = key.namespace.as_str().into();
         let is_update = live.is_some();
@@ -208,4 +233,16 @@ fn without_data(key: &Key, object: Value) -> Value {
     let mut metadata = object["metadata"].clone();
     metadata["annotations"] = Value::Null;
     json!({"metadata": metadata})
+}
+
+/// The API server quotes the whole of a patch that it cannot apply, and that may hold secrets.
+fn without_patch(message: &str) -> String {
+    let Some((_, quoted)) = message.split_once("patch: Invalid value: \"") else { return message.into() };
+    let mut rest = quoted.chars();
+    while let Some(next) = rest.next().filter(|it| *it != '"') {
+        if next == '\\' {
+            rest.next();
+        }
+    }
+    rest.as_str().trim_start_matches([':', ' ']).into()
 }

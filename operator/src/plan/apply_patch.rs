@@ -1,17 +1,18 @@
 //! The patch with which `kubectl apply` or Helm would bring an object in line with a file.
 //!
-//! That is the file, and the removal of what an earlier version of it had. The object's `managedFields` say which fields those are.
+//! That is the file, and the removal of what an earlier version of it had. kubectl's annotation says which fields those
+//! are, or else the object's `managedFields`.
 
 use serde_json::{Map, Value, json};
 
 use super::snapshot::{items, text};
 
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 /// The field managers that apply whole files.
 const APPLIERS: [&str; 5] =
     ["kubectl", "kubectl-client-side-apply", "helm", "argocd-controller", "kustomize-controller"];
 /// How the labels and annotations start that those add to what is in the file.
-const THEIR_OWN: [&str; 3] =
-    ["kubectl.kubernetes.io/last-applied", "meta.helm.sh/", "app.kubernetes.io/managed-by"];
+const THEIR_OWN: [&str; 3] = [LAST_APPLIED, "meta.helm.sh/", "app.kubernetes.io/managed-by"];
 
 /// The parts of some managers' `fieldsV1` that are about one place in an object.
 #[derive(Default)]
@@ -35,18 +36,27 @@ impl<'a> Owned<'a> {
 
 /// A strategic merge patch or, for a custom resource, a JSON merge patch.
 pub fn apply_patch(file: &Value, live: &Value, is_strategic: bool) -> Value {
-    let managers = Vec::from_iter(
-        items(&live["metadata"]["managedFields"]).iter().filter(|it| it["subresource"] != "status"),
-    );
-    let applies = |manager: &&&Value| manager["operation"] == "Apply";
-    let is_sole_applier =
-        |manager: &&Value| applies(&manager) && managers.iter().filter(applies).count() == 1;
-    let (appliers, others): (Vec<_>, Vec<_>) = managers
-        .iter()
-        .copied()
-        .partition(|it| APPLIERS.contains(&text(&it["manager"])) || is_sole_applier(it));
-    let [by_appliers, by_others] =
-        [appliers, others].map(|all| all.into_iter().map(|it| &it["fieldsV1"]).collect());
+    let managers = items(&live["metadata"]["managedFields"]);
+    let last = serde_json::from_str::<Value>(text(&live["metadata"]["annotations"][LAST_APPLIED])).ok();
+    let last = last.map(|last| {
+        fields_of(
+            &last,
+            &Owned {
+                by_appliers: managers.iter().map(|it| &it["fieldsV1"]).collect(),
+                by_others: Vec::new(),
+            },
+        )
+    });
+    let is_known = |it: &&Value| APPLIERS.contains(&text(&it["manager"])) && it["subresource"].is_null();
+    let applies = |it: &&Value| it["operation"] == "Apply" && it["subresource"].is_null();
+    let has_sole_applier =
+        !managers.iter().any(|it| is_known(&it)) && managers.iter().filter(applies).count() == 1;
+    let (appliers, others): (Vec<_>, Vec<_>) =
+        managers.iter().partition(|it| is_known(it) || has_sole_applier && applies(it));
+    let [by_appliers, by_others] = match &last {
+        Some(last) => [vec![last], Vec::new()],
+        None => [appliers, others].map(|all| all.into_iter().map(|it| &it["fieldsV1"]).collect()),
+    };
     let mut patch = file.clone();
     add_removals(&mut patch, live, &Owned { by_appliers, by_others }, is_strategic);
     // kubectl drops what belongs to another strategy, whoever set it.
@@ -56,6 +66,36 @@ pub fn apply_patch(file: &Value, live: &Value, is_strategic: bool) -> Value {
         strategy.entry("rollingUpdate").or_insert(Value::Null);
     }
     patch
+}
+
+/// The `fieldsV1` of one who applied `value`. What `known` has shows how the items of each list are told apart.
+fn fields_of(value: &Value, known: &Owned) -> Value {
+    let entry = |step: String, part| (step.clone(), fields_of(part, &known.below(&step)));
+    match value {
+        Value::Object(fields) => fields
+            .iter()
+            .map(|(name, part)| entry(format!("f:{name}"), part))
+            .chain([(".".into(), json!({}))])
+            .collect(),
+        _ => {
+            let item = |step| {
+                Some(entry(format!("k:{step}"), items(value).iter().find(|it| is_item(it, &identity(step)))?))
+            };
+            known.steps("k:").filter_map(item).collect()
+        }
+    }
+}
+
+fn identity(step: &str) -> Map<String, Value> {
+    serde_json::from_str(step).unwrap_or_default()
+}
+
+/// A file may leave out a port's protocol.
+fn is_item(item: &Value, identity: &Map<String, Value>) -> bool {
+    !identity.is_empty()
+        && identity
+            .iter()
+            .all(|(field, value)| item[field] == *value || field == "protocol" && item[field].is_null())
 }
 
 fn add_removals(patch: &mut Value, live: &Value, owned: &Owned, is_strategic: bool) {
@@ -95,13 +135,8 @@ fn remove_fields(
 
 fn remove_items(list: &mut Vec<Value>, live: &[Value], owned: &Owned) {
     for step in owned.steps("k:") {
-        let Ok(mut identity) = serde_json::from_str::<Map<String, Value>>(step) else { continue };
-        // A file may leave out a port's protocol.
-        let is_same = |item: &Value| {
-            identity
-                .iter()
-                .all(|(field, value)| item[field] == *value || field == "protocol" && item[field].is_null())
-        };
+        let mut identity = identity(step);
+        let is_same = |item: &Value| is_item(item, &identity);
         let (below, Some(stored)) = (owned.below(&format!("k:{step}")), live.iter().find(|it| is_same(it)))
         else {
             continue;
@@ -142,5 +177,21 @@ mod tests {
         assert_eq!(apply_patch(&file, &live, true), expected);
         expected["spec"]["env"] = file["spec"]["env"].clone();
         assert_eq!(apply_patch(&file, &live, false), expected);
+    }
+
+    #[test]
+    fn replicas_go_if_the_last_file_had_them_whoever_has_scaled_since() {
+        let env = json!({"f:spec": {"f:env": {r#"k:{"name":"A"}"#: {}, r#"k:{"name":"B"}"#: {}}}});
+        let managers = json!([
+            {"manager": "kubectl-create", "fieldsV1": env},
+            {"manager": "kubectl", "subresource": "scale", "fieldsV1": {"f:spec": {"f:replicas": {}}}},
+        ]);
+        let mut live = json!({"metadata": {"managedFields": managers}, "spec": {"replicas": 8, "env": [{"name": "A"}, {"name": "B"}]}});
+        let file = json!({"spec": {"env": []}});
+        assert_eq!(apply_patch(&file, &live, true), file);
+        live["metadata"]["annotations"][LAST_APPLIED] =
+            json!({"spec": {"replicas": 3, "env": [{"name": "A"}]}}).to_string().into();
+        let expected = json!({"spec": {"replicas": null, "env": [{"name": "A", "$patch": "delete"}]}});
+        assert_eq!(apply_patch(&file, &live, true), expected);
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use shoal_actors::inspect::InspectedObject;
 use shoal_actors::{Key, Selector};
 
@@ -40,6 +40,10 @@ impl Forecast {
         let pods = Vec::from_iter(self.snapshot.list(POD, &"".into()).filter(is_evicted).cloned());
         for pod in &pods {
             self.load(BUDGET, &pod.meta().namespace, Scope::All).await;
+            // A pod elsewhere that is still starting may give a budget room.
+            for budget in Vec::from_iter(self.budgets_of(pod).map(|it| it.meta().key())) {
+                self.reach_from(&budget).await;
+            }
         }
         self.drain = Some(Drain { node, pods });
         Ok(())
@@ -60,14 +64,15 @@ impl Forecast {
         true
     }
 
+    fn budgets_of<'a>(&'a self, pod: &'a InspectedObject) -> impl Iterator<Item = &'a InspectedObject> {
+        self.snapshot.list(BUDGET, &pod.meta().namespace).filter(|budget| {
+            let selector = Option::<Selector>::deserialize(&snapshot::json(budget)["spec"]["selector"]);
+            selector.ok().flatten().is_some_and(|it| it.matches(&pod.meta().labels))
+        })
+    }
+
     fn may_evict(&self, pod: &InspectedObject) -> bool {
-        let selects = |budget: &Value| {
-            let selector = Option::<Selector>::deserialize(&budget["spec"]["selector"]).ok().flatten();
-            selector.is_some_and(|it| it.matches(&pod.meta().labels))
-        };
-        let budgets = Vec::from_iter(
-            self.snapshot.list(BUDGET, &pod.meta().namespace).map(snapshot::json).filter(selects),
-        );
+        let budgets = Vec::from_iter(self.budgets_of(pod).map(snapshot::json));
         let pod = snapshot::json(pod);
         match &budgets[..] {
             _ if pod["status"]["phase"] != "Running" => true,

@@ -103,7 +103,7 @@ pub async fn predict(
     };
     let mut prediction = Prediction { updates: forecast.make(change).await?, ..Prediction::default() };
     forecast.settle().await?;
-    forecast.describe(&mut prediction);
+    forecast.describe(&mut prediction).await;
     // What an operator's finalizer holds up for now may be the worst of all.
     if forecast.lift_foreign_finalizers().await {
         forecast.settle().await?;

@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use shoal_actors::inspect::InspectedObject;
 use shoal_actors::{Key, Meta, Namespace};
@@ -11,6 +12,8 @@ use super::snapshot::{self, CLAIM, NODE, POD, items, kind_of, text};
 
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 const PINNED_NODE: &str = "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms/0/matchFields/0/values/0";
+/// A pod that runs, and is not ready after this time, is taken to stay so.
+const TIME_TO_START: SignedDuration = SignedDuration::from_mins(2);
 /// Where pods go if the caller can see no node.
 const UNKNOWN_NODE: &str = "unknown";
 
@@ -40,7 +43,7 @@ pub fn claims(meta: &Meta, pod: &Value) -> Vec<Key> {
 }
 
 /// The Secrets and ConfigMaps without which a pod cannot start.
-fn required_data(meta: &Meta, pod: &Value) -> Vec<Key> {
+pub fn required_data(meta: &Meta, pod: &Value) -> Vec<Key> {
     let containers =
         || ["initContainers", "containers"].into_iter().flat_map(|list| items(&pod["spec"][list]));
     let volumes = items(&pod["spec"]["volumes"]);
@@ -65,22 +68,30 @@ impl Forecast {
     pub(super) fn note_existing_pod(&mut self, object: &InspectedObject) {
         let pod = snapshot::json(object);
         self.assume_node(text(&pod["spec"]["nodeName"]));
-        let has_fault = |status: &Value| {
-            !["", "ContainerCreating", "PodInitializing"]
-                .contains(&text(&status["state"]["waiting"]["reason"]))
-                || status["restartCount"] != 0
-        };
-        let statuses = ["initContainerStatuses", "containerStatuses"]
-            .into_iter()
-            .flat_map(|list| items(&pod["status"][list]));
-        let is_refused = items(&pod["status"]["conditions"])
-            .iter()
-            .any(|it| it["type"] == "PodScheduled" && it["status"] == "False");
-        let is_starting =
-            pod["status"]["phase"] == "Pending" && !is_refused && !statuses.into_iter().any(has_fault);
-        if is_starting || object.meta().is_terminating() {
+        if self.is_starting(&pod) || object.meta().is_terminating() {
             self.unsettled.insert(object.meta().key());
         }
+    }
+
+    /// Whether a real pod is on its way to being ready.
+    fn is_starting(&self, pod: &Value) -> bool {
+        let status = &pod["status"];
+        let has_fault = |container: &Value| {
+            !["", "ContainerCreating", "PodInitializing"]
+                .contains(&text(&container["state"]["waiting"]["reason"]))
+                || container["restartCount"].as_u64() > Some(0)
+        };
+        let mut containers =
+            ["initContainerStatuses", "containerStatuses"].into_iter().flat_map(|list| items(&status[list]));
+        let is_refused = items(&status["conditions"])
+            .iter()
+            .any(|it| it["type"] == "PodScheduled" && it["status"] == "False");
+        let is_young = text(&status["startTime"])
+            .parse()
+            .is_ok_and(|time| Timestamp::now().duration_since(time) < TIME_TO_START);
+        let is_early =
+            status["phase"] == "Pending" || status["phase"] == "Running" && is_young && !is_ready(pod);
+        is_early && !is_refused && !containers.any(has_fault)
     }
 
     fn assume_node(&mut self, name: &str) {
@@ -122,7 +133,9 @@ impl Forecast {
         for object in self.unsettled_pods() {
             let (meta, key, pod) = (object.meta(), object.meta().key(), snapshot::json(&object));
             let is_new = self.snapshot.original(&key).is_none_or(|old| old.meta().uid != meta.uid);
-            if pod["status"]["phase"] == "Pending" && !meta.is_terminating() {
+            let is_hopeful = is_new
+                || self.snapshot.original(&key).is_some_and(|it| self.is_starting(&snapshot::json(it)));
+            if is_hopeful && !is_ready(&pod) && !has_ended(&pod) && !meta.is_terminating() {
                 self.start(meta, &pod).await;
             } else if is_new
                 && pod["status"]["phase"] == "Running"

@@ -7,7 +7,7 @@ use shoal_actors::inspect::InspectedObject;
 use shoal_actors::{Key, Meta, Namespace};
 
 use super::Forecast;
-use super::snapshot::{self, CLAIM, CRD, NAMESPACE, POD, VOLUME, items, kind_of, text};
+use super::snapshot::{self, CLAIM, CRD, NAMESPACE, NODE, POD, VOLUME, items, kind_of, text};
 use super::storage::defined_by;
 use crate::diagnosis::truncate_line;
 
@@ -115,7 +115,7 @@ fn entries<'a>(
 }
 
 impl Forecast {
-    pub(super) fn describe(&self, prediction: &mut Prediction) {
+    pub(super) async fn describe(&self, prediction: &mut Prediction) {
         prediction.creates = entries(self.snapshot.created(), has_drawn_name);
         // Which of a workload's pods a scale-down takes depends on the moment.
         let is_interchangeable = |it: &InspectedObject| {
@@ -125,6 +125,7 @@ impl Forecast {
         prediction.warn(WarningType::Data, self.lost_data());
         prediction.warn(WarningType::Traffic, self.traffic.warnings(&self.snapshot));
         prediction.warn(WarningType::Stall, self.stalls());
+        prediction.warn(WarningType::Stall, self.pods_without_their_data().await);
         prediction.warn(WarningType::Restart, self.availability.restarts(&self.snapshot));
     }
 
@@ -140,14 +141,27 @@ impl Forecast {
     }
 
     fn lost_data(&self) -> Vec<String> {
+        let empties_node = self.drain.is_some() || self.named.iter().any(|it| kind_of(it) == NODE);
+        // Its deletion cannot be taken back.
+        let is_protected = |object: &InspectedObject| {
+            let kept = self.snapshot.get(&object.meta().key()).map(InspectedObject::meta);
+            kept.is_some_and(|it| {
+                it.is_terminating() && it.finalizers.iter().any(|it| it.ends_with("-protection"))
+            })
+        };
+        let doomed = self.snapshot.changed().filter(|(key, old, _)| {
+            [CLAIM, VOLUME].contains(&kind_of(key)) && old.is_some_and(|it| !it.meta().is_terminating())
+        });
+        let doomed = doomed.filter_map(|(_, _, new)| new.filter(|it| is_protected(it)));
         let sentence = |object: &InspectedObject| {
             let key = object.meta().key();
             let loss = match kind_of(&key) {
+                CLAIM | VOLUME if is_protected(object) => "would be deleted, once nothing uses it",
                 CLAIM | VOLUME | ("", "Secret") => "would be deleted",
-                POD if self.drain.is_some() && object.meta().controller().is_none() => {
+                POD if empties_node && object.meta().controller().is_none() => {
                     "would be deleted, and has no controller to make it again"
                 }
-                POD if self.drain.is_some()
+                POD if empties_node
                     && items(&snapshot::json(object)["spec"]["volumes"])
                         .iter()
                         .any(|it| it["emptyDir"].is_object()) =>
@@ -166,7 +180,7 @@ impl Forecast {
                 format!("{key} {loss}, through {}", chain.join(" → "))
             })
         };
-        self.snapshot.deleted().filter_map(sentence).collect()
+        self.snapshot.deleted().chain(doomed).filter_map(sentence).collect()
     }
 
     /// The object whose deletion or decision takes this one with it.

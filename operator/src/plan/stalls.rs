@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use shoal_actors::Key;
+use shoal_actors::inspect::InspectedObject;
 use shoal_proto::v1::{self, Health, KeyState, KeyStatus, Outcome};
 
 use super::Forecast;
+use super::nodes::{has_ended, required_data};
 use super::prediction::has_drawn_name;
+use super::remote::{Query, Scope};
 use super::server::CRD_CLEANUP;
-use super::snapshot::{CLAIM, POD, kind_of};
+use super::snapshot::{self, CLAIM, POD, kind_of};
 use crate::diagnosis::{Assessment, Cluster, some_of};
 
 /// The finalizers that the controllers or the stand-ins remove.
@@ -88,6 +91,30 @@ impl Forecast {
                 .push(format!("{} would stall: a budget refuses to evict its pods", self.undertaking(node)));
         }
         sentences.into_iter().map(|it| it[..1].to_uppercase() + &it[1..]).collect()
+    }
+
+    /// A sentence for each Secret or ConfigMap that the user deletes, and that running pods need in order to start again.
+    pub(super) async fn pods_without_their_data(&self) -> Vec<String> {
+        let named = self.named.iter().filter(|it| matches!(kind_of(it), ("", "Secret" | "ConfigMap")));
+        let (mut users, Some(resource)) = (BTreeMap::<_, BTreeSet<_>>::new(), self.resource(POD)) else {
+            return Vec::new();
+        };
+        for namespace in BTreeSet::from_iter(named.map(|it| it.namespace.to_string())) {
+            let query = Query { resource: resource.clone(), namespace, scope: Scope::All, is_whole: true };
+            let pods = self.remote.read(&query).await.into_iter().flatten();
+            for pod in pods.filter_map(|it| InspectedObject::from_text(&resource, it.get()).ok()) {
+                let json = snapshot::json(&pod);
+                for data in required_data(pod.meta(), &json)
+                    .into_iter()
+                    .filter(|it| self.named.contains(it) && !has_ended(&json))
+                {
+                    users.entry(data).or_default().insert(pod.meta().key().to_string());
+                }
+            }
+        }
+        let sentence =
+            |(data, pods)| format!("{} could not start again without {data}", some_of(&Vec::from_iter(pods)));
+        users.into_iter().map(sentence).collect()
     }
 
     fn undertaking(&self, key: &Key) -> String {

@@ -12,8 +12,8 @@ pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
 
 #[derive(Default)]
 pub struct Traffic {
-    /// For each Service whose slices have been read, whether it has been seen without an endpoint.
-    was_down: BTreeMap<Key, bool>,
+    /// For each Service whose slices have been read, the ports that have been seen without an endpoint.
+    was_down: BTreeMap<Key, BTreeSet<String>>,
     changed: BTreeSet<Key>,
 }
 
@@ -35,44 +35,48 @@ impl Traffic {
     pub fn observe(&mut self, snapshot: &Snapshot) {
         for service in std::mem::take(&mut self.changed) {
             if let Some(was_down) = self.was_down.get_mut(&service) {
-                *was_down |=
-                    !unserved_ports(snapshot.get(&service), snapshot.list(SLICE, &service.namespace))
-                        .is_empty();
+                was_down
+                    .extend(unserved_ports(snapshot.get(&service), snapshot.list(SLICE, &service.namespace)));
             }
         }
     }
 
     /// A sentence for each Service that would be worse off.
     pub fn warnings(&self, snapshot: &Snapshot) -> Vec<String> {
-        let warning = |(key, was_down): (&Key, &bool)| {
+        let warning = |(key, was_down): (&Key, &BTreeSet<String>)| {
             let (old, new) = (snapshot.original(key), snapshot.get(key));
             let changed =
                 snapshot.changed().filter(|(it, ..)| kind_of(it) == SLICE).filter_map(|(_, old, _)| old);
             let unchanged =
                 snapshot.list(SLICE, &key.namespace).filter(|it| !snapshot.is_changed(&it.meta().key()));
-            let served =
-                old.is_some_and(has_endpoints) && unserved_ports(old, changed.chain(unchanged)).is_empty();
-            let Some(spec) = new.map(|it| snapshot::json(it)["spec"].take()) else {
+            let never_served = unserved_ports(old, changed.chain(unchanged));
+            let served = old.is_some_and(|it| has_endpoints(it) && never_served.len() < port_count(it));
+            let Some(new) = new else {
                 return served.then(|| format!("{key} would be deleted, while it has ready endpoints"));
             };
-            let unserved = unserved_ports(new, snapshot.list(SLICE, &key.namespace));
-            let is_partly = unserved.len() < items(&spec["ports"]).len();
-            let ports = if is_partly { format!(" on port {}", unserved.join(", ")) } else { String::new() };
-            match (served, unserved.is_empty()) {
+            let mut lost = unserved_ports(Some(new), snapshot.list(SLICE, &key.namespace));
+            let is_partly = lost.len() < port_count(new);
+            lost.retain(|port| !never_served.contains(port));
+            let ports = if is_partly { format!(" on port {}", lost.join(", ")) } else { String::new() };
+            match (served, lost.is_empty()) {
                 (true, false) => {
                     Some(format!("{key} would be left without a ready endpoint{ports}, for good"))
                 }
-                (true, true) => {
-                    was_down.then(|| format!("{key} would be without a ready endpoint for a while"))
+                (true, true) if was_down.iter().any(|port| !never_served.contains(port)) => {
+                    Some(format!("{key} would be without a ready endpoint for a while"))
                 }
-                (false, false) if snapshot.is_changed(key) && spec["selector"].is_object() => {
+                (false, false) if snapshot::json(new)["spec"]["selector"].is_object() => {
                     Some(format!("{key} would have no ready endpoint{ports}"))
                 }
-                (false, _) => None,
+                _ => None,
             }
         };
         self.was_down.iter().filter_map(warning).collect()
     }
+}
+
+fn port_count(service: &InspectedObject) -> usize {
+    items(&snapshot::json(service)["spec"]["ports"]).len().max(1)
 }
 
 fn has_endpoints(service: &InspectedObject) -> bool {

@@ -78,7 +78,13 @@ pub async fn files_as_people_write_them(place: &Place<'_>) -> Result<()> {
 pub async fn bad_files(place: &Place<'_>) -> Result<()> {
     let file = place.cluster.dir().join("bad.yaml");
     let good = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: good}\n---\n";
+    place.apply(&[&object("v1", "Secret", "old", Value::Null)]).await?;
     let cases = [
+        (
+            "apiVersion: v1\nkind: Secret\nmetadata: {name: old}\nstringData: {a: hunter2, b: 1}\n",
+            "to string",
+        ),
+        ("apiVersion: v1\nkind: Secret\nmetadata: {name: old}\nstringdata: {a: hunter2}\n", "unknown field"),
         ("kind: [Secret\nstringData: {a: hunter2}\n", "line 6"),
         ("apiVersion: v1\nmetadata: {name: a}\n", "`kind` is missing"),
         ("apiVersion: v1\nkind: Servise\nmetadata: {name: a}\n", "no such kind"),
@@ -117,7 +123,9 @@ pub async fn few_rights(place: &Place<'_>) -> Result<()> {
     })
     .await?;
     ensure!(json["partial"].to_string().contains("cannot read services in namespace rights"), "{json}");
-    let answer = plan(developer.kubeconfig(), "delete deploy web -n rights -o table", "").await?;
+    let answer =
+        plan(developer.kubeconfig(), "delete deploy web -n rights -o table --fail-if-partial", "").await?;
+    ensure!(answer.code == Some(3), "{answer:?}");
     ensure!(
         answer.stdout.starts_with("This answer is partial") && answer.stdout.contains("2 Pods in rights"),
         "{answer:?}"

@@ -44,13 +44,32 @@ pub async fn of_rollouts(place: &Place<'_>) -> Result<()> {
         .await?
         .warns(&[("stall", &["Deployment rollout/web", "keys"]), ("restart", &[])])?;
     let secret = object("v1", "Secret", "keys", Value::Null);
-    place.plan_apply(&[&next, &secret]).await?.warns(&[("restart", &[])]).map(drop)
+    place.plan_apply(&[&next, &secret]).await?.warns(&[("restart", &[])])?;
+
+    next["spec"]["minReadySeconds"] = 0.into();
+    place.apply(&[&secret, &next]).await?;
+    place
+        .plan("delete secret keys")
+        .await?
+        .warns(&[("data", &["Secret rollout/keys"]), ("stall", &["could not start again"])])?;
+    // kubectl removes the field, as the last file had it, and the default is 1.
+    next["spec"].as_object_mut().context("no spec")?.remove("replicas");
+    let json = place.plan_apply(&[&next]).await?.warns(&[])?;
+    ensure!(json["deletes"] == json!([counted("Pod", 3)]), "{json}");
+    Ok(())
 }
 
 pub async fn of_traffic(place: &Place<'_>) -> Result<()> {
     let (mut web, mut service) = (deployment("web", 2), service("web"));
     web["spec"]["strategy"] = json!({"type": "Recreate"});
     place.apply(&[&web, &service]).await?;
+    // A port that no pod has must neither hide an outage nor be taken for one.
+    service["spec"]["ports"] =
+        json!([{"name": "http", "port": 80}, {"name": "metrics", "port": 90, "targetPort": "metrics"}]);
+    place.plan_apply(&[&service]).await?.warns(&[("traffic", &["on port 90"])])?;
+    place.apply(&[&service]).await?;
+    service["metadata"]["labels"] = json!({"chart": "2"});
+    place.plan_apply(&[&service]).await?.warns(&[])?;
     let for_good: &[_] = &[("traffic", &["Service traffic/web", "for good"][..])];
     let for_a_while = [("traffic", &["Service traffic/web", "for a while"][..]), ("restart", &["0 of 2"])];
     place.plan_apply(&[&with_image(&web, 2)]).await?.warns(&for_a_while)?;
@@ -79,6 +98,8 @@ pub async fn of_data(place: &Place<'_>) -> Result<()> {
     let cluster = place.cluster;
     place.plan_apply(&[&database("fats")]).await?.warns(&[("stall", &["StatefulSet data/db", "fats"])])?;
     place.apply(&[&database("fast")]).await?;
+    let in_use = [("data", &["data-db-0 would be deleted, once nothing uses it"][..]), ("stall", &["db-0"])];
+    place.plan("delete pvc data-db-0").await?.warns(&in_use)?;
     cluster.define_things("example.com").await?;
     let (things, thing) = (
         "/apis/example.com/v1/namespaces/data/things",
@@ -121,6 +142,11 @@ pub async fn of_quotas(place: &Place<'_>) -> Result<()> {
     place.apply(&[&web]).await?;
     let stall = ("stall", &["Deployment quota/web", "quota", "pods"][..]);
     place.plan_apply(&[&with_image(&web, 2), &quota("2")]).await?.warns(&[stall])?;
+    let cpu = object("v1", "ResourceQuota", "cpu", json!({"hard": {"requests.cpu": "9"}}));
+    place
+        .plan_apply(&[&with_image(&web, 2), &cpu])
+        .await?
+        .warns(&[("stall", &["Deployment quota/web", "requests.cpu"])])?;
     place.apply(&[&quota("2")]).await?;
     place.plan_apply(&[&with_image(&web, 2)]).await?.warns(&[stall])?;
     place.plan_apply(&[&with_image(&web, 2), &quota("3")]).await?.warns(&[("restart", &["2 of 2"])])?;
@@ -145,6 +171,10 @@ pub async fn of_admission(place: &Place<'_>) -> Result<()> {
     other["spec"]["template"]["spec"]["serviceAccountName"] = "robot".into();
     place.plan_apply(&[&other]).await?.warns(&[("stall", &["robot"])])?;
     place.plan_apply(&[&other, &object("v1", "ServiceAccount", "robot", Value::Null)]).await?.warns(&[])?;
+
+    let pod = object("v1", "Pod", "bare", other["spec"]["template"]["spec"].clone());
+    place.plan_apply(&[&pod]).await?.fails(&["robot"])?;
+    place.plan_apply(&[&pod, &object("v1", "ServiceAccount", "robot", Value::Null)]).await?.warns(&[])?;
 
     // Nothing listens there, and a webhook that fails refuses.
     let url = format!("https://127.0.0.1:{}/", shoal_sandbox::free_port()?);
@@ -184,5 +214,17 @@ pub async fn of_drains(place: &Place<'_>) -> Result<()> {
     let json =
         drain().await?.warns(&[("stall", &["drain of Node spare", "PodDisruptionBudget drain/web"])])?;
     ensure!(json["deletes"] == json!([]), "{json}");
+    // A pod that has only just started will be ready, and the budget then has room.
+    let mut young = object(
+        "v1",
+        "Pod",
+        "young",
+        json!({"nodeName": cluster.nodes().names()[0], "containers": [{"name": "a", "image": "a"}]}),
+    );
+    young["metadata"]["labels"] = json!({"app": "web"});
+    young["metadata"]["annotations"] = json!({shoal_sandbox::annotations::READY: "false"});
+    cluster.create::<Pod>("drain", &young).await?;
+    cluster.wait_for::<Pod>("drain", "young", "/status/phase", "Running").await?;
+    drain().await?.warns(&[("restart", &["Deployment drain/web"])])?;
     plan(place.planner, "drain nowhere", "").await?.fails(&["nowhere", "not found"])
 }

@@ -15,7 +15,8 @@ use crate::views::quota::ResourceQuota;
 
 /// Adds to the `status.used` of `quota` what an object of `resource` costs more once it has gone from `old` to `new`.
 ///
-/// Returns the API server's words for a refusal, if that takes the quota past a limit.
+/// Returns the API server's words for a refusal, if that takes the quota past a limit, or if a new pod does not say how much
+/// CPU or memory it takes.
 #[doc(hidden)]
 pub fn charge_quota(
     quota: &mut Value,
@@ -24,7 +25,7 @@ pub fn charge_quota(
     version: KubernetesVersion,
 ) -> Option<String> {
     let (view, features) = (ResourceQuota::deserialize(&*quota).ok()?, FeatureGates::default().at(version));
-    let mut exceeded = Vec::new();
+    let (mut exceeded, mut unspecified) = (Vec::new(), Vec::new());
     for (name, limit) in &view.spec.hard {
         let Some(measure) = QuotaResource::of(name, features).filter(|it| it.counts(source_of(resource)))
         else {
@@ -38,14 +39,41 @@ pub fn charge_quota(
         if added != Quantity::ZERO {
             quota["status"]["used"][name.as_str()] = json!((used + added).max(Quantity::ZERO));
         }
+        if let (None, Some(pod)) = (old, new)
+            && leaves_out(pod, name)
+            && is_selected(&view, resource, pod, features)
+        {
+            unspecified.push(name.as_str());
+        }
         if added > Quantity::ZERO && used + added > *limit {
             exceeded.push([added, used, *limit].map(|amount| format!("{name}={amount}")));
         }
     }
     let [requested, used, limited] =
         [0, 1, 2].map(|at| Vec::from_iter(exceeded.iter().map(|it| it[at].as_str())).join(","));
-    let name = quota["metadata"]["name"].as_str().filter(|_| !exceeded.is_empty())?;
-    Some(format!("exceeded quota: {name}, requested: {requested}, used: {used}, limited: {limited}"))
+    let name = quota["metadata"]["name"].as_str()?;
+    if !exceeded.is_empty() {
+        return Some(format!(
+            "exceeded quota: {name}, requested: {requested}, used: {used}, limited: {limited}"
+        ));
+    }
+    (!unspecified.is_empty()).then(|| format!("failed quota: {name}: must specify {}", unspecified.join(",")))
+}
+
+/// Whether `limit` is one on CPU or memory, and a container of `pod` has no such amount.
+fn leaves_out(pod: &Value, limit: &str) -> bool {
+    let (side, name) = limit.split_once('.').unwrap_or(("requests", limit));
+    let mut containers =
+        ["initContainers", "containers"].iter().filter_map(|it| pod["spec"][it].as_array()).flatten();
+    // The API server takes a missing request from the limit.
+    let lacks =
+        |container: &Value| [side, "limits"].iter().all(|it| container["resources"][it][name].is_null());
+    ["cpu", "memory"].contains(&name) && pod["spec"]["resources"].is_null() && containers.any(lacks)
+}
+
+fn is_selected(quota: &ResourceQuota, resource: &Resource, pod: &Value, features: Features) -> bool {
+    QuotaResource::of("pods", features).and_then(|pods| cost(quota, pods, resource, pod, features))
+        > Some(Quantity::ZERO)
 }
 
 fn cost(

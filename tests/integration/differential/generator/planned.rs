@@ -131,7 +131,7 @@ impl Run<'_> {
             }
             Action::Drain => {
                 let prediction = self.plan(&format!("drain {}", self.node(id.1))).await?;
-                is_blocked = !self.drain(&self.node(id.1), before).await?;
+                is_blocked = !self.drain(&self.node(id.1)).await?;
                 prediction
             }
         };
@@ -180,7 +180,9 @@ impl Run<'_> {
     }
 
     /// Evicts all that the API server lets go, and uncordons the node. Says whether that was all.
-    async fn drain(&self, node: &str, before: &Inventory) -> Result<bool> {
+    async fn drain(&self, node: &str) -> Result<bool> {
+        // The last step may have listed the pods just before their adoption.
+        let before = self.at_rest().await?;
         let mut config = self.cluster.admin().config();
         config.default_retry = false;
         let api = kube::Api::<Pod>::namespaced(config.try_into()?, &self.namespace);

@@ -1,4 +1,4 @@
-//! How long `shoal status` takes in a large cluster, beside the list of pods that one would otherwise start with.
+//! How long `shoal status` and `shoal plan` take in a large cluster, beside the list of pods that one would otherwise start with.
 
 use std::time::Instant;
 
@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::value_parser;
 use k8s_openapi::api::core::v1::Service;
 use serde_json::{Value, json};
-use shoal_harness::{Cluster, shoal};
+use shoal_harness::{Cluster, deployment, shoal};
 
 use crate::apps::{Apps, in_parallel};
 use crate::conditions::Conditions;
@@ -17,7 +17,7 @@ use crate::report::{compare, measurement};
 #[group(skip)]
 pub struct Args {
     /// How many Deployments, each with a Service; every tenth Service gets a mistyped selector
-    #[arg(long, default_value_t = 2000, value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 2000, value_parser = value_parser!(u32).range(2..))]
     deployments: u32,
     /// How many pods each has
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
@@ -30,6 +30,8 @@ pub struct Args {
 enum Command {
     KubectlGetPods,
     ShoalStatus,
+    PlanRollout,
+    PlanDeletion,
 }
 
 pub async fn run(Args { deployments, pods, conditions }: Args, rounds: u32) -> Result<()> {
@@ -44,15 +46,34 @@ pub async fn run(Args { deployments, pods, conditions }: Args, rounds: u32) -> R
     .await?;
     let running = RunningManager::start(cluster, Manager::Shoal(3)).await?;
     cluster.balanced().await?;
+    // Unlike the first, this one has a Service that selects it.
+    let (namespace, name) = (apps.namespace(1), "app-000001");
+    let (mut next, file) = (deployment(name, pods), cluster.dir().join("next.json"));
+    next["spec"]["template"] = conditions.pod_template(name)?;
+    next["spec"]["template"]["spec"]["containers"][0]["image"] = "app.example/app:next".into();
+    std::fs::write(&file, next.to_string())?;
+    let plan = async |change: &[&str]| {
+        let answer = ask(cluster, &[&["plan", "-n", &namespace], change].concat()).await?;
+        let ended = json!({"namespace": namespace, "kind": "Pod", "count": pods});
+        let is_right =
+            answer["deletes"].as_array().is_some_and(|it| it.contains(&ended)) && answer["partial"].is_null();
+        ensure!(is_right, "{answer}");
+        Ok(())
+    };
+    let commands =
+        [Command::KubectlGetPods, Command::ShoalStatus, Command::PlanRollout, Command::PlanDeletion];
     let title = format!("{} running {conditions}", apps.total_pods());
-    compare(&title, rounds, &[Command::KubectlGetPods, Command::ShoalStatus], async |command| {
+    compare(&title, rounds, &commands, async |command| {
         wait_until_idle(cluster).await?;
         let (began, before, server_before) = (Instant::now(), running.cpu()?, server_cpu(cluster)?);
         match command {
             Command::KubectlGetPods => drop(cluster.kubectl(&["get", "pods", "-A"]).await?),
             Command::ShoalStatus => {
-                ensure!(count_problems(cluster).await? == broken.len(), "it finds other problems")
+                let found = ask(cluster, &["status"]).await?["problems"].as_array().map_or(0, Vec::len);
+                ensure!(found == broken.len(), "it finds {found} problems")
             }
+            Command::PlanRollout => plan(&["-f", &file.to_string_lossy()]).await?,
+            Command::PlanDeletion => plan(&["delete", "deploy", name]).await?,
         }
         Ok(vec![
             measurement("Time, s", 2, began.elapsed().as_secs_f64()),
@@ -64,13 +85,14 @@ pub async fn run(Args { deployments, pods, conditions }: Args, rounds: u32) -> R
     running.stop().await
 }
 
-async fn count_problems(cluster: &Cluster) -> Result<usize> {
+async fn ask(cluster: &Cluster, args: &[&str]) -> Result<Value> {
     let mut command = tokio::process::Command::from(shoal());
     let output = command
         .env("KUBECONFIG", cluster.admin().kubeconfig())
-        .args(["status", "-o", "json"])
+        .args(args)
+        .arg("--output=json")
         .output()
         .await?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    Ok(serde_json::from_slice::<Value>(&output.stdout)?["problems"].as_array().map_or(0, Vec::len))
+    Ok(serde_json::from_slice(&output.stdout)?)
 }
