@@ -9,6 +9,7 @@ use shoal_connection::manifest::Document;
 use super::apply_patch::apply_patch;
 use super::merge::merge;
 use super::reach::CONCURRENCY;
+use super::redact::without_quoted_objects;
 use super::remote::{Query, Scope, Write, is_unauthorized};
 use super::server::has_same_content;
 use super::snapshot::{self, CRD, NAMESPACE, QUOTA, items, kind_of, text};
@@ -158,6 +159,13 @@ impl Forecast {
             Err(status) if status["code"] == 415 => patch("application/merge-patch+json", false).await,
             answer => answer,
         };
+        // The refusal of a patch does not say which field has the wrong type, and that of a creation does.
+        if answer.is_err()
+            && let Err(status) = self.remote.dry_run(resource, &key.namespace, Write::Create(body)).await
+            && status["reason"] == "BadRequest"
+        {
+            return (Some(live), Err(status));
+        }
         (Some(live), answer)
     }
 
@@ -197,7 +205,7 @@ impl Forecast {
         Input { resource, key, .. }: &Input,
         (live, answer): DryRun,
     ) -> Result<bool> {
-        let refused = |status: Value| anyhow!("{}", without_patch(text(&status["message"])));
+        let refused = |status: Value| anyhow!("{}", without_quoted_objects(text(&status["message"])));
         let mut new = answer.map_err(refused)?;
         new["metadata"]["namespace"] = key.namespace.as_str().into();
         let is_update = live.is_some();
@@ -233,16 +241,4 @@ fn without_data(key: &Key, object: Value) -> Value {
     let mut metadata = object["metadata"].clone();
     metadata["annotations"] = Value::Null;
     json!({"metadata": metadata})
-}
-
-/// The API server quotes the whole of a patch that it cannot apply, and that may hold secrets.
-fn without_patch(message: &str) -> String {
-    let Some((_, quoted)) = message.split_once("patch: Invalid value: \"") else { return message.into() };
-    let mut rest = quoted.chars();
-    while let Some(next) = rest.next().filter(|it| *it != '"') {
-        if next == '\\' {
-            rest.next();
-        }
-    }
-    rest.as_str().trim_start_matches([':', ' ']).into()
 }

@@ -13,6 +13,7 @@ mod merge;
 mod nodes;
 mod prediction;
 mod reach;
+mod redact;
 mod remote;
 mod server;
 mod snapshot;

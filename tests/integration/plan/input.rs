@@ -78,11 +78,16 @@ pub async fn files_as_people_write_them(place: &Place<'_>) -> Result<()> {
 pub async fn bad_files(place: &Place<'_>) -> Result<()> {
     let file = place.cluster.dir().join("bad.yaml");
     let good = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: good}\n---\n";
-    place.apply(&[&object("v1", "Secret", "old", Value::Null)]).await?;
+    let pod = object("v1", "Pod", "old", json!({"containers": [{"name": "a", "image": "a"}]}));
+    place.apply(&[&object("v1", "Secret", "old", Value::Null), &pod]).await?;
     let cases = [
         (
+            "apiVersion: v1\nkind: Pod\nmetadata: {name: old}\nspec: {containers: [{name: a, image: a, args: [hunter2]}]}\n",
+            "may not change",
+        ),
+        (
             "apiVersion: v1\nkind: Secret\nmetadata: {name: old}\nstringData: {a: hunter2, b: 1}\n",
-            "to string",
+            "stringData of type string",
         ),
         ("apiVersion: v1\nkind: Secret\nmetadata: {name: old}\nstringdata: {a: hunter2}\n", "unknown field"),
         ("kind: [Secret\nstringData: {a: hunter2}\n", "line 6"),
