@@ -44,14 +44,22 @@ impl Forecast {
             ["apps", "batch"].contains(&&*key.group) && key.kind != "CronJob"
                 || key.kind == "ReplicationController"
         };
-        let changed = self.snapshot.changed().filter_map(|(key, _, new)| Some((key, new?)));
-        let judged = changed.filter(|(key, it)| {
-            it.meta().is_terminating() || keeps_pods(key) || [POD, CLAIM].contains(&kind_of(key))
+        // A pod that is only adopted or orphaned is as well or as ill as it was.
+        let is_remade = |old: Option<&InspectedObject>, new: &InspectedObject| {
+            old.is_none_or(|old| {
+                old.meta().uid != new.meta().uid || old.meta().generation != new.meta().generation
+            })
+        };
+        let changed = self.snapshot.changed().filter_map(|(key, old, new)| Some((key, old, new?)));
+        let judged = changed.filter(|(key, old, new)| {
+            new.meta().is_terminating()
+                || keeps_pods(key)
+                || [POD, CLAIM].contains(&kind_of(key)) && is_remade(*old, new)
         });
         let blocked_drain = self.drain.iter().filter(|drain| !drain.pods.is_empty()).map(|drain| &drain.node);
         let failed = failures.iter().map(|(task, _)| &task.key).filter(|key| keeps_pods(key));
         let subjects =
-            BTreeSet::from_iter(judged.map(|(key, _)| key).chain(failed).chain(blocked_drain.clone()));
+            BTreeSet::from_iter(judged.map(|(key, ..)| key).chain(failed).chain(blocked_drain.clone()));
 
         let mut by_cause = BTreeMap::<_, (_, Vec<&Key>)>::new();
         for key in subjects.into_iter().filter(|key| !self.already_stalled.contains(key)) {

@@ -75,6 +75,16 @@ pub async fn of_traffic(place: &Place<'_>) -> Result<()> {
     place.plan_apply(&[&with_image(&web, 2)]).await?.warns(&for_a_while)?;
     place.plan("delete deploy web").await?.warns(for_good)?;
     place.plan("delete deploy/web --cascade=foreground").await?.warns(for_good)?;
+    // A pod that failed earlier is no stall of the deletion that orphans it.
+    place.apply(&[&shoal_harness::replica_set("failing", 1)]).await?;
+    let failing = place.cluster.list::<Pod>("traffic", "app=failing").await?.remove(0);
+    let exit = json!({"metadata": {"annotations": {shoal_sandbox::annotations::EXIT_CODE: "1"}}});
+    place.cluster.patch::<Pod>("traffic", shoal_harness::name(&failing), &exit).await?;
+    place
+        .cluster
+        .wait_for::<Pod>("traffic", shoal_harness::name(&failing), "/status/phase", "Failed")
+        .await?;
+    place.plan("delete rs failing --cascade=orphan").await?.warns(&[])?;
     let orphaned = place.plan("delete deploy web --cascade=orphan").await?.warns(&[])?;
     ensure!(
         orphaned["deletes"] == json!([{"namespace": "traffic", "kind": "Deployment", "name": "web"}]),

@@ -30,10 +30,13 @@ async fn plans_come_true() -> Result<()> {
     let (mut failures, mut warnings) = (Vec::new(), BTreeMap::<String, usize>::new());
     // The real scheduler keeps pods off a cordoned node.
     let sandbox = Cluster::sandbox().scheduler(true).csi(true).audit(false);
+    // KCM can undercount a pod that is being replaced, until it next recounts.
+    let flags = &["--resource-quota-sync-period=3s"];
     // Objects stay behind, so a long run gets a fresh pair now and then.
     for batch in Vec::from_iter(seeds(SEEDS)?).chunks(20) {
         let pair =
-            ClusterPair::start(&PairConfig { sandbox: sandbox.clone(), ..PairConfig::new("plan") }).await?;
+            ClusterPair::start(&PairConfig { sandbox: sandbox.clone(), flags, ..PairConfig::new("plan") })
+                .await?;
         let sides = [("KCM", &pair.kcm), ("shoal", &pair.shoal)];
         for (_, cluster) in sides {
             cluster
