@@ -47,7 +47,10 @@ async fn grpcurl_needs_no_protos_and_kubectl_finds_the_plugin() -> Result<()> {
         output(Command::new("grpcurl").args(flags).arg(&address).args(words)).await
     };
 
-    assert_eq!(grpcurl(&["-plaintext"], &["list"]).await?, "grpc.health.v1.Health\nshoal.v1.Admin\n");
+    assert_eq!(
+        grpcurl(&["-plaintext"], &["list"]).await?,
+        "grpc.health.v1.Health\nshoal.v1.Admin\nshoal.v1.Diagnostics\n"
+    );
     assert!(grpcurl(&["-plaintext"], &["describe", "shoal.v1.Admin"]).await?.contains("in plain words"));
     assert!(grpcurl(&["-plaintext"], &["grpc.health.v1.Health/Check"]).await?.contains("\"SERVING\""));
     let ring: Value = serde_json::from_str(&grpcurl(&["-plaintext"], &["shoal.v1.Admin/GetRing"]).await?)?;

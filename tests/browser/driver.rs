@@ -35,7 +35,7 @@ impl Browser {
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
             // With a pipe, the browser ends when its driver does.
             "--remote-debugging-pipe",
-            "--window-size=1360,890",
+            "--window-size=1360,1100",
             &format!("--user-data-dir={}", cluster.dir().join("chromium").display()),
         ];
         let wanted = json!({

@@ -44,7 +44,7 @@ async fn the_page_follows_the_ring_and_explains_on_a_click() -> Result<()> {
     browser.sees("#stuck", "Nothing is stuck.").await?;
 
     let joining = cluster.start_replica("shoal-2", PATIENT)?;
-    shows_shares(&browser, &[84, 86, 86]).await?;
+    shows_shares(&browser, &[85, 85, 86]).await?;
     browser.sees("#moves", "shoal-2 took").await?;
     browser.sees("#members", "shoal-2\tactive\t8").await?;
     cluster.create::<Deployment>("shop", &deployment("storefront", 3)).await?;
@@ -56,6 +56,7 @@ async fn the_page_follows_the_ring_and_explains_on_a_click() -> Result<()> {
     cluster.create::<Service>("shop", &lone).await?;
     browser.sees("#stuck", "Causes: 2 of 2.").await?;
     if let Some(file) = std::env::var_os("SHOAL_SCREENSHOT") {
+        browser.eval("scrollTo(0, 0)").await?;
         std::fs::write(file, browser.screenshot().await?)?;
     }
     browser.act("//input[@id='words']", "value", json!({"text": "QUOTA deploy"})).await?;
