@@ -7,27 +7,17 @@ use jiff::Timestamp;
 use shoal_proto::v1::{GetHistoryRequest, GetHistoryResponse, HistoryEntry, Key};
 
 use super::connect::AdminSession;
-use super::object::{ObjectArgs, PerObject};
+use super::object::PerObject;
 use super::output::plain;
-use super::watch::{Query, WatchFlag};
-use super::{CommonArgs, warn_of_unreachable};
-
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    objects: ObjectArgs,
-    #[command(flatten)]
-    watch: WatchFlag,
-    #[command(flatten)]
-    common: CommonArgs,
-}
+use super::watch::Query;
+use super::{ObjectQueryArgs, warn_of_unreachable};
 
 struct HistoryQuery<'a> {
     admin: AdminSession<'a>,
     keys: PerObject<Key>,
 }
 
-pub async fn run(Args { objects, watch, common }: Args) -> Result<()> {
+pub async fn run(ObjectQueryArgs { objects, watch, common }: ObjectQueryArgs) -> Result<()> {
     let cluster = common.open().await?;
     let keys = objects.keys(&cluster.client).await?;
     let admin = AdminSession::start(&common, &cluster).await?;

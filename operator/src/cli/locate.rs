@@ -7,21 +7,11 @@ use serde::Serialize;
 use shoal_proto::v1::Key;
 use shoal_shard::{Epoch, Identity, Partition};
 
-use super::CommonArgs;
-use super::object::{ObjectArgs, PerObject};
+use super::ObjectQueryArgs;
+use super::object::PerObject;
 use super::shards::RingQuery;
-use super::watch::{Query, WatchFlag};
+use super::watch::Query;
 use crate::cli::output::table;
-
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    objects: ObjectArgs,
-    #[command(flatten)]
-    watch: WatchFlag,
-    #[command(flatten)]
-    common: CommonArgs,
-}
 
 #[derive(Serialize)]
 struct Location {
@@ -36,7 +26,7 @@ struct LocateQuery {
     keys: PerObject<Key>,
 }
 
-pub async fn run(Args { objects, watch, common }: Args) -> Result<()> {
+pub async fn run(ObjectQueryArgs { objects, watch, common }: ObjectQueryArgs) -> Result<()> {
     let cluster = common.open().await?;
     let keys = objects.keys(&cluster.client).await?;
     watch.print(LocateQuery { ring: cluster.into(), keys }, common.output).await

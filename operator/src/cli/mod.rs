@@ -27,9 +27,11 @@ use shoal_shard::RingError;
 pub use self::arguments::subcommand_first;
 pub use self::completions::CompletionsArgs;
 use self::connect::ClusterConnection;
+use self::object::ObjectArgs;
 pub use self::plan::PlanArgs;
 pub use self::run::ReplicaFlags;
 pub use self::signals::stop_requested;
+use self::watch::WatchFlag;
 use crate::cli::output::{OutputFormat, plain};
 use crate::config::kubeconfig::ClusterFlags;
 
@@ -39,15 +41,15 @@ pub enum AdminCommand {
     /// List all that is stuck, grouped by root cause
     Status(status::Args),
     /// Say how an object is doing, what it waits for, and what happens next
-    Explain(explain::Args),
+    Explain(ObjectQueryArgs),
     /// List what happened to an object and its children, and why
-    History(history::Args),
+    History(ObjectQueryArgs),
     /// List the keys that controllers reconcile, such as those that fail
     Keys(keys::Args),
     /// Show the replicas and the partitions that each holds
     Shards(shards::Args),
     /// Show which replica reconciles an object
-    Locate(locate::Args),
+    Locate(ObjectQueryArgs),
     /// Reconcile an object now, without waiting for its next retry
     Reconcile(reconcile::Args),
     /// Move a replica's partitions to the others, and leave it running
@@ -71,6 +73,17 @@ impl AdminCommand {
             Self::Undrain(args) => drain::run(args, false).await,
         }
     }
+}
+
+/// The arguments of a command that asks about some objects.
+#[derive(clap::Args)]
+pub struct ObjectQueryArgs {
+    #[command(flatten)]
+    objects: ObjectArgs,
+    #[command(flatten)]
+    watch: WatchFlag,
+    #[command(flatten)]
+    common: CommonArgs,
 }
 
 /// The flags that all of them have.
