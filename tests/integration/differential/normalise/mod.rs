@@ -29,6 +29,9 @@ const SETS: &[&str] = &[
     "volumesAttached",
 ];
 
+/// These run inside kube-apiserver, on both sides. They report a new Service when their own caches are behind.
+const API_SERVER_SOURCES: [&str; 2] = ["ipallocator-repair-controller", "portallocator-repair-controller"];
+
 /// A string, or nothing.
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
@@ -51,7 +54,9 @@ pub fn normalise(snapshot: Snapshot, document: &Document) -> NormalisedObjects {
         let subject = raw.iter().position(|object| refers_to(about, object)).ok_or(text(&about["kind"]));
         let field = format!("events.{}.{}", text(&event["type"]), text(&event["reason"]));
         let source = event["source"]["component"].as_str().unwrap_or(text(&event["reportingComponent"]));
-        event_sources.entry(subject).or_default().entry(field).or_default().insert(source);
+        if !API_SERVER_SOURCES.contains(&source) {
+            event_sources.entry(subject).or_default().entry(field).or_default().insert(source);
+        }
     }
 
     let mut aliases = Aliases::new(&raw);

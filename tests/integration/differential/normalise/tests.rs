@@ -88,6 +88,18 @@ fn random_values_make_no_difference() {
 }
 
 #[test]
+fn the_events_of_the_api_server_make_no_difference() {
+    for source in ["ipallocator-repair-controller", "portallocator-repair-controller"] {
+        let mut other = cluster(&OTHER);
+        let mut event = other[EVENT].clone();
+        (event["reason"], event["source"], event["reportingComponent"]) =
+            ("ClusterIPNotAllocated".into(), json!({}), source.into());
+        other.push(event);
+        assert_eq!(compare(cluster(&ONE), other), None, "{source}");
+    }
+}
+
+#[test]
 fn twins_are_matched_by_what_refers_to_them() {
     let without = |random, pod: usize| {
         let mut objects = cluster(random);
