@@ -12,7 +12,7 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use shoal_operator::internal::{AdminCommand, CompletionsArgs, Model, PlanArgs, subcommand_first};
+use shoal_operator::internal::{AdminCommand, CompletionsArgs, PlanArgs, subcommand_first};
 
 use crate::commands::{check, controllers, dev, routes, run, transfer, values, version};
 
@@ -70,16 +70,10 @@ async fn main() -> ExitCode {
         Command::Handback(args) => transfer::hand_back(args).await,
         Command::Controllers(args) => controllers::run(&args).await,
         Command::Inspection(command) => command.run(&shoal_controllers::aliases()).await,
-        Command::Plan(args) => {
-            let model = Model {
-                controllers: shoal_controllers::for_prediction(),
-                charge_quota: Some(shoal_controllers::charge_quota),
-            };
-            match args.run(model).await {
-                Ok(code) => return code,
-                Err(error) => Err(error),
-            }
-        }
+        Command::Plan(args) => match args.run().await {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
         Command::Routes(args) => routes::run(args).await,
         Command::Completions(args) => args.print(Cli::command()),
         Command::Version(args) => version::run(&args),

@@ -101,12 +101,12 @@ pub use crate::client::{
 };
 #[expect(deprecated, reason = "programs written against earlier releases use these names")]
 pub use crate::deprecated::{CatchUp, Definition, Everything, Monitor, Pass, Record, Served};
-#[doc(hidden)]
-pub use crate::object::KubernetesVersion;
 pub use crate::object::{
     HasStatus, Index, Keep, Key, Kind, Labels, Meta, Name, Namespace, Object, Owner, Resource, Scope,
     Selector, Shareable, Shared, SharedList, Slim, Terms, Text, Uid, Whole,
 };
+#[doc(hidden)]
+pub use crate::object::{KubernetesVersion, Quantity};
 #[doc(hidden)]
 pub use crate::runtime::ClusterVersion;
 pub use crate::runtime::{

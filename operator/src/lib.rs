@@ -44,10 +44,14 @@ mod plan;
 mod sdk;
 mod server;
 mod telemetry;
+mod webhook;
 
 pub use kube::runtime::reflector::ObjectRef;
+/// The crate whose metrics [`Declarations::metric`] takes.
+pub use prometheus_client;
 pub use shoal_actors::sdk::{
-    CacheReader, Child, Declarations, FencingToken, Outcome, Plan, Reconciler, ReconcilerTest, Typed, adapt,
+    CacheReader, Child, ChildOptions, Declarations, FencingToken, Outcome, Plan, Reconciler, ReconcilerTest,
+    Typed, WriteFailure, adapt,
 };
 pub use shoal_actors::{ControllerDefinition, Error, Event, Verb};
 #[expect(deprecated, reason = "programs written against earlier releases use these names")]
@@ -68,7 +72,6 @@ pub mod internal {
     pub use crate::cli::{AdminCommand, CompletionsArgs, PlanArgs, subcommand_first, with_viewer_advice};
     pub use crate::config::duration::{duration, period};
     pub use crate::config::kubeconfig::ClusterFlags;
-    pub use crate::plan::Model;
     pub use crate::server::zpages::{ZPageSettings, ZPages};
     pub use crate::telemetry::{LogFlags, init_logging};
 }

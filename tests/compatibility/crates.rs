@@ -47,16 +47,20 @@ fn programs_of_the_release_compile_against_these_libraries() -> Result<()> {
         fs::create_dir_all(copy.parent().context("a file has a folder")?)?;
         fs::copy(Path::new(ROOT).join(file), copy)?;
     }
-    for program in ["controllers/src", "examples/guestbook/src"] {
+    // `shoal-operator` needs today's controllers, so those of the release go last, and are checked by themselves.
+    let programs =
+        [("examples/guestbook/src", "--workspace"), ("controllers/src", "--package=shoal-controllers")];
+    for ((program, checked), units) in programs.into_iter().zip(97..) {
         fs::remove_dir_all(dir.path().join(program))?;
         std::os::unix::fs::symlink(release.source.join(program), dir.path().join(program))?;
+        let mut check = cargo("check", dir.path(), &dir.path().join("target"));
+        // As in `Release::cargo`, a profile of their own keeps these crates from overwriting those of this checkout.
+        for package in packages(dir.path())? {
+            check.arg(format!("--config=profile.dev.package.{}.codegen-units={units}", package["name"]));
+        }
+        run(check.args([checked, "--lib"]))?;
     }
-    let mut check = cargo("check", dir.path(), &dir.path().join("target"));
-    // As in `Release::cargo`, a profile of their own keeps these crates from overwriting those of this checkout.
-    for package in packages(dir.path())? {
-        check.arg(format!("--config=profile.dev.package.{}.codegen-units=98", package["name"]));
-    }
-    run(check.args(["--workspace", "--lib"])).map(drop)
+    Ok(())
 }
 
 /// cargo-semver-checks cannot see features in rustdoc's JSON.

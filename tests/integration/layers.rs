@@ -10,7 +10,7 @@ const LAYERS: [(&str, &str); 3] = [
         "actors",
         "backoff digest failpoints metrics protobuf object api fuzzing cache trace history client runtime sdk inspect deprecated",
     ),
-    ("operator", "config telemetry server diagnosis plan admin cli sdk"),
+    ("operator", "config telemetry server webhook diagnosis plan admin cli sdk"),
 ];
 
 fn sources(path: PathBuf) -> Vec<PathBuf> {

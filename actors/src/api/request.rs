@@ -44,6 +44,8 @@ pub(crate) enum Representation {
     /// The fields that some schema numbers.
     Protobuf,
     Metadata,
+    /// All of the metadata, with the names of its fields.
+    MetadataJson,
 }
 
 impl Representation {
@@ -136,6 +138,12 @@ impl Request {
         request
     }
 
+    /// A list of the object of one name.
+    pub fn named(resource: &Resource, namespace: &Namespace, name: &Name) -> Self {
+        let name = name.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
+        Self::list(resource, namespace).query("fieldSelector", format!("metadata.name={name}"))
+    }
+
     pub fn get(resource: &Resource, namespace: &Namespace, name: &Name) -> Self {
         let mut request = Self::list(resource, namespace);
         request.push(name);
@@ -180,6 +188,7 @@ impl Request {
     pub fn accepting(self, representation: Representation) -> Self {
         let accept = match representation {
             Representation::Json => compact!("application/json"),
+            Representation::MetadataJson => return self.metadata_only(),
             Representation::Protobuf => compact!("application/vnd.kubernetes.protobuf"),
             Representation::Metadata if self.verb == Verb::LIST => compact!(
                 "application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",

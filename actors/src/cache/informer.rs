@@ -6,7 +6,7 @@
 
 use std::any::TypeId;
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
@@ -15,8 +15,9 @@ use tokio::sync::watch;
 
 use super::deletion_log::DeletionLog;
 use super::lag::LagEstimate;
-use super::{CachedObject, Store, SyncState, SyncTarget, UntypedChange};
-use crate::api::Representation;
+use super::scope::metadata_of;
+use super::{CacheScope, CachedObject, Loads, Store, SyncState, SyncTarget, UntypedChange};
+use crate::api::{Representation, Request};
 use crate::object::decode::{DecodeError, Encoded};
 use crate::object::{Kind, Meta, Name, Namespace, Resource, UntypedObject};
 
@@ -66,8 +67,12 @@ pub(crate) struct Informer {
     pub deletions: Arc<DeletionLog>,
     /// The type of its views; `None` for a discovered resource, of which it holds only metadata.
     pub(super) view: Option<TypeId>,
-    pub(super) representation: Representation,
-    pub(super) decode: fn(&Resource, Encoded<'_>) -> Result<CachedObject, DecodeError>,
+    /// Set by the first controller that declares it.
+    scope: OnceLock<CacheScope>,
+    /// Only for an operator's cache in a simulation.
+    pub loads: OnceLock<Loads>,
+    representation: Representation,
+    decode: fn(&Resource, Encoded<'_>) -> Result<CachedObject, DecodeError>,
     /// What the view makes of some JSON.
     #[cfg(feature = "testing")]
     pub describe: fn(&str) -> String,
@@ -104,6 +109,8 @@ impl Informer {
             store: Arc::default(),
             deletions: Arc::default(),
             view: None,
+            scope: OnceLock::new(),
+            loads: OnceLock::new(),
             representation: if keeps_json { Representation::Json } else { Representation::Metadata },
             decode: |resource, encoded| match encoded {
                 Encoded::Json(json) if UntypedObject::suits(resource) => {
@@ -135,6 +142,42 @@ impl Informer {
 
     pub(super) fn set_served(&self, resource: Resource) {
         *self.served.write() = resource;
+    }
+
+    /// Which objects it holds.
+    pub fn scope(&self) -> CacheScope {
+        self.scope.get().cloned().unwrap_or_default()
+    }
+
+    /// Gives it `scope`. Returns `false` if it already has another.
+    pub fn claim_scope(&self, scope: &CacheScope) -> bool {
+        self.scope.get_or_init(|| scope.clone()) == scope
+    }
+
+    pub fn is_metadata_only(&self) -> bool {
+        self.scope.get().is_some_and(|scope| scope.is_metadata_only)
+    }
+
+    /// A list of the objects that it holds.
+    pub fn list(&self) -> Request {
+        self.scope().list(&self.served())
+    }
+
+    pub(super) fn representation(&self) -> Representation {
+        if self.is_metadata_only() { Representation::MetadataJson } else { self.representation }
+    }
+
+    pub(super) fn decode(
+        &self,
+        resource: &Resource,
+        encoded: Encoded<'_>,
+    ) -> Result<CachedObject, DecodeError> {
+        match encoded {
+            Encoded::Json(json) if self.is_metadata_only() => {
+                (self.decode)(resource, Encoded::Json(&metadata_of(json)?))
+            }
+            _ => (self.decode)(resource, encoded),
+        }
     }
 
     /// Whether its watch has yet to be called for. Until then its resource counts as not served.
@@ -271,7 +314,19 @@ impl Informer {
 
     /// Like [`Informer::seed`], for an object that is yet to be decoded.
     pub fn seed_json(&self, json: &str) -> Result<CachedObject, DecodeError> {
-        (self.decode)(&self.resource, Encoded::Json(json)).inspect(|entry| self.seed(entry.clone()))
+        self.decode(&self.resource, Encoded::Json(json)).inspect(|entry| self.seed(entry.clone()))
+    }
+
+    /// Like [`Informer::seed_json`], but an object outside the scope leaves the cache, as a watch would have it.
+    pub fn seed_within_scope(&self, json: &str) -> Result<Option<CachedObject>, DecodeError> {
+        let entry = self.decode(&self.resource, Encoded::Json(json))?;
+        let is_held = self.scope().holds(entry.meta());
+        if is_held {
+            self.seed(entry.clone())
+        } else {
+            self.unseed(entry.meta())
+        }
+        Ok(is_held.then_some(entry))
     }
 
     /// Removes an object from an informer that no watch fills.

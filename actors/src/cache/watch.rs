@@ -38,7 +38,7 @@ use self::backoff::WatchBackoff;
 pub(crate) use self::pacer::Pacer;
 
 use super::{CachedObject, Informer};
-use crate::api::{ApiServer, Failure, ListPermit, Request, RequestError};
+use crate::api::{ApiServer, Failure, ListPermit, RequestError};
 use crate::backoff::Backoff;
 use crate::object::decode::{DecodeError, Encoded, parse_revision};
 
@@ -212,10 +212,6 @@ impl Reflector {
         self.api.list_limit.acquire(self.informer.view.is_none()).await
     }
 
-    fn request(&self) -> Request {
-        Request::list(&self.informer.served(), &Default::default())
-    }
-
     fn is_invalidated(&self) -> bool {
         let invalidated_at = self.informer.sync_requests.borrow().invalidated_at;
         invalidated_at > self.informer.sync_state().synced_at
@@ -228,7 +224,7 @@ impl Reflector {
             warn!(%resource, ?object, cause = error.to_string(), "skipping an object that cannot be decoded");
             self.api.metrics.undecodable.inc();
         };
-        (self.informer.decode)(resource, encoded).inspect_err(report).ok()
+        self.informer.decode(resource, encoded).inspect_err(report).ok()
     }
 
     /// Returns how long to wait. An outage is left for the ring to report, once and not for each resource.

@@ -71,8 +71,7 @@ impl Reader {
         name: &Name,
     ) -> Result<Option<Object<K>>, RequestError> {
         let resource = self.served::<K>();
-        let request =
-            Request::list(&resource, namespace).query("fieldSelector", format!("metadata.name={name}"));
+        let request = Request::named(&resource, namespace, name);
         let response = self.send_through(&self.context.as_replica, &request).await?;
         let found = request.parse_page(&response)?.items.pop().map(|item| item.object(&resource));
         found.transpose().map_err(|error| request.malformed(error))

@@ -28,6 +28,8 @@ pub struct SimulatedRequest {
     pub field_selector: String,
     /// Whether its body is a strategic merge patch.
     pub is_strategic: bool,
+    /// Whether its body is a server-side apply.
+    pub is_apply: bool,
     /// Null if it has none.
     pub body: Value,
 }
@@ -61,6 +63,7 @@ impl Simulator {
             subresource: target.subresource,
             field_selector: percent_decode_str(selector.unwrap_or_default()).decode_utf8_lossy().into(),
             is_strategic: request.content_type.contains("strategic"),
+            is_apply: request.content_type.contains("apply"),
             body: if request.body.is_empty() { Value::Null } else { request.parse(&request.body)? },
         };
         let (reply, response) = oneshot::channel();

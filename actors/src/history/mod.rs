@@ -151,6 +151,11 @@ impl History {
                     let last = new.as_ref().unwrap_or(old);
                     let grace = last.meta().grace_seconds.filter(|it| *it > 0);
                     let mut known = vec!["no controller of this ring is known to have deleted it".to_owned()];
+                    // A watch shows an object that leaves its selector as deleted.
+                    let scope = informers.get(&last.meta().resource).map(|it| it.scope()).unwrap_or_default();
+                    if new.is_none() && !scope.labels.is_empty() {
+                        known.push(format!("it may only have lost the labels {}", scope.label_selector()));
+                    }
                     known.extend(last.disruption());
                     known.extend(grace.map(|seconds| format!("it was given {seconds}s to stop")));
                     let entry =

@@ -1,6 +1,7 @@
 //! Read access to all of a replica's caches, whatever their views.
 //!
-//! A cache that is unserved, unlistable or far behind is not offered, so whatever one lacks does not exist.
+//! A cache that is unserved, unlistable or far behind is not offered, so whatever one lacks in a namespace that it
+//! [covers](KindCache::covers) does not exist.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -90,7 +91,11 @@ impl Caches {
     /// The resources that have or may have objects, and whose caches are not current.
     pub fn outdated(&self) -> Vec<Resource> {
         let has_objects = |it: &Arc<Informer>| !it.sync_state().unserved || it.store.read().len() > 0;
-        let outdated = self.informers.all().into_iter().filter(|it| !is_current(it) && has_objects(it));
+        let outdated = self
+            .informers
+            .all()
+            .into_iter()
+            .filter(|it| !is_current(it) && has_objects(it) && !it.is_metadata_only());
         outdated.map(|informer| informer.resource.clone()).collect()
     }
 
@@ -104,13 +109,19 @@ impl Caches {
 }
 
 fn is_current(informer: &Arc<Informer>) -> bool {
-    informer.sync_state().is_synced_and_served() && informer.lag() < MAX_LAG
+    // The rules would take the fields that a metadata-only view lacks for empty ones.
+    informer.sync_state().is_synced_and_served() && informer.lag() < MAX_LAG && !informer.is_metadata_only()
 }
 
 impl KindCache {
     /// The resource that it holds.
     pub fn resource(&self) -> &Resource {
         &self.0.resource
+    }
+
+    /// Whether it has all the objects of `namespace`.
+    pub fn covers(&self, namespace: &str) -> bool {
+        self.0.scope().covers(namespace)
     }
 
     /// The object of that name.

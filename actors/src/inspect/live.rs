@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::InspectedObject;
 use crate::api::{Failure, Request, RequestError};
-use crate::object::{Key, Namespace, Resource};
+use crate::object::{Key, Resource};
 use crate::runtime::RuntimeHandle;
 
 /// Someone is waiting for the response.
@@ -26,9 +26,7 @@ impl RuntimeHandle {
             return Ok(None);
         }
         // The caches' credentials may list everything that they watch, but not get it.
-        let name = key.name.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
-        let request =
-            list(&informer.served(), &key.namespace).query("fieldSelector", format!("metadata.name={name}"));
+        let request = without_data(Request::named(&informer.served(), &key.namespace, &key.name), key);
         let found =
             self.items(&request).await?.into_iter().find(|it| it["metadata"]["name"] == key.name.as_str());
         let object = found.map(|json| InspectedObject::from_json(&informer.served(), &json));
@@ -70,8 +68,7 @@ impl RuntimeHandle {
 }
 
 /// Of a kind that holds data and has no status, the data is not even fetched.
-fn list(resource: &Resource, namespace: &Namespace) -> Request {
-    let request = Request::list(resource, namespace);
-    let is_data = resource.group().is_empty() && ["Secret", "ConfigMap"].contains(&resource.kind().as_str());
+fn without_data(request: Request, key: &Key) -> Request {
+    let is_data = key.group.is_empty() && ["Secret", "ConfigMap"].contains(&key.kind.as_str());
     if is_data { request.metadata_only() } else { request }
 }

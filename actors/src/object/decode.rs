@@ -199,6 +199,13 @@ pub(crate) fn meta(resource: &Resource, json: &str) -> serde_json::Result<Meta> 
     Ok(split::<IgnoredAny>(json)?.0.into_meta(resource, Labels::default()))
 }
 
+/// The metadata of any object, with the annotations that are `wanted`.
+pub(crate) fn annotated_meta(resource: &Resource, json: &str, wanted: &[&str]) -> serde_json::Result<Meta> {
+    let (metadata, _) = split::<IgnoredAny>(json)?;
+    let annotations = metadata.annotations.map(|all| pick(all, wanted)).transpose()?;
+    Ok(metadata.into_meta(resource, annotations.unwrap_or_default()))
+}
+
 fn pick(annotations: &RawValue, wanted: &[&str]) -> serde_json::Result<Labels> {
     let all: BTreeMap<String, &RawValue> = serde_json::from_str(annotations.get())?;
     all.into_iter()

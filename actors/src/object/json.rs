@@ -12,7 +12,7 @@ use super::Resource;
 /// `old` and `new` went through a Rust type. Fields that only `stored` has are kept, and fields that the type
 /// defaulted are added, as the API server may require them. List items are matched by value, or else by
 /// `name`.
-pub(crate) fn apply_edit(stored: &mut Value, old: &Value, new: &Value) {
+pub fn apply_edit(stored: &mut Value, old: &Value, new: &Value) {
     match (stored, old, new) {
         _ if old == new => {}
         (Value::Object(stored), Value::Object(old), Value::Object(new)) => {

@@ -9,6 +9,7 @@ mod json;
 mod key;
 mod labels;
 mod meta;
+mod quantity;
 mod resource;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -27,10 +28,12 @@ use serde_json::Value;
 
 pub(crate) use self::index::IndexTerm;
 pub use self::index::{Index, Terms};
-pub(crate) use self::json::{apply_edit, set_type};
+pub use self::json::apply_edit;
+pub(crate) use self::json::set_type;
 pub use self::key::Key;
 pub use self::labels::{Labels, Selector};
 pub use self::meta::{Meta, Owner};
+pub use self::quantity::Quantity;
 pub use self::resource::{Resource, Scope};
 pub use self::text::{Name, Namespace, Shareable, Shared, SharedList, Text, Uid};
 pub(crate) use self::untyped::UntypedObject;

@@ -62,9 +62,7 @@ impl SharedParts {
         let mut setup = Setup::new(self.informers.clone());
         setup.version = self.version.clone();
         let controller = (definition.build)(&mut setup);
-        if let Some(resource) = setup.conflicting_view {
-            return Err(RuntimeError::TwoViews { controller: name, resource });
-        }
+        setup.finish(name)?;
         let (events, queued_events) = EventQueue::new(self.metrics.dropped_events.clone());
         let client = Arc::new(ClientContext {
             as_controller,

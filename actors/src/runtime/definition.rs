@@ -5,10 +5,25 @@ use std::sync::Arc;
 
 use super::context::DynController;
 use super::setup::Permission;
-use super::{Controller, Setup};
+use super::{Controller, RuntimeError, Setup};
 use crate::api::Verb;
+use crate::cache::Informers;
+use crate::object::Namespace;
 
 type BuildController = Box<dyn FnOnce(&mut Setup) -> Arc<dyn DynController> + Send>;
+
+/// One thing that RBAC must allow.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rule {
+    /// Empty if it must be allowed in all of them, or in the cluster scope.
+    pub namespace: Namespace,
+    /// The API group.
+    pub group: String,
+    /// The resource, with its subresource if it has one.
+    pub resource: String,
+    /// The verb.
+    pub verb: &'static str,
+}
 
 /// A controller that has not been started: its name, and how to build it.
 pub struct ControllerDefinition {
@@ -79,29 +94,49 @@ impl ControllerDefinition {
         Self { build, ..self }
     }
 
-    /// Builds it, to learn what it must be allowed: each API group, resource and verb.
+    /// Limits its caches of namespaced kinds to `namespace`, unless they name one themselves.
     #[doc(hidden)]
-    pub fn rules(self) -> BTreeSet<[String; 3]> {
-        let mut setup = Setup::new(Arc::default());
-        (self.build)(&mut setup);
-        let mut read: Vec<_> = setup
-            .reads
-            .declared()
-            .iter()
-            .map(|informer| [informer.resource.group().as_str(), informer.resource.plural()])
-            .collect();
-        read.extend(setup.reads.has_all_kinds().then_some(["*", "*"]));
-        let reads = read
-            .into_iter()
-            .flat_map(|[group, plural]| [Verb::LIST, Verb::WATCH].map(|verb| [group, plural, verb.name()]));
-        let events = [Verb::CREATE, Verb::PATCH].map(|verb| ["", "events", verb.name()]);
-        let permissions =
-            setup.permissions.iter().chain(setup.conditional_permissions.iter().map(|it| &it.0));
-        let writes = permissions.map(|Permission { verb, resource }| {
-            let path = format!("{}/{}", resource.plural(), verb.subresource());
-            [resource.group(), path.trim_end_matches('/'), verb.name()].map(str::to_owned)
-        });
-        reads.chain(events).map(|rule| rule.map(str::to_owned)).chain(writes).collect()
+    pub fn watch_namespace(self, namespace: Namespace) -> Self {
+        self.with_setup_hooks(|setup| setup.watch_namespace = namespace, |_| {})
+    }
+
+    /// Builds some controllers, to learn what they must be allowed.
+    #[doc(hidden)]
+    pub fn rules(controllers: Vec<Self>) -> Result<BTreeSet<Rule>, RuntimeError> {
+        let (informers, mut rules) = (Arc::<Informers>::default(), BTreeSet::new());
+        for Self { name, build, .. } in controllers {
+            let mut setup = Setup::new(informers.clone());
+            build(&mut setup);
+            setup.finish(name)?;
+            let mut add = |namespace: &Namespace, group: &str, plural: &str, verbs: &[Verb]| {
+                rules.extend(verbs.iter().map(|verb| Rule {
+                    namespace: namespace.clone(),
+                    group: group.into(),
+                    resource: format!("{plural}/{}", verb.subresource()).trim_end_matches('/').into(),
+                    verb: verb.name(),
+                }));
+            };
+            for informer in setup.reads.declared() {
+                let resource = &informer.resource;
+                add(
+                    &informer.scope().namespace,
+                    resource.group(),
+                    resource.plural(),
+                    &[Verb::LIST, Verb::WATCH],
+                );
+            }
+            if setup.reads.has_all_kinds() {
+                add(&Namespace::default(), "*", "*", &[Verb::LIST, Verb::WATCH]);
+            }
+            let subjects = setup.event_subject.as_ref().map(|it| setup.scope_of(it)).unwrap_or_default();
+            add(&subjects.namespace, "", "events", &[Verb::CREATE, Verb::PATCH]);
+            for Permission { verb, resource, namespace } in
+                setup.permissions.iter().chain(setup.conditional_permissions.iter().map(|it| &it.0))
+            {
+                add(namespace, resource.group(), resource.plural(), &[*verb]);
+            }
+        }
+        Ok(rules)
     }
 
     /// Builds it, to learn its views: each resource, and a function that shows what the view makes of some JSON.

@@ -45,4 +45,20 @@ pub enum RuntimeError {
     /// The runtime's thread could not start, or died.
     #[error("the actor runtime stopped: {0}")]
     Thread(String),
+    /// Two controllers limit the cache of one resource in different ways.
+    #[error(
+        "{controller} limits the cache of {resource} differently from another controller; they share it, so declare the same limits in each"
+    )]
+    TwoScopes {
+        /// The controller that came second.
+        controller: &'static str,
+        /// The resource.
+        resource: Resource,
+    },
+    /// A controller would take the objects of other namespaces for absent.
+    #[error("{controller} implements `Controller`, and so cannot be limited to one namespace")]
+    NeedsAllNamespaces {
+        /// The controller.
+        controller: &'static str,
+    },
 }

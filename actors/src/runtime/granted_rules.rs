@@ -25,7 +25,7 @@ impl GrantedRules {
         Self(review.status.filter(|it| !it.incomplete).map(|it| it.resource_rules).unwrap_or_default())
     }
 
-    pub fn grant(&self, Permission { verb, resource }: &Permission) -> bool {
+    pub fn grant(&self, Permission { verb, resource, .. }: &Permission) -> bool {
         let (verb, subresource) = (verb.name(), verb.subresource());
         let has = |listed: &[String], wanted: &str| listed.iter().any(|it| it == "*" || it == wanted);
         let path = |plural: &str| format!("{plural}/{subresource}").trim_end_matches('/').to_owned();
@@ -67,8 +67,7 @@ mod tests {
             let status = json!({"incomplete": incomplete, "resourceRules": [rule], "nonResourceRules": []});
             let rules =
                 GrantedRules::of(serde_json::from_value(json!({"spec": {}, "status": status})).unwrap());
-            let wanted =
-                Permission { verb: Verb::UPDATE.on(subresource), resource: Resource::of::<Deployment>() };
+            let wanted = Permission::everywhere(Verb::UPDATE.on(subresource), Resource::of::<Deployment>());
             assert_eq!(rules.grant(&wanted), expected, "{change} {subresource:?} {incomplete}");
         }
     }

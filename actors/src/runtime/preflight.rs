@@ -85,7 +85,11 @@ async fn check_once(
     let reads: Vec<_> = informers
         .iter()
         .flat_map(|informer| {
-            [Verb::LIST, Verb::WATCH].map(|verb| Permission { verb, resource: informer.resource.clone() })
+            [Verb::LIST, Verb::WATCH].map(|verb| Permission {
+                verb,
+                resource: informer.resource.clone(),
+                namespace: informer.scope().namespace,
+            })
         })
         .collect();
     let mut missing = denied(&reads, None, api).await?;
@@ -141,10 +145,7 @@ pub(super) async fn warn_of_denials(api: ApiServer, contexts: Vec<Arc<Controller
 /// Whether the API server serves all that a controller needs.
 async fn can_run(context: &ControllerContext, api: &ApiServer) -> Result<bool, RequestError> {
     for informer in context.setup.reads.essential() {
-        match api
-            .call(&Request::list(&informer.resource, &Namespace::default()).metadata_only().page(1, ""))
-            .await
-        {
+        match api.call(&informer.scope().list(&informer.resource).metadata_only().page(1, "")).await {
             Err(error) if error.is(Failure::NotServed) => return Ok(false),
             response => drop(response?),
         }
@@ -166,17 +167,20 @@ async fn denied(
         review => GrantedRules::of(review?),
     };
     let unconfirmed = stream::iter(permissions.iter().filter(|it| !rules.grant(it)));
-    let reviews = unconfirmed.map(async |Permission { verb, resource }| {
+    let reviews = unconfirmed.map(async |Permission { verb, resource, namespace }| {
         let (verb, subresource) = (verb.name(), verb.subresource());
         let attributes =
-            json!({"verb": verb, "group": resource.group(), "resource": resource.plural(), "subresource": subresource});
+            json!({
+            "verb": verb, "group": resource.group(), "resource": resource.plural(), "subresource": subresource, "namespace": namespace,
+        });
         let request = Request::list(&Resource::of::<SelfSubjectAccessReview>(), &Namespace::default())
             .create(&json!({"spec": {"resourceAttributes": attributes}}));
         let review: SelfSubjectAccessReview = send_review(request, context, api).await?;
         let slash = if subresource.is_empty() { "" } else { "/" };
         let whose = context.map(|context| format!(" ({})", context.name)).unwrap_or_default();
+        let place = if namespace.is_empty() { String::new() } else { format!(" in {namespace}") };
         let allowed = review.status.is_some_and(|status| status.allowed);
-        Ok((!allowed).then(|| format!("{verb} {resource}{slash}{subresource}{whose}")))
+        Ok((!allowed).then(|| format!("{verb} {resource}{slash}{subresource}{place}{whose}")))
     });
     reviews.buffered(4).try_filter_map(async |denied| Ok(denied)).try_collect().await
 }

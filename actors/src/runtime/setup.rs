@@ -4,6 +4,7 @@
 //! makes the key wait for each of them after a handover or a write.
 
 use std::any::Any;
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -14,12 +15,12 @@ use prometheus_client::registry::Registry;
 use tracing::warn;
 
 use super::soft_state::SoftState;
-use super::{ClusterVersion, Outlook};
+use super::{ClusterVersion, Outlook, RuntimeError};
 use crate::api::Verb;
 use crate::cache::{
-    Cache, ChangeBatch, FirstSeen, Informer, Informers, MetadataCache, ReadSet, UntypedChange,
+    Cache, CacheScope, ChangeBatch, FirstSeen, Informer, Informers, MetadataCache, ReadSet, UntypedChange,
 };
-use crate::object::{AnyObject, Key, Kind, KubernetesVersion, Meta, Object, Resource};
+use crate::object::{AnyObject, Key, Kind, KubernetesVersion, Meta, Namespace, Object, Resource};
 
 /// One object before and after a change. Both sides, when present, have the same UID.
 ///
@@ -49,7 +50,7 @@ impl<'a, T> Change<'a, T> {
     }
 }
 
-fn typed<K: Kind>(change: &UntypedChange) -> Change<'_, Object<K>> {
+pub(crate) fn typed<K: Kind>(change: &UntypedChange) -> Change<'_, Object<K>> {
     let [old, new] = [&change.old, &change.new].map(|side| (side.as_deref()? as &dyn Any).downcast_ref());
     Change { old, new }
 }
@@ -69,6 +70,14 @@ pub(crate) struct KeyMapping {
 pub(crate) struct Permission {
     pub verb: Verb,
     pub resource: Resource,
+    /// Empty if it is needed in all of them.
+    pub namespace: Namespace,
+}
+
+impl Permission {
+    pub fn everywhere(verb: Verb, resource: Resource) -> Self {
+        Self { verb, resource, namespace: Namespace::default() }
+    }
 }
 
 /// Whether something applies in a cluster of some version.
@@ -101,6 +110,12 @@ pub struct Setup {
     pub(crate) outlooks: Vec<OutlookSource>,
     /// A resource for which it asked for a second view.
     pub(crate) conflicting_view: Option<Resource>,
+    /// The limits that it has declared for its caches.
+    pub(crate) scopes: HashMap<Resource, CacheScope>,
+    /// The namespace of the caches that have declared none; empty for all.
+    pub(crate) watch_namespace: Namespace,
+    /// The kind that its Events are about, if there is only one.
+    pub(crate) event_subject: Option<Resource>,
 }
 
 impl Setup {
@@ -122,6 +137,9 @@ impl Setup {
             gives_reasons: false,
             outlooks: Vec::new(),
             conflicting_view: None,
+            scopes: HashMap::new(),
+            watch_namespace: Namespace::default(),
+            event_subject: None,
         }
     }
 
@@ -238,7 +256,7 @@ impl Setup {
     /// Declares RBAC verbs that the controller needs on `K`. A replica that lacks one refuses to start, and says
     /// which.
     pub fn requires<K: Kind>(&mut self, verbs: &[Verb]) {
-        self.permissions.extend(verbs.iter().map(|&verb| Permission { verb, resource: K::resource() }));
+        self.permissions.extend(verbs.iter().map(|&verb| Permission::everywhere(verb, K::resource())));
     }
 
     /// Declares a verb that it needs only in clusters whose version `applies`. A replica that lacks it says so and goes
@@ -249,7 +267,7 @@ impl Setup {
         verb: Verb,
         applies: impl Fn(KubernetesVersion) -> bool + Send + Sync + 'static,
     ) {
-        self.conditional_permissions.push((Permission { verb, resource: K::resource() }, Box::new(applies)));
+        self.conditional_permissions.push((Permission::everywhere(verb, K::resource()), Box::new(applies)));
     }
 
     /// Makes the replica follow the cluster's version, which each [`ReconcileRequest`](crate::ReconcileRequest) then
@@ -313,6 +331,33 @@ impl Setup {
     /// How often every key runs without a trigger; 12 hours unless set.
     pub fn resync(&mut self, period: Duration) {
         self.resync = period.clamp(Duration::from_millis(100), Duration::from_hours(24 * 365));
+    }
+
+    pub(crate) fn scope_of(&self, resource: &Resource) -> CacheScope {
+        let mut scope = self.scopes.get(resource).cloned().unwrap_or_default();
+        if resource.is_namespaced() && scope.namespace.is_empty() {
+            scope.namespace = self.watch_namespace.clone();
+        }
+        scope
+    }
+
+    /// Ends the declarations of `controller`: gives its caches their scopes, and narrows its permissions to those.
+    pub(crate) fn finish(&mut self, controller: &'static str) -> Result<(), RuntimeError> {
+        if let Some(resource) = self.conflicting_view.clone() {
+            return Err(RuntimeError::TwoViews { controller, resource });
+        }
+        if !self.watch_namespace.is_empty() && !self.checks_lookups {
+            return Err(RuntimeError::NeedsAllNamespaces { controller });
+        }
+        if let Some(informer) =
+            self.reads.declared().iter().find(|it| !it.claim_scope(&self.scope_of(&it.resource)))
+        {
+            return Err(RuntimeError::TwoScopes { controller, resource: informer.resource.clone() });
+        }
+        let narrowed =
+            |it: &Permission| Permission { namespace: self.scope_of(&it.resource).namespace, ..it.clone() };
+        self.permissions = self.permissions.iter().map(narrowed).collect();
+        Ok(())
     }
 
     fn informer<K: Kind>(&mut self) -> Arc<Informer> {

@@ -15,7 +15,9 @@ use shoal_connection::Connection;
 use tokio::sync::mpsc;
 
 use super::components::SharedParts;
-use super::{ClusterVersion, ControllerContext, ControllerDefinition, RuntimeError, Supervisor};
+use super::{
+    ClusterVersion, ControllerContext, ControllerDefinition, OperatorCaches, RuntimeError, Supervisor,
+};
 use crate::api::{ApiServer, FlowControl};
 use crate::cache::{ChangeBatch, Discovery, DiscoveryWatcher, Informer, Informers, UntypedChange};
 use crate::client::{
@@ -36,6 +38,8 @@ const MAX_IDLE_RUNS: u32 = 4;
 pub struct Task {
     /// The controller's name.
     pub controller: &'static str,
+    /// Whether that is an operator's controller, and not a built-in one.
+    pub is_operators: bool,
     /// The key.
     pub key: Key,
 }
@@ -59,12 +63,15 @@ struct Tasks {
 /// Some controllers, their caches and their queue.
 pub struct Simulation {
     pub(crate) informers: Arc<Informers>,
+    operator: OperatorCaches,
     contexts: Vec<Arc<ControllerContext>>,
+    left_out: Vec<&'static str>,
     discovery: Arc<Discovery>,
     version: KubernetesVersion,
     simulator: Arc<Simulator>,
     requests: tokio::sync::Mutex<mpsc::UnboundedReceiver<Exchange>>,
-    changes: Arc<Mutex<Vec<ChangeBatch>>>,
+    /// Each with whether it is of an operator's cache.
+    changes: Arc<Mutex<Vec<(ChangeBatch, bool)>>>,
     tasks: RefCell<Tasks>,
     /// Counts the objects that have come or gone, and whatever else the caller calls progress.
     progress: Cell<u64>,
@@ -74,7 +81,8 @@ impl Simulation {
     /// Asks the cluster for its version and its kinds, and for nothing else. The caches are empty.
     pub async fn new(
         config: kube::Config,
-        controllers: Vec<ControllerDefinition>,
+        built_in: Vec<ControllerDefinition>,
+        operators: Vec<ControllerDefinition>,
     ) -> Result<Self, RuntimeError> {
         let failed = |error: &dyn std::fmt::Display| RuntimeError::Client(error.to_string());
         let (identity, metrics) = ("plan".parse().map_err(|error| failed(&error))?, Arc::new(Metrics::new()));
@@ -94,7 +102,7 @@ impl Simulation {
             backlog: Arc::default(),
             field_manager: String::new(),
         };
-        let parts = SharedParts {
+        let mut parts = SharedParts {
             tracer: Arc::new(Tracer::new(&identity, None, informers.clone())),
             identity,
             ring: Default::default(),
@@ -108,16 +116,38 @@ impl Simulation {
             simulator: Some(simulator.clone()),
         };
         // One that may act outside the cluster must not run.
-        let safe = controllers.into_iter().filter(|it| it.supports_dry_run);
-        let contexts =
-            safe.map(|it| Ok(parts.controller(it, client())?.0)).collect::<Result<_, RuntimeError>>()?;
-        let changes = Arc::<Mutex<Vec<ChangeBatch>>>::default();
-        let seen = changes.clone();
-        informers.add_handler(move |batch| seen.lock().push(batch.clone()));
+        let left_out = operators.iter().filter(|it| !it.supports_dry_run).map(|it| it.name()).collect();
+        let (operator, mut contexts) = (OperatorCaches::default(), Vec::new());
+        let changes = Arc::<Mutex<Vec<_>>>::default();
+        for (definitions, caches, is_operators) in
+            [(built_in, &informers, false), (operators, &operator.0, true)]
+        {
+            parts.informers = caches.clone();
+            for definition in definitions.into_iter().filter(|it| it.supports_dry_run) {
+                contexts.push(parts.controller(definition, client())?.0);
+            }
+            let seen = changes.clone();
+            caches.add_handler(move |batch| seen.lock().push((batch.clone(), is_operators)));
+        }
+        for informer in operator.0.all() {
+            informer.mark_seeded();
+            informer.loads.get_or_init(Default::default);
+        }
         let (requests, (tasks, progress)) = (requests.into(), Default::default());
         let version = parts.version.get();
-        let simulation =
-            Self { informers, contexts, discovery, version, simulator, requests, changes, tasks, progress };
+        let simulation = Self {
+            informers,
+            operator,
+            contexts,
+            left_out,
+            discovery,
+            version,
+            simulator,
+            requests,
+            changes,
+            tasks,
+            progress,
+        };
         simulation.informers.all().iter().for_each(|informer| informer.mark_seeded());
         simulation.discovery.resources().for_each(|served| drop(simulation.informer(&served.resource)));
         Ok(simulation)
@@ -126,6 +156,16 @@ impl Simulation {
     /// What the API server serves.
     pub fn discovery(&self) -> &Discovery {
         &self.discovery
+    }
+
+    /// The caches of the operator's controllers.
+    pub fn operator(&self) -> &OperatorCaches {
+        &self.operator
+    }
+
+    /// The operator's controllers that do not run, as they have no dry run.
+    pub fn left_out(&self) -> &[&'static str] {
+        &self.left_out
     }
 
     /// The cluster's version.
@@ -138,7 +178,7 @@ impl Simulation {
         self.simulator.now()
     }
 
-    /// Whether a controller reads more of a resource than the metadata.
+    /// Whether a built-in controller reads more of a resource than the metadata.
     pub fn has_view(&self, resource: &Resource) -> bool {
         self.informers.get(resource).is_some_and(|informer| informer.has_view())
     }
@@ -150,14 +190,18 @@ impl Simulation {
 
     /// Caches an object. If that is a `change`, and not the way that it was all along, the keys that it maps to are queued.
     pub fn put(&self, resource: &Resource, json: &str, change: bool) -> Result<(), String> {
-        let result = self.informer(resource).seed_json(json).map(drop).map_err(|error| error.to_string());
+        let mut result = self.informer(resource).seed_json(json).map(drop);
+        if let Some(informer) = self.operator.0.get(resource) {
+            result = result.and(informer.seed_within_scope(json).map(drop));
+        }
         self.map_changes(change);
-        result
+        result.map_err(|error| error.to_string())
     }
 
     /// Takes an object out of its cache, and queues the keys that this maps to.
     pub fn remove(&self, object: &Meta) {
         self.informer(&object.resource).unseed(object);
+        self.operator.0.get(&object.resource).inspect(|informer| informer.unseed(object));
         self.map_changes(true);
     }
 
@@ -168,8 +212,13 @@ impl Simulation {
 
     /// Queues the keys that an object would map to if it were new.
     pub fn queue(&self, object: &Meta) {
-        let new = self.informer(&object.resource).store.read().get(&object.namespace, &object.name).cloned();
-        self.changes.lock().push(vec![UntypedChange { old: None, new }].into());
+        let operators = self.operator.0.get(&object.resource).map(|informer| (informer, true));
+        for (informer, is_operators) in
+            [(self.informer(&object.resource), false)].into_iter().chain(operators)
+        {
+            let new = informer.store.read().get(&object.namespace, &object.name).cloned();
+            self.changes.lock().push((vec![UntypedChange { old: None, new }].into(), is_operators));
+        }
         self.map_changes(true);
     }
 
@@ -206,7 +255,9 @@ impl Simulation {
         task: Task,
         mut server: impl AsyncFnMut(SimulatedRequest) -> SimulatedResponse,
     ) {
-        let Some(context) = self.contexts.iter().find(|it| it.name == task.controller) else { return };
+        let Some(context) = self.controllers(task.is_operators).find(|it| it.name == task.controller) else {
+            return;
+        };
         let before = self.tasks.borrow_mut().states.remove(&task).unwrap_or_default();
         let held = Arc::new(HeldPartition::for_dry_run(&context.identity, task.key.partition()));
         let writer = Writer::new(context.client.clone(), task.key.clone(), held, SpanHandle::none(), false);
@@ -236,6 +287,12 @@ impl Simulation {
         }
     }
 
+    fn controllers(&self, operators: bool) -> impl Iterator<Item = &Arc<ControllerContext>> {
+        self.contexts
+            .iter()
+            .filter(move |it| Arc::ptr_eq(&it.setup.reads.informers, &self.operator.0) == operators)
+    }
+
     fn informer(&self, resource: &Resource) -> Arc<Informer> {
         self.informers.get(resource).unwrap_or_else(|| {
             let informer = self.informers.add_discovered(resource.clone());
@@ -248,9 +305,11 @@ impl Simulation {
     fn map_changes(&self, queues: bool) {
         let (mut tasks, mut keys) = (self.tasks.borrow_mut(), Vec::new());
         let batches = std::mem::take(&mut *self.changes.lock());
-        for change in batches.iter().flat_map(|batch| batch.iter()) {
+        for (change, is_operators) in
+            batches.iter().flat_map(|(batch, whose)| batch.iter().map(|it| (it, *whose)))
+        {
             let Some(object) = change.new.as_ref().or(change.old.as_ref()) else { continue };
-            for context in self.contexts.iter().filter(|it| it.setup.is_enabled()) {
+            for context in self.controllers(is_operators).filter(|it| it.setup.is_enabled()) {
                 let sees =
                     |informer: &Arc<Informer>| informer.resource.name() == object.meta().resource.name();
                 for mapping in
@@ -258,9 +317,11 @@ impl Simulation {
                 {
                     context.map(mapping, change, &mut keys);
                 }
-                for task in
-                    keys.drain(..).filter(|_| queues).map(|key| Task { controller: context.name, key })
-                {
+                for task in keys.drain(..).filter(|_| queues).map(|key| Task {
+                    controller: context.name,
+                    is_operators,
+                    key,
+                }) {
                     if tasks.queued.insert(task.clone()) {
                         tasks.queue.push_back(task);
                     }

@@ -1,21 +1,22 @@
-//! The objects that a reconciler makes, and that go when their owner goes.
+//! The objects that a reconciler makes.
 
 use std::any::TypeId;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::cache_reader::{typed, undeclared};
-use super::json::{drop_nulls, satisfies};
-use super::plan::PlanWrite;
-use super::{Plan, Typed};
+use super::json::{drop_nulls, fingerprint, fingerprint_pair, is_secret, normalise, satisfies};
+use super::ownership::{OWNER, Ownership};
+use super::write::{ChildWrite, PlanWrite};
+use super::{ChildOptions, Plan, Typed};
+use crate::api::Verb;
 use crate::object::{Key, Namespace, Resource, set_type};
 use crate::runtime::Error;
 
 /// On each child: the controller's name, and a hash of what it last applied. The hash shows that a field is no
 /// longer wanted, which no comparison with the stored object could.
-const APPLIED: &str = "shoal.dev/applied";
+pub(super) const APPLIED: &str = "shoal.dev/applied";
 
 /// A child as the cache shows it, before this reconcile's writes.
 #[derive(Debug)]
@@ -44,53 +45,63 @@ impl<K: Typed> Plan<K> {
     /// It is applied server-side, and only if it is missing or differs: other fields are left to others, and
     /// one that is no longer set is removed. An object of that name that is not this owner's is an error.
     pub fn own<T: Typed>(&mut self, child: T) -> Result<Child<T>, Error> {
-        self.check_owns::<T>()?;
-        let (resource, owner) = (Resource::of::<T>(), &self.cached.meta);
-        let key = self.child_key(&resource, &child)?;
-        let mut body = serde_json::to_value(child)?;
-        drop_nulls(&mut body);
-        set_type(&mut body, &resource);
-        body.as_object_mut().map(|fields| fields.remove("status"));
-        let mut metadata = json!({"name": key.name, "ownerReferences": [owner.as_controller()]});
-        // The rest is the server's, and is there only if the child was copied from another object.
-        for field in ["labels", "annotations", "finalizers"] {
-            metadata[field] = body["metadata"][field].take();
-        }
-        drop_nulls(&mut metadata);
-        body["metadata"] = metadata;
-        let applied = format!("{} {:016x}", self.declared.name, fingerprint(&resource, &body));
-        body["metadata"]["annotations"][APPLIED] = applied.as_str().into();
+        self.own_with(child, ChildOptions::default())
+    }
 
-        let Some(cached) = self.view().cache::<T>()?.at(&key) else {
-            self.keep(&key)?;
-            self.writes.push(PlanWrite::Apply { resource, key, read: None, body });
+    /// Like [`own`](Self::own), for a child that is made only once, that outlives its owner, or that may be adopted.
+    pub fn own_with<T: Typed>(&mut self, child: T, options: ChildOptions) -> Result<Child<T>, Error> {
+        if !(options.is_created_once && self.declared.created.contains(&TypeId::of::<T>())) {
+            self.check_owns::<T>()?;
+        }
+        if options.adopts {
+            self.check::<T>(Verb::PATCH)?;
+        }
+        let resource = Resource::of::<T>();
+        let key = self.child_key(&resource, &child)?;
+        let cached = self.view().whole_cache::<T>(&key.namespace)?.at(&key);
+        let (owner, may_patch) = (self.cached.meta.clone(), self.check::<T>(Verb::PATCH).is_ok());
+        let ownership = Ownership { owner, options, scope: self.view().scope::<T>()?, may_patch };
+        let (body, applied) = self.body(&resource, &key, child, &ownership)?;
+        let link = cached.as_ref().map(|it| ownership.link(&it.meta)).transpose()?.flatten();
+        self.keep(&key)?;
+        let Some(cached) = cached else {
+            self.writes.push(PlanWrite::Child(Box::new(ChildWrite {
+                resource,
+                key,
+                read: None,
+                body,
+                ownership,
+            })));
             return Ok(Child { object: None, is_current: false });
         };
-        if !cached.meta.is_controlled_by(owner) {
-            return Err(Error::new(format!("{key} exists, and does not belong to {owner:?}")));
-        }
-        self.keep(&key)?;
         let (stored, is_terminating) = (cached.json()?, cached.meta.is_terminating());
         let observed = stored["status"]["observedGeneration"].as_i64();
-        let is_current = cached.meta.annotations.get(APPLIED) == Some(&applied)
+        let is_current = (options.is_created_once || cached.meta.annotations.get(APPLIED) == Some(&applied))
             && observed.is_none_or(|observed| observed >= cached.meta.generation)
             && !is_terminating;
-        if !is_terminating && !satisfies(&stored, &body) {
-            self.writes.push(PlanWrite::Apply { resource, key, read: Some(cached.meta.clone()), body });
+        self.writes.extend(link.map(PlanWrite::Link));
+        if !is_terminating && !options.is_created_once && self.would_change(&stored, &body) {
+            let read = Some(cached.meta.clone());
+            self.writes.push(PlanWrite::Child(Box::new(ChildWrite { resource, key, read, body, ownership })));
         }
         Ok(Child { object: Some(typed(&cached)?), is_current })
     }
 
-    /// The cached objects of kind `T` that this object controls, by name.
+    /// The cached objects of kind `T` that this object controls, by name. Those that outlive it are not among them.
     pub fn children<T: Typed>(&self) -> Result<Vec<Arc<T>>, Error> {
-        self.view().cache::<T>()?.controlled_by(&self.cached.meta).iter().map(|it| typed(it)).collect()
+        self.view().controlled_by::<T>(&self.cached.meta)?.iter().map(|it| typed(it)).collect()
     }
 
     /// Deletes the children of kind `T` that this controller made and that this reconcile does not
     /// [own](Self::own), before or after this call. It happens last, and only if the reconcile succeeds.
+    ///
+    /// It deletes nothing for an object that is being deleted with `--cascade=orphan`.
     pub fn prune<T: Typed>(&mut self) -> Result<(), Error> {
         self.check_owns::<T>()?;
-        for child in self.view().cache::<T>()?.controlled_by(&self.cached.meta) {
+        if self.cached.meta.is_terminating() && self.cached.meta.has_finalizer("orphan") {
+            return Ok(());
+        }
+        for child in self.view().controlled_by::<T>(&self.cached.meta)? {
             let maker = child.meta.annotations.get(APPLIED).and_then(|applied| applied.rsplit_once(' '));
             if maker.is_some_and(|(maker, _)| maker == self.declared.name) && !child.meta.is_terminating() {
                 self.prunable.push(child.meta.clone());
@@ -103,9 +114,48 @@ impl<K: Typed> Plan<K> {
     pub(super) fn plan_pruning(&mut self) {
         for child in std::mem::take(&mut self.prunable) {
             if self.kept.insert(child.key()) {
-                self.writes.push(PlanWrite::Delete(child));
+                self.writes.push(PlanWrite::Prune(child));
             }
         }
+    }
+
+    /// What to send for a child, and the value of its annotation [`APPLIED`].
+    fn body(
+        &self,
+        resource: &Resource,
+        key: &Key,
+        child: impl Typed,
+        ownership: &Ownership,
+    ) -> Result<(Value, String), Error> {
+        let mut body = serde_json::to_value(child)?;
+        drop_nulls(&mut body);
+        set_type(&mut body, resource);
+        body.as_object_mut().map(|fields| fields.remove("status"));
+        let mut metadata = json!({"name": key.name});
+        // The rest is the server's, and is there only if the child was copied from another object.
+        for field in ["labels", "annotations", "finalizers"] {
+            metadata[field] = body["metadata"][field].take();
+        }
+        metadata["annotations"].as_object_mut().map(|annotations| annotations.remove(OWNER));
+        ownership.mark(&mut metadata);
+        drop_nulls(&mut metadata);
+        body["metadata"] = metadata;
+        let applied =
+            format!("{} {:016x}", self.declared.name, fingerprint(without_secrets(resource, &body)));
+        body["metadata"]["annotations"][APPLIED] = applied.as_str().into();
+        normalise(resource, &mut body);
+        Ok((body, applied))
+    }
+
+    /// The API server drops some values, and a webhook may change any. Only its answer to an earlier apply shows that.
+    fn would_change(&mut self, stored: &Value, body: &Value) -> bool {
+        if satisfies(stored, body) {
+            return false;
+        }
+        let pair = fingerprint_pair(stored, body);
+        let is_no_op = self.earlier_no_op_applies.contains(&pair);
+        self.no_op_applies.extend(is_no_op.then_some(pair));
+        !is_no_op
     }
 
     fn check_owns<T: Typed>(&self) -> Result<(), Error> {
@@ -143,15 +193,13 @@ impl<K: Typed> Plan<K> {
     }
 }
 
-/// A Secret's values stay out of it, as tools show annotations freely.
-fn fingerprint(resource: &Resource, body: &Value) -> u64 {
+/// A Secret's values stay out of its fingerprint, as tools show annotations freely.
+fn without_secrets(resource: &Resource, body: &Value) -> Value {
     let mut body = body.clone();
-    if resource.group().is_empty() && *resource.kind() == "Secret" {
+    if is_secret(resource) {
         for field in ["data", "stringData"] {
             body[field].as_object_mut().into_iter().flatten().for_each(|(_, value)| *value = Value::Null);
         }
     }
-    // With serde_json's `preserve_order`, a `HashMap` in the child would change it at each reconcile.
-    body.sort_all_objects();
-    xxh3_64(body.to_string().as_bytes())
+    body
 }

@@ -1,18 +1,24 @@
 //! What a reconciler declares.
 
 use std::any::TypeId;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use k8s_openapi::NamespaceResourceScope;
+use kube::core::PartialObjectMeta;
 use kube::core::object::HasStatus;
 use kube::runtime::reflector::ObjectRef;
+use prometheus_client::registry::Metric;
 use tracing::warn;
 
 use super::cache_reader::{CachedJson, LazyTyped, ValueIndex, typed};
+use super::ownership::owner_key;
 use super::status::OwnStatusWrites;
+use super::triggers::TriggerFilters;
 use super::{CacheReader, Typed};
 use crate::api::Verb;
+use crate::cache::CacheScope;
 use crate::object::{Key, Resource};
 use crate::runtime::{Error, Setup};
 
@@ -21,6 +27,7 @@ use crate::runtime::{Error, Setup};
 pub struct Declarations<K> {
     setup: Setup,
     declared: Declared<K>,
+    filters: TriggerFilters,
     /// For the mappings, which are declared before the view is complete and run after.
     shared: Arc<OnceLock<Arc<Declared<K>>>>,
 }
@@ -30,6 +37,8 @@ pub(super) struct Declared<K> {
     pub name: &'static str,
     pub view: CacheReader,
     pub owned: HashSet<TypeId>,
+    /// The kinds of children that it only ever creates.
+    pub created: HashSet<TypeId>,
     pub verbs: HashSet<(TypeId, Verb)>,
     pub finalizer: Option<&'static str>,
     /// Gives an object a status if it has none. `None` if the status is not this reconciler's.
@@ -40,9 +49,10 @@ pub(super) struct Declared<K> {
 }
 
 impl<K: Typed> Declared<K> {
-    /// The object to reconcile; `None` if it is gone.
+    /// The object to reconcile; `None` if it is gone, or beyond the limits of its cache.
     pub fn object(&self, key: &Key) -> Result<Option<Arc<CachedJson<K>>>, Error> {
-        Ok(self.view.cache::<K>()?.at(key))
+        let is_within = self.view.scope::<K>()?.includes(&key.namespace);
+        Ok(if is_within { self.view.cache::<K>(&key.namespace)?.at(key) } else { None })
     }
 
     pub fn collect(
@@ -51,6 +61,7 @@ impl<K: Typed> Declared<K> {
         declare: impl FnOnce(&mut Declarations<K>),
     ) -> Arc<Self> {
         setup.checks_lookups = true;
+        setup.event_subject = Some(Resource::of::<K>());
         let own_status_writes = Arc::new(OwnStatusWrites::default());
         let own_writes = own_status_writes.clone();
         setup.watches::<LazyTyped<K>>(move |change, keys| {
@@ -60,8 +71,9 @@ impl<K: Typed> Declared<K> {
         });
         let declared = Self {
             name,
-            view: CacheReader { caches: HashMap::new(), indexes: HashMap::new() },
+            view: CacheReader::new(),
             owned: HashSet::new(),
+            created: HashSet::new(),
             verbs: HashSet::new(),
             finalizer: None,
             init_status: None,
@@ -70,10 +82,15 @@ impl<K: Typed> Declared<K> {
             deadline: Duration::from_mins(5),
         };
         let stand_in = Setup::new(setup.reads.informers.clone());
-        let mut uses =
-            Declarations { setup: std::mem::replace(setup, stand_in), declared, shared: Arc::default() };
+        let mut uses = Declarations {
+            setup: std::mem::replace(setup, stand_in),
+            declared,
+            filters: TriggerFilters::default(),
+            shared: Arc::default(),
+        };
         declare(uses.reads::<K>());
         *setup = uses.setup;
+        uses.filters.install(setup);
         uses.shared.get_or_init(|| Arc::new(uses.declared)).clone()
     }
 }
@@ -81,16 +98,78 @@ impl<K: Typed> Declared<K> {
 impl<K: Typed> Declarations<K> {
     /// It makes children of kind `T` with [`Plan::own`](super::Plan::own). A change to one triggers its owner.
     pub fn owns<T: Typed>(&mut self) -> &mut Self {
-        self.setup.owns::<LazyTyped<K>, LazyTyped<T>>();
         self.declared.owned.insert(TypeId::of::<T>());
+        self.creates::<T>().requires::<T>(&[Verb::PATCH, Verb::DELETE])
+    }
+
+    /// Like [`owns`](Self::owns), for children that are all [created once](super::ChildOptions::create_once). It then needs no
+    /// right to change or delete a `T`.
+    pub fn creates<T: Typed>(&mut self) -> &mut Self {
+        let owners = Resource::of::<K>();
+        self.setup.watches::<LazyTyped<T>>(move |change, keys| {
+            keys.extend(change.sides().filter_map(|child| owner_key(&child.meta, &owners)));
+        });
+        self.declared.created.insert(TypeId::of::<T>());
         // Some clusters ask for this before they take an owner reference that blocks deletion.
         self.setup.requires::<LazyTyped<K>>(&[Verb::UPDATE.on("finalizers")]);
-        self.reads::<T>().requires::<T>(&[Verb::CREATE, Verb::PATCH, Verb::DELETE])
+        self.reads::<T>().requires::<T>(&[Verb::CREATE])
     }
 
     /// It looks up objects of kind `T`, whose changes trigger nothing.
     pub fn reads<T: Typed>(&mut self) -> &mut Self {
-        self.declared.view.caches.insert(TypeId::of::<T>(), Box::new(self.setup.reads::<LazyTyped<T>>()));
+        self.declared.view.add::<T>(&mut self.setup);
+        self
+    }
+
+    /// Like [`reads`](Self::reads), but only the metadata is fetched and cached, without kubectl's copy of the object. Name the kind
+    /// as `kube::core::PartialObjectMeta<T>` everywhere else.
+    pub fn reads_metadata<T: Typed>(&mut self) -> &mut Self {
+        self.scope::<T>().is_metadata_only = true;
+        self.reads::<PartialObjectMeta<T>>()
+    }
+
+    /// The cache of `T` holds one namespace, and the printed RBAC grants nothing on a `T` elsewhere.
+    pub fn only_in_namespace<T: Typed<Scope = NamespaceResourceScope>>(
+        &mut self,
+        namespace: &str,
+    ) -> &mut Self {
+        self.scope::<T>().namespace = namespace.into();
+        self
+    }
+
+    /// The cache of `T` holds the objects with this label, which each child of that kind is given. Further calls add further
+    /// labels.
+    pub fn only_with_label<T: Typed>(&mut self, key: &str, value: &str) -> &mut Self {
+        let labels = &mut self.scope::<T>().labels;
+        *labels = labels.iter().chain([(key, value)]).collect();
+        self
+    }
+
+    /// An update of a `T` triggers a reconcile only if it changes what `part` gives, or passes another such filter.
+    ///
+    /// No filter hides a creation, a deletion, a change of finalizers or owners, or a child's new content as the
+    /// controller wrote it. Like a mapping, `part` must be quick.
+    pub fn triggers_on<T: Typed, Part: PartialEq>(
+        &mut self,
+        part: impl Fn(&T) -> Part + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.filters.add::<T>(move |old, new| match (typed(old), typed(new)) {
+            (Ok(old), Ok(new)) => part(&old) != part(&new),
+            _ => true,
+        });
+        self
+    }
+
+    /// The [filter](Self::triggers_on) for a changed `metadata.generation`. It lets all through for a kind that has none.
+    pub fn triggers_on_generation<T: Typed>(&mut self) -> &mut Self {
+        self.filters
+            .add::<T>(|old, new| old.meta.generation != new.meta.generation || new.meta.generation == 0);
+        self
+    }
+
+    /// Serves `metric` at `/metrics`. Keep a clone of it, to set it. A counter's name gets `_total` at its end.
+    pub fn metric(&mut self, name: &str, help: &str, metric: impl Metric) -> &mut Self {
+        self.setup.metrics().register(name, help, metric);
         self
     }
 
@@ -202,6 +281,10 @@ impl<K: Typed> Declarations<K> {
     pub fn resync(&mut self, period: Duration) -> &mut Self {
         self.setup.resync(period);
         self
+    }
+
+    fn scope<T: Typed>(&mut self) -> &mut CacheScope {
+        self.setup.scopes.entry(Resource::of::<T>()).or_default()
     }
 
     fn value_index<T: Typed>(

@@ -9,14 +9,18 @@ mod children;
 mod controller;
 mod declarations;
 mod deprecated;
+mod executor;
 mod fencing_token;
 mod json;
+mod ownership;
 mod plan;
 mod reconciler_test;
 mod status;
 mod supervise;
 #[cfg(test)]
 mod tests;
+mod triggers;
+mod write;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -28,8 +32,10 @@ pub use self::declarations::Declarations;
 #[expect(deprecated, reason = "programs written against earlier releases use these names")]
 pub use self::deprecated::{Fence, Trial, Uses, View};
 pub use self::fencing_token::FencingToken;
+pub use self::ownership::ChildOptions;
 pub use self::plan::Plan;
 pub use self::reconciler_test::{Outcome, ReconcilerTest};
+pub use self::write::WriteFailure;
 use crate::object::Scope;
 use crate::runtime::{ControllerDefinition, Error};
 
@@ -64,7 +70,11 @@ pub trait Reconciler: Send + Sync + 'static {
     /// If it fails, only the status and the Events in `plan` take effect.
     fn plan(&self, object: &Self::Object, plan: &mut Plan<Self::Object>) -> Result<(), Error>;
 
-    /// Does work outside the cluster, after the writes of [`plan`](Self::plan) and before the status is
+    /// Learns of a write that the API server did not take, before the status is written. It can still change the status
+    /// and record Events; any other write is dropped. The reconcile is then retried with back-off.
+    fn write_failed(&self, _object: &Self::Object, _failure: &WriteFailure, _plan: &mut Plan<Self::Object>) {}
+
+    /// Does work outside the cluster, after the writes of [`plan`](Self::plan) have all succeeded, and before the status is
     /// written. It runs in every reconcile, so it must be idempotent.
     ///
     /// It is dropped at an `await` when this replica loses the object, or at its [deadline](Declarations::deadline).

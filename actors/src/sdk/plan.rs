@@ -7,11 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde_json::Value;
 
 use super::cache_reader::{CachedJson, undeclared};
 use super::declarations::Declared;
+use super::json::normalise;
 use super::status::DesiredCondition;
+use super::write::{ObjectEdit, PlanWrite};
 use super::{CacheReader, Typed};
 use crate::api::Verb;
 use crate::client::Event;
@@ -20,8 +21,8 @@ use crate::runtime::Error;
 
 /// What should be true of one object of kind `K` and of its children.
 ///
-/// Its methods send nothing. The runtime makes the writes afterwards, in order, and stops at the first that
-/// fails; then the status is not written either.
+/// Its methods send nothing. The runtime makes the writes afterwards, in order. After one has
+/// [failed](super::Reconciler::write_failed), it still writes the other children and the status, but edits and deletes nothing.
 pub struct Plan<K: Typed> {
     pub(super) declared: Arc<Declared<K>>,
     pub(super) cached: Arc<CachedJson<K>>,
@@ -34,43 +35,12 @@ pub struct Plan<K: Typed> {
     pub(super) kept: HashSet<Key>,
     /// Children that go unless they are kept.
     pub(super) prunable: Vec<Meta>,
+    /// Fingerprints of children, each with an apply that is known to leave it as it is, although the two look different.
+    pub(super) no_op_applies: HashSet<u64>,
+    /// Those that the last reconcile knew.
+    pub(super) earlier_no_op_applies: HashSet<u64>,
     pub(super) events: Vec<Event>,
     pub(super) requeue: Option<Duration>,
-}
-
-/// A write that a plan asks for.
-pub(super) enum PlanWrite {
-    /// `read` is `None` if the child is new.
-    Apply {
-        resource: Resource,
-        key: Key,
-        read: Option<Meta>,
-        body: Value,
-    },
-    ObjectEdit(ObjectEdit),
-    Delete(Meta),
-}
-
-/// The change from `old` to `new`, to be made in `stored`.
-pub(super) struct ObjectEdit {
-    pub read: Meta,
-    pub stored: Value,
-    pub subresource: Option<&'static str>,
-    pub old: Value,
-    pub new: Value,
-}
-
-/// Says which objects and not what is in them, as plans are logged.
-impl fmt::Display for PlanWrite {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Apply { key, read: None, .. } => write!(f, "create {key}"),
-            Self::Apply { key, .. } => write!(f, "update {key}"),
-            Self::ObjectEdit(ObjectEdit { read, subresource: None, .. }) => write!(f, "update {read:?}"),
-            Self::ObjectEdit(ObjectEdit { read, .. }) => write!(f, "update the status of {read:?}"),
-            Self::Delete(read) => write!(f, "delete {read:?}"),
-        }
-    }
 }
 
 impl<K: Typed> fmt::Debug for Plan<K> {
@@ -87,7 +57,22 @@ impl<K: Typed> Plan<K> {
         now: Timestamp,
     ) -> Self {
         let (draft, conditions, writes, kept, prunable, events, requeue) = Default::default();
-        Self { declared, cached, object, draft, conditions, now, writes, kept, prunable, events, requeue }
+        let (no_op_applies, earlier_no_op_applies) = Default::default();
+        Self {
+            declared,
+            cached,
+            object,
+            draft,
+            conditions,
+            now,
+            writes,
+            kept,
+            prunable,
+            no_op_applies,
+            earlier_no_op_applies,
+            events,
+            requeue,
+        }
     }
 
     /// When the reconcile began. Use this and not the clock, so that a test can set it.
@@ -95,7 +80,7 @@ impl<K: Typed> Plan<K> {
         self.now
     }
 
-    /// The cached object of that name, in this object's namespace or the cluster scope.
+    /// The cached object of that name, in this object's namespace or the cluster scope, as [`CacheReader::get`] gives it.
     pub fn get<T: Typed>(&self, name: &str) -> Result<Option<Arc<T>>, Error> {
         self.view().get(&self.cached.meta.namespace, name)
     }
@@ -114,11 +99,14 @@ impl<K: Typed> Plan<K> {
         let mut edited = object.clone();
         edit(&mut edited);
         let (old, mut new) = (serde_json::to_value(object)?, serde_json::to_value(edited)?);
+        if old != new {
+            normalise(&Resource::of::<T>(), &mut new);
+        }
         if old == new {
             return Ok(());
         }
         let read = meta_of(object)?;
-        let cached = self.view().cache::<T>()?.get(&read.namespace, &read.name);
+        let cached = self.view().whole_cache::<T>(&read.namespace)?.get(&read.namespace, &read.name);
         let mut stored = cached.map_or_else(|| Ok(old.clone()), |it| it.json())?;
         // If the cache has moved on, the write must conflict.
         stored["metadata"]["resourceVersion"] = old["metadata"]["resourceVersion"].clone();
@@ -162,7 +150,7 @@ impl<K: Typed> Plan<K> {
         self.requeue = Some(self.requeue.map_or(delay, |earlier| earlier.min(delay)));
     }
 
-    fn check<T: Typed>(&self, verb: Verb) -> Result<(), Error> {
+    pub(super) fn check<T: Typed>(&self, verb: Verb) -> Result<(), Error> {
         let is_declared = self.declared.verbs.contains(&(TypeId::of::<T>(), verb));
         if is_declared { Ok(()) } else { Err(undeclared::<T>("requires", &format!("&[{verb:?}]"))) }
     }

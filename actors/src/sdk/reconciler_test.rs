@@ -10,24 +10,28 @@ use serde_json::{Value, json};
 
 use super::cache_reader::{CachedJson, undeclared};
 use super::controller::{PlannedReconcile, ReconcilerController};
-use super::plan::{ObjectEdit, PlanWrite};
-use super::{FencingToken, Reconciler, Typed};
+use super::json::{drop_nulls, normalise};
+use super::ownership::{Link, OWNER};
+use super::write::{ChildWrite, ObjectEdit, PlanWrite};
+use super::{FencingToken, Plan, Reconciler, Typed, WriteFailure};
 use crate::cache::{CachedObject, UntypedChange};
 use crate::client::Event;
-use crate::object::{Key, Resource, apply_edit};
-use crate::runtime::{Error, Setup};
+use crate::object::{Key, Resource, apply_edit, decode};
+use crate::runtime::{Error, ReconcileRequest, Setup};
 
 /// A reconciler and a cache that the test fills, with no cluster.
 ///
 /// A reconcile leaves its writes in that cache, so the next one sees them, and a test can go on as the cluster
-/// would: [`edit`](Self::edit) a child's status, and plan again. Nothing is defaulted or validated. Its
-/// methods panic on misuse, as assertions do.
+/// would: [`edit`](Self::edit) a child's status, and plan again. A Secret's `stringData` and a built-in
+/// kind's quantities are stored as the API server would, but nothing is defaulted or validated. Its methods panic on misuse, as assertions do.
 pub struct ReconcilerTest<R: Reconciler> {
     controller: ReconcilerController<R>,
     setup: Setup,
     key: Key,
     now: Timestamp,
     objects: BTreeMap<Key, Value>,
+    /// What the next write to each of these objects fails with.
+    refusals: BTreeMap<Key, String>,
 }
 
 /// What one reconcile of a [`ReconcilerTest`] did.
@@ -35,7 +39,7 @@ pub struct ReconcilerTest<R: Reconciler> {
 #[non_exhaustive]
 pub struct Outcome {
     /// Each write, in order: `create Service default/web`, `update …`, `update the status of …`, `delete …`,
-    /// and `release …` when the finalizer is lifted.
+    /// `adopt …` when a child's owner or labels are corrected, and `release …` when the finalizer is lifted. One that failed is left out.
     pub writes: Vec<String>,
     /// The Events that the reconciler recorded.
     pub events: Vec<Event>,
@@ -51,10 +55,12 @@ impl<R: Reconciler> ReconcilerTest<R> {
     pub fn new(reconciler: R, mut object: R::Object) -> Self {
         let mut setup = Setup::new(Arc::default());
         let controller = ReconcilerController::new("trial", reconciler, &mut setup);
+        setup.finish("the reconciler").unwrap_or_else(|error| panic!("{error}"));
         let finalizers = &mut kube::Resource::meta_mut(&mut object).finalizers;
         controller.declared.finalizer.inspect(|it| finalizers.get_or_insert_default().push((*it).into()));
         let (key, now) = (Key::synthetic("", ""), Timestamp::UNIX_EPOCH);
-        let mut trial = Self { controller, setup, key, now, objects: BTreeMap::new() };
+        let mut trial =
+            Self { controller, setup, key, now, objects: BTreeMap::new(), refusals: BTreeMap::new() };
         trial.key = trial.put(&object).key;
         trial
     }
@@ -72,6 +78,12 @@ impl<R: Reconciler> ReconcilerTest<R> {
         let mut object = self.get::<T>(name).unwrap_or_else(|| panic!("no {} {name}", T::kind(&())));
         edit(&mut object);
         self.given(&object)
+    }
+
+    /// Makes the next write to the object of that name fail with `message`, as if the API server had refused it.
+    pub fn refuse<T: Typed>(&mut self, name: &str, message: &str) {
+        self.refusals
+            .insert(Key::new(&Resource::of::<T>(), &self.key.namespace, &name.into()), message.into());
     }
 
     /// Sets the time of later reconciles, which is 1970 at first.
@@ -102,29 +114,24 @@ impl<R: Reconciler> ReconcilerTest<R> {
 
     /// Runs a reconcile without `act`.
     pub fn plan(&mut self) -> Outcome {
-        let planned = self.controller.begin(&self.key, self.now);
-        self.finish(planned.map(|planned| planned.filter(|it| !it.plan.cached.meta.is_terminating())))
+        let mut sent = SentWrites::default();
+        match self.begin(&mut sent) {
+            Ok(Some(planned)) if !planned.plan.cached.meta.is_terminating() => self.finish(planned, sent),
+            other => Outcome { error: other.err(), ..Outcome::default() },
+        }
     }
 
     /// Runs a whole reconcile, in which `act` gets `epoch` as its fencing token.
     pub async fn reconcile(&mut self, epoch: u64) -> Outcome {
-        let planned = match self.controller.begin(&self.key, self.now) {
-            Ok(Some(PlannedReconcile { plan, result: Ok(()) })) => {
-                let planned_writes = plan.writes.len();
-                let mut planned =
-                    self.controller.act_or_cleanup(plan, FencingToken { epoch, held: None }).await;
-                if planned.result.is_err() {
-                    // In a cluster these were sent before the failure.
-                    let sent: Vec<_> =
-                        planned.plan.writes.drain(..planned_writes).map(|it| self.write(it)).collect();
-                    let outcome = self.finish(Ok(Some(planned)));
-                    return Outcome { writes: [sent, outcome.writes].concat(), ..outcome };
-                }
-                Ok(Some(planned))
-            }
-            other => other,
+        let mut sent = SentWrites::default();
+        let mut planned = match self.begin(&mut sent) {
+            Ok(Some(planned)) => planned,
+            other => return Outcome { error: other.err(), ..Outcome::default() },
         };
-        self.finish(planned)
+        if planned.result.is_ok() && sent.failures.is_empty() {
+            planned = self.controller.act_or_cleanup(planned.plan, FencingToken { epoch, held: None }).await;
+        }
+        self.finish(planned, sent)
     }
 
     /// Asks for the object's deletion, and runs a reconcile of `cleanup`.
@@ -137,58 +144,104 @@ impl<R: Reconciler> ReconcilerTest<R> {
         self.reconcile(epoch)
     }
 
-    fn finish(&mut self, planned: Result<Option<PlannedReconcile<R::Object>>, Error>) -> Outcome {
-        let PlannedReconcile { mut plan, mut result } = match planned {
-            Ok(Some(planned)) => planned,
-            other => return Outcome { error: other.err(), ..Outcome::default() },
+    /// Plans, and makes the writes that come before `act`.
+    fn begin(&mut self, sent: &mut SentWrites) -> Result<Option<PlannedReconcile<R::Object>>, Error> {
+        let Some(mut planned) = self.controller.begin(&ReconcileRequest::new(self.key.clone(), self.now))?
+        else {
+            return Ok(None);
         };
-        if result.is_ok() {
-            plan.plan_pruning();
-        } else {
-            plan.writes.clear();
+        if planned.result.is_ok() {
+            self.flush(&mut planned.plan, sent);
         }
-        match plan.plan_status(result.as_ref().err()) {
-            Ok(edit) => plan.writes.extend(edit.map(PlanWrite::ObjectEdit)),
-            Err(error) => result = Err(error),
-        }
-        let mut writes: Vec<_> = plan.writes.drain(..).map(|write| self.write(write)).collect();
-        writes.extend(plan.is_cleaned_up(result.as_ref().err()).then(|| format!("release {}", self.key)));
-        Outcome { writes, events: plan.events, requeue_after: plan.requeue, error: result.err() }
+        Ok(Some(planned))
     }
 
-    fn write(&mut self, write: PlanWrite) -> String {
-        let line = write.to_string();
+    fn finish(&mut self, mut planned: PlannedReconcile<R::Object>, mut sent: SentWrites) -> Outcome {
+        if planned.result.is_ok() {
+            planned.plan.plan_pruning();
+            self.flush(&mut planned.plan, &mut sent);
+        }
+        let PlannedReconcile { mut plan, mut result } =
+            self.controller.report_failures(planned, std::mem::take(&mut sent.failures))();
+        match plan.plan_status(result.as_ref().err()) {
+            Ok(edit) => plan.writes = Vec::from_iter(edit.map(PlanWrite::ObjectEdit)),
+            Err(error) => (plan.writes, result) = (Vec::new(), Err(error)),
+        }
+        self.flush(&mut plan, &mut sent);
+        let error = sent.failures.pop().map(|it| it.error).or(result.err());
+        sent.lines.extend(plan.is_cleaned_up(error.as_ref()).then(|| format!("release {}", self.key)));
+        Outcome { writes: sent.lines, events: plan.events, requeue_after: plan.requeue, error }
+    }
+
+    fn flush(&mut self, plan: &mut Plan<R::Object>, sent: &mut SentWrites) {
+        for write in std::mem::take(&mut plan.writes) {
+            let key = write.key();
+            if write.may_follow(&sent.failures) {
+                match self.write(write) {
+                    Ok(line) => sent.lines.push(line),
+                    Err(error) => sent.failures.push(WriteFailure { key, error }),
+                }
+            }
+        }
+    }
+
+    fn write(&mut self, write: PlanWrite) -> Result<String, Error> {
+        let (key, line) = (write.key(), write.to_string());
+        if let Some(message) = self.refusals.remove(&key) {
+            return Err(Error::new(format!("cannot {line}: {message}")));
+        }
+        let stored = self.objects.get(&key).cloned();
         match write {
-            PlanWrite::Apply { resource, key, mut body, .. } => {
+            PlanWrite::Child(child) => {
+                let ChildWrite { resource, read, mut body, ownership, .. } = *child;
+                // It exists, but lacks the labels of its cache.
+                if let (None, Some(hidden)) = (read, &stored)
+                    && let Some(link) =
+                        ownership.link(&decode::annotated_meta(&resource, &hidden.to_string(), &[OWNER])?)?
+                {
+                    return self.write(PlanWrite::Link(link));
+                }
                 body["metadata"]["namespace"] = json!((!key.namespace.is_empty()).then_some(&key.namespace));
-                if let Some(status) = self.objects.get(&key).and_then(|old| old.get("status")) {
+                if let Some(status) = stored.as_ref().and_then(|old| old.get("status")) {
                     body["status"] = status.clone();
                 }
                 self.store(resource, body);
             }
-            PlanWrite::ObjectEdit(ObjectEdit { read, stored, old, new, .. }) => {
-                let mut json = self.objects.get(&read.key()).cloned().unwrap_or(stored);
+            PlanWrite::Link(Link { child, patch, .. }) => {
+                let mut json = stored.unwrap_or_default();
+                let (metadata, patch) = (&mut json["metadata"], &patch["metadata"]);
+                metadata["ownerReferences"] = patch["ownerReferences"].clone();
+                for field in ["labels", "annotations"] {
+                    for (name, value) in patch[field].as_object().into_iter().flatten() {
+                        metadata[field][name] = value.clone();
+                    }
+                }
+                self.store(child.resource, json);
+            }
+            PlanWrite::ObjectEdit(ObjectEdit { read, stored: planned_from, old, new, .. }) => {
+                let mut json = stored.unwrap_or(planned_from);
                 apply_edit(&mut json, &old, &new);
                 self.store(read.resource, json);
             }
-            PlanWrite::Delete(read) => {
-                self.objects.remove(&read.key());
+            PlanWrite::Delete(read) | PlanWrite::Prune(read) => {
+                self.objects.remove(&key);
                 self.setup.reads.informers.get(&read.resource).inspect(|informer| informer.unseed(&read));
             }
         }
-        line
+        Ok(line)
     }
 
     #[track_caller]
     fn put<T: Typed>(&mut self, object: &T) -> PutResult {
-        assert!(self.controller.declared.view.cache::<T>().is_ok(), "{}", undeclared::<T>("reads", ""));
+        assert!(self.setup.reads.get(&Resource::of::<T>()).is_some(), "{}", undeclared::<T>("reads", ""));
         let json = serde_json::to_value(object).expect("the object makes JSON");
         CachedJson::<T>::from_json(&json).expect("the object has a name");
         self.store(Resource::of::<T>(), json)
     }
 
-    /// Does the little that an API server must: gives a namespace, a UID and a generation.
+    /// Does the little that an API server must: normalises, and gives a namespace, a UID and a generation.
     fn store(&mut self, resource: Resource, mut json: Value) -> PutResult {
+        normalise(&resource, &mut json);
         let text = |field: &str| json["metadata"][field].as_str();
         let key = Key::new(
             &resource,
@@ -207,13 +260,13 @@ impl<R: Reconciler> ReconcilerTest<R> {
         if resource.is_namespaced() {
             metadata["namespace"] = key.namespace.as_str().into();
         }
-        super::json::drop_nulls(metadata);
+        drop_nulls(metadata);
         let informer = self.setup.reads.informers.get(&resource).expect("a plan writes only declared kinds");
         let old: Option<CachedObject> = informer.store.read().get(&key.namespace, &key.name).cloned();
-        let new = informer.seed_json(&json.to_string()).expect("the object has valid metadata");
+        let new = informer.seed_within_scope(&json.to_string()).expect("the object has valid metadata");
         self.objects.insert(key.clone(), json);
 
-        let (change, mut keys) = (UntypedChange { old, new: Some(new) }, Vec::new());
+        let (change, mut keys) = (UntypedChange { old, new }, Vec::new());
         let watches = self
             .setup
             .mappings
@@ -222,6 +275,13 @@ impl<R: Reconciler> ReconcilerTest<R> {
         watches.for_each(|watch| (watch.map)(&change, &mut keys));
         PutResult { triggers: keys.contains(&self.key), key }
     }
+}
+
+/// The writes of one reconcile so far.
+#[derive(Default)]
+struct SentWrites {
+    lines: Vec<String>,
+    failures: Vec<WriteFailure>,
 }
 
 struct PutResult {

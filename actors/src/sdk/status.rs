@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use shoal_shard::Revision;
 
-use super::plan::ObjectEdit;
+use super::write::ObjectEdit;
 use super::{Plan, Typed};
 use crate::object::{Meta, Uid};
 use crate::runtime::Error;

@@ -3,6 +3,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Pod, Secret};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::core::PartialObjectMeta;
 use kube::runtime::reflector::ObjectRef;
 use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
@@ -177,6 +178,206 @@ fn references_mappings_and_indexes_follow_changes() {
     assert!(!trial.given::<Secret>(&object(json!({"name": "a", "namespace": "other"}))));
     trial.edit("w", |it: &mut Widget| it.spec.parts = vec!["c".into()]);
     assert_eq!(triggers(&mut trial), [[false; 2], [true; 2]]);
+}
+
+/// Owns one ConfigMap, whose options are the parts.
+fn own_parts(widget: &Widget, plan: &mut Plan<Widget>) -> Result<(), Error> {
+    let options =
+        widget.spec.parts.iter().fold(ChildOptions::default(), |options, part| match part.as_str() {
+            "once" => options.create_once(),
+            "outlive" => options.outlive_owner(),
+            "adopt" => options.adopt(),
+            _ => options,
+        });
+    plan.own_with(ConfigMap { data: Some([("a".into(), "wanted".into())].into()), ..named("c") }, options)?;
+    plan.prune::<ConfigMap>()
+}
+
+#[test]
+fn an_existing_object_is_taken_only_if_it_is_ours_or_may_be_adopted() {
+    let reference = |uid, controller| json!([{"apiVersion": "example.com/v1", "kind": "Widget", "name": "w", "uid": uid, "controller": controller}]);
+    let (ours, earlier) = (reference("Widget default/w", true), reference("earlier", true));
+    let by_name =
+        |name: &str| json!({"annotations": {"shoal.dev/owner": format!("Widget.example.com/{name}")}});
+    // What is there and the options; then the writes, and whether it ends with a reference to the owner.
+    let cases = [
+        (json!({}), "", None),
+        (json!({}), "once outlive", None),
+        (json!({}), "adopt", Some(("adopt update", true))),
+        (json!({}), "adopt once", Some(("adopt", true))),
+        (json!({}), "adopt once outlive", Some(("adopt", false))),
+        (json!({"ownerReferences": reference("other", false)}), "adopt once", Some(("adopt", true))),
+        (json!({"ownerReferences": earlier}), "adopt", None),
+        (json!({"deletionTimestamp": "2020-01-01T00:00:00Z"}), "adopt", None),
+        (by_name("other"), "adopt outlive", None),
+        (by_name("w"), "once outlive", Some(("", false))),
+        (by_name("w"), "outlive", Some(("update", false))),
+        (by_name("w"), "once", Some(("adopt", true))),
+        (json!({"ownerReferences": ours}), "once", Some(("", true))),
+        (json!({"ownerReferences": ours}), "once outlive", Some(("adopt", false))),
+    ];
+    for (mut metadata, options, expected) in cases {
+        let mut trial = trial(|uses| _ = uses.owns::<ConfigMap>(), own_parts);
+        trial.edit("w", |it: &mut Widget| it.spec.parts = options.split(' ').map(Into::into).collect());
+        metadata["name"] = "c".into();
+        trial.given::<ConfigMap>(&object(metadata.clone()));
+        let Outcome { writes, error, .. } = trial.plan();
+        let verbs = Vec::from_iter(writes.iter().filter_map(|it| it.split(' ').next())).join(" ");
+        let child = trial.get::<ConfigMap>("c").unwrap();
+        let has_reference = child.owner_references().iter().any(|it| it.uid == "Widget default/w");
+        assert_eq!(error.is_none().then_some((&*verbs, has_reference)), expected, "{metadata} {options}");
+        assert_eq!(child.data.is_some(), verbs.contains("update"), "{metadata} {options}");
+        assert_eq!(trial.plan().writes, [""; 0], "{metadata} {options}");
+        assert!(expected.is_none() || trial.given(&child), "{metadata} {options}");
+    }
+}
+
+#[test]
+fn creating_once_takes_no_right_to_change() {
+    for (options, expected) in [
+        ("once", "`uses.owns::<ConfigMap>()`"),
+        ("", "`uses.owns::<ConfigMap>()`"),
+        ("once adopt", "Verb::PATCH"),
+    ] {
+        let mut trial = trial(|uses| _ = uses.creates::<ConfigMap>(), own_parts);
+        trial.edit("w", |it: &mut Widget| it.spec.parts = options.split(' ').map(Into::into).collect());
+        // With `once` alone, it is the pruning that is refused.
+        assert!(trial.plan().error.unwrap().to_string().contains(expected), "{options}");
+    }
+}
+
+#[tokio::test]
+async fn after_a_refused_write_only_children_and_the_status_follow() {
+    struct Refused;
+    impl Reconciler for Refused {
+        type Object = Widget;
+
+        fn declare(&self, uses: &mut Declarations<Widget>) {
+            uses.owns::<ConfigMap>().reads::<Pod>().requires::<Pod>(&[Verb::DELETE]).status();
+        }
+
+        fn plan(&self, widget: &Widget, plan: &mut Plan<Widget>) -> Result<(), Error> {
+            widget.spec.parts.iter().try_for_each(|part| plan.own(named::<ConfigMap>(part)).map(drop))?;
+            plan.get::<Pod>("old")?.map(|pod| plan.delete(&*pod)).transpose()?;
+            plan.condition("Applied", true, "Children", "");
+            plan.prune::<ConfigMap>()
+        }
+
+        fn write_failed(&self, _: &Widget, failure: &WriteFailure, plan: &mut Plan<Widget>) {
+            assert!(failure.is::<ConfigMap>() && !failure.is::<Pod>() && failure.name() == "b");
+            plan.condition("Applied", false, "Refused", failure.to_string());
+        }
+
+        async fn act(&self, _: &Widget, plan: &mut Plan<Widget>, _: FencingToken) -> Result<(), Error> {
+            plan.event(crate::client::Event::normal("Acted", ""));
+            Ok(())
+        }
+    }
+    let mut trial = ReconcilerTest::new(Refused, Widget::new("w", Spec { parts: vec!["a".into()] }));
+    trial.plan();
+    trial.given(&named::<Pod>("old"));
+    trial.edit("w", |it: &mut Widget| it.spec.parts = vec!["b".into(), "c".into()]);
+    trial.refuse::<ConfigMap>("b", "no");
+    let outcome = trial.reconcile(1).await;
+    assert_eq!(outcome.writes, ["create ConfigMap default/c", "update the status of Widget default/w"]);
+    assert!(outcome.events.is_empty() && !outcome.error.unwrap().is_terminal());
+    assert_eq!(trial.condition("Applied").unwrap().message, "cannot create ConfigMap default/b: no");
+    assert_eq!(trial.object().status.unwrap().observed_generation, 1);
+
+    let outcome = trial.reconcile(1).await;
+    assert_eq!(
+        outcome.writes[..3],
+        ["create ConfigMap default/b", "delete Pod default/old", "delete ConfigMap default/a"]
+    );
+    assert_eq!((outcome.events.len(), &*trial.condition("Applied").unwrap().status), (1, "True"));
+}
+
+#[test]
+fn a_read_beyond_the_limits_of_a_cache_is_an_error() {
+    let declare = |uses: &mut Declarations<Widget>| {
+        uses.owns::<ConfigMap>().only_in_namespace::<ConfigMap>("elsewhere");
+        uses.reads::<Pod>().only_with_label::<Pod>("app", "w");
+        uses.reads_metadata::<Secret>().requires::<PartialObjectMeta<Secret>>(&[Verb::UPDATE]);
+    };
+    let cases: [(Planner<Widget>, Option<&str>); 12] = [
+        (|_, plan| plan.get::<ConfigMap>("a").map(drop), Some("only those in namespace elsewhere")),
+        (|_, plan| plan.view().list::<ConfigMap>("default").map(drop), Some("only those in namespace")),
+        (|_, plan| plan.children::<ConfigMap>().map(drop), Some("only those in namespace")),
+        (|_, plan| plan.own(named::<ConfigMap>("a")).map(drop), Some("only those in namespace")),
+        (|_, plan| plan.view().get::<ConfigMap>("elsewhere", "a").map(|it| assert!(it.is_none())), None),
+        (|_, plan| plan.get::<Pod>("labelled").map(|it| assert!(it.is_some())), None),
+        (|_, plan| plan.get::<Pod>("plain").map(drop), Some("only those with the labels app=w")),
+        (|_, plan| plan.view().list::<Pod>("default").map(drop), Some("only those with the labels app=w")),
+        (
+            |_, plan| plan.view().select::<Pod>("default", &[("app", "w")]).map(|it| assert_eq!(it.len(), 1)),
+            None,
+        ),
+        (|_, plan| plan.get::<Secret>("s").map(drop), Some("lacks `uses.reads::<Secret>()`")),
+        (
+            |_, plan| {
+                plan.get::<PartialObjectMeta<Secret>>("s")
+                    .map(|it| assert_eq!(it.unwrap().annotations().len(), 1))
+            },
+            None,
+        ),
+        (
+            |_, plan| {
+                plan.update(&*plan.get::<PartialObjectMeta<Secret>>("s")?.unwrap(), |it| {
+                    it.annotations_mut().clear()
+                })
+            },
+            Some("only its metadata is cached"),
+        ),
+    ];
+    for (index, (plan, expected)) in cases.into_iter().enumerate() {
+        let mut trial = trial(declare, plan);
+        trial.given::<Pod>(&object(json!({"name": "labelled", "labels": {"app": "w"}})));
+        trial.given(&named::<Pod>("plain"));
+        let annotations =
+            json!({"kubectl.kubernetes.io/last-applied-configuration": "its data", "other": ""});
+        trial.given::<Secret>(&object(json!({"name": "s", "annotations": annotations})));
+        let error = trial.plan().error.map(|it| it.to_string());
+        assert_eq!(error.is_some(), expected.is_some(), "case {index}: {error:?}");
+        assert!(error.iter().zip(expected).all(|(error, expected)| error.contains(expected)), "{error:?}");
+    }
+}
+
+#[test]
+fn a_child_that_loses_the_label_of_its_cache_gets_it_back() {
+    let mut trial =
+        trial(|uses| _ = uses.owns::<ConfigMap>().only_with_label::<ConfigMap>("by", "us"), own_parts);
+    trial.plan();
+    assert!(trial.edit("c", |it: &mut ConfigMap| it.labels_mut().clear()));
+    assert_eq!(trial.plan().writes, ["adopt ConfigMap default/c"]);
+    assert_eq!(trial.plan().writes, [""; 0]);
+
+    trial.given(&named::<ConfigMap>("c"));
+    assert!(trial.plan().error.unwrap().to_string().contains("does not belong to"));
+}
+
+#[test]
+fn filters_hide_only_the_updates_that_nothing_waits_for() {
+    let declare = |uses: &mut Declarations<Widget>| {
+        uses.owns::<ConfigMap>().triggers_on_generation::<Widget>();
+        uses.triggers_on(|widget: &Widget| widget.labels().get("paused").cloned());
+        uses.triggers_on(|map: &ConfigMap| map.data.clone());
+    };
+    let mut trial = trial(declare, own_parts);
+    trial.plan();
+    type Edit = fn(&mut Widget);
+    let edits: [(Edit, bool); 5] = [
+        (|it| _ = it.labels_mut().insert("other".into(), "x".into()), false),
+        (|it| it.status = Some(Status::default()), false),
+        (|it| _ = it.labels_mut().insert("paused".into(), "x".into()), true),
+        (|it| it.spec.parts.clear(), true),
+        (|it| it.finalizers_mut().push("x".into()), true),
+    ];
+    for (index, (edit, expected)) in edits.into_iter().enumerate() {
+        assert_eq!(trial.edit("w", edit), expected, "edit {index}");
+    }
+    assert!(!trial.edit("c", |it: &mut ConfigMap| it.immutable = Some(false)));
+    assert!(trial.edit("c", |it: &mut ConfigMap| it.data = None));
+    assert!(trial.edit("c", |it: &mut ConfigMap| it.owner_references_mut().clear()));
 }
 
 #[test]

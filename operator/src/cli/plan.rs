@@ -12,13 +12,15 @@ use super::object::ObjectArgs;
 use super::output::{OutputFormat, plain};
 use crate::config::kubeconfig::ClusterFlags;
 use crate::diagnosis::count;
-use crate::plan::{self, Change, Entry, Model, Prediction, WarningType};
+use crate::plan::{self, Change, Entry, OperatorModel, Prediction, WarningType};
 
 /// The exit code for a warning that `--fail-on` names.
 const WARNED: u8 = 3;
 /// How many objects of each list are printed for people.
 const SHOWN_ENTRIES: usize = 40;
 const UNKNOWABLE: &str = "It cannot know whether new pods find a node, whether their images start, or what autoscalers and other operators will do.";
+const UNKNOWABLE_OF_OPERATOR: &str =
+    "Nor does it show this operator's work outside the cluster, or what depends on that.";
 
 /// The arguments of `plan`.
 #[derive(clap::Args)]
@@ -86,7 +88,17 @@ impl PlanArgs {
     }
 
     /// Prints the prediction.
-    pub async fn run(self, model: Model) -> Result<ExitCode> {
+    pub async fn run(self) -> Result<ExitCode> {
+        self.run_with(OperatorModel::default()).await
+    }
+
+    /// The same, for a cluster in which an operator runs too.
+    pub(crate) async fn run_with(self, model: OperatorModel) -> Result<ExitCode> {
+        let unknowable = if model.controllers.is_empty() {
+            UNKNOWABLE.into()
+        } else {
+            format!("{UNKNOWABLE} {UNKNOWABLE_OF_OPERATOR}")
+        };
         let namespace = self.namespace.filter(|it| !it.is_empty());
         let change = match (self.action, &self.files[..]) {
             (None, []) => bail!("give -f FILE, or one of the commands delete and drain"),
@@ -113,7 +125,7 @@ impl PlanArgs {
         // An error may quote a file or a webhook.
         let prediction = plan::predict(self.target.config().await?, change, model, self.max_steps).await;
         let prediction = prediction.map_err(|error| anyhow::Error::msg(plain(&format!("{error:#}"))))?;
-        self.output.print(&prediction, text)?;
+        self.output.print(&prediction, |prediction| text(prediction, &unknowable))?;
         let is_warned = prediction.warnings.iter().any(|warning| self.fail_on.contains(&warning.kind));
         let is_unsure = self.fail_if_partial && !prediction.partial.is_empty();
         Ok(if is_warned || is_unsure { WARNED.into() } else { ExitCode::SUCCESS })
@@ -144,7 +156,7 @@ fn read_all(paths: &[PathBuf], is_recursive: bool) -> Result<Vec<Document>> {
     Ok(documents)
 }
 
-fn text(prediction: &Prediction) -> String {
+fn text(prediction: &Prediction, unknowable: &str) -> String {
     let mut sections = Vec::new();
     let mut section = |title: &str, lines: Vec<String>| {
         let body = String::from_iter(lines.iter().map(|line| format!("\n  {}", plain(line))));
@@ -167,7 +179,7 @@ fn text(prediction: &Prediction) -> String {
     if sections.is_empty() {
         return "Nothing would change.".into();
     }
-    sections.push(UNKNOWABLE.into());
+    sections.push(unknowable.into());
     sections.join("\n\n")
 }
 

@@ -34,10 +34,10 @@ pub struct ReplicaFlags {
     identity: Option<Identity>,
     /// Where to serve peers, the admin API and the live page
     #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:10270")]
-    grpc_bind: SocketAddr,
+    pub(crate) grpc_bind: SocketAddr,
     /// Where to serve /healthz, /readyz and /metrics
     #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:10271")]
-    http_bind: SocketAddr,
+    pub(crate) http_bind: SocketAddr,
     /// The IP, or IP:PORT, at which peers reach this replica [default: from --grpc-bind, or the address that
     /// routes to the API server]
     #[arg(long, value_name = "ADDR")]
@@ -60,7 +60,7 @@ pub struct ReplicaFlags {
     /// Plan everything and log each write that would follow, but write nothing and join no ring
     #[arg(long, value_name = "BOOL", default_value_t = false, default_missing_value = "true")]
     #[arg(num_args = 0..=1, action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
-    shadow: bool,
+    pub(crate) shadow: bool,
     /// What to log, and how.
     #[command(flatten)]
     pub logs: LogFlags,

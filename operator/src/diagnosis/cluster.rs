@@ -42,7 +42,7 @@ pub struct Cluster {
 pub enum Presence {
     Found(Box<Examined>),
     Missing,
-    /// No current cache holds its kind.
+    /// No current cache would hold it.
     Unknown,
 }
 
@@ -100,9 +100,10 @@ impl Cluster {
     }
 
     pub(super) fn get(&self, key: &Key) -> Presence {
-        match self.caches.kind(&key.group, &key.kind).map(|cache| cache.get(&key.namespace, &key.name)) {
-            Some(Some(object)) => Presence::Found(Box::new(object.into())),
-            Some(None) => Presence::Missing,
+        let Some(cache) = self.caches.kind(&key.group, &key.kind) else { return Presence::Unknown };
+        match cache.get(&key.namespace, &key.name) {
+            Some(object) => Presence::Found(Box::new(object.into())),
+            None if cache.covers(&key.namespace) => Presence::Missing,
             None => Presence::Unknown,
         }
     }
@@ -112,14 +113,14 @@ impl Cluster {
         self.caches.kind(group, kind).map(|cache| cache.in_namespace(namespace)).unwrap_or_default()
     }
 
-    /// Those whose labels match; `None` if their cache is not current.
+    /// Those whose labels match; `None` if their cache is not current, or may lack some.
     pub fn select(
         &self,
         (group, kind): GroupKind,
         namespace: &Namespace,
         selector: &Selector,
     ) -> Option<Vec<InspectedObject>> {
-        Some(self.caches.kind(group, kind)?.select(namespace, selector))
+        Some(self.caches.kind(group, kind).filter(|it| it.covers(namespace))?.select(namespace, selector))
     }
 
     /// The objects of a kind that `owner` manages.

@@ -97,6 +97,7 @@ pub fn any(object: &Examined, cluster: &Cluster, diagnosis: &mut Diagnosis) {
                     .health_after(condition.last_transition_time.unwrap_or(meta.created), LONG_OVERDUE);
                 diagnosis
                     .wait(health, format!("its condition {kind} to hold ({})", said()))
+                    .on(keys(&cluster.dependents(meta)))
                     .detailed_by(ANY_WARNING);
             }
             (kind @ ("Failed" | "Degraded" | "Stalled" | "Denied"), "True") => {

@@ -6,6 +6,7 @@
 use serde_json::{Value, json};
 use shoal_actors::inspect::InspectedObject;
 use shoal_actors::{Key, Namespace, Resource};
+use shoal_controllers::charge_quota;
 
 use super::Forecast;
 use super::remote::{Scope, Write, is_unauthorized};
@@ -141,8 +142,7 @@ impl Forecast {
         };
         let is_replaced = named_after("failed quota: ").is_some_and(is_edited);
         let is_full = named_after("exceeded quota: ").is_some();
-        self.charge_quota.is_some()
-            && (is_replaced || is_full && self.load(QUOTA, namespace, Scope::All).await)
+        is_replaced || is_full && self.load(QUOTA, namespace, Scope::All).await
     }
 
     /// The quotas of an object's namespace as they would be after its change, each with its refusal of that, if any.
@@ -153,15 +153,14 @@ impl Forecast {
     ) -> Vec<(Key, Value, Option<String>)> {
         let namespace =
             change.iter().flatten().map(|it| text(&it["metadata"]["namespace"])).next().unwrap_or_default();
-        let Some(charge) = self.charge_quota.filter(|_| !namespace.is_empty() && resource.kind() != "Lease")
-        else {
+        if namespace.is_empty() || resource.kind() == "Lease" {
             return Vec::new();
-        };
+        }
         self.load(QUOTA, namespace, Scope::All).await;
         let (namespace, version) = (namespace.into(), self.simulation.version());
         let charged = self.snapshot.list(QUOTA, &namespace).map(|quota| {
             let mut json = snapshot::json(quota);
-            let refusal = charge(&mut json, resource, change, version);
+            let refusal = charge_quota(&mut json, resource, change, version);
             (quota.meta().key(), json["status"].take(), refusal)
         });
         charged.collect()
@@ -241,8 +240,7 @@ impl Forecast {
 
     /// Puts the limits of a quota in force, and counts the usage anew if it has limits that were not counted before.
     pub(super) async fn enforce(&mut self, key: &Key) {
-        let (Some(charge), Some(mut quota)) = (self.charge_quota, self.snapshot.get(key).map(snapshot::json))
-        else {
+        let Some(mut quota) = self.snapshot.get(key).map(snapshot::json) else {
             return;
         };
         let names = Vec::from_iter(
@@ -261,7 +259,7 @@ impl Forecast {
                 let kind = (resource.group().as_str(), resource.kind().as_str());
                 self.load(kind, &key.namespace, Scope::All).await;
                 for object in self.snapshot.list(kind, &key.namespace).map(snapshot::json) {
-                    charge(&mut quota, &resource, [None, Some(&object)], self.simulation.version());
+                    charge_quota(&mut quota, &resource, [None, Some(&object)], self.simulation.version());
                 }
             }
         }

@@ -132,7 +132,7 @@ impl Forecast {
             return (None, Ok(body.clone()));
         }
         if self.is_new(&snapshot::key(NAMESPACE, "", &key.namespace)) {
-            return (None, self.dry_run_elsewhere(input).await);
+            return (None, self.dry_run_elsewhere(resource, key, body).await);
         }
         let query = Query {
             resource: resource.clone(),
@@ -170,16 +170,14 @@ impl Forecast {
     }
 
     /// Gets the defaults for an object whose namespace does not exist yet, from a dry run in the caller's own.
-    async fn dry_run_elsewhere(&self, Input { resource, key, body, .. }: &Input) -> Result<Value, Value> {
+    pub(super) async fn dry_run_elsewhere(
+        &self,
+        resource: &Resource,
+        key: &Key,
+        body: &Value,
+    ) -> Result<Value, Value> {
         let elsewhere = self.remote.default_namespace();
-        let mut answer = self.remote.dry_run(resource, elsewhere, Write::Create(body)).await;
-        if answer.as_ref().is_err_and(|status| status["reason"] == "AlreadyExists") {
-            let mut renamed = body.clone();
-            (renamed["metadata"]["name"], renamed["metadata"]["generateName"]) =
-                (Value::Null, "plan-".into());
-            answer = self.remote.dry_run(resource, elsewhere, Write::Create(&renamed)).await;
-        }
-        let mut stored = answer.or_else(|status| {
+        self.remote.dry_run_as_new(resource, elsewhere, body).await.or_else(|status| {
             // Only what is wrong with the object itself would be wrong in its own namespace too.
             if status["code"] == 422 || status["reason"] == "BadRequest" {
                 return Err(status);
@@ -193,10 +191,7 @@ impl Forecast {
                 "cannot get the defaults of {key} from a dry run in namespace {elsewhere}: {why}"
             ));
             Ok(body.clone())
-        })?;
-        (stored["metadata"]["name"], stored["metadata"]["generateName"]) =
-            (key.name.as_str().into(), Value::Null);
-        Ok(stored)
+        })
     }
 
     /// Says whether that changes an object that exists.
@@ -206,11 +201,15 @@ impl Forecast {
         (live, answer): DryRun,
     ) -> Result<bool> {
         let refused = |status: Value| anyhow!("{}", without_quoted_objects(text(&status["message"])));
-        let mut new = answer.map_err(refused)?;
+        let resource = &self.operators_version(resource);
+        let convert = |object| self.convert(object, resource).map_err(anyhow::Error::msg);
+        let (mut new, live) = (convert(answer.map_err(refused)?)?, live.map(convert).transpose()?);
+        let is_read = self.simulation.operator().of_kind(&key.group, &key.kind).is_some();
+        let kept = |object| if is_read { object } else { without_data(key, object) };
         new["metadata"]["namespace"] = key.namespace.as_str().into();
         let is_update = live.is_some();
         match live {
-            None => drop(self.add(resource, without_data(key, new)).await.map_err(refused)?),
+            None => drop(self.add(resource, kept(new)).await.map_err(refused)?),
             Some(live) => {
                 let is_same = |field| live["metadata"][field] == new["metadata"][field];
                 if has_same_content(&live, &new)
@@ -218,12 +217,12 @@ impl Forecast {
                 {
                     return Ok(false);
                 }
-                self.insert(resource, &without_data(key, live.clone()).to_string());
+                self.insert(resource, &kept(live.clone()).to_string());
                 let Some(stored) = self.snapshot.get(key).cloned() else {
                     bail!("the API server's answer is no object")
                 };
                 self.check_quotas(resource, Some(&live), &new).await.map_err(refused)?;
-                self.update(&stored, without_data(key, new)).await;
+                self.update(&stored, kept(new)).await;
             }
         }
         if kind_of(key) == QUOTA {
@@ -233,7 +232,7 @@ impl Forecast {
     }
 }
 
-/// No controller that runs here reads the data of a Secret or a ConfigMap, so it is not kept.
+/// No built-in controller reads the data of a Secret or a ConfigMap, so it is not kept.
 fn without_data(key: &Key, object: Value) -> Value {
     if !matches!(kind_of(key), ("", "Secret" | "ConfigMap")) {
         return object;

@@ -11,6 +11,7 @@ mod change;
 mod drain;
 mod merge;
 mod nodes;
+mod operator;
 mod prediction;
 mod reach;
 mod redact;
@@ -28,33 +29,23 @@ use std::rc::Rc;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use shoal_actors::inspect::{Simulation, Task};
-use shoal_actors::{ControllerDefinition, Key, KubernetesVersion, Resource};
+use shoal_actors::{Key, Resource};
 
 pub use self::change::Change;
 use self::drain::Drain;
+pub use self::operator::OperatorModel;
 pub use self::prediction::{Entry, Prediction, WarningType};
 use self::remote::Remote;
 use self::snapshot::Snapshot;
 use self::traffic::Traffic;
 use self::workloads::Availability;
 
-/// See `shoal_controllers::charge_quota`.
-pub type ChargeQuota = fn(&mut Value, &Resource, [Option<&Value>; 2], KubernetesVersion) -> Option<String>;
-
-/// The logic that a program has for what happens in a cluster.
-pub struct Model {
-    /// The controllers to run.
-    pub controllers: Vec<ControllerDefinition>,
-    /// Without this, only the API server's dry runs show what quotas refuse.
-    pub charge_quota: Option<ChargeQuota>,
-}
-
 /// A cluster as it would be.
 struct Forecast {
     simulation: Rc<Simulation>,
     remote: Remote,
     snapshot: Snapshot,
-    charge_quota: Option<ChargeQuota>,
+    operator: OperatorModel,
     /// Reconciles and writes together.
     steps: usize,
     max_steps: usize,
@@ -80,16 +71,22 @@ struct Forecast {
 pub async fn predict(
     config: kube::Config,
     change: Change,
-    model: Model,
+    mut operator: OperatorModel,
     max_steps: usize,
 ) -> Result<Prediction> {
     let remote = Remote::new(config.clone())?;
-    let simulation = Simulation::new(config, model.controllers).await.map_err(|error| anyhow!("{error}"));
+    let simulation = Simulation::new(
+        config,
+        shoal_controllers::for_prediction(),
+        std::mem::take(&mut operator.controllers),
+    )
+    .await
+    .map_err(|error| anyhow!("{error}"));
     let mut forecast = Forecast {
         simulation: Rc::new(simulation.context("cannot ask the API server for its version and kinds")?),
         remote,
         snapshot: Snapshot::default(),
-        charge_quota: model.charge_quota,
+        operator,
         steps: 0,
         max_steps,
         reached: HashSet::new(),
@@ -102,6 +99,9 @@ pub async fn predict(
         traffic: Traffic::default(),
         availability: Availability::default(),
     };
+    for controller in forecast.simulation.left_out() {
+        forecast.remote.note_gap(format!("cannot run the controller {controller}, which has no dry run"));
+    }
     let mut prediction = Prediction { updates: forecast.make(change).await?, ..Prediction::default() };
     forecast.settle().await?;
     forecast.describe(&mut prediction).await;
@@ -142,8 +142,12 @@ impl Forecast {
 
     async fn reconcile(&mut self, task: Task) -> Result<()> {
         self.steps += 1;
-        self.reach(&task).await;
-        self.simulation.clone().reconcile(task, async |request| self.serve(request).await).await;
+        if task.is_operators {
+            self.reconcile_for_operator(task).await;
+        } else {
+            self.reach(&task).await;
+            self.simulation.clone().reconcile(task, async |request| self.serve(request).await).await;
+        }
         self.check()
     }
 

@@ -26,17 +26,24 @@ pub const CONCURRENCY: usize = 8;
 const MAX_GETS: usize = 16;
 
 impl Forecast {
-    /// The preferred version of a kind, if the API server has it.
+    /// The version in which the operator reads a kind, or else the preferred one. `None` if the API server lacks the kind.
     pub(super) fn resource(&self, (group, kind): (&str, &str)) -> Option<Resource> {
-        Some(self.simulation.discovery().versions(group, &kind.into()).first()?.resource.clone())
+        Some(
+            self.operators_version(
+                &self.simulation.discovery().versions(group, &kind.into()).first()?.resource,
+            ),
+        )
     }
 
     fn query(&self, resource: Resource, namespace: &str, scope: Scope) -> Query {
         let kind = (resource.group().as_str(), resource.kind().as_str());
-        // Their data is nobody's business here.
+        // Their data is no business of a built-in controller.
         let is_data = matches!(kind, ("", "Secret" | "ConfigMap"));
-        let is_whole = !is_data
-            && (self.simulation.has_view(&resource) || [snapshot::QUOTA, snapshot::CRD].contains(&kind));
+        let is_operators =
+            self.simulation.operator().of_kind(kind.0, kind.1).is_some_and(|it| !it.1.is_metadata_only);
+        let is_whole = is_operators
+            || !is_data
+                && (self.simulation.has_view(&resource) || [snapshot::QUOTA, snapshot::CRD].contains(&kind));
         Query {
             namespace: if resource.is_namespaced() { namespace.into() } else { String::new() },
             resource,
@@ -103,7 +110,7 @@ impl Forecast {
     }
 
     /// Reads what the plan of `task` looks up in its caches.
-    pub(super) async fn reach(&mut self, Task { controller, key }: &Task) {
+    pub(super) async fn reach(&mut self, Task { controller, key, .. }: &Task) {
         if controller.contains("volume-binder") {
             self.load_storage().await;
         }

@@ -49,6 +49,7 @@ pub struct Query {
 pub enum Write<'a> {
     Create(&'a Value),
     Patch { name: &'a str, content_type: &'static str, body: &'a Value },
+    Apply { name: &'a str, manager: &'a str, body: &'a Value },
     Delete { name: &'a str, options: &'a Value },
 }
 
@@ -147,17 +148,41 @@ impl Remote {
         namespace: &str,
         write: Write<'_>,
     ) -> Result<Value, Value> {
+        let mut query = "dryRun=All&fieldValidation=Strict".to_owned();
         let (method, name, content_type, mut body) = match write {
             Write::Create(body) => (Method::POST, "", JSON, body.clone()),
             Write::Patch { name, content_type, body } => (Method::PATCH, name, content_type, body.clone()),
+            Write::Apply { name, manager, body } => {
+                query += &format!("&force=true&fieldManager={}", escape(manager));
+                (Method::PATCH, name, "application/apply-patch+yaml", body.clone())
+            }
             Write::Delete { name, options } => (Method::DELETE, name, JSON, options.clone()),
         };
         // The API server takes the options of a deletion from its body, and then ignores the query.
         if method == Method::DELETE {
             body["dryRun"] = json!(["All"]);
         }
-        let uri = format!("{}?dryRun=All&fieldValidation=Strict", path(resource, namespace, name));
+        let uri = format!("{}?{query}", path(resource, namespace, name));
         self.send(method, uri, (CONTENT_TYPE, content_type), Some(&body)).await
+    }
+
+    /// The dry run of a creation, as if no object had that name yet.
+    pub async fn dry_run_as_new(
+        &self,
+        resource: &Resource,
+        namespace: &str,
+        body: &Value,
+    ) -> Result<Value, Value> {
+        let answer = self.dry_run(resource, namespace, Write::Create(body)).await;
+        if !answer.as_ref().is_err_and(|status| status["reason"] == "AlreadyExists") {
+            return answer;
+        }
+        let mut renamed = body.clone();
+        (renamed["metadata"]["name"], renamed["metadata"]["generateName"]) = (Value::Null, "plan-".into());
+        let mut stored = self.dry_run(resource, namespace, Write::Create(&renamed)).await?;
+        (stored["metadata"]["name"], stored["metadata"]["generateName"]) =
+            (body["metadata"]["name"].clone(), Value::Null);
+        Ok(stored)
     }
 
     pub fn note_gap(&self, gap: String) {

@@ -35,6 +35,7 @@ impl Forecast {
             field_selector,
             is_strategic,
             body,
+            ..
         } = request;
         let key = Key::new(&resource, &namespace, &name);
         if self.steps > self.max_steps {
@@ -120,19 +121,26 @@ impl Forecast {
         if !is_unique && self.fetch(&key).await.is_some() || self.snapshot.get(&key).is_some() {
             return Err(refusal(409, "AlreadyExists", &key, format!("{key} already exists")));
         }
+        self.check_namespace(&key)?;
+        object["metadata"]["namespace"] = key.namespace.as_str().into();
+        self.admit(resource, &key, &mut object).await?;
+        self.add(resource, object).await
+    }
+
+    /// Fails if the namespace of `key` takes no new objects.
+    pub(super) fn check_namespace(&self, key: &Key) -> Result<(), Value> {
+        let namespace = &key.namespace;
         if self
             .snapshot
             .get(&snapshot::key(NAMESPACE, "", namespace))
             .is_some_and(|it| it.meta().is_terminating())
         {
             let mut status =
-                refusal(403, "Forbidden", &key, format!("namespace {namespace} is being terminated"));
+                refusal(403, "Forbidden", key, format!("namespace {namespace} is being terminated"));
             status["details"]["causes"] = json!([{"reason": "NamespaceTerminating"}]);
             return Err(status);
         }
-        object["metadata"]["namespace"] = key.namespace.as_str().into();
-        self.admit(resource, &key, &mut object).await?;
-        self.add(resource, object).await
+        Ok(())
     }
 
     /// Stores a new object that has passed all admission but that of quotas.
@@ -216,6 +224,7 @@ impl Forecast {
             }
             self.load_claims(&object).await;
         }
+        self.load_around(&key).await;
         let is_held = !meta.finalizers.is_empty()
             || kind_of(&key) == NAMESPACE && !items(&new["spec"]["finalizers"]).is_empty();
         let is_gone = meta.is_terminating() && !is_held && meta.grace_seconds.unwrap_or(0) == 0;
@@ -236,6 +245,10 @@ impl Forecast {
         self.snapshot.put(object.clone());
         if let Err(error) = self.simulation.put(resource, &json, true) {
             self.remote.note_gap(format!("cannot make sense of {key}: {error}"));
+        }
+        // An operator's mapping may have looked into a namespace that had not been read.
+        if self.load_requested().await {
+            self.simulation.queue(meta);
         }
         if [POD, CLAIM, VOLUME, CRD, SERVICE].contains(&kind_of(&key)) {
             self.unsettled.insert(key);

@@ -57,7 +57,10 @@ impl Forecast {
                 || [POD, CLAIM].contains(&kind_of(key)) && is_remade(*old, new)
         });
         let blocked_drain = self.drain.iter().filter(|drain| !drain.pods.is_empty()).map(|drain| &drain.node);
-        let failed = failures.iter().map(|(task, _)| &task.key).filter(|key| keeps_pods(key));
+        let failed = failures
+            .iter()
+            .filter(|(task, _)| task.is_operators || keeps_pods(&task.key))
+            .map(|(task, _)| &task.key);
         let subjects =
             BTreeSet::from_iter(judged.map(|(key, ..)| key).chain(failed).chain(blocked_drain.clone()));
 

@@ -1,56 +1,36 @@
 //! [`Operator`]: makes a program of a user's controllers.
 
-mod rbac;
+mod command_line;
+mod commands;
+mod manifests;
 
-use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
-use std::num::NonZeroUsize;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail, ensure};
-use clap::{Args, FromArgMatches, Subcommand};
+use anyhow::{Result, ensure};
+use clap::Args;
+use futures::future::OptionFuture;
 use kube::CustomResourceExt;
 use serde_json::Value;
-use shoal_actors::sdk::Reconciler;
-use shoal_actors::{ControllerDefinition, Options, RingId, Runtime, RuntimeError};
+use shoal_actors::sdk::{Reconciler, Typed};
+use shoal_actors::{ControllerDefinition, Error, Options, RingId, Runtime};
 
-use crate::cli::ReplicaFlags;
-use crate::cli::stop_requested;
-use crate::cli::{AdminCommand, CompletionsArgs, subcommand_first};
+use self::commands::with_rbac_advice;
+use self::manifests::{Installation, yaml};
+use crate::config::kubeconfig;
+use crate::webhook::{self, AdmissionWebhook, Webhooks};
 
 /// A program that runs controllers on a ring of its own. It never holds kube-controller-manager's Lease.
 ///
-/// Its commands are `run`, `crds`, `rbac`, and those with which `shoal` looks into a ring.
+/// Its commands are `run`, `manifests`, `crds`, `rbac`, `plan`, and those with which `shoal` looks into a ring.
 #[must_use]
 pub struct Operator {
     name: &'static str,
     namespace: &'static str,
+    version: &'static str,
     crds: Vec<Value>,
     controllers: Vec<ControllerDefinition>,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Run one replica
-    Run(Box<RunArgs>),
-    /// Print the CustomResourceDefinitions
-    Crds,
-    /// Print the ServiceAccount, roles and bindings that the replicas need
-    Rbac(rbac::Args),
-    #[command(flatten)]
-    Admin(Box<AdminCommand>),
-    /// Print a script that completes commands and flags in a shell
-    Completions(CompletionsArgs),
-}
-
-#[derive(Args)]
-#[command(args_override_self = true)]
-struct RunArgs {
-    #[command(flatten)]
-    replica: ReplicaFlags,
-    /// How many objects each controller reconciles at once in this replica [default: what it declares, or 16]
-    #[arg(long, value_name = "COUNT")]
-    workers: Option<NonZeroUsize>,
+    webhooks: Webhooks,
 }
 
 #[derive(Args)]
@@ -62,12 +42,57 @@ impl Operator {
     /// The ring's Leases are in `namespace`, where the operator may write every Lease: give it one of its own.
     /// `--ring` and `--ring-namespace` override the two.
     pub fn new(name: &'static str, namespace: &'static str) -> Self {
-        Self { name, namespace, crds: Vec::new(), controllers: Vec::new() }
+        Self {
+            name,
+            namespace,
+            version: "",
+            crds: Vec::new(),
+            controllers: Vec::new(),
+            webhooks: Webhooks::default(),
+        }
     }
 
-    /// Adds the definition of `K` to those that the `crds` command prints.
+    /// What `--version` prints beside shoal's version, usually `env!("CARGO_PKG_VERSION")`.
+    pub fn version(self, version: &'static str) -> Self {
+        Self { version, ..self }
+    }
+
+    /// Adds the definition of `K` to those that the `crds` command prints. Several versions of one kind make one
+    /// definition, and **the one that is added first is stored**.
     pub fn crd<K: CustomResourceExt>(mut self) -> Self {
         self.crds.push(serde_json::json!(K::crd()));
+        self
+    }
+
+    /// Has a webhook convert between two versions of a kind. Each function must pass `metadata` on, and may keep what
+    /// the other version has no field for in an annotation. Further versions are reached by way of those in between.
+    ///
+    /// A failure fails each list that holds the object, so refuse what cannot be converted with a [validator](Self::validator).
+    pub fn conversion<A: Typed, B: Typed>(
+        mut self,
+        forth: impl Fn(A) -> Result<B, Error> + Send + Sync + 'static,
+        back: impl Fn(B) -> Result<A, Error> + Send + Sync + 'static,
+    ) -> Self {
+        self.webhooks.conversions.add(forth);
+        self.webhooks.conversions.add(back);
+        self
+    }
+
+    /// Has a webhook fill in each `K` that is created or updated, in any of its versions. Fields that `K` does not know stay.
+    pub fn defaulter<K: Typed>(mut self, default: impl Fn(&mut K) + Send + Sync + 'static) -> Self {
+        self.webhooks.add(AdmissionWebhook::defaulting(default));
+        self
+    }
+
+    /// Has a webhook check each `K` that is created or updated, in any of its versions. `validate` also gets the object that an update
+    /// replaces, and the user gets its error.
+    ///
+    /// Like a defaulter, it is not asked about an update that changes only finalizers or owners.
+    pub fn validator<K: Typed>(
+        mut self,
+        validate: impl Fn(&K, Option<&K>) -> Result<(), Error> + Send + Sync + 'static,
+    ) -> Self {
+        self.webhooks.add(AdmissionWebhook::validating(validate));
         self
     }
 
@@ -88,7 +113,7 @@ impl Operator {
     }
 
     /// Like [`main`](Self::main), with flags of your own on `run` and `rbac`. `finish` gets them, inside the Tokio
-    /// runtime, and adds the controllers that depend on them.
+    /// runtime, and adds the controllers that depend on them. `manifests` and `plan` take them after `--`.
     pub fn main_with<Flags: Args>(self, finish: impl FnOnce(Self, Flags) -> Self) -> ExitCode {
         let result = || {
             ensure!(
@@ -102,7 +127,7 @@ impl Operator {
             result
         };
         match result() {
-            Ok(()) => ExitCode::SUCCESS,
+            Ok(code) => code,
             Err(error) => {
                 eprintln!("error: {error:#}");
                 ExitCode::FAILURE
@@ -110,112 +135,37 @@ impl Operator {
         }
     }
 
-    /// What `crds` and `rbac` print, as YAML for a test to apply.
+    /// What the command `manifests` prints without flags, as YAML for a test to apply.
     pub fn manifests(self) -> Result<String> {
-        let ring = RingId::new(self.name, self.namespace)?;
-        yaml(&[self.crds, rbac::objects(self.name, &ring, self.controllers)?].concat())
+        let installation = Installation::new(self.name, RingId::new(self.name, self.namespace)?);
+        yaml(&self.objects(&installation)?)
     }
 
     /// Runs one replica inside a test, until this future is dropped. It listens only on loopback, and has no
     /// probes and no admin API.
+    ///
+    /// A test's API server reaches no Service, so it has the webhooks called at its own address. Of several replicas, the one
+    /// that started last gets the calls.
     pub async fn serve(self, cluster: kube::Config) -> Result<()> {
         let (name, ring) = (self.name, RingId::new(self.name, self.namespace)?);
         self.check(&ring)?;
+        let mut serve_webhooks = None;
+        if !self.webhooks.is_empty() {
+            let (listener, client) =
+                (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, kubeconfig::client(cluster.clone())?);
+            let url = format!("https://{}", listener.local_addr()?);
+            serve_webhooks = Some(webhook::serve(self.webhooks, listener, client, ring.clone(), Some(url)));
+        }
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let address = listener.local_addr()?;
         let mut options =
             Options::new(cluster, format!("test-{}", address.port()).parse()?, listener, address);
         (options.ring, options.field_manager) = (ring, name.into());
-        let result = Runtime::new(options, self.controllers).run(std::future::pending()).await;
-        result.map_err(|error| with_rbac_advice(name, error.into()))
-    }
-
-    async fn run_command<Flags: Args>(self, finish: impl FnOnce(Self, Flags) -> Self) -> Result<()> {
-        let program = self.command_line::<Flags>();
-        let arguments = subcommand_first(&program, std::env::args_os());
-        let matches = program.get_matches_from(arguments);
-        let flags = || Flags::from_arg_matches(matches.subcommand().map_or(&matches, |(_, flags)| flags));
-        match Command::from_arg_matches(&matches)? {
-            Command::Run(run) => finish(self, flags()?).run(*run).await,
-            Command::Crds => print(&self.crds),
-            Command::Rbac(args) => {
-                let Self { name, controllers, .. } = finish(self, flags()?);
-                print(&rbac::objects(name, &args.ring()?, controllers)?)
+        tokio::select! {
+            result = Runtime::new(options, self.controllers).run(std::future::pending()) => {
+                result.map_err(|error| with_rbac_advice(name, error.into()))
             }
-            Command::Admin(command) => command.run(&[]).await,
-            Command::Completions(args) => args.print(self.command_line::<Flags>()),
+            Some(Err(error)) = OptionFuture::from(serve_webhooks) => Err(error),
         }
-    }
-
-    fn command_line<Flags: Args>(&self) -> clap::Command {
-        // clap takes a command's description from the doc comment of what was last added to it.
-        let with_flags = |command: clap::Command| {
-            let about = command.get_about().cloned().unwrap_or_default();
-            Flags::augment_args(command).about(about).long_about(None)
-        };
-        let own_ring = |flag: clap::Arg| match flag.get_long() {
-            Some("ring") => flag.default_value(self.name),
-            Some("ring-namespace") => flag.default_value(self.namespace),
-            _ => flag,
-        };
-        Command::augment_subcommands(clap::Command::new(self.name))
-            .about("A Kubernetes operator in which every replica works")
-            .subcommand_required(true)
-            .arg_required_else_help(true)
-            .mut_subcommands(|command| match command.get_name() {
-                "run" | "rbac" => with_flags(command).mut_args(own_ring),
-                _ => command.mut_args(own_ring),
-            })
-    }
-
-    async fn run(self, RunArgs { replica, workers }: RunArgs) -> Result<()> {
-        let (name, stop) = (self.name, stop_requested()?);
-        self.check(&replica.target.ring()?)?;
-        let limit = |definition: ControllerDefinition| {
-            if let Some(workers) = workers { definition.workers(workers.get()) } else { definition }
-        };
-        let controllers = self.controllers.into_iter().map(limit).collect();
-        let kube = replica.target.config().await;
-        let result =
-            replica.serve(kube, controllers, |options| options.field_manager = name.into(), None, stop).await;
-        result.map_err(|error| with_rbac_advice(name, error))
-    }
-
-    fn check(&self, ring: &RingId) -> Result<()> {
-        ensure!(!self.controllers.is_empty(), "there is no controller; add one with `Operator::reconciler`");
-        let mut names = std::collections::HashSet::new();
-        if let Some(twice) =
-            self.controllers.iter().map(ControllerDefinition::name).find(|it| !names.insert(*it))
-        {
-            bail!("two controllers are called {twice:?}; give each a name of its own");
-        }
-        check_ring(ring)
-    }
-}
-
-/// The runtime's own advice is about the flags of `shoal run`.
-fn with_rbac_advice(name: &str, error: anyhow::Error) -> anyhow::Error {
-    match error.downcast_ref() {
-        Some(RuntimeError::MissingPermissions { missing, .. }) => {
-            anyhow::anyhow!("not allowed to {}; apply what `{name} rbac` prints", missing.join(", "))
-        }
-        _ => error,
-    }
-}
-
-/// A ring runs only the controllers that all its members have, so joining shoal's would stop the cluster's.
-fn check_ring(ring: &RingId) -> Result<()> {
-    ensure!(*ring != RingId::default(), "the ring {ring} is shoal's own; choose another with --ring");
-    Ok(())
-}
-
-fn yaml(objects: &[Value]) -> Result<String> {
-    objects.iter().map(|object| Ok(format!("---\n{}", serde_saphyr::to_string(object)?))).collect()
-}
-
-fn print(objects: &[Value]) -> Result<()> {
-    match std::io::stdout().write_all(yaml(objects)?.as_bytes()) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
     }
 }

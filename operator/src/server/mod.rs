@@ -24,8 +24,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 use tower::Layer;
 
-use self::limiter::ConnectionLimiter;
-pub use self::limiter::ConnectionPermit;
+pub use self::limiter::{ConnectionLimiter, ConnectionPermit};
 
 /// How long a connection is served before a request on it has been allowed.
 const UNAUTHORIZED_TIMEOUT: Duration = Duration::from_secs(8);

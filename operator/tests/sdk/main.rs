@@ -17,10 +17,7 @@ fn main() -> ExitCode {
     if let Ok(operator) = std::env::var(ROLE) {
         return operators::main(&operator);
     }
-    // As in the usual harness, arguments choose tests by a part of their name.
-    let (flags, filters): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|it| it.starts_with('-'));
-    let chosen = filters.is_empty() || filters.iter().any(|it| "sdk".contains(it));
-    if chosen && !flags.iter().any(|it| it == "--list" || it == "--ignored") {
+    if shoal_harness::is_chosen("sdk") {
         test().expect("the SDK's test fails");
     }
     ExitCode::SUCCESS
@@ -37,26 +34,22 @@ async fn test() -> Result<()> {
 }
 
 async fn steps(cluster: &mut OperatorCluster) -> Result<()> {
-    let began = std::time::Instant::now();
-    macro_rules! step {
-        ($step:path) => {
-            $step(cluster).await?;
-            println!("test {} ... ok, at {:.1?}", stringify!($step), began.elapsed());
-        };
-    }
-    step!(each_operator_has_its_own_ring);
-    step!(reconciling::failing_objects_are_created);
-    step!(reconciling::children_follow_the_plan);
-    step!(reconciling::only_changes_and_timers_trigger);
-    step!(reconciling::a_finalizer_waits_for_cleanup);
-    step!(reconciling::the_adapter_runs_kube_runtime_code);
-    step!(reconciling::an_unserved_kind_is_not_acted_on);
-    step!(ownership::a_dry_run_does_nothing_outside);
-    step!(reconciling::a_failure_affects_only_its_key);
-    step!(ownership::a_frozen_owner_does_not_go_on);
-    step!(ownership::a_closed_gate_cancels);
-    step!(ownership::the_epoch_outlives_the_ring);
-    step!(the_printed_rbac_was_enough);
+    shoal_harness::steps!(
+        cluster,
+        each_operator_has_its_own_ring,
+        reconciling::failing_objects_are_created,
+        reconciling::children_follow_the_plan,
+        reconciling::only_changes_and_timers_trigger,
+        reconciling::a_finalizer_waits_for_cleanup,
+        reconciling::the_adapter_runs_kube_runtime_code,
+        reconciling::an_unserved_kind_is_not_acted_on,
+        ownership::a_dry_run_does_nothing_outside,
+        reconciling::a_failure_affects_only_its_key,
+        ownership::a_frozen_owner_does_not_go_on,
+        ownership::a_closed_gate_cancels,
+        ownership::the_epoch_outlives_the_ring,
+        the_printed_rbac_was_enough,
+    );
     Ok(())
 }
 

@@ -15,6 +15,7 @@ mod load;
 mod objects;
 mod replica;
 mod shards;
+mod steps;
 mod webhook;
 
 use std::time::Duration;
@@ -26,8 +27,10 @@ pub use crate::collector::{Collector, Otlp};
 pub use crate::fixtures::{daemon_set, deployment, pod_template, replica_set, stateful_set};
 pub use crate::objects::{Kind, name};
 pub use crate::replica::{
-    Replica, WriteOrigin, agent_field, optimised_shoal, shoal, shoal_at, shoal_with_file_limit,
+    Replica, WriteOrigin, agent_field, http_get, metric_sum, optimised_shoal, shoal, shoal_at,
+    shoal_with_file_limit,
 };
+pub use crate::steps::is_chosen;
 
 /// Waits until `check` succeeds. The limit is generous, as it bounds only a failure.
 pub async fn until<T>(what: &str, check: impl AsyncFnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {

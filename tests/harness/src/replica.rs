@@ -1,6 +1,7 @@
 //! One `shoal run` process.
 
 use std::ffi::OsStr;
+use std::net::SocketAddr;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -81,20 +82,12 @@ impl Replica {
 
     /// The status and body of a GET on its HTTP address.
     pub async fn http(&self, path: &str) -> Result<(u16, String)> {
-        let mut stream = TcpStream::connect(self.http.addr()).await?;
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
-        let mut answer = String::new();
-        stream.read_to_string(&mut answer).await?;
-        let (head, body) = answer.split_once("\r\n\r\n").context("no HTTP answer")?;
-        Ok((head.split(' ').nth(1).context("no HTTP status")?.parse()?, body.to_owned()))
+        http_get(self.http.addr(), path).await
     }
 
-    /// The sum of the series whose lines start with `prefix`, of which there must be one at least.
+    /// See [`metric_sum`].
     pub async fn metric(&self, prefix: &str) -> Result<f64> {
-        let (_, text) = self.http("/metrics").await?;
-        let series = text.lines().filter(|line| line.starts_with(prefix));
-        let values = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
-        values.reduce(|a, b| a + b).with_context(|| format!("no metric {prefix}"))
+        metric_sum(&self.http("/metrics").await?.1, prefix)
     }
 
     /// The highest value of the series of a metric that have all these labels, each written as `name="value"`.
@@ -105,6 +98,23 @@ impl Replica {
         let values = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
         values.reduce(f64::max).with_context(|| format!("{} has no {metric} with {labels:?}", self.identity))
     }
+}
+
+/// The status and body of a GET.
+pub async fn http_get(address: SocketAddr, path: &str) -> Result<(u16, String)> {
+    let mut stream = TcpStream::connect(address).await?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).await?;
+    let (head, body) = answer.split_once("\r\n\r\n").context("no HTTP answer")?;
+    Ok((head.split(' ').nth(1).context("no HTTP status")?.parse()?, body.to_owned()))
+}
+
+/// The sum of the series of `metrics` whose lines start with `prefix`, of which there must be one at least.
+pub fn metric_sum(metrics: &str, prefix: &str) -> Result<f64> {
+    let series = metrics.lines().filter(|line| line.starts_with(prefix));
+    let values = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
+    values.reduce(|a, b| a + b).with_context(|| format!("no metric {prefix}"))
 }
 
 /// The replica and grant under which a controller made a write, as its User-Agent tells.

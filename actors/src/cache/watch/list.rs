@@ -39,7 +39,7 @@ impl Reflector {
             });
             return Ok((ResourceVersion(revision.0.to_string()), true));
         }
-        let list = self.request().accepting(self.informer.representation);
+        let list = self.informer.list().accepting(self.informer.representation());
         let (mut pager, mut next) = (Pager::new(), String::new());
         loop {
             let (request, body) =

@@ -5,7 +5,7 @@
 
 use shoal_shard::Revision;
 
-use crate::api::{ApiServer, Pager, Representation, Request};
+use crate::api::{ApiServer, Pager, Representation};
 use crate::cache::Informer;
 use crate::object::decode::parse_revision;
 
@@ -13,7 +13,7 @@ use crate::object::decode::parse_revision;
 /// change meanwhile.
 pub(super) async fn confirm(informer: &Informer, api: &ApiServer) -> Option<Revision> {
     let resource = &informer.served();
-    let list = &Request::list(resource, &Default::default()).accepting(Representation::Metadata);
+    let list = &informer.list().accepting(Representation::Metadata);
     let (mut pager, mut next, mut counted) = (Pager::new(), String::new(), 0);
     loop {
         let (request, body) =

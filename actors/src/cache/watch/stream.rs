@@ -76,8 +76,8 @@ impl Reflector {
         version: &mut ResourceVersion,
         backoff: &mut WatchBackoff,
     ) -> Result<(), RequestError> {
-        let request = self.request().watch(&version.0, rand::random_range(300..600));
-        let request = request.accepting(self.informer.representation);
+        let request = self.informer.list().watch(&version.0, rand::random_range(300..600));
+        let request = request.accepting(self.informer.representation());
         let (framing, body) = self.api.open(&request).await?;
         self.note_success(backoff);
         let _open = WatchingGuard::new(&self.informer);

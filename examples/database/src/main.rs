@@ -1,0 +1,5 @@
+//! The `database` program.
+
+fn main() -> std::process::ExitCode {
+    database::operator().main()
+}
