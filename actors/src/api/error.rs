@@ -115,6 +115,11 @@ impl RequestError {
         matches!(self.failure, NotOwner | Conflict | AlreadyExists | NotFound | NamespaceTerminating)
     }
 
+    /// The same, fit to be shown in a status or an Event.
+    pub(crate) fn redacted(self) -> Self {
+        Self { message: super::without_quoted_objects(&self.message), ..self }
+    }
+
     pub(crate) fn may_have_applied(&self) -> bool {
         matches!(self.failure, Failure::ServerError | Failure::Unanswered)
     }

@@ -18,6 +18,7 @@ mod metadata_cache;
 mod observed_clock;
 mod read_set;
 mod scope;
+mod seed;
 mod store;
 mod sync_state;
 #[cfg(test)]

@@ -44,6 +44,8 @@ pub(crate) struct Simulator {
     pub requests: mpsc::UnboundedSender<Exchange>,
     /// How far the virtual clock is ahead of the real one.
     pub skipped: Mutex<SignedDuration>,
+    /// What the real controllers would do, and the simulation cannot.
+    pub gaps: Mutex<Vec<String>>,
 }
 
 impl Simulator {

@@ -26,6 +26,11 @@ impl Writer {
         self.live.context.simulator.is_some()
     }
 
+    /// Tells a simulation of work that it leaves out.
+    pub(crate) fn note_gap(&self, gap: String) {
+        self.live.context.simulator.as_ref().inspect(|simulator| simulator.gaps.lock().push(gap));
+    }
+
     /// A server-side apply to the version that was `read`. Without one, it can only create. Returns what was stored.
     pub(crate) async fn apply(
         &self,

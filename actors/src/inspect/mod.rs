@@ -13,10 +13,11 @@ pub use opentelemetry::TraceId;
 
 pub use self::caches::{Caches, InspectedObject, KindCache};
 pub use self::soft_state::SoftStateBatch;
+pub use crate::api::without_quoted_objects;
 pub use crate::cache::{CacheScope, Observation};
 pub use crate::client::{FieldChange, PlannedWrite, SimulatedRequest, SimulatedResponse};
 pub use crate::history::{Author, HistoryEntry};
-pub use crate::object::apply_edit;
+pub use crate::object::{apply_edit, drop_nulls};
 pub use crate::runtime::{
     DryRunReport, DryRunResult, KeyCounts, KeyDryRun, KeyFilter, KeyReport, KeyState, LastReconcile,
     OperatorCaches, Outlook, Rule, SharedMemory, Simulation, SkippedController, Task,

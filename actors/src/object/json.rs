@@ -41,6 +41,18 @@ pub fn apply_edit(stored: &mut Value, old: &Value, new: &Value) {
     }
 }
 
+/// Removes the fields that are null, which the API server does not store, and an apply would claim.
+pub fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
 /// Items of a list come without `apiVersion` and `kind`.
 pub(crate) fn set_type(json: &mut Value, resource: &Resource) {
     if let Some(object) = json.as_object_mut() {

@@ -28,8 +28,8 @@ use serde_json::Value;
 
 pub(crate) use self::index::IndexTerm;
 pub use self::index::{Index, Terms};
-pub use self::json::apply_edit;
 pub(crate) use self::json::set_type;
+pub use self::json::{apply_edit, drop_nulls};
 pub use self::key::Key;
 pub use self::labels::{Labels, Selector};
 pub use self::meta::{Meta, Owner};

@@ -65,7 +65,6 @@ pub struct Simulation {
     pub(crate) informers: Arc<Informers>,
     operator: OperatorCaches,
     contexts: Vec<Arc<ControllerContext>>,
-    left_out: Vec<&'static str>,
     discovery: Arc<Discovery>,
     version: KubernetesVersion,
     simulator: Arc<Simulator>,
@@ -94,7 +93,8 @@ impl Simulation {
                 .map_err(|error| failed(&error))?;
         let discovery = watcher.since(Instant::now()).await.map_err(|error| failed(&error))?;
         let (sender, requests) = mpsc::unbounded_channel();
-        let simulator = Arc::new(Simulator { requests: sender, skipped: Mutex::default() });
+        let simulator =
+            Arc::new(Simulator { requests: sender, skipped: Mutex::default(), gaps: Mutex::default() });
         let client = || GatedClient {
             api: api.clone(),
             token: None,
@@ -116,7 +116,11 @@ impl Simulation {
             simulator: Some(simulator.clone()),
         };
         // One that may act outside the cluster must not run.
-        let left_out = operators.iter().filter(|it| !it.supports_dry_run).map(|it| it.name()).collect();
+        let left_out = operators.iter().filter(|it| !it.supports_dry_run).map(|it| it.name());
+        simulator
+            .gaps
+            .lock()
+            .extend(left_out.map(|name| format!("cannot run the controller {name}, which has no dry run")));
         let (operator, mut contexts) = (OperatorCaches::default(), Vec::new());
         let changes = Arc::<Mutex<Vec<_>>>::default();
         for (definitions, caches, is_operators) in
@@ -139,7 +143,6 @@ impl Simulation {
             informers,
             operator,
             contexts,
-            left_out,
             discovery,
             version,
             simulator,
@@ -163,9 +166,9 @@ impl Simulation {
         &self.operator
     }
 
-    /// The operator's controllers that do not run, as they have no dry run.
-    pub fn left_out(&self) -> &[&'static str] {
-        &self.left_out
+    /// The work of the operator's controllers that has been left out so far.
+    pub fn gaps(&self) -> Vec<String> {
+        self.simulator.gaps.lock().clone()
     }
 
     /// The cluster's version.

@@ -6,17 +6,13 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::cache_reader::{typed, undeclared};
-use super::json::{drop_nulls, fingerprint, fingerprint_pair, is_secret, normalise, satisfies};
-use super::ownership::{OWNER, Ownership};
+use super::json::{fingerprint, fingerprint_pair, is_secret, normalise, satisfies};
+use super::ownership::{APPLIED, OWNER, Ownership, maker};
 use super::write::{ChildWrite, PlanWrite};
 use super::{ChildOptions, Plan, Typed};
 use crate::api::Verb;
-use crate::object::{Key, Namespace, Resource, set_type};
+use crate::object::{Key, Namespace, Resource, drop_nulls, set_type};
 use crate::runtime::Error;
-
-/// On each child: the controller's name, and a hash of what it last applied. The hash shows that a field is no
-/// longer wanted, which no comparison with the stored object could.
-pub(super) const APPLIED: &str = "shoal.dev/applied";
 
 /// A child as the cache shows it, before this reconcile's writes.
 #[derive(Debug)]
@@ -60,7 +56,13 @@ impl<K: Typed> Plan<K> {
         let key = self.child_key(&resource, &child)?;
         let cached = self.view().whole_cache::<T>(&key.namespace)?.at(&key);
         let (owner, may_patch) = (self.cached.meta.clone(), self.check::<T>(Verb::PATCH).is_ok());
-        let ownership = Ownership { owner, options, scope: self.view().scope::<T>()?, may_patch };
+        let ownership = Ownership {
+            controller: self.declared.name,
+            owner,
+            options,
+            scope: self.view().scope::<T>()?,
+            may_patch,
+        };
         let (body, applied) = self.body(&resource, &key, child, &ownership)?;
         let link = cached.as_ref().map(|it| ownership.link(&it.meta)).transpose()?.flatten();
         self.keep(&key)?;
@@ -102,8 +104,7 @@ impl<K: Typed> Plan<K> {
             return Ok(());
         }
         for child in self.view().controlled_by::<T>(&self.cached.meta)? {
-            let maker = child.meta.annotations.get(APPLIED).and_then(|applied| applied.rsplit_once(' '));
-            if maker.is_some_and(|(maker, _)| maker == self.declared.name) && !child.meta.is_terminating() {
+            if maker(&child.meta) == Some(self.declared.name) && !child.meta.is_terminating() {
                 self.prunable.push(child.meta.clone());
             }
         }

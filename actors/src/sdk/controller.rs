@@ -112,6 +112,9 @@ impl<R: Reconciler> ReconcilerController<R> {
             if executor.failures.is_empty() && (!is_dry_run || declared.supports_dry_run) {
                 let work = self.act_or_cleanup(planned.plan, FencingToken::of(writer.held()));
                 planned = supervise(writer.held(), declared.deadline, work).await?;
+            } else if read.is_terminating() {
+                let (name, kind) = (declared.name, read.resource.kind());
+                writer.note_gap(format!("cannot know what the controller {name} deletes in its cleanup of a {kind}, as that has no dry run"));
             }
         }
         if planned.result.is_ok() {

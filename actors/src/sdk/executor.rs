@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 
 use super::json::{fingerprint_pair, satisfies};
-use super::ownership::{Link, OWNER};
+use super::ownership::{ANNOTATIONS, Link};
 use super::write::{ChildWrite, ObjectEdit, PlanWrite};
 use super::{Plan, Typed, WriteFailure};
 use crate::api::{Failure, RequestError};
@@ -41,7 +41,7 @@ impl From<RequestError> for WriteError {
             NotOwner | Conflict | AlreadyExists | NotFound | Unanswered | Throttled | Unauthenticated => {
                 Self::Fatal(error)
             }
-            _ => Self::Refused(error.into()),
+            _ => Self::Refused(error.redacted().into()),
         }
     }
 }
@@ -78,11 +78,7 @@ impl<'a> PlanExecutor<'a> {
                 PlanWrite::Link(link) => self.link(link).await,
                 PlanWrite::ObjectEdit(edit) => self.edit(edit).await.map_err(WriteError::from),
                 PlanWrite::Delete(read) => delete(self.writer, &read, Deletion::default()).await,
-                // It may have been orphaned since it was read.
-                PlanWrite::Prune(read) => {
-                    delete(&self.because("no longer wants it"), &read, Deletion::default().if_unchanged())
-                        .await
-                }
+                PlanWrite::Prune(read) => self.prune(&read).await,
             };
             match sent {
                 Ok(()) => {}
@@ -138,7 +134,7 @@ impl<'a> PlanExecutor<'a> {
     /// The cache would never show an object that lacks its labels. If that is the child, it gets them, and the next plan
     /// sees it.
     async fn bring_into_scope(&mut self, child: &ChildWrite) -> Result<(), WriteError> {
-        let Some(found) = self.writer.live_metadata(&child.resource, &child.key, &[OWNER]).await? else {
+        let Some(found) = self.writer.live_metadata(&child.resource, &child.key, &ANNOTATIONS).await? else {
             return Ok(());
         };
         match child.ownership.link(&found).map_err(WriteError::Refused)? {
@@ -160,6 +156,21 @@ impl<'a> PlanExecutor<'a> {
             self.because("claims it as its child").patch(&child, Patch::merge(patch).if_unchanged()).await?;
         self.linked.insert(child.uid, linked);
         Ok(())
+    }
+
+    /// A child that has changed since it was read may have been orphaned. One that changes all the time must still go.
+    async fn prune(&self, read: &Meta) -> Result<(), WriteError> {
+        let writer = self.because("no longer wants it");
+        match delete(&writer, read, Deletion::default().if_unchanged()).await {
+            Err(WriteError::Fatal(error)) if error.is(Failure::Conflict) => {}
+            result => return result,
+        }
+        match writer.live_metadata(&read.resource, &read.key(), &[]).await? {
+            Some(live) if live.uid == read.uid && live.is_controlled_by(&self.owner) => {
+                delete(&writer, &live, Deletion::default()).await
+            }
+            _ => Ok(()),
+        }
     }
 
     fn because(&self, what_the_owner_does: &str) -> Writer {

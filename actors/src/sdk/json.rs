@@ -85,18 +85,6 @@ fn fields_set_by(wanted: &Value, stored: &Value) -> Value {
     .collect()
 }
 
-/// Removes the fields that are null, which an apply would claim.
-pub(super) fn drop_nulls(value: &mut Value) {
-    match value {
-        Value::Object(fields) => {
-            fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(drop_nulls);
-        }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
-        _ => {}
-    }
-}
-
 /// Whether `stored` has all that `wanted` asks for. A wrong "no" costs one request that changes nothing.
 pub(super) fn satisfies(stored: &Value, wanted: &Value) -> bool {
     match (stored, wanted) {

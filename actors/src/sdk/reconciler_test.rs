@@ -10,13 +10,13 @@ use serde_json::{Value, json};
 
 use super::cache_reader::{CachedJson, undeclared};
 use super::controller::{PlannedReconcile, ReconcilerController};
-use super::json::{drop_nulls, normalise};
-use super::ownership::{Link, OWNER};
+use super::json::normalise;
+use super::ownership::{ANNOTATIONS, Link};
 use super::write::{ChildWrite, ObjectEdit, PlanWrite};
 use super::{FencingToken, Plan, Reconciler, Typed, WriteFailure};
 use crate::cache::{CachedObject, UntypedChange};
 use crate::client::Event;
-use crate::object::{Key, Resource, apply_edit, decode};
+use crate::object::{Key, Resource, apply_edit, decode, drop_nulls};
 use crate::runtime::{Error, ReconcileRequest, Setup};
 
 /// A reconciler and a cache that the test fills, with no cluster.
@@ -196,8 +196,11 @@ impl<R: Reconciler> ReconcilerTest<R> {
                 let ChildWrite { resource, read, mut body, ownership, .. } = *child;
                 // It exists, but lacks the labels of its cache.
                 if let (None, Some(hidden)) = (read, &stored)
-                    && let Some(link) =
-                        ownership.link(&decode::annotated_meta(&resource, &hidden.to_string(), &[OWNER])?)?
+                    && let Some(link) = ownership.link(&decode::annotated_meta(
+                        &resource,
+                        &hidden.to_string(),
+                        &ANNOTATIONS,
+                    )?)?
                 {
                     return self.write(PlanWrite::Link(link));
                 }

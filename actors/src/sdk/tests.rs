@@ -187,6 +187,7 @@ fn own_parts(widget: &Widget, plan: &mut Plan<Widget>) -> Result<(), Error> {
             "once" => options.create_once(),
             "outlive" => options.outlive_owner(),
             "adopt" => options.adopt(),
+            "any" => options.adopt_any(),
             _ => options,
         });
     plan.own_with(ConfigMap { data: Some([("a".into(), "wanted".into())].into()), ..named("c") }, options)?;
@@ -202,14 +203,18 @@ fn an_existing_object_is_taken_only_if_it_is_ours_or_may_be_adopted() {
     // What is there and the options; then the writes, and whether it ends with a reference to the owner.
     let cases = [
         (json!({}), "", None),
+        (json!({}), "adopt", None),
+        (json!({"annotations": {"shoal.dev/applied": "other 0"}}), "adopt", None),
+        (json!({"annotations": {"shoal.dev/applied": "trial 0"}}), "", None),
+        (json!({"annotations": {"shoal.dev/applied": "trial 0"}}), "adopt", Some(("adopt update", true))),
         (json!({}), "once outlive", None),
-        (json!({}), "adopt", Some(("adopt update", true))),
-        (json!({}), "adopt once", Some(("adopt", true))),
-        (json!({}), "adopt once outlive", Some(("adopt", false))),
-        (json!({"ownerReferences": reference("other", false)}), "adopt once", Some(("adopt", true))),
-        (json!({"ownerReferences": earlier}), "adopt", None),
-        (json!({"deletionTimestamp": "2020-01-01T00:00:00Z"}), "adopt", None),
-        (by_name("other"), "adopt outlive", None),
+        (json!({}), "any", Some(("adopt update", true))),
+        (json!({}), "any once", Some(("adopt", true))),
+        (json!({}), "any once outlive", Some(("adopt", false))),
+        (json!({"ownerReferences": reference("other", false)}), "any once", Some(("adopt", true))),
+        (json!({"ownerReferences": earlier}), "any", None),
+        (json!({"deletionTimestamp": "2020-01-01T00:00:00Z"}), "any", None),
+        (by_name("other"), "any outlive", None),
         (by_name("w"), "once outlive", Some(("", false))),
         (by_name("w"), "outlive", Some(("update", false))),
         (by_name("w"), "once", Some(("adopt", true))),
@@ -234,16 +239,72 @@ fn an_existing_object_is_taken_only_if_it_is_ours_or_may_be_adopted() {
 
 #[test]
 fn creating_once_takes_no_right_to_change() {
-    for (options, expected) in [
-        ("once", "`uses.owns::<ConfigMap>()`"),
-        ("", "`uses.owns::<ConfigMap>()`"),
-        ("once adopt", "Verb::PATCH"),
-    ] {
-        let mut trial = trial(|uses| _ = uses.creates::<ConfigMap>(), own_parts);
-        trial.edit("w", |it: &mut Widget| it.spec.parts = options.split(' ').map(Into::into).collect());
-        // With `once` alone, it is the pruning that is refused.
-        assert!(trial.plan().error.unwrap().to_string().contains(expected), "{options}");
+    let cases: [(Planner<Widget>, &str); 4] = [
+        (
+            |_, plan| plan.own_with(named::<Secret>("a"), ChildOptions::default().create_once()).map(drop),
+            "None",
+        ),
+        (
+            |_, plan| {
+                plan.own_with(named::<Secret>("a"), ChildOptions::default().create_once().adopt()).map(drop)
+            },
+            "Verb::PATCH",
+        ),
+        (|_, plan| plan.own(named::<Secret>("a")).map(drop), "uses.owns::<Secret>()"),
+        (|_, plan| plan.prune::<Secret>(), "uses.owns::<Secret>()"),
+    ];
+    for (plan, expected) in cases {
+        let error = format!("{:?}", trial(|uses| _ = uses.creates::<Secret>(), plan).plan().error);
+        assert!(error.contains(expected), "{error}");
     }
+}
+
+#[tokio::test]
+async fn a_cleanup_neither_prunes_what_is_orphaned_nor_gains_a_dependent() {
+    struct Closing;
+    impl Reconciler for Closing {
+        type Object = Widget;
+
+        fn declare(&self, uses: &mut Declarations<Widget>) {
+            uses.owns::<ConfigMap>().finalizer("example.com/close");
+        }
+
+        fn plan(&self, widget: &Widget, plan: &mut Plan<Widget>) -> Result<(), Error> {
+            own_parts(widget, plan)
+        }
+
+        async fn cleanup(
+            &self,
+            widget: &Widget,
+            plan: &mut Plan<Widget>,
+            _: FencingToken,
+        ) -> Result<(), Error> {
+            if widget.spec.parts.is_empty() {
+                plan.prune::<ConfigMap>()
+            } else {
+                plan.own(named::<ConfigMap>("c")).map(drop)
+            }
+        }
+    }
+    let closed = async |parts: Vec<String>, finalizer: &str| {
+        let mut trial = ReconcilerTest::new(Closing, Widget::new("w", Spec { parts }));
+        trial.plan();
+        trial.edit("w", |it: &mut Widget| it.finalizers_mut().push(finalizer.into()));
+        trial.delete(1).await
+    };
+    assert_eq!(
+        closed(Vec::new(), "other").await.writes,
+        ["delete ConfigMap default/c", "release Widget default/w"]
+    );
+    assert_eq!(closed(Vec::new(), "orphan").await.writes, ["release Widget default/w"]);
+    assert!(
+        closed(vec!["outlive".into()], "other")
+            .await
+            .error
+            .unwrap()
+            .to_string()
+            .contains("use `Plan::delete`")
+    );
 }
 
 #[tokio::test]

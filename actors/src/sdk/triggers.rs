@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use super::Typed;
 use super::cache_reader::{CachedJson, LazyTyped};
-use super::children::APPLIED;
-use super::ownership::OWNER;
+use super::ownership::ANNOTATIONS;
 use crate::cache::UntypedChange;
 use crate::object::{Meta, Resource};
 use crate::runtime::{Setup, typed_change};
@@ -54,5 +53,5 @@ impl TriggerFilters {
 /// Finalizers, adoption and [`Child::current`](super::Child::current) wait for these changes, so no filter may hide them.
 fn concerns_runtime(old: &Meta, new: &Meta) -> bool {
     (old.deleted, &old.finalizers, &old.owners) != (new.deleted, &new.finalizers, &new.owners)
-        || [APPLIED, OWNER].iter().any(|name| old.annotations.get(name) != new.annotations.get(name))
+        || ANNOTATIONS.iter().any(|name| old.annotations.get(name) != new.annotations.get(name))
 }

@@ -8,8 +8,11 @@ use crate::v1::Database;
 pub const IMAGE: &str = "mysql:8.4";
 
 /// The image goes into the spec, so that a later release of the operator upgrades no database by surprise.
-pub fn default(database: &mut Database) {
-    database.spec.image.get_or_insert_with(|| IMAGE.into());
+pub fn default(database: &mut Database, old: Option<&Database>) {
+    database
+        .spec
+        .image
+        .get_or_insert_with(|| old.and_then(|it| it.spec.image.clone()).unwrap_or(IMAGE.into()));
 }
 
 /// Refuses what no StatefulSet could do, and a setting that would add further lines to the configuration.

@@ -23,7 +23,7 @@ impl Reconciler for Databases {
     type Object = Database;
 
     fn declare(&self, uses: &mut Declarations<Database>) {
-        uses.status().finalizer("example.com/close").triggers_on_generation::<Database>();
+        uses.status().finalizer("example.com/close").supports_dry_run().triggers_on_generation::<Database>();
         uses.creates::<Secret>().only_with_label::<Secret>(MANAGED_BY, "database");
         uses.owns::<ConfigMap>().only_with_label::<ConfigMap>(MANAGED_BY, "database");
         uses.owns::<Service>().only_with_label::<Service>(MANAGED_BY, "database");
@@ -38,20 +38,22 @@ impl Reconciler for Databases {
 
     fn plan(&self, database: &Database, plan: &mut Plan<Database>) -> Result<(), Error> {
         // The claims outlive the database, and what is on them opens only with this password.
-        plan.own_with(children::password(database)?, ChildOptions::default().create_once().outlive_owner())?;
-
+        let password = plan
+            .own_with(children::password(database)?, ChildOptions::default().create_once().outlive_owner())?;
         let adopting = ChildOptions::default().adopt();
-        let wanted = children::config(database)?;
-        let config = plan.own_with(wanted.clone(), adopting)?;
-        // The servers restart for the configuration that is stored, and so never ahead of it.
-        let servers =
-            plan.own_with(children::servers(database, config.get().unwrap_or(&wanted))?, adopting)?;
+        let config = plan.own_with(children::config(database)?, adopting)?;
+        let mut is_up_to_date = false;
+        // The servers go by what is stored, so they never start ahead of it, or with someone else's Secret.
+        if let Some((_, stored)) = password.get().zip(config.get()) {
+            let servers = plan.own_with(children::servers(database, stored)?, adopting)?;
+            is_up_to_date =
+                config.current().and(servers.current()).is_some_and(|it| progress(it).is_up_to_date);
+        }
         plan.own_with(children::headless_service(database)?, adopting)?;
         plan.own_with(children::service(database)?, adopting)?;
 
-        let (replicas, ready) = (database.spec.replicas, servers.get().map_or(0, |it| progress(it).ready));
-        let is_up_to_date =
-            config.current().and(servers.current()).is_some_and(|it| progress(it).is_up_to_date);
+        let replicas = database.spec.replicas;
+        let ready = plan.children::<StatefulSet>()?.iter().map(|it| progress(it).ready).sum();
         plan.status().ready_replicas = ready;
         plan.condition(
             "Ready",

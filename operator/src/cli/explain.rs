@@ -3,24 +3,18 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use shoal_proto::v1::{ExplainRequest, ExplainResponse, Explanation, Key};
+use shoal_proto::v1::{ExplainRequest, ExplainResponse, Explanation};
 
-use super::connect::AdminSession;
 use super::object::PerObject;
+use super::object_session::ObjectSession;
 use super::watch::Query;
 use super::{ObjectQueryArgs, warn_of_unreachable};
 use crate::cli::output::plain;
 
-struct ExplainQuery<'a> {
-    admin: AdminSession<'a>,
-    keys: PerObject<Key>,
-}
+struct ExplainQuery<'a>(ObjectSession<'a>);
 
 pub async fn run(ObjectQueryArgs { objects, watch, common }: ObjectQueryArgs) -> Result<()> {
-    let cluster = common.open().await?;
-    let keys = objects.keys(&cluster.client).await?;
-    let admin = AdminSession::start(&common, &cluster).await?;
-    watch.print(ExplainQuery { admin, keys }, common.output).await
+    watch.print(ExplainQuery(ObjectSession::start(&objects, &common).await?), common.output).await
 }
 
 impl Query for ExplainQuery<'_> {
@@ -29,12 +23,7 @@ impl Query for ExplainQuery<'_> {
     const POLL: Duration = Duration::from_secs(2);
 
     async fn ask(&mut self) -> Result<Self::Answer> {
-        let mut responses = Vec::new();
-        for key in &self.keys.items {
-            let request = ExplainRequest { key: Some(key.clone()) };
-            responses.push(self.admin.call(async |clients| clients.admin.explain(request).await).await?);
-        }
-        Ok(self.keys.answered_by(responses))
+        self.0.ask(async |clients, key| clients.admin.explain(ExplainRequest { key }).await).await
     }
 
     fn text(&self, responses: &Self::Answer) -> String {

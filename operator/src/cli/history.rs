@@ -6,22 +6,16 @@ use anyhow::Result;
 use jiff::Timestamp;
 use shoal_proto::v1::{GetHistoryRequest, GetHistoryResponse, HistoryEntry, Key};
 
-use super::connect::AdminSession;
 use super::object::PerObject;
+use super::object_session::ObjectSession;
 use super::output::plain;
 use super::watch::Query;
 use super::{ObjectQueryArgs, warn_of_unreachable};
 
-struct HistoryQuery<'a> {
-    admin: AdminSession<'a>,
-    keys: PerObject<Key>,
-}
+struct HistoryQuery<'a>(ObjectSession<'a>);
 
 pub async fn run(ObjectQueryArgs { objects, watch, common }: ObjectQueryArgs) -> Result<()> {
-    let cluster = common.open().await?;
-    let keys = objects.keys(&cluster.client).await?;
-    let admin = AdminSession::start(&common, &cluster).await?;
-    watch.print(HistoryQuery { admin, keys }, common.output).await
+    watch.print(HistoryQuery(ObjectSession::start(&objects, &common).await?), common.output).await
 }
 
 impl Query for HistoryQuery<'_> {
@@ -30,13 +24,9 @@ impl Query for HistoryQuery<'_> {
     const POLL: Duration = Duration::from_secs(2);
 
     async fn ask(&mut self) -> Result<Self::Answer> {
-        let mut responses = Vec::new();
-        for key in &self.keys.items {
-            let request = GetHistoryRequest { key: Some(key.clone()) };
-            responses
-                .push(self.admin.call(async |clients| clients.diagnostics.get_history(request).await).await?);
-        }
-        Ok(self.keys.answered_by(responses))
+        self.0
+            .ask(async |clients, key| clients.diagnostics.get_history(GetHistoryRequest { key }).await)
+            .await
     }
 
     fn text(&self, responses: &Self::Answer) -> String {
@@ -49,7 +39,7 @@ impl Query for HistoryQuery<'_> {
             }
             Vec::from_iter(lines.iter().map(|line| plain(line))).join("\n")
         };
-        Vec::from_iter(self.keys.items.iter().zip(&responses.items).map(text)).join("\n\n")
+        Vec::from_iter(self.0.keys.items.iter().zip(&responses.items).map(text)).join("\n\n")
     }
 
     fn warn(&self, responses: &Self::Answer) {

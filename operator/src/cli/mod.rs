@@ -10,6 +10,7 @@ mod history;
 mod keys;
 mod locate;
 mod object;
+mod object_session;
 pub mod output;
 mod plan;
 mod reconcile;

@@ -20,7 +20,7 @@ const WARNED: u8 = 3;
 const SHOWN_ENTRIES: usize = 40;
 const UNKNOWABLE: &str = "It cannot know whether new pods find a node, whether their images start, or what autoscalers and other operators will do.";
 const UNKNOWABLE_OF_OPERATOR: &str =
-    "Nor does it show this operator's work outside the cluster, or what depends on that.";
+    "Nor does it show what this operator's `act` does, unless that has a dry run.";
 
 /// The arguments of `plan`.
 #[derive(clap::Args)]

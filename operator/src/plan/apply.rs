@@ -3,13 +3,13 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
+use shoal_actors::inspect::without_quoted_objects;
 use shoal_actors::{Key, Resource};
 use shoal_connection::manifest::Document;
 
 use super::apply_patch::apply_patch;
 use super::merge::merge;
 use super::reach::CONCURRENCY;
-use super::redact::without_quoted_objects;
 use super::remote::{Query, Scope, Write, is_unauthorized};
 use super::server::has_same_content;
 use super::snapshot::{self, CRD, NAMESPACE, QUOTA, items, kind_of, text};

@@ -14,7 +14,6 @@ mod nodes;
 mod operator;
 mod prediction;
 mod reach;
-mod redact;
 mod remote;
 mod server;
 mod snapshot;
@@ -99,9 +98,6 @@ pub async fn predict(
         traffic: Traffic::default(),
         availability: Availability::default(),
     };
-    for controller in forecast.simulation.left_out() {
-        forecast.remote.note_gap(format!("cannot run the controller {controller}, which has no dry run"));
-    }
     let mut prediction = Prediction { updates: forecast.make(change).await?, ..Prediction::default() };
     forecast.settle().await?;
     forecast.describe(&mut prediction).await;
@@ -110,6 +106,7 @@ pub async fn predict(
         forecast.settle().await?;
         forecast.describe_what_follows(&mut prediction);
     }
+    forecast.simulation.gaps().into_iter().for_each(|gap| forecast.remote.note_gap(gap));
     prediction.partial = forecast.remote.gaps();
     prediction.warnings.sort_by_key(|warning| warning.kind);
     Ok(prediction)

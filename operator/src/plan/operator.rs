@@ -2,13 +2,12 @@
 //!
 //! Their children can be of any kind, so each goes to the API server as a dry run, which gives its defaults or its refusal.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use shoal_actors::inspect::{InspectedObject, SimulatedRequest, SimulatedResponse, Task};
 use shoal_actors::{ControllerDefinition, Key, Resource};
 
 use super::Forecast;
 use super::merge::merge;
-use super::redact::without_quoted_objects;
 use super::remote::{Scope, Write, is_unauthorized};
 use super::server::refusal;
 use super::snapshot::{self, NAMESPACE, text};
@@ -133,14 +132,13 @@ impl Forecast {
         } else {
             self.remote.dry_run_as_new(resource, &key.namespace, &probe).await
         };
-        let mut status = match answer {
+        let status = match answer {
             Ok(object) => return Ok(object),
             Err(status) => status,
         };
         if is_unauthorized(&status) {
             self.remote.note_gap(format!("cannot have {key} checked: this user may not write it"));
         } else if !self.is_left_to_the_count(&key.namespace, &status).await {
-            status["message"] = json!(without_quoted_objects(text(&status["message"])));
             return Err(status);
         }
         let mut merged = stored.map(snapshot::json).unwrap_or_default();

@@ -2,7 +2,7 @@
 
 use jiff::SignedDuration;
 use serde_json::{Value, json};
-use shoal_actors::inspect::{InspectedObject, SimulatedRequest, SimulatedResponse};
+use shoal_actors::inspect::{InspectedObject, SimulatedRequest, SimulatedResponse, drop_nulls};
 use shoal_actors::{Key, Resource};
 
 use super::Forecast;
@@ -269,16 +269,4 @@ pub fn has_same_content(old: &Value, new: &Value) -> bool {
     names
         .filter(|it| !["metadata", "status", "kind", "apiVersion"].contains(&it.as_str()))
         .all(|it| old[it] == new[it])
-}
-
-/// The API server stores none.
-fn drop_nulls(value: &mut Value) {
-    match value {
-        Value::Object(fields) => fields.retain(|_, field| {
-            drop_nulls(field);
-            !field.is_null()
-        }),
-        Value::Array(list) => list.iter_mut().for_each(drop_nulls),
-        _ => {}
-    }
 }

@@ -68,7 +68,7 @@ impl Operator {
     /// the other version has no field for in an annotation. Further versions are reached by way of those in between.
     ///
     /// A failure fails each list that holds the object, so refuse what cannot be converted with a [validator](Self::validator).
-    pub fn conversion<A: Typed, B: Typed>(
+    pub fn conversion<A: Typed + CustomResourceExt, B: Typed + CustomResourceExt>(
         mut self,
         forth: impl Fn(A) -> Result<B, Error> + Send + Sync + 'static,
         back: impl Fn(B) -> Result<A, Error> + Send + Sync + 'static,
@@ -78,8 +78,12 @@ impl Operator {
         self
     }
 
-    /// Has a webhook fill in each `K` that is created or updated, in any of its versions. Fields that `K` does not know stay.
-    pub fn defaulter<K: Typed>(mut self, default: impl Fn(&mut K) + Send + Sync + 'static) -> Self {
+    /// Has a webhook fill in each `K` that is created or updated, in any of its versions. `default` also gets the object that an update
+    /// replaces. Fields that `K` does not know stay.
+    pub fn defaulter<K: Typed>(
+        mut self,
+        default: impl Fn(&mut K, Option<&K>) + Send + Sync + 'static,
+    ) -> Self {
         self.webhooks.add(AdmissionWebhook::defaulting(default));
         self
     }

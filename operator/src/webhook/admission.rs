@@ -41,12 +41,12 @@ pub struct AdmissionWebhook {
 }
 
 impl AdmissionWebhook {
-    pub fn defaulting<K: Typed>(default: impl Fn(&mut K) + Send + Sync + 'static) -> Self {
-        let step: Step = Box::new(move |json, _| {
+    pub fn defaulting<K: Typed>(default: impl Fn(&mut K, Option<&K>) + Send + Sync + 'static) -> Self {
+        let step: Step = Box::new(move |json, old| {
             // The schema is checked only after this phase, and says better what is wrong.
             let Ok(mut object) = K::deserialize(&*json) else { return Ok(()) };
             let before = serde_json::to_value(&object)?;
-            default(&mut object);
+            default(&mut object, K::deserialize(old).ok().as_ref());
             apply_edit(json, &before, &serde_json::to_value(object)?);
             Ok(())
         });
@@ -116,7 +116,7 @@ mod tests {
 
     #[test]
     fn a_defaulter_patches_only_what_it_changes() {
-        let webhook = AdmissionWebhook::defaulting(|it: &mut ConfigMap| {
+        let webhook = AdmissionWebhook::defaulting(|it: &mut ConfigMap, _| {
             it.data.get_or_insert_default().entry("a/b".into()).or_insert("default".into());
         });
         let patch = |data| {

@@ -30,9 +30,10 @@ use shoal_connection::provider;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{Configuration, service_name};
+use super::{Configuration, conversion_path, service_name};
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(10));
+const MIN_PAUSE: Duration = Duration::from_millis(200);
 const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
 /// A watch that has fallen silent must not leave a wrong bundle for good.
 const RESYNC: Duration = Duration::from_mins(1);
@@ -101,6 +102,8 @@ impl CertificateKeeper {
             {
                 Ok(()) => {
                     (failures, self.has_synced) = (0, true);
+                    // Someone who keeps undoing its writes must not make it spin.
+                    sleep(MIN_PAUSE).await;
                     let _ = timeout(RESYNC, changes.next()).await;
                 }
                 Err(error) => {
@@ -137,7 +140,7 @@ impl CertificateKeeper {
             BTreeSet::from([format!("{}.{}.svc", service_name(&self.ring), self.ring.namespace())]);
         found.retain_mut(|(_, _, object)| {
             let before = object.data.clone();
-            for config in client_configs(&mut object.data) {
+            for config in client_configs(&mut object.data, &self.ring) {
                 self.redirect(config);
                 config["caBundle"] = STANDARD.encode(&authority.certificate).into();
                 let url = config["url"].as_str().and_then(|it| it.parse::<http::Uri>().ok());
@@ -166,8 +169,7 @@ impl CertificateKeeper {
         else {
             return;
         };
-        let called = config["service"]["path"].as_str().or(config["url"].as_str()).unwrap_or_default();
-        *config = json!({"url": format!("{own}/{}", called.rsplit('/').next().unwrap_or_default())});
+        *config = json!({"url": format!("{own}/{}", called(config).rsplit('/').next().unwrap_or_default())});
     }
 
     async fn authority(&self) -> Result<Authority> {
@@ -231,10 +233,16 @@ impl Authority {
     }
 }
 
-/// Those of a webhook configuration, or that of a CRD.
-fn client_configs(object: &mut Value) -> Vec<&mut Value> {
+/// The path or the URL of a `clientConfig`.
+fn called(config: &Value) -> &str {
+    config["service"]["path"].as_str().or(config["url"].as_str()).unwrap_or_default()
+}
+
+/// Those of a webhook configuration, or that of a CRD unless another ring converts for it.
+fn client_configs<'a>(object: &'a mut Value, ring: &RingId) -> Vec<&'a mut Value> {
     if object.get("webhooks").is_none() {
-        return Vec::from_iter(object.pointer_mut("/spec/conversion/webhook/clientConfig"));
+        let config = object.pointer_mut("/spec/conversion/webhook/clientConfig");
+        return Vec::from_iter(config.filter(|it| called(it).ends_with(&conversion_path(ring))));
     }
     object["webhooks"]
         .as_array_mut()
@@ -242,4 +250,20 @@ fn client_configs(object: &mut Value) -> Vec<&mut Value> {
         .flatten()
         .filter_map(|it| it.get_mut("clientConfig"))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_two_rings_only_the_one_that_a_crd_calls_writes_its_bundle() {
+        let [first, second] = ["first", "second"].map(|name| RingId::new(name, "operators").unwrap());
+        let path = conversion_path(&first);
+        for config in [json!({"service": {"path": path}}), json!({"url": format!("https://a.example{path}")})]
+        {
+            let mut crd = json!({"spec": {"conversion": {"webhook": {"clientConfig": config}}}});
+            assert_eq!([&first, &second].map(|ring| client_configs(&mut crd, ring).len()), [1, 0]);
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
+use kube::CustomResourceExt;
 use serde_json::{Value, json};
 use shoal_actors::sdk::Typed;
 use shoal_actors::{Error, Resource};
@@ -17,11 +18,15 @@ struct Conversion {
 pub struct Conversions(Vec<Conversion>);
 
 impl Conversions {
-    pub fn add<From: Typed, To: Typed>(
+    pub fn add<From: Typed + CustomResourceExt, To: Typed>(
         &mut self,
         convert: impl Fn(From) -> Result<To, Error> + Send + Sync + 'static,
     ) {
-        let run = Box::new(move |json| Ok(serde_json::to_value(convert(serde_json::from_value(json)?)?)?));
+        let schema = json!(From::crd())["spec"]["versions"][0]["schema"]["openAPIV3Schema"].take();
+        let run = Box::new(move |mut json| {
+            fill_required(&mut json, &schema);
+            Ok(serde_json::to_value(convert(serde_json::from_value(json)?)?)?)
+        });
         self.0.push(Conversion { from: Resource::of::<From>(), to: Resource::of::<To>(), run });
     }
 
@@ -38,12 +43,15 @@ impl Conversions {
     /// `object` in `api_version`. Of its metadata, only the annotations can change.
     pub fn convert(&self, mut object: Value, api_version: &str) -> Result<Value, String> {
         let text = |field: &str| object[field].as_str().unwrap_or_default().to_owned();
-        let (kind, from, mut metadata) = (text("kind"), text("apiVersion"), object["metadata"].clone());
+        let (kind, from) = (text("kind"), text("apiVersion"));
+        let mut metadata = object.get("metadata").filter(|it| it.is_object()).cloned().unwrap_or(json!({}));
         let failed = |why: &dyn std::fmt::Display| {
             format!("cannot convert {kind} {} from {from} to {api_version}: {why}", metadata["name"])
         };
-        let route = self.route(&kind, &from, api_version).filter(|_| metadata.is_object());
-        for conversion in route.ok_or_else(|| failed(&"there is no such conversion"))? {
+        let route = self.route(&kind, &from, api_version).filter(|_| object.is_object());
+        let route = route.ok_or_else(|| failed(&"there is no such conversion"))?;
+        object["metadata"] = metadata.clone();
+        for conversion in route {
             object = (conversion.run)(object).map_err(|error| failed(&error))?;
             // One that starts from new metadata would drop the annotations in silence.
             if ["name", "namespace", "uid"].iter().any(|it| object["metadata"][it] != metadata[it]) {
@@ -81,6 +89,40 @@ impl Conversions {
             }
         }
         None
+    }
+}
+
+/// Gives each required field that `value` lacks the empty value of its type.
+///
+/// For a server-side apply, the API server converts what is left of an object without the fields of the last apply. It only looks at which
+/// fields the result has.
+fn fill_required(value: &mut Value, schema: &Value) {
+    match value {
+        Value::Object(fields) => {
+            for name in schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str) {
+                fields.entry(name).or_insert_with(|| empty_value(&schema["properties"][name]));
+            }
+            for (name, field) in fields {
+                fill_required(
+                    field,
+                    schema["properties"].get(name).unwrap_or(&schema["additionalProperties"]),
+                );
+            }
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| fill_required(item, &schema["items"])),
+        _ => {}
+    }
+}
+
+fn empty_value(schema: &Value) -> Value {
+    match schema["type"].as_str() {
+        _ if schema["enum"].is_array() => schema["enum"][0].clone(),
+        _ if schema["format"] == "date-time" => json!("1970-01-01T00:00:00Z"),
+        Some("object") => json!({}),
+        Some("array") => json!([]),
+        Some("boolean") => json!(false),
+        Some("integer" | "number") => json!(0),
+        _ => json!(""),
     }
 }
 

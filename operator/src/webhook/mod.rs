@@ -14,9 +14,6 @@ pub use self::certificates::secret_name;
 pub use self::conversion::Conversions;
 pub use self::server::{READY_PATH, serve};
 
-/// Where the API server sends a `ConversionReview`.
-pub const CONVERSION_PATH: &str = "/convert";
-
 /// All the webhooks of one program.
 #[derive(Default)]
 pub struct Webhooks {
@@ -57,6 +54,11 @@ impl Webhooks {
         });
         phases.map(|phase| phase.configuration(ring)).chain(crds).collect()
     }
+}
+
+/// Where the API server sends a `ConversionReview`. Rings can share a CRD, and this says which of them it calls.
+pub fn conversion_path(ring: &RingId) -> String {
+    format!("/convert.{}.{}", ring.name(), ring.namespace())
 }
 
 /// The Service in front of the replicas, in the ring's namespace.

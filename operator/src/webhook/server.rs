@@ -20,7 +20,7 @@ use tokio_rustls::TlsAcceptor;
 use tracing::info;
 
 use super::certificates::{CertificateKeeper, ServingCertificate};
-use super::{CONVERSION_PATH, Webhooks};
+use super::{Webhooks, conversion_path};
 use crate::server::{self, ConnectionPermit};
 
 /// It answers as soon as the replica has a certificate.
@@ -41,13 +41,18 @@ pub async fn serve(
 ) -> Result<Infallible> {
     info!(address = %listener.local_addr()?, "serving webhooks");
     let certificate = Arc::new(ServingCertificate::default());
-    let keeper =
-        CertificateKeeper::new(client, webhooks.configurations(&ring), ring, certificate.clone(), own_url);
+    let keeper = CertificateKeeper::new(
+        client,
+        webhooks.configurations(&ring),
+        ring.clone(),
+        certificate.clone(),
+        own_url,
+    );
     let config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_cert_resolver(certificate);
-    let (routes, acceptor) = (routes(webhooks), TlsAcceptor::from(Arc::new(config)));
+    let (routes, acceptor) = (routes(webhooks, &ring), TlsAcceptor::from(Arc::new(config)));
     let handle = |socket, permit: ConnectionPermit| {
         let (handshake, routes) = (acceptor.accept(socket), routes.clone());
         async move {
@@ -62,10 +67,11 @@ pub async fn serve(
     }
 }
 
-fn routes(Webhooks { admission, conversions }: Webhooks) -> Router {
-    let mut routes = Router::new()
-        .route(READY_PATH, get(async || "ok\n"))
-        .route(CONVERSION_PATH, review(MAX_CONVERSION_BYTES, move |request| conversions.respond(request)));
+fn routes(Webhooks { admission, conversions }: Webhooks, ring: &RingId) -> Router {
+    let mut routes = Router::new().route(READY_PATH, get(async || "ok\n")).route(
+        &conversion_path(ring),
+        review(MAX_CONVERSION_BYTES, move |request| conversions.respond(request)),
+    );
     for webhook in admission {
         let path = format!("/{}", webhook.name());
         routes = routes.route(&path, review(MAX_ADMISSION_BYTES, move |request| webhook.respond(request)));
@@ -111,7 +117,8 @@ mod tests {
         webhooks.add(AdmissionWebhook::validating(|it: &ConfigMap, _| {
             Ok(_ = it.metadata.name.as_ref().expect("a name"))
         }));
-        let routes = routes(webhooks).layer(Extension(ConnectionLimiter::default().admit()));
+        let routes =
+            routes(webhooks, &RingId::default()).layer(Extension(ConnectionLimiter::default().admit()));
         let review =
             |metadata| json!({"request": {"uid": "u", "object": {"metadata": metadata}}}).to_string();
         for (body, expected) in [

@@ -57,7 +57,7 @@ const GROUPS: &[FlagGroup] = &[
     FlagGroup(
         NoEffect,
         &[("leader-elect-renew-deadline", Time), ("leader-elect-retry-period", Time)],
-        "each replica renews the Lease every 3 s, and after 12 s without success it pauses and does not exit",
+        "one replica renews the Lease for all every 2 s, and after 12 s without a renewal each pauses and does not exit",
     ),
     FlagGroup(NoEffect, &[("leader-migration-config", Text)], "leader migration is off"),
     FlagGroup(

@@ -18,7 +18,7 @@ use super::crds::{self, UndiscoveredCrds};
 use super::{Discovery, ServedResource};
 use crate::api::{ApiServer, Request, RequestError, Verb};
 use crate::backoff::Backoff;
-use crate::cache::informer::FOR_GOOD;
+use crate::cache::seed::FOR_GOOD;
 use crate::cache::{ChangeBatch, Informer, Informers, MetadataCache, Pacer, Watches};
 use crate::object::{Name, Resource, Text};
 

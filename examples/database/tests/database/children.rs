@@ -95,19 +95,29 @@ pub async fn the_caches_hold_only_its_own_objects(cluster: &Installed) -> Result
     let secret = |name: &str, labels: Value| json!({"metadata": {"name": name, "labels": labels}, "stringData": {"a": "b"}});
     cluster.create::<Secret>("default", &secret("elsewhere", json!({MANAGED_BY: "database"}))).await?;
     let theirs = cluster.create::<Secret>(NS, &secret("taken-root", json!({}))).await?;
-    // The cache lacks that Secret, which must not be taken for absent and overwritten.
-    let mut taken = manifest("taken", "1Gi");
-    taken["spec"]["replicas"] = 0.into();
-    cluster.create::<Database>(NS, &taken).await?;
+    // The cache lacks that Secret and this Service, which must not be taken for absent and overwritten.
+    let service = json!({"metadata": {"name": "taken"}, "spec": {"selector": {"app": "theirs"}, "ports": [{"port": 80}]}});
+    let service = cluster.create::<Service>(NS, &service).await?;
+    cluster.create::<Database>(NS, &manifest("taken", "1Gi")).await?;
     let taken = cluster.wait_for_condition("taken", "Applied", "False").await?;
-    let expected = "Secret shop/taken-root exists, and does not belong to Database shop/taken";
+    let expected = "Service shop/taken exists, and does not belong to Database shop/taken";
     ensure!(condition(&taken, "Applied")["message"] == expected, "{taken}");
     ensure!(cluster.get::<Secret>(NS, "taken-root").await? == theirs);
+    ensure!(
+        cluster
+            .wait_for_event(NS, "taken", "ReconcileFailed")
+            .await?
+            .starts_with("Secret shop/taken-root exists")
+    );
     cluster.delete::<Database>(NS, "taken").await?;
-    cluster.wait_gone::<StatefulSet>(NS, "taken").await?;
-    // Each replica has the passwords of `idle` and `orders`.
+    cluster.wait_gone::<ConfigMap>(NS, "taken").await?;
+    ensure!(
+        cluster.get::<Service>(NS, "taken").await? == service
+            && cluster.writes_to("statefulsets", "taken")? == 0
+    );
+    // Each replica has the passwords of `idle`, `applied` and `orders`.
     let cached = cluster.metric(r#"shoal_cache_objects{resource="secrets"}"#).await?;
-    ensure!(cached == 4.0, "{cached} Secrets are cached");
+    ensure!(cached == 6.0, "{cached} Secrets are cached");
 
     let uid = cluster
         .patch::<Service>(NS, ORDERS, &json!({"metadata": {"labels": {MANAGED_BY: null}}}))

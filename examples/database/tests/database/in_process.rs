@@ -20,6 +20,7 @@ use crate::installed::{Installed, NS, manifest};
 pub async fn a_test_stores_what_the_api_server_would(cluster: &Installed) -> Result<()> {
     let mut trial = ReconcilerTest::new(Databases::default(), from_value(manifest("orders", "1024Mi"))?);
     trial.plan();
+    trial.plan();
     let (fake, real) =
         (json!(trial.get::<Secret>("orders-root")), cluster.get::<Secret>(NS, "orders-root").await?);
     let length = |secret: &serde_json::Value| secret["data"]["password"].as_str().map(str::len);
@@ -83,7 +84,7 @@ fn small_operator(runs: &Arc<AtomicU32>) -> Operator {
     Operator::new("small", "small-system")
         .reconciler("mirror", Mirror)
         .controller(timer)
-        .defaulter(|map: &mut ConfigMap| _ = map.labels_mut().insert("defaulted".into(), "yes".into()))
+        .defaulter(|map: &mut ConfigMap, _| _ = map.labels_mut().insert("defaulted".into(), "yes".into()))
 }
 
 pub async fn an_operator_inside_a_test_reads_metadata_and_serves_webhooks(cluster: &Installed) -> Result<()> {

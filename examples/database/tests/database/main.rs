@@ -37,6 +37,7 @@ async fn steps(cluster: &Installed) -> Result<()> {
         cluster,
         commands::it_has_a_version_and_one_definition,
         webhooks::one_replica_defaults_validates_and_converts,
+        webhooks::a_server_side_apply_moves_to_the_newer_version,
         webhooks::a_deleted_authority_is_replaced,
         commands::plan_shows_a_creation,
         children::a_database_starts_and_rolls_with_its_settings,

@@ -53,6 +53,25 @@ pub async fn one_replica_defaults_validates_and_converts(cluster: &Installed) ->
     cluster.wait_gone::<v1::Database>(NS, "idle").await
 }
 
+/// The API server then has what is left without the fields of the first apply converted, and that lacks required ones.
+pub async fn a_server_side_apply_moves_to_the_newer_version(cluster: &Installed) -> Result<()> {
+    let mut new = manifest("applied", "1Gi");
+    new["spec"] = json!({"replicas": 0, "storage": {"size": "1Gi"}});
+    let mut old = new.clone();
+    (old["apiVersion"], old["spec"]) =
+        ("example.com/v1alpha1".into(), json!({"servers": 0, "disk": "1Gi", "cpu": "1"}));
+    cluster.apply_yaml(&old.to_string(), NS).await?;
+    cluster.wait_for_condition("applied", "Ready", "True").await?;
+    cluster.apply_yaml(&new.to_string(), NS).await?;
+    let stored = cluster.wait_for_condition("applied", "Ready", "True").await?;
+    ensure!(
+        stored["spec"] == json!({"replicas": 0, "storage": {"size": "1Gi"}, "image": admission::IMAGE}),
+        "{stored}"
+    );
+    cluster.delete::<v1::Database>(NS, "applied").await?;
+    cluster.wait_gone::<v1::Database>(NS, "applied").await
+}
+
 pub async fn a_deleted_authority_is_replaced(cluster: &Installed) -> Result<()> {
     let authority = async || {
         Ok::<_, anyhow::Error>(cluster.get::<Secret>(HOME, "database-webhook-ca").await?["data"].take())

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::Installation;
-use crate::webhook::{CONVERSION_PATH, Conversions};
+use crate::webhook::{Conversions, conversion_path};
 
 impl Installation {
     /// Of the `definitions` of one kind, the first gives the names and the version that is stored.
@@ -23,9 +23,12 @@ impl Installation {
                 );
             };
             check_conversions(crd, conversions)?;
-            let webhook = json!({"conversionReviewVersions": ["v1"], "clientConfig": self.client_config(CONVERSION_PATH)});
+            let webhook = json!({"conversionReviewVersions": ["v1"], "clientConfig": self.client_config(&conversion_path(&self.ring))});
             crd["spec"]["conversion"] = json!({"strategy": "Webhook", "webhook": webhook});
         }
+        // One that was given with all its versions is its author's to get right.
+        let is_merged = |crd: &&Value| !definitions.contains(crd) && crd["spec"]["conversion"].is_null();
+        crds.iter().filter(is_merged).try_for_each(check_stored_fields)?;
         Ok(crds)
     }
 }
@@ -64,4 +67,55 @@ fn check_conversions(crd: &Value, conversions: &Conversions) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Without a conversion, the API server would drop in silence each field that the stored version lacks.
+fn check_stored_fields(crd: &Value) -> Result<()> {
+    let mut schemas = versions(crd).map(|it| (&it["name"], &it["schema"]["openAPIV3Schema"]));
+    let Some((stored_name, stored)) = schemas.next() else { return Ok(()) };
+    for (version, schema) in schemas {
+        if let Some(field) = missing_field(schema, stored) {
+            bail!(
+                "{} is stored as {stored_name}, which lacks the field {field} of {version}; add `Operator::conversion`",
+                name(crd)
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The path of a field of `schema` that `stored` has no place for.
+fn missing_field(schema: &Value, stored: &Value) -> Option<String> {
+    if !schema.is_object() || stored["x-kubernetes-preserve-unknown-fields"] == true {
+        return None;
+    }
+    let mut fields = schema["properties"].as_object().into_iter().flatten();
+    let named = fields.find_map(|(name, field)| match stored["properties"].get(name) {
+        Some(counterpart) => Some(format!(".{name}{}", missing_field(field, counterpart)?)),
+        None => Some(format!(".{name}")),
+    });
+    named.or_else(|| {
+        ["items", "additionalProperties"].iter().find_map(|it| missing_field(&schema[it], &stored[it]))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use shoal_actors::RingId;
+
+    use super::*;
+
+    #[test]
+    fn versions_without_a_conversion_must_fit_into_the_stored_one() {
+        let version = |name: &str, fields: Value| {
+            let schema = json!({"properties": {"spec": {"items": {"properties": fields}}}});
+            json!({"metadata": {"name": "things"}, "spec": {"versions": [{"name": name, "schema": {"openAPIV3Schema": schema}}]}})
+        };
+        let (old, new) = (version("v1", json!({"a": {}})), version("v2", json!({"a": {}, "b": {}})));
+        let crds = |versions: &[Value]| {
+            Installation::new("a", RingId::default()).crds(versions, &Conversions::default())
+        };
+        assert_eq!(crds(&[new.clone(), old.clone()]).unwrap().len(), 1);
+        assert!(crds(&[old, new]).unwrap_err().to_string().contains("lacks the field .spec.b of \"v2\""));
+    }
 }

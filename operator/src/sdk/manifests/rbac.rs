@@ -44,12 +44,16 @@ impl Installation {
             ]);
         }
 
-        let here = json!({"name": name, "namespace": home});
-        let mut objects = vec![json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": here})];
+        let account = json!({"name": name, "namespace": home});
+        let mut objects = vec![json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": account})];
+        // Two rings of one namespace share the account, and must not replace each other's rules.
+        let role =
+            if self.ring.name() == name { name.to_owned() } else { format!("{name}:{}", self.ring.name()) };
+        let here = json!({"name": role, "namespace": home});
         // With the namespace in its name, an installation never takes over the binding of another.
         let roles = by_namespace.into_iter().map(|(namespace, rules)| match namespace.as_str() {
-            "" => ("ClusterRole", json!({"name": format!("{home}:{name}")}), rules),
-            _ => ("Role", json!({"name": format!("{home}:{name}"), "namespace": namespace}), rules),
+            "" => ("ClusterRole", json!({"name": format!("{home}:{role}")}), rules),
+            _ => ("Role", json!({"name": format!("{home}:{role}"), "namespace": namespace}), rules),
         });
         for (kind, metadata, rules) in roles.chain([("Role", here, at_home)]) {
             let version = format!("{GROUP}/v1");
