@@ -4,6 +4,7 @@ mod children;
 mod commands;
 mod in_process;
 mod installed;
+mod stale_caches;
 mod webhooks;
 
 use std::process::ExitCode;
@@ -52,6 +53,7 @@ async fn steps(cluster: &Installed) -> Result<()> {
         commands::the_printed_roles_are_narrow_and_were_enough,
         in_process::a_test_stores_what_the_api_server_would,
         in_process::an_operator_inside_a_test_reads_metadata_and_serves_webhooks,
+        stale_caches::an_orphan_is_not_adopted_rewritten_or_pruned_from_a_stale_cache,
     );
     Ok(())
 }
