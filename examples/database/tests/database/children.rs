@@ -76,19 +76,26 @@ pub async fn nothing_is_written_that_would_be_stored_the_same(cluster: &Installe
 }
 
 pub async fn filters_hide_what_the_plan_does_not_read(cluster: &Installed) -> Result<()> {
-    const EDITS: u32 = 10;
-    reconcile_once_more(cluster).await?;
-    let before = cluster.reconciles().await?;
-    for edit in 0..EDITS {
-        let label = json!({"metadata": {"labels": {"edit": edit.to_string()}}});
+    // The step before may have left a reconcile on its way, so this can take a second try.
+    until("a wrong status to outlast the whole life of another database", async || {
+        cluster.patch::<Database>(NS, "orders/status", &json!({"status": {"readyReplicas": 7}})).await?;
+        let label = json!({"metadata": {"labels": {"edit": cluster.reconciles().await?.to_string()}}});
         cluster.patch::<StatefulSet>(NS, ORDERS, &label).await?;
         cluster.patch::<Database>(NS, ORDERS, &label).await?;
-    }
+        let mut idle = manifest("idle", "1Gi");
+        idle["spec"]["replicas"] = 0.into();
+        cluster.create::<Database>(NS, &idle).await?;
+        cluster.wait_for_condition("idle", "Ready", "True").await?;
+        cluster.kubectl(&["delete", "database", "idle", "-n", NS, "--cascade=foreground"]).await?;
+        ensure!(
+            cluster.get::<Database>(NS, ORDERS).await?["status"]["readyReplicas"] == 7,
+            "it was reconciled"
+        );
+        Ok(())
+    })
+    .await?;
     reconcile_once_more(cluster).await?;
-    // The step before may have left a change on its way.
-    let reconciles = cluster.reconciles().await? - before;
-    ensure!(reconciles <= 3.0, "{reconciles} reconciles for {EDITS} edits of each");
-    Ok(())
+    cluster.wait_for::<Database>(NS, ORDERS, "/status/readyReplicas", 2).await.map(drop)
 }
 
 pub async fn the_caches_hold_only_its_own_objects(cluster: &Installed) -> Result<()> {
