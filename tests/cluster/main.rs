@@ -80,6 +80,17 @@ fn status_names_what_a_kubelet_reports() -> Result<()> {
 }
 
 #[test]
+fn operator_serves_its_webhooks_through_a_rollout() -> Result<()> {
+    let args = ["--workspace", "--example=database"];
+    let program = shoal_harness::build(env!("CARGO_TARGET_TMPDIR"), &args, "debug/examples/database")?;
+    let cluster = RealCluster::start("operator")?;
+    cluster.control(&["shoal", "database", &program.to_string_lossy()])?;
+    cluster
+        .sh("allow_workloads_on_control_planes; install_the_operator; operator_answers_through_a_rollout")
+        .map(drop)
+}
+
+#[test]
 fn conformance_scenarios_that_need_containers() -> Result<()> {
     let cluster = RealCluster::start("conformance")?;
     cluster.join("w1")?;

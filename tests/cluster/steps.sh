@@ -7,6 +7,7 @@ ln -sfn /repo/deploy deploy
 export REPOSITORY=localhost/shoal KUBE=/etc/kubernetes
 KCM_MANIFEST=$KUBE/manifests/kube-controller-manager.yaml
 source /repo/tests/cluster/conformance.sh
+source /repo/tests/cluster/operator.sh
 
 # The cluster is gone after a failure, so its state goes into the error.
 report() {

@@ -27,7 +27,7 @@ pub use crate::collector::{Collector, Otlp};
 pub use crate::fixtures::{daemon_set, deployment, pod_template, replica_set, stateful_set};
 pub use crate::objects::{Kind, name};
 pub use crate::replica::{
-    Replica, WriteOrigin, agent_field, http_get, metric_sum, optimised_shoal, shoal, shoal_at,
+    Replica, WriteOrigin, agent_field, build, http_get, metric_sum, optimised_shoal, shoal, shoal_at,
     shoal_with_file_limit,
 };
 pub use crate::steps::is_chosen;

@@ -25,16 +25,21 @@ pub fn optimised_shoal(target_tmp: &str) -> Result<PathBuf> {
     if let Some(program) = std::env::var_os("SHOAL_PROGRAM") {
         return Ok(program.into());
     }
+    build(target_tmp, &["--release", "--bin=shoal"], "release/shoal")
+}
+
+/// Runs `cargo build` with `args`, and returns the path of `program` in the target directory.
+pub fn build(target_tmp: &str, args: &[&str], program: &str) -> Result<PathBuf> {
     let target = Path::new(target_tmp).parent().context("no target directory")?;
     let mut build = Command::new(env!("CARGO"));
-    build.args(["build", "--release", "--locked", "--bin=shoal", "--target-dir"]).arg(target);
+    build.args(["build", "--locked"]).args(args).arg("--target-dir").arg(target);
     // Cargo sets these for a test. Some build scripts watch them, and would have everything compiled again.
     let is_for_tests = |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
     for name in std::env::vars().map(|(name, _)| name).filter(is_for_tests) {
         build.env_remove(name);
     }
-    ensure!(build.status()?.success(), "cannot build shoal");
-    Ok(target.join("release/shoal"))
+    ensure!(build.status()?.success(), "cannot build {program}");
+    Ok(target.join(program))
 }
 
 /// The same as [`shoal`], under a soft limit on open files.
