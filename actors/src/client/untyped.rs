@@ -10,7 +10,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{HeldPartition, Writer};
-use crate::api::{ApiServer, Request, RequestError};
+use crate::api::{ApiServer, Request, RequestError, Verb};
 use crate::object::{Key, Meta, Resource, decode};
 
 impl Writer {
@@ -43,7 +43,11 @@ impl Writer {
         // The impossible revision 1 makes the apply conflict if the object exists. A create ignores it.
         body["metadata"]["resourceVersion"] = read.map_or(1, |read| read.revision.0).to_string().into();
         let request = Request::get(resource, &key.namespace, &key.name).query("force", true);
-        let request = request.patch("application/apply-patch+yaml", &body);
+        let mut request = request.patch("application/apply-patch+yaml", &body);
+        // The history, a dry run and an error then say what it does.
+        if read.is_none() {
+            request.verb = Verb::CREATE;
+        }
         Ok(self.send_whole(resource, read, &request).await?.1)
     }
 

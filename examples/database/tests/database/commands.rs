@@ -105,8 +105,8 @@ pub async fn status_and_history_know_databases(cluster: &Installed) -> Result<()
         let history = cluster.run("history database shop/orders").await?;
         let lines = Vec::from_iter(history.lines().map(str::to_owned));
         let reasons = [
-            "orders-root",
-            "wants it, and it was missing",
+            "Secret shop/orders-root created",
+            "StatefulSet shop/orders created",
             "wants it to be different",
             "claims it as its child",
         ];

@@ -52,8 +52,9 @@ async fn steps(cluster: &Installed) -> Result<()> {
         webhooks::the_other_replica_serves_them_too,
         commands::the_printed_roles_are_narrow_and_were_enough,
         in_process::a_test_stores_what_the_api_server_would,
-        in_process::an_operator_inside_a_test_reads_metadata_and_serves_webhooks,
         stale_caches::an_orphan_is_not_adopted_rewritten_or_pruned_from_a_stale_cache,
+        // It leaves a webhook behind that nobody serves.
+        in_process::an_operator_inside_a_test_reads_metadata_and_serves_webhooks,
     );
     Ok(())
 }
