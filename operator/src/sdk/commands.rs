@@ -8,6 +8,7 @@ use clap::Args;
 use futures::future::OptionFuture;
 use serde_json::Value;
 use shoal_actors::{ControllerDefinition, Namespace, Options, RingId, RuntimeError};
+use shoal_shard::RingError;
 
 use super::Operator;
 use super::command_line::{Command, Invocation, ManifestsArgs, RunArgs};
@@ -44,7 +45,9 @@ impl Operator {
                         .rbac(operator.controllers, &operator.webhooks)?,
                 )?;
             }
-            Command::Admin(command) => command.run(&[]).await?,
+            Command::Admin(command) => {
+                command.run(&[]).await.map_err(|error| with_own_advice(self.name, error))?
+            }
             Command::Plan(args) => {
                 let (run, flags) = invocation.as_run()?;
                 let Self { name, controllers, webhooks, .. } =
@@ -122,7 +125,7 @@ impl Operator {
             // The replica goes first, as it starts the log.
             biased;
             result = replica.serve(kube, controllers.into_iter().map(limit).collect(), adjust, None, stop) => {
-                result.map_err(|error| with_rbac_advice(name, error))
+                result.map_err(|error| with_own_advice(name, error))
             }
             Some(Err(error)) = OptionFuture::from(serve_webhooks) => Err(error).context("cannot serve on --webhook-bind"),
         }
@@ -140,11 +143,14 @@ impl Operator {
     }
 }
 
-/// The runtime's own advice is about the flags of `shoal run`.
-pub(super) fn with_rbac_advice(name: &str, error: anyhow::Error) -> anyhow::Error {
+/// The advice of the runtime and of the ring is about `shoal run`.
+pub(super) fn with_own_advice(name: &str, error: anyhow::Error) -> anyhow::Error {
     match error.downcast_ref() {
         Some(RuntimeError::MissingPermissions { missing, .. }) => {
             anyhow::anyhow!("not allowed to {}; apply what `{name} rbac` prints", missing.join(", "))
+        }
+        _ if matches!(error.downcast_ref(), Some(RingError::NoRing(_))) => {
+            anyhow::anyhow!(error.to_string().replace("`shoal run`", &format!("`{name} run`")))
         }
         _ => error,
     }

@@ -15,7 +15,7 @@ use serde_json::Value;
 use shoal_actors::sdk::{Reconciler, Typed};
 use shoal_actors::{ControllerDefinition, Error, Options, RingId, Runtime};
 
-use self::commands::with_rbac_advice;
+use self::commands::with_own_advice;
 use self::manifests::{Installation, yaml};
 use crate::config::kubeconfig;
 use crate::webhook::{self, AdmissionWebhook, Webhooks};
@@ -167,7 +167,7 @@ impl Operator {
         (options.ring, options.field_manager) = (ring, name.into());
         tokio::select! {
             result = Runtime::new(options, self.controllers).run(std::future::pending()) => {
-                result.map_err(|error| with_rbac_advice(name, error.into()))
+                result.map_err(|error| with_own_advice(name, error.into()))
             }
             Some(Err(error)) = OptionFuture::from(serve_webhooks) => Err(error),
         }

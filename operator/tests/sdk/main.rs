@@ -67,6 +67,8 @@ async fn each_operator_has_its_own_ring(cluster: &mut OperatorCluster) -> Result
     for (process, expected) in refusals {
         ensure!(!process.wait().await?.success() && process.log().contains(expected), "{}", process.log());
     }
+    let no_ring = format!("{:?}", cluster.run_command("widgets", &["shards"]).await);
+    ensure!(no_ring.contains("start a replica with `widgets run`"), "{no_ring}");
     tokio::try_join!(cluster.install("widgets"), cluster.install("gadgets"))?;
     cluster.replicas = vec![
         cluster.start("widgets", "w-0", &[])?,

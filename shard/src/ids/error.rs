@@ -56,7 +56,7 @@ pub enum RingError {
     },
     /// There is no ring to inspect.
     #[error(
-        "there is no ring {0}: Lease {name}-ring is missing or unreadable; start a replica with the command `run`, \
+        "there is no ring {0}: Lease {name}-ring is missing or unreadable; start a replica with `shoal run`, \
          or check the ring's name and namespace and the kubeconfig's context",
         name = .0.name()
     )]
