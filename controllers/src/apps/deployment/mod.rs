@@ -117,11 +117,6 @@ impl Controller for Deployments {
         };
         let Some(deployment) = self.deployments.at(&request.key) else { return Ok(None) };
         unknown::check_selector(&deployment)?;
-        unknown::check_value(
-            "spec.strategy.type",
-            &deployment.spec.strategy.kind,
-            &["RollingUpdate", "Recreate"],
-        )?;
         Ok(Some(plan::plan(deployment, &self.sets, &self.pods, memory, self.gates.of(request), request.now)))
     }
 
@@ -136,6 +131,9 @@ impl Controller for Deployments {
                 Ok(writer.update_status(&deployment, &status).await.map(drop)?)
             }
             Some(Plan::Roll(rollout)) => roll(&rollout, writer).await,
+            Some(Plan::UnknownStrategy(status_only, error)) => {
+                roll(&status_only, writer).await.and(Err(error))
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use shoal_actors::{Cache, Name, Object};
+use shoal_actors::{Cache, Error, Name, Object};
 
 use super::SetRef;
 use super::admission::{AdmissionState, SentFields};
@@ -16,6 +16,7 @@ use super::sizes::{RolloutBounds, Sizes, is_outdated, size};
 use super::status::{StatusUpdate, report};
 use crate::features::Features;
 use crate::pods::claim::{Membership, OwnershipChanges, claim};
+use crate::unknown;
 use crate::views::deployment::Deployment;
 use crate::views::pod::Pod;
 use crate::views::replica_set::ReplicaSet;
@@ -27,6 +28,8 @@ pub enum Plan {
     /// The new ReplicaSet's name is taken. Raising `collisionCount` yields another name.
     CountCollision(Arc<Object<Deployment>>),
     Roll(Rollout),
+    /// Only the status is written, so that it stays true. Then the reconcile fails.
+    UnknownStrategy(Rollout, Error),
 }
 
 #[derive(Debug)]
@@ -88,17 +91,17 @@ pub fn plan(
     }
     let history = ReplicaSetHistory::new(&deployment, owned, &memory);
     let (meta, spec) = (&deployment.meta, &deployment.spec);
-    if meta.is_terminating() {
+    let unknown =
+        unknown::check_value("spec.strategy.type", &spec.strategy.kind, &["RollingUpdate", "Recreate"]).err();
+    if meta.is_terminating() || unknown.is_some() {
         let report =
             report(&deployment, &history, pods, None, Sizes::unchanged(&history).total(), features, now);
-        return Plan::Roll(Rollout {
-            deployment,
-            create: None,
-            edits: Vec::new(),
-            prune: Vec::new(),
-            report,
-            memory,
-        });
+        let status_only =
+            Rollout { deployment, create: None, edits: Vec::new(), prune: Vec::new(), report, memory };
+        return match unknown {
+            Some(error) => Plan::UnknownStrategy(status_only, error),
+            None => Plan::Roll(status_only),
+        };
     }
     if let Some(rollback) = Rollback::plan(&deployment, &history).filter(|_| !spec.paused) {
         return Plan::RollBack(rollback);

@@ -144,7 +144,7 @@ impl Fixture {
 
     fn summary(&self) -> String {
         let rollout = match self.plan() {
-            Plan::Roll(rollout) => rollout,
+            Plan::Roll(rollout) | Plan::UnknownStrategy(rollout, _) => rollout,
             Plan::Claim(claims) => {
                 return format!("adopt {} release {}", claims.adopt.len(), claims.release.len());
             }
@@ -453,8 +453,13 @@ fn terminating_pods_are_summed_once_every_set_has_counted_them() {
 #[test]
 fn a_deployment_with_an_unknown_strategy_or_selector_is_left_alone() {
     let selector = json!({"matchExpressions": [{"key": "app", "operator": "Resembles"}]});
-    for (field, value) in [("strategy", json!({"type": "BlueGreen"})), ("selector", selector)] {
-        let error = rolling(3, 0, 1).set("old", 3, 3).spec(field, value).plan_in(37).unwrap_err();
-        assert!(error.is_terminal() && error.to_string().contains(field), "{error}");
-    }
+    let error = rolling(3, 0, 1).set("old", 3, 3).spec("selector", selector).plan_in(37).unwrap_err();
+    assert!(error.is_terminal() && error.to_string().contains("selector"), "{error}");
+
+    let plan = rolling(3, 0, 1).set("old", 3, 2).spec("strategy", json!({"type": "BlueGreen"})).plan();
+    let Plan::UnknownStrategy(Rollout { create: None, edits, prune, report, .. }, error) = plan else {
+        panic!("{plan:?}")
+    };
+    assert!(edits.is_empty() && prune.is_empty() && report.status.available_replicas == 2);
+    assert!(error.is_terminal() && error.to_string().contains("strategy"), "{error}");
 }
