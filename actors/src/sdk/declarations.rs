@@ -37,7 +37,7 @@ pub(super) struct Declared<K> {
     pub name: &'static str,
     pub view: CacheReader,
     pub owned: HashSet<TypeId>,
-    /// The kinds of children that it only ever creates.
+    /// The kinds of children that it may create. It may change only those that are also `owned`.
     pub created: HashSet<TypeId>,
     pub verbs: HashSet<(TypeId, Verb)>,
     pub finalizer: Option<&'static str>,

@@ -69,14 +69,15 @@ impl Forecast {
     pub(super) fn convert(&self, object: Value, resource: &Resource) -> Result<Value, String> {
         let (from, to, conversions) =
             (text(&object["apiVersion"]), resource.api_version(), &self.operator.conversions);
-        if *to != from && conversions.connects(resource.kind(), from, to) {
+        if *to == from {
+            return Ok(object);
+        }
+        if conversions.connects(resource.kind(), from, to) {
             return conversions.convert(object, to);
         }
-        if *to != from {
-            self.remote.note_gap(format!(
-                "cannot convert {resource} from {from} to {to}, and takes their fields to be the same"
-            ));
-        }
+        self.remote.note_gap(format!(
+            "cannot convert {resource} from {from} to {to}, and takes their fields to be the same"
+        ));
         Ok(object)
     }
 

@@ -78,9 +78,11 @@ impl AdmissionWebhook {
     /// The `response` to the `request` of a review, without its `uid`.
     pub(super) fn respond(&self, request: &Value) -> Value {
         let (sent, old) = (&request["object"], &request["oldObject"]);
+        if is_housekeeping(sent, old) {
+            return json!({"allowed": true});
+        }
         let mut object = sent.clone();
-        let mut steps = self.steps.iter().filter(|_| !is_housekeeping(sent, old));
-        match steps.try_for_each(|step| step(&mut object, old)) {
+        match self.steps.iter().try_for_each(|step| step(&mut object, old)) {
             Err(error) => json!({"allowed": false, "status": {"code": 403, "message": error.to_string()}}),
             Ok(()) if object == *sent => json!({"allowed": true}),
             Ok(()) => {

@@ -108,8 +108,7 @@ async fn read(api: &ApiServer, name: &Name) -> Result<Option<Crd>, RequestError>
         items: Option<Vec<Crd>>,
     }
     // The replica's role has `list` on everything but not `get`, so this lists by name.
-    let request = Request::list(&resource(), &Namespace::default());
-    let request = request.query("fieldSelector", format!("metadata.name={name}"));
+    let request = Request::named(&resource(), &Namespace::default(), name);
     let response = api.call(&request).await?;
     Ok(request.parse::<CrdList>(&response)?.items.and_then(|mut items| items.pop()))
 }

@@ -30,9 +30,9 @@ impl Reflector {
     /// A list of one name costs the API server a single lookup, and is still consistent.
     pub(super) async fn latest_revision(&self) -> Option<Revision> {
         let namespace = Some(self.informer.scope().namespace).filter(|it| !it.is_empty());
-        let list = Request::list(&self.informer.served(), &namespace.unwrap_or("default".into()))
+        let namespace = namespace.unwrap_or("default".into());
+        let request = Request::named(&self.informer.served(), &namespace, &"shoal-latest-revision".into())
             .accepting(Representation::Metadata);
-        let request = list.query("fieldSelector", "metadata.name=shoal-latest-revision");
         let body = self.api.call(&request).await.ok()?;
         request.parse_page(&body).ok()?.metadata.resource_version.parse().ok().map(Revision)
     }
